@@ -1,0 +1,1 @@
+"""Treadle: a fast, exact and readable LLM inference engine."""

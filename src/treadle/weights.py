@@ -1,0 +1,124 @@
+"""Weights as every other layer sees them: a type tag, a shape and bytes."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.errors import ModelError
+
+# Called with a stage ("download", "quantize", "load"), the bytes done and the bytes in all.
+Progress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True)
+class WeightType:
+    """A storage format. A row is a run of blocks, laid out as in GGUF."""
+
+    name: str
+    block_size: int  # weights in a block
+    block_bytes: int
+
+    @property
+    def is_float(self) -> bool:
+        return self.block_size == 1
+
+    def nbytes(self, shape: tuple[int, ...]) -> int:
+        return math.prod(shape) // self.block_size * self.block_bytes
+
+
+WEIGHT_TYPES = {
+    kind.name: kind
+    for kind in (
+        WeightType("F32", 1, 4),
+        WeightType("F16", 1, 2),
+        WeightType("BF16", 1, 2),
+        WeightType("Q4_0", 32, 18),
+        WeightType("Q4_1", 32, 20),
+        WeightType("Q5_0", 32, 22),
+        WeightType("Q5_1", 32, 24),
+        WeightType("Q8_0", 32, 34),
+        WeightType("IQ4_NL", 32, 18),
+        WeightType("Q2_K", 256, 84),
+        WeightType("Q3_K", 256, 110),
+        WeightType("Q4_K", 256, 144),
+        WeightType("Q5_K", 256, 176),
+        WeightType("Q6_K", 256, 210),
+        WeightType("IQ4_XS", 256, 136),
+        # AWQ, row by row: an F16 scale, an F16 zero point, then for every 32 weights 16 bytes
+        # whose low nibbles are the first 16 of them. A weight is (nibble - zero) * scale.
+        WeightType("AWQ32", 32, 20),
+        WeightType("AWQ64", 64, 36),
+        WeightType("AWQ128", 128, 68),
+    )
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A stored tensor. A matrix is [outputs, inputs], as in PyTorch."""
+
+    name: str  # as the file spells it, for messages
+    type: WeightType
+    shape: tuple[int, ...]
+    # Gives the flat bytes: a view of the mapped file or, where they must be rearranged, a copy.
+    read: Callable[[], NDArray[np.uint8]] = field(repr=False)
+    # Gives the mapped pages back to the system. `read` still works afterwards.
+    release: Callable[[], None] = field(default=lambda: None, repr=False)
+
+    @property
+    def nbytes(self) -> int:
+        return self.type.nbytes(self.shape)
+
+    def floats(self) -> NDArray[np.float32]:
+        """A float32 copy of a tensor that is not quantised."""
+        if not self.type.is_float:
+            raise ModelError(f"tensor {self.name} is {self.type.name}, but must be a float type")
+        data = self.read()
+        if self.type.name == "BF16":
+            values = (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+        else:
+            values = data.view(f"<f{self.type.block_bytes}").astype(np.float32)
+        return values.reshape(self.shape)
+
+
+class Weights:
+    """Hands an architecture its tensors by canonical name, and remembers which it took."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+        self._prefix = ""
+        self._taken: set[str] = set()
+
+    def scope(self, name: str) -> "Weights":
+        """The tensors whose names start with `name` and a dot."""
+        inner = Weights(self._tensors)
+        inner._prefix, inner._taken = f"{self._prefix}{name}.", self._taken
+        return inner
+
+    def __contains__(self, name: str) -> bool:
+        return self._prefix + name in self._tensors
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        name = self._prefix + name
+        tensor = self._tensors.get(name)
+        if tensor is None:
+            raise ModelError(f"the model has no tensor for {name}, which its config calls for")
+        if tensor.shape != shape:
+            raise ModelError(
+                f"tensor {tensor.name} has shape {list(tensor.shape)}, "
+                f"but the model's config calls for {list(shape)}"
+            )
+        self._taken.add(name)
+        return tensor
+
+    def check_all_taken(self) -> None:
+        """A tensor left over means that we would compute a different model."""
+        unused = [tensor.name for name, tensor in self._tensors.items() if name not in self._taken]
+        if unused:
+            more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
+            raise ModelError(
+                f"the model has tensors that its config does not use: {', '.join(unused[:3])}{more}"
+            )
