@@ -1,0 +1,76 @@
+"""llama.cpp, through llama-cpp-python, as an independent reference."""
+
+import ctypes
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+KV_TYPES = {"f16": gguf.GGMLQuantizationType.F16, "f32": gguf.GGMLQuantizationType.F32}
+
+
+def open_peer(path, context=64, **options):
+    import llama_cpp
+
+    return llama_cpp.Llama(
+        str(path), n_ctx=context, n_threads=2, n_threads_batch=2, verbose=False, **options
+    )
+
+
+def peer_logits(path, token_ids, kv_type="f16"):
+    """llama.cpp's logits for a GGUF file: float32 [positions, vocabulary]."""
+    kind = KV_TYPES[kv_type]
+    model = open_peer(path, len(token_ids), logits_all=True, type_k=kind, type_v=kind)
+    try:
+        model.eval([int(token) for token in token_ids])
+        return model.scores[: len(token_ids)].copy()
+    finally:
+        model.close()
+
+
+class _Override(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("type", ctypes.c_int))
+
+
+def peer_quantize(source, output, recipe, **tensor_types):
+    """Quantises a float GGUF with llama.cpp. `ffn_down="Q2_K"` forces a type on such tensors."""
+    import llama_cpp
+
+    llama_cpp._logger.set_verbose(False)
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.nthread = 2
+    params.ftype = gguf.LlamaFileType[f"{'ALL' if recipe == 'f32' else 'MOSTLY'}_{recipe.upper()}"]
+    overrides = (_Override * (len(tensor_types) + 1))()  # a null pattern ends the list
+    for override, (pattern, kind) in zip(overrides, tensor_types.items(), strict=False):
+        override.pattern, override.type = pattern.encode(), gguf.GGMLQuantizationType[kind.upper()]
+    params.tt_overrides = ctypes.cast(overrides, type(params.tt_overrides))
+    if llama_cpp.llama_model_quantize(bytes(Path(source)), bytes(Path(output)), params) != 0:
+        raise RuntimeError(f"llama.cpp could not quantise {source} to {recipe}")
+    return Path(output)
+
+
+def peer_quantize_matrix(weights, type_name):
+    """ggml's own quantiser on one matrix: uint8 [rows, bytes]."""
+    import llama_cpp
+
+    library = next((Path(llama_cpp.__file__).parent / "lib").glob("libggml-base.*"))
+    function = ctypes.CDLL(str(library)).ggml_quantize_chunk
+    pointer, count = ctypes.c_void_p, ctypes.c_int64
+    function.argtypes = (ctypes.c_int, pointer, pointer, count, count, count, pointer)
+    kind = gguf.GGMLQuantizationType[type_name]
+    weights = np.ascontiguousarray(weights, np.float32)
+    out = np.empty(gguf.quant_shape_to_byte_shape(weights.shape, kind), np.uint8)
+    function(kind, weights.ctypes.data, out.ctypes.data, 0, *weights.shape, None)
+    return out
+
+
+def mean_kl(reference, logits):
+    """The mean over positions of KL(reference || logits), in nats."""
+
+    def log_softmax(values):
+        values = np.asarray(values, np.float64)
+        values = values - values.max(-1, keepdims=True)
+        return values - np.log(np.exp(values).sum(-1, keepdims=True))
+
+    p, q = log_softmax(reference), log_softmax(logits)
+    return float((np.exp(p) * (p - q)).sum(-1).mean())
