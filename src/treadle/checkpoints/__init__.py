@@ -1,0 +1,1 @@
+"""Model files in, one config and named weights out."""

@@ -1,0 +1,221 @@
+"""The GGUF container: metadata and tensors, from one file or its parts.
+
+Every count and length is checked before it is used, so a corrupt header costs little.
+"""
+
+import os
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.checkpoints.mapped import MappedFile, Placement, by_name
+from treadle.errors import ModelError
+from treadle.weights import WEIGHT_TYPES, Tensor
+
+MAGIC = b"GGUF"
+MAX_HEADER_BYTES = 128 << 20
+MAX_ENTRIES = 1 << 16  # keys, and tensors, in one file
+MAX_STRINGS = 1 << 21  # in all arrays together; the largest vocabularies need under a million
+
+_TENSOR_TYPES = {
+    0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1",
+    10: "Q2_K", 11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K", 16: "IQ2_XXS",
+    17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S",
+    23: "IQ4_XS", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 29: "IQ1_M", 30: "BF16",
+    31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4",
+    40: "NVFP4", 41: "Q1_0",
+}  # fmt: skip
+_NUMBER_FORMATS = {
+    0: "<B", 1: "<b", 2: "<H", 3: "<h", 4: "<I", 5: "<i", 6: "<f", 7: "<?",
+    10: "<Q", 11: "<q", 12: "<d",
+}  # fmt: skip
+_STRING, _ARRAY = 8, 9
+
+
+class _Descriptor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    type_id: int
+    offset: int  # bytes from the start of the data
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Header:
+    metadata: Mapping[str, Any]
+    descriptors: list[_Descriptor]
+    size: int  # bytes, before padding
+
+
+def read_metadata(path: str | os.PathLike[str]) -> Mapping[str, Any]:
+    """A file's keys, whatever its tensors are. Arrays are NumPy arrays or lists of strings."""
+    return read_header(Path(path)).metadata
+
+
+def read_header(path: Path) -> Header:
+    return _Parser(MappedFile(path)).header()
+
+
+def read_tensors(parts: Sequence[Path], first: Header) -> dict[str, Tensor]:
+    """The tensors of a model by their names in the file. `first` is the header of `parts[0]`."""
+    tensors: list[Tensor] = []
+    for index, path in enumerate(parts):
+        file = MappedFile(path)
+        header = _Parser(file).header() if index else first
+        number = _count(header, "split.no", 0, file)
+        count = _count(header, "split.count", 1, file) or 1  # a merged file says zero
+        if (number, count) != (index, len(parts)):
+            raise ModelError(
+                f"{path} says that it is part {number + 1} of {count}, but its name makes it part "
+                f"{index + 1} of {len(parts)}: parts are named NAME-00001-of-{count:05}.gguf"
+            )
+        if index == 0:
+            expected = _count(header, "split.tensors.count", None, file)
+        tensors += file.tensors(_placements(header, file))
+    if expected is not None and expected != len(tensors):
+        raise ModelError(
+            f"{parts[0]} says that the model has {expected} tensors, "
+            f"but its parts hold {len(tensors)}"
+        )
+    return by_name(tensors, parts[0])
+
+
+def _count(header: Header, key: str, default: int | None, file: MappedFile) -> Any:
+    value = header.metadata.get(key, default)
+    if value is not None and (type(value) is not int or value < 0):
+        raise file.corrupt(f"{key} is not a whole number")
+    return value
+
+
+def _placements(header: Header, file: MappedFile) -> Iterator[Placement]:
+    alignment = _count(header, "general.alignment", 32, file)
+    if alignment.bit_count() != 1:
+        raise file.corrupt(f"its alignment, {alignment}, is not a power of two")
+    data_start = header.size + -header.size % alignment
+    for name, shape, type_id, offset in header.descriptors:
+        type_name = _TENSOR_TYPES.get(type_id, f"number {type_id}")
+        kind = WEIGHT_TYPES.get(type_name)
+        if kind is None:
+            supported = ", ".join(name for name in WEIGHT_TYPES if name in _TENSOR_TYPES.values())
+            raise ModelError(
+                f"tensor {name} in {file.path} has type {type_name}, which is not supported "
+                f"(supported: {supported})"
+            )
+        if 0 in shape:
+            raise file.corrupt(f"tensor {name} has the empty shape {list(shape)}")
+        if shape[-1] % kind.block_size:
+            raise file.corrupt(
+                f"tensor {name} has rows of {shape[-1]}, "
+                f"but {kind.name} comes in blocks of {kind.block_size}"
+            )
+        if offset % alignment:
+            raise file.corrupt(f"tensor {name} has offset {offset:,}, no multiple of {alignment}")
+        yield Placement(name, kind, shape, data_start + offset)
+
+
+class _Parser:
+    def __init__(self, file: MappedFile) -> None:
+        self._file = file
+        self._position = 0
+        self._limit = min(len(file.data), MAX_HEADER_BYTES)
+        self._strings_left = MAX_STRINGS
+
+    def header(self) -> Header:
+        self._check_version()
+        tensor_count, key_count = self._number("<Q"), self._number("<Q")
+        if max(tensor_count, key_count) > MAX_ENTRIES:
+            raise self._file.corrupt(
+                f"it declares {tensor_count:,} tensors and {key_count:,} keys, "
+                f"and the limit for each is {MAX_ENTRIES:,}"
+            )
+        metadata = {}
+        for _ in range(key_count):
+            key = self._name()
+            if key in metadata:
+                raise self._file.corrupt(f"key {key} appears twice")
+            metadata[key] = self._value(key)
+        descriptors = [self._descriptor() for _ in range(tensor_count)]
+        return Header(metadata, descriptors, self._position)
+
+    def _check_version(self) -> None:
+        path, magic = self._file.path, self._file.data[:4]
+        if magic != MAGIC:
+            raise ModelError(f"{path} is not a GGUF file: it starts with {magic!r}")
+        self._position = len(MAGIC)
+        version = self._number("<I")
+        if version and not version & 0xFFFF:
+            raise ModelError(f"{path} is a big-endian GGUF file, which is not supported")
+        if version not in (2, 3):
+            raise ModelError(f"{path} is GGUF version {version}; versions 2 and 3 are supported")
+
+    def _descriptor(self) -> _Descriptor:
+        name, rank = self._name(), self._number("<I")
+        if not 1 <= rank <= 4:
+            raise self._file.corrupt(f"tensor {name} has {rank:,} dimensions, not 1 to 4")
+        *sizes, type_id, offset = struct.unpack(f"<{rank}QIQ", self._take(8 * rank + 12))
+        return _Descriptor(name, tuple(reversed(sizes)), type_id, offset)
+
+    def _value(self, key: str) -> Any:
+        type_id, count = self._number("<I"), None
+        if type_id == _ARRAY:
+            type_id, count = self._number("<I"), self._number("<Q")
+        if type_id == _STRING:
+            return self._strings(1)[0] if count is None else self._string_array(key, count)
+        code = _NUMBER_FORMATS.get(type_id)
+        if code is None:
+            raise self._file.corrupt(f"key {key} holds values of unsupported type {type_id}")
+        if count is None:
+            return self._number(code)
+        return np.frombuffer(self._take(count * struct.calcsize(code)), code)
+
+    def _name(self) -> str:
+        start = self._position
+        name = self._strings(1)[0]
+        # Names are quoted in messages, which must stay one short line.
+        if not (0 < len(name) <= 256 and name.isprintable()):
+            raise self._file.corrupt(f"there is no readable name at byte {start:,}")
+        return name
+
+    def _string_array(self, key: str, count: int) -> list[str]:
+        self._strings_left -= count
+        if self._strings_left < 0:
+            raise self._file.corrupt(
+                f"key {key} declares {count:,} strings, and the limit is {MAX_STRINGS:,} in all"
+            )
+        return self._strings(count)
+
+    def _strings(self, count: int) -> list[str]:
+        # Nearly all the time goes here, hence the local names and the inlined bounds check.
+        data, limit, end = self._file.data, self._limit, self._position
+        read_length = struct.Struct("<Q").unpack_from
+        strings = []
+        try:
+            for _ in range(count):
+                start = end + 8
+                end = start + read_length(data, end)[0]
+                if end > limit:
+                    raise self._overrun(end)
+                strings.append(data[start:end].decode("utf-8", "replace"))
+        except struct.error:
+            raise self._overrun(end + 8) from None
+        self._position = end
+        return strings
+
+    def _number(self, code: str) -> Any:
+        return struct.unpack(code, self._take(struct.calcsize(code)))[0]
+
+    def _take(self, size: int) -> bytes:
+        start, self._position = self._position, self._position + size
+        if self._position > self._limit:
+            raise self._overrun(self._position)
+        return self._file.data[start : self._position]
+
+    def _overrun(self, end: int) -> ModelError:
+        size = len(self._file.data)
+        bound = f"the file has {size:,}" if end > size else f"the limit is {MAX_HEADER_BYTES:,}"
+        return ModelError(
+            f"{self._file.path} is cut off or corrupt: its header runs to byte {end:,}, but {bound}"
+        )

@@ -1,0 +1,127 @@
+"""Which files make up a model. It goes by names, so that folders and hub listings share it."""
+
+import re
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+
+from treadle.errors import ModelError
+from treadle.textfiles import read_json
+
+CONFIG_FILES = ("config.json", "params.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model")
+INDEX_SUFFIX = ".index.json"
+
+# In order of preference, since a repository often holds the same weights in several formats.
+_WEIGHT_PATTERNS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "*.safetensors",
+    "pytorch_model*.bin",
+    "model.bin",
+    "*.pth",
+)
+_PART = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
+_GENERIC_WORDS = re.compile(r"mmproj|model|b?fp?(16|32)|q\d_\w+|\.gguf|[\W_]")
+
+
+def weight_entries(names: Collection[str]) -> list[str]:
+    """A Hugging Face folder's weight files, or their index. Empty if it is no such folder."""
+    if any(name in names for name in CONFIG_FILES):
+        for pattern in _WEIGHT_PATTERNS:
+            if found := [name for name in names if "/" not in name and fnmatchcase(name, pattern)]:
+                return sorted(found)
+    return []
+
+
+def weight_files(folder: Path, names: Collection[str]) -> list[str]:
+    """As `weight_entries`, with an index, which must be in `folder`, replaced by its shards."""
+    entries = weight_entries(names)
+    if not entries or not entries[0].endswith(INDEX_SUFFIX):
+        return entries
+    index = folder / entries[0]
+    shards = read_json(index, error=ModelError).get("weight_map")
+    if not (isinstance(shards, dict) and shards and all(type(s) is str for s in shards.values())):
+        raise ModelError(f"{index} needs a weight_map from tensor names to file names")
+    files = sorted(set(shards.values()))
+    for name in files:
+        if name not in names:
+            raise ModelError(f"{index} lists the shard {name!r}, which is not in its folder")
+    return files
+
+
+def has_vocabulary(names: Collection[str]) -> bool:
+    return any(name in names for name in VOCABULARY_FILES)
+
+
+def gguf_stem(name: str) -> str:
+    """The name of the model that a GGUF file is, or is a part of."""
+    part = _PART.fullmatch(name)
+    return part[1] if part else re.sub(r"(?i)\.gguf$", "", name)
+
+
+def gguf_parts(name: str) -> list[str]:
+    """The names of all the parts of a model, given any one of them."""
+    part = _PART.fullmatch(name)
+    if part is None or int(part[2]) == 0:
+        return [name]
+    return [f"{part[1]}-{n:05}-of-{part[2]}{part[3]}" for n in range(1, int(part[2]) + 1)]
+
+
+def gguf_models(names: Collection[str]) -> list[str]:
+    """One file for each GGUF model."""
+    ggufs = [name for name in names if _is_gguf(name) and not _is_mmproj(name)]
+    return sorted({gguf_stem(name): name for name in sorted(ggufs, reverse=True)}.values())
+
+
+def choose_gguf(names: Collection[str], tag: str | None, where: str) -> str:
+    """A file of the only GGUF model, or of the one that `tag` names: a type or a file name."""
+    models = gguf_models(names)
+    if not models:
+        wanted = "" if tag else ", nor a config.json with safetensors or PyTorch weights"
+        raise ModelError(f"{where} has no GGUF model{wanted}")
+    chosen = models
+    if tag:
+        # An underscore does not end a tag, or Q4_K would match Q4_K_M.
+        pattern = re.compile(rf"(^|[-._/]){re.escape(tag)}($|[-./])", re.IGNORECASE)
+        exact = [name for name in models if tag in (name, gguf_stem(name))]
+        chosen = exact or [name for name in models if pattern.search(name)]
+    if not chosen:
+        raise ModelError(f"{where} has no GGUF model for {tag}; it has {', '.join(models)}")
+    if len(chosen) > 1:
+        raise ModelError(
+            f"{where} has {len(chosen)} GGUF models; choose one by its type or file name, "
+            f"as in {where}:{chosen[0]}, from {', '.join(chosen)}"
+        )
+    return chosen[0]
+
+
+def choose_mmproj(names: Collection[str], model: str) -> str | None:
+    """The vision file that is named after `model`, or else after no model. F16 is preferred."""
+
+    def subject(name: str) -> str:
+        return _GENERIC_WORDS.sub("", PurePosixPath(name).name.lower())
+
+    def rank(name: str) -> tuple[int, bool, str]:
+        return -len(subject(name)), not re.search(r"(?i)(?<!b)f16", name), name
+
+    files = [name for name in names if _is_gguf(name) and _is_mmproj(name) and name != model]
+    return min((name for name in files if subject(name) in subject(model)), key=rank, default=None)
+
+
+def list_folder(folder: Path) -> set[str]:
+    """The names of a folder's files, without hidden ones such as macOS's `._NAME` companions."""
+    try:
+        return {path.name for path in folder.iterdir() if path.name[0] != "." and path.is_file()}
+    except OSError as cause:
+        raise ModelError(f"cannot read {folder}: {cause.strerror}") from cause
+
+
+def _is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def _is_mmproj(name: str) -> bool:
+    return "mmproj" in PurePosixPath(name).name.lower()

@@ -1,0 +1,87 @@
+"""A read-only mapping of a file, and the tensors that lie in it."""
+
+import mmap
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.errors import ModelError
+from treadle.weights import Tensor, WeightType
+
+
+class Placement(NamedTuple):
+    """What a header says of one tensor."""
+
+    name: str
+    type: WeightType
+    shape: tuple[int, ...]
+    start: int  # bytes from the beginning of the file
+
+    @property
+    def end(self) -> int:
+        return self.start + self.type.nbytes(self.shape)
+
+
+class MappedFile:
+    """The mapping lasts as long as this object, or any tensor or array taken from it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with path.open("rb") as file:
+                self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except OSError as cause:
+            raise ModelError(f"cannot read {path}: {cause.strerror}") from cause
+        except ValueError as cause:
+            raise ModelError(f"{path} is empty") from cause
+        if self.data[:23] == b"version https://git-lfs":
+            raise ModelError(f"{path} is only a Git LFS pointer: run `git lfs pull` in its folder")
+
+    def corrupt(self, reason: str) -> ModelError:
+        return ModelError(f"{self.path} is corrupt: {reason}")
+
+    def tensors(self, placements: Iterable[Placement]) -> list[Tensor]:
+        """The tensors in file order, once each is known to have bytes of its own in the file."""
+        tensors = []
+        previous = None
+        for place in sorted(placements, key=lambda place: (place.start, place.end)):
+            if place.end > len(self.data):
+                raise ModelError(
+                    f"{self.path} is cut off or corrupt: tensor {place.name} ends at byte "
+                    f"{place.end:,}, but the file has {len(self.data):,}"
+                )
+            if previous and place.start < previous.end:
+                raise self.corrupt(
+                    f"tensor {place.name} starts at byte {place.start:,}, "
+                    f"overlapping {previous.name}, which ends at {previous.end:,}"
+                )
+            read, release = partial(self._read, place), partial(self._release, place)
+            tensors.append(Tensor(place.name, place.type, place.shape, read, release))
+            previous = place
+        return tensors
+
+    def _read(self, place: Placement) -> NDArray[np.uint8]:
+        data = np.frombuffer(self.data, np.uint8, place.end - place.start, place.start)
+        # Old safetensors writers did not pad the header, and kernels need whole numbers aligned.
+        if place.start % (place.type.block_bytes if place.type.is_float else 2):
+            data = data.copy()
+            data.flags.writeable = False
+        return data
+
+    def _release(self, place: Placement) -> None:
+        # A page shared with a neighbour is simply mapped again when the neighbour reads it.
+        if hasattr(mmap, "MADV_DONTNEED") and place.end > place.start:
+            start = place.start - place.start % mmap.PAGESIZE
+            self.data.madvise(mmap.MADV_DONTNEED, start, place.end - start)
+
+
+def by_name(tensors: Iterable[Tensor], where: Path) -> dict[str, Tensor]:
+    named: dict[str, Tensor] = {}
+    for tensor in tensors:
+        if named.setdefault(tensor.name, tensor) is not tensor:
+            raise ModelError(f"tensor {tensor.name} is stored twice in {where}")
+    return named

@@ -1,0 +1,106 @@
+"""Turns what the user typed into files on this machine."""
+
+import os
+import re
+from pathlib import Path
+
+from treadle.checkpoints import layout
+from treadle.checkpoints.files import ModelFiles
+from treadle.errors import InputError, ModelError
+from treadle.weights import Progress
+
+__all__ = ["ModelFiles", "locate"]
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_FOLDER_FILE_SUFFIXES = (".safetensors", ".pth", ".json", ".model")
+_FILE_SUFFIXES = (".gguf", ".bin", *_FOLDER_FILE_SUFFIXES)
+
+
+def locate(
+    source: str | os.PathLike[str], *, weights: bool = True, progress: Progress | None = None
+) -> ModelFiles:
+    """Finds a folder, a GGUF file, a hub id or `owner/repo:Q4_K_M`, downloading if it must.
+
+    Without `weights`, only a tokenizer has to be there, and nothing more is downloaded.
+    """
+    text = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    if not isinstance(text, str) or not text.strip() or "\0" in text:
+        raise InputError(f"a model is given as a folder, a GGUF file or a hub id, not {source!r}")
+    base, _, tag = text.rpartition(":") if ":" in text else (text, "", "")
+    try:
+        path, base_path = _absolute(text), _absolute(base)
+        if path.is_file():
+            return _locate_file(path, weights)
+        if path.is_dir():
+            return _locate_folder(path, None, weights)
+        if base and tag and base_path.is_dir():
+            return _locate_folder(base_path, tag, weights)
+        if path.exists():
+            raise ModelError(f"{text} is neither a regular file nor a folder")
+        names_file = text.lower().endswith(_FILE_SUFFIXES) and not tag
+        if not isinstance(source, str) or names_file or not _HUB_ID.fullmatch(base):
+            raise ModelError(f"there is no file or folder {text}")
+        if "/" in base and base_path.parent.is_dir():
+            raise ModelError(
+                f"there is no file or folder {base} (it is not taken for a hub id, "
+                f"since {base_path.parent.name} is a folder here)"
+            )
+    except OSError as cause:
+        raise ModelError(f"cannot read {text}: {cause.strerror}") from cause
+
+    from treadle.checkpoints import hub
+
+    return hub.fetch(base, tag or None, weights=weights, progress=progress)
+
+
+def _absolute(text: str) -> Path:
+    # Links are not followed: in the hub's cache they lead to files that are named by their hashes.
+    path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (Path's raises for ~nobody)
+    return path.resolve() if path.name == ".." else path
+
+
+def _locate_folder(folder: Path, tag: str | None, weights: bool) -> ModelFiles:
+    names = layout.list_folder(folder)
+    if tag is None:
+        if layout.weight_entries(names):
+            return ModelFiles(folder.name, folder)
+        models = layout.gguf_models(names)
+        if not weights and len(models) != 1 and layout.has_vocabulary(names):
+            return ModelFiles(folder.name, folder)
+        if not weights and not models:
+            raise ModelError(f"{folder} has no tokenizer.json, tokenizer.model or GGUF file")
+    return _locate_gguf(folder / layout.choose_gguf(names, tag, str(folder)), weights)
+
+
+def _locate_file(path: Path, weights: bool) -> ModelFiles:
+    """One of a Hugging Face folder's own files stands for the folder. Any other must be GGUF."""
+    folder = path.parent
+    if path.suffix not in (".bin", *_FOLDER_FILE_SUFFIXES):
+        return _locate_gguf(path, weights)
+    names = layout.list_folder(folder)
+    if not weights and path.name in layout.VOCABULARY_FILES:
+        return ModelFiles(folder.name, folder)
+    entries = layout.weight_entries(names)
+    if entries and path.name in (
+        *layout.CONFIG_FILES,
+        *entries,
+        *layout.weight_files(folder, names),
+    ):
+        return ModelFiles(folder.name, folder)
+    if path.suffix == ".bin" and not path.name.startswith("pytorch_model"):
+        return _locate_gguf(path, weights)
+    raise ModelError(
+        f"{path} is not a whole model: give a GGUF file, or a folder with a config.json and weights"
+    )
+
+
+def _locate_gguf(path: Path, weights: bool) -> ModelFiles:
+    folder = path.parent
+    parts = tuple(folder / name for name in layout.gguf_parts(path.name))
+    for number, part in enumerate(parts if weights else parts[:1], start=1):
+        if not part.is_file():
+            raise ModelError(f"part {number} of {len(parts)} is missing: there is no {part}")
+    mmproj = layout.choose_mmproj(layout.list_folder(folder), path.name)
+    return ModelFiles(
+        layout.gguf_stem(path.name), folder, parts, folder / mmproj if mmproj else None
+    )
