@@ -19,7 +19,7 @@ from treadle.weights import WEIGHT_TYPES, Tensor
 MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 128 << 20
 MAX_ENTRIES = 1 << 16  # keys, and tensors, in one file
-MAX_STRINGS = 1 << 21  # in all arrays together; the largest vocabularies need under a million
+MAX_STRINGS = 1_500_000  # in all arrays together; the largest vocabularies need under a million
 
 _TENSOR_TYPES = {
     0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1",
@@ -34,6 +34,7 @@ _NUMBER_FORMATS = {
     10: "<Q", 11: "<q", 12: "<d",
 }  # fmt: skip
 _STRING, _ARRAY = 8, 9
+_WINDOW_BYTES = 1 << 17  # strings are split this much at a time, which stays in the cache
 
 
 class _Descriptor(NamedTuple):
@@ -163,7 +164,7 @@ class _Parser:
         if type_id == _ARRAY:
             type_id, count = self._number("<I"), self._number("<Q")
         if type_id == _STRING:
-            return self._strings(1)[0] if count is None else self._string_array(key, count)
+            return self._string() if count is None else self._string_array(key, count)
         code = _NUMBER_FORMATS.get(type_id)
         if code is None:
             raise self._file.corrupt(f"key {key} holds values of unsupported type {type_id}")
@@ -173,7 +174,7 @@ class _Parser:
 
     def _name(self) -> str:
         start = self._position
-        name = self._strings(1)[0]
+        name = self._string()
         # Names are quoted in messages, which must stay one short line.
         if not (0 < len(name) <= 256 and name.isprintable()):
             raise self._file.corrupt(f"there is no readable name at byte {start:,}")
@@ -185,24 +186,20 @@ class _Parser:
             raise self._file.corrupt(
                 f"key {key} declares {count:,} strings, and the limit is {MAX_STRINGS:,} in all"
             )
-        return self._strings(count)
-
-    def _strings(self, count: int) -> list[str]:
-        # Nearly all the time goes here, hence the local names and the inlined bounds check.
-        data, limit, end = self._file.data, self._limit, self._position
-        read_length = struct.Struct("<Q").unpack_from
-        strings = []
-        try:
-            for _ in range(count):
-                start = end + 8
-                end = start + read_length(data, end)[0]
-                if end > limit:
-                    raise self._overrun(end)
-                strings.append(data[start:end].decode("utf-8", "replace"))
-        except struct.error:
-            raise self._overrun(end + 8) from None
-        self._position = end
+        strings: list[str] = []
+        while left := count - len(strings):
+            end = min(self._position + min(16 * left, _WINDOW_BYTES), self._limit)
+            run, size = _split_strings(self._file.data[self._position : end], left)
+            self._position += size
+            strings += run or [self._string() for _ in range(min(left, 4096))]
         return strings
+
+    def _string(self) -> str:
+        start = self._position + 8
+        self._position = start + int.from_bytes(self._file.data[start - 8 : start], "little")
+        if self._position > self._limit:
+            raise self._overrun(self._position)
+        return self._file.data[start : self._position].decode("utf-8", "replace")
 
     def _number(self, code: str) -> Any:
         return struct.unpack(code, self._take(struct.calcsize(code)))[0]
@@ -219,3 +216,27 @@ class _Parser:
         return ModelError(
             f"{self._file.path} is cut off or corrupt: its header runs to byte {end:,}, but {bound}"
         )
+
+
+def _split_strings(window: bytes, most: int) -> tuple[list[str], int]:
+    """The strings that begin `window` and their size in bytes, or none if it holds odd ones.
+
+    Walking a vocabulary in Python would delay the first token. So this guesses that a string starts
+    wherever a small 64-bit length comes before a non-zero byte, and then checks the guess.
+    """
+    if len(window) < 1024:
+        return [], 0
+    data = np.frombuffer(window, np.uint8).copy()
+    numbers = np.ndarray(len(window) - 8, "<u8", window, strides=(1,))  # one at every byte
+    starts = np.flatnonzero((numbers < 1 << 16) & (data[8:] != 0))[:most]
+    ends = starts + 8 + numbers[starts].astype(np.int64)
+    if len(ends) and ends[-1] > len(window):
+        starts, ends = starts[:-1], ends[:-1]
+    if not len(starts) or starts[0] != 0 or not np.array_equal(starts[1:], ends[:-1]):
+        return [], 0
+    # With the lengths blanked, eight zeros part the strings, unless they hold zeros themselves.
+    size = int(ends[-1])
+    data[starts] = data[starts + 1] = 0
+    if np.count_nonzero(data[:size]) != size - 8 * len(starts):
+        return [], 0
+    return data[8:size].tobytes().decode("utf-8", "replace").split("\0" * 8), size
