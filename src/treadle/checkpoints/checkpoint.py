@@ -1,0 +1,183 @@
+"""A checkpoint, and the steps towards one that all formats share."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from treadle.checkpoints import rope
+from treadle.checkpoints.names import Dialect
+from treadle.checkpoints.settings import Settings
+from treadle.config import ModelConfig, Rope
+from treadle.errors import InputError, ModelError
+from treadle.weights import WEIGHT_TYPES, Tensor, Weights
+
+MAX_HEAD_DIM = 4096
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: ModelConfig
+    tensors: Mapping[str, Tensor]  # by canonical name, or by their own if they have none
+    generation: Mapping[str, Any]  # the sampling options that the model itself sets
+    paths: tuple[Path, ...]  # the weight files
+
+
+def rename(stored: Mapping[str, Tensor], dialect: Dialect) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for name, tensor in stored.items():
+        if name.endswith(dialect.dropped):
+            continue
+        if tensor.type.name not in WEIGHT_TYPES:
+            raise ModelError(
+                f"tensor {name} has type {tensor.type.name}, which is not supported "
+                "(supported: F32, F16, BF16)"
+            )
+        other = tensors.setdefault(dialect.canonical_name(name), tensor)
+        if other is not tensor:
+            raise ModelError(f"tensors {other.name} and {name} are the same weight")
+    return tensors
+
+
+def build_config(
+    architecture: str,
+    dialect: Dialect,
+    settings: Settings,
+    tensors: Mapping[str, Tensor],
+    *,
+    read_rope: Callable[[int, int], Rope],  # given the head size and the trained context
+    rope_scaling: Mapping[str, Any] | None,  # the caller's
+    eos_token_ids: list[int],
+) -> ModelConfig:
+    def size(name: str, default: int | None = None) -> int:
+        return settings.integer(dialect.keys[name], dialect.defaults.get(name, default))
+
+    def stored_rows(name: str) -> int | None:
+        return next(iter(tensors[name].shape), None) if name in tensors else None
+
+    if "embedding" not in tensors:
+        raise ModelError(f"the model has no tensor {dialect.stored_name('embedding')}")
+    vocab_size, hidden_size = size("vocab_size", stored_rows("embedding")), size("hidden_size")
+    Weights(tensors).take("embedding", vocab_size, hidden_size)
+    num_layers, num_heads = size("num_layers"), size("num_heads")
+    _check_layers(dialect, settings, tensors, num_layers)
+
+    num_kv_heads = size("num_kv_heads", num_heads)
+    if num_heads % num_kv_heads:
+        raise settings.invalid(dialect.keys["num_kv_heads"], f"a divisor of the {num_heads} heads")
+    if hidden_size % num_heads and dialect.keys["head_dim"] not in settings:
+        raise settings.invalid(dialect.keys["num_heads"], f"a divisor of the width, {hidden_size}")
+    head_dim = size("head_dim", hidden_size // num_heads)
+    if head_dim > MAX_HEAD_DIM:
+        raise ModelError(f"the model's head size is {head_dim:,}; the limit is {MAX_HEAD_DIM:,}")
+    if "value_dim" in dialect.keys:
+        settings.require(dialect.keys["value_dim"], (head_dim,))
+
+    context = trained_context = size("trained_context")
+    rotary = read_rope(head_dim, trained_context)
+    if rope_scaling is not None:
+        rotary, context = _override_rope(rotary, rope_scaling, trained_context)
+    _check_window(dialect, settings, max(context, trained_context))
+
+    weight_types: Counter[str] = Counter()
+    for tensor in tensors.values():
+        weight_types[tensor.type.name] += tensor.nbytes
+    return ModelConfig(
+        architecture=architecture,
+        vocab_size=vocab_size,
+        hidden_size=hidden_size,
+        intermediate_size=size("intermediate_size", stored_rows("layers.0.up")),
+        num_layers=num_layers,
+        num_heads=num_heads,
+        num_kv_heads=num_kv_heads,
+        head_dim=head_dim,
+        norm_eps=settings.number(dialect.keys["norm_eps"], dialect.defaults.get("norm_eps")),
+        rope=rotary,
+        tied_head="head" not in tensors,
+        trained_context=trained_context,
+        context=context,
+        eos_token_ids=_usable_ids(eos_token_ids, vocab_size),
+        weight_types=dict(weight_types.most_common()),
+    )
+
+
+def refuse_unimplemented(dialect: Dialect, settings: Settings) -> None:
+    for key, allowed in dialect.fixed.items():
+        settings.require(key, allowed)
+
+
+def plain_rope(dialect: Dialect, theta: float, dims: int, head_dim: int) -> Rope:
+    if dims % 2 or not 0 < dims <= head_dim:
+        raise ModelError(
+            f"the model rotates {dims} features of each head, "
+            f"which must be an even number from 2 to the head size, {head_dim}"
+        )
+    return Rope(theta, dims, dialect.interleaved_rope)
+
+
+def token_ids(settings: Settings, key: str) -> list[int]:
+    value = settings.get(key, [])
+    ids = value if isinstance(value, list) else [value]
+    if any(type(token) is not int for token in ids):
+        raise settings.invalid(key, "a token id or a list of them")
+    return ids
+
+
+def sampling_options(settings: Settings, keys: Mapping[str, str]) -> dict[str, Any]:
+    """The options that are set. `keys` gives the key of each."""
+    options: dict[str, Any] = {}
+    for option, key in keys.items():
+        if key not in settings:
+            continue
+        if option == "top_k":
+            options[option] = max(settings.integer(key, least=-1), 0)  # both mean no limit
+        elif option in ("top_p", "min_p"):
+            options[option] = settings.number(key, zero=True, most=1)
+        else:
+            options[option] = settings.number(key, zero=option == "temperature")
+    return options
+
+
+def _override_rope(rotary: Rope, given: object, trained_context: int) -> tuple[Rope, int]:
+    if not isinstance(given, Mapping):
+        raise InputError(f"rope_scaling must be a mapping, not {type(given).__name__}")
+    scaling = Settings(given, "rope_scaling", error=InputError)
+    scaling.require("partial_rotary_factor", (1,))
+    return rope.scale(rotary, scaling, trained_context)
+
+
+def _check_layers(
+    dialect: Dialect, settings: Settings, tensors: Mapping[str, Tensor], num_layers: int
+) -> None:
+    stored = len({name.split(".")[1] for name in tensors if name.startswith("layers.")})
+    if num_layers > stored:
+        raise settings.invalid(dialect.keys["num_layers"], f"the number of layers stored, {stored}")
+    for flag, modules in dialect.bias_flags.items():
+        wanted = settings.flag(flag, False)
+        for name in (f"layers.{n}.{module}.bias" for n in range(num_layers) for module in modules):
+            if (name in tensors) != wanted:
+                raise ModelError(
+                    f"{flag} is {str(wanted).lower()} in {settings.origin}, but the model has "
+                    f"{'no' if wanted else 'the'} tensor {dialect.stored_name(name)}"
+                )
+
+
+def _check_window(dialect: Dialect, settings: Settings, context: int) -> None:
+    """A sliding window changes nothing if it is switched off or covers the whole context."""
+    key, switch = dialect.keys["window"], dialect.keys.get("use_window")
+    if switch and not settings.flag(switch, True):
+        return
+    if 0 < settings.integer(key, 0, least=-1) < context:
+        settings.require(key, ())
+
+
+def _usable_ids(ids: list[int], vocab_size: int) -> tuple[int, ...]:
+    for token in ids:
+        if not 0 <= token < vocab_size:
+            warnings.warn(
+                f"end token {token} is outside the vocabulary of {vocab_size:,} and is left out",
+                stacklevel=2,
+            )
+    return tuple(dict.fromkeys(token for token in ids if 0 <= token < vocab_size))

@@ -1,0 +1,127 @@
+"""Opens a folder: Hugging Face's with a config.json, or Meta's with a params.json."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from treadle.checkpoints import awq, checkpoint, layout, meta, names, rope, safetensors_file
+from treadle.checkpoints.mapped import by_name
+from treadle.checkpoints.settings import Settings
+from treadle.config import Rope
+from treadle.errors import ModelError
+from treadle.textfiles import read_json
+from treadle.weights import Tensor
+
+_SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+def open_folder(
+    folder: Path, architecture: str | None, rope_scaling: Mapping[str, Any] | None
+) -> checkpoint.Checkpoint:
+    listing = layout.list_folder(folder)
+    paths = tuple(folder / name for name in layout.weight_files(folder, listing))
+    if not paths:
+        raise ModelError(f"{folder} needs a config.json and safetensors or PyTorch weights")
+    is_meta = "params.json" in listing and (
+        "config.json" not in listing or paths[0].name.startswith("consolidated")
+    )
+    if is_meta:
+        meta.refuse_shards(paths)
+        found, settings = "llama", meta.complete(_read_settings(folder / "params.json"))
+    else:
+        settings = _read_settings(folder / "config.json")
+        found = settings.text("model_type")
+    dialect = names.find_dialect(names.META if is_meta else names.HUGGING_FACE, found, architecture)
+    checkpoint.refuse_unimplemented(dialect, settings)
+
+    group_size = _awq_group_size(folder, settings)
+    stored = by_name((tensor for path in paths for tensor in _read_tensors(path)), folder)
+    if group_size is not None:
+        stored = awq.merge_linears(stored, group_size)
+    tensors = checkpoint.rename(stored, dialect)
+    _settle_head(tensors, dialect, settings)
+
+    generation = Settings({}, "")
+    if "generation_config.json" in listing:
+        generation = _read_settings(folder / "generation_config.json")
+    config = checkpoint.build_config(
+        found,
+        dialect,
+        settings,
+        tensors,
+        read_rope=partial(_read_rope, dialect, settings),
+        rope_scaling=rope_scaling,
+        eos_token_ids=checkpoint.token_ids(settings, "eos_token_id")
+        + checkpoint.token_ids(generation, "eos_token_id"),
+    )
+    options = checkpoint.sampling_options(generation, {name: name for name in _SAMPLING_OPTIONS})
+    if not generation.flag("do_sample", True):
+        options["temperature"] = 0.0
+    return checkpoint.Checkpoint(config, tensors, options, paths)
+
+
+def _read_settings(path: Path) -> Settings:
+    return Settings(read_json(path, error=ModelError), str(path))
+
+
+def _read_tensors(path: Path) -> list[Tensor]:
+    if path.suffix == ".safetensors":
+        return safetensors_file.read_tensors(path)
+    from treadle.checkpoints import torch_file
+
+    return torch_file.read_tensors(path)
+
+
+def _awq_group_size(folder: Path, settings: Settings) -> int | None:
+    if "quantization_config" in settings:
+        return awq.read_group_size(settings.section("quantization_config"))
+    if (early_config := folder / "quant_config.json").is_file():
+        return awq.read_group_size(_read_settings(early_config), method="awq")
+    return None
+
+
+def _settle_head(tensors: dict[str, Tensor], dialect: names.Dialect, settings: Settings) -> None:
+    """Leaves a head only where it is a matrix of its own."""
+    key = dialect.keys.get("tied_head")
+    tied = key is not None and settings.flag(key, dialect.defaults["tied_head"])
+    if "head" not in tensors:
+        if not tied:
+            raise ModelError(
+                f"the model has no tensor {dialect.stored_name('head')}, "
+                "and its config does not tie the head to the embedding"
+            )
+    elif tied and "embedding" not in tensors:
+        tensors["embedding"] = tensors.pop("head")
+    # As in Transformers, a stored head that differs from the embedding outranks the config.
+    elif tied and _look_equal(tensors["head"], tensors["embedding"]):
+        del tensors["head"]
+
+
+def _look_equal(first: Tensor, second: Tensor) -> bool:
+    """Compares 64 spans from end to end, since reading both matrices would delay every start."""
+    if (first.type, first.shape) != (second.type, second.shape):
+        return False
+    a, b, span = first.read(), second.read(), 1 << 14
+    starts = np.linspace(0, max(len(a) - span, 0), 64).astype(np.int64)
+    return all(np.array_equal(a[at : at + span], b[at : at + span]) for at in starts)
+
+
+def _read_rope(dialect: names.Dialect, settings: Settings, head_dim: int, trained: int) -> Rope:
+    """Transformers 5 keeps everything in `rope_parameters`; before, most was at the top level."""
+    scaling = settings.section("rope_scaling")
+    if not scaling.values:
+        scaling = settings.section("rope_parameters")
+    if rope.ORIGINAL_CONTEXT in settings:
+        original = {rope.ORIGINAL_CONTEXT: settings.integer(rope.ORIGINAL_CONTEXT)}
+        scaling = replace(scaling, values={**scaling.values, **original})
+
+    def inner_or_outer(key: str, default: float) -> float:
+        return scaling.number(key, settings.number(key, default))
+
+    theta = inner_or_outer("rope_theta", rope.DEFAULT_THETA)
+    dims = int(head_dim * inner_or_outer("partial_rotary_factor", 1))
+    return rope.scale(checkpoint.plain_rope(dialect, theta, dims, head_dim), scaling, trained)[0]

@@ -1,0 +1,99 @@
+"""Opens a GGUF model."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from treadle.checkpoints import checkpoint, names, rope
+from treadle.checkpoints.files import ModelFiles
+from treadle.checkpoints.gguf_file import read_tensors
+from treadle.checkpoints.settings import Settings
+from treadle.config import Rope
+from treadle.errors import ModelError
+from treadle.weights import Tensor
+
+_END_KEYS = [f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom")]
+_SAMPLING_KEYS = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+}
+_SCALING_KEYS = {
+    rope.ORIGINAL_CONTEXT: "rope.scaling.original_context_length",
+    "attention_factor": "rope.scaling.yarn_attn_factor",
+    "beta_fast": "rope.scaling.yarn_beta_fast",
+    "beta_slow": "rope.scaling.yarn_beta_slow",
+}
+
+
+def open_gguf(
+    files: ModelFiles, architecture: str | None, rope_scaling: Mapping[str, Any] | None
+) -> checkpoint.Checkpoint:
+    values = {key: _plain(value) for key, value in files.metadata.items()}
+    general = Settings(values, str(files.gguf[0]))
+    found = general.text("general.architecture")
+    dialect = names.find_dialect(names.GGUF, found, architecture)
+    general.require("general.type", ("model",))
+    settings = replace(general, prefix=f"{found}.")
+    checkpoint.refuse_unimplemented(dialect, settings)
+
+    stored = read_tensors(files.gguf, files.header)
+    divisors = stored.pop("rope_freqs.weight", None)
+    tensors = checkpoint.rename(stored, dialect)
+    config = checkpoint.build_config(
+        found,
+        dialect,
+        settings,
+        tensors,
+        read_rope=partial(_read_rope, dialect, settings, divisors),
+        rope_scaling=rope_scaling,
+        eos_token_ids=[token for key in _END_KEYS for token in checkpoint.token_ids(general, key)],
+    )
+    generation = checkpoint.sampling_options(general, _SAMPLING_KEYS)
+    return checkpoint.Checkpoint(config, tensors, generation, files.gguf)
+
+
+def _plain(value: Any) -> Any:
+    """A value as JSON would give it: 0.6, not the float32 nearest to it, and lists, not arrays."""
+    if isinstance(value, float) and abs(value) < 1e38 and float(np.float32(value)) == value:
+        return float(str(np.float32(value)))
+    # A few items are enough to quote: no array is a valid setting.
+    return value[:8].tolist() if isinstance(value, np.ndarray) else value
+
+
+def _read_rope(
+    dialect: names.Dialect, settings: Settings, stored: Tensor | None, head_dim: int, trained: int
+) -> Rope:
+    theta = settings.number("rope.freq_base", rope.DEFAULT_THETA)
+    dims = settings.integer("rope.dimension_count", head_dim)
+    # Older files give a linear factor alone, under another key. Zero means none.
+    old_factor = settings.number("rope.scale_linear", 0, zero=True)
+    factor = settings.number("rope.scaling.factor", old_factor, zero=True)
+    kind = settings.text("rope.scaling.type", "linear")
+    settings.require("rope.scaling.type", ("none", "linear", "yarn"))
+    scaling = {name: settings.get(key) for name, key in _SCALING_KEYS.items()}
+    scaling |= {"rope_type": kind, "factor": factor}
+    rotary, _ = rope.scale(
+        checkpoint.plain_rope(dialect, theta, dims, head_dim),
+        Settings(scaling if factor else {}, settings.origin),
+        trained,
+    )
+    magnitude = rotary.magnitude * settings.number("rope.scaling.attn_factor", 1)
+    if stored is None:
+        return replace(rotary, magnitude=magnitude)
+
+    if stored.shape != (dims // 2,):
+        raise ModelError(
+            f"tensor {stored.name} has shape {list(stored.shape)}, "
+            f"but the model's config calls for [{dims // 2}]"
+        )
+    divisors = stored.floats()
+    if not np.all(np.isfinite(divisors) & (divisors > 0)):
+        raise ModelError(f"tensor {stored.name} must hold positive numbers only")
+    combined = divisors * np.array(rotary.divisors or 1.0)
+    return replace(rotary, divisors=tuple(combined.tolist()), magnitude=magnitude)

@@ -1,0 +1,90 @@
+"""RoPE scaling. Each kind, given in Hugging Face's spelling, becomes divisors and a magnitude."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.checkpoints.settings import MAX_INTEGER, Settings
+from treadle.config import Rope
+
+DEFAULT_THETA = 10_000.0
+ORIGINAL_CONTEXT = "original_max_position_embeddings"
+
+_KNOWN_KEYS = {
+    "rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", ORIGINAL_CONTEXT,
+    "low_freq_factor", "high_freq_factor", "attention_factor", "beta_fast", "beta_slow", "mscale",
+    "mscale_all_dim", "truncate", "finetuned",
+}  # fmt: skip
+
+
+def scale(rope: Rope, scaling: Settings, trained_context: int) -> tuple[Rope, int]:
+    """`rope` with `scaling` in place of any that it had, and the length which that reaches."""
+    type_key = "rope_type" if "rope_type" in scaling else "type"
+    kind = scaling.text(type_key, None if "factor" in scaling else "default")
+    scaling.require(type_key, ("default", "none", *_SCALINGS))
+    for key in scaling.values.keys() - _KNOWN_KEYS:
+        scaling.require(str(key), ())
+    theta = scaling.number("rope_theta", rope.theta)
+    if theta <= 1:
+        raise scaling.error(f"the RoPE base in {scaling.origin} is {theta}, but must be above 1")
+    rope = Rope(theta, rope.dims, rope.interleaved)
+    if kind not in _SCALINGS:
+        return rope, trained_context
+
+    original = scaling.integer(ORIGINAL_CONTEXT, trained_context)
+    implied = kind == "yarn" and ORIGINAL_CONTEXT in scaling
+    factor = scaling.number("factor", trained_context / original if implied else None)
+    if factor < 1:
+        raise scaling.invalid("factor", "at least 1")
+    # Each frequency is a blend of itself and itself slowed by the factor.
+    slowed = _SCALINGS[kind](rope, scaling, original)
+    divisors = 1 / (slowed / factor + (1 - slowed))
+    magnitude = _yarn_magnitude(scaling, factor) if kind == "yarn" else 1.0
+    reach = min(round(factor * original), MAX_INTEGER)
+    return replace(rope, divisors=tuple(divisors.tolist()), magnitude=magnitude), reach
+
+
+def _linear(rope: Rope, scaling: Settings, original: int) -> NDArray[np.float64]:
+    return np.ones(rope.dims // 2)
+
+
+def _llama3(rope: Rope, scaling: Settings, original: int) -> NDArray[np.float64]:
+    """Slows the pairs that turn only a few times within the original context."""
+    low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
+    if high <= low:
+        raise scaling.invalid("high_freq_factor", f"above low_freq_factor, {low}")
+    turns = original * rope.frequencies().astype(np.float64) / math.tau
+    return np.clip((high - turns) / (high - low), 0, 1)
+
+
+def _yarn(rope: Rope, scaling: Settings, original: int) -> NDArray[np.float64]:
+    """As Llama 3, but the blend is linear in the pair's index."""
+
+    def pair_that_turns(times: float) -> float:
+        return rope.dims / 2 * math.log(original / (times * math.tau), rope.theta)
+
+    first = pair_that_turns(scaling.number("beta_fast", 0, zero=True) or 32)
+    last = pair_that_turns(scaling.number("beta_slow", 0, zero=True) or 1)
+    if scaling.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, rope.dims - 1)
+    pairs = np.arange(rope.dims // 2, dtype=np.float64)
+    return np.clip((pairs - first) / (last - first or 0.001), 0, 1)
+
+
+def _yarn_magnitude(scaling: Settings, factor: float) -> float:
+    growth = 0.1 * math.log(factor)
+    above, below = (scaling.number(key, 0, zero=True) for key in ("mscale", "mscale_all_dim"))
+    default = (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth
+    return scaling.number("attention_factor", default)
+
+
+# Each gives the share of every frequency that is slowed, [dims / 2].
+_SCALINGS: dict[str, Callable[[Rope, Settings, int], NDArray[np.float64]]] = {
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+}
