@@ -1,0 +1,15 @@
+"""Text to token ids and back: tokenizers, chat templates and stream decoding."""
+
+from treadle.text.chat import ChatFormat
+from treadle.text.loading import as_tokenizer, load_tokenizer, read_tokenizer
+from treadle.text.stream import TextStream
+from treadle.text.tokenizer import Tokenizer
+
+__all__ = [
+    "ChatFormat",
+    "TextStream",
+    "Tokenizer",
+    "as_tokenizer",
+    "load_tokenizer",
+    "read_tokenizer",
+]

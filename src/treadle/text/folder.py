@@ -1,0 +1,158 @@
+"""A tokenizer from the files of a Hugging Face folder."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from treadle.errors import ModelError
+from treadle.text.checks import one_line
+from treadle.text.codec import Frame
+from treadle.text.library_codec import LibraryCodec
+from treadle.text.model_file import read_model_file
+from treadle.text.tokenizer import UNMISTAKABLE_END_NAMES, Tokenizer
+from treadle.text.vocabulary import padding_token
+from treadle.textfiles import read_json, read_text
+
+_TOKEN_FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
+_WIDEST_GAP = 65_536  # unused ids before an added token; more means a corrupt file
+
+
+def vocabulary_file(folder: Path) -> Path:
+    for name in ("tokenizer.json", "tokenizer.model"):
+        if (folder / name).is_file():
+            return folder / name
+    raise ModelError(
+        f"{folder} has neither tokenizer.json nor tokenizer.model; "
+        "add one, or pass a tokenizer through tokenizer="
+    )
+
+
+def tokenizer_from_file(path: Path) -> Tokenizer:
+    """Reads a `tokenizer.json` or `tokenizer.model`, with the settings and templates beside it."""
+    folder = path.parent
+    config = read_settings(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in config:  # the older layout, in which this file wins
+        config |= read_settings(folder / "special_tokens_map.json")
+    is_json = path.suffix == ".json"
+    backend, named_tokens = (_read_json(path), {}) if is_json else _read_model(path, config)
+    padding = _add_listed_tokens(backend, folder, config)
+    named_tokens = _ids_in_model_config(backend, folder) | named_tokens
+    named_tokens = _add_named_tokens(backend, named_tokens, config)
+
+    def framing(role: str, default: bool) -> tuple[int, ...]:
+        token_id = backend.token_to_id(named_tokens.get(role, ""))
+        return (token_id,) if config.get(f"add_{role}", default) and token_id is not None else ()
+
+    frame = None if is_json else Frame(framing("bos_token", True), framing("eos_token", False))
+    codec = LibraryCodec(backend, frame, padding)
+    return Tokenizer(codec, named_tokens, _read_templates(folder, config))
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """An optional JSON object."""
+    return read_json(path, error=ModelError) if path.is_file() else {}
+
+
+def templates_by_name(value: Any) -> dict[str, str]:
+    """Transformers holds one template, a mapping of them, or a list of names and templates."""
+    if isinstance(value, list) and all(isinstance(entry, dict) for entry in value):
+        value = {str(entry.get("name")): entry.get("template") for entry in value}
+    templates = value if isinstance(value, dict) else {"default": value} if value else {}
+    if not all(isinstance(text, str) for text in templates.values()):
+        raise ModelError("chat_template must be a template's text or a list of named templates")
+    return dict(templates)
+
+
+def _read_json(path: Path) -> tokenizers.Tokenizer:
+    text = read_text(path, error=ModelError)
+    try:
+        backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises no narrower type
+        raise ModelError(f"{path} is not a valid tokenizer: {one_line(error)}") from error
+    if backend.get_vocab_size(False) == 0:
+        raise ModelError(f"{path} has an empty vocabulary")
+    return backend
+
+
+def _read_model(path: Path, config: dict[str, Any]) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+    try:
+        return read_model_file(path.read_bytes(), config)
+    except (OSError, ModelError) as error:
+        raise ModelError(f"cannot read {path}: {one_line(error)}") from error
+
+
+def _add_listed_tokens(
+    backend: tokenizers.Tokenizer, folder: Path, config: Mapping[str, Any]
+) -> list[int]:
+    """Adds the tokens that the settings list by id, and returns the ids that had to be filled."""
+    listed = config.get("added_tokens_decoder") or {
+        i: {"content": token} for token, i in read_settings(folder / "added_tokens.json").items()
+    }
+    try:
+        tokens = {int(i): _added_token(entry) for i, entry in listed.items()}
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ModelError(f"the added tokens in {folder} are malformed: {error!r}") from error
+    present = backend.get_added_tokens_decoder()
+    next_id = max(backend.get_vocab_size(False), max(present, default=-1) + 1)
+    padding: list[int] = []
+    new: list[tokenizers.AddedToken | str] = []
+    for i, token in sorted(tokens.items()):
+        known_id = backend.token_to_id(token.content)
+        if not 0 <= i <= next_id + _WIDEST_GAP:
+            raise ModelError(f"{folder} adds a token with id {i} to a vocabulary of {next_id}")
+        if known_id is None and i >= next_id:
+            padding += range(next_id, i)
+            new += [*map(padding_token, range(next_id, i)), token]
+            next_id = i + 1
+        elif known_id == i and (i not in present or "added_tokens_decoder" in config):
+            new.append(token)
+    backend.add_tokens(new)
+    return padding
+
+
+def _added_token(entry: Mapping[str, Any]) -> tokenizers.AddedToken:
+    flags = {"normalized": False} | {flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
+    return tokenizers.AddedToken(entry["content"], **flags)
+
+
+def _ids_in_model_config(backend: tokenizers.Tokenizer, folder: Path) -> dict[str, str]:
+    """For tokenizers that name no tokens themselves, as GPT-2's does not."""
+    config = read_settings(folder / "config.json")
+    added = backend.get_added_tokens_decoder()
+    ids = {role: config.get(f"{role}_id") for role in ("bos_token", "eos_token")}
+    return {role: added[i].content for role, i in ids.items() if isinstance(i, int) and i in added}
+
+
+def _add_named_tokens(
+    backend: tokenizers.Tokenizer, defaults: dict[str, str], config: Mapping[str, Any]
+) -> dict[str, str]:
+    """Makes control tokens of those that the settings call special, and returns them by role."""
+
+    def spelling(entry: Any) -> str | None:
+        content = entry.get("content") if isinstance(entry, dict) else entry
+        return content if isinstance(content, str) else None
+
+    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens")
+    entries = {**defaults, **config, **(extra if isinstance(extra, dict) else {})}
+    named = {k: text for k, v in entries.items() if k.endswith("_token") and (text := spelling(v))}
+    unnamed = map(spelling, extra if isinstance(extra, list) else ())
+    present = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+    ends = [name for name in UNMISTAKABLE_END_NAMES if name in present]
+    for text in filter(None, [*named.values(), *unnamed, *ends]):
+        if text not in present or not present[text].special:
+            backend.add_special_tokens([present.get(text, text)])
+    return named
+
+
+def _read_templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
+    paths = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    if (folder / "chat_template.jinja").is_file():
+        paths["default"] = folder / "chat_template.jinja"
+    if paths:
+        return {name: read_text(path, error=ModelError) for name, path in paths.items()}
+    value = config.get("chat_template")
+    return templates_by_name(
+        value or read_settings(folder / "chat_template.json").get("chat_template")
+    )

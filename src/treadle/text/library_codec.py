@@ -1,0 +1,149 @@
+"""The codec behind every tokenizer that is read from a file: the `tokenizers` library."""
+
+import json
+import os
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+
+from treadle.errors import InputError
+from treadle.text.checks import one_line
+from treadle.text.codec import Decoder, Frame
+from treadle.text.decoders import (
+    SPACE_MARK,
+    ByteDecoder,
+    WindowDecoder,
+    byte_level_bytes,
+    sentencepiece_bytes,
+)
+
+_RESTORE_BYTES = [
+    {"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "},
+    {"type": "ByteFallback"},
+    {"type": "Fuse"},
+]
+_STRIP_SPACE = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+
+
+def steps_of(component: Any) -> list[dict[str, Any]]:
+    """The steps of a normalizer, pre-tokenizer or decoder, as `tokenizer.json` writes them."""
+
+    def flatten(step: dict[str, Any]) -> list[dict[str, Any]]:
+        if step["type"] != "Sequence":
+            return [step]
+        (children,) = (value for key, value in step.items() if key != "type")
+        return [leaf for child in children for leaf in flatten(child)]
+
+    return [] if component is None else flatten(json.loads(component.__getstate__()))
+
+
+class LibraryCodec:
+    """Takes the backend over and never changes it again, which makes it safe for threads."""
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        frame: Frame | None = None,
+        padding: Collection[int] = (),
+    ) -> None:
+        """`frame` defaults to the backend's own. `padding` holds ids that stand for no text."""
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = False
+        self.backend = backend
+        self.added = backend.get_added_tokens_decoder()
+        self.controls = {token.content: i for i, token in self.added.items() if token.special}
+        self.size = max(backend.get_vocab_size(False), max(self.added, default=-1) + 1)
+        if backend.id_to_token(self.size) or not backend.id_to_token(self.size - 1):
+            self.size = max(backend.get_vocab().values()) + 1  # the ids have gaps
+        self.frame = frame or Frame.between(self.encode("a"), backend.encode("a").ids)
+
+        steps = steps_of(backend.decoder)
+        self._strips_space = steps == [*_RESTORE_BYTES, _STRIP_SPACE]
+        self._spell: Callable[[str], bytes] | None = None
+        self._bytes = dict.fromkeys(padding, b"")  # filled as tokens are met
+        if [step["type"] for step in steps] == ["ByteLevel"]:
+            self._spell = byte_level_bytes
+            self._bytes |= {i: token.content.encode() for i, token in self.added.items()}
+        elif self._strips_space or steps == _RESTORE_BYTES:
+            self._spell = sentencepiece_bytes
+
+    def encode(self, text: str) -> list[int]:
+        return list(_encode(self.backend, text).ids)
+
+    def encode_parts(self, parts: Sequence[str | int]) -> list[int]:
+        return self._literal.encode(parts)
+
+    def decode(self, token_ids: list[int]) -> str:
+        if self._spell is None:
+            return str(self.backend.decode(token_ids, skip_special_tokens=False))
+        text = b"".join(map(self._bytes_of, token_ids)).decode(errors="replace")
+        return text.removeprefix(" ") if self._strips_space else text
+
+    def decoder(self, context: Sequence[int]) -> Decoder:
+        if self._spell is None:
+            return WindowDecoder(self.decode, context)
+        return ByteDecoder(self._bytes_of, strip_space=self._strips_space and not context)
+
+    def id_to_token(self, token_id: int) -> str:
+        return self.backend.id_to_token(token_id) or ""
+
+    def token_to_id(self, token: str) -> int | None:
+        return self.backend.token_to_id(token)
+
+    def _bytes_of(self, token_id: int) -> bytes:
+        data = self._bytes.get(token_id)
+        if data is None:
+            assert self._spell is not None
+            data = self._bytes[token_id] = self._spell(self.id_to_token(token_id))
+        return data
+
+    @cached_property
+    def _literal(self) -> "_LiteralEncoder":
+        return _LiteralEncoder(self)
+
+
+class _LiteralEncoder:
+    """A twin of the backend, sharing its model, whose control tokens have unguessable spellings.
+
+    Encoding each text apart would lose the rules that look at a text's neighbours: whether it gets
+    a leading space, and whether a control token swallows whitespace.
+    """
+
+    def __init__(self, codec: LibraryCodec) -> None:
+        self._twin = tokenizers.Tokenizer(codec.backend.model)
+        self._twin.normalizer = codec.backend.normalizer
+        self._twin.pre_tokenizer = codec.backend.pre_tokenizer
+        self._controls = {i: spelling for spelling, i in codec.controls.items()}
+        secret = os.urandom(16).hex()
+        self._aliases = {i: f"<{secret}:{i}>" for i in self._controls}
+        tokens = dict(codec.added)
+        for i, alias in self._aliases.items():
+            lstrip, rstrip = tokens[i].lstrip, tokens[i].rstrip
+            tokens[i] = tokenizers.AddedToken(alias, lstrip=lstrip, rstrip=rstrip, normalized=False)
+        self._twin.add_tokens(list(tokens.values()))
+        self._true_ids = {self._twin.token_to_id(token.content): i for i, token in tokens.items()}
+
+    def encode(self, parts: Sequence[str | int]) -> list[int]:
+        text = "".join(part if isinstance(part, str) else self._aliases[part] for part in parts)
+        encoding = _encode(self._twin, text)
+        ids = []
+        for i, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if i in self._true_ids:
+                ids.append(self._true_ids[i])
+            elif i in self._controls and self._controls[i] in text[start:end]:
+                # The model itself found the control token, as a word of its vocabulary.
+                for letter in self._controls[i]:
+                    ids += [token.id for token in self._twin.model.tokenize(letter)]
+            else:
+                ids.append(i)
+        return ids
+
+
+def _encode(backend: tokenizers.Tokenizer, text: str) -> tokenizers.Encoding:
+    try:
+        return backend.encode(text, add_special_tokens=False)
+    except Exception as error:  # the library raises no narrower type
+        raise InputError(f"the tokenizer cannot encode this text: {one_line(error)}") from error

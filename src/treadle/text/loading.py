@@ -1,0 +1,46 @@
+"""Finds the reader for a model's tokenizer."""
+
+import os
+from pathlib import Path
+
+from treadle.checkpoints.sources import ModelFiles, locate
+from treadle.errors import ModelError
+from treadle.text.folder import tokenizer_from_file, vocabulary_file
+from treadle.text.foreign import wrap_tokenizer
+from treadle.text.gguf_import import tokenizer_from_gguf
+from treadle.text.tokenizer import Tokenizer
+
+
+def read_tokenizer(files: ModelFiles) -> Tokenizer:
+    """The tokenizer of a model that is already located."""
+    if not files.gguf:
+        return tokenizer_from_file(vocabulary_file(files.folder))
+    metadata = files.metadata
+    try:
+        return tokenizer_from_gguf(metadata)
+    except ModelError as error:
+        raise ModelError(f"{files.gguf[0]}: {error}") from error
+
+
+def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
+    """Loads a tokenizer without the model's weights, whatever its architecture.
+
+    `source` is anything that `treadle.load` takes, or a `tokenizer.json` or `tokenizer.model` file.
+    """
+    if isinstance(source, str | os.PathLike):
+        path = os.path.expanduser(source)  # noqa: PTH111 (Path's raises for ~nobody)
+        if path.endswith((".json", ".model")) and os.path.isfile(path):  # noqa: PTH113
+            return tokenizer_from_file(Path(path))
+    return read_tokenizer(locate(source, weights=False))
+
+
+def as_tokenizer(tokenizer: object, vocab_size: int | None = None) -> Tokenizer:
+    """Makes a Tokenizer of whatever the caller gave as `tokenizer=`.
+
+    `vocab_size` stands in for an object that does not tell its own.
+    """
+    if isinstance(tokenizer, Tokenizer):
+        return tokenizer
+    if isinstance(tokenizer, str | os.PathLike):
+        return load_tokenizer(tokenizer)
+    return wrap_tokenizer(tokenizer, vocab_size)

@@ -1,0 +1,124 @@
+"""Builds a `tokenizers` backend from a bare list of tokens, as GGUF and `tokenizer.model` hold."""
+
+from collections.abc import Collection, Sequence
+from enum import IntEnum
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from treadle.errors import ModelError
+from treadle.text.checks import one_line
+from treadle.text.decoders import SPACE_MARK
+from treadle.text.splitting import Splitting
+
+Merges = list[Any]  # pairs of tokens, the first to be applied first
+
+
+class TokenType(IntEnum):
+    """Numbered alike in SentencePiece and GGUF."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+def padding_token(token_id: int) -> str:
+    """The name of an entry that only fills a row of the embedding."""
+    return f"[PAD{token_id}]"
+
+
+def byte_level_backend(tokens: Sequence[str], merges: Merges, splitting: Splitting) -> Tokenizer:
+    backend = Tokenizer(_bpe(tokens, merges, ignore_merges=splitting.whole_words))
+    if splitting.nfc:
+        backend.normalizer = normalizers.NFC()
+    backend.pre_tokenizer = splitting.pre_tokenizer()
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def sentencepiece_bpe(
+    tokens: Sequence[str], scores: Sequence[float], types: Sequence[int]
+) -> models.Model:
+    entries = zip(tokens, scores, types, strict=True)
+    pieces = {token: score for token, score, kind in entries if kind == TokenType.NORMAL}
+    unknown = tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
+    merges = merges_by_score(pieces)
+    return _bpe(tokens, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+
+
+def merges_by_score(scores: dict[str, float]) -> Merges:
+    """Every way to make a piece from two others, the best-scored piece first.
+
+    Of equal scores SentencePiece merges the leftmost. Putting long left halves first does the same
+    where ties occur: in runs of spaces.
+    """
+    ranked = sorted(
+        (-score, -cut, -len(piece), piece[:cut], piece[cut:])
+        for piece, score in scores.items()
+        for cut in range(1, len(piece))
+        if piece[:cut] in scores and piece[cut:] in scores
+    )
+    return [merge[-2:] for merge in ranked]
+
+
+def sentencepiece_backend(
+    model: models.Model,
+    space_prefix: bool,
+    prepend_scheme: str | None = None,
+    cleaning: Sequence[normalizers.Normalizer] = (),
+) -> Tokenizer:
+    """With `space_prefix`, each stretch of text between added tokens gets a space in front.
+
+    Transformers' variants, named by `prepend_scheme`, skip a stretch that has one already
+    ("always"), and also all but the first ("first").
+    """
+    backend = Tokenizer(model)
+    steps = [*cleaning, normalizers.Replace(" ", SPACE_MARK)]
+    if space_prefix and prepend_scheme:
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE_MARK, prepend_scheme, split=False)
+    elif space_prefix:
+        steps.append(normalizers.Prepend(SPACE_MARK))
+    backend.normalizer = normalizers.Sequence(steps)
+    restore = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
+    strip = [decoders.Strip(" ", left=1)] if space_prefix else []
+    backend.decoder = decoders.Sequence(restore + strip)
+    return backend
+
+
+def add_typed_tokens(
+    backend: Tokenizer,
+    tokens: Sequence[str],
+    types: Sequence[int],
+    lstrip: Collection[int] = (),
+    rstrip: Collection[int] = (),
+) -> None:
+    """Marks the tokens that are matched whole. Some swallow the whitespace on one side."""
+    is_special = {TokenType.UNKNOWN: True, TokenType.CONTROL: True, TokenType.USER_DEFINED: False}
+    backend.add_tokens(
+        [
+            AddedToken(
+                tokens[i],
+                special=is_special[TokenType(kind)],
+                lstrip=i in lstrip,
+                rstrip=i in rstrip,
+                normalized=False,
+            )
+            for i, kind in enumerate(types)
+            if kind in is_special
+        ]
+    )
+
+
+def _bpe(tokens: Sequence[str], merges: Merges, **options: Any) -> models.Model:
+    ids = dict(zip(tokens, range(len(tokens)), strict=True))
+    if len(ids) < len(tokens):
+        first = next(i for i, token in enumerate(tokens) if ids[token] != i)
+        token = tokens[first]
+        raise ModelError(f"the vocabulary has {token!r} twice, as ids {first} and {ids[token]}")
+    try:
+        return models.BPE(ids, merges, **{k: v for k, v in options.items() if v is not None})
+    except Exception as error:  # the library raises no narrower type
+        raise ModelError(f"the merges do not fit the vocabulary: {one_line(error)}") from error

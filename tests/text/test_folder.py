@@ -1,0 +1,96 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import tokenizers
+
+from tests.support.vocabularies import write_json
+from treadle.errors import InputError, ModelError
+from treadle.text import load_tokenizer
+
+
+@pytest.fixture
+def folder(spm_folder, tmp_path):
+    shutil.copy(spm_folder / "tokenizer.json", tmp_path)
+    return tmp_path
+
+
+def test_a_file_brings_the_settings_beside_it(smol, smol_tokenizer):
+    tokenizer = load_tokenizer(str(smol / "tokenizer.json"))
+    config = json.loads((smol / "tokenizer_config.json").read_text())
+    assert tokenizer.chat_template == smol_tokenizer.chat_template == config["chat_template"]
+
+
+def test_a_saved_truncation_never_cuts_a_prompt(folder, spm_tokenizer):
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.enable_truncation(4)
+    backend.enable_padding(length=500)
+    backend.save(str(folder / "tokenizer.json"))
+    assert load_tokenizer(folder).encode("the " * 50) == spm_tokenizer.encode("the " * 50)
+
+
+def test_template_files_win_over_the_config(folder):
+    assert load_tokenizer(folder).chat_template is None
+    write_json(folder / "chat_template.json", {"chat_template": "processor's"})
+    assert load_tokenizer(folder).chat_template == "processor's"
+    (folder / "tokenizer_config.json").write_text('{"chat_template": "config"}', "utf-16")
+    assert load_tokenizer(folder).chat_template == "config"
+    (folder / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfthe\r\nfile")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "tool_use.jinja").write_text("tools")
+    assert load_tokenizer(folder)._templates == {"default": "the\nfile", "tool_use": "tools"}
+
+
+def test_special_tokens_come_from_any_of_the_files(folder):
+    write_json(folder / "config.json", {"model_type": "unheard-of", "eos_token_id": 2})
+    assert load_tokenizer(folder).eos_token_ids == (2, 700)
+    write_json(folder / "special_tokens_map.json", {"eos_token": {"content": "<think>"}})
+    tokenizer = load_tokenizer(folder)
+    assert tokenizer.eos_token_ids == (701, 700, 2)
+    assert tokenizer.decode([701], skip_special_tokens=True) == ""
+
+
+def test_added_tokens_keep_their_ids_across_a_gap(spm_file, tmp_path):
+    shutil.copy(spm_file, tmp_path)
+    write_json(tmp_path / "added_tokens.json", {"<|im_end|>": 704, "<tool>": 700})
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.encode("<tool><|im_end|>") == [1, 700, 704]
+    assert tokenizer.decode([700, 702]) == "<tool>"
+    assert (tokenizer.vocab_size, tokenizer.eos_token_ids) == (705, (2, 704))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("tokenizer.json", '{"model": ', "is not a valid tokenizer"),
+        ("tokenizer.json", '{"model": {"type": "BPE", "vocab": {}, "merges": []}}', "empty"),
+        ("tokenizer_config.json", "[]", "must hold a JSON object"),
+        ("tokenizer_config.json", '{"chat_template": 3}', "chat_template must be"),
+        ("tokenizer_config.json", '{"added_tokens_decoder": {"x": 1}}', "malformed"),
+        ("added_tokens.json", '{"<far>": 4000000000}', "id 4000000000 to a vocabulary of 702"),
+    ],
+)
+def test_broken_files_are_named(name, text, message, folder):
+    (folder / name).write_text(text)
+    with pytest.raises(ModelError, match=message):
+        load_tokenizer(folder)
+
+
+def test_missing_sources(tmp_path):
+    for source in (tmp_path, tmp_path / "tokenizer.json"):
+        with pytest.raises(ModelError, match=r"tokenizer\.json"):
+            load_tokenizer(source)
+    with pytest.raises(InputError):
+        load_tokenizer(None)
+
+
+def test_tokenizing_imports_nothing_heavy(spm_file):
+    heavy = {"jinja2", "gguf", "huggingface_hub", "sentencepiece", "torch", "transformers"}
+    script = (
+        "import sys; from treadle.text import ChatFormat, load_tokenizer; "
+        f"ChatFormat(load_tokenizer({str(spm_file)!r}), 'chatml'); print(*sys.modules)"
+    )
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert heavy.isdisjoint(modules)

@@ -1,0 +1,108 @@
+import base64
+import json
+import random
+
+import pytest
+import tiktoken
+from hypothesis import given
+from sentencepiece import SentencePieceProcessor
+
+from tests.support.vocabularies import any_text, corpus, ordinary_text, write_json
+from treadle.errors import ModelError
+from treadle.text import load_tokenizer
+
+LLAMA3_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+@pytest.mark.parametrize(
+    ("settings", "texts"),
+    [
+        ({}, any_text),
+        ({"add_dummy_prefix": False}, any_text),
+        ({"model_type": "unigram"}, ordinary_text),
+        ({"normalization_rule_name": "nmt_nfkc", "remove_extra_whitespaces": True}, ordinary_text),
+        ({"byte_fallback": False, "bos_id": -1}, any_text),
+    ],
+)
+def test_sentencepiece_equals_its_own_library(settings, texts, train_sentencepiece):
+    path = train_sentencepiece(**settings)
+    reference, ours = SentencePieceProcessor(str(path)), load_tokenizer(path)
+    assert ours.vocab_size == reference.vocab_size()
+    assert ours.eos_token_ids == (reference.eos_id(),)
+
+    @given(texts)
+    def check(text):
+        ids = reference.encode(text, add_bos=reference.bos_id() >= 0)
+        assert ours.encode(text, parse_special=False) == ids
+        if reference.unk_id() not in ids:
+            assert ours.decode(ids, skip_special_tokens=True) == reference.decode(ids)
+
+    check()
+
+
+@pytest.mark.parametrize("legacy", [True, False])
+def test_a_llama_folder_without_tokenizer_json_equals_transformers(legacy, spm_file, tmp_path):
+    from transformers import AutoTokenizer
+
+    (tmp_path / "tokenizer.model").write_bytes(spm_file.read_bytes())
+    added = {"700": {"content": "<|im_end|>", "special": True, "normalized": False}}
+    config = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy, "add_bos_token": True}
+    write_json(tmp_path / "tokenizer_config.json", config | {"added_tokens_decoder": added})
+    reference, ours = AutoTokenizer.from_pretrained(tmp_path), load_tokenizer(tmp_path)
+    assert ours.eos_token_ids == (2, 700)
+    for text in corpus(100, seed=3):
+        text = f"{text}<|im_end|>{text}"
+        assert ours.encode(text) == reference.encode(text)
+
+
+def test_metas_ranks_equal_tiktoken(unsplit_bpe, tmp_path):
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+    vocab = json.loads(unsplit_bpe)["model"]["vocab"]
+    ranks = {bytes(map(byte_of.get, token)): rank for token, rank in vocab.items()}
+    path = tmp_path / "tokenizer.model"
+    path.write_bytes(b"".join(b"%s %d\n" % (base64.b64encode(t), r) for t, r in ranks.items()))
+    reference = tiktoken.Encoding(
+        "ranks", pat_str=LLAMA3_PATTERN, mergeable_ranks=ranks, special_tokens={}
+    )
+    ours = load_tokenizer(path)
+    assert (ours.vocab_size, ours.eos_token_ids) == (2756, (2501, 2509, 2508))
+    assert ours.encode("<|start_header_id|><|end_header_id|>") == [2500, 2506, 2507]
+
+    @given(any_text)
+    def check(text):
+        assert ours.encode(text) == [2500, *reference.encode(text)]
+        assert ours.decode(ours.encode(text), skip_special_tokens=True) == text
+
+    check()
+
+
+def test_cut_off_and_foreign_files_are_refused(spm_file, tmp_path):
+    whole, path = spm_file.read_bytes(), tmp_path / "tokenizer.model"
+    cuts = [whole[:length] for length in (0, 1, 16, 5000, len(whole) - 1)]
+    for data in [*cuts, b"version https://git-lfs\n", b"IQ== 0\nIg== 5\n", b"\xff" * 99]:
+        path.write_bytes(data)
+        with pytest.raises(ModelError, match=r"cannot read .*tokenizer\.model"):
+            load_tokenizer(path)
+
+
+def test_a_damaged_file_works_or_is_refused(spm_file, tmp_path):
+    rng, path, refused = random.Random(0), tmp_path / "tokenizer.model", 0
+    for _ in range(100):
+        data = bytearray(spm_file.read_bytes())
+        data[rng.randrange(len(data))] = rng.randrange(256)
+        path.write_bytes(data)
+        try:
+            assert load_tokenizer(path).encode("the world")
+        except ModelError:
+            refused += 1
+    assert 0 < refused < 100
+
+
+def test_other_sentencepiece_algorithms_are_refused(train_sentencepiece):
+    with pytest.raises(ModelError, match="only BPE and unigram"):
+        load_tokenizer(train_sentencepiece(model_type="char"))
