@@ -174,9 +174,10 @@ class _Parser:
 
     def _name(self) -> str:
         start = self._position
-        name = self._string()
+        size = self._number("<Q")
         # Names are quoted in messages, which must stay one short line.
-        if not (0 < len(name) <= 256 and name.isprintable()):
+        name = self._take(size).decode("utf-8", "replace") if size <= 256 else ""
+        if not (name and name.isprintable()):
             raise self._file.corrupt(f"there is no readable name at byte {start:,}")
         return name
 

@@ -10,6 +10,7 @@ from treadle.errors import ModelError
 from treadle.weights import WEIGHT_TYPES, Tensor, WeightType
 
 MAX_HEADER_BYTES = 8 << 20  # room for some 60,000 tensors in one file
+_MAX_HEADER_ITEMS = 1 << 19  # a matrix takes eight
 
 # AWQ and unused buffers need more types than weights may have.
 _TYPES = {name: WEIGHT_TYPES[name] for name in ("F32", "F16", "BF16")} | {
@@ -36,8 +37,12 @@ def read_tensors(path: Path) -> list[Tensor]:
         raise file.corrupt(
             f"its header has {data_start - 8:,} bytes, and the limit is {MAX_HEADER_BYTES:,}"
         )
+    text = file.data[8:data_start]
+    # Each item becomes a Python object, and millions of those take seconds.
+    if (items := sum(map(text.count, b"[{,"))) > _MAX_HEADER_ITEMS:
+        raise file.corrupt(f"its header has {items:,} items; the limit is {_MAX_HEADER_ITEMS:,}")
     try:
-        header = json.loads(file.data[8:data_start].decode(), object_pairs_hook=_without_repeats)
+        header = json.loads(text.decode(), object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as cause:
         raise file.corrupt(f"its header is not valid JSON: {cause}") from cause
     if not isinstance(header, dict):
