@@ -11,7 +11,7 @@ from treadle.weights import Progress
 
 __all__ = ["ModelFiles", "locate"]
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_SOURCE = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(:\w.*)?", re.ASCII)
 _FOLDER_FILE_SUFFIXES = (".safetensors", ".pth", ".json", ".model")
 _FILE_SUFFIXES = (".gguf", ".bin", *_FOLDER_FILE_SUFFIXES)
 
@@ -26,7 +26,7 @@ def locate(
     text = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     if not isinstance(text, str) or not text.strip() or "\0" in text:
         raise InputError(f"a model is given as a folder, a GGUF file or a hub id, not {source!r}")
-    base, _, tag = text.rpartition(":") if ":" in text else (text, "", "")
+    base, _, tag = text.partition(":")
     try:
         path, base_path = _absolute(text), _absolute(base)
         if path.is_file():
@@ -38,7 +38,7 @@ def locate(
         if path.exists():
             raise ModelError(f"{text} is neither a regular file nor a folder")
         names_file = text.lower().endswith(_FILE_SUFFIXES) and not tag
-        if not isinstance(source, str) or names_file or not _HUB_ID.fullmatch(base):
+        if not isinstance(source, str) or names_file or not _HUB_SOURCE.fullmatch(text):
             raise ModelError(f"there is no file or folder {text}")
         if "/" in base and base_path.parent.is_dir():
             raise ModelError(
