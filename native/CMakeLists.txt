@@ -1,0 +1,22 @@
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  bindings.cpp runtime/cpu.cpp runtime/program.cpp runtime/thread_pool.cpp)
+target_include_directories(_native PRIVATE .)
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# Compiles the one kernel source for an instruction set. Add the oldest set first: of an inline
+# library function that several objects define, the linker keeps the first copy.
+function(add_kernels isa)
+  add_library(kernels_${isa} OBJECT kernels/kernels.cpp)
+  target_include_directories(kernels_${isa} PRIVATE .)
+  target_compile_definitions(kernels_${isa} PRIVATE TREADLE_ISA=${isa})
+  target_compile_options(kernels_${isa} PRIVATE -fno-math-errno ${ARGN})
+  target_link_libraries(_native PRIVATE kernels_${isa})
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION treadle)

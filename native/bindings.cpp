@@ -1,0 +1,195 @@
+// The Python module `treadle._native`. Arrays stay Python's; whatever points into one keeps it
+// alive.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "runtime/program.h"
+#include "runtime/require.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace treadle {
+namespace {
+
+template <class T, int kDims>
+using Array = nb::ndarray<T, nb::ndim<kDims>, nb::c_contig, nb::device::cpu>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+constexpr int kMaxSide = 1 << 24;  // of a matrix, which keeps products of two sizes in range
+
+Matrix describe(const std::string& type, int rows, int columns) {
+  const auto* found = std::ranges::find(kTypeInfo, type, &TypeInfo::name);
+  require(found != std::end(kTypeInfo), "unknown weight type");
+  require(0 < rows && rows <= kMaxSide && 0 < columns && columns <= kMaxSide, "bad matrix shape");
+  require(found->encoding == Encoding::kFloat || columns % found->block_size == 0,
+          "rows must be whole blocks");
+  return {WeightType(found - kTypeInfo), rows, columns, nullptr, false};
+}
+
+LogitRows logit_rows(const Array<const float, 2>& logits) {
+  return {logits.data(), int(logits.shape(0)), int(logits.shape(1))};
+}
+
+void bind_memory(nb::module_& m) {
+  m.attr("MAX_SIDE") = kMaxSide;
+  m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  m.def("packed_bytes", [](const std::string& type, int rows, int columns) {
+    return describe(type, rows, columns).packed_bytes();
+  });
+  m.def("tile_elements",
+        [](int head_dim) { return KvCache{nullptr, 0, 0, head_dim, false}.tile_elements(); });
+
+  nb::enum_<Rows>(m, "Rows").value("TOKENS", Rows::kTokens).value("LOGITS", Rows::kLogits);
+
+  nb::class_<Matrix>(m, "Matrix")
+      .def(
+          "__init__",
+          [](Matrix* self, Array<const uint8_t, 1> data, const std::string& type, int rows,
+             int columns, bool packed) {
+            Matrix matrix = describe(type, rows, columns);
+            require(data.size() == (packed ? matrix.packed_bytes() : rows * matrix.row_bytes()),
+                    "wrong size for a matrix");
+            new (self) Matrix{matrix.type, rows, columns, data.data(), packed};
+          },
+          "data"_a.noconvert(), "type"_a, "rows"_a, "columns"_a, "packed"_a,
+          nb::keep_alive<1, 2>());
+
+  nb::class_<Floats>(m, "Floats")
+      .def(nb::init<>())
+      .def(
+          "__init__",
+          [](Floats* self, Array<const float, 1> data) {
+            new (self) Floats{data.data(), int(data.size())};
+          },
+          "data"_a.noconvert(), nb::keep_alive<1, 2>());
+
+  nb::class_<Buffer>(m, "Buffer")
+      .def(
+          "__init__",
+          [](Buffer* self, Array<float, 2> data, Rows rows) {
+            new (self) Buffer{data.data(), int(data.shape(0)), int(data.shape(1)), rows};
+          },
+          "data"_a.noconvert(), "rows"_a, nb::keep_alive<1, 2>());
+
+  // [heads, tiles, elements of a tile], of float16 or float32.
+  nb::class_<KvCache>(m, "KvCache")
+      .def(
+          "__init__",
+          [](KvCache* self, nb::ndarray<nb::ndim<3>, nb::c_contig, nb::device::cpu> data,
+             int head_dim) {
+            const KvCache cache{static_cast<uint8_t*>(data.data()), int(data.shape(0)),
+                                int(data.shape(1)), head_dim, data.itemsize() == 2};
+            require(0 < head_dim && head_dim <= kMaxHeadDim, "bad head size");
+            require((cache.half || data.itemsize() == 4) &&
+                        data.shape(2) == size_t(cache.tile_elements()),
+                    "wrong shape for a cache");
+            new (self) KvCache(cache);
+          },
+          "data"_a.noconvert(), "head_dim"_a, nb::keep_alive<1, 2>());
+}
+
+// Binds a plain struct. It is built from its fields in order, and keeps each of them alive.
+template <class T, class... Fields>
+void bind_struct(nb::module_& m, const char* name) {
+  [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+    nb::class_<T>(m, name).def(
+        "__init__", [](T* self, Fields... fields) { new (self) T{std::move(fields)...}; },
+        nb::keep_alive<1, kIndex + 2>()...);
+  }(std::index_sequence_for<Fields...>{});
+}
+
+void bind_ops(nb::module_& m) {
+  bind_struct<Norm, Floats, float>(m, "Norm");
+  bind_struct<Projection, Matrix, Floats>(m, "Projection");
+  bind_struct<EmbedOp, Matrix, Buffer>(m, "EmbedOp");
+  bind_struct<NormOp, Buffer, Norm, Buffer>(m, "NormOp");
+  bind_struct<LinearOp, Buffer, std::optional<Norm>, std::vector<Projection>, bool,
+              std::optional<Buffer>, std::vector<Buffer>>(m, "LinearOp");
+  bind_struct<GateOp, Buffer, Buffer, Buffer>(m, "GateOp");
+  bind_struct<AddOp, Buffer, Buffer, Buffer>(m, "AddOp");
+  bind_struct<SelectOp, Buffer, Buffer>(m, "SelectOp");
+  bind_struct<AnglesOp, Floats, float, Buffer>(m, "AnglesOp");
+  bind_struct<RopeOp, Buffer, Buffer, int, bool, Buffer>(m, "RopeOp");
+  bind_struct<AttentionOp, Buffer, Buffer, Buffer, KvCache, float, Buffer>(m, "AttentionOp");
+}
+
+void bind_cpu(nb::module_& m) {
+  m.attr("NO_TOKEN") = kNoToken;
+  m.def("instruction_sets", instruction_sets);
+  bind_struct<Sampling, float, int, float, float, float, float, float,
+              std::vector<std::pair<int, float>>, uint64_t, int>(m, "Sampling");
+  nb::class_<Logprobs>(m, "Logprobs")
+      .def_ro("chosen", &Logprobs::chosen)
+      .def_ro("top", &Logprobs::top);
+
+  using DrawArgs = std::tuple<int, const Sampling*, Array<const int, 1>, int>;
+  nb::class_<Cpu>(m, "Cpu")
+      .def(nb::init<const std::string&, int>())
+      .def(
+          "pack",
+          [](Cpu& cpu, const Matrix& source, const Array<uint8_t, 1>& to) {
+            cpu.pack(source, {to.data(), to.size()});
+          },
+          "source"_a, "to"_a.noconvert(), WithoutGil())
+      .def(
+          "read",
+          [](Cpu& cpu, const Array<const float, 1>& values) {
+            cpu.read({values.data(), values.size()});
+          },
+          WithoutGil())
+      .def(
+          "sample",
+          [](Cpu& cpu, const Array<const float, 2>& logits, const std::vector<DrawArgs>& args) {
+            std::vector<int> rows;
+            std::vector<Draw> draws;
+            for (const auto& [row, sampling, history, prompt_length] : args) {
+              require(sampling, "a draw needs its options");
+              rows.push_back(row);
+              draws.push_back({sampling, {history.data(), history.size()}, prompt_length});
+            }
+            return cpu.sample(logit_rows(logits), rows, draws);
+          },
+          WithoutGil())
+      .def(
+          "logprobs",
+          [](Cpu& cpu, const Array<const float, 2>& logits, const std::vector<int>& rows,
+             const std::vector<int>& tokens, const std::vector<int>& top) {
+            return cpu.logprobs(logit_rows(logits), rows, tokens, top);
+          },
+          WithoutGil());
+}
+
+void bind_program(nb::module_& m) {
+  using SequenceArgs = std::tuple<int, int, std::vector<int>>;
+  nb::class_<Program>(m, "Program")
+      .def(nb::init<Cpu&, int, int, int>(), nb::keep_alive<1, 2>())
+      .def("add", &Program::add, nb::keep_alive<1, 2>())
+      .def("begin",
+           [](Program& program, std::vector<int> tokens, std::vector<int> positions,
+              std::vector<SequenceArgs> args, std::vector<int> logit_rows) {
+             std::vector<Sequence> sequences;
+             for (auto& [start, count, pages] : args)
+               sequences.push_back({0, count, start, std::move(pages)});
+             program.begin(std::move(tokens), std::move(positions), std::move(sequences),
+                           std::move(logit_rows));
+           })
+      .def("resume", &Program::resume, WithoutGil());
+}
+
+}  // namespace
+}  // namespace treadle
+
+NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // a model may well live until the interpreter exits
+  treadle::bind_memory(m);
+  treadle::bind_ops(m);
+  treadle::bind_cpu(m);
+  treadle::bind_program(m);
+}

@@ -1,0 +1,68 @@
+// A product's input rows, one span at a time. Each row is encoded on its own, whatever the batch.
+#pragma once
+
+#include "kernels/vector.h"
+
+namespace treadle::TREADLE_ISA {
+
+// Rounds kVectors * 16 values to [-127, 127] and gives their scale, with the sum of each 16.
+template <int kVectors>
+inline float quantize(const float* values, int8_t* quants, int (&sums)[kVectors]) {
+  F32 sizes = splat(0);
+  for (int v = 0; v < kVectors; ++v) sizes = max(sizes, abs(load(values + v * kLanes)));
+  const float largest = max_lanes(sizes);
+  const F32 inverse = splat(largest > 1e-30f ? 127 / largest : 0);
+  for (int v = 0; v < kVectors; ++v) {
+    const F32 scaled = load(values + v * kLanes) * inverse;
+    const I32 rounded = to_int(max(scaled, splat(-127)));  // NaN becomes -127
+    store_bytes(quants + v * kLanes, rounded);
+    sums[v] = int(sum_lanes(to_float(rounded)));
+  }
+  return largest / 127;
+}
+
+template <Encoding>
+struct Encoded;
+
+template <>
+struct Encoded<Encoding::kFloat> {
+  float values[kSpan];
+
+  void set(const float* span) { std::memcpy(values, span, sizeof values); }
+};
+
+template <>
+struct Encoded<Encoding::kInt8By32> {
+  int8_t quants[kSpan];
+  float scales[8];
+  int32_t negated_sums[8];  // of the quants, to take a weight's offset back out
+  float totals[8];          // sum * scale, which a weight's min multiplies
+
+  void set(const float* span) {
+    for (int g = 0; g < 8; ++g) {
+      int sums[2];
+      scales[g] = quantize(span + 32 * g, quants + 32 * g, sums);
+      negated_sums[g] = -(sums[0] + sums[1]);
+      totals[g] = float(sums[0] + sums[1]) * scales[g];
+    }
+  }
+};
+
+template <>
+struct alignas(64) Encoded<Encoding::kInt8By256> {
+  int8_t quants[kSpan];
+  int16_t sums_of_16[16], sums_of_32[8];
+  float scale;
+
+  void set(const float* span) {
+    int sums[16];
+    scale = quantize(span, quants, sums);
+    std::copy_n(sums, 16, sums_of_16);
+    for (int g = 0; g < 8; ++g) sums_of_32[g] = int16_t(sums[2 * g] + sums[2 * g + 1]);
+  }
+};
+
+template <class F>
+using InputOf = Encoded<F::kEncoding>;
+
+}  // namespace treadle::TREADLE_ISA

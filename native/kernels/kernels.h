@@ -1,0 +1,72 @@
+// The entry points of one instruction set's kernels.
+#pragma once
+
+#include <span>
+
+#include "runtime/ops.h"
+#include "runtime/thread_pool.h"
+
+namespace treadle {
+
+constexpr size_t kScratchBytes = 1 << 20;
+// The most bytes that one row's span takes in any encoding.
+constexpr size_t kEncodedSpanBytes = kSpan * sizeof(float);
+
+// Memory set aside before a step, so that no op allocates.
+struct Workspace {
+  uint8_t* scratch;              // kScratchBytes for each thread
+  uint8_t* encoded[kEncodings];  // a product's input rows
+  int* counts;                   // one for each sequence, and one more
+
+  template <class T>
+  T& scratch_as(int thread) const {
+    static_assert(sizeof(T) <= kScratchBytes);
+    return *reinterpret_cast<T*>(scratch + thread * kScratchBytes);
+  }
+};
+
+struct Sampling {
+  float temperature;
+  int top_k;
+  float top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
+  std::vector<std::pair<int, float>> logit_bias;
+  uint64_t seed;
+  int sample;  // which of a request's `n` replies
+
+  bool penalizes() const {
+    return repetition_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0;
+  }
+};
+
+struct Draw {
+  const Sampling* sampling;
+  std::span<const int> history;  // the prompt, then the reply so far
+  int prompt_length;
+};
+
+constexpr int kNoToken = -1;  // drawn from logits that hold a NaN or no finite maximum
+
+struct Logprobs {
+  float chosen;
+  std::vector<std::pair<int, float>> top;  // most likely first
+};
+
+struct Kernels {
+  void (*pack_strip)(const Matrix& source, int strip, uint8_t* packed);
+  void (*run)(const Op&, const Step&, const Workspace&, ThreadPool&);
+  int (*sample)(std::span<const float> logits, const Draw&);
+  Logprobs (*logprobs)(std::span<const float> logits, int token, int top);
+  float (*read)(std::span<const float>);  // a sum at the speed of memory, to measure that speed
+};
+
+namespace portable {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+
+}  // namespace treadle

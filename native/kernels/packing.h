@@ -1,0 +1,80 @@
+// Turns a file's rows into strips, in which each lane is one output row, so that a product never
+// sums across lanes. It is a transposition of 32-bit words and takes no more room than the file:
+// a packed block is word 0 of 32 rows, then word 1, ..., then any two bytes left over.
+#pragma once
+
+#include "kernels/formats.h"
+
+namespace treadle::TREADLE_ISA {
+
+template <class F>
+constexpr size_t kPackedBlockBytes = F::kBytes * kStrip;
+template <class F>
+constexpr size_t kPackedSpanBytes = kSpan / F::kSize * kPackedBlockBytes<F>;
+
+template <class F>
+TREADLE_TILE void pack_block(const uint8_t* rows, size_t stride, uint8_t* block) {
+  for (int panel = 0; panel < kPanels; ++panel) {
+    const uint8_t* from = rows + panel * kLanes * stride;
+    uint8_t* to = block + panel * kLanes * 4;
+    for (int next = 0; next < F::kWords; next += 4) {
+      const int word = std::min(next, F::kWords - 4);  // the last four may overlap those before
+      I32 words[4];
+      transpose(from + (F::kHalfFirst ? 2 : 0) + word * 4, stride, words);
+      TREADLE_UNROLL
+      for (int i = 0; i < 4; ++i) store_words(to + (word + i) * kWordStride, words[i]);
+    }
+    if constexpr (F::kBytes % 4 != 0) {
+      I32 words[4];
+      transpose(from + (F::kHalfFirst ? 0 : F::kBytes - 16), stride, words);
+      store_shorts(block + F::kWords * kWordStride + panel * kLanes * 2,
+                   F::kHalfFirst ? words[0] : words[3] >> 16);
+    }
+    F::arrange(to);
+  }
+}
+
+// Packs the columns [first, first + count) of one strip. Edges are filled with zero bytes, which
+// are zero weights in every format.
+template <class F>
+void pack_columns(const Matrix& source, int strip, int first, int count, uint8_t* to) {
+  const size_t stride = source.row_bytes();
+  const int rows = std::min(kStrip, source.rows - strip * kStrip);
+  for (int column = first; column < first + count; column += F::kSize) {
+    const size_t offset = size_t(column / F::kSize) * F::kBytes;
+    const uint8_t* from = source.data + size_t(strip) * kStrip * stride + offset;
+    if (rows == kStrip && offset + F::kBytes <= stride) {
+      pack_block<F>(from, stride, to);
+    } else {
+      uint8_t padded[kStrip][F::kBytes] = {};
+      for (int row = 0; row < rows; ++row) {
+        std::memcpy(padded[row], from + row * stride, std::min<size_t>(F::kBytes, stride - offset));
+      }
+      pack_block<F>(padded[0], F::kBytes, to);
+    }
+    to += kPackedBlockBytes<F>;
+  }
+}
+
+inline void pack_strip(const Matrix& source, int strip, uint8_t* packed) {
+  with_format(source.type, [&]<class F>(F) {
+    pack_columns<F>(source, strip, 0, source.columns, packed + strip * source.packed_strip_bytes());
+  });
+}
+
+struct alignas(64) SpanStorage {
+  uint8_t bytes[kPackedSpanBytes<formats::F32>];
+};
+
+// One span of a strip. A matrix that stayed in its file is packed here, each time it is used.
+template <class F>
+inline const uint8_t* packed_span(const Matrix& matrix, int strip, int span, SpanStorage& storage) {
+  if (matrix.packed) {
+    return matrix.data + strip * matrix.packed_strip_bytes() + span * kPackedSpanBytes<F>;
+  }
+  const int first = span * kSpan;
+  pack_columns<F>(matrix, strip, first, std::min(kSpan, matrix.columns - first), storage.bytes);
+  return storage.bytes;
+}
+
+}  // namespace treadle::TREADLE_ISA

@@ -1,0 +1,93 @@
+// Two ways for a tile to read one span of a strip: from its packed bits, or from a copy that was
+// unpacked once for many tiles. Arguments are panel p, group g of the span, and quad j of the
+// group.
+#pragma once
+
+#include "kernels/packing.h"
+
+namespace treadle::TREADLE_ISA {
+
+// What must be subtracted from a quad, as the vector layer's `dot` sees it.
+template <class F>
+constexpr int kDotOffset = F::kSigned ? kSignedBias : F::kOffset;
+
+template <class F>
+struct PackedSpan {
+  static constexpr bool kPacked = true;
+  static constexpr int kGroups = F::kSize / F::kGroup;  // in one block
+  const uint8_t* data;
+
+  Panel panel(int p, int g) const { return {data + g / kGroups * kPackedBlockBytes<F>, p}; }
+
+  F32 weight(int p, int g, int k) const { return F::weight(panel(p, g), k); }
+  F32 scale(int p, int g) const { return F::scale(panel(p, g)); }
+  F32 min(int p, int g) const { return F::min(panel(p, g)); }
+  I32 quad(int p, int g, int j) const {
+    const I32 quad = F::quad(panel(p, g), g % kGroups, j);
+    return F::kSigned && kSignedBias ? quad ^ splat_int(int32_t(0x80808080)) : quad;
+  }
+  I32 factor(int p, int g) const { return as_factor(F::group_scale(panel(p, 0), g)); }
+  // What multiplies the activations' sums over groups g and g + 1, as two int16.
+  I32 sum_factors(int p, int g) const {
+    const auto of = [&](int group) {
+      if constexpr (F::kHasMin) {
+        return F::group_min(panel(p, 0), group);
+      } else {
+        return F::group_scale(panel(p, 0), group) * splat_int(-kDotOffset<F>);
+      }
+    };
+    return (of(g) & 0xFFFF) | of(g + 1) << 16;
+  }
+};
+
+struct UnpackedStorage {
+  F32 weights[kSpan][kPanels];
+  I32 quads[kSpan / 4][kPanels], factors[16][kPanels], sum_factors[8][kPanels];
+  F32 scales[8][kPanels], mins[8][kPanels];
+};
+
+template <int kGroup>
+struct UnpackedSpan {
+  static constexpr bool kPacked = false;
+  const UnpackedStorage* data;
+
+  F32 weight(int p, int g, int k) const { return data->weights[g * kGroup + k][p]; }
+  F32 scale(int p, int g) const { return data->scales[g][p]; }
+  F32 min(int p, int g) const { return data->mins[g][p]; }
+  I32 quad(int p, int g, int j) const { return data->quads[g * (kGroup / 4) + j][p]; }
+  I32 factor(int p, int g) const { return data->factors[g][p]; }
+  I32 sum_factors(int p, int g) const { return data->sum_factors[g / 2][p]; }
+};
+
+template <class F>
+TREADLE_TILE UnpackedSpan<F::kGroup> unpack(PackedSpan<F> span, int groups, UnpackedStorage& to) {
+  const auto unpack_group = [&](int p, int g) {
+    if constexpr (F::kEncoding == Encoding::kFloat) {
+#pragma GCC unroll 2
+      for (int k = 0; k < F::kGroup; ++k) to.weights[g * F::kGroup + k][p] = span.weight(p, g, k);
+    } else {
+      TREADLE_UNROLL
+      for (int j = 0; j < F::kGroup / 4; ++j)
+        to.quads[g * (F::kGroup / 4) + j][p] = span.quad(p, g, j);
+      if (F::kEncoding == Encoding::kInt8By32 || g == 0) {
+        to.scales[g][p] = span.scale(p, g);
+        if constexpr (F::kHasMin) to.mins[g][p] = span.min(p, g);
+      }
+    }
+  };
+  for (int p = 0; p < kPanels; ++p) {
+    if constexpr (F::kEncoding == Encoding::kInt8By256) {
+      TREADLE_UNROLL
+      for (int g = 0; g < kSpan / F::kGroup; ++g) {
+        unpack_group(p, g);
+        to.factors[g][p] = span.factor(p, g);
+        if (g % 2 == 0) to.sum_factors[g / 2][p] = span.sum_factors(p, g);
+      }
+    } else {
+      for (int g = 0; g < groups; ++g) unpack_group(p, g);
+    }
+  }
+  return {&to};
+}
+
+}  // namespace treadle::TREADLE_ISA

@@ -1,0 +1,181 @@
+// The inner loops of a matrix product: P panels of weights times T input rows, over one span.
+//
+// Blocks are summed in integers, where order does not matter, and then added in float in ascending
+// order. So a result has the same bits whichever tile computes it.
+#pragma once
+
+#include <bit>
+
+#include "kernels/encoding.h"
+#include "kernels/spans.h"
+
+namespace treadle::TREADLE_ISA {
+
+// Asks for coming weights a little at a time, so that memory works while the tile computes.
+struct Prefetcher {
+  static constexpr int kStepsPerSpan = kSpan / 32;
+  const uint8_t* next;
+  int lines;  // per step
+
+  void step() {
+    for (int line = 0; line < lines; ++line, next += 64) __builtin_prefetch(next);
+  }
+};
+
+using StripSums = F32[kPanels];  // one input row's results
+
+template <class F, class Span>
+struct TileArgs {
+  Span span;
+  int groups, first_panel;
+  const InputOf<F>* rows;
+  StripSums* sums;
+};
+
+template <class F>
+constexpr int kRun =
+    std::bit_floor(unsigned(std::min(F::kGroup / 4, quads_per_partial(F::kLargest))));
+
+// Adds quads [first, first + kRun) of group g to the partial sums.
+template <class F, int P, int T, class Span>
+inline void dot_run(const TileArgs<F, Span>& a, int g, int first, I32 (&partials)[T][P]) {
+  TREADLE_EACH (step, kRun<F>) {
+    const int j = first + step;
+    I32 weights[P];
+    TREADLE_EACH (p, P) weights[p] = a.span.quad(a.first_panel + p, g, j);
+    TREADLE_EACH (t, T) {
+      const I32 input = splat_word(a.rows[t].quants + g * F::kGroup + 4 * j);
+      TREADLE_EACH (p, P) partials[t][p] = dot<F::kSigned>(partials[t][p], weights[p], input);
+    }
+  }
+}
+
+template <class F, int P, int T, class Span>
+inline void add_scaled_group(const TileArgs<F, Span>& a, int g, I32 (&totals)[T][P],
+                             const auto& factor_of) {
+  TREADLE_EACH (run, F::kGroup / 4 / kRun<F>) {
+    I32 partials[T][P];
+    TREADLE_EACH (t, T)
+      TREADLE_EACH (p, P) partials[t][p] = splat_int(0);
+    dot_run(a, g, run * kRun<F>, partials);
+    TREADLE_EACH (p, P) {
+      const I32 factor = factor_of(a.first_panel + p);
+      TREADLE_EACH (t, T) totals[t][p] = add_partial(totals[t][p], partials[t][p], factor);
+    }
+  }
+}
+
+template <class F, int P, int T, class Span>
+  requires(F::kEncoding == Encoding::kFloat)
+TREADLE_TILE void tile(const TileArgs<F, Span> a, Prefetcher ahead) {
+  F32 sums[T][P];  // a span is summed apart, which keeps long rows accurate
+  TREADLE_EACH (t, T)
+    TREADLE_EACH (p, P) sums[t][p] = splat(0);
+  for (int g = 0; g < a.groups; ++g) {
+    ahead.step();
+    for (int pair = 0; pair < F::kGroup / 2; ++pair) {
+      TREADLE_EACH (half, 2) {
+        const int k = 2 * pair + half;
+        F32 weights[P];
+        TREADLE_EACH (p, P) weights[p] = a.span.weight(a.first_panel + p, g, k);
+        TREADLE_EACH (t, T) {
+          const F32 input = splat(a.rows[t].values[g * F::kGroup + k]);
+          TREADLE_EACH (p, P) sums[t][p] = fma(weights[p], input, sums[t][p]);
+        }
+      }
+    }
+  }
+  TREADLE_EACH (t, T)
+    TREADLE_EACH (p, P) {
+      a.sums[t][a.first_panel + p] = a.sums[t][a.first_panel + p] + sums[t][p];
+    }
+}
+
+template <class F, int P, int T, class Span>
+  requires(F::kEncoding == Encoding::kInt8By32)
+TREADLE_TILE void tile(const TileArgs<F, Span> a, Prefetcher ahead) {
+  F32 sums[T][P];
+  TREADLE_EACH (t, T)
+    TREADLE_EACH (p, P) sums[t][p] = a.sums[t][a.first_panel + p];
+  for (int g = 0; g < a.groups; ++g) {
+    ahead.step();
+    I32 totals[T][P];
+    TREADLE_EACH (t, T) {
+      constexpr unsigned kOffset = kDotOffset<F>;  // zero or a power of two
+      const I32 start = kOffset ? splat_int(a.rows[t].negated_sums[g]) << std::countr_zero(kOffset)
+                                : splat_int(0);
+      TREADLE_EACH (p, P) totals[t][p] = start;
+    }
+    if constexpr (kWidePartials) {
+      dot_run(a, g, 0, totals);
+    } else {
+      add_scaled_group(a, g, totals, [](int) { return as_factor(splat_int(1)); });
+    }
+    TREADLE_EACH (p, P) {
+      const F32 scale = a.span.scale(a.first_panel + p, g);
+      TREADLE_EACH (t, T) {
+        sums[t][p] = fma(to_float(totals[t][p]), scale * splat(a.rows[t].scales[g]), sums[t][p]);
+      }
+      if constexpr (F::kHasMin) {
+        const F32 min = a.span.min(a.first_panel + p, g);
+        TREADLE_EACH (t, T) sums[t][p] = fma(min, splat(a.rows[t].totals[g]), sums[t][p]);
+      }
+    }
+  }
+  TREADLE_EACH (t, T)
+    TREADLE_EACH (p, P) a.sums[t][a.first_panel + p] = sums[t][p];
+}
+
+// Adds each group's sum of activations, times that group's min or offset.
+template <class F, int P, int T, class Span>
+inline void add_group_sums(const TileArgs<F, Span>& a, I32 (&totals)[T][P]) {
+  TREADLE_EACH (pair, kSpan / F::kGroup / 2) {
+    I32 factors[P];
+    TREADLE_EACH (p, P) factors[p] = a.span.sum_factors(a.first_panel + p, 2 * pair);
+    TREADLE_EACH (t, T) {
+      const int16_t* sums = F::kGroup == 16 ? a.rows[t].sums_of_16 : a.rows[t].sums_of_32;
+      TREADLE_EACH (p, P)
+        totals[t][p] = dot_pairs(totals[t][p], factors[p], splat_word(sums + 2 * pair));
+    }
+  }
+}
+
+template <class F, int P, int T, class Span>
+  requires(F::kEncoding == Encoding::kInt8By256)
+TREADLE_TILE void tile(const TileArgs<F, Span> a, Prefetcher ahead) {
+  I32 totals[T][P];  // at most 256 * 241 * 127 * 32 in size, so they fit
+  const auto clear = [&] {
+    TREADLE_EACH (t, T)
+      TREADLE_EACH (p, P) totals[t][p] = splat_int(0);
+  };
+  const auto add_group = [&](int g) {
+    if (g * F::kGroup % 32 == 0) ahead.step();
+    add_scaled_group(a, g, totals, [&](int p) { return a.span.factor(p, g); });
+  };
+  const auto add_to_sums = [&](const auto& scale_of) {
+    TREADLE_EACH (p, P) {
+      const F32 scale = scale_of(a.first_panel + p);
+      TREADLE_EACH (t, T) {
+        F32& sum = a.sums[t][a.first_panel + p];
+        sum = fma(to_float(totals[t][p]), scale * splat(a.rows[t].scale), sum);
+      }
+    }
+  };
+
+  clear();
+  if constexpr (Span::kPacked) {
+    TREADLE_EACH (g, kSpan / F::kGroup) add_group(g);  // unrolled, the shifts are constants
+  } else {
+#pragma GCC unroll 1
+    for (int g = 0; g < kSpan / F::kGroup; ++g) add_group(g);
+  }
+  if constexpr (kDotOffset<F> != 0) add_group_sums(a, totals);
+  add_to_sums([&](int p) { return a.span.scale(p, 0); });
+  if constexpr (F::kHasMin) {
+    clear();
+    add_group_sums(a, totals);
+    add_to_sums([&](int p) { return a.span.min(p, 0); });
+  }
+}
+
+}  // namespace treadle::TREADLE_ISA

@@ -1,0 +1,55 @@
+// A model's list of ops, and the loop that runs it.
+#pragma once
+
+#include <cstdlib>
+#include <memory>
+
+#include "runtime/cpu.h"
+
+namespace treadle {
+
+class Program {
+ public:
+  // A step may have up to `max_rows` tokens, in pages [0, pages) of `page_size` slots each.
+  Program(Cpu& cpu, int max_rows, int page_size, int pages);
+
+  // Checks the op's shapes, and sets aside the memory that it needs.
+  void add(Op op);
+
+  // Checks a step and makes it the current one. Rows and slots follow from the sequences.
+  void begin(std::vector<int> tokens, std::vector<int> positions, std::vector<Sequence> sequences,
+             std::vector<int> logit_rows);
+
+  // Runs ops until the step is done, which gives true, or until `seconds` have passed.
+  bool resume(double seconds);
+
+ private:
+  struct Memory {
+    std::unique_ptr<uint8_t, decltype(&std::free)> data{nullptr, std::free};
+    size_t size = 0;
+    uint8_t* at_least(size_t bytes);
+  };
+
+  void check(const Buffer& buffer, Rows rows, int width) const;
+  void prepare(const EmbedOp& op);
+  void prepare(const NormOp& op);
+  void prepare(const LinearOp& op);
+  void prepare(const GateOp& op);
+  void prepare(const AddOp& op);
+  void prepare(const SelectOp& op);
+  void prepare(const AnglesOp& op);
+  void prepare(const RopeOp& op);
+  void prepare(const AttentionOp& op);
+
+  Cpu& cpu_;
+  const int max_rows_, pages_;
+  int vocabulary_;
+  std::vector<Op> ops_;
+  size_t next_op_ = 0;
+  Step step_;
+  Memory scratch_, encoded_[kEncodings];
+  std::vector<int> counts_;
+  Workspace workspace_{};
+};
+
+}  // namespace treadle

@@ -1,0 +1,65 @@
+// Persistent threads that share loops with the caller.
+#pragma once
+
+#include <atomic>
+#include <thread>
+#include <vector>
+
+namespace treadle {
+
+// Work is claimed, never assigned. A loop ends when its items are done, not when every thread has
+// checked in, so a slow, sleeping or descheduled thread holds nobody up.
+class ThreadPool {
+ public:
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+
+  int size() const { return size_; }
+
+  // Calls body(item, thread) for each item in [0, count). A thread claims runs of neighbouring
+  // items, at least `grain` long. One caller at a time; it is thread 0.
+  template <class Body>
+  void for_each(int count, int grain, const Body& body) {
+    const Loop loop = [](const void* closure, int begin, int end, int thread) {
+      for (int item = begin; item < end; ++item) (*static_cast<const Body*>(closure))(item, thread);
+    };
+    if (count <= grain || workers_.empty()) return loop(&body, 0, count, 0);
+    share(loop, &body, count, grain);
+  }
+
+ private:
+  using Loop = void (*)(const void* closure, int begin, int end, int thread);
+
+  void share(Loop loop, const void* closure, int count, int grain);
+  void claim_and_run(int thread);
+  void serve(int thread);
+  void wake_sleepers();
+
+  // The current loop. It may be read only by a thread that holds unfinished items.
+  Loop loop_ = nullptr;
+  const void* closure_ = nullptr;
+  int count_ = 0;
+
+  alignas(64) std::atomic<int> unclaimed_{0};
+  std::atomic<int> grain_{1};
+  alignas(64) std::atomic<int> unfinished_{0};
+  alignas(64) std::atomic<int> sleepers_{0};
+  std::atomic<int> alarm_{0};
+  std::atomic<bool> closing_{false};
+  std::vector<std::thread> workers_;
+  const int size_;
+  const int owner_process_;
+};
+
+// Within its scope, floats round to nearest and denormals are zero, whatever other libraries in the
+// process have chosen. Otherwise bits would depend on which thread claimed an item.
+class FixedFloatMode {
+ public:
+  FixedFloatMode();
+  ~FixedFloatMode();
+
+ private:
+  [[maybe_unused]] unsigned saved_ = 0;
+};
+
+}  // namespace treadle
