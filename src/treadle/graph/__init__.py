@@ -1,0 +1,8 @@
+"""The ops that an architecture records, and the passes that prepare them for a back end."""
+
+from treadle.graph.buffers import assign_buffers
+from treadle.graph.fusion import fuse
+from treadle.graph.ops import Projection, Rows, Trace, Value
+from treadle.graph.tracing import Graph
+
+__all__ = ["Graph", "Projection", "Rows", "Trace", "Value", "assign_buffers", "fuse"]
