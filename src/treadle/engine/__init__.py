@@ -1,0 +1,1 @@
+"""Loads a model, and serves its requests from one loop."""

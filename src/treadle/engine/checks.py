@@ -1,0 +1,60 @@
+"""Checks of what callers pass. Each gives the value in its plain form, or names the fault."""
+
+import math
+import numbers
+import reprlib
+from collections.abc import Collection, Iterable, Mapping, Set
+
+from treadle.errors import InputError
+
+
+def refuse(name: str, wanted: str, value: object) -> InputError:
+    return InputError(f"{name} must be {wanted}, not {' '.join(reprlib.repr(value).split())}")
+
+
+def integer(name: str, value: object, low: int, high: float = math.inf) -> int:
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        whole = int(value)
+        if low <= whole <= high:
+            return whole
+    bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+    raise refuse(name, f"an integer {bounds}", value)
+
+
+def number(name: str, value: object, low: float, high: float, *, above: bool = False) -> float:
+    """With `above`, the value may not equal `low`."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        if value <= high and not (value <= low if above else value < low):
+            return float(value)
+    bounds = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
+    raise refuse(name, f"a number {bounds}", value)
+
+
+def flag(name: str, value: object) -> bool:
+    if isinstance(value, bool):
+        return value
+    raise refuse(name, "True or False", value)
+
+
+def choice(name: str, value: object, choices: Collection[str]) -> str:
+    if isinstance(value, str) and value in choices:
+        return value
+    raise refuse(name, " or ".join(map(repr, choices)), value)
+
+
+def items(name: str, value: object, wanted: str = "a list") -> list[object]:
+    """An ordered collection. Text, bytes, mappings and sets are iterable only by accident."""
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping | Set):
+        if getattr(value, "ndim", 1) > 0:
+            return list(value)
+    raise refuse(name, wanted, value)
+
+
+def token_ids(name: str, value: object, vocab_size: int) -> list[int]:
+    ids = items(name, value, "a list of token ids")
+    return [
+        token
+        if type(token) is int and 0 <= token < vocab_size
+        else integer(f"the token id at index {index} of {name}", token, 0, vocab_size - 1)
+        for index, token in enumerate(ids)
+    ]

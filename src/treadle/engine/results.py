@@ -1,0 +1,72 @@
+"""What the engine gives back."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from treadle.backends import TokenLogprob
+
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled", "error"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timings:
+    """Seconds, counted from when the request was made."""
+
+    time_to_first_token: float = 0.0
+    total: float = 0.0
+    tokens_per_second: float = 0.0  # after the first token
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation:
+    text: str = ""  # the reply alone, without its end token or stop string
+    token_ids: list[int] = field(default_factory=list)  # all that were drawn, the last one too
+    finish_reason: FinishReason
+    stopped_on_eos: bool = False
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    logprobs: list[TokenLogprob] | None = None  # one for each token, if asked for
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    timings: Timings = Timings()
+    error: str | None = None
+    _others: tuple["Generation", ...] = field(default=(), repr=False)
+
+    @property
+    def samples(self) -> list["Generation"]:
+        """All `n` replies to the prompt. The first is this one."""
+        return [self, *self._others]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delta:
+    """One token of a streamed reply."""
+
+    text: str  # empty while a character or a possible stop string is incomplete
+    token_id: int
+    logprob: TokenLogprob | None
+    sample: int  # which of the `n` replies
+    result: Generation | None  # the whole reply, with its last token
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self.result.finish_reason if self.result else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """The engine's state, and its counts since the model was loaded."""
+
+    threads: int
+    kernels: str
+    mmap: bool
+    pool_mib: float
+    pool_pages: int
+    page_size: int
+    free_pages: int
+    peak_pages: int
+    steps: int
+    peak_active: int
+    largest_decode_batch: int
+    admission_waits: int
+    preemptions: int
