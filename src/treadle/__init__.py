@@ -2,6 +2,8 @@
 
 from treadle.backends import TokenLogprob
 from treadle.config import ModelConfig
+from treadle.conversion import convert
+from treadle.engine.describing import Description, describe
 from treadle.engine.loading import DEFAULT_MODEL, load
 from treadle.engine.model import Model
 from treadle.engine.options import GenerationOptions
@@ -12,6 +14,7 @@ from treadle.text import Tokenizer, load_tokenizer
 __all__ = [
     "DEFAULT_MODEL",
     "Delta",
+    "Description",
     "Generation",
     "GenerationOptions",
     "InputError",
@@ -24,6 +27,8 @@ __all__ = [
     "TokenLogprob",
     "Tokenizer",
     "TreadleError",
+    "convert",
+    "describe",
     "load",
     "load_tokenizer",
 ]

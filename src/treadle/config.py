@@ -22,7 +22,7 @@ class Rope:
         exponents = np.arange(0, self.dims, 2, dtype=np.float32) / np.float32(self.dims)
         # The power is taken in float64, since NumPy's float32 one differs between CPUs.
         periods = (self.theta ** exponents.astype(np.float64)).astype(np.float32)
-        frequencies: NDArray[np.float32] = 1 / periods
+        frequencies: NDArray[np.float32] = np.reciprocal(periods)
         if self.divisors is not None:
             frequencies /= np.array(self.divisors, dtype=np.float32)
         return frequencies

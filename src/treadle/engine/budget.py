@@ -6,6 +6,7 @@ from treadle.backends.cpu.memory import Footprint
 from treadle.errors import InputError, ResourceError
 
 MIB = 2**20
+DEFAULT_BATCH_TOKENS = 512
 _HEADROOM = 64 * MIB  # for Python, the tokenizer and the requests themselves
 _DEFAULT_SHARE = 0.5  # of the memory that the model leaves, for the pool
 _USEFUL_CONTEXT = 2048  # rather than leave less than this, the weights stay in their file
@@ -31,9 +32,13 @@ class Wishes:
     max_batch_tokens: int
 
 
+def working_bytes(need: Footprint, max_batch_tokens: int) -> int:
+    return need.per_batch_token * max_batch_tokens + _HEADROOM
+
+
 def plan(need: Footprint, wishes: Wishes, longest_context: int, available: int) -> Budget:
     page_bytes = need.per_cached_token * wishes.page_size
-    working = need.per_batch_token * wishes.max_batch_tokens + _HEADROOM
+    working = working_bytes(need, wishes.max_batch_tokens)
     context = wishes.context or longest_context
 
     def pages_for(tokens: int) -> int:

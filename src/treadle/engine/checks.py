@@ -4,6 +4,9 @@ import math
 import numbers
 import reprlib
 from collections.abc import Collection, Iterable, Mapping, Set
+from typing import cast
+
+import numpy as np
 
 from treadle.errors import InputError
 
@@ -23,9 +26,12 @@ def integer(name: str, value: object, low: int, high: float = math.inf) -> int:
 
 def number(name: str, value: object, low: float, high: float, *, above: bool = False) -> float:
     """With `above`, the value may not equal `low`."""
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        if value <= high and not (value <= low if above else value < low):
-            return float(value)
+    is_number = (
+        isinstance(value, int | float | np.floating | np.integer) and type(value) is not bool
+    )
+    real = cast(float, value)
+    if is_number and (low < real if above else low <= real) and real <= high:
+        return float(real)
     bounds = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
     raise refuse(name, f"a number {bounds}", value)
 
@@ -44,9 +50,10 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
 
 def items(name: str, value: object, wanted: str = "a list") -> list[object]:
     """An ordered collection. Text, bytes, mappings and sets are iterable only by accident."""
+    if hasattr(value, "tolist"):  # an array or a tensor
+        value = value.tolist()
     if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping | Set):
-        if getattr(value, "ndim", 1) > 0:
-            return list(value)
+        return list(value)
     raise refuse(name, wanted, value)
 
 

@@ -8,17 +8,18 @@ from typing import Any
 from treadle import machine
 from treadle.architectures import trace
 from treadle.backends.cpu import KV_TYPES, CpuBackend, footprint, instruction_set
-from treadle.checkpoints import open_checkpoint
-from treadle.checkpoints.sources import locate
+from treadle.checkpoints import locate, open_checkpoint
+from treadle.config import ModelConfig
+from treadle.conversion import cached_conversion
 from treadle.engine import checks
-from treadle.engine.budget import MIB, Wishes, plan
+from treadle.engine.budget import DEFAULT_BATCH_TOKENS, MIB, Wishes, plan
 from treadle.engine.loop import Engine
 from treadle.engine.model import Model
 from treadle.engine.options import OptionReader
 from treadle.errors import InputError, ModelError
 from treadle.graph import fuse
 from treadle.scheduling import Limits
-from treadle.text import ChatFormat, as_tokenizer, read_tokenizer
+from treadle.text import ChatFormat, Tokenizer, as_tokenizer, read_tokenizer
 from treadle.weights import Progress
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -61,31 +62,27 @@ def load(
         kv_cache_mib=kv_cache_mib,
         page_size=_count("page_size", page_size, 2**16) or 16,
         max_active=_count("max_active", max_active, 2**16) or 256,
-        max_batch_tokens=_count("max_batch_tokens", max_batch_tokens, 2**16) or 512,
+        max_batch_tokens=_count("max_batch_tokens", max_batch_tokens, 2**16)
+        or DEFAULT_BATCH_TOKENS,
     )
 
     files = weight_files = locate(source, progress=progress)
     if quantize is not None:
-        from treadle.conversion import cached_conversion
-
         weight_files = cached_conversion(files, quantize, threads=threads, progress=progress)
     checkpoint = open_checkpoint(weight_files, architecture=architecture, rope_scaling=rope_scaling)
     config = checkpoint.config
-    if wishes.context and wishes.context > config.context:
-        raise InputError(
-            f"context={wishes.context} exceeds the {config.context} positions that the model "
-            f"{'reaches with this rope_scaling' if rope_scaling else 'was trained on'}; "
-            "going further needs a rope_scaling that reaches it"
-        )
+    check_context(wishes.context, config)
     model_trace = fuse(trace(config, checkpoint.tensors))
 
-    vocabulary = read_tokenizer(files) if tokenizer is None else as_tokenizer(tokenizer)
+    vocabulary = (
+        read_tokenizer(files) if tokenizer is None else as_tokenizer(tokenizer, config.vocab_size)
+    )
     chat = ChatFormat(vocabulary, chat_template)
-    end_ids = dict.fromkeys((*config.eos_token_ids, *vocabulary.eos_token_ids))
+    config = replace(config, eos_token_ids=end_ids(config, vocabulary))
 
     need = footprint(model_trace, kv_type)
     budget = plan(need, wishes, config.context, machine.available_memory())
-    config = replace(config, context=budget.context, kv_type=kv_type, eos_token_ids=(*end_ids,))
+    config = replace(config, context=budget.context, kv_type=kv_type)
     try:
         options = OptionReader(config, checkpoint.generation)
     except InputError as error:
@@ -103,6 +100,20 @@ def load(
     pool_mib = limits.pool_tokens * need.per_cached_token / MIB
     setup = {"threads": threads, "kernels": kernels, "mmap": budget.mmap, "pool_mib": pool_mib}
     return Model(config, vocabulary, chat, options, Engine(backend, limits), setup)
+
+
+def check_context(context: int | None, config: ModelConfig) -> None:
+    if context and context > config.context:
+        scaled = config.context != config.trained_context
+        raise InputError(
+            f"context={context} exceeds the {config.context} positions that the model "
+            f"{'reaches with this rope_scaling' if scaled else 'was trained on'}; "
+            "going further needs a rope_scaling that reaches it"
+        )
+
+
+def end_ids(config: ModelConfig, tokenizer: Tokenizer) -> tuple[int, ...]:
+    return tuple(dict.fromkeys((*config.eos_token_ids, *tokenizer.eos_token_ids)))
 
 
 def _count(name: str, value: object, most: int) -> int | None:

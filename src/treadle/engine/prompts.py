@@ -38,14 +38,14 @@ class RequestBuilder:
             return self.chat_replies(prompt, None, options)
         parse_special = options.parse_special is not False
         ids = self._ids("the prompt", prompt, options.add_special_tokens, parse_special)
-        return self._replies(ids, options, options.max_new_tokens or _RAW_REPLY_TOKENS)
+        return self._replies(ids, options, is_chat=False)
 
     def chat_replies(
         self, messages: Messages, tools: Tools | None, options: Options
     ) -> list[Reply]:
         arguments, parse_special = options.chat_template_kwargs, bool(options.parse_special)
         ids = self._ids("the prompt", self._chat.encode(messages, tools, arguments, parse_special))
-        return self._replies(ids, options, options.max_new_tokens or self._max_length)
+        return self._replies(ids, options, is_chat=True)
 
     def reading(self, token_ids: object) -> Reading:
         ids = self._ids("token_ids", checks.items("token_ids", token_ids, "a list of token ids"))
@@ -77,13 +77,15 @@ class RequestBuilder:
         if length > self._max_length:
             raise InputError(f"{subject} {length} tokens, but {self._limit}")
 
-    def _replies(self, ids: list[int], options: Options, max_new_tokens: int) -> list[Reply]:
+    def _replies(self, ids: list[int], options: Options, *, is_chat: bool) -> list[Reply]:
         self._check_length("the prompt has", len(ids))
-        room = min(max_new_tokens, self._max_length - len(ids))
+        wanted = options.max_new_tokens or (self._max_length if is_chat else _RAW_REPLY_TOKENS)
+        room = min(wanted, self._max_length - len(ids))
         if room == 0:
             raise InputError(f"the prompt's {len(ids)} tokens leave none to reply: {self._limit}")
 
         def text() -> TextStream:
-            return TextStream(self._tokenizer, ids, options.stop, options.skip_special_tokens)
+            continued = () if is_chat else ids  # an answer is a new text, with no leading space
+            return TextStream(self._tokenizer, continued, options.stop, options.skip_special_tokens)
 
         return [Reply(ids, options, sample, room, text()) for sample in range(options.n)]

@@ -1,0 +1,37 @@
+"""The `treadle` command. Results go to standard output, and everything else to standard error."""
+
+import sys
+import warnings
+from typing import NoReturn
+
+import typer
+
+from treadle.cli import batch, chat, compare, convert, inspect, run
+from treadle.cli.terminal import say
+from treadle.errors import TreadleError
+
+app = typer.Typer(
+    help="Runs language models: fast, and with the same answer under any load.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (run.run, chat.chat, batch.batch, convert.convert, inspect.inspect, compare.compare):
+    app.command()(command)
+
+
+def main() -> NoReturn:
+    """A user's mistake ends in one line and a non-zero status, never in a traceback."""
+    warnings.formatwarning = lambda message, *_: f"treadle: warning: {message}\n"
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="treadle", standalone_mode=False))
+    except typer.Abort:
+        sys.exit(130)
+    except typer.TyperException as error:
+        _fail(error.format_message(), 2)
+    except (TreadleError, OSError, UnicodeEncodeError) as error:
+        _fail(str(error), 1)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    say(f"treadle: {' '.join(message.splitlines())}")
+    sys.exit(status)

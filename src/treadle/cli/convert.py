@@ -1,0 +1,25 @@
+"""`treadle convert`: writes a model as a GGUF file."""
+
+from typing import Annotated
+
+from typer import Option
+
+import treadle
+from treadle.cli.flags import Source, Threads
+from treadle.cli.terminal import progress_bars
+from treadle.conversion import RECIPES
+
+
+def convert(
+    source: Source,
+    recipe: Annotated[str, Option("--type", help=f"One of {', '.join(RECIPES)}.")],
+    output: Annotated[str, Option("--output", "-o", help="The GGUF file to write.")],
+    context: Annotated[int | None, Option(help="The length that the file declares.")] = None,
+    threads: Threads = None,
+) -> None:
+    """Write a float checkpoint as a standard GGUF file, quantised or not."""
+    with progress_bars() as progress:
+        path = treadle.convert(
+            source, output, recipe, context=context, threads=threads, progress=progress
+        )
+    print(f"{path}: {path.stat().st_size / 1e6:,.1f} MB")

@@ -1,0 +1,137 @@
+"""The flags that commands share. Each is a Python option, spelled with dashes."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from typing import Annotated, Any, cast
+
+from typer import Option
+
+import treadle
+from treadle.cli.terminal import progress_bars, say
+from treadle.errors import InputError
+
+
+def _load(name: str, help: str) -> Any:
+    return Option(envvar=f"TREADLE_{name.upper()}", help=help, rich_help_panel="Loading")
+
+
+def _reply(help: str, *spellings: str) -> Any:
+    return Option(*spellings, help=help, rich_help_panel="Replies")
+
+
+SOURCE_HELP = "A Hugging Face folder, a GGUF file, a hub id, or owner/repo:Q4_K_M."
+Source = Annotated[str, Option("--model", "-m", envvar="TREADLE_MODEL", help=SOURCE_HELP)]
+Context = Annotated[int | None, _load("context", "The most tokens of a prompt and its reply.")]
+Threads = Annotated[int | None, _load("threads", "By default, the physical cores.")]
+KvType = Annotated[str, _load("kv_type", "f16 or f32.")]
+
+
+@dataclass(frozen=True)
+class LoadFlags:
+    quantize: Annotated[str | None, _load("quantize", "A recipe, such as q8_0 or q4_k_m.")] = None
+    device: Annotated[str, _load("device", "Where the model runs.")] = "cpu"
+    threads: Threads = None
+    context: Context = None
+    kv_cache_mib: Annotated[float | None, _load("kv_cache_mib", "The KV pool's size.")] = None
+    kv_type: KvType = "f16"
+    max_batch_tokens: Annotated[int | None, _load("max_batch_tokens", "Tokens in a step.")] = None
+    max_active: Annotated[int | None, _load("max_active", "Requests that run at once.")] = None
+    page_size: Annotated[int | None, _load("page_size", "Tokens in a KV page.")] = None
+    mmap: Annotated[bool | None, _load("mmap", "Leave the weights in their file.")] = None
+    architecture: Annotated[str | None, _load("architecture", "Refuse any other.")] = None
+    rope_scaling: Annotated[str | None, _load("rope_scaling", "JSON, as in config.json.")] = None
+    tokenizer: Annotated[str | None, _load("tokenizer", "Another source for it.")] = None
+    chat_template: Annotated[
+        str | None, _load("chat_template", "Jinja text, or llama-2, llama-3, mistral or chatml.")
+    ] = None
+
+    def load(self, source: str) -> treadle.Model:
+        options = asdict(self) | {"rope_scaling": _json("--rope-scaling", self.rope_scaling)}
+        with progress_bars() as progress:
+            model = treadle.load(source, **options, progress=progress)
+        stats = model.stats()
+        say(f"{source}: context {model.config.context}, {stats.threads} threads, {stats.kernels}")
+        return model
+
+
+@dataclass(frozen=True)
+class ReplyFlags:
+    """Whatever is left out comes from the model's own generation config."""
+
+    max_new_tokens: Annotated[int | None, _reply("The longest reply.")] = None
+    temperature: Annotated[float | None, _reply("0 is greedy.")] = None
+    top_k: Annotated[int | None, _reply("Keep this many tokens; 0 keeps all.")] = None
+    top_p: Annotated[float | None, _reply("Keep this share of the probability.")] = None
+    min_p: Annotated[float | None, _reply("Keep tokens this likely, beside the best.")] = None
+    repetition_penalty: Annotated[float | None, _reply("1 is none.")] = None
+    presence_penalty: Annotated[float | None, _reply("0 is none.")] = None
+    frequency_penalty: Annotated[float | None, _reply("0 is none.")] = None
+    logit_bias: Annotated[str | None, _reply('JSON, such as {"42": -5}.')] = None
+    seed: Annotated[int | None, _reply("Makes sampling repeatable.")] = None
+    stop: Annotated[list[str] | None, _reply("End before this text. Repeatable.")] = None
+    eos_token_ids: Annotated[list[int] | None, _reply("End on this id instead. Repeatable.")] = None
+    ignore_eos: Annotated[bool, _reply("Go on after an end token.", "--ignore-eos")] = False
+    logprobs: Annotated[int | None, _reply("Add logprobs to JSON, with this many rivals.")] = None
+    n: Annotated[int | None, _reply("Replies to each prompt.", "--n")] = None
+    chat_template_kwargs: Annotated[str | None, _reply("JSON arguments for the template.")] = None
+    add_special_tokens: Annotated[bool | None, _reply("Begin a raw prompt with BOS.")] = None
+    parse_special: Annotated[bool | None, _reply("Let text spell control tokens.")] = None
+    skip_special_tokens: Annotated[bool | None, _reply("Hide control tokens.")] = None
+
+    def options(self, **defaults: Any) -> treadle.GenerationOptions:
+        values = asdict(self)
+        for name in ("logit_bias", "chat_template_kwargs"):
+            values[name] = _json(f"--{name.replace('_', '-')}", values[name])
+        given = {name: value for name, value in values.items() if value is not None}
+        return cast(treadle.GenerationOptions, defaults | given)
+
+
+@dataclass(frozen=True)
+class PromptFlags:
+    raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False
+    system: Annotated[str | None, Option(help="A system message.")] = None
+
+    def __post_init__(self) -> None:
+        if self.raw and self.system is not None:
+            raise InputError("--system needs the chat template, which --raw turns off")
+
+    def prompt(self, text: str) -> str | list[dict[str, str]]:
+        """Empty text stays as it is, for the model to refuse."""
+        if self.raw or not text:
+            return text
+        return [*system_messages(self.system), {"role": "user", "content": text}]
+
+
+def system_messages(system: str | None) -> list[dict[str, str]]:
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer each field of a dataclass parameter as a flag of its own."""
+    parameters = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {
+        p.name: p.annotation for p in parameters if is_dataclass(p.annotation)
+    }
+
+    @functools.wraps(command)
+    def flat(**flags: Any) -> None:
+        for name, group in groups.items():
+            flags[name] = group(**{field.name: flags.pop(field.name) for field in fields(group)})
+        command(**flags)
+
+    shown = [p for p in parameters if p.name not in groups]
+    shown += [p for group in groups.values() for p in inspect.signature(group).parameters.values()]
+    signature = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in shown])
+    vars(flat)["__signature__"] = signature
+    flat.__annotations__ = {p.name: p.annotation for p in shown}
+    return flat
+
+
+def _json(flag: str, text: str | None) -> Any:
+    try:
+        return None if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{flag} is not valid JSON: {error}") from None

@@ -1,0 +1,52 @@
+"""`treadle inspect`: what a model is, and what it needs."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Option
+
+import treadle
+from treadle.cli.flags import Context, KvType, Source
+from treadle.cli.records import json_line
+from treadle.cli.terminal import progress_bars
+
+
+def inspect(
+    source: Source = treadle.DEFAULT_MODEL,
+    context: Context = None,
+    kv_type: KvType = "f16",
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show a model's architecture, sizes, types, template and memory, without loading it."""
+    with progress_bars() as progress:
+        found = treadle.describe(source, context=context, kv_type=kv_type, progress=progress)
+    if as_json:
+        print(json_line(asdict(found)))
+        return
+    c = found.config
+    total = found.weight_bytes + found.kv_bytes + found.working_bytes
+    lines = {
+        "model": found.name,
+        "architecture": c.architecture,
+        "parameters": f"{found.parameters:,}",
+        "layers": c.num_layers,
+        "hidden size": c.hidden_size,
+        "MLP size": c.intermediate_size,
+        "heads": f"{c.num_heads} of size {c.head_dim}, {c.num_kv_heads} for keys and values",
+        "vocabulary": f"{c.vocab_size} ({'tied' if c.tied_head else 'separate'} head)",
+        "trained context": c.trained_context,
+        "end ids": ", ".join(map(str, c.eos_token_ids)) or "none",
+        "types": ", ".join(f"{name} {_mib(size)}" for name, size in c.weight_types.items()),
+        "weights": _mib(found.weight_bytes),
+        "KV cache": f"{_mib(found.kv_bytes)} for {c.context} tokens in {c.kv_type}",
+        "working memory": f"up to {_mib(found.working_bytes)}",
+        "memory in all": f"{_mib(total)}, of {_mib(found.available_bytes)} available",
+        "kernels": f"{found.kernels} on {found.threads} threads",
+        "chat template": found.chat_template or "none: use --chat-template or --raw",
+    }
+    for label, value in lines.items():
+        print(f"{label:<17}" + str(value).replace("\n", "\n" + " " * 17))
+
+
+def _mib(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB"

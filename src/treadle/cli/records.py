@@ -1,0 +1,29 @@
+"""Replies as JSON."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import treadle
+
+
+def reply_record(reply: treadle.Generation) -> dict[str, Any]:
+    record: dict[str, Any] = {
+        "text": reply.text,
+        "generated_token_ids": reply.token_ids,
+        "stopped_on_eos": reply.stopped_on_eos,
+        "finish_reason": reply.finish_reason,
+        "prompt_tokens": reply.prompt_tokens,
+    }
+    if reply.logprobs is not None:
+        record["logprobs"] = [entry._asdict() for entry in reply.logprobs]
+    if reply.error:
+        record["error"] = reply.error
+    return record
+
+
+def json_line(record: Mapping[str, Any]) -> str:
+    """Readable text, except for what UTF-8 cannot hold or some readers take for a line's end."""
+    line = json.dumps(record, ensure_ascii=False)
+    line = line.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)})
+    return line.encode(errors="backslashreplace").decode()
