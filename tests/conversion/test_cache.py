@@ -1,10 +1,14 @@
+import hashlib
 import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+import treadle
 from tests.support.tiny import tiny_llama
+from treadle._quantize import quantize
 from treadle.checkpoints import locate, open_checkpoint
 from treadle.conversion import cache, cached_conversion, convert
 from treadle.errors import InputError
@@ -42,6 +46,7 @@ def test_it_converts_once_for_each_recipe(source, output, cache_folder):
     path, made = fetch(source)
     assert made
     assert path.is_relative_to(cache_folder)
+    assert path.parent.stat().st_mode & 0o077 == 0
     assert path.read_bytes() == convert(source, output, "q8_0").read_bytes()
     assert fetch(source, "q4_0")[1]
     (source / "notes.txt").write_text("no part of the model")
@@ -64,6 +69,24 @@ def test_a_new_quantiser_converts_again(source, monkeypatch):
     fetch(source)
     monkeypatch.setattr(cache, "QUANTIZER_VERSION", cache.QUANTIZER_VERSION + 1)
     assert fetch(source)[1]
+
+
+def test_the_version_changes_with_the_quantisers_bytes():
+    """The digest is the same on every machine. When it changes, raise the version."""
+    pairs = np.frombuffer(hashlib.shake_128().digest(1 << 16), np.int8).astype(np.float32)
+    weights = (pairs[::2] * pairs[1::2] / 2**16).reshape(-1, 256)
+    kinds = ("Q8_0", "Q5_1", "Q5_0", "Q4_0", "IQ4_NL", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K")
+    digest = hashlib.sha256(b"".join(quantize(weights, kind).tobytes() for kind in kinds))
+    assert (cache.QUANTIZER_VERSION, digest.hexdigest()[:16]) == (1, "df9021eaa2f00323")
+
+
+def test_load_runs_the_file_that_convert_writes(source, output):
+    with (
+        treadle.load(source, quantize="q4_k_m") as cached,
+        treadle.load(convert(source, output, "q4_k_m")) as converted,
+    ):
+        np.testing.assert_array_equal(cached.logits([5, 6, 7]), converted.logits([5, 6, 7]))
+    assert not fetch(source, "q4_k_m")[1]
 
 
 def test_models_of_one_name_keep_their_own_entries(source, tmp_path):

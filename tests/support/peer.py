@@ -1,6 +1,7 @@
 """llama.cpp, through llama-cpp-python, as an independent reference."""
 
 import ctypes
+import logging
 from pathlib import Path
 
 import gguf
@@ -36,7 +37,7 @@ def peer_quantize(source, output, recipe, **tensor_types):
     """Quantises a float GGUF with llama.cpp. `ffn_down="Q2_K"` forces a type on such tensors."""
     import llama_cpp
 
-    llama_cpp._logger.set_verbose(False)
+    logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)  # or it logs every tensor
     params = llama_cpp.llama_model_quantize_default_params()
     params.nthread = 2
     params.ftype = gguf.LlamaFileType[f"{'ALL' if recipe == 'f32' else 'MOSTLY'}_{recipe.upper()}"]

@@ -16,6 +16,7 @@ from treadle.weights import Tensor, WeightType
 
 # A few milliseconds of work: it stays in cache, and Ctrl-C never waits long.
 CHUNK_WEIGHTS = 1 << 18
+MAX_THREADS = 64  # each holds chunks, so this bounds the memory
 _LARGEST_HALF = 65504.0
 _LARGEST = {"F32": float(np.finfo(np.float32).max), "BF16": float.fromhex("0x1.fep127")}
 
@@ -57,6 +58,7 @@ def encoded_chunks(exports: Iterable[Export], threads: int) -> Iterator[Iterator
         while pending:
             yield pending.popleft().result()
 
+    threads = min(threads, MAX_THREADS)
     pool = ThreadPoolExecutor(threads, thread_name_prefix="treadle-quantize")
     try:
         yield chunks()
