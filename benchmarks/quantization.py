@@ -7,6 +7,7 @@ python -m benchmarks.quantization types                  error and speed, on gpt
 import argparse
 import tempfile
 import time
+import timeit
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -57,10 +58,10 @@ class Judge:
     def __init__(self, folder, text):
         tokenizer = AutoTokenizer.from_pretrained(folder)
         if text:
-            ids = tokenizer(text.read_text(encoding="utf-8")).input_ids
+            ids = tokenizer(text.read_text(encoding="utf-8"), verbose=False).input_ids
             windows = [ids[at : at + WINDOW] for at in range(0, len(ids), WINDOW)][: len(CHAPTERS)]
         else:
-            windows = [tokenizer(topics[name]).input_ids[:WINDOW] for name in CHAPTERS]
+            windows = [tokenizer(topics[n], verbose=False).input_ids[:WINDOW] for n in CHAPTERS]
         self.windows = [torch.tensor([window]) for window in windows]
         self.tokens = sum(map(len, windows))
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
@@ -72,7 +73,8 @@ class Judge:
     def divergence(self, path):
         restore_weights(self.model, path)
         pairs = zip(self.original, map(self.logprobs, self.windows), strict=True)
-        return sum(float((p.exp() * (p - q)).sum()) for p, q in pairs) / self.tokens
+        total = sum(float((p.exp() * (p - q)).sum()) for p, q in pairs)
+        return max(total, 0) / self.tokens  # rounding can leave it just below zero
 
 
 def compare_recipes(folder, recipes, text):
@@ -109,9 +111,11 @@ def compare_types(folder):
     weights = sum(matrix.size for matrix in matrices)
 
     def run(quantizer, name):
-        start = time.thread_time()
-        encoded = [quantizer(matrix, name) for matrix in matrices]
-        speed = weights / (time.thread_time() - start) / 1e6
+        def encode():
+            return [quantizer(matrix, name) for matrix in matrices]
+
+        encoded = encode()
+        speed = weights / min(timeit.repeat(encode, timer=time.thread_time, number=1)) / 1e6
         decoded = (gguf.dequantize(data, gguf.GGMLQuantizationType[name]) for data in encoded)
         errors = [np.square(a - b).sum(dtype=float) for a, b in zip(decoded, matrices, strict=True)]
         return np.array(errors), speed
