@@ -95,10 +95,11 @@ void multiply_strip(const Matrix& matrix, int strip, const InputOf<F>* input, in
   const bool direct = rows <= Tiling<F>::kPackedRows;
   const int lines =
       ceil_div(kPackedSpanBytes<F> / 64, Tiling<F>::calls(rows) * Prefetcher::kStepsPerSpan);
-  // Weights are fetched as far ahead as they are consumed at once: a few blocks, a span or a strip.
+  // How far ahead weights are fetched. Rows in a file are read a whole strip abreast; for tiles
+  // that wait on memory, 12 KiB measured best.
   const size_t strip_bytes =
       matrix.packed ? matrix.packed_strip_bytes() : kStrip * matrix.row_bytes();
-  const size_t distance = !matrix.packed ? strip_bytes : direct ? 4096 : kPackedSpanBytes<F>;
+  const size_t distance = !matrix.packed ? strip_bytes : direct ? 12288 : kPackedSpanBytes<F>;
 
   for (int row = 0; row < rows; ++row) std::fill_n(sums[row], kPanels, splat(0));
   for (int span = 0; span * kSpan < matrix.columns; ++span, input += rows) {

@@ -12,23 +12,25 @@ constexpr size_t kPackedBlockBytes = F::kBytes * kStrip;
 template <class F>
 constexpr size_t kPackedSpanBytes = kSpan / F::kSize * kPackedBlockBytes<F>;
 
+// Meanwhile it prefetches as many bytes from `coming`.
 template <class F>
-TREADLE_TILE void pack_block(const uint8_t* rows, size_t stride, uint8_t* block) {
+TREADLE_TILE void pack_block(const uint8_t* rows, size_t stride, uint8_t* block,
+                             const uint8_t* coming) {
   for (int panel = 0; panel < kPanels; ++panel) {
     const uint8_t* from = rows + panel * kLanes * stride;
     uint8_t* to = block + panel * kLanes * 4;
     for (int next = 0; next < F::kWords; next += 4) {
       const int word = std::min(next, F::kWords - 4);  // the last four may overlap those before
       I32 words[4];
+      TREADLE_EACH (line, 4) __builtin_prefetch(coming + (panel * F::kWords + word + line) * 64);
       transpose(from + (F::kHalfFirst ? 2 : 0) + word * 4, stride, words);
       TREADLE_UNROLL
       for (int i = 0; i < 4; ++i) store_words(to + (word + i) * kWordStride, words[i]);
     }
     if constexpr (F::kBytes % 4 != 0) {
-      I32 words[4];
-      transpose(from + (F::kHalfFirst ? 0 : F::kBytes - 16), stride, words);
-      store_shorts(block + F::kWords * kWordStride + panel * kLanes * 2,
-                   F::kHalfFirst ? words[0] : words[3] >> 16);
+      const uint8_t* halves = from + (F::kHalfFirst ? 0 : F::kBytes - 2);
+      uint8_t* last = block + F::kWords * kWordStride + panel * kLanes * 2;
+      TREADLE_EACH (row, kLanes) std::memcpy(last + 2 * row, halves + row * stride, 2);
     }
     F::arrange(to);
   }
@@ -40,17 +42,18 @@ template <class F>
 void pack_columns(const Matrix& source, int strip, int first, int count, uint8_t* to) {
   const size_t stride = source.row_bytes();
   const int rows = std::min(kStrip, source.rows - strip * kStrip);
+  const uint8_t* next_strip = source.data + size_t(strip + 1) * kStrip * stride;
   for (int column = first; column < first + count; column += F::kSize) {
     const size_t offset = size_t(column / F::kSize) * F::kBytes;
     const uint8_t* from = source.data + size_t(strip) * kStrip * stride + offset;
     if (rows == kStrip && offset + F::kBytes <= stride) {
-      pack_block<F>(from, stride, to);
+      pack_block<F>(from, stride, to, next_strip + offset * kStrip);
     } else {
       uint8_t padded[kStrip][F::kBytes] = {};
       for (int row = 0; row < rows; ++row) {
         std::memcpy(padded[row], from + row * stride, std::min<size_t>(F::kBytes, stride - offset));
       }
-      pack_block<F>(padded[0], F::kBytes, to);
+      pack_block<F>(padded[0], F::kBytes, to, from);
     }
     to += kPackedBlockBytes<F>;
   }

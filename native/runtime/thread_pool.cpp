@@ -32,7 +32,7 @@ bool spin_until(const Ready& ready) {
 }  // namespace
 
 #if defined(__x86_64__)
-constexpr unsigned kNearestWithoutDenormals = 0x9FC0;
+constexpr unsigned kNearestWithoutDenormals = 0x9F80;
 FixedFloatMode::FixedFloatMode() : saved_(_mm_getcsr()) { _mm_setcsr(kNearestWithoutDenormals); }
 FixedFloatMode::~FixedFloatMode() { _mm_setcsr(saved_); }
 #else

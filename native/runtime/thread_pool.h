@@ -51,8 +51,8 @@ class ThreadPool {
   const int owner_process_;
 };
 
-// Within its scope, floats round to nearest and denormals are zero, whatever other libraries in the
-// process have chosen. Otherwise bits would depend on which thread claimed an item.
+// Within its scope, floats round to nearest and denormal results are zero, whatever other libraries
+// in the process have chosen. Otherwise bits would depend on which thread claimed an item.
 class FixedFloatMode {
  public:
   FixedFloatMode();
