@@ -67,6 +67,7 @@ class Tensor:
     read: Callable[[], NDArray[np.uint8]] = field(repr=False)
     # Gives the mapped pages back to the system. `read` still works afterwards.
     release: Callable[[], None] = field(default=lambda: None, repr=False)
+    rearranged: bool = False  # `read` makes its bytes from another layout, as for AWQ
 
     @property
     def nbytes(self) -> int:

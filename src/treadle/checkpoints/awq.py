@@ -78,7 +78,7 @@ class _Linear:
             data.flags.writeable = False
             return data
 
-        return Tensor(self.weights.name, kind, self.shape, read, self._release)
+        return Tensor(self.weights.name, kind, self.shape, read, self._release, rearranged=True)
 
     def _blocks(self, block: int) -> NDArray[np.uint8]:
         outputs, inputs = self.shape

@@ -1,24 +1,29 @@
-"""Keeps what `load(quantize=...)` converts, so that only the first start pays for it."""
+"""Keeps what a load converts, so that only the first start pays for it."""
 
 import fcntl
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.gguf_file import read_tensors
-from treadle.conversion.atomic import write_error
+from treadle.checkpoints.mapped import MappedFile, Placement
+from treadle.conversion.atomic import atomic_file, write_error
 from treadle.conversion.converter import convert_files, source_paths
 from treadle.conversion.recipes import find_recipe
 from treadle.errors import ModelError
-from treadle.weights import Progress
+from treadle.weights import Progress, Tensor
 
 # Raise this with any change to the bytes that a conversion writes.
 QUANTIZER_VERSION = 1
+
+_T = TypeVar("_T")
 
 
 def cached_conversion(
@@ -29,21 +34,62 @@ def cached_conversion(
     Read the tokenizer from `files`: one that GGUF cannot describe is left out of the copy.
     """
     chosen = find_recipe(recipe)
-    label = re.sub(r"[^\w.-]+", "-", files.name, flags=re.ASCII)[-64:].lstrip(".-")
-    origin = files.gguf[0] if files.gguf else files.folder
-    folder = cache_folder() / "quantized" / f"{label}-{_digest(str(origin.resolve()))}"
-    path = folder / f"{chosen.name}-{_digest((QUANTIZER_VERSION, _identity(files)))}.gguf"
-    if found := _open_whole(files, path):
-        return found
-    with _locked(folder / f"{chosen.name}.lock"):
-        if found := _open_whole(files, path):  # another process has written it meanwhile
-            return found
-        for outdated in folder.glob(f"{chosen.name}-*.gguf"):
-            outdated.unlink(missing_ok=True)
+
+    def write(path: Path) -> None:
         convert_files(
             files, path, chosen, threads=threads, progress=progress, needs_vocabulary=False
         )
-    return replace(files, folder=folder, gguf=(path,))
+
+    return _cached(files, chosen.name, ".gguf", partial(_open_gguf, files), write)
+
+
+def cached_rearrangement(
+    files: ModelFiles, tensors: Mapping[str, Tensor], progress: Progress | None = None
+) -> dict[str, Tensor]:
+    """The same tensors, all in mapped files. Those that are rearranged get one in the cache."""
+    places, size = {}, 0
+    for key, tensor in sorted(tensors.items()):
+        if tensor.rearranged:
+            places[key] = Placement(tensor.name, tensor.type, tensor.shape, size)
+            size = places[key].end
+    if not places:
+        return dict(tensors)
+
+    def write(path: Path) -> None:
+        with atomic_file(path, size) as file:
+            for key, place in places.items():
+                file.write(tensors[key].read().data)
+                tensors[key].release()
+                if progress:
+                    progress("load", place.end, size)
+
+    def read(path: Path) -> dict[str, Tensor]:
+        return dict(zip(places, MappedFile(path).tensors(places.values()), strict=True))
+
+    return {**tensors, **_cached(files, "rearranged", ".bin", read, write)}
+
+
+def _cached(
+    files: ModelFiles,
+    kind: str,
+    suffix: str,
+    read: Callable[[Path], _T],
+    write: Callable[[Path], None],
+) -> _T:
+    """Reads an entry, after writing it if `read` finds it absent or cut off."""
+    label = re.sub(r"[^\w.-]+", "-", files.name, flags=re.ASCII)[-64:].lstrip(".-")
+    origin = files.gguf[0] if files.gguf else files.folder
+    folder = cache_folder() / "quantized" / f"{label}-{_digest(str(origin.resolve()))}"
+    path = folder / f"{kind}-{_digest((QUANTIZER_VERSION, _identity(files)))}{suffix}"
+    with suppress(ModelError):
+        return read(path)
+    with _locked(folder / f"{kind}.lock"):
+        with suppress(ModelError):  # another process may have written it meanwhile
+            return read(path)
+        for outdated in folder.glob(f"{kind}-*{suffix}"):
+            outdated.unlink(missing_ok=True)
+        write(path)
+        return read(path)
 
 
 def cache_folder() -> Path:
@@ -66,13 +112,10 @@ def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
-def _open_whole(source: ModelFiles, path: Path) -> ModelFiles | None:
-    """None for an absent or cut-off file. The load that follows reuses the parsed header."""
+def _open_gguf(source: ModelFiles, path: Path) -> ModelFiles:
+    """Checks that the file is whole. The load that follows reuses the parsed header."""
     files = replace(source, folder=path.parent, gguf=(path,))
-    try:
-        read_tensors(files.gguf, files.header)
-    except ModelError:
-        return None
+    read_tensors(files.gguf, files.header)
     return files
 
 

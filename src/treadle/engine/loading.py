@@ -10,7 +10,7 @@ from treadle.architectures import trace
 from treadle.backends.cpu import KV_TYPES, CpuBackend, footprint, instruction_set
 from treadle.checkpoints import locate, open_checkpoint
 from treadle.config import ModelConfig
-from treadle.conversion import cached_conversion
+from treadle.conversion import cached_conversion, cached_rearrangement
 from treadle.engine import checks
 from treadle.engine.budget import DEFAULT_BATCH_TOKENS, MIB, Wishes, plan
 from treadle.engine.loop import Engine
@@ -88,6 +88,9 @@ def load(
     except InputError as error:
         raise ModelError(f"in the generation config of {files.name}, {error}") from None
 
+    if budget.mmap:
+        mapped = cached_rearrangement(weight_files, checkpoint.tensors, progress)
+        model_trace = fuse(trace(config, mapped))
     limits = Limits(
         max_active=wishes.max_active,
         max_batch_tokens=wishes.max_batch_tokens,
