@@ -16,6 +16,7 @@ from treadle.errors import ModelError
 from treadle.weights import Tensor
 
 _END_KEYS = [f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom")]
+_END_KEYS.append("tokenizer.ggml.eos_token_ids")  # ours, for a model with more than three
 _SAMPLING_KEYS = {
     "temperature": "general.sampling.temp",
     "top_k": "general.sampling.top_k",
@@ -62,8 +63,8 @@ def _plain(value: Any) -> Any:
     """A value as JSON would give it: 0.6, not the float32 nearest to it, and lists, not arrays."""
     if isinstance(value, float) and abs(value) < 1e38 and float(np.float32(value)) == value:
         return float(str(np.float32(value)))
-    # A few items are enough to quote: no array is a valid setting.
-    return value[:8].tolist() if isinstance(value, np.ndarray) else value
+    # No setting is a long array, and a vocabulary's would be slow to convert.
+    return value[:1024].tolist() if isinstance(value, np.ndarray) else value
 
 
 def _read_rope(
