@@ -20,6 +20,7 @@ from safetensors import safe_open
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.peer import peer_quantize, peer_quantize_matrix
+from tests.support.references import restore_weights
 from treadle._quantize import quantize
 from treadle.conversion import RECIPES, convert
 
@@ -37,19 +38,6 @@ CHAPTERS = (
 )
 WINDOW = 512
 TYPES = ("Q8_0", "Q6_K", "Q5_1", "Q5_0", "Q5_K", "Q4_0", "IQ4_NL", "Q4_K", "Q3_K", "Q2_K")
-
-
-def restore_weights(model, path):
-    """Puts a GGUF file's weights, decoded by the gguf package, into a Transformers Llama."""
-    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
-    for name, parameter in model.named_parameters():
-        tensor = stored[names.get_name(name, try_suffixes=(".weight",))]
-        values = gguf.dequantize(tensor.data, tensor.tensor_type)
-        if "q_proj" in name or "k_proj" in name:  # GGUF pairs up the two halves of each head
-            values = values.reshape(-1, model.config.head_dim // 2, 2, values.shape[-1])
-            values = values.swapaxes(1, 2)
-        parameter.copy_(torch.tensor(values.reshape(parameter.shape)))
 
 
 class Judge:

@@ -1,5 +1,6 @@
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -21,3 +22,30 @@ def smol():
 @pytest.fixture(scope="session")
 def llama_cpp():
     return pytest.importorskip("llama_cpp", reason="needs the llama-cpp extra")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps the tests out of the user's cache folder, and the user's settings out of the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("TREADLE_")]:
+            patch.delenv(name)
+        patch.setenv("TREADLE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A small random Llama: its `folder`, and the Transformers model as `reference`."""
+    from tests.support.tiny import tiny_llama
+
+    folder = tmp_path_factory.mktemp("tiny")
+    return SimpleNamespace(folder=folder, reference=tiny_llama(folder))
+
+
+@pytest.fixture(scope="session")
+def smol_gguf(smol, tmp_path_factory):
+    """SmolLM2 as a BF16 GGUF, which holds its weights exactly."""
+    import treadle
+
+    return treadle.convert(smol, tmp_path_factory.mktemp("smol") / "smol.gguf", "bf16")

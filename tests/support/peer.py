@@ -50,6 +50,27 @@ def peer_quantize(source, output, recipe, **tensor_types):
     return Path(output)
 
 
+def peer_retype(source, output, type_name):
+    """Copies an F32 GGUF, with ggml encoding every matrix whose rows fit the type's blocks."""
+    reader, kind = gguf.GGUFReader(source), gguf.GGMLQuantizationType[type_name]
+    writer = gguf.GGUFWriter(output, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith("GGUF.") and key != "general.architecture":
+            writer.add_key_value(key, field.contents(), field.types[0], field.types[-1])
+    for tensor in reader.tensors:
+        if tensor.data.ndim == 2 and tensor.data.shape[1] % gguf.GGML_QUANT_SIZES[kind][0] == 0:
+            writer.add_tensor(
+                tensor.name, peer_quantize_matrix(tensor.data, type_name), raw_dtype=kind
+            )
+        else:
+            writer.add_tensor(tensor.name, tensor.data)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return Path(output)
+
+
 def peer_quantize_matrix(weights, type_name):
     """ggml's own quantiser on one matrix: uint8 [rows, bytes]."""
     import llama_cpp

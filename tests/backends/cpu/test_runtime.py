@@ -1,0 +1,100 @@
+"""The native code refuses what would take it out of bounds, and runs on any x86-64."""
+
+import platform
+import shutil
+import subprocess
+import sys
+from array import array
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import treadle
+from tests.support.kernels import ISAS, buffer, random_weights
+from treadle import _native
+from treadle.backends import Sampling
+from treadle.backends.cpu.backend import _sampling
+
+CPU = _native.Cpu(ISAS[0], 2)
+TABLE = _native.Matrix(random_weights("Q8_0", 10, 32)[0], "Q8_0", 10, 32, packed=False)
+
+
+def rows(count, width):
+    return buffer(np.zeros((count, width), np.float32))
+
+
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [
+        (([10], [0], [(0, 1, [0])], []), "no such token"),
+        (([-1], [0], [(0, 1, [0])], []), "no such token"),
+        (([0] * 5, [0] * 5, [(0, 5, [0])], []), "number of rows"),
+        (([0], [], [(0, 1, [0])], []), "number of rows"),
+        (([0], [0], [(0, 1, [2])], []), "no such page"),
+        (([0], [0], [(16, 1, [0])], []), "too few pages"),
+        (([0], [0], [(2**31 - 1, 1, [0])], []), "too few pages"),
+        (([0], [0], [(-1, 1, [0])], []), "bad sequence"),
+        (([0], [0], [(0, 2, [0])], []), "bad sequence"),
+        (([0], [0], [], []), "no sequence"),
+        (([0], [0], [(0, 1, [0])], [1]), "no such row"),
+    ],
+)
+def test_a_bad_step_is_refused(step, reason):
+    program = _native.Program(CPU, 4, 16, 2)
+    program.add(_native.EmbedOp(TABLE, rows(4, 32)))
+    with pytest.raises(ValueError, match=reason):
+        program.begin(*step)
+
+
+def test_misshapen_ops_and_matrices_are_refused():
+    projection = _native.Projection(TABLE, _native.Floats())
+    cache = _native.KvCache(np.zeros((1, 1, _native.tile_elements(8)), np.float16), 8)
+    for op in [
+        _native.EmbedOp(TABLE, rows(3, 32)),
+        _native.EmbedOp(TABLE, rows(4, 31)),
+        _native.LinearOp(rows(4, 32), None, [projection], False, None, [rows(4, 9)]),
+        _native.LinearOp(rows(4, 32), None, [projection], True, None, [rows(4, 10)]),
+        _native.AddOp(rows(4, 8), rows(4, 7), rows(4, 8)),
+        _native.RopeOp(rows(4, 8), rows(4, 8), 0, False, rows(4, 8)),
+        _native.AttentionOp(rows(4, 8), rows(4, 8), rows(4, 8), cache, 1, rows(4, 8)),
+    ]:
+        with pytest.raises(ValueError, match=r"buffer|outputs|head size|cache"):
+            _native.Program(CPU, 4, 16, 2).add(op)
+    with pytest.raises(ValueError, match="wrong size"):
+        _native.Matrix(np.zeros(33, np.uint8), "Q8_0", 1, 32, packed=False)
+    with pytest.raises(ValueError, match="whole blocks"):
+        _native.Matrix(np.zeros(34, np.uint8), "Q8_0", 1, 33, packed=False)
+
+
+@pytest.mark.parametrize(
+    ("row", "options"), [(1, {}), (0, {"logit_bias": [(4, 1.0)]}), (0, {"presence_penalty": 1})]
+)
+def test_a_draw_outside_the_logits_is_refused(row, options):
+    draw = (row, _sampling(Sampling(**options)), array("i", [4]), 1)
+    with pytest.raises(ValueError, match="no such"):
+        CPU.sample(np.zeros((1, 4), np.float32), [draw])
+
+
+def test_an_unknown_instruction_set_is_refused(tiny, monkeypatch):
+    monkeypatch.setenv("TREADLE_ISA", "mmx")
+    with pytest.raises(treadle.InputError, match=r"'mmx'.*portable"):
+        treadle.load(tiny.folder)
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-user"
+)
+@pytest.mark.parametrize(
+    ("processor", "kernels"),
+    [("qemu64", "portable"), ("SandyBridge", "portable"), ("Haswell", "avx2")],
+)
+def test_the_same_build_gives_the_same_bits_on_older_processors(processor, kernels):
+    def run(*emulator):
+        script = Path(__file__).with_name("bare_kernels.py")
+        line = [*emulator, sys.executable, script, _native.__file__]
+        return subprocess.run(line, capture_output=True, text=True, check=True).stdout.split()
+
+    name, *results = run("qemu-x86_64", "-cpu", processor)
+    assert (name, results) == (kernels, run()[1:])
+    assert len(set(results)) > 10  # the tokens differ, so the values were not degenerate

@@ -1,0 +1,107 @@
+import json
+import subprocess
+import time
+
+import pytest
+
+import treadle
+from tests.support.commands import command_line, json_lines, treadle_command, user
+from treadle.cli.batch_input import read_entries
+from treadle.cli.flags import PromptFlags
+
+OPTIONS = {"seed": 1, "max_new_tokens": 12, "ignore_eos": True}
+FLAGS = ["--seed", 1, "--max-new-tokens", 12, "--ignore-eos"]
+LINES = [
+    json.dumps({"id": "a", "prompt": "héllo\u2028", "max_new_tokens": 40}, ensure_ascii=False),
+    '{"prompt": "cut',
+    "",
+    json.dumps({"messages": [user("hi")], "options": {"temperature": 0}}),
+    json.dumps({"id": 7, "prompt": "x", "top_pp": 1}),
+    "[1]",
+    json.dumps({"prompt": "x", "messages": []}),
+    json.dumps({"prompt": [5, 6], "n": 2}),
+]
+
+
+@pytest.fixture
+def job(tiny, tmp_path):
+    """Runs the command on tmp_path/in.jsonl, and gives the bytes of its output."""
+    (tmp_path / "in.jsonl").write_text("\n".join(LINES), encoding="utf-8")
+
+    def run(*extra, output="out.jsonl", status=0):
+        arguments = ["-m", tiny.folder, tmp_path / "in.jsonl", "--output", tmp_path / output]
+        run.stderr = treadle_command("batch", *arguments, *FLAGS, *extra, status=status).stderr
+        return (tmp_path / output).read_bytes()
+
+    return run
+
+
+def test_results_are_in_order_and_a_bad_line_gets_an_error_row(tiny, job):
+    rows, model = json_lines(job().decode()), treadle.load(tiny.folder)
+    assert [row["index"] for row in rows] == list(range(7))
+    assert [row.get("id") for row in rows] == ["a", None, None, 7, None, None, None]
+    assert (
+        rows[0]["text"]
+        == model.chat([user("héllo\u2028")], **OPTIONS | {"max_new_tokens": 40}).text
+    )
+    assert rows[2]["text"] == model.chat([user("hi")], temperature=0, **OPTIONS).text
+    samples = model.generate([5, 6], n=2, **OPTIONS).samples
+    assert [each["text"] for each in rows[6]["samples"]] == [each.text for each in samples]
+    errors = {row["line"]: row["error"] for row in rows if row["finish_reason"] == "error"}
+    causes = {2: "not valid JSON", 5: "top_pp", 6: "JSON object", 7: "either"}
+    assert errors.keys() == causes.keys()
+    assert all(cause in errors[line] for line, cause in causes.items())
+    assert "7/7" in job.stderr
+    assert "3 answered, 4 failed" in job.stderr
+
+
+def test_it_resumes_from_wherever_the_output_was_cut(job, tmp_path):
+    whole = job()
+    first = whole.index(b"\n")
+    for size in (5, first - 3, first, first + 1, len(whole) - 1, len(whole)):
+        (tmp_path / "out.jsonl").write_bytes(whole[:size])
+        assert job() == whole
+    marked = whole[: first + 1].replace(b'"length"', b'"kept"')
+    (tmp_path / "out.jsonl").write_bytes(marked)
+    assert job("--threads", 1) == marked + whole[first + 1 :]
+
+
+def test_a_killed_job_resumes_to_the_same_file(tiny, tmp_path):
+    (tmp_path / "in.txt").write_text("".join(f"prompt {i}\n" for i in range(2500)))
+    arguments = ["batch", "-m", tiny.folder, tmp_path / "in.txt", "--raw", *FLAGS, "--output"]
+    output = tmp_path / "out.jsonl"
+    with subprocess.Popen(command_line(*arguments, output, "--max-active", 1)) as process:
+        while process.poll() is None and not (output.exists() and output.stat().st_size):
+            time.sleep(0.005)
+        process.kill()
+    assert 0 < output.read_bytes().count(b"\n") < 2500
+    treadle_command(*arguments, output)
+    treadle_command(*arguments, tmp_path / "whole.jsonl")
+    assert output.read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
+    last = json_lines(output.read_text())[-1]
+    assert last["text"] == treadle.load(tiny.folder).generate("prompt 2499", **OPTIONS).text
+
+
+def test_no_other_file_is_ever_changed(job, tmp_path):
+    whole = job()
+    assert job("--temperature", 2, status=1) == whole
+    assert "not from this job" in job.stderr
+    (tmp_path / "notes.txt").write_bytes(b"my notes")
+    assert job(output="notes.txt", status=1) == b"my notes"
+    assert job(output="in.jsonl", status=1) == "\n".join(LINES).encode()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r\n \r\n"])
+@pytest.mark.parametrize("lines", [["één", "{two"], ['{"prompt": "één"}', '{"prompt": "{two"}']])
+def test_files_read_alike_however_they_were_saved(tmp_path, encoding, newline, lines):
+    (tmp_path / "in.txt").write_bytes((newline.join(lines) + newline).encode(encoding))
+    entries = read_entries(tmp_path / "in.txt", PromptFlags())
+    assert [entry.prompt for entry in entries] == [[user("één")], [user("{two")]]
+
+
+@pytest.mark.parametrize(("text", "cause"), [("\n", "no prompts"), ('[{"prompt": "a"}]', "array")])
+def test_a_file_without_lines_of_prompts_is_refused(tmp_path, text, cause):
+    (tmp_path / "in.json").write_text(text)
+    with pytest.raises(treadle.InputError, match=cause):
+        read_entries(tmp_path / "in.json", PromptFlags())

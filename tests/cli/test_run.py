@@ -1,0 +1,116 @@
+import os
+import signal
+import subprocess
+
+import pytest
+
+import treadle
+from tests.support.commands import command_line, json_lines, treadle_command, user
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return treadle.load(tiny.folder)
+
+
+def test_the_default_model_answers(smol):
+    done = treadle_command("run", "What is the capital of France?", "--temperature", 0)
+    assert done.stdout == "The capital of France is Paris.\n"
+    assert "context 8192" in done.stderr
+
+
+def test_json_lines_describe_each_reply(tiny, model):
+    flags = "--json --stats --runs 2 --seed 4 --top-k 20 --ignore-eos --system Hush --logprobs 1"
+    done = treadle_command("run", "-m", tiny.folder, "one", "twö", *flags.split())
+    load, *replies, stats = json_lines(done.stdout)
+    assert (load["event"], load["context"]) == ("load", 512)
+    origins = [(r["event"], r["run"], r["request"], r["prompt"]) for r in replies]
+    assert origins == [
+        ("generation", run, *each) for run in (0, 1) for each in enumerate(["one", "twö"])
+    ]
+    for reply in replies:
+        messages = [{"role": "system", "content": "Hush"}, user(reply["prompt"])]
+        out = model.chat(
+            messages, seed=4, top_k=20, ignore_eos=True, max_new_tokens=128, logprobs=1
+        )
+        assert (reply["text"], reply["generated_token_ids"]) == (out.text, out.token_ids)
+        assert (reply["finish_reason"], reply["stopped_on_eos"]) == ("length", False)
+        assert reply["logprobs"][0]["logprob"] == out.logprobs[0].logprob
+        assert reply["timings"]["total"] > reply["timings"]["time_to_first_token"] > 0
+    assert (stats["event"], stats["largest_decode_batch"]) == ("stats", 2)
+
+
+def test_raw_prompts_and_stats(tiny, model):
+    flags = "--raw --stats --temperature 0 --max-new-tokens 9 --max-active 2 --page-size 4"
+    environment = os.environ | {"TREADLE_MODEL": str(tiny.folder), "TREADLE_KV_CACHE_MIB": "1"}
+    done = treadle_command("run", *"abc", *flags.split(), env=environment)
+    texts = [f"> {p}\n{model.generate(p, temperature=0, max_new_tokens=9).text}" for p in "abc"]
+    assert done.stdout == "\n\n".join(texts) + "\n"
+    report = {
+        k: v.split()[0] for k, v in (line.split(":") for line in done.stderr.splitlines()[1:])
+    }
+    assert float(report.pop("time to first token")) > 0
+    assert float(report.pop("tokens per second").replace(",", "")) > 0
+    assert report == {
+        "pool size": "1024",
+        "peak active requests": "2",
+        "largest decode batch": "2",
+        "peak pages": "6",
+        "admission waits": "1",
+        "preemptions": "0",
+        "free pages at the end": "1024",
+    }
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        (["hi", "-m", "/no/such/model"], 1, "/no/such/model"),
+        (["hi", "--top-p", "3"], 1, "top_p"),
+        (["hi", "--logit-bias", "{"], 1, "--logit-bias is not valid JSON"),
+        (["hi", "--raw", "--system", "x"], 1, "--raw"),
+        ([""], 1, "empty"),
+        (["x" * 600], 1, "the context is 512"),
+        (["hi", "--threads", "many"], 2, "--threads"),
+        (["hi", "--bogus"], 2, "--bogus"),
+        ([], 2, "PROMPT"),
+    ],
+)
+def test_a_mistake_is_one_line(tiny, arguments, status, cause):
+    done = treadle_command("run", "-m", tiny.folder, *arguments, status=status)
+    [line] = [line for line in done.stderr.splitlines() if "threads, " not in line]
+    assert line.startswith("treadle: ")
+    assert cause in line
+    assert done.stdout == ""
+
+
+def test_a_bad_prompt_does_not_stop_the_others(tiny):
+    done = treadle_command("run", "-m", tiny.folder, "--json", "", "fine", status=1)
+    _, bad, good = json_lines(done.stdout)
+    assert (bad["finish_reason"], bad["error"]) == ("error", "the prompt is empty")
+    assert good["generated_token_ids"]
+
+
+@pytest.mark.parametrize("how", ["interrupt", "closed pipe"])
+def test_it_stops_quietly_in_mid_reply(smol, how):
+    line = command_line("run", "-m", smol, "Hi", "--ignore-eos", "--max-new-tokens", 8000)
+    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.read(1)
+        if how == "interrupt":
+            process.send_signal(signal.SIGINT)
+            assert len(process.stdout.read()) < 1000
+        process.stdout.close()
+        assert process.wait(60) == (130 if how == "interrupt" else 1)
+        assert b"Error" not in process.stderr.read()
+
+
+def test_chat_keeps_its_history_until_reset_and_survives_a_long_message(tiny, model):
+    typed = "one\n\n" + "x" * 600 + "\ntwo\n/reset\none\n/exit\nunread\n"
+    flags = "--temperature 0 --max-new-tokens 6 --system Hush"
+    done = treadle_command("chat", "-m", tiny.folder, *flags.split(), input=typed.encode())
+    history = [{"role": "system", "content": "Hush"}, user("one")]
+    first = model.chat(history, temperature=0, max_new_tokens=6).text
+    history += [{"role": "assistant", "content": first}, user("two")]
+    second = model.chat(history, temperature=0, max_new_tokens=6).text
+    assert done.stdout == f"{first}\n{second}\n{first}\n"
+    assert "the context is 512" in done.stderr

@@ -1,0 +1,134 @@
+"""Cancelling, closing, failing and leaving."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+
+import pytest
+
+import treadle
+from treadle.backends.cpu import CpuBackend, backend
+
+
+@pytest.fixture
+def model(tiny):
+    return treadle.load(tiny.folder)
+
+
+@pytest.fixture
+def permits(monkeypatch):
+    """Each step waits for a permit, so that tests do not race the engine."""
+    semaphore, forward = threading.Semaphore(0), CpuBackend.forward
+
+    def gated(*args):
+        assert semaphore.acquire(timeout=60)
+        return forward(*args)
+
+    monkeypatch.setattr(CpuBackend, "forward", gated)
+    return semaphore
+
+
+def wait_until_idle(model):
+    if thread := model._engine._thread:
+        thread.join(60)
+        assert not thread.is_alive()
+    assert model.stats().free_pages == model.stats().pool_pages
+
+
+def test_closing_a_stream_cancels_within_a_step(model, permits):
+    stream = model.stream([5], ignore_eos=True)
+    permits.release()
+    next(stream)
+    stream.close()
+    permits.release()
+    wait_until_idle(model)
+    assert model.stats().steps <= 2
+
+
+def test_an_interrupt_abandons_the_step_in_hand(model, monkeypatch):
+    expected = model.generate([5], seed=1).token_ids
+    interrupted, completed, forward = threading.Event(), [], CpuBackend.forward
+
+    def interrupting(*args):
+        os.kill(os.getpid(), signal.SIGINT)
+        assert interrupted.wait(60)
+        completed.append(forward(*args))
+        return completed[-1]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(CpuBackend, "forward", interrupting)
+        patch.setattr(backend, "_CHECK_SECONDS", 0)
+        with pytest.raises(KeyboardInterrupt):
+            model.generate([5] * 100)
+        interrupted.set()
+        wait_until_idle(model)
+    assert completed == [False]
+    assert model.generate([5], seed=1).token_ids == expected
+
+
+def test_a_failed_step_fails_its_requests_and_the_engine_goes_on(model, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(CpuBackend, "sample", lambda *_: 1 / 0)
+        with pytest.raises(treadle.TreadleError, match="a step failed: ZeroDivisionError"):
+            model.generate([5])
+    wait_until_idle(model)
+    assert len(model.generate([5], max_new_tokens=3, ignore_eos=True).token_ids) == 3
+
+
+def test_a_closed_model_fails_what_runs_and_what_comes(model, permits):
+    stream = model.stream([5], ignore_eos=True)
+    permits.release()
+    next(stream)
+    threading.Timer(0.2, permits.release).start()
+    with model:
+        pass
+    model.close()
+    for call in (lambda: list(stream), lambda: model.generate([5])):
+        with pytest.raises(treadle.TreadleError, match="closed"):
+            call()
+
+
+def test_a_dropped_model_is_freed(tiny):
+    model = treadle.load(tiny.folder)
+    model.generate([5])
+    wait_until_idle(model)
+    native = weakref.ref(model._engine._backend)
+    del model
+    gc.collect()
+    assert native() is None
+
+
+def run_script(tiny, text):
+    script = (
+        f"import os, sys, treadle\nmodel = treadle.load({str(tiny.folder)!r}, threads=2)\n{text}"
+    )
+    done = subprocess.run(
+        [sys.executable, "-W", "ignore", "-c", script], capture_output=True, text=True, timeout=120
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.splitlines()
+
+
+def test_the_interpreter_can_exit_in_mid_reply(tiny):
+    script = "stream = model.stream([5], n=200, ignore_eos=True); print(next(stream).sample)"
+    assert run_script(tiny, script) == ["0"]
+
+
+def test_a_forked_child_can_use_the_model(tiny):
+    script = (
+        "show = lambda: print(model.generate([5] * 99, seed=1).token_ids, flush=True)\n"
+        "show()\n"
+        "if os.fork(): sys.exit(os.wait()[1])\n"
+        "show()"
+    )
+    parent, child = run_script(tiny, script)
+    assert parent == child
+
+
+def test_the_product_imports_neither_torch_nor_transformers(tiny):
+    script = "model.chat([{'role': 'user', 'content': 'a'}]); print(*sys.modules, sep='\\n')"
+    assert not {"torch", "transformers", "llama_cpp", "gguf"} & set(run_script(tiny, script))

@@ -1,0 +1,73 @@
+"""Runs single ops on the native kernels, and makes weights of every type for them."""
+
+import gguf
+import numpy as np
+
+from treadle import _native
+from treadle.weights import WEIGHT_TYPES
+
+ISAS = _native.instruction_sets()
+# Where a block keeps its f16 numbers, if not in its first two bytes alone.
+HALF_OFFSETS = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,)} | dict.fromkeys(
+    ("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2)
+)
+
+
+def random_weights(name, rows, columns, fill=None):
+    """(bytes, the values that they stand for). With `fill`, every byte of quants is that one."""
+    random, kind = np.random.default_rng(0), WEIGHT_TYPES[name]
+    if kind.is_float:
+        data = gguf.quantize(random.standard_normal((rows, columns), np.float32), _ggml(name))
+        return data.view(np.uint8).ravel(), gguf.dequantize(data, _ggml(name))
+    shape = (rows, columns // kind.block_size)
+    blocks = random.integers(0, 256, (*shape, kind.block_bytes), np.uint8)
+    if fill is not None:
+        blocks[:] = fill
+    for at in HALF_OFFSETS.get(name, (0,)):
+        blocks[..., at : at + 2] = _halves(random.standard_normal(shape) * 0.01)
+    if not name.startswith("AWQ"):
+        return blocks.ravel(), gguf.dequantize(blocks.reshape(rows, -1), _ggml(name))
+    zeros = random.integers(0, 16, shape)
+    blocks[..., 2:4] = _halves(zeros)
+    packed = blocks[..., 4:].reshape(*shape, -1, 16)
+    nibbles = np.concatenate([packed & 15, packed >> 4], axis=-1).reshape(*shape, -1)
+    values = (nibbles - zeros[..., None]) * blocks[..., :2].copy().view(np.float16).astype(float)
+    return blocks.ravel(), values.reshape(rows, columns).astype(np.float32)
+
+
+def _ggml(name):
+    return gguf.GGMLQuantizationType[name]
+
+
+def _halves(values):
+    return values.astype(np.float16)[..., None].view(np.uint8)
+
+
+def matrix(cpu, name, data, shape, mmap=False):
+    stored = _native.Matrix(data, name, *shape, packed=False)
+    if mmap:
+        return stored
+    packed = np.empty(_native.packed_bytes(name, *shape), np.uint8)
+    cpu.pack(stored, packed)
+    return _native.Matrix(packed, name, *shape, packed=True)
+
+
+def buffer(array):
+    return _native.Buffer(array, _native.Rows.TOKENS)
+
+
+def run_op(cpu, op, tokens):
+    program = _native.Program(cpu, len(tokens), len(tokens), 1)
+    program.add(op)
+    program.begin(tokens, range(len(tokens)), [(0, len(tokens), [0])], [])
+    assert program.resume(60)
+
+
+def product(name, data, rows, x, isa=ISAS[0], threads=2, mmap=False):
+    cpu, out = _native.Cpu(isa, threads), np.full((len(x), rows), np.nan, np.float32)
+    projection = _native.Projection(
+        matrix(cpu, name, data, (rows, x.shape[1]), mmap), _native.Floats()
+    )
+    op = _native.LinearOp(buffer(x), None, [projection], False, None, [buffer(out)])
+    run_op(cpu, op, [0] * len(x))
+    return out
