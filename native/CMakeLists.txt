@@ -1,5 +1,5 @@
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  bindings.cpp runtime/cpu.cpp runtime/program.cpp runtime/thread_pool.cpp)
+  bindings.cpp runtime/checks.cpp runtime/cpu.cpp runtime/kv_cache.cpp runtime/program.cpp runtime/thread_pool.cpp)
 target_include_directories(_native PRIVATE .)
 target_link_libraries(_native PRIVATE Threads::Threads)
 

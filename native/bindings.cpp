@@ -43,8 +43,9 @@ void bind_memory(nb::module_& m) {
   m.def("packed_bytes", [](const std::string& type, int rows, int columns) {
     return describe(type, rows, columns).packed_bytes();
   });
-  m.def("tile_elements",
-        [](int head_dim) { return KvCache{nullptr, 0, 0, head_dim, false}.tile_elements(); });
+  m.attr("MAX_EXPERTS") = kMaxExperts;
+  m.attr("MAX_DELTA_DIM") = kMaxDeltaDim;
+  m.attr("SUPPLIED") = kSupplied;
 
   nb::enum_<Rows>(m, "Rows").value("TOKENS", Rows::kTokens).value("LOGITS", Rows::kLogits);
 
@@ -77,22 +78,54 @@ void bind_memory(nb::module_& m) {
             new (self) Buffer{data.data(), int(data.shape(0)), int(data.shape(1)), rows};
           },
           "data"_a.noconvert(), "rows"_a, nb::keep_alive<1, 2>());
+}
 
-  // [heads, tiles, elements of a tile], of float16 or float32.
+void bind_cache(nb::module_& m) {
+  using enum CacheType;
+  nb::enum_<CacheType>(m, "CacheType")
+      .value("f32", kF32)
+      .value("f16", kF16)
+      .value("bf16", kBF16)
+      .value("q8_0", kQ8);
+
+  // No value type means a latent cache.
+  static constexpr auto layout = [](int head_dim, int value_dim, CacheType keys,
+                                    std::optional<CacheType> values) {
+    require(0 < value_dim && value_dim <= head_dim && head_dim <= kMaxHeadDim, "bad head size");
+    return KvCache{nullptr, 0, 0, head_dim, value_dim, keys, values.value_or(keys), !values};
+  };
+  m.def("slot_bytes",
+        [](int head_dim, int value_dim, CacheType keys, std::optional<CacheType> values) {
+          return layout(head_dim, value_dim, keys, values).slot_bytes();
+        });
+
   nb::class_<KvCache>(m, "KvCache")
       .def(
           "__init__",
-          [](KvCache* self, nb::ndarray<nb::ndim<3>, nb::c_contig, nb::device::cpu> data,
-             int head_dim) {
-            const KvCache cache{static_cast<uint8_t*>(data.data()), int(data.shape(0)),
-                                int(data.shape(1)), head_dim, data.itemsize() == 2};
-            require(0 < head_dim && head_dim <= kMaxHeadDim, "bad head size");
-            require((cache.half || data.itemsize() == 4) &&
-                        data.shape(2) == size_t(cache.tile_elements()),
+          [](KvCache* self, Array<uint8_t, 3> data, int head_dim, int value_dim, CacheType keys,
+             std::optional<CacheType> values) {
+            KvCache cache = layout(head_dim, value_dim, keys, values);
+            require(data.shape(2) == size_t(kLanes * cache.slot_bytes()),
                     "wrong shape for a cache");
+            cache.data = data.data(), cache.heads = int(data.shape(0)),
+            cache.tiles = int(data.shape(1));
             new (self) KvCache(cache);
           },
-          "data"_a.noconvert(), "head_dim"_a, nb::keep_alive<1, 2>());
+          "data"_a.noconvert(), "head_dim"_a, "value_dim"_a, "keys"_a, "values"_a.none(),
+          nb::keep_alive<1, 2>())
+      .def(
+          "read",
+          [](const KvCache& cache, const Array<const int, 1>& slots, const Array<uint8_t, 1>& to) {
+            cache.read({slots.data(), slots.size()}, {to.data(), to.size()});
+          },
+          "slots"_a, "to"_a.noconvert(), WithoutGil())
+      .def(
+          "write",
+          [](const KvCache& cache, const Array<const int, 1>& slots,
+             const Array<const uint8_t, 1>& from) {
+            cache.write({slots.data(), slots.size()}, {from.data(), from.size()});
+          },
+          WithoutGil());
 }
 
 // Binds a plain struct. It is built from its fields in order, and keeps each of them alive.
@@ -106,18 +139,36 @@ void bind_struct(nb::module_& m, const char* name) {
 }
 
 void bind_ops(nb::module_& m) {
-  bind_struct<Norm, Floats, float>(m, "Norm");
+  using enum Activation;
+  nb::enum_<Activation>(m, "Activation")
+      .value("silu", kSilu)
+      .value("gelu", kGelu)
+      .value("gelu_tanh", kGeluTanh)
+      .value("relu", kRelu)
+      .value("sigmoid", kSigmoid);
+  bind_struct<Expert, Matrix, Matrix, Matrix>(m, "Expert");
+  bind_struct<Norm, Floats, Floats, float, bool>(m, "Norm");
   bind_struct<Projection, Matrix, Floats>(m, "Projection");
-  bind_struct<EmbedOp, Matrix, Buffer>(m, "EmbedOp");
+  bind_struct<EmbedOp, Matrix, bool, Buffer>(m, "EmbedOp");
   bind_struct<NormOp, Buffer, Norm, Buffer>(m, "NormOp");
   bind_struct<LinearOp, Buffer, std::optional<Norm>, std::vector<Projection>, bool,
               std::optional<Buffer>, std::vector<Buffer>>(m, "LinearOp");
-  bind_struct<GateOp, Buffer, Buffer, Buffer>(m, "GateOp");
+  bind_struct<HeadLinearOp, Buffer, std::vector<Matrix>, Buffer>(m, "HeadLinearOp");
+  bind_struct<ActivateOp, Buffer, Activation, std::optional<Buffer>, Buffer>(m, "ActivateOp");
+  bind_struct<ColumnsOp, std::vector<Buffer>, std::vector<std::tuple<int, int, int>>, Buffer>(
+      m, "ColumnsOp");
   bind_struct<AddOp, Buffer, Buffer, Buffer>(m, "AddOp");
   bind_struct<SelectOp, Buffer, Buffer>(m, "SelectOp");
-  bind_struct<AnglesOp, Floats, float, Buffer>(m, "AnglesOp");
+  bind_struct<AnglesOp, Floats, std::vector<int>, float, Buffer>(m, "AnglesOp");
   bind_struct<RopeOp, Buffer, Buffer, int, bool, Buffer>(m, "RopeOp");
-  bind_struct<AttentionOp, Buffer, Buffer, Buffer, KvCache, float, Buffer>(m, "AttentionOp");
+  bind_struct<AttentionOp, Buffer, Buffer, std::optional<Buffer>, KvCache, float, int, bool, Floats,
+              float, Buffer>(m, "AttentionOp");
+  bind_struct<RouteOp, Buffer, Floats, bool, int, int, int, bool, float, Buffer>(m, "RouteOp");
+  bind_struct<MixtureOp, Buffer, Buffer, std::vector<Expert>, Buffer, Buffer, Buffer>(m,
+                                                                                      "MixtureOp");
+  bind_struct<ConvolveOp, Buffer, Floats, Buffer, Buffer>(m, "ConvolveOp");
+  bind_struct<DeltaRuleOp, Buffer, Buffer, Buffer, int, int, bool, Floats, Floats, Buffer, Buffer>(
+      m, "DeltaRuleOp");
 }
 
 void bind_cpu(nb::module_& m) {
@@ -167,7 +218,7 @@ void bind_cpu(nb::module_& m) {
 }
 
 void bind_program(nb::module_& m) {
-  using SequenceArgs = std::tuple<int, int, std::vector<int>>;
+  using SequenceArgs = std::tuple<int, int, std::vector<int>, int, int>;
   nb::class_<Program>(m, "Program")
       .def(nb::init<Cpu&, int, int, int>(), nb::keep_alive<1, 2>())
       .def("add", &Program::add, nb::keep_alive<1, 2>())
@@ -175,8 +226,8 @@ void bind_program(nb::module_& m) {
            [](Program& program, std::vector<int> tokens, std::vector<int> positions,
               std::vector<SequenceArgs> args, std::vector<int> logit_rows) {
              std::vector<Sequence> sequences;
-             for (auto& [start, count, pages] : args)
-               sequences.push_back({0, count, start, std::move(pages)});
+             for (auto& [start, count, pages, state, kept] : args)
+               sequences.push_back({0, count, start, std::move(pages), state, kept});
              program.begin(std::move(tokens), std::move(positions), std::move(sequences),
                            std::move(logit_rows));
            })
@@ -189,6 +240,7 @@ void bind_program(nb::module_& m) {
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // a model may well live until the interpreter exits
   treadle::bind_memory(m);
+  treadle::bind_cache(m);
   treadle::bind_ops(m);
   treadle::bind_cpu(m);
   treadle::bind_program(m);

@@ -1,7 +1,9 @@
 // Compiled once for each instruction set, into the namespace that TREADLE_ISA names.
 #include "kernels/attention.h"
 #include "kernels/embedding.h"
+#include "kernels/experts.h"
 #include "kernels/linear.h"
+#include "kernels/recurrent.h"
 #include "kernels/rowwise.h"
 #include "kernels/sampling.h"
 

@@ -16,7 +16,7 @@ constexpr size_t kEncodedSpanBytes = kSpan * sizeof(float);
 struct Workspace {
   uint8_t* scratch;              // kScratchBytes for each thread
   uint8_t* encoded[kEncodings];  // a product's input rows
-  int* counts;                   // one for each sequence, and one more
+  int* integers;                 // for an op to plan its work in
 
   template <class T>
   T& scratch_as(int thread) const {

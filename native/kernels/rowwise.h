@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "kernels/vector.h"
+#include "kernels/activations.h"
 
 namespace treadle::TREADLE_ISA {
 
@@ -15,47 +15,73 @@ inline void for_rows(const Buffer& output, const Step& step, ThreadPool& pool, c
                 [&](int row, int) { body(row, output.row(row)); });
 }
 
-// to = combine(a, b), lane by lane.
-inline void map(float* to, const float* a, const float* b, int count, const auto& combine) {
-  for (int i = 0; i < count; i += kLanes) {
-    store_first(to + i, count - i,
-                combine(load_first(a + i, count - i), load_first(b + i, count - i)));
-  }
-}
+// A norm, with the statistics of one run of features.
+struct Normalizer {
+  const Norm& norm;
+  F32 mean = splat(0), inverse;
 
-inline float inverse_rms_of(const float* row, int width, float eps) {
-  F32 squares = splat(0);
-  for (int i = 0; i < width; i += kLanes) {
-    const F32 v = load_first(row + i, width - i);
-    squares = fma(v, v, squares);
+  Normalizer(const Norm& norm, const float* run) : norm(norm) {
+    const int width = norm.weight.size;
+    F32 sum = splat(0), squares = splat(0);
+    if (norm.centered) {
+      for (int i = 0; i < width; i += kLanes) sum = sum + load_first(run + i, width - i);
+      mean = splat(sum_lanes(sum) / float(width));
+    }
+    for (int i = 0; i < width; i += kLanes) {
+      const F32 v = keep_first(load_first(run + i, width - i) - mean, width - i, 0);
+      squares = fma(v, v, squares);
+    }
+    inverse = splat(1 / std::sqrt(sum_lanes(squares) / float(width) + norm.eps));
   }
-  return 1 / std::sqrt(sum_lanes(squares) / float(width) + eps);
-}
+
+  // Lanes beyond the run's end come out as zero.
+  F32 operator()(F32 v, int feature) const {
+    const int left = norm.weight.size - feature;
+    v = (v - mean) * inverse * load_first(norm.weight.data + feature, left);
+    return norm.bias.data ? v + load_first(norm.bias.data + feature, left) : v;
+  }
+};
 
 inline void run(const NormOp& op, const Step& step, const Workspace&, ThreadPool& pool) {
+  const int width = op.norm.weight.size;
   for_rows(op.output, step, pool, [&](int row, float* to) {
-    const F32 inverse_rms = splat(inverse_rms_of(op.input.row(row), op.input.width, op.norm.eps));
-    map(to, op.input.row(row), op.norm.weight.data, op.input.width,
-        [&](F32 v, F32 weight) { return v * inverse_rms * weight; });
+    for (int first = 0; first < op.input.width; first += width) {
+      const float* from = op.input.row(row) + first;
+      const Normalizer normalize(op.norm, from);
+      for (int i = 0; i < width; i += kLanes) {
+        store_first(to + first + i, width - i, normalize(load_first(from + i, width - i), i));
+      }
+    }
   });
 }
 
-inline void run(const GateOp& op, const Step& step, const Workspace&, ThreadPool& pool) {
+inline void run(const ActivateOp& op, const Step& step, const Workspace&, ThreadPool& pool) {
   for_rows(op.output, step, pool, [&](int row, float* to) {
-    map(to, op.gate.row(row), op.input.row(row), op.input.width,
-        [](F32 gate, F32 v) { return silu(gate) * v; });
+    const float* from = op.input.row(row);
+    for (int i = 0, left = op.output.width; left > 0; i += kLanes, left -= kLanes) {
+      const F32 v =
+          activate(op.function, op.input.width == 1 ? splat(*from) : load_first(from + i, left));
+      store_first(to + i, left, op.factor ? v * load_first(op.factor->row(row) + i, left) : v);
+    }
+  });
+}
+
+inline void run(const ColumnsOp& op, const Step& step, const Workspace&, ThreadPool& pool) {
+  for_rows(op.output, step, pool, [&](int row, float* to) {
+    for (const auto& [input, first, count] : op.runs)
+      to = std::copy_n(op.inputs[input].row(row) + first, count, to);
   });
 }
 
 inline void run(const AddOp& op, const Step& step, const Workspace&, ThreadPool& pool) {
   for_rows(op.output, step, pool, [&](int row, float* to) {
-    map(to, op.left.row(row), op.right.row(row), op.left.width, [](F32 a, F32 b) { return a + b; });
+    for (int i = 0; i < op.output.width; ++i) to[i] = op.left.row(row)[i] + op.right.row(row)[i];
   });
 }
 
 inline void run(const SelectOp& op, const Step& step, const Workspace&, ThreadPool& pool) {
   for_rows(op.output, step, pool, [&](int row, float* to) {
-    std::copy_n(op.input.row(step.logit_rows[row]), op.input.width, to);
+    std::copy_n(op.input.row(step.logit_rows[row]), op.output.width, to);
   });
 }
 
@@ -64,7 +90,7 @@ inline void run(const AnglesOp& op, const Step& step, const Workspace&, ThreadPo
     const int pairs = op.frequencies.size;
     for (int i = 0; i < pairs; ++i) {
       // The angle is rounded to float32, as it was when the model was trained.
-      const double angle = float(step.positions[row]) * op.frequencies.data[i];
+      const double angle = float(step.position(op.axes[i], row)) * op.frequencies.data[i];
       to[i] = float(std::cos(angle)) * op.magnitude;
       to[pairs + i] = float(std::sin(angle)) * op.magnitude;
     }

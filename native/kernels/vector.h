@@ -59,9 +59,13 @@ inline void store_first(float* to, int count, F32 v) {
   for (int i = 0; i < count; ++i) to[i] = lanes[i];
 }
 
+inline F32 lane_numbers() {
+  static constexpr float kNumbers[kLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load(kNumbers);
+}
+
 inline F32 keep_first(F32 v, int count, float fill) {
-  static constexpr float kIndex[kLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return if_greater(splat(float(count)), load(kIndex), v, splat(fill));
+  return if_greater(splat(float(count)), lane_numbers(), v, splat(fill));
 }
 
 inline I32 splat_word(const void* from) {
@@ -87,6 +91,10 @@ inline F32 exp(F32 x) {
   return series * as_float((power + splat_int(127)) << 23);
 }
 
-inline F32 silu(F32 x) { return x / (splat(1) + exp(splat(0) - x)); }
+// To nearest even. NaN stays NaN, unless only its lowest bits say so.
+inline F32 round_to_bf16(F32 v) {
+  const I32 bits = as_int(v);
+  return as_float((bits + splat_int(0x7FFF) + (bits >> 16 & 1)) & 0xFFFF0000);
+}
 
 }  // namespace treadle::TREADLE_ISA

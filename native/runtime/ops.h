@@ -2,9 +2,11 @@
 #pragma once
 
 #include <optional>
+#include <tuple>
 #include <variant>
 #include <vector>
 
+#include "runtime/kv_cache.h"
 #include "runtime/matrix.h"
 
 namespace treadle {
@@ -26,13 +28,18 @@ struct Floats {
   int size = 0;
 };
 
+// Of each run of features as long as the weight: an RMS norm or, if centred, a layer norm.
 struct Norm {
-  Floats weight;
+  Floats weight, bias;
   float eps;
+  bool centered;
 };
+
+constexpr int kSupplied = -1;  // a token whose embedding is already in place
 
 struct EmbedOp {
   Matrix table;
+  bool by_position;
   Buffer output;
 };
 
@@ -57,16 +64,34 @@ struct LinearOp {
   std::vector<Buffer> outputs;
 };
 
-// silu(gate) * input
-struct GateOp {
-  Buffer gate, input, output;
+// Each head of the input times a matrix of its own.
+struct HeadLinearOp {
+  Buffer input;
+  std::vector<Matrix> matrices;
+  Buffer output;
+};
+
+enum class Activation { kSilu, kGelu, kGeluTanh, kRelu, kSigmoid };
+
+// function(input) * factor. An input of width 1 scales the whole row.
+struct ActivateOp {
+  Buffer input;
+  Activation function;
+  std::optional<Buffer> factor;
+  Buffer output;
+};
+
+struct ColumnsOp {
+  std::vector<Buffer> inputs;
+  std::vector<std::tuple<int, int, int>> runs;  // which input, its first column, how many
+  Buffer output;
 };
 
 struct AddOp {
   Buffer left, right, output;
 };
 
-// Keeps the rows that need logits.
+// Keeps the logit rows. A wider output takes the rows that follow each of them too.
 struct SelectOp {
   Buffer input, output;
 };
@@ -74,6 +99,7 @@ struct SelectOp {
 // Each row gets the cosines, then the sines, of its rotary position.
 struct AnglesOp {
   Floats frequencies;
+  std::vector<int> axes;  // of the position, for each frequency
   float magnitude;
   Buffer output;
 };
@@ -85,50 +111,93 @@ struct RopeOp {
   Buffer output;
 };
 
-constexpr int kMaxHeadDim = 512;
-
-// One layer's keys and values: [kv head][tile]. A tile holds 16 slots, keys as [feature][slot], so
-// that lanes are positions, then values as [slot][feature]. Slot = page * page size + offset.
-struct KvCache {
-  uint8_t* data;
-  int heads, tiles, head_dim;
-  bool half;  // f16, or else f32
-
-  int value_width() const { return round_up(head_dim, kLanes); }
-  int tile_elements() const { return kLanes * (head_dim + value_width()); }
-  template <class Element>
-  Element* tile(int head, int index) const {
-    return reinterpret_cast<Element*>(data) + (size_t(head) * tiles + index) * tile_elements();
-  }
+// Stores the step's keys and values, then attends. With no value, the cache holds latents.
+struct AttentionOp {
+  Buffer query, key;
+  std::optional<Buffer> value;
+  KvCache cache;
+  float scale;
+  int window;  // the positions that a query sees, or 0 for all
+  bool causal;
+  Floats alibi_slopes;
+  float alibi_factor;
+  Buffer output;
 };
 
-// Stores the step's keys and values, then attends causally.
-struct AttentionOp {
-  Buffer query, key, value;
-  KvCache cache;
+constexpr int kMaxExperts = 4096;
+
+// Gives each row its chosen experts' numbers, then their weights.
+struct RouteOp {
+  Buffer logits;
+  Floats bias;
+  bool sigmoid;
+  int groups, top_groups, ranked_by;
+  bool normalize;
   float scale;
   Buffer output;
 };
 
+struct Expert {
+  Matrix gate, up, down;
+};
+
+struct MixtureOp {
+  Buffer input, routes;
+  std::vector<Expert> experts;
+  Buffer hidden, results;  // scratch, with a row for each row's each expert
+  Buffer output;
+};
+
+// A recurrent op's `states` has a row for each state slot.
+struct ConvolveOp {
+  Buffer input;
+  Floats weight;  // [taps][channels]
+  Buffer states;  // [taps - 1][channels]: the last inputs, oldest first
+  Buffer output;
+};
+
+constexpr int kMaxDeltaDim = 256;
+
+struct DeltaRuleOp {
+  Buffer qkv, a, b;
+  int key_heads, key_dim;
+  bool tiled;  // value head j uses key head j % key_heads, and not j / their ratio
+  Floats decay_rate, decay_bias;
+  Buffer states;  // [value head][key feature][value feature, padded to whole vectors]
+  Buffer output;
+
+  int value_heads() const { return a.width; }
+  int value_dim() const { return output.width / a.width; }
+};
+
 using Op =
-    std::variant<EmbedOp, NormOp, LinearOp, GateOp, AddOp, SelectOp, AnglesOp, RopeOp, AttentionOp>;
+    std::variant<EmbedOp, NormOp, LinearOp, HeadLinearOp, ActivateOp, ColumnsOp, AddOp, SelectOp,
+                 AnglesOp, RopeOp, AttentionOp, RouteOp, MixtureOp, ConvolveOp, DeltaRuleOp>;
+
+constexpr int kAxes = 3;
 
 // One request's share of a step.
 struct Sequence {
   int first_row, count;
   int start;  // the cache index of its first row
   std::vector<int> pages;
+  int state;  // its slot in the recurrent ops
+  int kept;   // how many of its rows advance that state; the rest are drafts
 };
 
 struct Step {
-  std::vector<int> tokens, positions;  // per row; positions are rotary, not cache indices
-  std::vector<int> slots;              // per row: where its key and value go
+  std::vector<int> tokens;
+  std::vector<int> positions;  // [one axis, or kAxes][row]: rotary, not cache indices
+  std::vector<int> slots;      // per row: where its key and value go
   std::vector<int> logit_rows;
   std::vector<Sequence> sequences;
   int page_size;
 
   int count(Rows rows) const {
     return static_cast<int>(rows == Rows::kTokens ? tokens.size() : logit_rows.size());
+  }
+  int position(int axis, int row) const {
+    return positions[positions.size() == tokens.size() ? row : axis * tokens.size() + row];
   }
   int slot(const Sequence& sequence, int index) const {
     return sequence.pages[index / page_size] * page_size + index % page_size;

@@ -19,95 +19,40 @@ uint8_t* Program::Memory::at_least(size_t bytes) {
 }
 
 Program::Program(Cpu& cpu, int max_rows, int page_size, int pages)
-    : cpu_(cpu), max_rows_(max_rows), pages_(pages), vocabulary_(INT_MAX) {
+    : cpu_(cpu),
+      max_rows_(max_rows),
+      pages_(pages),
+      needs_(max_rows, int(int64_t(page_size) * pages)) {
   require(max_rows > 0 && page_size > 0 && pages > 0, "limits must be positive");
   require(int64_t(page_size) * pages <= INT_MAX / 2, "too many slots");
   step_.page_size = page_size;
-  counts_.resize(size_t(max_rows) + 1);
-  workspace_.counts = counts_.data();
   workspace_.scratch = scratch_.at_least(cpu.threads() * kScratchBytes);
 }
 
 void Program::add(Op op) {
-  std::visit([this](const auto& each) { prepare(each); }, op);
-  ops_.push_back(std::move(op));
-  next_op_ = ops_.size();  // the current step was not checked against this op
-}
-
-void Program::check(const Buffer& buffer, Rows rows, int width) const {
-  require(buffer.capacity >= max_rows_, "a buffer has too few rows");
-  require(buffer.rows == rows && buffer.width == width && width > 0,
-          "a buffer has the wrong shape");
-}
-
-void Program::prepare(const EmbedOp& op) {
-  check(op.output, Rows::kTokens, op.table.columns);
-  vocabulary_ = std::min(vocabulary_, op.table.rows);
-}
-
-void Program::prepare(const NormOp& op) {
-  for (const Buffer& each : {op.input, op.output}) check(each, op.input.rows, op.norm.weight.size);
-}
-
-void Program::prepare(const LinearOp& op) {
-  const size_t parts = op.gated ? 2 : 1;
-  require(!op.outputs.empty() && op.projections.size() == op.outputs.size() * parts,
-          "wrong number of outputs");
-  require(op.outputs.size() == 1 || !(op.gated || op.residual), "only one output can be fused");
-  if (op.norm) check(op.input, op.input.rows, op.norm->weight.size);
-  if (op.residual) check(*op.residual, op.input.rows, op.outputs[0].width);
-  for (size_t i = 0; i < op.projections.size(); ++i) {
-    const auto& [matrix, bias] = op.projections[i];
-    check(op.input, op.input.rows, matrix.columns);
-    check(op.outputs[i / parts], op.input.rows, matrix.rows);
-    require(!bias.data || bias.size == matrix.rows, "a bias has the wrong size");
-    const int encoding = int(info(matrix.type).encoding);
-    const size_t bytes = size_t(max_rows_) * ceil_div(matrix.columns, kSpan) * kEncodedSpanBytes;
-    workspace_.encoded[encoding] = encoded_[encoding].at_least(bytes);
+  next_op_ = SIZE_MAX;  // the current step was not checked against this op
+  needs_.add(op);
+  for (int i = 0; i < kEncodings; ++i) {
+    workspace_.encoded[i] = encoded_[i].at_least(needs_.encoded_spans[i] * kEncodedSpanBytes);
   }
-}
-
-void Program::prepare(const GateOp& op) {
-  for (const Buffer& each : {op.gate, op.input, op.output})
-    check(each, op.gate.rows, op.gate.width);
-}
-
-void Program::prepare(const AddOp& op) {
-  for (const Buffer& each : {op.left, op.right, op.output})
-    check(each, op.left.rows, op.left.width);
-}
-
-void Program::prepare(const SelectOp& op) {
-  check(op.input, Rows::kTokens, op.output.width);
-  check(op.output, Rows::kLogits, op.input.width);
-}
-
-void Program::prepare(const AnglesOp& op) {
-  check(op.output, Rows::kTokens, 2 * op.frequencies.size);
-}
-
-void Program::prepare(const RopeOp& op) {
-  for (const Buffer& each : {op.input, op.output}) check(each, Rows::kTokens, op.input.width);
-  check(op.angles, Rows::kTokens, op.angles.width / 2 * 2);
-  require(op.angles.width <= op.head_dim && op.input.width % op.head_dim == 0, "bad head size");
-}
-
-void Program::prepare(const AttentionOp& op) {
-  for (const Buffer& each : {op.key, op.value})
-    check(each, Rows::kTokens, op.cache.heads * op.cache.head_dim);
-  for (const Buffer& each : {op.query, op.output}) check(each, Rows::kTokens, op.query.width);
-  require(op.query.width % op.key.width == 0, "heads do not share KV heads evenly");
-  require(op.cache.tiles >= ceil_div(pages_ * step_.page_size, kLanes), "the cache is too small");
+  integers_.resize(needs_.integers);
+  workspace_.integers = integers_.data();
+  ops_.push_back(std::move(op));
 }
 
 void Program::begin(std::vector<int> tokens, std::vector<int> positions,
                     std::vector<Sequence> sequences, std::vector<int> logit_rows) {
-  next_op_ = ops_.size();  // a step that is refused leaves nothing to resume
+  next_op_ = SIZE_MAX;  // a step that is refused leaves nothing to resume
   const int rows = int(tokens.size());
-  require(tokens.size() <= size_t(max_rows_) && positions.size() == tokens.size(),
-          "bad number of rows");
-  require(all_below(tokens, vocabulary_), "no such token");
-  require(logit_rows.size() <= tokens.size() && all_below(logit_rows, rows), "no such row");
+  const bool has_positions =
+      positions.size() == tokens.size() || positions.size() == kAxes * tokens.size();
+  require(tokens.size() <= size_t(max_rows_) && has_positions, "bad number of rows");
+  for (const int token : tokens)
+    require(kSupplied <= token && token < needs_.tokens, "no such token");
+  require(all_below(positions, needs_.positions), "no such position");
+  require(
+      logit_rows.size() <= tokens.size() && all_below(logit_rows, rows + 1 - needs_.merged_rows),
+      "no such row");
   step_.slots.clear();
   for (Sequence& sequence : sequences) {
     sequence.first_row = int(step_.slots.size());
@@ -118,6 +63,8 @@ void Program::begin(std::vector<int> tokens, std::vector<int> positions,
             "no such page");
     require(size_t(sequence.start) + sequence.count <= sequence.pages.size() * step_.page_size,
             "too few pages");
+    require(all_below({&sequence.state, 1}, needs_.states), "no such state");
+    require(0 <= sequence.kept && sequence.kept <= sequence.count, "bad sequence");
     for (int i = 0; i < sequence.count; ++i)
       step_.slots.push_back(step_.slot(sequence, sequence.start + i));
   }
@@ -136,7 +83,7 @@ bool Program::resume(double seconds) {
     cpu_.run(ops_[next_op_++], step_, workspace_);
     if (Clock::now() >= deadline) break;
   }
-  return next_op_ == ops_.size();
+  return next_op_ >= ops_.size();
 }
 
 }  // namespace treadle

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <memory>
 
+#include "runtime/checks.h"
 #include "runtime/cpu.h"
 
 namespace treadle {
@@ -30,25 +31,14 @@ class Program {
     uint8_t* at_least(size_t bytes);
   };
 
-  void check(const Buffer& buffer, Rows rows, int width) const;
-  void prepare(const EmbedOp& op);
-  void prepare(const NormOp& op);
-  void prepare(const LinearOp& op);
-  void prepare(const GateOp& op);
-  void prepare(const AddOp& op);
-  void prepare(const SelectOp& op);
-  void prepare(const AnglesOp& op);
-  void prepare(const RopeOp& op);
-  void prepare(const AttentionOp& op);
-
   Cpu& cpu_;
   const int max_rows_, pages_;
-  int vocabulary_;
+  Requirements needs_;
   std::vector<Op> ops_;
   size_t next_op_ = 0;
   Step step_;
   Memory scratch_, encoded_[kEncodings];
-  std::vector<int> counts_;
+  std::vector<int> integers_;
   Workspace workspace_{};
 };
 

@@ -9,15 +9,33 @@ from numpy.typing import NDArray
 
 MAX_SIDE: int
 MAX_HEAD_DIM: int
+MAX_EXPERTS: int
+MAX_DELTA_DIM: int
+SUPPLIED: int
 NO_TOKEN: int
 
 def instruction_sets() -> list[str]: ...
 def packed_bytes(type: str, rows: int, columns: int, /) -> int: ...
-def tile_elements(head_dim: int, /) -> int: ...
+def slot_bytes(
+    head_dim: int, value_dim: int, keys: CacheType, values: CacheType | None, /
+) -> int: ...
 
 class Rows(Enum):
     TOKENS = 0
     LOGITS = 1
+
+class CacheType(Enum):
+    f32 = 0
+    f16 = 1
+    bf16 = 2
+    q8_0 = 3
+
+class Activation(Enum):
+    silu = 0
+    gelu = 1
+    gelu_tanh = 2
+    relu = 3
+    sigmoid = 4
 
 class Matrix:
     def __init__(
@@ -31,16 +49,29 @@ class Buffer:
     def __init__(self, data: NDArray[np.float32], rows: Rows) -> None: ...
 
 class KvCache:
-    def __init__(self, data: NDArray[np.floating], head_dim: int) -> None: ...
+    def __init__(
+        self,
+        data: NDArray[np.uint8],
+        head_dim: int,
+        value_dim: int,
+        keys: CacheType,
+        values: CacheType | None,
+        /,
+    ) -> None: ...
+    def read(self, slots: NDArray[np.int32], to: NDArray[np.uint8], /) -> None: ...
+    def write(self, slots: NDArray[np.int32], data: NDArray[np.uint8], /) -> None: ...
 
 class Norm:
-    def __init__(self, weight: Floats, eps: float, /) -> None: ...
+    def __init__(self, weight: Floats, bias: Floats, eps: float, centered: bool, /) -> None: ...
+
+class Expert:
+    def __init__(self, gate: Matrix, up: Matrix, down: Matrix, /) -> None: ...
 
 class Projection:
     def __init__(self, matrix: Matrix, bias: Floats, /) -> None: ...
 
 class EmbedOp:
-    def __init__(self, table: Matrix, output: Buffer, /) -> None: ...
+    def __init__(self, table: Matrix, by_position: bool, output: Buffer, /) -> None: ...
 
 class NormOp:
     def __init__(self, input: Buffer, norm: Norm, output: Buffer, /) -> None: ...
@@ -57,8 +88,18 @@ class LinearOp:
         /,
     ) -> None: ...
 
-class GateOp:
-    def __init__(self, gate: Buffer, input: Buffer, output: Buffer, /) -> None: ...
+class HeadLinearOp:
+    def __init__(self, input: Buffer, matrices: Sequence[Matrix], output: Buffer, /) -> None: ...
+
+class ActivateOp:
+    def __init__(
+        self, input: Buffer, function: Activation, factor: Buffer | None, output: Buffer, /
+    ) -> None: ...
+
+class ColumnsOp:
+    def __init__(
+        self, inputs: Sequence[Buffer], runs: Sequence[tuple[int, int, int]], output: Buffer, /
+    ) -> None: ...
 
 class AddOp:
     def __init__(self, left: Buffer, right: Buffer, output: Buffer, /) -> None: ...
@@ -67,7 +108,9 @@ class SelectOp:
     def __init__(self, input: Buffer, output: Buffer, /) -> None: ...
 
 class AnglesOp:
-    def __init__(self, frequencies: Floats, magnitude: float, output: Buffer, /) -> None: ...
+    def __init__(
+        self, frequencies: Floats, axes: Sequence[int], magnitude: float, output: Buffer, /
+    ) -> None: ...
 
 class RopeOp:
     def __init__(
@@ -79,9 +122,61 @@ class AttentionOp:
         self,
         query: Buffer,
         key: Buffer,
-        value: Buffer,
+        value: Buffer | None,
         cache: KvCache,
         scale: float,
+        window: int,
+        causal: bool,
+        alibi_slopes: Floats,
+        alibi_factor: float,
+        output: Buffer,
+        /,
+    ) -> None: ...
+
+class RouteOp:
+    def __init__(
+        self,
+        logits: Buffer,
+        bias: Floats,
+        sigmoid: bool,
+        groups: int,
+        top_groups: int,
+        ranked_by: int,
+        normalize: bool,
+        scale: float,
+        output: Buffer,
+        /,
+    ) -> None: ...
+
+class MixtureOp:
+    def __init__(
+        self,
+        input: Buffer,
+        routes: Buffer,
+        experts: Sequence[Expert],
+        hidden: Buffer,
+        results: Buffer,
+        output: Buffer,
+        /,
+    ) -> None: ...
+
+class ConvolveOp:
+    def __init__(
+        self, input: Buffer, weight: Floats, states: Buffer, output: Buffer, /
+    ) -> None: ...
+
+class DeltaRuleOp:
+    def __init__(
+        self,
+        qkv: Buffer,
+        a: Buffer,
+        b: Buffer,
+        key_heads: int,
+        key_dim: int,
+        tiled: bool,
+        decay_rate: Floats,
+        decay_bias: Floats,
+        states: Buffer,
         output: Buffer,
         /,
     ) -> None: ...
@@ -129,7 +224,7 @@ class Program:
         self,
         tokens: Sequence[int],
         positions: Sequence[int],
-        sequences: Sequence[tuple[int, int, Sequence[int]]],
+        sequences: Sequence[tuple[int, int, Sequence[int], int, int]],
         logit_rows: Sequence[int],
         /,
     ) -> None: ...

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -83,6 +83,26 @@ class Tensor:
         else:
             values = data.view(f"<f{self.type.block_bytes}").astype(np.float32)
         return values.reshape(self.shape)
+
+    def rows(self, start: int, stop: int) -> "Tensor":
+        """A range of the first axis, of any type, without a copy."""
+        size = self.nbytes // self.shape[0]
+        shape = (stop - start, *self.shape[1:])
+        return replace(self, shape=shape, read=lambda: self.read()[start * size : stop * size])
+
+    def reshaped(self, *shape: int) -> "Tensor":
+        if math.prod(shape) != math.prod(self.shape) or shape[-1] % self.type.block_size:
+            raise ModelError(
+                f"tensor {self.name} has shape {list(self.shape)}, "
+                f"but the model's config calls for {list(shape)}"
+            )
+        return replace(self, shape=shape)
+
+    @staticmethod
+    def of(values: NDArray[np.floating], name: str = "array") -> "Tensor":
+        """An array as an F32 tensor."""
+        data = np.ascontiguousarray(values, np.float32).reshape(-1).view(np.uint8)
+        return Tensor(name, WEIGHT_TYPES["F32"], values.shape, lambda: data)
 
 
 class Weights:

@@ -61,7 +61,7 @@ def test_an_interrupt_abandons_the_step_in_hand(model, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(CpuBackend, "forward", interrupting)
-        patch.setattr(backend, "_CHECK_SECONDS", 0)
+        patch.setattr(backend, "SLICE_SECONDS", 0)
         with pytest.raises(KeyboardInterrupt):
             model.generate([5] * 100)
         interrupted.set()

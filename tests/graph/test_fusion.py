@@ -4,6 +4,7 @@ import numpy as np
 
 from tests.support.references import random_ids
 from treadle.architectures import trace
+from treadle.backends import KvTypes
 from treadle.backends.cpu import CpuBackend
 from treadle.checkpoints import locate, open_checkpoint
 from treadle.graph import Graph, Projection, Rows, assign_buffers, fuse
@@ -18,8 +19,8 @@ def traced(folder):
 
 def logits(model_trace):
     limits = Limits(max_active=1, max_batch_tokens=20, page_size=32, pages=1)
-    backend = CpuBackend(model_trace, limits, threads=2, kv_type="f16", mmap=False)
-    assert backend.forward(Batch((Row(0, random_ids(20), 0, (0,), 7),)), lambda: False)
+    backend = CpuBackend(model_trace, limits, threads=2, kv_types=KvTypes("f16", "f16"), mmap=False)
+    assert backend.forward(Batch((Row(0, random_ids(20), 0, (0,), 7),)), {}, lambda: False)
     return backend.logits(range(7))
 
 

@@ -56,10 +56,23 @@ def buffer(array):
     return _native.Buffer(array, _native.Rows.TOKENS)
 
 
+def kv_cache(heads, tiles, dim, keys, values):
+    """It starts out as NaN in every type."""
+    types = _native.CacheType[keys], _native.CacheType[values]
+    data = np.full((heads, tiles, 16 * _native.slot_bytes(dim, dim, *types)), 0xFF, np.uint8)
+    return _native.KvCache(data, dim, dim, *types)
+
+
+def attention_op(query, key, value, cache, scale, output, window=0):
+    return _native.AttentionOp(
+        query, key, value, cache, scale, window, True, _native.Floats(), 0, output
+    )
+
+
 def run_op(cpu, op, tokens):
     program = _native.Program(cpu, len(tokens), len(tokens), 1)
     program.add(op)
-    program.begin(tokens, range(len(tokens)), [(0, len(tokens), [0])], [])
+    program.begin(tokens, range(len(tokens)), [(0, len(tokens), [0], 0, 0)], [])
     assert program.resume(60)
 
 

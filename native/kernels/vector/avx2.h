@@ -54,12 +54,17 @@ inline float max_lanes(F32 a) { return max_of_eight(_mm256_max_ps(a.lo, a.hi)); 
 inline F32 to_float(I32 a) { return {_mm256_cvtepi32_ps(a.lo), _mm256_cvtepi32_ps(a.hi)}; }
 inline I32 to_int(F32 a) { return {_mm256_cvtps_epi32(a.lo), _mm256_cvtps_epi32(a.hi)}; }
 inline F32 as_float(I32 a) { return {_mm256_castsi256_ps(a.lo), _mm256_castsi256_ps(a.hi)}; }
+inline I32 as_int(F32 a) { return {_mm256_castps_si256(a.lo), _mm256_castps_si256(a.hi)}; }
 
 inline I32 splat_int(int32_t value) { return {_mm256_set1_epi32(value), _mm256_set1_epi32(value)}; }
 inline I32 load_words(const void* from) { return {load256(from), load256((const char*)from + 32)}; }
 inline I32 load_shorts(const void* from) {
   return {_mm256_cvtepu16_epi32(load128(from)),
           _mm256_cvtepu16_epi32(load128((const char*)from + 16))};
+}
+inline I32 load_bytes(const int8_t* from) {
+  const __m128i bytes = load128(from);
+  return {_mm256_cvtepi8_epi32(bytes), _mm256_cvtepi8_epi32(_mm_srli_si128(bytes, 8))};
 }
 inline void store_words(void* to, I32 a) {
   store256(to, a.lo);

@@ -41,10 +41,12 @@ inline float max_lanes(F32 a) {
 inline F32 to_float(I32 a) { return {_mm512_cvtepi32_ps(a.v)}; }
 inline I32 to_int(F32 a) { return {_mm512_cvtps_epi32(a.v)}; }
 inline F32 as_float(I32 a) { return {_mm512_castsi512_ps(a.v)}; }
+inline I32 as_int(F32 a) { return {_mm512_castps_si512(a.v)}; }
 
 inline I32 splat_int(int32_t value) { return {_mm512_set1_epi32(value)}; }
 inline I32 load_words(const void* from) { return {_mm512_loadu_si512(from)}; }
 inline I32 load_shorts(const void* from) { return {_mm512_cvtepu16_epi32(load256(from))}; }
+inline I32 load_bytes(const int8_t* from) { return {_mm512_cvtepi8_epi32(load128(from))}; }
 inline void store_words(void* to, I32 a) { _mm512_storeu_si512(to, a.v); }
 inline void store_shorts(void* to, I32 a) { store256(to, _mm512_cvtepi32_epi16(a.v)); }
 inline void store_bytes(int8_t* to, I32 a) { store128(to, _mm512_cvtepi32_epi8(a.v)); }

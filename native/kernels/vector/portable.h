@@ -105,10 +105,12 @@ inline I32 to_int(F32 v) {
   TREADLE_LANES(std::bit_cast<uint32_t>(v.lane[i] + 0x1.8p23f) - 0x4B400000u);
 }
 inline F32 as_float(I32 v) { return std::bit_cast<F32>(v); }
+inline I32 as_int(F32 v) { return std::bit_cast<I32>(v); }
 
 inline I32 splat_int(int32_t value) { TREADLE_LANES(value); }
 inline I32 load_words(const void* from) { return read<I32>(from, 0); }
 inline I32 load_shorts(const void* from) { TREADLE_LANES(read<uint16_t>(from, i)); }
+inline I32 load_bytes(const int8_t* from) { TREADLE_LANES(from[i]); }
 inline void store_words(void* to, I32 v) { std::memcpy(to, &v, sizeof v); }
 inline void store_shorts(void* to, I32 v) {
   uint16_t shorts[kLanes];

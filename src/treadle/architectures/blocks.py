@@ -27,4 +27,4 @@ def self_attention(g: Graph, x: Value, w: Weights, c: ModelConfig) -> Value:
 def gated_mlp(g: Graph, x: Value, w: Weights, c: ModelConfig) -> Value:
     gate = linear(g, x, w, "gate", c.intermediate_size)
     up = linear(g, x, w, "up", c.intermediate_size)
-    return linear(g, g.swiglu(gate, up), w, "down", x.width)
+    return linear(g, g.gate(gate, up), w, "down", x.width)

@@ -1,14 +1,53 @@
 """What the engine asks of a back end. A back end runs a trace, and knows no architecture."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.graph import Trace
 from treadle.scheduling import Batch
+
+KV_TYPES = ("f32", "f16", "bf16", "q8_0")
+
+
+class KvTypes(NamedTuple):
+    keys: str
+    values: str
+
+    def __str__(self) -> str:
+        return self.keys if self.keys == self.values else ",".join(self)
+
+
+class Footprint(NamedTuple):
+    """The memory that a trace needs, in bytes."""
+
+    weights: int
+    per_batch_token: int  # activations and logits
+    per_cached_token: int  # keys and values
+    per_state: int  # one sequence's recurrent state
+
+
+@dataclass
+class Media:
+    """What images change about a sequence: its rotary positions, and some of its embeddings."""
+
+    positions: NDArray[np.int32]  # [3, prompt]. Later tokens go on from the highest
+    embeddings: dict[int, NDArray[np.float32]]  # [tokens, hidden], by the index of the first
+
+    def positions_of(self, start: int, count: int) -> NDArray[np.int64]:
+        known = self.positions[:, start : start + count]
+        beyond = np.arange(start + known.shape[1], start + count) - self.positions.shape[1]
+        return np.hstack([known, np.tile(beyond + self.positions.max() + 1, (3, 1))])
+
+    def embeddings_of(self, start: int, count: int) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        """The rows that fall in a range of tokens, each run with its offset in that range."""
+        for first, rows in self.embeddings.items():
+            if start < first + len(rows) and first < start + count:
+                yield max(first - start, 0), rows[max(start - first, 0) : start + count - first]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,11 +81,46 @@ class TokenLogprob(NamedTuple):
     top: list[tuple[int, float]]  # the most likely (id, logprob), best first
 
 
+class Function(Protocol):
+    """A trace that starts from arrays, such as a vision tower."""
+
+    def slices(
+        self, inputs: Sequence[NDArray[np.floating]], positions: NDArray[np.integer] | None = None
+    ) -> Generator[NDArray[np.float32] | None]:
+        """Works a little at a time: yields None while there is more to do, and then the result."""
+
+
+class Storage(Protocol):
+    """KV pages and recurrent states. Bytes that were read fit any pages, of any size."""
+
+    def read_tokens(self, pages: Sequence[int], count: int) -> NDArray[np.uint8]:
+        """The keys and values of the first `count` tokens in these pages."""
+
+    def write_tokens(self, pages: Sequence[int], count: int, data: NDArray[np.uint8]) -> None: ...
+
+    def read_state(self, slot: int) -> NDArray[np.uint8]: ...
+
+    def write_state(self, slot: int, data: NDArray[np.uint8]) -> None: ...
+
+    def copy_state(self, source: int, target: int) -> None: ...
+
+
 class Backend(Protocol):
     """Logit rows are numbered in the order of the last batch's rows."""
 
-    def forward(self, batch: Batch, abandon: Callable[[], bool]) -> bool:
-        """Computes a step. Now and then it asks whether to abandon it, and gives False if so."""
+    @property
+    def caches(self) -> Storage: ...
+
+    def function(self, trace: Trace, max_rows: int) -> Function:
+        """Prepares another trace to run on the same device."""
+
+    def forward(
+        self, batch: Batch, media: Mapping[int, Media], abandon: Callable[[], bool]
+    ) -> bool:
+        """Computes a step. Now and then it asks whether to abandon it, and gives False if so.
+
+        `media` is by request id, for the requests that have images.
+        """
 
     def sample(self, draws: Sequence[Draw]) -> list[int | None]:
         """A token for each draw, or None where the logits allow none."""

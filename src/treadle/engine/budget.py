@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from treadle.backends.cpu.memory import Footprint
+from treadle.backends import Footprint
 from treadle.errors import InputError, ResourceError
 
 MIB = 2**20

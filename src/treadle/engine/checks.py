@@ -8,6 +8,7 @@ from typing import cast
 
 import numpy as np
 
+from treadle.backends import KV_TYPES, KvTypes
 from treadle.errors import InputError
 
 
@@ -46,6 +47,18 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
     if isinstance(value, str) and value in choices:
         return value
     raise refuse(name, " or ".join(map(repr, choices)), value)
+
+
+def kv_types(value: object) -> KvTypes:
+    """One type, or the keys' and the values' as a pair or with a comma."""
+    names = value.split(",") if isinstance(value, str) else value
+    if (
+        isinstance(names, list | tuple)
+        and len(names) in (1, 2)
+        and all(n in KV_TYPES for n in names)
+    ):
+        return KvTypes(names[0], names[-1])
+    raise refuse("kv_type", f"one of {', '.join(KV_TYPES)}, or one each for keys and values", value)
 
 
 def items(name: str, value: object, wanted: str = "a list") -> list[object]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from treadle import machine
 from treadle.architectures import trace
-from treadle.backends.cpu import KV_TYPES, footprint, instruction_set
+from treadle.backends.cpu import footprint, instruction_set
 from treadle.checkpoints import locate, open_checkpoint
 from treadle.config import ModelConfig
 from treadle.engine import checks
@@ -35,23 +35,23 @@ def describe(
     source: str | os.PathLike[str],
     *,
     context: int | None = None,
-    kv_type: str = "f16",
+    kv_type: str | tuple[str, str] = "f16",
     progress: Progress | None = None,
 ) -> Description:
     """A model's sizes and types, and what this machine would run it with."""
-    checks.choice("kv_type", kv_type, KV_TYPES)
+    kv_types = checks.kv_types(kv_type)
     context = None if context is None else checks.integer("context", context, 1)
     files = locate(source, progress=progress)
     checkpoint = open_checkpoint(files)
     config = checkpoint.config
     check_context(context, config)
-    need = footprint(fuse(trace(config, checkpoint.tensors)), kv_type)
+    need = footprint(fuse(trace(config, checkpoint.tensors)), kv_types)
     tokenizer = read_tokenizer(files)
     context = context or config.context
     return Description(
         name=files.name,
         config=replace(
-            config, context=context, kv_type=kv_type, eos_token_ids=end_ids(config, tokenizer)
+            config, context=context, kv_type=str(kv_types), eos_token_ids=end_ids(config, tokenizer)
         ),
         parameters=sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values()),
         chat_template=tokenizer.chat_template,

@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle import machine
 from treadle.architectures import trace
-from treadle.backends.cpu import KV_TYPES, CpuBackend, footprint, instruction_set
+from treadle.backends.cpu import CpuBackend, footprint, instruction_set
 from treadle.checkpoints import locate, open_checkpoint
 from treadle.config import ModelConfig
 from treadle.conversion import cached_conversion, cached_rearrangement
@@ -32,7 +32,7 @@ def load(
     threads: int | None = None,
     context: int | None = None,
     kv_cache_mib: float | None = None,
-    kv_type: str = "f16",
+    kv_type: str | tuple[str, str] = "f16",
     max_batch_tokens: int | None = None,
     *,
     max_active: int | None = None,
@@ -49,7 +49,7 @@ def load(
     docs/python.md describes the options.
     """
     checks.choice("device", device, ["cpu"])
-    checks.choice("kv_type", kv_type, KV_TYPES)
+    kv_types = checks.kv_types(kv_type)
     if progress is not None and not callable(progress):
         raise checks.refuse("progress", "a function of (stage, done, total)", progress)
     kernels = instruction_set()
@@ -80,9 +80,9 @@ def load(
     chat = ChatFormat(vocabulary, chat_template)
     config = replace(config, eos_token_ids=end_ids(config, vocabulary))
 
-    need = footprint(model_trace, kv_type)
+    need = footprint(model_trace, kv_types)
     budget = plan(need, wishes, config.context, machine.available_memory())
-    config = replace(config, context=budget.context, kv_type=kv_type)
+    config = replace(config, context=budget.context, kv_type=str(kv_types))
     try:
         options = OptionReader(config, checkpoint.generation)
     except InputError as error:
@@ -96,9 +96,10 @@ def load(
         max_batch_tokens=wishes.max_batch_tokens,
         page_size=wishes.page_size,
         pages=budget.pages,
+        state_slots=wishes.max_active if need.per_state else 0,
     )
     backend = CpuBackend(
-        model_trace, limits, threads=threads, kv_type=kv_type, mmap=budget.mmap, progress=progress
+        model_trace, limits, threads=threads, kv_types=kv_types, mmap=budget.mmap, progress=progress
     )
     pool_mib = limits.pool_tokens * need.per_cached_token / MIB
     setup = {"threads": threads, "kernels": kernels, "mmap": budget.mmap, "pool_mib": pool_mib}

@@ -92,7 +92,7 @@ class Engine:
         def unwanted() -> bool:
             return self._backend is None or all(request.cancelled for request in requests)
 
-        if not backend.forward(batch, unwanted):
+        if not backend.forward(batch, {}, unwanted):
             return
         replies: dict[int, Reply] = {}  # by logit row
         rows = range(0)

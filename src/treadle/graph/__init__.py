@@ -2,7 +2,17 @@
 
 from treadle.graph.buffers import assign_buffers
 from treadle.graph.fusion import fuse
-from treadle.graph.ops import Projection, Rows, Trace, Value
+from treadle.graph.ops import Alibi, Expert, Projection, Rows, Trace, Value
 from treadle.graph.tracing import Graph
 
-__all__ = ["Graph", "Projection", "Rows", "Trace", "Value", "assign_buffers", "fuse"]
+__all__ = [
+    "Alibi",
+    "Expert",
+    "Graph",
+    "Projection",
+    "Rows",
+    "Trace",
+    "Value",
+    "assign_buffers",
+    "fuse",
+]

@@ -4,10 +4,25 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from treadle.graph.ops import Add, Gate, Linear, Norm, Op, Rows, Select, Trace, Value
+from treadle.graph.ops import (
+    Activate,
+    Add,
+    Columns,
+    HeadLinear,
+    Linear,
+    Mixture,
+    Norm,
+    Op,
+    Route,
+    Rows,
+    Select,
+    Trace,
+    Value,
+)
 
 # Gives one op that does the work of two neighbours, or None. It is told how often a value is read.
 Rule = Callable[[Op, Op, Mapping[Value, int]], Op | None]
+_ROW_BY_ROW = (Norm, Linear, HeadLinear, Activate, Add, Columns, Route, Mixture)
 
 
 def fuse(trace: Trace) -> Trace:
@@ -19,8 +34,10 @@ def fuse(trace: Trace) -> Trace:
 
 def narrow_to_logit_rows(trace: Trace) -> Trace:
     """After the last op that mixes rows, computes only the rows whose logits are wanted."""
+    if trace.result.rows is Rows.LOGITS:
+        return trace
     split = len(trace.ops)
-    while isinstance(trace.ops[split - 1], Norm | Linear | Gate | Add):
+    while isinstance(trace.ops[split - 1], _ROW_BY_ROW):
         split -= 1
     ops = list(trace.ops[:split])
     narrowed: dict[Value, Value] = {}
@@ -32,6 +49,8 @@ def narrow_to_logit_rows(trace: Trace) -> Trace:
                     ops.insert(split, Select((value,), (narrowed[value],)))
         inputs, outputs = (tuple(narrowed[v] for v in side) for side in (op.inputs, op.outputs))
         ops.append(replace(op, inputs=inputs, outputs=outputs))
+    if not narrowed:
+        ops.append(Select((trace.result,), (replace(trace.result, rows=Rows.LOGITS),)))
     return Trace(tuple(ops))
 
 
@@ -59,9 +78,13 @@ def _share_input(first: Op, second: Op, reads: Mapping[Value, int]) -> Op | None
 
 
 def _fold_gate(first: Op, second: Op, reads: Mapping[Value, int]) -> Op | None:
-    if not (isinstance(first, Linear) and isinstance(second, Gate)):
+    if not (isinstance(first, Linear) and isinstance(second, Activate)):
         return None
-    if first.outputs == second.inputs and _feeds_only(first, second, reads):
+    is_swiglu = (
+        second.function == "silu"
+        and [v.width for v in second.inputs] == [second.outputs[0].width] * 2
+    )
+    if is_swiglu and first.outputs == second.inputs and _feeds_only(first, second, reads):
         return replace(first, outputs=second.outputs, gated=True)
     return None
 
@@ -78,6 +101,7 @@ def _fold_residual(first: Op, second: Op, reads: Mapping[Value, int]) -> Op | No
 def _fold_norm(first: Op, second: Op, reads: Mapping[Value, int]) -> Op | None:
     if not (isinstance(first, Norm) and isinstance(second, Linear)):
         return None
-    if first.outputs == second.inputs[:1] and _feeds_only(first, second, reads):
+    is_whole_row = first.norm.weight.shape[0] == first.inputs[0].width
+    if is_whole_row and first.outputs == second.inputs[:1] and _feeds_only(first, second, reads):
         return replace(second, inputs=first.inputs + second.inputs[1:], norm=first.norm)
     return None

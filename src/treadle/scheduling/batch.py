@@ -10,6 +10,7 @@ class Limits:
     max_batch_tokens: int
     page_size: int  # tokens
     pages: int
+    state_slots: int = 0  # for a model with recurrent layers
 
     @property
     def pool_tokens(self) -> int:
@@ -24,6 +25,8 @@ class Row(NamedTuple):
     start: int  # the tokens before these, which are already in the cache
     block_table: tuple[int, ...]  # the pages that hold them all, in order
     logit_count: int  # how many of the last tokens need logits
+    state_slot: int = 0
+    drafts: int = 0  # how many of the last tokens must leave no trace in the state
 
 
 @dataclass(frozen=True)

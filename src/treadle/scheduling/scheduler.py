@@ -21,6 +21,7 @@ class _Sequence:
     logits_from: int  # the first position whose logits are still wanted
     computed: int = 0
     pages: tuple[int, ...] = ()
+    state_slot: int = 0
     has_waited: bool = False
 
 
@@ -67,7 +68,7 @@ class Scheduler:
             end = min(len(s.tokens), s.computed + budget)
             logit_count = max(0, end - max(s.logits_from, s.computed))
             tokens = s.tokens[s.computed : end]
-            rows.append(Row(s.request_id, tokens, s.computed, s.pages, logit_count))
+            rows.append(Row(s.request_id, tokens, s.computed, s.pages, logit_count, s.state_slot))
             budget -= len(tokens)
             decodes += s.computed > 0 and len(tokens) == logit_count == 1
 
@@ -113,6 +114,9 @@ class Scheduler:
                 self._count_waits()
                 return
             s.pages = self.pool.take(self._pages_short(s))
+            s.state_slot = min(
+                set(range(len(self._active) + 1)) - {a.state_slot for a in self._active.values()}
+            )
             self._active[s.request_id] = self._waiting.popleft()
             budget -= len(s.tokens)
 

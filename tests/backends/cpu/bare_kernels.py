@@ -36,13 +36,14 @@ x, *qkv, out = (native.Buffer(each, native.Rows.TOKENS) for each in arrays)
 matrices = [matrix("F16", 1, 2), matrix("Q8_0", 32, 34), matrix("Q4_K", 256, 144)]
 projections = [native.Projection(each, native.Floats()) for each in matrices]
 # Float32, because QEMU flushes subnormal f16 results to zero and real processors do not.
-cache = native.KvCache(zeros("f", 4, 2, native.tile_elements(64)), 64)
+layout = 64, 64, native.CacheType.f32, native.CacheType.f32
+cache = native.KvCache(zeros("B", 4, 2, 16 * native.slot_bytes(*layout)), *layout)
 
 program = native.Program(cpu, ROWS, 32, 1)
-program.add(native.EmbedOp(matrix("Q6_K", 256, 210), x))
+program.add(native.EmbedOp(matrix("Q6_K", 256, 210), False, x))
 program.add(native.LinearOp(x, None, projections, False, None, qkv))
-program.add(native.AttentionOp(*qkv, cache, 0.01, out))
-program.begin(range(ROWS), range(ROWS), [(0, ROWS, [0])], [])
+program.add(native.AttentionOp(*qkv, cache, 0.01, 0, True, native.Floats(), 0, out))
+program.begin(range(ROWS), range(ROWS), [(0, ROWS, [0], 0, 0)], [])
 program.resume(600)
 sampling = [native.Sampling(100, 50, 0.9, 0, 1.1, 0, 0, [], 1, row) for row in range(ROWS)]
 tokens = cpu.sample(arrays[-1], [(row, sampling[row], array("i", [3]), 1) for row in range(ROWS)])

@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
+import torch
 
-from tests.support.kernels import ISAS, buffer
+from tests.support.kernels import ISAS, attention_op, buffer, kv_cache
 from treadle import _native
 
 LENGTH = 150  # more than two chunks of the softmax
+TYPES = ["f32,f32", "f16,f16", "bf16,bf16", "q8_0,q8_0", "f16,q8_0", "f32,f16"]
 
 
 def sequence(heads, kv_heads, dim):
@@ -13,54 +15,73 @@ def sequence(heads, kv_heads, dim):
     return [2 * random.standard_normal((LENGTH, width), np.float32) for width in widths]
 
 
-def attend(qkv, dim, dtype, isa=ISAS[0], chunk=LENGTH, page_size=16, threads=2):
+def attend(qkv, dim, types, isa=ISAS[0], chunk=LENGTH, page_size=16, threads=2, window=0):
     """Feeds a sequence in chunks, through shuffled pages that start out full of NaN."""
     pages = np.random.default_rng(1).permutation(-(-len(qkv[0]) // page_size) + 3).tolist()
     tiles = -(-len(pages) * page_size // 16)
-    cache = np.full((qkv[1].shape[1] // dim, tiles, _native.tile_elements(dim)), np.nan, dtype)
+    kv = kv_cache(qkv[1].shape[1] // dim, tiles, dim, *types.split(","))
     *inputs, output = (np.empty((chunk, x.shape[1]), np.float32) for x in (*qkv, qkv[0]))
     program = _native.Program(_native.Cpu(isa, threads), chunk, page_size, len(pages))
-    kv = _native.KvCache(cache, dim)
-    program.add(_native.AttentionOp(*map(buffer, inputs), kv, dim**-0.5, buffer(output)))
+    program.add(attention_op(*map(buffer, inputs), kv, dim**-0.5, buffer(output), window))
     results = []
     for start in range(0, len(qkv[0]), chunk):
         count = min(chunk, len(qkv[0]) - start)
         for to, x in zip(inputs, qkv, strict=True):
             to[:count] = x[start : start + count]
-        program.begin([0] * count, [0] * count, [(start, count, pages)], [])
+        program.begin([0] * count, [0] * count, [(start, count, pages, 0, 0)], [])
         assert program.resume(60)
         results.append(output[:count].copy())
     return np.concatenate(results)
 
 
-def in_float64(qkv, dim, dtype):
+def as_stored(x, kind):
+    if kind != "q8_0":
+        dtype = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}[kind]
+        return torch.tensor(x).to(dtype).double().numpy()
+    blocks = np.split(x, range(32, x.shape[-1], 32), axis=-1)
+    sizes = [np.abs(block).max(-1, keepdims=True) for block in blocks]
+    parts = [
+        np.rint(b * (127 / s)) * (s / 127).astype(np.float16)
+        for b, s in zip(blocks, sizes, strict=True)
+    ]
+    return np.concatenate(parts, axis=-1).astype(float)
+
+
+def in_float64(qkv, dim, types, window):
     query, key, value = (x.reshape(LENGTH, -1, dim) for x in qkv)
     group = query.shape[1] // key.shape[1]
-    key, value = (x.astype(dtype).astype(float).repeat(group, axis=1) for x in (key, value))
+    key, value = (
+        as_stored(x, kind).repeat(group, axis=1)
+        for x, kind in zip((key, value), types.split(","), strict=True)
+    )
     scores = np.einsum("qhd,khd->hqk", query, key) * dim**-0.5
-    scores = np.where(np.tri(LENGTH, dtype=bool), scores, -np.inf)
+    scores = np.where(np.tri(LENGTH) - np.tri(LENGTH, k=-(window or LENGTH)), scores, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     weights /= weights.sum(-1, keepdims=True)
     return np.einsum("hqk,khd->qhd", weights, value).reshape(LENGTH, -1)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("types", TYPES)
+@pytest.mark.parametrize("window", [0, 3, 70])
 @pytest.mark.parametrize(
     "shape", [(4, 4, 64), (9, 3, 64), (8, 1, 128), (7, 1, 10), (4, 2, 88), (100, 1, 8), (1, 1, 512)]
 )
-def test_attention_matches_float64(shape, dtype):
+def test_attention_matches_float64(shape, types, window):
     qkv, dim = sequence(*shape), shape[2]
-    np.testing.assert_allclose(attend(qkv, dim, dtype), in_float64(qkv, dim, dtype), atol=5e-5)
+    np.testing.assert_allclose(
+        attend(qkv, dim, types, window=window), in_float64(qkv, dim, types, window), atol=5e-5
+    )
 
 
 @pytest.mark.parametrize("isa", ISAS)
-@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("types", TYPES)
+@pytest.mark.parametrize("window", [0, 3, 70])
 @pytest.mark.parametrize("shape", [(6, 2, 64), (5, 1, 22), (2, 2, 80)])
-def test_chunks_pages_threads_and_instruction_sets_change_no_bit(shape, dtype, isa):
+def test_chunks_pages_threads_and_instruction_sets_change_no_bit(shape, types, window, isa):
     qkv, dim = sequence(*shape), shape[2]
-    expected = attend(qkv, dim, dtype)
+    expected = attend(qkv, dim, types, window=window)
     for chunk, page_size, threads in [(1, 16, 1), (1, 5, 2), (2, 32, 3), (7, 1, 2), (65, 24, 3)]:
-        result = attend(qkv, dim, dtype, isa, chunk, page_size, threads)
+        result = attend(qkv, dim, types, isa, chunk, page_size, threads, window)
         np.testing.assert_array_equal(result, expected)
 
 
@@ -71,5 +92,5 @@ def test_an_f16_cache_rounds_to_nearest_even_and_saturates(isa):
     ties = (halves[:-1] + halves[1:]) / 2
     value = np.concatenate([ties, -np.nextafter(ties, 1e9), [1e6, -1e6, 65519, 1e-9]], dtype="f")
     value = np.resize(value, (1, 124 * 512))
-    result = attend([np.zeros_like(value), np.zeros_like(value), value], 512, np.float16, isa, 1)
+    result = attend([np.zeros_like(value), np.zeros_like(value), value], 512, "f16,f16", isa, 1)
     np.testing.assert_array_equal(result, value.clip(-65504, 65504).astype(np.float16))

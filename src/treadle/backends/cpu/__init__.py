@@ -1,6 +1,8 @@
 """Runs a trace on the native kernels."""
 
-from treadle.backends.cpu.backend import CpuBackend, instruction_set
-from treadle.backends.cpu.memory import KV_TYPES, footprint
+from treadle.backends.cpu.backend import CpuBackend
+from treadle.backends.cpu.function import CpuFunction
+from treadle.backends.cpu.memory import footprint
+from treadle.backends.cpu.processor import instruction_set
 
-__all__ = ["KV_TYPES", "CpuBackend", "footprint", "instruction_set"]
+__all__ = ["CpuBackend", "CpuFunction", "footprint", "instruction_set"]

@@ -1,30 +1,20 @@
 """Drives the native program: one call for a step, however many layers the model has."""
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle import _native
-from treadle.backends import Draw, Sampling, TokenLogprob
-from treadle.backends.cpu.lowering import Lowering
-from treadle.backends.cpu.matrices import in_place, pack
-from treadle.errors import InputError
+from treadle.backends import Draw, KvTypes, Media, Sampling, TokenLogprob
+from treadle.backends.cpu.caches import Caches
+from treadle.backends.cpu.function import CpuFunction
+from treadle.backends.cpu.lowering import lower
+from treadle.backends.cpu.matrices import prepare_matrices
+from treadle.backends.cpu.processor import SLICE_SECONDS, open_processor
 from treadle.graph import Trace
 from treadle.scheduling import Batch, Limits
 from treadle.weights import Progress
-
-_CHECK_SECONDS = 0.05  # how often a long step asks whether anyone still wants it
-
-
-def instruction_set() -> str:
-    """The best kernels that this machine runs, unless TREADLE_ISA names others."""
-    usable = _native.instruction_sets()
-    name = os.environ.get("TREADLE_ISA") or usable[0]
-    if name not in usable:
-        raise InputError(f"TREADLE_ISA is {name!r}, but this machine runs {', '.join(usable)}")
-    return name
 
 
 class CpuBackend:
@@ -34,37 +24,60 @@ class CpuBackend:
         limits: Limits,
         *,
         threads: int,
-        kv_type: str,
+        kv_types: KvTypes,
         mmap: bool,
         progress: Progress | None = None,
     ) -> None:
-        self._cpu = _native.Cpu(instruction_set(), threads)
-        if mmap:
-            matrices = {tensor: in_place(tensor) for tensor in set(trace.matrices())}
-        else:
-            matrices = pack(self._cpu, trace.matrices(), progress)
-        lowering = Lowering(trace, matrices, limits, kv_type)
-        self._logits = lowering.arrays[trace.logits]
-        self._program = _native.Program(
-            self._cpu, limits.max_batch_tokens, limits.page_size, limits.pages
-        )
-        for op in trace.ops:
-            self._program.add(lowering.lower(op))
+        self._cpu, self._limits, self._mmap = open_processor(threads), limits, mmap
+        self.caches = Caches(trace, limits, kv_types)
+        self._load(trace, progress)
 
-    def forward(self, batch: Batch, abandon: Callable[[], bool]) -> bool:
+    def _load(self, trace: Trace, progress: Progress | None) -> None:
+        matrices = prepare_matrices(self._cpu, trace, self._mmap, progress)
+        self._program, arrays = lower(self._cpu, trace, matrices, self.caches, self._limits)
+        self._embeddings, self._logits = arrays[trace.ops[0].outputs[0]], arrays[trace.result]
+
+    def function(self, trace: Trace, max_rows: int) -> CpuFunction:
+        return CpuFunction(trace, max_rows, cpu=self._cpu)
+
+    def forward(
+        self, batch: Batch, media: Mapping[int, Media], abandon: Callable[[], bool]
+    ) -> bool:
         tokens: list[int] = []
         positions: list[int] = []
         logit_rows: list[int] = []
+        sequences = []
         for row in batch.rows:
+            count = len(row.tokens)
             tokens += row.tokens
-            positions += range(row.start, row.start + len(row.tokens))
+            positions += range(row.start, row.start + count)
             logit_rows += range(len(tokens) - row.logit_count, len(tokens))
-        sequences = [(row.start, len(row.tokens), row.block_table) for row in batch.rows]
+            sequences.append(
+                (row.start, count, row.block_table, row.state_slot, count - row.drafts)
+            )
+        if media:
+            positions = self._supply(batch, media, tokens, positions)
         self._program.begin(tokens, positions, sequences, logit_rows)
-        while not self._program.resume(_CHECK_SECONDS):
+        while not self._program.resume(SLICE_SECONDS):
             if abandon():
                 return False
         return True
+
+    def _supply(
+        self, batch: Batch, media: Mapping[int, Media], tokens: list[int], indices: list[int]
+    ) -> list[int]:
+        """Puts images' rows in place of their tokens, and gives the positions on all three axes."""
+        positions, first = np.tile(indices, (3, 1)), 0
+        for row in batch.rows:
+            count = len(row.tokens)
+            if own := media.get(row.request_id):
+                positions[:, first : first + count] = own.positions_of(row.start, count)
+                for at, rows in own.embeddings_of(row.start, count):
+                    self._embeddings[first + at : first + at + len(rows)] = rows
+                    tokens[first + at : first + at + len(rows)] = [_native.SUPPLIED] * len(rows)
+            first += count
+        flat: list[int] = positions.ravel().tolist()
+        return flat
 
     def sample(self, draws: Sequence[Draw]) -> list[int | None]:
         lowered = [(d.logit_row, _sampling(d.sampling), d.history, d.prompt_length) for d in draws]

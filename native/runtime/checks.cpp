@@ -1,0 +1,170 @@
+#include "runtime/checks.h"
+
+#include "runtime/require.h"
+
+namespace treadle {
+namespace {
+
+bool absent_or(Floats floats, int size) { return !floats.data || floats.size == size; }
+
+}  // namespace
+
+void Requirements::add(const Op& op) {
+  std::visit([this](const auto& each) { check(each); }, op);
+}
+
+void Requirements::fits(const Buffer& buffer, Rows rows, int width) const {
+  require(buffer.capacity >= max_rows_, "a buffer has too few rows");
+  require(buffer.rows == rows && buffer.width == width && width > 0,
+          "a buffer has the wrong shape");
+}
+
+void Requirements::multiplies(const Matrix& matrix, int rows, int columns, int inputs_per_row) {
+  require(matrix.rows == rows && matrix.columns == columns, "a matrix does not fit its buffers");
+  const size_t inputs = size_t(max_rows_) * inputs_per_row;
+  require(inputs * matrix.strips() <= INT_MAX, "too many rows for a product");
+  size_t& spans = encoded_spans[int(info(matrix.type).encoding)];
+  spans = std::max(spans, inputs * ceil_div(columns, kSpan));
+}
+
+void Requirements::keeps_state(const Buffer& buffer, int64_t width) {
+  require(buffer.width == width, "a state has the wrong size");
+  states = std::min(states, buffer.capacity);
+}
+
+void Requirements::check(const Norm& norm) const {
+  require(norm.weight.size > 0 && absent_or(norm.bias, norm.weight.size),
+          "a norm has the wrong size");
+}
+
+void Requirements::check(const EmbedOp& op) {
+  fits(op.output, Rows::kTokens, op.table.columns);
+  int& limit = op.by_position ? positions : tokens;
+  limit = std::min(limit, op.table.rows);
+}
+
+void Requirements::check(const NormOp& op) {
+  check(op.norm);
+  const int whole = op.input.width / op.norm.weight.size * op.norm.weight.size;
+  for (const Buffer& each : {op.input, op.output}) fits(each, op.input.rows, whole);
+}
+
+void Requirements::check(const LinearOp& op) {
+  const size_t parts = op.gated ? 2 : 1;
+  require(!op.outputs.empty() && op.projections.size() == op.outputs.size() * parts,
+          "wrong number of outputs");
+  require(op.outputs.size() == 1 || !(op.gated || op.residual), "only one output can be fused");
+  if (op.norm) check(*op.norm);
+  fits(op.input, op.input.rows, op.norm ? op.norm->weight.size : op.input.width);
+  if (op.residual) fits(*op.residual, op.input.rows, op.outputs[0].width);
+  for (size_t i = 0; i < op.projections.size(); ++i) {
+    const auto& [matrix, bias] = op.projections[i];
+    fits(op.outputs[i / parts], op.input.rows, matrix.rows);
+    multiplies(matrix, matrix.rows, op.input.width);
+    require(absent_or(bias, matrix.rows), "a bias has the wrong size");
+  }
+}
+
+void Requirements::check(const HeadLinearOp& op) {
+  const int heads = int(op.matrices.size());
+  require(heads > 0, "there are no heads");
+  for (const Buffer& each : {op.input, op.output})
+    fits(each, op.input.rows, each.width / heads * heads);
+  for (const Matrix& each : op.matrices)
+    multiplies(each, op.output.width / heads, op.input.width / heads, heads);
+}
+
+void Requirements::check(const ActivateOp& op) {
+  fits(op.input, op.output.rows, op.input.width == 1 ? 1 : op.output.width);
+  for (const Buffer& each : {op.output, op.factor.value_or(op.output)})
+    fits(each, op.output.rows, op.output.width);
+}
+
+void Requirements::check(const ColumnsOp& op) {
+  for (const Buffer& each : op.inputs) fits(each, op.output.rows, each.width);
+  int64_t width = 0;
+  for (const auto& [input, first, count] : op.runs) {
+    require(size_t(input) < op.inputs.size() && first >= 0 && count >= 0 &&
+                count <= op.inputs[input].width - first,
+            "no such columns");
+    width += count;
+  }
+  fits(op.output, op.output.rows, int(std::min<int64_t>(width, INT_MAX)));
+}
+
+void Requirements::check(const AddOp& op) {
+  for (const Buffer& each : {op.left, op.right, op.output}) fits(each, op.left.rows, op.left.width);
+}
+
+void Requirements::check(const SelectOp& op) {
+  fits(op.input, Rows::kTokens, op.input.width);
+  fits(op.output, Rows::kLogits, op.output.width / op.input.width * op.input.width);
+  merged_rows = std::max(merged_rows, op.output.width / op.input.width);
+}
+
+void Requirements::check(const AnglesOp& op) {
+  fits(op.output, Rows::kTokens, 2 * op.frequencies.size);
+  require(op.axes.size() == size_t(op.frequencies.size) && all_below(op.axes, kAxes), "bad axes");
+}
+
+void Requirements::check(const RopeOp& op) {
+  for (const Buffer& each : {op.input, op.output}) fits(each, Rows::kTokens, op.input.width);
+  fits(op.angles, Rows::kTokens, op.angles.width / 2 * 2);
+  require(op.angles.width <= op.head_dim && op.input.width % op.head_dim == 0, "bad head size");
+}
+
+void Requirements::check(const AttentionOp& op) {
+  const KvCache& cache = op.cache;
+  fits(op.key, Rows::kTokens, cache.heads * cache.head_dim);
+  fits(op.query, Rows::kTokens, op.query.width / op.key.width * op.key.width);
+  const int heads = op.query.width / cache.head_dim;
+  fits(op.output, Rows::kTokens, heads * cache.value_dim);
+  require(cache.latent != op.value.has_value(), "only a latent cache has no values");
+  if (op.value) fits(*op.value, Rows::kTokens, cache.heads * cache.value_dim);
+  require(op.window >= 0 && absent_or(op.alibi_slopes, heads), "bad window or slopes");
+  require(cache.tiles >= ceil_div(slots_, kLanes), "the cache is too small");
+  require(int64_t(max_rows_) * heads <= INT_MAX, "too many queries");
+  integers = std::max(integers, size_t(max_rows_) + 1);
+}
+
+void Requirements::check(const RouteOp& op) {
+  fits(op.logits, op.logits.rows, std::min(op.logits.width, kMaxExperts));
+  fits(op.output, op.logits.rows, op.output.width / 2 * 2);
+  require(op.groups > 0 && op.logits.width % op.groups == 0 && absent_or(op.bias, op.logits.width),
+          "bad groups or bias");
+}
+
+void Requirements::check(const MixtureOp& op) {
+  for (const Buffer& each : {op.input, op.output}) fits(each, op.input.rows, each.width);
+  const int chosen = op.routes.width / 2;
+  fits(op.routes, op.input.rows, 2 * chosen);
+  const size_t routed = size_t(max_rows_) * chosen;
+  require(size_t(std::min(op.hidden.capacity, op.results.capacity)) >= routed,
+          "a buffer has too few rows");
+  require(!op.experts.empty() && op.results.width == op.output.width, "bad experts");
+  for (const auto& [gate, up, down] : op.experts) {
+    for (const Matrix& each : {gate, up}) multiplies(each, op.hidden.width, op.input.width, chosen);
+    multiplies(down, op.output.width, op.hidden.width, chosen);
+  }
+  integers = std::max(integers, op.experts.size() + 1 + 3 * routed);
+}
+
+void Requirements::check(const ConvolveOp& op) {
+  for (const Buffer& each : {op.input, op.output}) fits(each, Rows::kTokens, op.input.width);
+  require(op.weight.size > 0 && op.weight.size % op.input.width == 0, "bad taps");
+  keeps_state(op.states, op.weight.size - op.input.width);
+}
+
+void Requirements::check(const DeltaRuleOp& op) {
+  for (const Buffer& each : {op.a, op.b}) fits(each, Rows::kTokens, op.decay_rate.size);
+  const int heads = op.value_heads(), dim = op.value_dim();
+  require(op.decay_bias.size == heads && op.key_heads > 0 && heads % op.key_heads == 0,
+          "bad heads");
+  require(op.key_dim > 0 && std::max(op.key_dim, dim) <= kMaxDeltaDim && heads <= 1 << 14,
+          "bad head size");
+  fits(op.output, Rows::kTokens, heads * dim);
+  fits(op.qkv, Rows::kTokens, 2 * op.key_heads * op.key_dim + heads * dim);
+  keeps_state(op.states, int64_t(heads) * op.key_dim * round_up(dim, kLanes));
+}
+
+}  // namespace treadle

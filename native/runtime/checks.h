@@ -1,0 +1,47 @@
+// Checks an op's shapes, and finds what it asks of a step and of the workspace.
+#pragma once
+
+#include <climits>
+
+#include "runtime/ops.h"
+
+namespace treadle {
+
+// What all the ops so far have in common.
+class Requirements {
+ public:
+  Requirements(int max_rows, int slots) : max_rows_(max_rows), slots_(slots) {}
+
+  void add(const Op& op);
+
+  // A step's tokens, positions and state slots lie below these.
+  int tokens = INT_MAX, positions = INT_MAX, states = INT_MAX;
+  int merged_rows = 1;  // rows that must exist from each logit row on
+  size_t encoded_spans[kEncodings] = {}, integers = 0;
+
+ private:
+  void fits(const Buffer& buffer, Rows rows, int width) const;
+  void multiplies(const Matrix& matrix, int rows, int columns, int inputs_per_row = 1);
+  void keeps_state(const Buffer& buffer, int64_t width);
+
+  void check(const Norm& norm) const;
+  void check(const EmbedOp& op);
+  void check(const NormOp& op);
+  void check(const LinearOp& op);
+  void check(const HeadLinearOp& op);
+  void check(const ActivateOp& op);
+  void check(const ColumnsOp& op);
+  void check(const AddOp& op);
+  void check(const SelectOp& op);
+  void check(const AnglesOp& op);
+  void check(const RopeOp& op);
+  void check(const AttentionOp& op);
+  void check(const RouteOp& op);
+  void check(const MixtureOp& op);
+  void check(const ConvolveOp& op);
+  void check(const DeltaRuleOp& op);
+
+  int max_rows_, slots_;
+};
+
+}  // namespace treadle

@@ -1,0 +1,66 @@
+"""Runs a trace that starts from arrays and not from tokens, such as a vision tower or one op."""
+
+from collections.abc import Generator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle import _native
+from treadle.backends import KvTypes
+from treadle.backends.cpu.caches import Caches
+from treadle.backends.cpu.lowering import lower
+from treadle.backends.cpu.matrices import prepare_matrices
+from treadle.backends.cpu.memory import LANES
+from treadle.backends.cpu.processor import SLICE_SECONDS, open_processor
+from treadle.errors import InputError
+from treadle.graph import Trace, fuse, ops
+from treadle.scheduling import Limits
+
+
+class CpuFunction:
+    """The rows of a call are one sequence. Only one call may be under way at a time."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        max_rows: int,
+        *,
+        cpu: _native.Cpu | int | None = None,
+        mmap: bool = False,
+    ) -> None:
+        """`cpu` is a number of threads, or a back end's threads to share."""
+        if not isinstance(cpu, _native.Cpu):
+            cpu = open_processor(cpu)
+        trace = fuse(trace)
+        size = -(-max_rows // LANES) * LANES
+        limits = Limits(max_active=1, max_batch_tokens=max_rows, page_size=size, pages=1)
+        caches = Caches(trace, limits, KvTypes("f32", "f32"))
+        matrices = prepare_matrices(cpu, trace, mmap, None)
+        self._program, arrays = lower(cpu, trace, matrices, caches, limits)
+        self._inputs = [arrays[op.outputs[0]] for op in trace.ops if isinstance(op, ops.Input)]
+        self._result = arrays[trace.result]
+        selects = [op for op in trace.ops if isinstance(op, ops.Select)]
+        self._merged = selects[0].outputs[0].width // selects[0].inputs[0].width
+
+    def __call__(
+        self, *inputs: NDArray[np.floating], positions: NDArray[np.integer] | None = None
+    ) -> NDArray[np.float32]:
+        """Inputs are [rows, width]. Positions are [rows] or [3, rows], and by default count up."""
+        return next(result for result in self.slices(inputs, positions) if result is not None)
+
+    def slices(
+        self, inputs: Sequence[NDArray[np.floating]], positions: NDArray[np.integer] | None = None
+    ) -> Generator[NDArray[np.float32] | None]:
+        """The same, a little at a time: yields None while there is more to do, then the result."""
+        rows, most = len(inputs[0]), len(self._result)
+        given, wanted = [x.shape for x in inputs], [(rows, to.shape[1]) for to in self._inputs]
+        if given != wanted or not 0 < rows <= most or rows % self._merged:
+            raise InputError(f"the inputs have shapes {given}, not {wanted} with 1 to {most} rows")
+        for to, x in zip(self._inputs, inputs, strict=True):
+            to[:rows] = x
+        places = range(rows) if positions is None else positions.ravel().tolist()
+        results = range(0, rows, self._merged)
+        self._program.begin([0] * rows, places, [(0, rows, [0], 0, rows)], results)
+        while not self._program.resume(SLICE_SECONDS):
+            yield None
+        yield self._result[: len(results)].copy()
