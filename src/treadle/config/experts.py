@@ -19,9 +19,21 @@ class Routing:
 @dataclass(frozen=True, kw_only=True)
 class Experts:
     count: int
+    size: int  # one expert's hidden features
     routing: Routing
+    shared_size: int = 0  # the hidden features of the expert that every token meets, if any
+    dense_layers: tuple[int, ...] = ()  # these have an ordinary MLP instead
 
 
 @dataclass(frozen=True, kw_only=True)
 class Latent:
+    """Every head's key and value are projections of one vector a token.
+
+    The last `rope.dims` features of a query head rotate, and meet a key that all heads share.
+    """
+
     kv_rank: int
+    value_dim: int
+    query_rank: int | None = None  # queries pass through this many features first
+    sharpness: float = 1.0  # YaRN's factor on the scores, beside head_dim ** -0.5
+    norm_eps: float = 1e-6  # of the two narrow vectors, whatever the model's other norms have
