@@ -11,7 +11,7 @@ from tests.checkpoints.helpers import (
     write_gguf,
 )
 from treadle.checkpoints import gguf_file, locate, open_checkpoint
-from treadle.checkpoints.names import gguf_name
+from treadle.checkpoints.families.llama import GGUF
 from treadle.errors import ModelError
 
 DIVISORS = np.linspace(1, 8, 8, dtype=np.float32)
@@ -32,7 +32,7 @@ def test_gguf_gives_what_the_folder_gives(write, folder, model):
     assert checkpoint.config == replace(expected, rope=replace(expected.rope, interleaved=True))
     assert (checkpoint.generation, checkpoint.paths) == ({}, (path,))
     assert_same_weights(checkpoint.tensors, model.state_dict())
-    assert all(gguf_name(name) == tensor.name for name, tensor in checkpoint.tensors.items())
+    assert all(GGUF.stored_name(name) == tensor.name for name, tensor in checkpoint.tensors.items())
 
 
 def test_the_header_is_parsed_once(write, monkeypatch):
@@ -47,9 +47,9 @@ def test_tied_head_biases_and_unknown_tensors(write):
     checkpoint = open_model(write(tensors={"output.weight": None} | extra))
     assert checkpoint.config.tied_head
     assert {"layers.1.key.bias", "blk.0.odd.weight"} <= checkpoint.tensors.keys()
-    assert gguf_name("layers.1.key.bias") == "blk.1.attn_k.bias"
+    assert GGUF.stored_name("layers.1.key.bias") == "blk.1.attn_k.bias"
     with pytest.raises(ModelError, match="has no name"):
-        gguf_name("blk.0.odd.weight")
+        GGUF.stored_name("blk.0.odd.weight")
 
 
 def test_end_ids_and_sampling(write):

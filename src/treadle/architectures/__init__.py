@@ -1,18 +1,34 @@
 """One file for each model family. A family is a function that records its ops on a graph."""
 
 from collections.abc import Callable, Mapping
+from importlib import import_module
 
-from treadle.architectures import llama
 from treadle.config import ModelConfig
 from treadle.graph import Graph, Trace, Value
 from treadle.weights import Tensor, Weights
 
-_FAMILIES: dict[str, Callable[[Graph, Weights, ModelConfig], Value]] = {"llama": llama.logits}
+Architecture = Callable[[Graph, Weights, ModelConfig], Value]
+
+# The module whose `logits` runs each family. Those that differ only in their data share one.
+_MODULES = {
+    **dict.fromkeys(("llama", "mistral", "qwen2", "phi3"), "llama"),
+    **{name: name for name in ("qwen3", "phi", "falcon", "gpt_neox", "gpt2")},
+    **{name: name for name in ("mixtral", "qwen3_moe")},
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3"), "deepseek"),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), "qwen3_5"),
+}
+_REGISTERED: dict[str, Architecture] = {}
+
+
+def register(name: str, logits: Architecture) -> None:
+    _REGISTERED[name] = logits
 
 
 def trace(config: ModelConfig, tensors: Mapping[str, Tensor]) -> Trace:
     """Records the model. A missing, unused or misshapen tensor is an error."""
     graph, weights = Graph(), Weights(tensors)
-    logits = _FAMILIES[config.architecture](graph, weights, config)
+    name = config.architecture
+    record = _REGISTERED.get(name) or import_module(f"{__name__}.{_MODULES[name]}").logits
+    logits = record(graph, weights, config)
     weights.check_all_taken()
     return graph.finish(logits)

@@ -1,30 +1,78 @@
-"""The parts that model families share."""
+"""The parts that model families share. Each takes its tensors from `w` by canonical name."""
+
+from collections.abc import Callable
 
 from treadle.config import ModelConfig
-from treadle.graph import Graph, Projection, Value
-from treadle.weights import Weights
+from treadle.graph import Alibi, Graph, Projection, Value
+from treadle.weights import Tensor, Weights
+
+Norm = Callable[[Graph, Value, Weights, str, ModelConfig, int | None], Value]
+
+
+def embed(g: Graph, w: Weights, c: ModelConfig) -> Value:
+    return g.embed(w.take("embedding", c.vocab_size, c.hidden_size))
+
+
+def head(g: Graph, x: Value, w: Weights, c: ModelConfig) -> Value:
+    """The logits. A head that is tied to the embedding may still have a bias of its own."""
+    matrix = w.take("embedding" if c.tied_head else "head", c.vocab_size, x.width)
+    return g.linear(x, Projection(matrix, _bias(w, "head", c.vocab_size)))
 
 
 def linear(g: Graph, x: Value, w: Weights, name: str, width: int) -> Value:
     """A product with the named matrix, plus its bias if the checkpoint has one."""
-    bias = w.take(f"{name}.bias", width) if f"{name}.bias" in w else None
-    return g.linear(x, Projection(w.take(name, width, x.width), bias))
+    return g.linear(x, Projection(w.take(name, width, x.width), _bias(w, name, width)))
 
 
-def rms_norm(g: Graph, x: Value, w: Weights, name: str, c: ModelConfig) -> Value:
-    return g.rms_norm(x, w.take(name, x.width), c.norm_eps)
+def rms_norm(
+    g: Graph, x: Value, w: Weights, name: str, c: ModelConfig, width: int | None = None
+) -> Value:
+    """Of the whole row, or of each run of `width` features."""
+    return g.rms_norm(x, w.take(name, width or x.width), c.norm_eps)
 
 
-def self_attention(g: Graph, x: Value, w: Weights, c: ModelConfig) -> Value:
-    """Grouped-query attention with rotary positions."""
+def layer_norm(
+    g: Graph, x: Value, w: Weights, name: str, c: ModelConfig, width: int | None = None
+) -> Value:
+    width = width or x.width
+    return g.layer_norm(x, w.take(name, width), _bias(w, name, width), c.norm_eps)
+
+
+def self_attention(
+    g: Graph,
+    x: Value,
+    w: Weights,
+    c: ModelConfig,
+    *,
+    head_norm: Norm | None = None,
+    rotary: bool = True,
+    scale: float | None = None,
+    window: int | None = None,
+    alibi: Alibi | None = None,
+) -> Value:
+    """Grouped-query attention. `head_norm` is applied to each query and key before it rotates."""
     query = linear(g, x, w, "query", c.num_heads * c.head_dim)
     key = linear(g, x, w, "key", c.num_kv_heads * c.head_dim)
     value = linear(g, x, w, "value", c.num_kv_heads * c.head_dim)
-    query, key = g.rope(query, c.rope, c.head_dim), g.rope(key, c.rope, c.head_dim)
-    return linear(g, g.attention(query, key, value, c.head_dim), w, "attention_output", x.width)
+    if head_norm:
+        query = head_norm(g, query, w, "query_norm", c, c.head_dim)
+        key = head_norm(g, key, w, "key_norm", c, c.head_dim)
+    if rotary:
+        query, key = g.rope(query, c.rope, c.head_dim), g.rope(key, c.rope, c.head_dim)
+    mixed = g.attention(query, key, value, c.head_dim, scale=scale, window=window, alibi=alibi)
+    return linear(g, mixed, w, "attention_output", x.width)
 
 
-def gated_mlp(g: Graph, x: Value, w: Weights, c: ModelConfig) -> Value:
-    gate = linear(g, x, w, "gate", c.intermediate_size)
+def gated_mlp(g: Graph, x: Value, w: Weights, c: ModelConfig, width: int | None = None) -> Value:
+    gate = linear(g, x, w, "gate", width or c.intermediate_size)
+    up = linear(g, x, w, "up", width or c.intermediate_size)
+    return linear(g, g.gate(gate, up, c.block.activation), w, "down", x.width)
+
+
+def mlp(g: Graph, x: Value, w: Weights, c: ModelConfig) -> Value:
     up = linear(g, x, w, "up", c.intermediate_size)
-    return linear(g, g.gate(gate, up), w, "down", x.width)
+    return linear(g, g.activation(up, c.block.activation), w, "down", x.width)
+
+
+def _bias(w: Weights, name: str, width: int) -> Tensor | None:
+    return w.take(f"{name}.bias", width) if f"{name}.bias" in w else None

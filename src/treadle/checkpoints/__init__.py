@@ -16,12 +16,14 @@ def open_checkpoint(
     *,
     architecture: str | None = None,
     rope_scaling: Mapping[str, Any] | None = None,
+    context: int | None = None,
 ) -> Checkpoint:
     """Maps a model's weights and checks its config. The weights are read only when asked for.
 
     `architecture` is what the caller expects. `rope_scaling`, in Hugging Face's spelling, replaces
-    the model's own, and makes the context the length that it reaches.
+    the model's own, and makes the context the length that it reaches. `context` is the length
+    that the caller asks for, by which LongRoPE chooses its factors.
     """
     if files.gguf:
-        return open_gguf(files, architecture, rope_scaling)
-    return open_folder(files.folder, architecture, rope_scaling)
+        return open_gguf(files, architecture, rope_scaling, context)
+    return open_folder(files.folder, architecture, rope_scaling, context)

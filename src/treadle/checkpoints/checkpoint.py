@@ -1,5 +1,6 @@
 """A checkpoint, and the steps towards one that all formats share."""
 
+import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.checkpoints import rope
-from treadle.checkpoints.names import Dialect
+from treadle.checkpoints.family import Dialect
 from treadle.checkpoints.settings import Settings
 from treadle.config import ModelConfig, Rope
 from treadle.errors import InputError, ModelError
@@ -28,7 +29,7 @@ class Checkpoint:
 def rename(stored: Mapping[str, Tensor], dialect: Dialect) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for name, tensor in stored.items():
-        if name.endswith(dialect.dropped):
+        if any(re.search(pattern, name) for pattern in dialect.dropped):
             continue
         if tensor.type.name not in WEIGHT_TYPES:
             raise ModelError(
@@ -45,7 +46,7 @@ def build_config(
     architecture: str,
     dialect: Dialect,
     settings: Settings,
-    tensors: Mapping[str, Tensor],
+    tensors: dict[str, Tensor],
     *,
     read_rope: Callable[[int, int], Rope],  # given the head size and the trained context
     rope_scaling: Mapping[str, Any] | None,  # the caller's
@@ -79,12 +80,12 @@ def build_config(
     rotary = read_rope(head_dim, trained_context)
     if rope_scaling is not None:
         rotary, context = _override_rope(rotary, rope_scaling, trained_context)
-    _check_window(dialect, settings, max(context, trained_context))
+    windows = _read_windows(dialect, settings, num_layers, max(context, trained_context))
 
     weight_types: Counter[str] = Counter()
     for tensor in tensors.values():
         weight_types[tensor.type.name] += tensor.nbytes
-    return ModelConfig(
+    config = ModelConfig(
         architecture=architecture,
         vocab_size=vocab_size,
         hidden_size=hidden_size,
@@ -100,12 +101,17 @@ def build_config(
         context=context,
         eos_token_ids=_usable_ids(eos_token_ids, vocab_size),
         weight_types=dict(weight_types.most_common()),
+        windows=windows,
     )
+    return dialect.complete(config, settings, tensors)
 
 
-def refuse_unimplemented(dialect: Dialect, settings: Settings) -> None:
+def prepare(dialect: Dialect, settings: Settings) -> Settings:
+    """The settings as the dialect reads them. Those that we do not implement are refused."""
+    settings = dialect.prepare(settings)
     for key, allowed in dialect.fixed.items():
         settings.require(key, allowed)
+    return settings
 
 
 def plain_rope(dialect: Dialect, theta: float, dims: int, head_dim: int) -> Rope:
@@ -164,13 +170,21 @@ def _check_layers(
                 )
 
 
-def _check_window(dialect: Dialect, settings: Settings, context: int) -> None:
+def _read_windows(
+    dialect: Dialect, settings: Settings, num_layers: int, context: int
+) -> tuple[int | None, ...]:
     """A sliding window changes nothing if it is switched off or covers the whole context."""
-    key, switch = dialect.keys["window"], dialect.keys.get("use_window")
-    if switch and not settings.flag(switch, True):
-        return
-    if 0 < settings.integer(key, 0, least=-1) < context:
+    key, switch = dialect.keys.get("window"), dialect.keys.get("use_window")
+    if not key or (switch and not settings.flag(switch, dialect.defaults.get("use_window", True))):
+        return ()
+    # Null means none, where absence means the default.
+    is_set = settings.prefix + key in settings.values
+    window = settings.integer(key, 0 if is_set else dialect.defaults.get("window", 0), least=-1)
+    if not 0 < window < context:
+        return ()
+    if not dialect.windowed:
         settings.require(key, ())
+    return (window,) * num_layers
 
 
 def _usable_ids(ids: list[int], vocab_size: int) -> tuple[int, ...]:

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from treadle.checkpoints import awq, checkpoint, layout, meta, names, rope, safetensors_file
+from treadle.checkpoints import awq, checkpoint, layout, meta, rope, safetensors_file
+from treadle.checkpoints.families import find_family
+from treadle.checkpoints.family import Dialect
 from treadle.checkpoints.mapped import by_name
 from treadle.checkpoints.settings import Settings
 from treadle.config import Rope
@@ -20,7 +22,10 @@ _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penal
 
 
 def open_folder(
-    folder: Path, architecture: str | None, rope_scaling: Mapping[str, Any] | None
+    folder: Path,
+    architecture: str | None,
+    rope_scaling: Mapping[str, Any] | None,
+    context: int | None,
 ) -> checkpoint.Checkpoint:
     listing = layout.list_folder(folder)
     paths = tuple(folder / name for name in layout.weight_files(folder, listing))
@@ -31,14 +36,15 @@ def open_folder(
     )
     if is_meta:
         meta.refuse_shards(paths)
-        found, settings = "llama", meta.complete(_read_settings(folder / "params.json"))
+        found, settings = "llama", _read_settings(folder / "params.json")
     else:
         settings = _read_settings(folder / "config.json")
         found = settings.text("model_type")
-    dialect = names.find_dialect(names.META if is_meta else names.HUGGING_FACE, found, architecture)
-    checkpoint.refuse_unimplemented(dialect, settings)
+    family = find_family(found, architecture)
+    dialect = meta.DIALECT if is_meta else family.folder
+    outer, settings = settings, checkpoint.prepare(dialect, settings)
 
-    group_size = _awq_group_size(folder, settings)
+    group_size = _awq_group_size(folder, outer)
     stored = by_name((tensor for path in paths for tensor in _read_tensors(path)), folder)
     if group_size is not None:
         stored = awq.merge_linears(stored, group_size)
@@ -49,7 +55,7 @@ def open_folder(
     if "generation_config.json" in listing:
         generation = _read_settings(folder / "generation_config.json")
     config = checkpoint.build_config(
-        found,
+        family.name,
         dialect,
         settings,
         tensors,
@@ -61,7 +67,7 @@ def open_folder(
     options = checkpoint.sampling_options(generation, {name: name for name in _SAMPLING_OPTIONS})
     if not generation.flag("do_sample", True):
         options["temperature"] = 0.0
-    return checkpoint.Checkpoint(config, tensors, options, paths)
+    return checkpoint.Checkpoint(config, dialect.adapt(tensors, config), options, paths)
 
 
 def _read_settings(path: Path) -> Settings:
@@ -84,7 +90,7 @@ def _awq_group_size(folder: Path, settings: Settings) -> int | None:
     return None
 
 
-def _settle_head(tensors: dict[str, Tensor], dialect: names.Dialect, settings: Settings) -> None:
+def _settle_head(tensors: dict[str, Tensor], dialect: Dialect, settings: Settings) -> None:
     """Leaves a head only where it is a matrix of its own."""
     key = dialect.keys.get("tied_head")
     tied = key is not None and settings.flag(key, dialect.defaults["tied_head"])
@@ -110,7 +116,7 @@ def _look_equal(first: Tensor, second: Tensor) -> bool:
     return all(np.array_equal(a[at : at + span], b[at : at + span]) for at in starts)
 
 
-def _read_rope(dialect: names.Dialect, settings: Settings, head_dim: int, trained: int) -> Rope:
+def _read_rope(dialect: Dialect, settings: Settings, head_dim: int, trained: int) -> Rope:
     """Transformers 5 keeps everything in `rope_parameters`; before, most was at the top level."""
     scaling = settings.section("rope_scaling")
     if not scaling.values:

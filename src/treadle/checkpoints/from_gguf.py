@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from treadle.checkpoints import checkpoint, names, rope
+from treadle.checkpoints import checkpoint, rope
+from treadle.checkpoints.families import find_gguf_family
+from treadle.checkpoints.family import Dialect
 from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.gguf_file import read_tensors
 from treadle.checkpoints.settings import Settings
@@ -33,21 +35,23 @@ _SCALING_KEYS = {
 
 
 def open_gguf(
-    files: ModelFiles, architecture: str | None, rope_scaling: Mapping[str, Any] | None
+    files: ModelFiles,
+    architecture: str | None,
+    rope_scaling: Mapping[str, Any] | None,
+    context: int | None,
 ) -> checkpoint.Checkpoint:
     values = {key: _plain(value) for key, value in files.metadata.items()}
     general = Settings(values, str(files.gguf[0]))
-    found = general.text("general.architecture")
-    dialect = names.find_dialect(names.GGUF, found, architecture)
+    family = find_gguf_family(general, architecture)
     general.require("general.type", ("model",))
-    settings = replace(general, prefix=f"{found}.")
-    checkpoint.refuse_unimplemented(dialect, settings)
+    dialect = family.gguf
+    settings = checkpoint.prepare(dialect, replace(general, prefix=f"{family.gguf_architecture}."))
 
     stored = read_tensors(files.gguf, files.header)
     divisors = stored.pop("rope_freqs.weight", None)
     tensors = checkpoint.rename(stored, dialect)
     config = checkpoint.build_config(
-        found,
+        family.name,
         dialect,
         settings,
         tensors,
@@ -56,7 +60,7 @@ def open_gguf(
         eos_token_ids=[token for key in _END_KEYS for token in checkpoint.token_ids(general, key)],
     )
     generation = checkpoint.sampling_options(general, _SAMPLING_KEYS)
-    return checkpoint.Checkpoint(config, tensors, generation, files.gguf)
+    return checkpoint.Checkpoint(config, dialect.adapt(tensors, config), generation, files.gguf)
 
 
 def _plain(value: Any) -> Any:
@@ -68,7 +72,7 @@ def _plain(value: Any) -> Any:
 
 
 def _read_rope(
-    dialect: names.Dialect, settings: Settings, stored: Tensor | None, head_dim: int, trained: int
+    dialect: Dialect, settings: Settings, stored: Tensor | None, head_dim: int, trained: int
 ) -> Rope:
     theta = settings.number("rope.freq_base", rope.DEFAULT_THETA)
     dims = settings.integer("rope.dimension_count", head_dim)

@@ -1,10 +1,11 @@
-"""What Meta's params.json leaves unsaid, taken from the releases that it came with."""
+"""Llama as Meta released it. What params.json leaves unsaid is taken from those releases."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from treadle.checkpoints import rope
+from treadle.checkpoints.family import Dialect, in_layers
 from treadle.checkpoints.settings import Settings
 from treadle.errors import ModelError
 
@@ -12,7 +13,7 @@ _CONTEXT_BY_THETA = {500_000.0: 8192, 1_000_000.0: 16_384}  # Llama 3, Code Llam
 _SMALL_LLAMA_3_2_WIDTHS = (2048, 3072)
 
 
-def complete(params: Settings) -> Settings:
+def _prepare(params: Settings) -> Settings:
     """Adds the context length, and the RoPE scaling in Hugging Face's spelling."""
     values = dict(params.values)
     if params.get("vocab_size") == -1:  # left to the tokenizer
@@ -33,6 +34,46 @@ def complete(params: Settings) -> Settings:
         context = _CONTEXT_BY_THETA.get(theta, 2048 if is_llama_1 else 4096)
     values["max_seq_len"] = params.integer("max_seq_len", context)
     return replace(params, values=values)
+
+
+DIALECT = Dialect(
+    tensors={
+        "embedding": "tok_embeddings",
+        "final_norm": "norm",
+        "head": "output",
+        **in_layers(
+            {
+                "attention_norm": "attention_norm",
+                "query": "attention.wq",
+                "key": "attention.wk",
+                "value": "attention.wv",
+                "attention_output": "attention.wo",
+                "mlp_norm": "ffn_norm",
+                "gate": "feed_forward.w1",
+                "up": "feed_forward.w3",
+                "down": "feed_forward.w2",
+            },
+            "layers",
+        ),
+    },
+    dropped=(r"rope\.freqs$",),
+    keys={
+        "vocab_size": "vocab_size",
+        "hidden_size": "dim",
+        "intermediate_size": "hidden_dim",
+        "num_layers": "n_layers",
+        "num_heads": "n_heads",
+        "num_kv_heads": "n_kv_heads",
+        "head_dim": "head_dim",
+        "norm_eps": "norm_eps",
+        "trained_context": "max_seq_len",
+        "window": "sliding_window",
+    },
+    defaults={"norm_eps": 1e-5},
+    fixed={"moe": (), "moe_args": (), "quantization_args": (), "use_qk_norm": (False,)},
+    interleaved_rope=True,
+    prepare=_prepare,
+)
 
 
 def refuse_shards(paths: Sequence[Path]) -> None:

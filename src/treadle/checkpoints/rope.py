@@ -13,10 +13,13 @@ from treadle.config import Rope
 DEFAULT_THETA = 10_000.0
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
 
+_PARAMETERS = (
+    "low_freq_factor", "high_freq_factor", "attention_factor", "beta_fast", "beta_slow", "mscale",
+    "mscale_all_dim", "truncate",
+)  # fmt: skip
 _KNOWN_KEYS = {
     "rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", ORIGINAL_CONTEXT,
-    "low_freq_factor", "high_freq_factor", "attention_factor", "beta_fast", "beta_slow", "mscale",
-    "mscale_all_dim", "truncate", "finetuned",
+    "finetuned", *_PARAMETERS,
 }  # fmt: skip
 
 
@@ -44,7 +47,10 @@ def scale(rope: Rope, scaling: Settings, trained_context: int) -> tuple[Rope, in
     divisors = 1 / (slowed / factor + (1 - slowed))
     magnitude = _yarn_magnitude(scaling, factor) if kind == "yarn" else 1.0
     reach = min(round(factor * original), MAX_INTEGER)
-    return replace(rope, divisors=tuple(divisors.tolist()), magnitude=magnitude), reach
+    declared = {key: scaling.get(key) for key in _PARAMETERS if key in scaling}
+    declared |= {"rope_type": kind, "factor": factor, ORIGINAL_CONTEXT: original}
+    rope = replace(rope, divisors=tuple(divisors.tolist()), magnitude=magnitude, scaling=declared)
+    return rope, reach
 
 
 def _linear(rope: Rope, scaling: Settings, original: int) -> NDArray[np.float64]:

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.errors import ModelError, TreadleError
@@ -25,6 +25,11 @@ class Settings:
 
     def __contains__(self, key: str) -> bool:
         return self.get(key) is not None
+
+    def updated(self, changes: Mapping[str, Any]) -> "Settings":
+        """With these keys set, or removed where the value is None."""
+        changed = {self.prefix + key: value for key, value in changes.items()}
+        return replace(self, values={**self.values, **changed})
 
     def integer(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         value = self.get(key, default)

@@ -34,3 +34,6 @@ class ModelConfig:
     experts: Experts | None = None
     latent: Latent | None = None
     hybrid: Hybrid | None = None
+
+    def window(self, layer: int) -> int | None:
+        return self.windows[layer] if self.windows else None

@@ -1,6 +1,8 @@
 """Rotary positions."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +20,9 @@ class Rope:
     # For each frequency, the axis of the position that it turns with: time, row or column.
     axes: tuple[int, ...] | None = field(default=None, repr=False)
     repeats: int = 1  # the frequencies are this many runs, each from the highest to the lowest
+    # What `divisors` and `magnitude` were made from, in Hugging Face's spelling, with a
+    # "rope_type", a "factor" and an "original_max_position_embeddings".
+    scaling: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
 
     def frequencies(self) -> NDArray[np.float32]:
         """Radians per position, [dims / 2], rounded as they were in training."""

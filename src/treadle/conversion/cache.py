@@ -51,17 +51,18 @@ def cached_rearrangement(
     for key, tensor in sorted(tensors.items()):
         if tensor.rearranged:
             places[key] = Placement(tensor.name, tensor.type, tensor.shape, size)
-            size = places[key].end
+            size = places[key].end + -places[key].end % 64
     if not places:
         return dict(tensors)
 
     def write(path: Path) -> None:
         with atomic_file(path, size) as file:
             for key, place in places.items():
+                file.seek(place.start)
                 file.write(tensors[key].read().data)
                 tensors[key].release()
                 if progress:
-                    progress("load", place.end, size)
+                    progress("load", place.end + -place.end % 64, size)
 
     def read(path: Path) -> dict[str, Tensor]:
         return dict(zip(places, MappedFile(path).tensors(places.values()), strict=True))

@@ -23,23 +23,23 @@ _LARGEST = {"F32": float(np.finfo(np.float32).max), "BF16": float.fromhex("0x1.f
 
 @dataclass(frozen=True)
 class Export:
-    """A float tensor, and how it is to be stored."""
+    """Float tensors, and how they are to be stored, one after another, as one."""
 
     name: str
-    source: Tensor
+    parts: tuple[Tensor, ...]
+    shape: tuple[int, ...]
     type: WeightType
-    row_order: NDArray[np.intp] | None = None  # for each row, or entry of a vector, its source
 
     @property
     def nbytes(self) -> int:
-        return self.type.nbytes(self.source.shape)
+        return self.type.nbytes(self.shape)
 
 
 class Chunk(NamedTuple):
-    export: Export
     data: NDArray[np.uint8]
     source_bytes: int
-    is_last: bool  # of its tensor
+    finished: Tensor | None  # the part that ends here
+    is_last: bool  # of its export
 
 
 @contextmanager
@@ -49,12 +49,15 @@ def encoded_chunks(exports: Iterable[Export], threads: int) -> Iterator[Iterator
     def chunks() -> Iterator[Chunk]:
         pending: deque[Future[Chunk]] = deque()
         for export in exports:
-            rows = export.source.read().reshape(export.source.shape[0], -1)
-            step = max(1, CHUNK_WEIGHTS * export.source.type.block_bytes // rows.shape[1])
-            for start in range(0, len(rows), step):
-                pending.append(pool.submit(_encode_rows, export, rows, start, start + step))
-                if len(pending) > 2 * threads:
-                    yield pending.popleft().result()
+            for index, part in enumerate(export.parts):
+                rows = part.read().reshape(-1, part.type.nbytes(part.shape[1:][-1:]))
+                step = max(1, CHUNK_WEIGHTS * part.type.block_bytes // rows.shape[1])
+                for start in range(0, len(rows), step):
+                    span = rows[start : start + step]
+                    ends = start + step >= len(rows)
+                    pending.append(pool.submit(_encode_rows, export, index, span, ends))
+                    if len(pending) > 2 * threads:
+                        yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
 
@@ -66,29 +69,29 @@ def encoded_chunks(exports: Iterable[Export], threads: int) -> Iterator[Iterator
         pool.shutdown(cancel_futures=True)
 
 
-def _encode_rows(export: Export, rows: NDArray[np.uint8], start: int, stop: int) -> Chunk:
-    source = export.source
-    part = rows[start:stop] if export.row_order is None else rows[export.row_order[start:stop]]
-    values = replace(source, shape=(len(part), *source.shape[1:]), read=part.ravel).floats()
-    _check_range(values, export)
-    return Chunk(export, _encode(values, export.type), part.nbytes, stop >= len(rows))
+def _encode_rows(export: Export, index: int, rows: NDArray[np.uint8], ends_part: bool) -> Chunk:
+    part = export.parts[index]
+    values = replace(part, shape=(len(rows), -1), read=rows.ravel).floats()
+    _check_range(values, part.name, export.type)
+    is_last = ends_part and index == len(export.parts) - 1
+    return Chunk(_encode(values, export.type), rows.nbytes, part if ends_part else None, is_last)
 
 
-def _check_range(values: NDArray[np.float32], export: Export) -> None:
+def _check_range(values: NDArray[np.float32], name: str, kind: WeightType) -> None:
     # Quantised types have float16 scales, and so its range.
-    peak, largest = float(np.abs(values).max()), _LARGEST.get(export.type.name, _LARGEST_HALF)
+    peak, largest = float(np.abs(values).max()), _LARGEST.get(kind.name, _LARGEST_HALF)
     if not np.isfinite(peak):
-        raise ModelError(f"tensor {export.source.name} holds a NaN or an infinity")
+        raise ModelError(f"tensor {name} holds a NaN or an infinity")
     if peak > largest:
         raise ModelError(
-            f"tensor {export.source.name} holds a weight of size {peak:g}, "
-            f"but {export.type.name} reaches only {largest:g}"
+            f"tensor {name} holds a weight of size {peak:g}, "
+            f"but {kind.name} reaches only {largest:g}"
         )
 
 
 def _encode(values: NDArray[np.float32], kind: WeightType) -> NDArray[np.uint8]:
     if not kind.is_float:
-        return quantize(values.reshape(-1, values.shape[-1]), kind.name)
+        return quantize(values, kind.name)
     if kind.name == "BF16":
         bits = values.view(np.uint32)
         rounded = bits + 0x7FFF + (bits >> 16 & 1)  # to nearest, ties to even

@@ -5,8 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from treadle.checkpoints import Checkpoint, ModelFiles, names
+from treadle.checkpoints import Checkpoint, ModelFiles
+from treadle.checkpoints.families import FAMILY_KEY, find_family
+from treadle.checkpoints.family import Family
 from treadle.config import ModelConfig
+from treadle.conversion import rope_keys
 from treadle.conversion.recipes import Recipe
 from treadle.text.gguf_export import gguf_vocabulary
 from treadle.text.tokenizer import UNMISTAKABLE_END_NAMES
@@ -34,8 +37,10 @@ def gguf_metadata(
 ) -> dict[str, Any]:
     """A GGUF source's own keys, such as its licence, are kept unless they describe its layout."""
     config = checkpoint.config
-    outdated = ("split.", "general.alignment", f"{config.architecture}.")
-    keys = {"general.architecture": config.architecture, "general.name": files.name}
+    family = find_family(config.architecture)
+    architecture = family.gguf_architecture
+    outdated = ("split.", "general.alignment", "treadle.", f"{architecture}.")
+    keys = {"general.architecture": architecture, "general.name": files.name}
     keys |= {key: value for key, value in files.metadata.items() if not key.startswith(outdated)}
     return {
         **keys,
@@ -47,20 +52,19 @@ def gguf_metadata(
             for option, (key, kind) in _SAMPLING_KEYS.items()
             if option in checkpoint.generation
         },
-        **{f"{config.architecture}.{key}": value for key, value in _model_keys(config).items()},
+        **{f"{architecture}.{key}": value for key, value in _model_keys(family, config).items()},
+        FAMILY_KEY: family.name,
         **vocabulary,
         **_end_keys(config.eos_token_ids, vocabulary),
     }
 
 
-def _model_keys(config: ModelConfig) -> dict[str, Any]:
-    spellings = names.GGUF[config.architecture].keys
-    settings = vars(config) | {"value_dim": config.head_dim}
-    keys = {key: settings[name] for name, key in spellings.items() if name in settings}
-    keys |= {"rope.freq_base": float(config.rope.theta), "rope.dimension_count": config.rope.dims}
-    if config.rope.magnitude != 1:
-        keys["rope.scaling.attn_factor"] = config.rope.magnitude
-    return keys
+def _model_keys(family: Family, config: ModelConfig) -> dict[str, Any]:
+    settings = vars(config) | {"value_dim": config.head_dim, "window": config.window(0)}
+    keys = {key: settings.get(name) for name, key in family.gguf.keys.items()}
+    keys |= rope_keys.keys(family, config.rope)
+    keys |= family.gguf_keys(config)
+    return {key: value for key, value in keys.items() if value is not None}
 
 
 def _end_keys(end_ids: tuple[int, ...], vocabulary: Mapping[str, Any]) -> dict[str, Any]:

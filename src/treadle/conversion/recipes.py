@@ -45,8 +45,9 @@ class Recipe:
         if name == ("embedding" if config.tied_head else "head"):
             return self.head or self.base
         rules = {"value": self.value, "attention_output": self.attention_output, "down": self.down}
+        rules["qkv"] = self.value
         match name.split("."):
-            case ["layers", layer, role] if rule := rules.get(role):
+            case ["layers", layer, *_, role] if rule := rules.get(role):
                 return rule if isinstance(rule, str) else rule(int(layer), config)
         return self.base
 

@@ -1,10 +1,15 @@
 """The tensors of a converted file: their names, types and row order."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.checkpoints import Checkpoint, names
+from treadle.checkpoints import Checkpoint
+from treadle.checkpoints.families import find_family
+from treadle.checkpoints.transforms import Stack, gather_rows
 from treadle.config import ModelConfig
+from treadle.conversion import rope_keys
 from treadle.conversion.encoding import Export
 from treadle.conversion.recipes import Recipe
 from treadle.weights import WEIGHT_TYPES, Tensor
@@ -12,16 +17,23 @@ from treadle.weights import WEIGHT_TYPES, Tensor
 
 def plan_exports(checkpoint: Checkpoint, recipe: Recipe) -> list[Export]:
     """In the order of the layers, whatever order the source had."""
-    config = checkpoint.config
-    dialect = names.GGUF[config.architecture]
-    pair_up = dialect.interleaved_rope and not config.rope.interleaved
-    exports = [_rope_divisors(config.rope.divisors)] if config.rope.divisors else []
-    for name in sorted(checkpoint.tensors, key=_place):
-        tensor = checkpoint.tensors[name]
-        rotates = name.removesuffix(".bias").endswith((".query", ".key"))
-        order = _paired_rows(tensor.shape[0], config) if pair_up and rotates else None
-        kind = recipe.type_of(name, tensor.shape, config)
-        exports.append(Export(dialect.stored_name(name), tensor, kind, order))
+    config, tensors = checkpoint.config, dict(checkpoint.tensors)
+    family = find_family(config.architecture)
+    if family.gguf.interleaved_rope and not config.rope.interleaved:
+        for name, tensor in checkpoint.tensors.items():
+            if name.removesuffix(".bias").endswith((".query", ".key")):
+                tensors[name] = gather_rows(tensor, _paired_rows(tensor.shape[0], config))
+    outgoing = family.export(tensors, config)
+    exports = [
+        _vector(name, values) for name, values in rope_keys.tensors(family, config.rope).items()
+    ]
+    for name in sorted(outgoing, key=_place):
+        source = outgoing[name]
+        kind = recipe.type_of(name, source.shape, config)
+        if name.rpartition(".")[2] in family.unquantized:
+            kind = WEIGHT_TYPES["F32"]
+        parts = source.parts if isinstance(source, Stack) else (source,)
+        exports.append(Export(family.gguf.stored_name(name), parts, source.shape, kind))
     return exports
 
 
@@ -37,8 +49,6 @@ def _paired_rows(rows: int, config: ModelConfig) -> NDArray[np.intp]:
     return np.arange(rows, dtype=np.intp).reshape(-1, config.head_dim)[:, head].ravel()
 
 
-def _rope_divisors(divisors: tuple[float, ...]) -> Export:
-    """Every kind of RoPE scaling is stored as Llama 3's is: a divisor for each frequency."""
-    data, kind = np.array(divisors, "<f4").view(np.uint8), WEIGHT_TYPES["F32"]
-    tensor = Tensor("rope_freqs.weight", kind, (len(divisors),), lambda: data)
-    return Export(tensor.name, tensor, kind)
+def _vector(name: str, values: Sequence[float]) -> Export:
+    tensor = Tensor.of(np.array(values), name)
+    return Export(name, (tensor,), tensor.shape, tensor.type)

@@ -52,9 +52,9 @@ def write_gguf(
         writer.add_value(key, metadata[key])
     for export in exports:
         kind = gguf.GGMLQuantizationType[export.type.name]
-        writer.add_tensor_info(export.name, export.source.shape, np.dtype("f"), export.nbytes, kind)
+        writer.add_tensor_info(export.name, export.shape, np.dtype("f"), export.nbytes, kind)
 
-    done, total = 0, sum(export.source.nbytes for export in exports)
+    done, total = 0, sum(part.nbytes for export in exports for part in export.parts)
     size = sum(export.nbytes for export in exports)
     with atomic_file(path, size) as file, encoded_chunks(exports, threads) as chunks:
         if progress:
@@ -65,7 +65,8 @@ def write_gguf(
             file.write(chunk.data.data)
             if chunk.is_last:
                 writer.write_padding(file, file.tell())
-                chunk.export.source.release()
+            if chunk.finished:
+                chunk.finished.release()
             done += chunk.source_bytes
             if progress:
                 progress("quantize", done, total)

@@ -1,0 +1,91 @@
+"""Tensors made from other tensors. No weight is read until the result is."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.errors import ModelError
+from treadle.weights import WEIGHT_TYPES, Tensor
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Tensors that a conversion writes as one, without ever holding them together."""
+
+    parts: tuple[Tensor, ...]
+    shape: tuple[int, ...]
+
+
+def stacked(parts: Sequence[Tensor]) -> Stack:
+    """Along a new first axis."""
+    return Stack(tuple(parts), (len(parts), *parts[0].shape))
+
+
+def joined(parts: Sequence[Tensor]) -> Stack:
+    """Along the first axis."""
+    return Stack(tuple(parts), (sum(part.shape[0] for part in parts), *parts[0].shape[1:]))
+
+
+def unstack(tensor: Tensor, count: int) -> list[Tensor]:
+    """The opposite of `stacked`, for any type, without a copy."""
+    check_rows(tensor, count, rank=2)
+    return [replace(tensor.rows(i, i + 1), shape=tensor.shape[1:]) for i in range(count)]
+
+
+def split_rows(tensor: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+    """The opposite of `joined`, for any type, without a copy."""
+    check_rows(tensor, sum(sizes))
+    return [
+        tensor.rows(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)
+    ]
+
+
+def gather_rows(tensor: Tensor, order: NDArray[np.intp]) -> Tensor:
+    """These rows of a matrix of any type, or these entries of a vector."""
+
+    def read() -> NDArray[np.uint8]:
+        return tensor.read().reshape(tensor.shape[0], -1)[order].reshape(-1)
+
+    return replace(tensor, shape=(len(order), *tensor.shape[1:]), read=read, rearranged=True)
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    """A float tensor with its last two axes swapped, in the same type."""
+    if not tensor.type.is_float or len(tensor.shape) < 2:
+        raise ModelError(
+            f"tensor {tensor.name} is {tensor.type.name} {list(tensor.shape)}, "
+            "but must be a matrix of floats"
+        )
+
+    def read() -> NDArray[np.uint8]:
+        values = tensor.read().view(f"<u{tensor.type.block_bytes}").reshape(tensor.shape)
+        return np.ascontiguousarray(values.swapaxes(-1, -2)).reshape(-1).view(np.uint8)
+
+    shape = (*tensor.shape[:-2], tensor.shape[-1], tensor.shape[-2])
+    return replace(tensor, shape=shape, read=read, rearranged=True)
+
+
+def computed(
+    tensor: Tensor,
+    function: Callable[[NDArray[np.float32]], NDArray[np.floating]],
+    shape: tuple[int, ...] | None = None,
+) -> Tensor:
+    """A function of a float tensor's values, as F32. It gives `shape`, by default the same."""
+
+    def read() -> NDArray[np.uint8]:
+        values = np.ascontiguousarray(function(tensor.floats()), np.float32)
+        return values.reshape(-1).view(np.uint8)
+
+    shape = shape or tensor.shape
+    return replace(tensor, type=WEIGHT_TYPES["F32"], shape=shape, read=read, rearranged=True)
+
+
+def check_rows(tensor: Tensor, rows: int, rank: int = 1) -> None:
+    if len(tensor.shape) < rank or tensor.shape[0] != rows:
+        raise ModelError(
+            f"tensor {tensor.name} has shape {list(tensor.shape)}, "
+            f"but the model's config calls for [{rows}, ...]"
+        )
