@@ -1,0 +1,155 @@
+"""The checks that every family must pass, on a small random model built by Transformers.
+
+model = tiny_model(tmp_path / "model", "qwen2", use_sliding_window=True)
+check_logits(model.folder, model.logits)
+check_conversion(model); check_peer(model); check_quantized(model); check_exactness(model.folder)
+"""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.utils import logging
+
+import treadle
+from tests.support.kernels import ISAS
+from tests.support.peer import mean_kl, peer_logits
+from tests.support.references import random_ids, reference_logits, relative_error
+from tests.support.tiny import randomise, save_tokenizer
+
+IDS = random_ids(75)
+SIZES = {  # no multiples of a tile
+    "vocab_size": 301,
+    "hidden_size": 120,
+    "intermediate_size": 77,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "max_position_embeddings": 512,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+QUANTIZABLE = {"hidden_size": 192, "intermediate_size": 256}  # rows of whole blocks
+
+
+@dataclass
+class TinyModel:
+    folder: Path
+    reference: torch.nn.Module
+
+    @cached_property
+    def logits(self):
+        """Transformers', for `IDS`."""
+        return reference_logits(self.reference, IDS)
+
+    def gguf(self, recipe="f32"):
+        path = self.folder.with_name(f"{self.folder.name}-{recipe}.gguf")
+        return path if path.exists() else treadle.convert(self.folder, path, recipe)
+
+
+def tiny_model(folder, model_type, *, seed=0, **settings):
+    """A setting that is `...` is left to the family's default, in place of the one in `SIZES`."""
+    settings = {key: value for key, value in (SIZES | settings).items() if value is not ...}
+    config = AutoConfig.for_model(model_type, **settings)
+    reference = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    randomise(reference, seed)
+    return save_model(folder, reference)
+
+
+def save_model(folder, reference, **options):
+    """For a model that is built and randomised by hand. `options` go to `save_pretrained`."""
+    logging.disable_progress_bar()
+    reference.eval().requires_grad_(False).save_pretrained(folder, **options)
+    save_tokenizer(folder, reference.config.get_text_config().vocab_size)
+    return TinyModel(Path(folder), reference)
+
+
+def edit_config(folder, **changes):
+    """A setting that is `...` is removed."""
+    path = Path(folder) / "config.json"
+    config = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in config.items() if value is not ...}))
+
+
+def edit_tensors(folder, change):
+    """`change` takes the torch tensors by stored name, and returns those to store."""
+    path = Path(folder) / "model.safetensors"
+    save_file(change({name: value.clone() for name, value in load_file(path).items()}), path)
+
+
+def logits_of(source, ids=IDS, **options):
+    with treadle.load(source, **{"kv_type": "f32", "threads": 1} | options) as model:
+        return model.logits(ids)
+
+
+def check_logits(source, expected, **options):
+    """Within 1e-4, whole and token by token."""
+    whole = logits_of(source, **options)
+    assert relative_error(whole, expected) < 1e-4
+    np.testing.assert_array_equal(logits_of(source, max_batch_tokens=1, **options), whole)
+
+
+def check_conversion(model, **options):
+    """The float GGUF is the same model, and so are a conversion of it and `quantize="f32"`."""
+    logits = logits_of(model.gguf(), **options)
+    assert relative_error(logits, model.logits) < 1e-4
+    assert mean_kl(model.logits, logits) < 1e-4
+    names = {treadle.describe(s).config.architecture for s in (model.folder, model.gguf())}
+    assert len(names) == 1
+    for source in (model.folder, model.gguf()):
+        np.testing.assert_array_equal(logits_of(source, quantize="f32", **options), logits)
+
+
+def check_peer(model):
+    """llama.cpp gives Transformers' logits from our float GGUF. Needs the `llama_cpp` fixture."""
+    assert mean_kl(model.logits, peer_logits(model.gguf(), IDS, "f32")) < 1e-4
+
+
+def check_quantized(model, recipe="q8_0", most_kl=0.01):
+    """Runs in both engines, near Transformers. Needs `llama_cpp`, and sizes like `QUANTIZABLE`."""
+    path = model.gguf(recipe)
+    with treadle.load(path, threads=1) as loaded:
+        assert next(iter(loaded.config.weight_types)) not in ("F32", "F16")  # the commonest
+        assert mean_kl(model.logits, loaded.logits(IDS)) < most_kl
+    assert mean_kl(model.logits, peer_logits(path, IDS)) < most_kl
+
+
+def check_exactness(source, **options):
+    """Equal bits under batching, chunking, page size, threads, mmap and instruction set."""
+    prompts = [IDS, IDS[40:43], IDS[9:42], IDS[:1]]
+    sampling = {"max_new_tokens": 6, "temperature": 0, "ignore_eos": True, "logprobs": 2}
+
+    def run(together, **setup):
+        with treadle.load(source, **{"threads": 1} | options | setup) as model:
+            outs = (
+                model.generate_batch(prompts, **sampling)
+                if together
+                else [model.generate(prompt, **sampling) for prompt in prompts]
+            )
+            return model.logits(IDS).tobytes(), [(out.token_ids, out.logprobs) for out in outs]
+
+    expected = run(together=False)
+    for setup in ({}, {"max_batch_tokens": 7, "page_size": 5}, {"threads": 3, "mmap": True}):
+        assert run(together=True, **setup) == expected, setup
+    for isa in ISAS[1:]:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TREADLE_ISA", isa)
+            assert run(together=True) == expected, isa
+
+
+def check_refused(folder, message, **changes):
+    """With these settings in its config.json, the model does not load."""
+    path = Path(folder) / "config.json"
+    original = path.read_text()
+    edit_config(folder, **changes)
+    try:
+        with pytest.raises(treadle.ModelError, match=message):
+            treadle.load(folder)
+    finally:
+        path.write_text(original)
