@@ -2,6 +2,7 @@
 
 from treadle.text.chat import ChatFormat
 from treadle.text.loading import as_tokenizer, load_tokenizer, read_tokenizer
+from treadle.text.messages import gather_images
 from treadle.text.stream import TextStream
 from treadle.text.tokenizer import Tokenizer
 
@@ -10,6 +11,7 @@ __all__ = [
     "TextStream",
     "Tokenizer",
     "as_tokenizer",
+    "gather_images",
     "load_tokenizer",
     "read_tokenizer",
 ]
