@@ -8,7 +8,7 @@ from treadle.weights import Weights
 
 
 def mixture_of_experts(g: Graph, x: Value, w: Weights, c: ModelConfig) -> Value:
-    """Takes `router` and, for each expert N, `experts.gate.N`, `experts.up.N`, `experts.down.N`.
+    """Takes `router` and, for each expert N, `experts.N.gate`, `experts.N.up`, `experts.N.down`.
 
     `choice_bias` shifts the scores for choosing only. The shared expert is `shared.gate`,
     `shared.up` and `shared.down`, times the sigmoid of `shared_gate` where the checkpoint has it.
@@ -20,14 +20,14 @@ def mixture_of_experts(g: Graph, x: Value, w: Weights, c: ModelConfig) -> Value:
     routes = g.route(linear(g, x, w, "router", e.count), e.routing, bias)
     experts = [
         Expert(
-            w.take(f"experts.gate.{index}", e.size, x.width),
-            w.take(f"experts.up.{index}", e.size, x.width),
-            w.take(f"experts.down.{index}", x.width, e.size),
+            w.take(f"experts.{index}.gate", e.size, x.width),
+            w.take(f"experts.{index}.up", e.size, x.width),
+            w.take(f"experts.{index}.down", x.width, e.size),
         )
         for index in range(e.count)
     ]
     routed = g.experts(x, routes, experts)
-    return routed + _shared_expert(g, x, w, e.shared_size) if e.shared_size else routed
+    return routed + _shared_expert(g, x, w, c, e.shared_size) if e.shared_size else routed
 
 
 def mlp_or_experts(g: Graph, x: Value, w: Weights, c: ModelConfig, layer: int) -> Value:
@@ -36,9 +36,8 @@ def mlp_or_experts(g: Graph, x: Value, w: Weights, c: ModelConfig, layer: int) -
     return mixture_of_experts(g, x, w, c)
 
 
-def _shared_expert(g: Graph, x: Value, w: Weights, size: int) -> Value:
-    hidden = g.gate(linear(g, x, w, "shared.gate", size), linear(g, x, w, "shared.up", size))
-    shared = linear(g, hidden, w, "shared.down", x.width)
+def _shared_expert(g: Graph, x: Value, w: Weights, c: ModelConfig, size: int) -> Value:
+    shared = gated_mlp(g, x, w.scope("shared"), c, size)
     if "shared_gate" in w:
         return g.gate(linear(g, x, w, "shared_gate", 1), shared, "sigmoid")
     return shared
