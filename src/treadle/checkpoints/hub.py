@@ -22,6 +22,8 @@ _SMALL_FILES = (
     *layout.CONFIG_FILES,
     "generation_config.json",
     "quant_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",

@@ -98,6 +98,11 @@ def choose_gguf(names: Collection[str], tag: str | None, where: str) -> str:
     return chosen[0]
 
 
+def own_mmproj(model: str) -> str:
+    """The name of the vision file that belongs to this very file."""
+    return f"mmproj-{gguf_stem(model)}.gguf"
+
+
 def choose_mmproj(names: Collection[str], model: str) -> str | None:
     """The vision file that is named after `model`, or else after no model. F16 is preferred."""
 
@@ -107,6 +112,8 @@ def choose_mmproj(names: Collection[str], model: str) -> str | None:
     def rank(name: str) -> tuple[int, bool, str]:
         return -len(subject(name)), not re.search(r"(?i)(?<!b)f16", name), name
 
+    if own_mmproj(model) in names:
+        return own_mmproj(model)
     files = [name for name in names if _is_gguf(name) and _is_mmproj(name) and name != model]
     return min((name for name in files if subject(name) in subject(model)), key=rank, default=None)
 

@@ -26,8 +26,11 @@ def convert(
     """Writes a float checkpoint as a GGUF file, which replaces `output` only once it is whole.
 
     `source` is anything that `treadle.load` takes, and `recipe` is one of `RECIPES`. `context` is
-    the length that the file will declare, by default the model's own.
+    the length that the file will declare, by default the model's own. A vision tower goes beside
+    it, as mmproj-NAME.gguf.
     """
+    from treadle.conversion.mmproj import plan_mmproj
+
     # What can be refused without the model is refused before a download.
     chosen, path = find_recipe(recipe), _output_path(output)
     _check_count("context", context)
@@ -35,7 +38,10 @@ def convert(
     files = locate(source, progress=progress)
     if path.exists() and any(map(path.samefile, source_paths(files))):
         raise InputError(f"{path} is a file of the model being converted: choose another output")
+    write_mmproj = plan_mmproj(files, path, threads or default_threads())
     convert_files(files, path, chosen, context=context, threads=threads, progress=progress)
+    if write_mmproj:
+        write_mmproj()
     return path
 
 

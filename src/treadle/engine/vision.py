@@ -3,6 +3,7 @@
 import hashlib
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -44,7 +45,8 @@ __all__ = [
 _IMAGE_TOKEN, _VIDEO_TOKEN = "<|image_pad|>", "<|video_pad|>"
 
 
-class Picture(NamedTuple):
+@dataclass(frozen=True)
+class Picture:
     start: int  # the index of its first token
     count: int
     digest: bytes  # equal only where the patches and the grid are
@@ -97,7 +99,8 @@ class Vision:
         self._encoder: VisionEncoder | None = None
         self._lock = threading.Lock()
         # Without a tower these are ordinary tokens, as they are in Transformers' text model.
-        self._image_id, self._video_id = _placeholders(files, tokenizer) if tower else (None, None)
+        ids: list[int | None] = _placeholders(files, tokenizer) if tower else [None, None]
+        self._image_id, self._video_id = ids
 
     def identity(self) -> str:
         """Changes whenever the tower's files do."""
