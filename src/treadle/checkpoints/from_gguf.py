@@ -31,6 +31,7 @@ _SCALING_KEYS = {
     "attention_factor": "rope.scaling.yarn_attn_factor",
     "beta_fast": "rope.scaling.yarn_beta_fast",
     "beta_slow": "rope.scaling.yarn_beta_slow",
+    "mscale_all_dim": "rope.scaling.mscale_all_dim",  # in no file: DeepSeek's dialect derives it
 }
 
 
