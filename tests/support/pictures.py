@@ -1,12 +1,16 @@
 """Pictures for tests, and what Transformers makes of them."""
 
 import base64
+import ctypes
 import io
+from contextlib import ExitStack, closing
 
 import numpy as np
 import torch
 from PIL import Image
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+
+from tests.support.peer import open_peer
 
 
 def noise(height, width, seed=0):
@@ -44,3 +48,30 @@ def features(encoder, image):
 def relative_error(actual, expected):
     assert actual.shape == expected.shape
     return np.abs(actual - expected).max() / np.abs(expected).max()
+
+
+def peer_features(model_path, mmproj_path, image):
+    """The features that llama.cpp computes from an mmproj file, flattened."""
+    from llama_cpp import mtmd_cpp as mtmd
+
+    with ExitStack() as stack:
+        model = stack.enter_context(closing(open_peer(model_path)))
+        params = mtmd.mtmd_context_params_default()
+        params.use_gpu, params.warmup, params.n_threads, params.flash_attn_type = False, False, 2, 0
+        context = mtmd.mtmd_init_from_file(bytes(mmproj_path), model.model, params)
+        assert context, f"llama.cpp cannot load {mmproj_path}"
+        stack.callback(mtmd.mtmd_free, context)
+        pixels = (ctypes.c_uint8 * image.size).from_buffer_copy(image)
+        bitmap = mtmd.mtmd_bitmap_init(image.shape[1], image.shape[0], pixels)
+        stack.callback(mtmd.mtmd_bitmap_free, bitmap)
+        chunks = mtmd.mtmd_input_chunks_init()
+        stack.callback(mtmd.mtmd_input_chunks_free, chunks)
+
+        marker = mtmd.mtmd_default_marker()
+        text = ctypes.pointer(mtmd.mtmd_input_text(marker, len(marker), False, True))
+        bitmaps = (mtmd.mtmd_bitmap_p_ctypes * 1)(bitmap)
+        assert mtmd.mtmd_tokenize(context, chunks, text, bitmaps, 1) == 0
+        chunk = mtmd.mtmd_input_chunks_get(chunks, 1)  # between the two marks around an image
+        assert mtmd.mtmd_encode_chunk(context, chunk) == 0
+        size = mtmd.mtmd_input_chunk_get_n_tokens(chunk) * model.n_embd()
+        return np.array(mtmd.mtmd_get_output_embd(context)[:size], np.float32)

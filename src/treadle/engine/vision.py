@@ -83,7 +83,7 @@ def open_vision(
 
 
 class Vision:
-    """Any thread may attach images. Only one, the back end's, may encode them, one at a time."""
+    """Any thread may attach images, and the first loads the tower. One is encoded at a time."""
 
     def __init__(
         self,

@@ -27,7 +27,6 @@ FilePath = str | os.PathLike[str]
 MakeFunction = Callable[[Trace, int], Function]
 Slices = Generator[NDArray[np.float32] | None]
 _MAX_THREADS = 1024
-_PAGE_BYTES = 4096
 
 
 class VisionEncoder:
@@ -42,13 +41,11 @@ class VisionEncoder:
         tensors = read_vision_tensors(tower, c)
         if not tensors:
             raise no_tower(str(tower))
-        self._trace, table = trace_tower(c, tensors)
-        self._check_memory()
+        trace, table = trace_tower(c, tensors)
+        self._check_memory(trace)
         self._table = table.floats().reshape(c.table_side, c.table_side, -1)
-        for matrix in self._trace.matrices():
-            matrix.read()[::_PAGE_BYTES].max()  # the wait for the disk is ours, not the engine's
-        self._make_function = make_function
-        self._function: Function | None = None
+        # A back end's threads take calls in turn, so steps go on between the tower's matrices.
+        self._function = make_function(trace, self._max_patches)
         self._lock = threading.Lock()
 
     @property
@@ -70,9 +67,6 @@ class VisionEncoder:
 
     def _slices(self, patches: NDArray[np.floating], rows: int, columns: int) -> Slices:
         """Yields None while there is more to do, and then the features."""
-        if self._function is None:  # made here, on the thread that may use the back end
-            self._function = self._make_function(self._trace, self._max_patches)
-            yield None
         down, across = patch_places(rows, columns, self._config.patching.merge_size)
         narrowed = _resample(self._table.swapaxes(0, 1), columns).swapaxes(0, 1)
         embeddings = _resample(narrowed, rows)[down, across]
@@ -93,8 +87,8 @@ class VisionEncoder:
             )
         return whole[1], whole[2]
 
-    def _check_memory(self) -> None:
-        c, sizes = self._config, footprint(fuse(self._trace), KvTypes("f32", "f32"))
+    def _check_memory(self, trace: Trace) -> None:
+        c, sizes = self._config, footprint(fuse(trace), KvTypes("f32", "f32"))
         inputs = 4 * (c.patching.patch_width + 2 * c.hidden_size)  # bytes, as NumPy makes them
         # The layers take turns with one cache of keys and values.
         per_patch = inputs + sizes.per_batch_token + sizes.per_cached_token // c.num_layers
