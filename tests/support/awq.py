@@ -1,6 +1,7 @@
 """Packs float models in AWQ's GEMM layout, sharing no code with the reader."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -10,18 +11,19 @@ from safetensors.torch import load_file, save_file
 COLUMN_OF_NIBBLE = [0, 2, 4, 6, 1, 3, 5, 7]
 
 
-def pack_awq(source_folder, out_folder, group_size, skip=()):
+def pack_awq(source_folder, out_folder, group_size, skip=(), also=()):
     """Quantises every projection whose name holds nothing in `skip`, rounding to the nearest.
 
     Returns what the new folder stands for: all its weights as float32 torch tensors, by Hugging
-    Face name. Other tensors keep their type.
+    Face name. Other tensors keep their type. `also` names projections that do not end in "_proj".
     """
     source, out = Path(source_folder), Path(out_folder)
     out.mkdir(parents=True, exist_ok=True)
     stored, values = {}, {}
+    endings = tuple(f"{module}.weight" for module in ("_proj", *also))
     for path in sorted(source.glob("*.safetensors")):
         for name, weight in load_file(path).items():
-            if name.endswith("_proj.weight") and not any(part in name for part in skip):
+            if name.endswith(endings) and not any(part in name for part in skip):
                 parts, values[name] = quantise(weight.float(), group_size)
                 stored |= {name.removesuffix("weight") + key: parts[key] for key in parts}
             else:
@@ -42,6 +44,10 @@ def pack_awq(source_folder, out_folder, group_size, skip=()):
     }
     (out / "config.json").write_text(json.dumps(config, indent=2))
     return values
+
+
+def is_linear(name, weight):
+    return weight.ndim == 2 and re.search(r"\.\d+\..*(proj|dense|_value|_to_4?h)\.weight$", name)
 
 
 def quantise(weight, group_size):

@@ -57,7 +57,9 @@ def tiny_model(folder, model_type, *, seed=0, **settings):
     """A setting that is `...` is left to the family's default, in place of the one in `SIZES`."""
     settings = {key: value for key, value in (SIZES | settings).items() if value is not ...}
     config = AutoConfig.for_model(model_type, **settings)
-    reference = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    reference = AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager", experts_implementation="eager"
+    )
     randomise(reference, seed)
     return save_model(folder, reference)
 

@@ -12,8 +12,8 @@ Architecture = Callable[[Graph, Weights, ModelConfig], Value]
 # The module whose `logits` runs each family. Those that differ only in their data share one.
 _MODULES = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "phi3"), "llama"),
-    **{name: name for name in ("qwen3", "phi", "falcon", "gpt_neox", "gpt2")},
-    **{name: name for name in ("mixtral", "qwen3_moe")},
+    **{name: name for name in ("qwen3", "falcon", "gpt2", "mixtral", "qwen3_moe")},
+    **dict.fromkeys(("gpt_neox", "phi"), "gpt_neox"),
     **dict.fromkeys(("deepseek_v2", "deepseek_v3"), "deepseek"),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), "qwen3_5"),
 }

@@ -7,6 +7,7 @@ from treadle.graph import Alibi, Graph, Projection, Value
 from treadle.weights import Tensor, Weights
 
 Norm = Callable[[Graph, Value, Weights, str, ModelConfig, int | None], Value]
+Sublayer = Callable[[Graph, Value, Weights, ModelConfig], Value]
 
 
 def embed(g: Graph, w: Weights, c: ModelConfig) -> Value:
@@ -72,6 +73,15 @@ def gated_mlp(g: Graph, x: Value, w: Weights, c: ModelConfig, width: int | None 
 def mlp(g: Graph, x: Value, w: Weights, c: ModelConfig) -> Value:
     up = linear(g, x, w, "up", c.intermediate_size)
     return linear(g, g.activation(up, c.block.activation), w, "down", x.width)
+
+
+def gpt_layer(g: Graph, x: Value, w: Weights, c: ModelConfig, attention: Sublayer) -> Value:
+    """Attention and a plain MLP behind layer norms, in turn or side by side as `c.block` says."""
+    normed = layer_norm(g, x, w, "attention_norm", c)
+    attended = x + attention(g, normed, w, c)
+    if not c.block.shared_norm:
+        normed = layer_norm(g, x if c.block.parallel else attended, w, "mlp_norm", c)
+    return attended + mlp(g, normed, w, c)
 
 
 def _bias(w: Weights, name: str, width: int) -> Tensor | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from treadle.checkpoints import rope
+from treadle.checkpoints import layers, rope
 from treadle.checkpoints.family import Dialect
 from treadle.checkpoints.settings import Settings
 from treadle.config import ModelConfig, Rope
@@ -50,9 +50,12 @@ def build_config(
     *,
     read_rope: Callable[[int, int], Rope],  # given the head size and the trained context
     rope_scaling: Mapping[str, Any] | None,  # the caller's
+    wanted_context: int | None,
     eos_token_ids: list[int],
 ) -> ModelConfig:
     def size(name: str, default: int | None = None) -> int:
+        if name not in dialect.keys and default:
+            return default
         return settings.integer(dialect.keys[name], dialect.defaults.get(name, default))
 
     def stored_rows(name: str) -> int | None:
@@ -63,12 +66,13 @@ def build_config(
     vocab_size, hidden_size = size("vocab_size", stored_rows("embedding")), size("hidden_size")
     Weights(tensors).take("embedding", vocab_size, hidden_size)
     num_layers, num_heads = size("num_layers"), size("num_heads")
-    _check_layers(dialect, settings, tensors, num_layers)
+    layers.check_stored(dialect, settings, tensors, num_layers)
 
     num_kv_heads = size("num_kv_heads", num_heads)
     if num_heads % num_kv_heads:
         raise settings.invalid(dialect.keys["num_kv_heads"], f"a divisor of the {num_heads} heads")
-    if hidden_size % num_heads and dialect.keys["head_dim"] not in settings:
+    is_stated = "head_dim" in dialect.defaults or dialect.keys.get("head_dim", "") in settings
+    if hidden_size % num_heads and not is_stated:
         raise settings.invalid(dialect.keys["num_heads"], f"a divisor of the width, {hidden_size}")
     head_dim = size("head_dim", hidden_size // num_heads)
     if head_dim > MAX_HEAD_DIM:
@@ -80,7 +84,8 @@ def build_config(
     rotary = read_rope(head_dim, trained_context)
     if rope_scaling is not None:
         rotary, context = _override_rope(rotary, rope_scaling, trained_context)
-    windows = _read_windows(dialect, settings, num_layers, max(context, trained_context))
+    rotary, context = rope.fix_factors(rotary, wanted_context, context)
+    windows = layers.read_windows(dialect, settings, num_layers, max(context, trained_context))
 
     weight_types: Counter[str] = Counter()
     for tensor in tensors.values():
@@ -102,6 +107,7 @@ def build_config(
         eos_token_ids=_usable_ids(eos_token_ids, vocab_size),
         weight_types=dict(weight_types.most_common()),
         windows=windows,
+        block=layers.read_block(dialect, settings),
     )
     return dialect.complete(config, settings, tensors)
 
@@ -152,39 +158,6 @@ def _override_rope(rotary: Rope, given: object, trained_context: int) -> tuple[R
     scaling = Settings(given, "rope_scaling", error=InputError)
     scaling.require("partial_rotary_factor", (1,))
     return rope.scale(rotary, scaling, trained_context)
-
-
-def _check_layers(
-    dialect: Dialect, settings: Settings, tensors: Mapping[str, Tensor], num_layers: int
-) -> None:
-    stored = len({name.split(".")[1] for name in tensors if name.startswith("layers.")})
-    if num_layers > stored:
-        raise settings.invalid(dialect.keys["num_layers"], f"the number of layers stored, {stored}")
-    for flag, modules in dialect.bias_flags.items():
-        wanted = settings.flag(flag, False)
-        for name in (f"layers.{n}.{module}.bias" for n in range(num_layers) for module in modules):
-            if (name in tensors) != wanted:
-                raise ModelError(
-                    f"{flag} is {str(wanted).lower()} in {settings.origin}, but the model has "
-                    f"{'no' if wanted else 'the'} tensor {dialect.stored_name(name)}"
-                )
-
-
-def _read_windows(
-    dialect: Dialect, settings: Settings, num_layers: int, context: int
-) -> tuple[int | None, ...]:
-    """A sliding window changes nothing if it is switched off or covers the whole context."""
-    key, switch = dialect.keys.get("window"), dialect.keys.get("use_window")
-    if not key or (switch and not settings.flag(switch, dialect.defaults.get("use_window", True))):
-        return ()
-    # Null means none, where absence means the default.
-    is_set = settings.prefix + key in settings.values
-    window = settings.integer(key, 0 if is_set else dialect.defaults.get("window", 0), least=-1)
-    if not 0 < window < context:
-        return ()
-    if not dialect.windowed:
-        settings.require(key, ())
-    return (window,) * num_layers
 
 
 def _usable_ids(ids: list[int], vocab_size: int) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from treadle.checkpoints.settings import Settings
 from treadle.checkpoints.transforms import Stack
@@ -28,6 +28,7 @@ Exports = Mapping[str, Tensor | Stack]
 # Our name to the stored one, or to several, the usual one first. Each {} stands for a number.
 Names = Mapping[str, str | tuple[str, ...]]
 
+_T = TypeVar("_T")
 _NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.)")
 
 
@@ -40,13 +41,15 @@ class Dialect:
     prefixes: tuple[str, ...] = ("",)  # any one of these comes before a stored name
     # Regular expressions, searched for in stored names: buffers, and parts that run elsewhere.
     dropped: tuple[str, ...] = ()
-    # Our name for a setting to its key, and what a setting is when its key is absent.
+    # Our name for a setting to its key, and what a setting is when its key is absent. The fields
+    # of `config.block` are among them. A GGUF key of our own starts with "treadle.".
     keys: Mapping[str, str]
     defaults: Mapping[str, Any] = field(default_factory=dict)
     # Keys that change the mathematics, with the only values that we implement.
     fixed: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     # Flags that say whether these tensors of every layer have biases.
     bias_flags: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    biased: tuple[str, ...] = ()  # last parts of the names of modules that always have biases
     interleaved_rope: bool = False  # the converter reorders queries and keys to suit this
     windowed: bool = False  # sliding windows are read into the config, and not refused
 
@@ -103,6 +106,10 @@ class Family:
     export: Callable[[Tensors, ModelConfig], Exports] = lambda tensors, _: tensors
     # Last parts of the names of matrices that stay F32, as all vectors do.
     unquantized: tuple[str, ...] = ("router", "convolution", "position_embedding")
+
+
+def without(table: Mapping[str, _T], *names: str) -> dict[str, _T]:
+    return {name: value for name, value in table.items() if name not in names}
 
 
 def in_layers(names: Names, stored: str) -> dict[str, tuple[str, ...]]:

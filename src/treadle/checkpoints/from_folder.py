@@ -61,6 +61,7 @@ def open_folder(
         tensors,
         read_rope=partial(_read_rope, dialect, settings),
         rope_scaling=rope_scaling,
+        wanted_context=context,
         eos_token_ids=checkpoint.token_ids(settings, "eos_token_id")
         + checkpoint.token_ids(generation, "eos_token_id"),
     )

@@ -49,7 +49,8 @@ def open_gguf(
     settings = checkpoint.prepare(dialect, replace(general, prefix=f"{family.gguf_architecture}."))
 
     stored = read_tensors(files.gguf, files.header)
-    divisors = stored.pop("rope_freqs.weight", None)
+    names = (rope.DIVISORS_TENSOR, *rope.FACTOR_TENSORS.values())
+    divisors = {name: stored.pop(name) for name in names if name in stored}
     tensors = checkpoint.rename(stored, dialect)
     config = checkpoint.build_config(
         family.name,
@@ -58,6 +59,7 @@ def open_gguf(
         tensors,
         read_rope=partial(_read_rope, dialect, settings, divisors),
         rope_scaling=rope_scaling,
+        wanted_context=context,
         eos_token_ids=[token for key in _END_KEYS for token in checkpoint.token_ids(general, key)],
     )
     generation = checkpoint.sampling_options(general, _SAMPLING_KEYS)
@@ -73,33 +75,48 @@ def _plain(value: Any) -> Any:
 
 
 def _read_rope(
-    dialect: Dialect, settings: Settings, stored: Tensor | None, head_dim: int, trained: int
+    dialect: Dialect, settings: Settings, stored: Mapping[str, Tensor], head_dim: int, trained: int
 ) -> Rope:
     theta = settings.number("rope.freq_base", rope.DEFAULT_THETA)
     dims = settings.integer("rope.dimension_count", head_dim)
+    plain = checkpoint.plain_rope(dialect, theta, dims, head_dim)
+    if own := settings.json(rope.SCALING_KEY):
+        return rope.scale(plain, Settings(own, settings.origin), trained)[0]
+
+    divisors = {name: _read_divisors(tensor, dims) for name, tensor in stored.items()}
+    rotary, _ = rope.scale(plain, Settings(_scaling(settings, divisors), settings.origin), trained)
+    if (extra := settings.number("rope.scaling.attn_factor", 1)) != 1:
+        magnitude = rotary.magnitude * extra
+        scaling = rotary.scaling and {**rotary.scaling, "attention_factor": magnitude}
+        rotary = replace(rotary, magnitude=magnitude, scaling=scaling)
+    if rope.DIVISORS_TENSOR in divisors:
+        combined = np.multiply(divisors[rope.DIVISORS_TENSOR], rotary.divisors or 1.0)
+        rotary = replace(rotary, divisors=tuple(combined.tolist()), scaling=None)
+    return rotary
+
+
+def _scaling(settings: Settings, divisors: Mapping[str, list[float]]) -> dict[str, Any]:
+    """The standard keys in Hugging Face's spelling."""
+    scaling = {name: settings.get(key) for name, key in _SCALING_KEYS.items()}
+    if divisors.keys() & rope.FACTOR_TENSORS.values():
+        settings.require("rope.scaling.type", ("none", "longrope"))
+        factors = {key: divisors.get(name) for key, name in rope.FACTOR_TENSORS.items()}
+        return scaling | factors | {"rope_type": "longrope", "attention_factor": 1}
+    settings.require("rope.scaling.type", ("none", "linear", "yarn"))
     # Older files give a linear factor alone, under another key. Zero means none.
     old_factor = settings.number("rope.scale_linear", 0, zero=True)
     factor = settings.number("rope.scaling.factor", old_factor, zero=True)
     kind = settings.text("rope.scaling.type", "linear")
-    settings.require("rope.scaling.type", ("none", "linear", "yarn"))
-    scaling = {name: settings.get(key) for name, key in _SCALING_KEYS.items()}
-    scaling |= {"rope_type": kind, "factor": factor}
-    rotary, _ = rope.scale(
-        checkpoint.plain_rope(dialect, theta, dims, head_dim),
-        Settings(scaling if factor else {}, settings.origin),
-        trained,
-    )
-    magnitude = rotary.magnitude * settings.number("rope.scaling.attn_factor", 1)
-    if stored is None:
-        return replace(rotary, magnitude=magnitude)
+    return scaling | {"rope_type": kind, "factor": factor} if factor else {}
 
-    if stored.shape != (dims // 2,):
+
+def _read_divisors(tensor: Tensor, dims: int) -> list[float]:
+    if tensor.shape != (dims // 2,):
         raise ModelError(
-            f"tensor {stored.name} has shape {list(stored.shape)}, "
+            f"tensor {tensor.name} has shape {list(tensor.shape)}, "
             f"but the model's config calls for [{dims // 2}]"
         )
-    divisors = stored.floats()
-    if not np.all(np.isfinite(divisors) & (divisors > 0)):
-        raise ModelError(f"tensor {stored.name} must hold positive numbers only")
-    combined = divisors * np.array(rotary.divisors or 1.0)
-    return replace(rotary, divisors=tuple(combined.tolist()), magnitude=magnitude)
+    values = tensor.floats()
+    if not np.all(np.isfinite(values) & (values > 0)):
+        raise ModelError(f"tensor {tensor.name} must hold positive numbers only")
+    return [float(value) for value in values]

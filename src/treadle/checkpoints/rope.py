@@ -9,13 +9,18 @@ from numpy.typing import NDArray
 
 from treadle.checkpoints.settings import MAX_INTEGER, Settings
 from treadle.config import Rope
+from treadle.errors import ModelError
 
 DEFAULT_THETA = 10_000.0
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
+# In GGUF: the tensors of divisors, and our key for scaling that the standard keys cannot state.
+DIVISORS_TENSOR = "rope_freqs.weight"
+FACTOR_TENSORS = {f"{kind}_factor": f"rope_factors_{kind}.weight" for kind in ("short", "long")}
+SCALING_KEY = "treadle.rope_scaling"
 
 _PARAMETERS = (
     "low_freq_factor", "high_freq_factor", "attention_factor", "beta_fast", "beta_slow", "mscale",
-    "mscale_all_dim", "truncate",
+    "mscale_all_dim", "truncate", "short_factor", "long_factor",
 )  # fmt: skip
 _KNOWN_KEYS = {
     "rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", ORIGINAL_CONTEXT,
@@ -27,30 +32,62 @@ def scale(rope: Rope, scaling: Settings, trained_context: int) -> tuple[Rope, in
     """`rope` with `scaling` in place of any that it had, and the length which that reaches."""
     type_key = "rope_type" if "rope_type" in scaling else "type"
     kind = scaling.text(type_key, None if "factor" in scaling else "default")
-    scaling.require(type_key, ("default", "none", *_SCALINGS))
+    scaling.require(type_key, ("default", "none", "longrope", *_SCALINGS))
     for key in scaling.values.keys() - _KNOWN_KEYS:
         scaling.require(str(key), ())
     theta = scaling.number("rope_theta", rope.theta)
     if theta <= 1:
         raise scaling.error(f"the RoPE base in {scaling.origin} is {theta}, but must be above 1")
     rope = Rope(theta, rope.dims, rope.interleaved)
-    if kind not in _SCALINGS:
+    if kind in ("default", "none"):
         return rope, trained_context
 
     original = scaling.integer(ORIGINAL_CONTEXT, trained_context)
-    implied = kind == "yarn" and ORIGINAL_CONTEXT in scaling
+    implied = kind == "longrope" or (kind == "yarn" and ORIGINAL_CONTEXT in scaling)
     factor = scaling.number("factor", trained_context / original if implied else None)
-    if factor < 1:
+    if kind == "longrope":
+        _factors(scaling, "long_factor", rope)
+        divisors = _factors(scaling, "short_factor", rope)
+        growth = math.log(max(factor, 1)) / math.log(max(original, 2))
+        magnitude = scaling.number("attention_factor", math.sqrt(1 + growth))
+    elif factor < 1:
         raise scaling.invalid("factor", "at least 1")
-    # Each frequency is a blend of itself and itself slowed by the factor.
-    slowed = _SCALINGS[kind](rope, scaling, original)
-    divisors = 1 / (slowed / factor + (1 - slowed))
-    magnitude = _yarn_magnitude(scaling, factor) if kind == "yarn" else 1.0
+    else:
+        # Each frequency is a blend of itself and itself slowed by the factor.
+        slowed = _SCALINGS[kind](rope, scaling, original)
+        divisors = tuple((1 / (slowed / factor + (1 - slowed))).tolist())
+        magnitude = _yarn_magnitude(scaling, factor) if kind == "yarn" else 1.0
     reach = min(round(factor * original), MAX_INTEGER)
     declared = {key: scaling.get(key) for key in _PARAMETERS if key in scaling}
     declared |= {"rope_type": kind, "factor": factor, ORIGINAL_CONTEXT: original}
-    rope = replace(rope, divisors=tuple(divisors.tolist()), magnitude=magnitude, scaling=declared)
+    rope = replace(rope, divisors=divisors, magnitude=magnitude, scaling=declared)
     return rope, reach
+
+
+def fix_factors(rope: Rope, wanted: int | None, context: int) -> tuple[Rope, int]:
+    """Chooses LongRoPE's factors once, so that no result depends on how a prompt is chunked.
+
+    The long ones serve a caller who asks for more than the original length. The short ones do not
+    reach beyond it, and so shorten the context.
+    """
+    if not rope.scaling or rope.scaling["rope_type"] != "longrope":
+        return rope, context
+    original = rope.scaling[ORIGINAL_CONTEXT]
+    if wanted and wanted > original:
+        return replace(rope, divisors=tuple(map(float, rope.scaling["long_factor"]))), context
+    return rope, min(context, original)
+
+
+def refuse_scaling(rope: Rope, positions: str) -> None:
+    if rope.divisors:
+        raise ModelError(f"RoPE scaling does not apply to a model with {positions}")
+
+
+def _factors(scaling: Settings, key: str, rope: Rope) -> tuple[float, ...]:
+    values = scaling.get(key)
+    if not isinstance(values, list | tuple) or len(values) != rope.dims // 2:
+        raise scaling.invalid(key, f"a list of {rope.dims // 2} numbers")
+    return tuple(scaling.updated({key: value}).number(key) for value in values)
 
 
 def _linear(rope: Rope, scaling: Settings, original: int) -> NDArray[np.float64]:

@@ -1,7 +1,9 @@
 """Typed access to a config that anyone may have written."""
 
+import json
 import reprlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -67,6 +69,13 @@ class Settings:
         if not isinstance(value, Mapping):
             raise self.invalid(key, "an object")
         return Settings(value, f"{key} of {self.origin}", error=self.error)
+
+    def json(self, key: str) -> dict[str, Any]:
+        """An object that is stored as text, since GGUF has none. It is empty if it is absent."""
+        with suppress(ValueError, RecursionError):
+            if isinstance(value := json.loads(self.text(key, "{}")), dict):
+                return value
+        raise self.invalid(key, "a JSON object")
 
     def require(self, key: str, allowed: tuple[Any, ...]) -> None:
         """Refuses a setting, or a list with one for each layer, that we do not implement."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from threading import Lock
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,12 +33,14 @@ def joined(parts: Sequence[Tensor]) -> Stack:
 def unstack(tensor: Tensor, count: int) -> list[Tensor]:
     """The opposite of `stacked`, for any type, without a copy."""
     check_rows(tensor, count, rank=2)
+    tensor = _shared(tensor, count)
     return [replace(tensor.rows(i, i + 1), shape=tensor.shape[1:]) for i in range(count)]
 
 
 def split_rows(tensor: Tensor, sizes: Sequence[int]) -> list[Tensor]:
     """The opposite of `joined`, for any type, without a copy."""
     check_rows(tensor, sum(sizes))
+    tensor = _shared(tensor, len(sizes))
     return [
         tensor.rows(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)
     ]
@@ -81,6 +84,20 @@ def computed(
 
     shape = shape or tensor.shape
     return replace(tensor, type=WEIGHT_TYPES["F32"], shape=shape, read=read, rearranged=True)
+
+
+def _shared(tensor: Tensor, readers: int) -> Tensor:
+    """Rearranges a tensor once for all its parts, and keeps the bytes only until each has them."""
+    waiting: list[NDArray[np.uint8]] = []
+
+    def read() -> NDArray[np.uint8]:
+        with lock:
+            if not waiting:
+                waiting.extend([tensor.read()] * readers)
+            return waiting.pop()
+
+    lock = Lock()
+    return replace(tensor, read=read) if tensor.rearranged else tensor
 
 
 def check_rows(tensor: Tensor, rows: int, rank: int = 1) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from treadle.config.block import Block
 from treadle.config.experts import Experts, Latent, Routing
@@ -34,6 +35,7 @@ class ModelConfig:
     experts: Experts | None = None
     latent: Latent | None = None
     hybrid: Hybrid | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)  # a registered family's own settings
 
     def window(self, layer: int) -> int | None:
         return self.windows[layer] if self.windows else None

@@ -60,7 +60,11 @@ def gguf_metadata(
 
 
 def _model_keys(family: Family, config: ModelConfig) -> dict[str, Any]:
-    settings = vars(config) | {"value_dim": config.head_dim, "window": config.window(0)}
+    settings = vars(config) | vars(config.block) | {"value_dim": config.head_dim}
+    settings["window"] = next(filter(None, config.windows), None)
+    if None in config.windows:
+        kinds = ["sliding_attention" if window else "full_attention" for window in config.windows]
+        settings["layer_types"] = kinds
     keys = {key: settings.get(name) for name, key in family.gguf.keys.items()}
     keys |= rope_keys.keys(family, config.rope)
     keys |= family.gguf_keys(config)

@@ -42,7 +42,7 @@ class Recipe:
         return WEIGHT_TYPES["F16"]
 
     def _wanted(self, name: str, config: ModelConfig) -> str:
-        if name == ("embedding" if config.tied_head else "head"):
+        if name == "head" or (name == "embedding" and config.tied_head):
             return self.head or self.base
         rules = {"value": self.value, "attention_output": self.attention_output, "down": self.down}
         rules["qkv"] = self.value

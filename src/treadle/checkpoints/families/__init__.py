@@ -60,7 +60,10 @@ def find_gguf_family(general: Settings, expected: str | None = None) -> Family:
         if family.gguf_architecture == found:
             return _as_expected(family, expected)
     settings = replace(general, prefix=f"{found}.")
-    for module in _GGUF_MODULES.get(found, ()):
+    modules = _GGUF_MODULES.get(found, ())
+    if isinstance(expected, str) and expected in _MODULES:
+        modules = (_MODULES[expected], *modules)  # others' files do not tell Mistral from Llama
+    for module in modules:
         for family in _load(module):
             if family.gguf_architecture == found and family.claims(settings):
                 return _as_expected(family, expected)

@@ -1,6 +1,12 @@
 """Llama. Other families start from these dialects, with `dataclasses.replace`."""
 
 from treadle.checkpoints.family import Dialect, Family, in_layers
+from treadle.checkpoints.settings import Settings
+
+
+def has_no_experts(gguf_settings: Settings) -> bool:
+    return not gguf_settings.get("expert_count")
+
 
 FOLDER = Dialect(
     tensors={
@@ -115,6 +121,6 @@ FAMILIES = (
         folder=FOLDER,
         gguf=GGUF,
         gguf_architecture="llama",
-        claims=lambda settings: not settings.get("expert_count"),
+        claims=has_no_experts,
     ),
 )
