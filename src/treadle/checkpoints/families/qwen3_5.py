@@ -2,47 +2,17 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from treadle.checkpoints.families import llama
-from treadle.checkpoints.family import Family, Tensors, in_layers
+from treadle.checkpoints.families import delta_net, experts, llama
+from treadle.checkpoints.family import Dialect, Exports, Family, Names, Tensors, in_layers
 from treadle.checkpoints.settings import Settings
-from treadle.checkpoints.transforms import computed, gather_rows, split_rows
-from treadle.config import DeltaHeads, Hybrid, ModelConfig, Rope
+from treadle.checkpoints.transforms import computed
+from treadle.config import ModelConfig, Rope
 from treadle.errors import ModelError
-from treadle.weights import Weights
-
-MAX_DELTA_DIM = 256
-_ATTENTION = ("query", "key", "value", "attention_output")
-_RECURRENT, _FULL = "linear_attention", "full_attention"
-
-
-def _recurrent_by_interval(settings: Settings, num_layers: int) -> tuple[bool, ...]:
-    interval = settings.integer("full_attention_interval", 4)
-    return tuple((layer + 1) % interval != 0 for layer in range(num_layers))
-
-
-def _per_layer(settings: Settings, key: str, num_layers: int) -> list[Any]:
-    values = settings.get(key)
-    if not isinstance(values, list) or len(values) != num_layers:
-        raise settings.invalid(key, f"a list with an entry for each of the {num_layers} layers")
-    return values
-
-
-def _checked(heads: DeltaHeads, origin: str) -> DeltaHeads:
-    if heads.value_heads % heads.key_heads:
-        raise ModelError(
-            f"the {heads.value_heads} DeltaNet value heads in {origin} "
-            f"are no multiple of its {heads.key_heads} key heads"
-        )
-    if (size := max(heads.key_dim, heads.value_dim)) > MAX_DELTA_DIM:
-        raise ModelError(f"the DeltaNet head size in {origin} is {size}; the limit is 256")
-    return heads
 
 
 def _with_axes(rope: Rope, settings: Settings, key: str) -> Rope:
@@ -55,98 +25,65 @@ def _with_axes(rope: Rope, settings: Settings, key: str) -> Rope:
     return replace(rope, axes=axes)
 
 
-def _hybrid(config: ModelConfig) -> Hybrid:
-    if config.hybrid is None:
-        raise ModelError(f"the config of this {config.architecture} model has no layer types")
-    return config.hybrid
+def _require_shared_gates(config: ModelConfig, tensors: Tensors, dialect: Dialect) -> None:
+    """Other families have none, so the shared block would run without them."""
+    for name in (f"layers.{layer}.shared_gate" for layer in range(config.num_layers)):
+        if name not in tensors:
+            raise ModelError(f"the model has no tensor {dialect.stored_name(name)}")
 
 
 def _prepare_folder(outer: Settings) -> Settings:
     """Lifts the text model's settings, and M-RoPE's, to the top level."""
-    values = {"partial_rotary_factor": 0.25, **outer.values, **outer.section("text_config").values}
+    values: dict[str, Any] = {"partial_rotary_factor": 0.25}
+    values |= {**outer.values, **outer.section("text_config").values}
     if outer.flag("tie_word_embeddings", False):
         values["tie_word_embeddings"] = True
-    values["head_dim"] = values.get("head_dim", 256)
-    settings = replace(outer, values=values)
     for key in ("rope_parameters", "rope_scaling"):
-        values[key] = rope = dict(settings.section(key).values)
+        values[key] = rope = dict(replace(outer, values=values).section(key).values)
         values |= {name: rope.pop(name) for name in list(rope) if name.startswith("mrope_")}
-    return settings
+    return replace(outer, values=values)
 
 
 def _complete_folder(config: ModelConfig, settings: Settings, tensors: Tensors) -> ModelConfig:
-    if "layer_types" in settings:
-        kinds = _per_layer(settings, "layer_types", config.num_layers)
-        recurrent = tuple(kind == _RECURRENT for kind in kinds)
-    else:
-        recurrent = _recurrent_by_interval(settings, config.num_layers)
+    hybrid = delta_net.read_folder(settings, config.num_layers)
     biased = settings.flag("attention_bias", False)
-    attending = [layer for layer, is_recurrent in enumerate(recurrent) if not is_recurrent]
-    for name in (f"layers.{layer}.{part}.bias" for layer in attending for part in _ATTENTION):
+    attending = [layer for layer, recurrent in enumerate(hybrid.recurrent) if not recurrent]
+    parts = llama.FOLDER.bias_flags["attention_bias"]
+    for name in (f"layers.{layer}.{part}.bias" for layer in attending for part in parts):
         if (name in tensors) != biased:
             raise ModelError(
                 f"attention_bias is {str(biased).lower()} in {settings.origin}, but the model has "
                 f"{'no' if biased else 'the'} tensor {FOLDER.stored_name(name)}"
             )
-    heads = DeltaHeads(
-        key_heads=settings.integer("linear_num_key_heads", 16),
-        value_heads=settings.integer("linear_num_value_heads", 32),
-        key_dim=settings.integer("linear_key_head_dim", 128),
-        value_dim=settings.integer("linear_value_head_dim", 128),
-    )
-    taps = settings.integer("linear_conv_kernel_dim", 4)
-    hybrid = Hybrid(recurrent=recurrent, heads=_checked(heads, settings.origin), taps=taps)
     return replace(config, hybrid=hybrid, rope=_with_axes(config.rope, settings, "mrope_section"))
 
 
+def _complete_moe_folder(config: ModelConfig, settings: Settings, tensors: Tensors) -> ModelConfig:
+    found = experts.read_folder(settings, "moe_intermediate_size", normalize=True)
+    found = replace(found, shared_size=settings.integer("shared_expert_intermediate_size"))
+    _require_shared_gates(config, tensors, FOLDER)
+    return replace(_complete_folder(config, settings, tensors), experts=found)
+
+
 def _adapt_folder(tensors: Tensors, config: ModelConfig) -> Tensors:
-    """Gives the values that GGUF stores, which are those that the ops take."""
-    hybrid, adapted = _hybrid(config), dict(tensors)
-    for name, tensor in tensors.items():
-        if name.endswith("_norm"):  # every norm but the DeltaNet's own
-            adapted[name] = computed(tensor, lambda weight: weight + 1)
-        elif name.endswith(".decay_rate"):
-            # In float64, since NumPy's float32 `exp` differs between CPUs.
-            adapted[name] = computed(tensor, lambda log: -np.exp(log.astype(np.float64)))
-        elif name.endswith(".convolution"):
-            shape = hybrid.heads.qkv_width, hybrid.taps
-            adapted[name] = Weights(tensors).take(name, shape[0], 1, shape[1]).reshaped(*shape)
-    return adapted
+    """A folder stores every norm's weight less 1, except the DeltaNet's own `delta.norm`."""
+    tensors = {
+        name: computed(tensor, lambda weight: weight + 1) if name.endswith("_norm") else tensor
+        for name, tensor in tensors.items()
+    }
+    return experts.split_experts(delta_net.adapt_folder(tensors, config), config)
 
 
 def _prepare_gguf(settings: Settings) -> Settings:
-    """The count of blocks includes those that predict further tokens, which are not run."""
-    layers = settings.integer("block_count") - settings.integer("nextn_predict_layers", 0, least=0)
+    layers = settings.integer("block_count") - _predictors(settings)
+    if layers < 1:
+        raise settings.invalid("nextn_predict_layers", "less than the count of blocks")
     return replace(settings, values={**settings.values, f"{settings.prefix}block_count": layers})
 
 
-def _complete_gguf(config: ModelConfig, settings: Settings, tensors: Tensors) -> ModelConfig:
-    layers, key = config.num_layers, "attention.recurrent_layers"
-    if key in settings:
-        blocks = layers + settings.integer("nextn_predict_layers", 0, least=0)
-        recurrent = tuple(map(bool, _per_layer(settings, key, blocks)[:layers]))
-    else:
-        recurrent = _recurrent_by_interval(settings, layers)
-    value_heads, width = settings.integer("ssm.time_step_rank"), settings.integer("ssm.inner_size")
-    if width % value_heads:
-        raise settings.invalid("ssm.inner_size", f"a multiple of the {value_heads} value heads")
-    heads = DeltaHeads(
-        key_heads=settings.integer("ssm.group_count"),
-        value_heads=value_heads,
-        key_dim=settings.integer("ssm.state_size"),
-        value_dim=width // value_heads,
-        tiled=True,
-    )
-    taps = settings.integer("ssm.conv_kernel")
-    weight_types: Counter[str] = Counter()
-    for tensor in _without_predictors(tensors, layers).values():
-        weight_types[tensor.type.name] += tensor.nbytes
-    return replace(
-        config,
-        hybrid=Hybrid(recurrent=recurrent, heads=_checked(heads, settings.origin), taps=taps),
-        rope=_with_axes(config.rope, settings, "rope.dimension_sections"),
-        weight_types=dict(weight_types.most_common()),
-    )
+def _predictors(settings: Settings) -> int:
+    """The blocks after the last layer, which predict further tokens and are not run."""
+    return settings.integer("nextn_predict_layers", 0, least=0)
 
 
 def _without_predictors(tensors: Tensors, num_layers: int) -> Tensors:
@@ -155,135 +92,134 @@ def _without_predictors(tensors: Tensors, num_layers: int) -> Tensors:
     return {name: tensor for name, tensor in tensors.items() if not name.startswith(starts)}
 
 
+def _complete_gguf(config: ModelConfig, settings: Settings, tensors: Tensors) -> ModelConfig:
+    layers = config.num_layers
+    weight_types: Counter[str] = Counter()
+    for tensor in _without_predictors(tensors, layers).values():
+        weight_types[tensor.type.name] += tensor.nbytes
+    return replace(
+        config,
+        hybrid=delta_net.read_gguf(settings, layers, layers + _predictors(settings)),
+        rope=_with_axes(config.rope, settings, "rope.dimension_sections"),
+        weight_types=dict(weight_types.most_common()),
+    )
+
+
+def _complete_moe_gguf(config: ModelConfig, settings: Settings, tensors: Tensors) -> ModelConfig:
+    _require_shared_gates(config, tensors, GGUF)
+    return experts.read_gguf(_complete_gguf(config, settings, tensors), settings, tensors)
+
+
 def _adapt_gguf(tensors: Tensors, config: ModelConfig) -> Tensors:
-    """Some files join the projections that share an input, in pairs."""
-    h, adapted = _hybrid(config).heads, _without_predictors(tensors, config.num_layers)
-    pairs = {"qkv_gate": (h.qkv_width, h.value_width), "b_a": (h.value_heads, h.value_heads)}
-    for layer in range(config.num_layers):
-        for pair, sizes in pairs.items():
-            scope = f"layers.{layer}.delta."
-            names = [scope + part for part in pair.split("_")]
-            if scope + pair in adapted and not adapted.keys() & names:
-                adapted |= zip(names, split_rows(adapted.pop(scope + pair), sizes), strict=True)
-    return adapted
+    tensors = _without_predictors(tensors, config.num_layers)
+    return experts.split_experts(delta_net.adapt_gguf(tensors, config), config)
 
 
-def _gguf_keys(config: ModelConfig) -> Mapping[str, Any]:
-    hybrid, axes = _hybrid(config), config.rope.axes or ()
+def _gguf_keys(config: ModelConfig) -> dict[str, Any]:
+    sections = np.bincount(config.rope.axes or [], minlength=4).astype(np.int32)
+    keys = delta_net.gguf_keys(config) | experts.gguf_keys(config)
+    return keys | {"rope.dimension_sections": sections}
+
+
+def _export(tensors: Tensors, config: ModelConfig) -> Exports:
+    return experts.stack_experts(delta_net.tile_value_heads(tensors, config), config)
+
+
+_FOLDER_LAYER = {"query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"}
+_GGUF_LAYER = {"query_norm": "attn_q_norm", "key_norm": "attn_k_norm"}
+_GGUF_LAYER |= {"mlp_norm": "post_attention_norm"}
+_ROOTS = ("model.", "model.language_model.")  # in a text-only export, and beside the vision tower
+
+
+def _under_either_root(names: Names) -> Names:
+    """From names that start with "model.", or with neither."""
     return {
-        "ssm.conv_kernel": hybrid.taps,
-        "ssm.state_size": hybrid.heads.key_dim,
-        "ssm.group_count": hybrid.heads.key_heads,
-        "ssm.time_step_rank": hybrid.heads.value_heads,
-        "ssm.inner_size": hybrid.heads.value_width,
-        "attention.recurrent_layers": list(hybrid.recurrent),
-        "full_attention_interval": (*hybrid.recurrent, False).index(False) + 1,  # for older readers
-        "rope.dimension_sections": np.array([axes.count(axis) for axis in range(4)], np.int32),
+        name: tuple(
+            dict.fromkeys(
+                re.sub(r"^model\.", root, one)
+                for one in ((spelled,) if isinstance(spelled, str) else spelled)
+                for root in _ROOTS
+            )
+        )
+        for name, spelled in names.items()
     }
-
-
-def _tile_value_heads(tensors: Tensors, config: ModelConfig) -> Tensors:
-    """Puts the value heads in GGUF's order: each key head's first, then each one's second, ..."""
-    h = _hybrid(config).heads
-    if h.tiled or h.value_heads == h.key_heads:
-        return tensors
-
-    def order(size: int) -> NDArray[np.intp]:
-        return np.arange(h.value_heads * size).reshape(h.key_heads, -1, size).swapaxes(0, 1).ravel()
-
-    values, keys_end = order(h.value_dim), h.qkv_width - h.value_width
-    rows = dict.fromkeys(("qkv", "convolution"), np.r_[:keys_end, keys_end + values])
-    rows |= dict.fromkeys(("a", "b", "decay_rate", "decay_bias"), order(1)) | {"gate": values}
-    tiled = dict(tensors)
-    for name, tensor in tensors.items():
-        part = name.partition(".delta.")[2]
-        if part == "output":
-            tiled[name] = computed(tensor, lambda matrix: matrix.take(values, axis=1))
-        elif (matrix := part.removesuffix(".bias")) in rows:
-            tiled[name] = gather_rows(tensor, rows[matrix])
-    return tiled
 
 
 FOLDER = replace(
     llama.FOLDER,
-    tensors={
-        name: tuple(
-            spelling.removeprefix("model.")
-            for spelling in ((spellings,) if isinstance(spellings, str) else spellings)
-        )
-        for name, spellings in llama.FOLDER.tensors.items()
-    }
-    | in_layers(
+    tensors=_under_either_root(
         {
-            "query_norm": "self_attn.q_norm",
-            "key_norm": "self_attn.k_norm",
-            "delta.qkv": "linear_attn.in_proj_qkv",
-            "delta.gate": "linear_attn.in_proj_z",
-            "delta.a": "linear_attn.in_proj_a",
-            "delta.b": "linear_attn.in_proj_b",
-            "delta.convolution": "linear_attn.conv1d",
-            "delta.norm": "linear_attn.norm",
-            "delta.output": "linear_attn.out_proj",
-        },
-        "layers",
+            **llama.FOLDER.tensors,
+            **in_layers(_FOLDER_LAYER | delta_net.FOLDER_TENSORS, "model.layers"),
+            **in_layers(experts.FOLDER_TENSORS, "model.layers"),
+        }
     ),
-    parameters=in_layers(
-        {"delta.decay_rate": "linear_attn.A_log", "delta.decay_bias": "linear_attn.dt_bias"},
-        "layers",
+    parameters=_under_either_root(
+        in_layers(delta_net.FOLDER_PARAMETERS | experts.FOLDER_PARAMETERS, "model.layers")
     ),
-    prefixes=("model.", "model.language_model.", ""),
     dropped=(*llama.FOLDER.dropped, r"^(model\.)?(visual|mtp)\."),
-    defaults={"norm_eps": 1e-6, "trained_context": 32768, "tied_head": False},
+    defaults={
+        **llama.FOLDER.defaults,
+        "trained_context": 32_768,
+        "num_kv_heads": 4,
+        "head_dim": 256,
+    },
     fixed={
         **llama.FOLDER.fixed,
-        "layer_types": (_RECURRENT, _FULL),
+        "layer_types": (delta_net.RECURRENT, "full_attention"),
         "attn_output_gate": (True,),
         "output_gate_type": ("silu", "swish"),
         "mrope_interleaved": (True,),
     },
-    bias_flags={},
+    bias_flags={},  # only the layers that attend have biases
     prepare=_prepare_folder,
     complete=_complete_folder,
     adapt=_adapt_folder,
+)
+MOE_FOLDER = replace(
+    FOLDER,
+    keys={**FOLDER.keys, "intermediate_size": "moe_intermediate_size"},
+    defaults={**FOLDER.defaults, "num_kv_heads": 2},
+    fixed={
+        **experts.allow_experts(FOLDER.fixed),
+        "mlp_only_layers": (),
+        "decoder_sparse_step": (1,),
+        "norm_topk_prob": (True,),
+    },
+    complete=_complete_moe_folder,
 )
 
 GGUF = replace(
     llama.GGUF,
     tensors={
         **llama.GGUF.tensors,
-        **in_layers(
-            {
-                "mlp_norm": "post_attention_norm",
-                "query_norm": "attn_q_norm",
-                "key_norm": "attn_k_norm",
-                "delta.qkv": "attn_qkv",
-                "delta.gate": "attn_gate",
-                "delta.qkv_gate": "attn_qkv_gate",
-                "delta.a": "ssm_alpha",
-                "delta.b": "ssm_beta",
-                "delta.b_a": "ssm_beta_alpha",
-                "delta.convolution": "ssm_conv1d",
-                "delta.norm": "ssm_norm",
-                "delta.output": "ssm_out",
-            },
-            "blk",
-        ),
+        **in_layers({**_GGUF_LAYER, **delta_net.GGUF_TENSORS, **experts.GGUF_TENSORS}, "blk"),
     },
-    parameters=in_layers({"delta.decay_rate": "ssm_a", "delta.decay_bias": "ssm_dt.bias"}, "blk"),
+    parameters=in_layers(delta_net.GGUF_PARAMETERS, "blk"),
     interleaved_rope=False,
     prepare=_prepare_gguf,
     complete=_complete_gguf,
     adapt=_adapt_gguf,
 )
+MOE_GGUF = replace(
+    GGUF,
+    keys={**GGUF.keys, "intermediate_size": "expert_feed_forward_length"},
+    fixed=experts.allow_experts(GGUF.fixed),
+    complete=_complete_moe_gguf,
+)
 
-FAMILIES = (
+FAMILIES = tuple(
     Family(
-        name="qwen3_5",
-        aliases=("qwen3_5_text",),
-        folder=FOLDER,
-        gguf=GGUF,
-        gguf_architecture="qwen35",
+        name=name,
+        aliases=(f"{name}_text",),
+        folder=folder,
+        gguf=gguf,
+        gguf_architecture=gguf_architecture,
         gguf_keys=_gguf_keys,
-        export=_tile_value_heads,
-    ),
+        export=_export,
+    )
+    for name, folder, gguf, gguf_architecture in (
+        ("qwen3_5", FOLDER, GGUF, "qwen35"),
+        ("qwen3_5_moe", MOE_FOLDER, MOE_GGUF, "qwen35moe"),
+    )
 )
