@@ -6,7 +6,6 @@ weights, so these suit checks and experiments; a model does that once, when it i
 """
 
 from collections.abc import Callable
-from numbers import Integral, Real
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -21,6 +20,7 @@ from treadle.weights import Tensor
 __all__ = ["attention", "experts", "latent_attention", "route"]
 
 _Floats = NDArray[np.float32]
+_NUMBERS = (int, float, np.integer, np.floating)
 _MAX_THREADS = 1024
 _MAX_COUNT = 2**31 - 1
 
@@ -182,13 +182,17 @@ def _array(name: str, given: ArrayLike, /, **axes: int | None) -> _Floats:
 
 
 def _count(name: str, value: object, most: int = _MAX_COUNT) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= most:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | np.integer)
+        or not 1 <= int(value) <= most
+    ):
         raise InputError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}")
     return int(value)
 
 
 def _number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) < 1e38:
+    if isinstance(value, bool) or not isinstance(value, _NUMBERS) or not -1e38 < value < 1e38:
         raise InputError(f"{name} must be a finite number, not {value!r}")
     return float(value)
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from treadle.checkpoints.family import Tensors
+from treadle.checkpoints.family import Names, Tensors
 from treadle.checkpoints.settings import Settings
 from treadle.checkpoints.transforms import Stack, split_rows, stacked, unstack
 from treadle.config import Experts, ModelConfig, Routing
@@ -18,7 +18,7 @@ from treadle.weights import Tensor
 
 _ROLES = ("gate", "up", "down")
 
-FOLDER_TENSORS = {
+FOLDER_TENSORS: Names = {
     "router": "mlp.gate",
     "shared_gate": "mlp.shared_expert_gate",
     **{f"experts.{{}}.{role}": f"mlp.experts.{{}}.{role}_proj" for role in _ROLES},
