@@ -61,6 +61,7 @@ def register_architecture(
             gguf_keys=gguf_keys,
             export=base.export,
             unquantized=base.unquantized,
+            revision=json.dumps([base.name, names, defaults]),
         )
     )
     architectures.register(model_type, logits)

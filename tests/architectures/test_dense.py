@@ -49,7 +49,11 @@ IN_LLAMA_CPP = {
         "hidden_act": "gelu_fast",
     },
     "gpt2": GPT2,
-    "gpt2 untied": {"intermediate_size": ..., "tie_word_embeddings": False},
+    "gpt2 untied, odd heads": {
+        "hidden_size": 126,
+        "intermediate_size": ...,
+        "tie_word_embeddings": False,
+    },
 }
 # llama.cpp loads these, but leaves out what the name mentions.
 IGNORED_BY_LLAMA_CPP = {
@@ -60,8 +64,9 @@ IGNORED_BY_LLAMA_CPP = {
     | {"head_dim": 22, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
     "qwen2 Llama 3 scaling": GQA | {"rope_parameters": LLAMA_3},
     "qwen2 YaRN's ramp": GQA | {"rope_parameters": YARN | {"truncate": False, "beta_slow": 4.0}},
-    "falcon ALiBi": FALCON | {"alibi": True},
-    "gpt2 scaled by depth": GPT2 | {"scale_attn_by_inverse_layer_idx": True},
+    "falcon ALiBi": FALCON | {"alibi": True, "hidden_size": 168, "num_attention_heads": 12},
+    "gpt2 scaled by depth": GPT2
+    | {"scale_attn_by_inverse_layer_idx": True, "num_hidden_layers": 4},
     "gpt2 unscaled, ReLU": GPT2 | {"scale_attn_weights": False, "activation_function": "relu"},
 }
 REFUSED_BY_LLAMA_CPP = {
@@ -160,11 +165,12 @@ def test_results_are_exact(model_of, variant):
 
 
 @pytest.mark.parametrize(
-    "variant", ["qwen2", "phi3", "falcon groups with biases", "gpt_neox sequential, tied"]
+    "variant", [*ONE_OF_EACH[:5], "falcon groups with biases", "gpt_neox sequential, tied"]
 )
 def test_awq_stays_at_four_bits_even_where_matrices_are_fused(tmp_path, variant):
     model = build_quantizable(tmp_path / "float", variant)
-    weights = pack_awq(model.folder, tmp_path / "awq", 64)
+    others = ("query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h", "fc1", "fc2")
+    weights = pack_awq(model.folder, tmp_path / "awq", 64, also=others)
     model.reference.load_state_dict(weights, strict=False)  # a tied head is not stored
     expected, logits = reference_logits(model.reference, IDS), logits_of(tmp_path / "awq")
     assert np.linalg.norm(logits - expected) / np.linalg.norm(expected) < 0.05  # int8 activations
@@ -189,7 +195,10 @@ PUBLISHED_SPELLINGS = {
     "falcon groups, two norms": {
         **dict.fromkeys(["num_hidden_layers", "num_attention_heads", "num_kv_heads"], ...),
         **dict.fromkeys(["new_decoder_architecture", "num_ln_in_parallel_attn"], ...),
-        "model_type": "RefinedWeb", "n_layer": 2, "n_head": 6, "n_head_kv": 2,
+        "model_type": "RefinedWeb",
+        "n_layer": 2,
+        "n_head": 6,
+        "n_head_kv": 2,
     },
 }
 
@@ -236,7 +245,6 @@ def test_mistrals_window_is_4096_unless_it_is_stated(copy_of, window, expected):
         ("falcon one KV head", {"multi_query": False}, "query_key_value.weight has shape"),
         ("falcon one KV head", {"apply_residual_connection_post_layernorm": True}, "apply_res"),
         ("falcon groups, two norms", {"parallel_attn": False}, "parallel_attn = False"),
-        ("falcon ALiBi", {"rope_scaling": YARN}, "does not apply to a model with ALiBi"),
         ("gpt_neox", {"use_parallel_residual": "yes"}, "true or false"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("gpt2", {"n_positions": 600}, r"wpe.weight has shape \[512, 120\]"),
@@ -257,7 +265,7 @@ def test_a_setting_is_obeyed_or_refused(model_of, variant, changes, message):
 )
 def test_a_missing_bias_is_refused(copy_of, variant, name):
     edit_tensors(folder := copy_of(variant), lambda ts: {k: ts[k] for k in ts if k != name})
-    with pytest.raises(treadle.ModelError, match=f"no tensor {name.removeprefix('transformer.')}"):
+    with pytest.raises(treadle.ModelError, match=f"no tensor .*{name.partition('.')[2]}"):
         treadle.load(folder)
 
 
@@ -267,5 +275,5 @@ def test_learned_positions_can_be_shortened_but_not_extended(model_of, tmp_path)
     assert relative_error(logits_of(path), model.logits) < 1e-4
     with pytest.raises(treadle.InputError, match="context=513 exceeds the model's 512"):
         treadle.convert(model.folder, tmp_path / "long.gguf", "f32", context=513)
-    with pytest.raises(treadle.ModelError, match="learned positions"):
+    with pytest.raises(treadle.InputError, match="no rotary positions"):
         treadle.load(model.folder, rope_scaling=YARN)

@@ -122,7 +122,7 @@ def test_bad_tensors(folder, changes, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, r"'mamba' is not supported \(supported: llama\)"),
+        ({"model_type": "mamba"}, r"'mamba' is not supported \(supported: .*llama"),
         ({"model_type": None}, "model_type in .* is missing"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu' in .* is not supported"),
         ({"sliding_window": 511}, "sliding_window = 511"),

@@ -98,7 +98,7 @@ def test_scaling_equals_hugging_faces_spelling(write, folder, keys, scaling):
 @pytest.mark.parametrize(
     ("metadata", "message"),
     [
-        ({"llama.expert_count": 8}, "llama.expert_count = 8"),
+        ({"llama.attention.clamp_kqv": 8}, "llama.attention.clamp_kqv = 8"),
         ({"llama.attention.causal": False}, "causal = False"),
         ({"llama.attention.sliding_window": 64}, "sliding_window = 64"),
         ({"llama.attention.value_length": 8}, "value_length = 8"),
@@ -125,7 +125,7 @@ def test_bad_divisors(write, divisors, message):
 
 
 def test_wrong_architecture(write):
-    with pytest.raises(ModelError, match=r"'rwkv6' is not supported \(supported: llama\)"):
+    with pytest.raises(ModelError, match=r"'rwkv6' is not supported \(supported: .*llama"):
         open_model(write(architecture="rwkv6"))
     with pytest.raises(ModelError, match="is 'llama', but 'phi2' was expected"):
         open_model(write(), architecture="phi2")

@@ -77,7 +77,7 @@ def test_the_version_changes_with_the_quantisers_bytes():
     weights = (pairs[::2] * pairs[1::2] / 2**16).reshape(-1, 256)
     kinds = ("Q8_0", "Q5_1", "Q5_0", "Q4_0", "IQ4_NL", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K")
     digest = hashlib.sha256(b"".join(quantize(weights, kind).tobytes() for kind in kinds))
-    assert (cache.QUANTIZER_VERSION, digest.hexdigest()[:16]) == (1, "df9021eaa2f00323")
+    assert (cache.QUANTIZER_VERSION, digest.hexdigest()[:16]) == (2, "df9021eaa2f00323")
 
 
 def test_load_runs_the_file_that_convert_writes(source, output):

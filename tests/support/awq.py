@@ -1,7 +1,6 @@
 """Packs float models in AWQ's GEMM layout, sharing no code with the reader."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -44,10 +43,6 @@ def pack_awq(source_folder, out_folder, group_size, skip=(), also=()):
     }
     (out / "config.json").write_text(json.dumps(config, indent=2))
     return values
-
-
-def is_linear(name, weight):
-    return weight.ndim == 2 and re.search(r"\.\d+\..*(proj|dense|_value|_to_4?h)\.weight$", name)
 
 
 def quantise(weight, group_size):

@@ -15,6 +15,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
 import treadle
@@ -61,6 +62,9 @@ def tiny_model(folder, model_type, *, seed=0, **settings):
         config, attn_implementation="eager", experts_implementation="eager"
     )
     randomise(reference, seed)
+    for module in reference.modules():
+        if isinstance(module, Conv1D):  # [inputs, outputs], and so scaled by the wrong side
+            module.weight.data *= (module.nf / module.nx) ** 0.5
     return save_model(folder, reference)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from importlib import import_module
 
 from treadle.config import ModelConfig
+from treadle.errors import ModelError
 from treadle.graph import Graph, Trace, Value
 from treadle.weights import Tensor, Weights
 
@@ -30,5 +31,10 @@ def trace(config: ModelConfig, tensors: Mapping[str, Tensor]) -> Trace:
     name = config.architecture
     record = _REGISTERED.get(name) or import_module(f"{__name__}.{_MODULES[name]}").logits
     logits = record(graph, weights, config)
+    if not isinstance(logits, Value) or logits.width != config.vocab_size:
+        raise ModelError(
+            f"architecture {name!r} must return a value with {config.vocab_size} logits a row, "
+            f"not {logits!r}"
+        )
     weights.check_all_taken()
     return graph.finish(logits)

@@ -81,7 +81,9 @@ def build_config(
         settings.require(dialect.keys["value_dim"], (head_dim,))
 
     context = trained_context = size("trained_context")
-    rotary = read_rope(head_dim, trained_context)
+    block = layers.read_block(dialect, settings)
+    rotates = not block.alibi and "position_embedding" not in tensors
+    rotary = read_rope(head_dim, trained_context) if rotates else Rope(rope.DEFAULT_THETA, 0)
     if rope_scaling is not None:
         rotary, context = _override_rope(rotary, rope_scaling, trained_context)
     rotary, context = rope.fix_factors(rotary, wanted_context, context)
@@ -107,7 +109,7 @@ def build_config(
         eos_token_ids=_usable_ids(eos_token_ids, vocab_size),
         weight_types=dict(weight_types.most_common()),
         windows=windows,
-        block=layers.read_block(dialect, settings),
+        block=block,
     )
     return dialect.complete(config, settings, tensors)
 
@@ -155,6 +157,8 @@ def sampling_options(settings: Settings, keys: Mapping[str, str]) -> dict[str, A
 def _override_rope(rotary: Rope, given: object, trained_context: int) -> tuple[Rope, int]:
     if not isinstance(given, Mapping):
         raise InputError(f"rope_scaling must be a mapping, not {type(given).__name__}")
+    if not rotary.dims:
+        raise InputError("rope_scaling does not apply: the model has no rotary positions")
     scaling = Settings(given, "rope_scaling", error=InputError)
     scaling.require("partial_rotary_factor", (1,))
     return rope.scale(rotary, scaling, trained_context)

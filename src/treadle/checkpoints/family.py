@@ -106,6 +106,7 @@ class Family:
     export: Callable[[Tensors, ModelConfig], Exports] = lambda tensors, _: tensors
     # Last parts of the names of matrices that stay F32, as all vectors do.
     unquantized: tuple[str, ...] = ("router", "convolution", "position_embedding")
+    revision: str = ""  # tells one registration of a name from another, for cached conversions
 
 
 def without(table: Mapping[str, _T], *names: str) -> dict[str, _T]:

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from treadle.checkpoints.settings import MAX_INTEGER, Settings
 from treadle.config import Rope
-from treadle.errors import ModelError
 
 DEFAULT_THETA = 10_000.0
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
@@ -76,11 +75,6 @@ def fix_factors(rope: Rope, wanted: int | None, context: int) -> tuple[Rope, int
     if wanted and wanted > original:
         return replace(rope, divisors=tuple(map(float, rope.scaling["long_factor"]))), context
     return rope, min(context, original)
-
-
-def refuse_scaling(rope: Rope, positions: str) -> None:
-    if rope.divisors:
-        raise ModelError(f"RoPE scaling does not apply to a model with {positions}")
 
 
 def _factors(scaling: Settings, key: str, rope: Rope) -> tuple[float, ...]:

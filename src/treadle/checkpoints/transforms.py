@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from treadle.errors import ModelError
 from treadle.weights import WEIGHT_TYPES, Tensor
 
+_STRIP_ROWS = 16  # transposed at a time, to stay in the cache
+
 
 @dataclass(frozen=True)
 class Stack:
@@ -65,7 +67,11 @@ def transposed(tensor: Tensor) -> Tensor:
 
     def read() -> NDArray[np.uint8]:
         values = tensor.read().view(f"<u{tensor.type.block_bytes}").reshape(tensor.shape)
-        return np.ascontiguousarray(values.swapaxes(-1, -2)).reshape(-1).view(np.uint8)
+        turned = np.empty(shape, values.dtype)
+        for start in range(0, shape[-1], _STRIP_ROWS):
+            strip = slice(start, start + _STRIP_ROWS)
+            turned[..., strip] = values[..., strip, :].swapaxes(-1, -2)
+        return turned.reshape(-1).view(np.uint8)
 
     shape = (*tensor.shape[:-2], tensor.shape[-1], tensor.shape[-2])
     return replace(tensor, shape=shape, read=read, rearranged=True)

@@ -13,7 +13,7 @@ class Rope:
     """Rotary position embedding. Every kind of scaling reduces to `divisors` and `magnitude`."""
 
     theta: float
-    dims: int  # leading features of each head that rotate
+    dims: int  # leading features of each head that rotate; none in a model without RoPE
     interleaved: bool = False  # pairs are adjacent features, not the two halves
     divisors: tuple[float, ...] | None = field(default=None, repr=False)  # one per frequency
     magnitude: float = 1.0  # multiplies cosines and sines

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from treadle.checkpoints import families
 from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.gguf_file import read_tensors
 from treadle.checkpoints.mapped import MappedFile, Placement
@@ -21,7 +22,7 @@ from treadle.errors import ModelError
 from treadle.weights import Progress, Tensor
 
 # Raise this with any change to the bytes that a conversion writes.
-QUANTIZER_VERSION = 1
+QUANTIZER_VERSION = 2
 
 _T = TypeVar("_T")
 
@@ -81,7 +82,8 @@ def _cached(
     label = re.sub(r"[^\w.-]+", "-", files.name, flags=re.ASCII)[-64:].lstrip(".-")
     origin = files.gguf[0] if files.gguf else files.folder
     folder = cache_folder() / "quantized" / f"{label}-{_digest(str(origin.resolve()))}"
-    path = folder / f"{kind}-{_digest((QUANTIZER_VERSION, _identity(files)))}{suffix}"
+    version = (QUANTIZER_VERSION, families.revision(files), _identity(files))
+    path = folder / f"{kind}-{_digest(version)}{suffix}"
     with suppress(ModelError):
         return read(path)
     with _locked(folder / f"{kind}.lock"):

@@ -1,5 +1,6 @@
 """The keys of a converted file, in the spellings that both llama.cpp and our reader take."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,6 +25,7 @@ _SAMPLING_KEYS = {
 _END_KEYS = [f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom")]
 _ALL_ENDS_KEY = "tokenizer.ggml.eos_token_ids"  # our own, since the standard keys hold three
 _BLOCK_LAYOUT_VERSION = 2
+_PHI_3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 
 
 def vocabulary_keys(files: ModelFiles, vocab_size: int) -> dict[str, Any]:
@@ -42,6 +44,8 @@ def gguf_metadata(
     outdated = ("split.", "general.alignment", "treadle.", f"{architecture}.")
     keys = {"general.architecture": architecture, "general.name": files.name}
     keys |= {key: value for key, value in files.metadata.items() if not key.startswith(outdated)}
+    if not _can_bear(str(keys["general.name"]), vocabulary):
+        del keys["general.name"]
     return {
         **keys,
         "general.type": "model",
@@ -57,6 +61,13 @@ def gguf_metadata(
         **vocabulary,
         **_end_keys(config.eos_token_ids, vocabulary),
     }
+
+
+def _can_bear(name: str, vocabulary: Mapping[str, Any]) -> bool:
+    """llama.cpp refuses a file that is named after Phi-3 and lacks that model's tokens."""
+    if not re.search("phi-?3", name, re.IGNORECASE):
+        return True
+    return _PHI_3_TOKENS.issubset(vocabulary.get("tokenizer.ggml.tokens", ()))
 
 
 def _model_keys(family: Family, config: ModelConfig) -> dict[str, Any]:

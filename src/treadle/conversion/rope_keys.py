@@ -25,6 +25,8 @@ def tensors(family: Family, rope: Rope) -> dict[str, Sequence[float]]:
 
 def keys(family: Family, rope: Rope) -> dict[str, Any]:
     """Less the architecture's name."""
+    if not rope.dims:
+        return {}
     found: dict[str, Any] = {"rope.freq_base": float(rope.theta), "rope.dimension_count": rope.dims}
     scaling, stored, magnitude = dict(rope.scaling or {}), tensors(family, rope), rope.magnitude
     if scaling and DIVISORS_TENSOR not in stored:

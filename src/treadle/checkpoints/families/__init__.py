@@ -5,8 +5,10 @@ from dataclasses import replace
 from importlib import import_module
 
 from treadle.checkpoints.family import Family
+from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.settings import Settings
 from treadle.errors import ModelError
+from treadle.textfiles import read_json
 
 FAMILY_KEY = "treadle.family"  # in the GGUF files that we write
 
@@ -36,6 +38,14 @@ _REGISTERED: dict[str, Family] = {}
 
 def register(family: Family) -> None:
     _REGISTERED[family.name] = family
+
+
+def revision(files: ModelFiles) -> str:
+    """Of the registered family that these files belong to, if any."""
+    name, config = files.metadata.get("general.architecture"), files.folder / "config.json"
+    if _REGISTERED and not files.gguf and config.is_file():
+        name = read_json(config, error=ModelError).get("model_type")
+    return next((family.revision for family in _REGISTERED.values() if family.name == name), "")
 
 
 def is_built_in(name: str) -> bool:

@@ -7,7 +7,7 @@ several, one, or as many as there are queries.
 from collections.abc import Mapping
 from dataclasses import replace
 
-from treadle.checkpoints import fused, rope
+from treadle.checkpoints import fused
 from treadle.checkpoints.families import gpt_neox, llama
 from treadle.checkpoints.family import Dialect, Exports, Family, Tensors, in_layers, without
 from treadle.checkpoints.settings import Settings
@@ -39,16 +39,9 @@ def _prepare(settings: Settings) -> Settings:
     return settings.updated({"shared_norm": parallel and norms == 1, "ffn_hidden_size": width})
 
 
-def _complete(config: ModelConfig, settings: Settings, _: Tensors) -> ModelConfig:
-    if config.block.alibi:
-        rope.refuse_scaling(config.rope, "ALiBi")
-    return config
-
-
 def _complete_gguf(config: ModelConfig, settings: Settings, tensors: Tensors) -> ModelConfig:
     shared = config.block.parallel and "layers.0.second_norm" not in tensors
-    config = replace(config, block=replace(config.block, shared_norm=shared))
-    return _complete(config, settings, tensors)
+    return replace(config, block=replace(config.block, shared_norm=shared))
 
 
 def _from_gguf(tensors: Tensors, config: ModelConfig) -> Tensors:
@@ -102,7 +95,6 @@ FOLDER = Dialect(
     bias_flags={"bias": ("qkv", "attention_output", "up", "down")},
     biased=gpt_neox.NORMS,
     prepare=_prepare,
-    complete=_complete,
     adapt=fused.split_grouped_qkv,
 )
 GGUF = replace(

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from treadle.checkpoints import fused, rope
+from treadle.checkpoints import fused
 from treadle.checkpoints.families import gpt_neox
 from treadle.checkpoints.family import Dialect, Exports, Family, Tensors, in_layers, without
 from treadle.checkpoints.settings import Settings
@@ -16,11 +16,6 @@ _BIASED = (*gpt_neox.NORMS, *_MATRICES)
 
 def _prepare(settings: Settings) -> Settings:
     return settings.updated({"n_inner": settings.get("n_inner", 4 * settings.integer("n_embd"))})
-
-
-def _complete(config: ModelConfig, settings: Settings, _: Tensors) -> ModelConfig:
-    rope.refuse_scaling(config.rope, "learned positions")
-    return config
 
 
 def _adapt(tensors: Tensors, config: ModelConfig) -> Tensors:
@@ -81,7 +76,6 @@ FOLDER = Dialect(
     fixed={**gpt_neox.FOLDER.fixed, "add_cross_attention": (False,)},
     biased=_BIASED,
     prepare=_prepare,
-    complete=_complete,
     adapt=_adapt,
 )
 GGUF = replace(
@@ -94,16 +88,8 @@ GGUF = replace(
     },
     defaults={"activation": "gelu_tanh"},
     biased=_BIASED,
-    complete=_complete,
 )
 
 FAMILIES = (
-    Family(
-        name="gpt2",
-        folder=FOLDER,
-        gguf=GGUF,
-        gguf_architecture="gpt2",
-        gguf_keys=lambda _: dict.fromkeys(("rope.freq_base", "rope.dimension_count")),
-        export=_export,
-    ),
+    Family(name="gpt2", folder=FOLDER, gguf=GGUF, gguf_architecture="gpt2", export=_export),
 )
