@@ -1,4 +1,5 @@
 import os
+import resource
 
 import pytest
 
@@ -18,6 +19,7 @@ def machine(tmp_path, monkeypatch):
         return tmp_path
 
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (resource.RLIM_INFINITY,) * 2)
     siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     write({siblings.format(cpu): f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)})
     write({"proc/meminfo": f"MemTotal: 99999999 kB\nMemAvailable: {16 * 2**20} kB"})
@@ -60,3 +62,11 @@ def test_version_1_limits_apply_where_only_the_root_is_mounted(machine):
         }
     )
     assert (default_threads(root), available_memory(root)) == (1, GIB)
+
+
+@pytest.mark.parametrize(("kind", "left"), [(resource.RLIMIT_AS, 1), (resource.RLIMIT_DATA, 2)])
+def test_a_ulimit_counts_less_what_is_already_taken(machine, monkeypatch, kind, left):
+    root = machine({"proc/self/status": f"VmSize: {2 * 2**20} kB\nVmData: {2**20} kB"})
+    limits = {kind: 3 * GIB}
+    monkeypatch.setattr(resource, "getrlimit", lambda k: (limits.get(k, resource.RLIM_INFINITY), 0))
+    assert available_memory(root) == left * GIB

@@ -1,6 +1,7 @@
 """The cores and memory that this process may really use, inside a container or not."""
 
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -23,7 +24,7 @@ def default_threads(root: Path = _ROOT) -> int:
 
 
 def available_memory(root: Path = _ROOT) -> int:
-    """The bytes that can still be taken without swapping or meeting a cgroup's limit."""
+    """The bytes that can still be taken without swapping, within cgroup limits and ulimits."""
     available = _fields(root / "proc/meminfo").get("MemAvailable:", 0) * 1024
     available = available or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for group in _cgroups(root, "memory"):
@@ -35,6 +36,11 @@ def available_memory(root: Path = _ROOT) -> int:
             kinds = ("active_file", "inactive_file")
             cached = sum(stat.get(f"total_{kind}", stat.get(kind, 0)) for kind in kinds)
             available = min(available, max(0, int(limit) - int(used) + cached))
+    status = _fields(root / "proc/self/status")
+    for kind, usage in ((resource.RLIMIT_AS, "VmSize:"), (resource.RLIMIT_DATA, "VmData:")):
+        most, _ = resource.getrlimit(kind)
+        if most != resource.RLIM_INFINITY:
+            available = min(available, max(0, most - status.get(usage, 0) * 1024))
     return available
 
 
