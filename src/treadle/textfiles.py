@@ -3,8 +3,9 @@
 import codecs
 import json
 import os
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from treadle.errors import InputError, TreadleError
 
@@ -17,16 +18,27 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8",
 }
 
+# A lone surrogate stands for bytes that cannot be decoded, since no valid text holds one.
+codecs.register_error("treadle.mark", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
 
-def read_text(path: str | os.PathLike[str], *, error: type[TreadleError] = InputError) -> str:
-    """The text of a UTF-8, UTF-16 or UTF-32 file, with plain newlines and no byte-order mark."""
+
+def read_text(
+    path: str | os.PathLike[str],
+    *,
+    error: type[TreadleError] = InputError,
+    keep_damaged: bool = False,
+) -> str:
+    """The text of a UTF-8, UTF-16 or UTF-32 file, with plain newlines and no byte-order mark.
+
+    With `keep_damaged`, undecodable bytes are no error, and `is_damaged` finds where they were.
+    """
     try:
         data = Path(path).read_bytes()
     except OSError as cause:
         raise error(f"cannot read {path}: {cause.strerror}") from cause
     encoding = _detect_encoding(data)
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding, "treadle.mark" if keep_damaged else "strict")
     except UnicodeDecodeError as cause:
         raise error(
             f"{path} is not valid {encoding.upper()} text at byte {cause.start}: save it as UTF-8"
@@ -34,6 +46,11 @@ def read_text(path: str | os.PathLike[str], *, error: type[TreadleError] = Input
     if "\0" in text:
         raise error(f"{path} is not a text file: it holds a NUL character")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def is_damaged(text: str) -> bool:
+    """Whether the text was decoded from bytes that were not all valid."""
+    return bool(re.search(r"[\ud800-\udfff]", text))
 
 
 def read_json(

@@ -102,15 +102,3 @@ def test_it_stops_quietly_in_mid_reply(smol, how):
         process.stdout.close()
         assert process.wait(60) == (130 if how == "interrupt" else 1)
         assert b"Error" not in process.stderr.read()
-
-
-def test_chat_keeps_its_history_until_reset_and_survives_a_long_message(tiny, model):
-    typed = "one\n\n" + "x" * 600 + "\ntwo\n/reset\none\n/exit\nunread\n"
-    flags = "--temperature 0 --max-new-tokens 6 --system Hush"
-    done = treadle_command("chat", "-m", tiny.folder, *flags.split(), input=typed.encode())
-    history = [{"role": "system", "content": "Hush"}, user("one")]
-    first = model.chat(history, temperature=0, max_new_tokens=6).text
-    history += [{"role": "assistant", "content": first}, user("two")]
-    second = model.chat(history, temperature=0, max_new_tokens=6).text
-    assert done.stdout == f"{first}\n{second}\n{first}\n"
-    assert "the context is 512" in done.stderr

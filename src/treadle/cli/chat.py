@@ -7,8 +7,12 @@ from typing import Annotated
 import typer
 
 import treadle
+from treadle.cli.chat_input import is_command, read_turns
 from treadle.cli.flags import LoadFlags, ReplyFlags, Source, system_messages, with_flag_groups
 from treadle.cli.terminal import say
+from treadle.textfiles import is_damaged
+
+_HELP = "Ctrl-C cuts a reply short, /reset starts afresh, and /exit, /quit or Ctrl-D leaves."
 
 
 @with_flag_groups
@@ -26,39 +30,52 @@ def chat(
         # A missing template or a bad option shows now, not after the user has typed.
         model.stream([{"role": "user", "content": "Hello"}], **options).close()
         if sys.stdin.isatty():
-            with contextlib.suppress(ImportError):
-                import readline  # noqa: F401 (gives `input` line editing and history)
-            say("Ctrl-C cuts a reply short, /reset starts afresh, and /exit or Ctrl-D leaves.")
+            say(_HELP)
         history = system_messages(system)
-        while (line := _next_line()) != "/exit":
-            if line == "/reset":
-                history = system_messages(system)
-            elif line:
-                asked = [*history, {"role": "user", "content": line}]
-                try:
-                    history = [
-                        *asked,
-                        {"role": "assistant", "content": _answer(model, asked, options)},
-                    ]
-                except treadle.InputError as error:
-                    say(f"treadle: {error}; /reset starts afresh")
+        for text in read_turns():
+            match text.strip() if is_command(text) else None:
+                case "/exit" | "/quit":
+                    break
+                case "/reset":
+                    history = system_messages(system)
+                case "/help" | "/?":
+                    say(_HELP)
+                case str(unknown):
+                    say(f"treadle: {unknown} is not a command. {_HELP}")
+                case None if is_damaged(text):
+                    say(f"treadle: that message is not valid {sys.stdin.encoding} text")
+                case None:
+                    history += _exchange(model, history, text, options)
 
 
-def _next_line() -> str:
+def _exchange(
+    model: treadle.Model,
+    history: list[dict[str, str]],
+    text: str,
+    options: treadle.GenerationOptions,
+) -> list[dict[str, str]]:
+    """Shows the reply, and gives the messages to add to the history: none if it was refused."""
+    asked = {"role": "user", "content": text}
+    pieces, result = [], None
     try:
-        return input("\n> " if sys.stdin.isatty() else "").strip()
-    except EOFError:
-        return "/exit"
-
-
-def _answer(
-    model: treadle.Model, messages: list[dict[str, str]], options: treadle.GenerationOptions
-) -> str:
-    pieces = []
-    deltas = model.stream(messages, **options)
-    with contextlib.suppress(KeyboardInterrupt), contextlib.closing(deltas):
-        for delta in deltas:
-            pieces.append(delta.text)
-            print(delta.text, end="", flush=True)
+        with (
+            contextlib.suppress(KeyboardInterrupt),
+            contextlib.closing(model.stream([*history, asked], **options)) as deltas,
+        ):
+            for delta in deltas:
+                pieces.append(delta.text)
+                result = delta.result
+                print(delta.text, end="", flush=True)
+    except treadle.InputError as error:
+        say(f"treadle: {error}; /reset starts afresh")
+        return []
     print(flush=True)
-    return "".join(pieces)
+    if result and result.finish_reason == "length":
+        say(f"treadle: the reply was cut short: {_limit(result, model.config.context)}")
+    return [asked, {"role": "assistant", "content": "".join(pieces)}]
+
+
+def _limit(result: treadle.Generation, context: int) -> str:
+    if result.prompt_tokens + len(result.token_ids) >= context:
+        return f"the context of {context} tokens is full; /reset starts afresh"
+    return f"it reached its limit of {len(result.token_ids)} tokens"
