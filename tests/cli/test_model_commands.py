@@ -82,3 +82,14 @@ def test_compare_quantises_all_but_the_first_and_notes_other_vocabularies(tiny, 
     assert first["kl"] == 0 < second["kl"]
     assert third["kl"] is None
     assert third["perplexity"] > 1
+
+
+def test_compare_gives_every_sample(tiny):
+    flags = "hi --json --n 2 --temperature 1 --seed 3 --max-new-tokens 5"
+    done = treadle_command("compare", "-m", tiny.folder, "-m", tiny.folder, *flags.split())
+    reply = treadle.load(tiny.folder).chat(
+        [user("hi")], n=2, temperature=1, seed=3, max_new_tokens=5
+    )
+    assert [(row["sample"], row["texts"]) for row in json_lines(done.stdout)] == [
+        (number, [sample.text] * 2) for number, sample in enumerate(reply.samples)
+    ]

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -11,12 +11,32 @@ from treadle.cli.terminal import say
 from treadle.errors import TreadleError
 
 app = typer.Typer(
-    help="Runs language models: fast, and with the same answer under any load.",
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
 )
 for command in (run.run, chat.chat, batch.batch, convert.convert, inspect.inspect, compare.compare):
     app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib import metadata
+
+        try:
+            print(f"treadle {metadata.version('treadle')}")
+        except metadata.PackageNotFoundError:
+            print("treadle (from a source tree that is not installed)")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_flags(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Runs language models: fast, and with the same answer under any load."""
 
 
 def main() -> NoReturn:

@@ -130,14 +130,15 @@ def _show_measures(names: list[str], results: list[dict[str, Any]], as_json: boo
 def _show_replies(
     names: list[str], prompt: str, replies: Sequence[treadle.Generation], as_json: bool
 ) -> None:
-    if error := next((reply.error for reply in replies if reply.error), None):
+    if error := next((each.error for r in replies for each in r.samples if each.error), None):
         raise treadle.InputError(error)
+    rows = [*zip(*([sample.text for sample in reply.samples] for reply in replies), strict=True)]
     if as_json:
-        texts = [reply.text for reply in replies]
-        print(json_line({"event": "replies", "prompt": prompt, "models": names, "texts": texts}))
+        for sample, texts in enumerate(rows):
+            fields = {"prompt": prompt, "sample": sample, "models": names, "texts": texts}
+            print(json_line({"event": "replies", **fields}))
     else:
-        rows = zip(*([sample.text for sample in reply.samples] for reply in replies), strict=True)
-        _print_table(prompt, names, [*rows])
+        _print_table(prompt, names, rows)
 
 
 def _print_table(title: str | None, headings: list[str], rows: Sequence[Sequence[str]]) -> None:

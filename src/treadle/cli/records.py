@@ -24,6 +24,10 @@ def reply_record(reply: treadle.Generation) -> dict[str, Any]:
 
 def json_line(record: Mapping[str, Any]) -> str:
     """Readable text, except for what UTF-8 cannot hold or some readers take for a line's end."""
-    line = json.dumps(record, ensure_ascii=False)
+    try:
+        line = json.dumps(record, ensure_ascii=False, allow_nan=False)
+    except ValueError:  # JSON has no NaN or infinity, so they become null
+        finite = json.loads(json.dumps(record), parse_constant=lambda _: None)
+        line = json.dumps(finite, ensure_ascii=False)
     line = line.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)})
     return line.encode(errors="backslashreplace").decode()
