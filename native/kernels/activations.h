@@ -6,7 +6,8 @@
 namespace treadle::TREADLE_ISA {
 
 inline F32 sigmoid(F32 x) { return splat(1) / (splat(1) + exp(splat(0) - x)); }
-inline F32 silu(F32 x) { return x / (splat(1) + exp(splat(0) - x)); }
+// `exp` stops growing at 88, so the numerator must too.
+inline F32 silu(F32 x) { return max(splat(-88), x) / (splat(1) + exp(splat(0) - x)); }
 
 // x * Phi(x), by formula 7.1.26 of Abramowitz and Stegun, whose erf is within 1.5e-7.
 inline F32 gelu(F32 x) {

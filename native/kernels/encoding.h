@@ -8,8 +8,11 @@ namespace treadle::TREADLE_ISA {
 // Rounds kVectors * 16 values to [-127, 127] and gives their scale, with the sum of each 16.
 template <int kVectors>
 inline float quantize(const float* values, int8_t* quants, int (&sums)[kVectors]) {
-  F32 sizes = splat(0);
-  for (int v = 0; v < kVectors; ++v) sizes = max(sizes, abs(load(values + v * kLanes)));
+  F32 sizes = splat(0), poison = splat(0);  // the latter turns NaN if a value is not finite
+  for (int v = 0; v < kVectors; ++v) {
+    sizes = max(sizes, abs(load(values + v * kLanes)));
+    poison = poison + load(values + v * kLanes) * splat(0);
+  }
   const float largest = max_lanes(sizes);
   const F32 inverse = splat(largest > 1e-30f ? 127 / largest : 0);
   for (int v = 0; v < kVectors; ++v) {
@@ -18,7 +21,7 @@ inline float quantize(const float* values, int8_t* quants, int (&sums)[kVectors]
     store_bytes(quants + v * kLanes, rounded);
     sums[v] = int(sum_lanes(to_float(rounded)));
   }
-  return largest / 127;
+  return largest / 127 + sum_lanes(poison);
 }
 
 template <Encoding>
