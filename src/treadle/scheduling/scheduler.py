@@ -1,128 +1,322 @@
 """Continuous batching, without phases.
 
-A request has tokens that are known and tokens that are computed. A step spends its budget closing
-the gaps, oldest request first. A prompt is a large gap, a decode a gap of one, and a preempted
-request is one whose computed tokens went back to zero.
+A request has tokens that are known and tokens that are computed, and a step spends its budget
+closing the gaps. A prompt is a large gap, a decode a small one, and a preempted request is one
+whose computed tokens went back to what the cache still has.
 """
 
-from collections import deque
-from collections.abc import Iterable, Mapping
+import operator
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any, Literal
 
-from treadle.errors import InputError
-from treadle.scheduling.batch import Batch, Limits, Row
-from treadle.scheduling.pages import PagePool
+from treadle.errors import InputError, TreadleError
+from treadle.scheduling.admission import Admission, Restore
+from treadle.scheduling.batch import Batch, Finished, Row, SwapIn, SwapOut
+from treadle.scheduling.limits import Limits, check_integer
+from treadle.scheduling.memory import Memory
+from treadle.scheduling.sequence import Reason, Sequence
 
-
-@dataclass(eq=False)
-class _Sequence:
-    request_id: int
-    tokens: list[int]
-    logits_from: int  # the first position whose logits are still wanted
-    computed: int = 0
-    pages: tuple[int, ...] = ()
-    state_slot: int = 0
-    has_waited: bool = False
+MIN_PREFILL_TOKENS = 16
 
 
 @dataclass
-class SchedulerStats:
+class Counts:
     steps: int = 0
     peak_active: int = 0
     largest_decode_batch: int = 0
-    admission_waits: int = 0  # requests that found no pages, or no place among the active
     preemptions: int = 0
+    swaps: int = 0
+    cached_tokens: int = 0
 
 
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
-        self.pool = PagePool(limits.pages)
-        self.stats = SchedulerStats()
-        self._waiting: deque[_Sequence] = deque()
-        self._active: dict[int, _Sequence] = {}  # oldest first
+    """docs/scheduling.md describes the limits and the executor's part. It is not thread-safe."""
 
-    def submit(self, request_id: int, tokens: Iterable[int], logits_from: int) -> None:
-        sequence = _Sequence(request_id, list(tokens), logits_from)
-        if not 0 < len(sequence.tokens) <= self.limits.pool_tokens:
-            raise InputError(
-                f"a request needs 1 to {self.limits.pool_tokens} tokens, not {len(sequence.tokens)}"
+    def __init__(self, *, restore: Restore | None = None, **limits: Any) -> None:
+        self.limits = Limits(**limits)
+        self._memory = Memory(self.limits)
+        self._admission = Admission(self.limits, self._memory, restore)
+        self._counts = Counts()
+        self._sequences: dict[Hashable, Sequence] = {}
+        self._active: dict[Hashable, Sequence] = {}  # oldest first
+        self._flights: dict[int, Batch] = {}
+        self._finished: list[Finished] = []
+
+    def __len__(self) -> int:
+        """The requests that have not finished."""
+        return len(self._sequences)
+
+    def stats(self) -> dict[str, Any]:
+        pages, states = self._memory.pages, self._memory.states
+        return vars(self._counts) | {
+            "active": len(self._active),
+            "waiting": len(self._admission.waiting),
+            "admission_waits": self._admission.waits,
+            "free_pages": pages.free,
+            "cached_pages": pages.idle,
+            "peak_pages": pages.peak,
+            "free_state_slots": states.free,
+        }
+
+    def submit(
+        self,
+        request_id: Hashable,
+        token_ids: Iterable[int],
+        max_new_tokens: int | None = None,
+        *,
+        eos_token_ids: Collection[int] = (),
+        logits_from: int | None = None,
+        cache: bool | None = None,
+        cache_salt: Hashable = None,
+        cache_keys: Iterable[int] | None = None,
+        checkpoints: Iterable[int] = (),
+    ) -> None:
+        """Queues a request. With `max_new_tokens=0` it ends once its prompt is computed."""
+        limits, tokens = self.limits, list(token_ids)
+        keys = tokens if cache_keys is None else list(cache_keys)
+        longest = min(limits.max_sequence_length or limits.pool_tokens + 1, limits.pool_tokens + 1)
+        most = min(longest - (max_new_tokens != 0), limits.pool_tokens)
+        logits_from = len(tokens) - 1 if logits_from is None else logits_from
+        if request_id in self._sequences:
+            raise InputError(f"there is already a request {request_id!r}")
+        if not 0 < len(tokens) <= most:
+            raise InputError(f"a prompt needs 1 to {most} tokens, not {len(tokens)}")
+        if len(keys) != len(tokens) or not 0 <= logits_from < len(tokens):
+            raise InputError(f"cache_keys or logits_from does not fit {len(tokens)} tokens")
+        if max_new_tokens is not None:
+            check_integer("max_new_tokens", max_new_tokens, 0)
+            longest = min(longest, len(tokens) + max_new_tokens)
+        uses_cache = limits.prefix_cache if cache is None else cache
+        self._sequences[request_id] = Sequence(
+            request_id=request_id,
+            tokens=tokens,
+            keys=keys,
+            prompt_length=len(tokens),
+            max_length=longest,
+            eos_token_ids=eos_token_ids,
+            logits_from=logits_from,
+            uses_cache=uses_cache,
+            salt=cache_salt,
+            checkpoints=set(checkpoints) if uses_cache and limits.state_slots else set(),
+        )
+        self._admission.waiting.append(self._sequences[request_id])
+
+    def cancel(self, request_id: Hashable) -> bool:
+        """Ends a request, at once or when its batch returns. False if there is no such request."""
+        s = self._sequences.get(request_id)
+        if s and s.in_flight:
+            s.ending = "cancelled"
+        elif s:
+            self._finish(s, "cancelled")
+        return s is not None
+
+    def pop_finished(self) -> list[Finished]:
+        finished, self._finished = self._finished, []
+        return finished
+
+    def schedule(
+        self, prefill_tokens: int | None = None, drafts: Mapping[Any, list[int]] | None = None
+    ) -> Batch | None:
+        """The next batch, or None if nothing can run until another returns or arrives.
+
+        `prefill_tokens` limits the prompts' share of a step in which others decode. `drafts` are
+        guesses at decoding requests' next tokens, and are used as far as there is room.
+        """
+        if len(self._flights) >= self.limits.max_in_flight:
+            raise TreadleError(
+                f"max_in_flight is {self.limits.max_in_flight}: complete or fail a batch first"
             )
-        self._waiting.append(sequence)
+        preemptions = -1
+        chosen: list[Sequence] = []
+        while not chosen and preemptions != self._counts.preemptions:
+            preemptions = self._counts.preemptions
+            self._plan(prefill_tokens)
+            chosen = [s for s in self._active.values() if s.planned]
+        moves = self._memory.moves
+        if not chosen and not any(isinstance(move, SwapIn | SwapOut) for move in moves):
+            return None
 
-    def remove(self, request_id: int) -> None:
-        """Ends a request, finished or not, and frees its pages."""
-        if request_id in self._active:
-            self.pool.give_back(self._active.pop(request_id).pages)
-        else:
-            self._waiting = deque(s for s in self._waiting if s.request_id != request_id)
+        rows = self._rows(chosen, drafts or {})
+        decodes = sum([s.decoding for s in chosen])
+        prompt_tokens = sum(
+            [len(r.tokens) for r, s in zip(rows, chosen, strict=True) if not s.decoding]
+        )
+        kind: Literal["prefill", "decode", "mixed"]
+        kind = "prefill" if not decodes else "mixed" if prompt_tokens else "decode"
+        counts = self._counts
+        counts.steps += 1
+        counts.peak_active = max(counts.peak_active, len(self._active))
+        counts.largest_decode_batch = max(counts.largest_decode_batch, decodes)
+        batch = self._flights[counts.steps] = Batch(
+            tuple(rows), tuple(moves), counts.steps, kind, prompt_tokens
+        )
+        moves.clear()
+        return batch
 
-    def schedule(self) -> Batch:
-        self._grow_active()
-        # Only the youngest can have a gap above one, so a prompt never starves a decode.
-        gaps = sum(len(s.tokens) - s.computed for s in self._active.values())
-        self._admit(self.limits.max_batch_tokens - gaps)
+    def complete_batch(self, batch: Batch, tokens: Mapping[Any, int | list[int]]) -> None:
+        """Records a step. `tokens` has the next token of each row that reached its last one.
 
-        rows, budget, decodes = [], self.limits.max_batch_tokens, 0
-        for s in self._active.values():
+        For a row with drafts it has a list: the drafts that were right, then the model's own token.
+        """
+        sequences = self._in_flight(batch)
+        drawn = [_drawn(s, row, tokens) for s, row in zip(sequences, batch.rows, strict=True)]
+        del self._flights[batch.id]
+        size, recurrent = self.limits.page_size, self.limits.state_slots > 0
+        for s, row, new in zip(sequences, batch.rows, drawn, strict=True):
+            was_decoding, s.in_flight = s.decoding, False
+            s.computed += len(row.tokens) - row.drafts
+            if new:
+                self._extend(s, new, recurrent)
+            elif s.computed == s.max_length:
+                s.ending = s.ending or "length"
+            elif s.logits_from < s.computed:
+                s.logits_from = s.computed
+            if s.ending:
+                self._finish(s, s.ending)
+            elif s.computed in s.checkpoints:
+                self._memory.snapshot(s)
+            elif not was_decoding or s.computed // size > row.start // size or self.limits.window:
+                self._memory.publish(s, with_tail=not was_decoding)
+
+    def fail_batch(self, batch: Batch) -> None:
+        """Ends a batch's requests with `error`. Their pages return; earlier steps stay cached."""
+        for s in self._in_flight(batch):
+            self._finish(s, s.ending or "error", state_is_sound=False)
+        del self._flights[batch.id]
+
+    def clear_cache(self) -> None:
+        """Forgets all that was computed, as after a change of weights. Requests start over."""
+        if self._flights:
+            raise TreadleError("the cache cannot be cleared while a batch is in flight")
+        for s in self._admission.waiting:
+            self._memory.drop_swap(s)
+            s.computed = s.first_page = 0
+        for s in reversed(list(self._active.values())):
+            self._set_aside(s)
+        self._memory.clear()
+
+    def _plan(self, prefill_tokens: int | None) -> None:
+        """Sets `planned` of the requests that will run, and gives them the pages for it."""
+        ready = [s for s in self._active.values() if not s.in_flight]
+        decodes, budget = [s for s in ready if s.decoding], self.limits.max_batch_tokens
+        if self.limits.policy == "prefill_first":
+            if self._plan_prompts(ready, budget, may_admit=True) == budget:
+                self._plan_each(decodes, budget)
+            return
+        preemptions = self._counts.preemptions
+        budget = self._plan_each(decodes, budget)
+        if decodes and prefill_tokens is not None:
+            budget = min(budget, max(prefill_tokens, MIN_PREFILL_TOKENS))
+        self._plan_prompts(ready, budget, may_admit=preemptions == self._counts.preemptions)
+
+    def _plan_prompts(self, ready: list[Sequence], budget: int, *, may_admit: bool) -> int:
+        prompts = [s for s in ready if not s.decoding and s.request_id in self._active]
+        wanted = sum(s.gap for s in prompts)
+        while may_admit and wanted < budget and (s := self._admission.next(self._active.values())):
+            self._active[s.request_id] = s
+            prompts.append(s)
+            wanted += s.gap
+        return self._plan_each(prompts, budget)
+
+    def _plan_each(self, sequences: list[Sequence], budget: int) -> int:
+        size, active = self.limits.page_size, self._active
+        for s in sequences:
             end = min(len(s.tokens), s.computed + budget)
-            logit_count = max(0, end - max(s.logits_from, s.computed))
-            tokens = s.tokens[s.computed : end]
-            rows.append(Row(s.request_id, tokens, s.computed, s.pages, logit_count, s.state_slot))
-            budget -= len(tokens)
-            decodes += s.computed > 0 and len(tokens) == logit_count == 1
+            if s.checkpoints:
+                end = min([end, *(at for at in s.checkpoints if at > s.computed)])
+            if s.request_id in active and (end <= len(s.pages) * size or self._make_room(s, end)):
+                s.planned = end - s.computed
+                budget -= s.planned
+        return budget
 
-        self.stats.steps += 1
-        self.stats.peak_active = max(self.stats.peak_active, len(rows))
-        self.stats.largest_decode_batch = max(self.stats.largest_decode_batch, decodes)
-        return Batch(tuple(rows))
+    def _make_room(self, s: Sequence, length: int) -> bool:
+        """Grows a request. If the pool is full the youngest make way, which may mean itself."""
+        while self._memory.shortfall(s, length) > self._memory.pages.free:
+            youngest = next(reversed(self._active.values()))
+            if youngest.in_flight:
+                return False
+            self._counts.preemptions += 1
+            self._counts.swaps += self._memory.try_swap_out(youngest)
+            self._set_aside(youngest)
+            if youngest is s:
+                return False
+        self._memory.grow(s, length)
+        return True
 
-    def complete_batch(self, batch: Batch, next_tokens: Mapping[int, int]) -> None:
-        """Records a step. A request with no tokens left to compute must get one, or be removed."""
-        for row in batch.rows:
-            if s := self._active.get(row.request_id):
-                s.computed += len(row.tokens)
-                s.logits_from = max(s.logits_from, s.computed)
-                if row.request_id in next_tokens:
-                    s.tokens.append(next_tokens[row.request_id])
+    def _set_aside(self, s: Sequence) -> None:
+        self._memory.release(self._active.pop(s.request_id))
+        s.planned, s.decoding = 0, False
+        self._admission.waiting.appendleft(s)
 
-    def _pages_short(self, s: _Sequence) -> int:
-        return -(-len(s.tokens) // self.limits.page_size) - len(s.pages)
-
-    def _grow_active(self) -> None:
-        """Gives each request room for its new token. The youngest make way if the pool is full."""
-        for s in [s for s in self._active.values() if self._pages_short(s)]:
-            while s.request_id in self._active and self._pages_short(s) > self.pool.free:
-                self._preempt_youngest()
-            if s.request_id in self._active:
-                s.pages += self.pool.take(self._pages_short(s))
-
-    def _preempt_youngest(self) -> None:
-        _, s = self._active.popitem()
-        self.pool.give_back(s.pages)
-        s.pages, s.computed = (), 0
-        self._waiting.appendleft(s)
-        self.stats.preemptions += 1
-
-    def _admit(self, budget: int) -> None:
-        """Admits in order of arrival: nobody overtakes a request that does not fit."""
-        while self._waiting and budget > 0:
-            s = self._waiting[0]
-            margin = len(self._active)  # a page for each to grow into, lest we preempt at once
-            fits = self._pages_short(s) + margin <= self.pool.free
-            if not fits or len(self._active) == self.limits.max_active:
-                self._count_waits()
-                return
-            s.pages = self.pool.take(self._pages_short(s))
-            s.state_slot = min(
-                set(range(len(self._active) + 1)) - {a.state_slot for a in self._active.values()}
+    def _rows(self, chosen: list[Sequence], drafts: Mapping[Any, list[int]]) -> list[Row]:
+        spare = self.limits.max_batch_tokens - sum([s.planned for s in chosen])
+        rows = []
+        for s in chosen:
+            start, end = s.computed, s.computed + s.planned
+            tokens, guesses = s.tokens[start:end], 0
+            if drafts and s.decoding and end == len(s.tokens):
+                # A guess is never worth a preemption.
+                room = (len(s.pages) + self._memory.pages.free) * self.limits.page_size - end
+                guess = drafts.get(s.request_id, [])[: min(spare, room, s.max_length - end - 1)]
+                self._memory.grow(s, end + len(guess))
+                tokens, guesses, spare = tokens + guess, len(guess), spare - len(guess)
+            logits = max(0, end - max(s.logits_from, start)) + guesses
+            rows.append(
+                Row(
+                    s.request_id,
+                    tokens,
+                    start,
+                    s.pages,
+                    logits,
+                    s.state_slot,
+                    guesses,
+                    end in s.checkpoints,
+                )
             )
-            self._active[s.request_id] = self._waiting.popleft()
-            budget -= len(s.tokens)
+            s.planned, s.in_flight = 0, True
+        return rows
 
-    def _count_waits(self) -> None:
-        for s in reversed(self._waiting):
-            if s.has_waited:
+    def _in_flight(self, batch: Batch) -> list[Sequence]:
+        if self._flights.get(batch.id) is not batch:
+            raise TreadleError(f"batch {batch.id} is not in flight")
+        return [self._active[row.request_id] for row in batch.rows]
+
+    def _extend(self, s: Sequence, new: list[int], recurrent: bool) -> None:
+        for token in new:
+            s.tokens.append(token)
+            if s.keys is not s.tokens:
+                s.keys.append(token)
+            if token in s.eos_token_ids:
+                s.ending = s.ending or "stop"
                 break
-            s.has_waited = True
-            self.stats.admission_waits += 1
+        s.logits_from, s.decoding = len(s.tokens) - 1, True
+        if not recurrent:  # a state has not seen the drafts, so the next step feeds them again
+            s.computed = s.logits_from
+        if len(s.tokens) == s.max_length:
+            s.ending = s.ending or "length"
+
+    def _finish(self, s: Sequence, reason: Reason, *, state_is_sound: bool = True) -> None:
+        del self._sequences[s.request_id]
+        if self._active.pop(s.request_id, None):
+            self._memory.release(s, state_is_sound=state_is_sound)
+        else:
+            self._admission.waiting.remove(s)
+            self._memory.drop_swap(s)
+        self._counts.cached_tokens += s.cached_tokens or 0
+        reply = s.tokens[s.prompt_length :]
+        self._finished.append(Finished(s.request_id, reason, reply, s.cached_tokens or 0))
+
+
+def _drawn(s: Sequence, row: Row, tokens: Mapping[Any, int | list[int]]) -> list[int]:
+    """The tokens that a row gains, checked before anything changes."""
+    known = len(row.tokens) - row.drafts
+    if s.ending or not row.start + known == len(s.tokens) < s.max_length:
+        return []
+    given = tokens.get(s.request_id, [])
+    new = given if isinstance(given, list) else [operator.index(given)]
+    if len(new) != 1 and not (new and new[:-1] == row.tokens[known : known + len(new) - 1]):
+        raise InputError(
+            f"request {s.request_id!r} needs its right drafts and one token, not {new}"
+        )
+    return new

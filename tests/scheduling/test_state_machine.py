@@ -1,0 +1,200 @@
+"""Whatever happens around it, a request gets the tokens that it would get alone.
+
+The fake model's cache entries and states are rolling hashes of everything before them, so a page
+or a state that is wrong, stale or overwritten changes the tokens that follow.
+"""
+
+from collections import Counter
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from treadle import Scheduler
+from treadle.scheduling import CopyPage, CopyState, SwapIn, SwapOut
+
+LIMITS = st.fixed_dictionaries(
+    {
+        "pages": st.integers(6, 12),
+        "page_size": st.integers(3, 5),
+        "max_active": st.integers(2, 5),
+        "max_batch_tokens": st.integers(3, 20),
+        "max_in_flight": st.sampled_from([1, 1, 2]),
+        "batching": st.sampled_from(["continuous", "continuous", "static"]),
+        "admission": st.sampled_from(["preempt", "preempt", "reserve"]),
+        "admission_margin": st.sampled_from([0, None]),
+        "policy": st.sampled_from(["fifo", "prefill_first"]),
+        "prefix_cache": st.sampled_from([True, True, False]),
+        "window": st.sampled_from([None, None, 2, 7]),
+        "state_slots": st.sampled_from([0, 0, 2, 6]),
+        "swap_pages": st.sampled_from([0, 3, 50]),
+    }
+)
+
+
+def hashes(tokens):
+    rolling = [0]
+    for token in tokens:
+        rolling.append(hash((rolling[-1], token)))
+    return rolling
+
+
+def alone(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(hashes(tokens)[-1] % 3)
+    return tokens
+
+
+class Machine(RuleBasedStateMachine):
+    @initialize(limits=LIMITS)
+    def start(self, limits):
+        self.scheduler = Scheduler(**limits)
+        self.limits = self.scheduler.limits
+        self.cache, self.states, self.swapped = {}, {}, {}
+        self.expected, self.live, self.flights = [], {}, []
+
+    def slot(self, table, position):
+        return table[position // self.limits.page_size], position % self.limits.page_size
+
+    @rule(data=st.data(), count=st.integers(1, 3), salt=st.sampled_from([None, None, "other"]))
+    def arrive(self, data, count, salt):
+        for _ in range(count):
+            earlier = data.draw(st.sampled_from([[], *self.expected]))
+            prompt = earlier[: data.draw(st.integers(0, 12))]
+            prompt += data.draw(st.lists(st.integers(0, 2), min_size=not prompt, max_size=5))
+            new = min(data.draw(st.integers(0, 16)), self.limits.pool_tokens + 1 - len(prompt))
+            marks = data.draw(st.lists(st.integers(1, 12), max_size=2))
+            self.scheduler.submit(
+                len(self.expected), prompt, new, cache_salt=salt, checkpoints=marks
+            )
+            self.live[len(self.expected)] = len(prompt)
+            self.expected.append(alone(prompt, new))
+
+    @precondition(lambda self: len(self.flights) < self.limits.max_in_flight)
+    @rule(right=st.integers(0, 3), wrong=st.integers(0, 2))
+    def schedule(self, right, wrong):
+        drafts = {}
+        for request_id, s in self.scheduler._active.items():
+            coming = self.expected[request_id][len(s.tokens) :]
+            drafts[request_id] = coming[:right] + [9] * wrong
+        if batch := self.scheduler.schedule(drafts=drafts):
+            assert sum(len(row.tokens) for row in batch.rows) <= self.limits.max_batch_tokens
+            for move in batch.moves:
+                self.apply(move)
+            self.flights.append((batch, {row.request_id: self.compute(row) for row in batch.rows}))
+
+    def apply(self, move):
+        match move:
+            case CopyPage(source, target, tokens):
+                self.cache.update({(target, i): self.cache[source, i] for i in range(tokens)})
+            case CopyState(source, target):
+                self.states[target] = self.states[source]
+            case SwapOut(request_id, table, start, end, slot):
+                entries = [self.cache[self.slot(table, i)] for i in range(start, end)]
+                self.swapped[request_id] = entries, self.states.get(slot)
+            case SwapIn(request_id, table, start, end, slot):
+                entries, self.states[slot] = self.swapped.pop(request_id)
+                self.cache.update(
+                    zip((self.slot(table, i) for i in range(start, end)), entries, strict=True)
+                )
+
+    def compute(self, row):
+        truth = hashes(self.expected[row.request_id])
+        first = max(0, row.start - self.limits.window + 1) if self.limits.window else 0
+        seen = [self.cache[self.slot(row.block_table, i)] for i in range(first, row.start)]
+        assert seen == truth[first + 1 : row.start + 1]
+        rolling, known = truth[row.start], len(row.tokens) - row.drafts
+        if self.limits.state_slots and row.start:
+            assert self.states[row.state_slot] == rolling
+        drawn = []
+        for i, token in enumerate(row.tokens):
+            rolling = self.cache[self.slot(row.block_table, row.start + i)] = hash((rolling, token))
+            if i < known:
+                self.states[row.state_slot] = rolling
+            if i == known - 1 or (i >= known and drawn == row.tokens[known : i + 1]):
+                drawn.append(rolling % 3)
+        return drawn
+
+    @precondition(lambda self: self.flights)
+    @rule(newest=st.booleans())
+    def complete(self, newest):
+        self.scheduler.complete_batch(*self.flights.pop(-newest))
+
+    @rule(count=st.integers(1, 8), right=st.integers(0, 3), wrong=st.integers(0, 2))
+    def run(self, count, right, wrong):
+        for _ in range(count):
+            while self.flights:
+                self.complete(False)
+            self.schedule(right, wrong)
+            assert self.flights or not len(self.scheduler)  # nothing deadlocks
+            self.pages_and_slots_are_conserved()
+
+    @precondition(lambda self: self.flights)
+    @rule()
+    def fail(self):
+        batch, _ = self.flights.pop()
+        for row in batch.rows:
+            self.states[row.state_slot] = "ruined"
+            for i in range(row.start, row.context_length):
+                self.cache[self.slot(row.block_table, i)] = "ruined"
+        self.scheduler.fail_batch(batch)
+
+    @precondition(lambda self: self.live)
+    @rule(data=st.data())
+    def cancel(self, data):
+        self.scheduler.cancel(data.draw(st.sampled_from(sorted(self.live))))
+
+    @precondition(lambda self: not self.flights and len(self.expected) % 5 == 4)
+    @rule()
+    def clear_cache(self):
+        self.scheduler.clear_cache()
+        self.cache, self.states, self.swapped = {}, {}, {}
+
+    @invariant()
+    def replies_are_those_of_a_lone_run(self):
+        for done in self.scheduler.pop_finished():
+            expected = self.expected[done.request_id][self.live.pop(done.request_id) :]
+            assert (
+                done.token_ids
+                == expected[: None if done.finish_reason == "length" else len(done.token_ids)]
+            )
+
+    @invariant()
+    def pages_and_slots_are_conserved(self):
+        memory, active = self.scheduler._memory, self.scheduler._active.values()
+        assert memory.pages.references == Counter(
+            p for s in active for p in s.pages[s.first_page :]
+        )
+        assert memory.states.references == Counter(
+            s.state_slot for s in active if self.limits.state_slots
+        )
+        for pool in (memory.pages, memory.states):
+            everything = [
+                *pool.references,
+                *pool._idle,
+                *pool._returned,
+                *range(pool._untouched, pool.size),
+            ]
+            assert sorted(everything) == list(range(pool.size))
+        swapped = sum(s.swapped_pages for s in self.scheduler._admission.waiting)
+        assert memory.swapped_pages == swapped <= self.limits.swap_pages
+        assert self.limits.admission == "preempt" or not self.scheduler.stats()["preemptions"]
+
+    def teardown(self):
+        if not hasattr(self, "scheduler"):
+            return
+        for _ in range(2000):
+            if len(self.scheduler):
+                self.run(1, 0, 0)
+        while self.flights:
+            self.complete(False)
+        self.replies_are_those_of_a_lone_run()
+        assert not self.live
+        assert self.scheduler.stats()["free_pages"] == self.limits.pages
+        self.scheduler.clear_cache()
+        assert not self.scheduler._memory._tree._root.children
+
+
+TestScheduler = Machine.TestCase
+TestScheduler.settings = settings(max_examples=300, stateful_step_count=40)
