@@ -1,14 +1,25 @@
 """Treadle: a fast, exact and readable LLM inference engine."""
 
+from treadle import ops
 from treadle.backends import TokenLogprob
 from treadle.config import ModelConfig
 from treadle.conversion import convert
 from treadle.engine.describing import Description, describe
 from treadle.engine.loading import DEFAULT_MODEL, load
+from treadle.engine.manager import Manager
 from treadle.engine.model import Model
 from treadle.engine.options import GenerationOptions
 from treadle.engine.results import Delta, Generation, Stats, Timings
-from treadle.errors import InputError, ModelError, ResourceError, TreadleError
+from treadle.engine.session import Session
+from treadle.engine.vision import (
+    ImageProcessor,
+    VisionEncoder,
+    load_image_processor,
+    load_vision_encoder,
+)
+from treadle.errors import InputError, ModelError, QueueFullError, ResourceError, TreadleError
+from treadle.extending import register_architecture
+from treadle.scheduling import Scheduler
 from treadle.text import Tokenizer, load_tokenizer
 
 __all__ = [
@@ -17,18 +28,28 @@ __all__ = [
     "Description",
     "Generation",
     "GenerationOptions",
+    "ImageProcessor",
     "InputError",
+    "Manager",
     "Model",
     "ModelConfig",
     "ModelError",
+    "QueueFullError",
     "ResourceError",
+    "Scheduler",
+    "Session",
     "Stats",
     "Timings",
     "TokenLogprob",
     "Tokenizer",
     "TreadleError",
+    "VisionEncoder",
     "convert",
     "describe",
     "load",
+    "load_image_processor",
     "load_tokenizer",
+    "load_vision_encoder",
+    "ops",
+    "register_architecture",
 ]

@@ -15,3 +15,14 @@ class InputError(TreadleError, ValueError):
 
 class ResourceError(TreadleError):
     """The machine lacks the memory or disk space for what was asked."""
+
+
+class QueueFullError(TreadleError):
+    """A manager has as many requests waiting as it may. Try again later."""
+
+
+def caused_by(what: str, cause: Exception) -> TreadleError:
+    """An error for a request, from one that nobody raised on purpose."""
+    error = TreadleError(f"{what} failed: {type(cause).__name__}: {cause}")
+    error.__cause__ = cause
+    return error

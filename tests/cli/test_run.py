@@ -58,6 +58,8 @@ def test_raw_prompts_and_stats(tiny, model):
         "peak pages": "6",
         "admission waits": "1",
         "preemptions": "0",
+        "cached prompt tokens": "2",  # the BOS, twice
+        "accepted drafts": "0",
         "free pages at the end": "1024",
     }
 

@@ -1,6 +1,7 @@
 import math
 import shutil
 
+import gguf
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -86,9 +87,15 @@ def test_other_methods_check_their_input_too(model):
         ("logprobs", 289),
         ("n", 0),
         ("images", ["a.png"]),
+        ("seed", [10**5000]),
+        ("logit_bias", {"9" * 5000: 1}),
+        ("logit_bias", {1: np.array([1, 2])}),
+        ("cache_salt", 3),
+        ("logits_processor", 3),
+        ("tools", [{}]),
         ("chat_template_kwargs", 3),
     ],
-    ids=lambda value: str(value)[:20],
+    ids=lambda value: type(value).__name__,
 )
 def test_an_option_out_of_range_is_named(model, name, value):
     with pytest.raises(treadle.InputError, match=name):
@@ -141,6 +148,16 @@ def test_any_option_value_works_or_is_refused_as_input(model, name, value):
         ("kv_type", "q3"),
         ("device", "tpu"),
         ("mmap", "yes"),
+        ("thread", 1),
+        ("kv_type", ("f16", "f16", "f16")),
+        ("batching", "dynamic"),
+        ("admission", "all"),
+        ("admission_margin", -1),
+        ("max_in_flight", 0),
+        ("kv_cache_share", 1.5),
+        ("swap_mib", -1),
+        ("cache_dir", ""),
+        ("speculate", 3),
         ("progress", True),
     ],
 )
@@ -172,6 +189,25 @@ def test_random_damage_to_a_file_is_run_or_refused(tiny, tmp_path):
         except treadle.TreadleError:
             outcomes.add("refused")
     assert outcomes == {"ran", "refused"}
+
+
+def test_a_huge_prompt_is_refused_before_it_is_tokenised_whole(model):
+    for prompt in ("word " * 10**6, [{"role": "user", "content": "word " * 10**6}]):
+        with pytest.raises(treadle.InputError, match=r"5,000,000 characters .* context is 64"):
+            model.generate(prompt)
+
+
+def test_a_tokenizer_larger_than_the_model_is_refused(tiny, smol):
+    with pytest.raises(treadle.InputError, match="49152 tokens, and the model 288"):
+        treadle.load(tiny.folder, tokenizer=smol)
+
+
+def test_a_nan_survives_int8_activations(tiny, tmp_path):
+    path = treadle.convert(tiny.folder, tmp_path / "model.gguf", "q8_0")
+    [tensor] = [t for t in gguf.GGUFReader(path, "r+").tensors if t.name == "blk.0.ffn_up.weight"]
+    tensor.data[3, :2] = np.array([np.nan], np.float16).view(np.uint8)
+    with pytest.raises(treadle.TreadleError, match="not finite"):
+        treadle.load(path).generate([5])
 
 
 def test_nan_weights_fail_only_the_request_that_meets_them(tiny, tmp_path):

@@ -33,7 +33,7 @@ def permits(monkeypatch):
 
 
 def wait_until_idle(model):
-    if thread := model._engine._thread:
+    if thread := model._parts.engine._thread:
         thread.join(60)
         assert not thread.is_alive()
     assert model.stats().free_pages == model.stats().pool_pages
@@ -96,7 +96,7 @@ def test_a_dropped_model_is_freed(tiny):
     model = treadle.load(tiny.folder)
     model.generate([5])
     wait_until_idle(model)
-    native = weakref.ref(model._engine._backend)
+    native = weakref.ref(model._parts.engine.stepper.backend)
     del model
     gc.collect()
     assert native() is None

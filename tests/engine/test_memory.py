@@ -75,7 +75,7 @@ def private_mib(*steps):
 @on_linux
 def test_the_pool_takes_memory_only_as_it_is_used_and_closing_frees_it(long_model):
     loaded, short, long, again, closed = private_mib(
-        f"model = treadle.load({str(long_model)!r}, max_batch_tokens=32)",
+        f"model = treadle.load({str(long_model)!r}, max_batch_tokens=32, prefix_cache=False)",
         "model.generate([5] * 32, max_new_tokens=1)",
         "model.generate([5] * 2080, max_new_tokens=1)",
         "model.generate([6] * 2080, max_new_tokens=1)",

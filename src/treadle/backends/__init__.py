@@ -1,7 +1,7 @@
 """What the engine asks of a back end. A back end runs a trace, and knows no architecture."""
 
 from array import array
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -93,12 +93,15 @@ class Function(Protocol):
 class Storage(Protocol):
     """KV pages and recurrent states. Bytes that were read fit any pages, of any size."""
 
-    def read_tokens(self, pages: Sequence[int], count: int) -> NDArray[np.uint8]:
-        """The keys and values of the first `count` tokens in these pages."""
+    def read_tokens(self, pages: Sequence[int], start: int, end: int) -> NDArray[np.uint8]:
+        """The keys and values of the tokens [start, end) of a sequence with these pages."""
 
-    def write_tokens(self, pages: Sequence[int], count: int, data: NDArray[np.uint8]) -> None: ...
+    def write_tokens(
+        self, pages: Sequence[int], start: int, end: int, data: NDArray[np.uint8]
+    ) -> None: ...
 
-    def read_state(self, slot: int) -> NDArray[np.uint8]: ...
+    def read_state(self, slot: int) -> NDArray[np.uint8] | None:
+        """None for a model that keeps no state."""
 
     def write_state(self, slot: int, data: NDArray[np.uint8]) -> None: ...
 
@@ -115,7 +118,7 @@ class Backend(Protocol):
         """Prepares another trace to run on the same device."""
 
     def forward(
-        self, batch: Batch, media: Mapping[int, Media], abandon: Callable[[], bool]
+        self, batch: Batch, media: Mapping[Hashable, Media], abandon: Callable[[], bool]
     ) -> bool:
         """Computes a step. Now and then it asks whether to abandon it, and gives False if so.
 

@@ -26,4 +26,4 @@ def open_checkpoint(
     """
     if files.gguf:
         return open_gguf(files, architecture, rope_scaling, context)
-    return open_folder(files.folder, architecture, rope_scaling, context)
+    return open_folder(files, architecture, rope_scaling, context)

@@ -1,12 +1,13 @@
 """Where a model's files are, once they are on this machine."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from treadle.checkpoints.gguf_file import Header, read_header
+from treadle.weights import Tensor
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,8 @@ class ModelFiles:
     folder: Path
     gguf: tuple[Path, ...] = ()  # the parts in order; empty for a Hugging Face folder
     mmproj: Path | None = None
+    # Tensors that stand in for those that the files have under the same names.
+    replacements: Mapping[str, Tensor] = field(default_factory=dict)
 
     @cached_property
     def header(self) -> Header:

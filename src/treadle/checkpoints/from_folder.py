@@ -11,6 +11,7 @@ import numpy as np
 from treadle.checkpoints import awq, checkpoint, layout, meta, rope, safetensors_file
 from treadle.checkpoints.families import find_family
 from treadle.checkpoints.family import Dialect
+from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.mapped import by_name
 from treadle.checkpoints.settings import Settings
 from treadle.config import Rope
@@ -22,11 +23,12 @@ _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penal
 
 
 def open_folder(
-    folder: Path,
+    files: ModelFiles,
     architecture: str | None,
     rope_scaling: Mapping[str, Any] | None,
     context: int | None,
 ) -> checkpoint.Checkpoint:
+    folder = files.folder
     listing = layout.list_folder(folder)
     paths = tuple(folder / name for name in layout.weight_files(folder, listing))
     if not paths:
@@ -48,7 +50,7 @@ def open_folder(
     stored = by_name((tensor for path in paths for tensor in _read_tensors(path)), folder)
     if group_size is not None:
         stored = awq.merge_linears(stored, group_size)
-    tensors = checkpoint.rename(stored, dialect)
+    tensors = checkpoint.rename(stored, dialect) | checkpoint.rename(files.replacements, dialect)
     _settle_head(tensors, dialect, settings)
 
     generation = Settings({}, "")

@@ -51,7 +51,7 @@ def open_gguf(
     stored = read_tensors(files.gguf, files.header)
     names = (rope.DIVISORS_TENSOR, *rope.FACTOR_TENSORS.values())
     divisors = {name: stored.pop(name) for name in names if name in stored}
-    tensors = checkpoint.rename(stored, dialect)
+    tensors = checkpoint.rename(stored, dialect) | checkpoint.rename(files.replacements, dialect)
     config = checkpoint.build_config(
         family.name,
         dialect,

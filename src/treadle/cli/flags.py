@@ -26,7 +26,7 @@ SOURCE_HELP = "A Hugging Face folder, a GGUF file, a hub id, or owner/repo:Q4_K_
 Source = Annotated[str, Option("--model", "-m", envvar="TREADLE_MODEL", help=SOURCE_HELP)]
 Context = Annotated[int | None, _load("context", "The most tokens of a prompt and its reply.")]
 Threads = Annotated[int | None, _load("threads", "By default, the physical cores.")]
-KvType = Annotated[str, _load("kv_type", "f16 or f32.")]
+KvType = Annotated[str, _load("kv_type", "f32, f16, bf16 or q8_0; or KEYS,VALUES.")]
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,43 @@ class LoadFlags:
     chat_template: Annotated[
         str | None, _load("chat_template", "Jinja text, or llama-2, llama-3, mistral or chatml.")
     ] = None
+    mmproj: Annotated[str | None, _load("mmproj", "The vision tower's GGUF file.")] = None
+    max_image_tokens: Annotated[
+        int | None, _load("max_image_tokens", "Larger images are scaled down.")
+    ] = None
+    kv_cache_pages: Annotated[int | None, _load("kv_cache_pages", "The pool's size, in pages.")] = (
+        None
+    )
+    kv_cache_share: Annotated[
+        float | None, _load("kv_cache_share", "Or as a share of free memory.")
+    ] = None
+    state_slots: Annotated[int | None, _load("state_slots", "Recurrent states and snapshots.")] = (
+        None
+    )
+    swap_mib: Annotated[float | None, _load("swap_mib", "Room for preempted requests.")] = None
+    batching: Annotated[str, _load("batching", "continuous or static.")] = "continuous"
+    static: Annotated[
+        bool, Option("--static", help="Short for --batching static.", rich_help_panel="Loading")
+    ] = False
+    admission: Annotated[str, _load("admission", "preempt or reserve.")] = "preempt"
+    admission_margin: Annotated[int | None, _load("admission_margin", "Pages to leave free.")] = (
+        None
+    )
+    policy: Annotated[str, _load("policy", "fifo or prefill_first.")] = "fifo"
+    prefill_ms: Annotated[float | None, _load("prefill_ms", "What prompts may add to a step.")] = (
+        None
+    )
+    prefix_cache: Annotated[bool, _load("prefix_cache", "Reuse computed prefixes.")] = True
+    cache_dir: Annotated[str | None, _load("cache_dir", "Keep them here too, across restarts.")] = (
+        None
+    )
+    cache_dir_mib: Annotated[float | None, _load("cache_dir_mib", "That folder's size.")] = None
+    speculate: Annotated[str | None, _load("speculate", "ngram, or a smaller model.")] = None
 
     def load(self, source: str) -> treadle.Model:
         options = asdict(self) | {"rope_scaling": _json("--rope-scaling", self.rope_scaling)}
+        if options.pop("static"):
+            options["batching"] = "static"
         with progress_bars() as progress:
             model = treadle.load(source, **options, progress=progress)
         stats = model.stats()

@@ -19,12 +19,16 @@ def run(
     reply: ReplyFlags,
     loading: LoadFlags,
     source: Source = treadle.DEFAULT_MODEL,
+    images: Annotated[
+        list[str] | None,
+        typer.Option("--image", help="A JPEG or PNG file for every prompt. Repeatable."),
+    ] = None,
     runs: Annotated[int, typer.Option(min=1, help="Answer all the prompts this often.")] = 1,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON lines.")] = False,
     stats: Annotated[bool, typer.Option("--stats", help="Report on pages and speed.")] = False,
 ) -> None:
     """Answer each prompt as a user message, in one batch, with up to 128 tokens by default."""
-    options = reply.options(max_new_tokens=128)
+    options = reply.options(max_new_tokens=128, images=images)
     started = time.perf_counter()
     with loading.load(source) as model:
         if as_json:
@@ -110,6 +114,8 @@ def _report(
         "peak pages": stats.peak_pages,
         "admission waits": stats.admission_waits,
         "preemptions": stats.preemptions,
+        "cached prompt tokens": stats.cached_tokens,
+        "accepted drafts": f"{stats.accepted_tokens} of {stats.drafted_tokens}",
         "free pages at the end": stats.free_pages,
         "time to first token": f"{first_token * 1000:,.1f} ms (mean)",
         "tokens per second": f"{speed:,.1f} (all replies, prompts' time included)",

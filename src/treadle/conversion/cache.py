@@ -82,7 +82,7 @@ def _cached(
     label = re.sub(r"[^\w.-]+", "-", files.name, flags=re.ASCII)[-64:].lstrip(".-")
     origin = files.gguf[0] if files.gguf else files.folder
     folder = cache_folder() / "quantized" / f"{label}-{_digest(str(origin.resolve()))}"
-    version = (QUANTIZER_VERSION, families.revision(files), _identity(files))
+    version = (QUANTIZER_VERSION, families.revision(files), source_identity(files))
     path = folder / f"{kind}-{_digest(version)}{suffix}"
     with suppress(ModelError):
         return read(path)
@@ -102,7 +102,7 @@ def cache_folder() -> Path:
     return (base if base.is_absolute() else Path.home() / ".cache") / "treadle"
 
 
-def _identity(files: ModelFiles) -> list[tuple[str, int, int, int]]:
+def source_identity(files: ModelFiles) -> list[tuple[str, int, int, int]]:
     """Changes whenever a source file does. Hashing the weights would outlast loading them."""
     try:
         stats = {path.name: path.stat() for path in source_paths(files)}

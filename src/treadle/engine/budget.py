@@ -1,78 +1,102 @@
-"""Fits the weights, the context and the KV pool into the memory that there is."""
+"""Fits the weights, the context and the pools into the memory that there is."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from treadle.backends import Footprint
+from treadle.engine.setup import Setup
 from treadle.errors import InputError, ResourceError
 
 MIB = 2**20
-DEFAULT_BATCH_TOKENS = 512
 _HEADROOM = 64 * MIB  # for Python, the tokenizer and the requests themselves
-_DEFAULT_SHARE = 0.5  # of the memory that the model leaves, for the pool
+_DEFAULT_SHARE = 0.5  # of the memory that the model leaves, for the pools
+_SWAP_SHARE = 0.5  # of what the pools then leave
 _USEFUL_CONTEXT = 2048  # rather than leave less than this, the weights stay in their file
 _MAX_POOL_TOKENS = 2**29  # slots are 32-bit integers
+_SNAPSHOTS = 64
 
 
-@dataclass(frozen=True)
-class Budget:
+class Budget(NamedTuple):
     mmap: bool
     context: int
     pages: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class Wishes:
-    """What the caller asked for. None leaves the choice to us."""
-
-    mmap: bool | None
-    context: int | None
-    kv_cache_mib: float | None
-    page_size: int
-    max_active: int
-    max_batch_tokens: int
+    state_slots: int
+    swap_pages: int
 
 
 def working_bytes(need: Footprint, max_batch_tokens: int) -> int:
     return need.per_batch_token * max_batch_tokens + _HEADROOM
 
 
-def plan(need: Footprint, wishes: Wishes, longest_context: int, available: int) -> Budget:
-    page_bytes = need.per_cached_token * wishes.page_size
-    working = working_bytes(need, wishes.max_batch_tokens)
-    context = wishes.context or longest_context
+def plan(need: Footprint, setup: Setup, longest_context: int, available: int) -> Budget:
+    page_bytes = max(need.per_cached_token, 1) * setup.page_size
+    working = working_bytes(need, setup.max_batch_tokens)
+    context = setup.context or longest_context
 
     def pages_for(tokens: int) -> int:
-        return -(-tokens // wishes.page_size)
+        return -(-tokens // setup.page_size)
 
-    if wishes.kv_cache_mib is None:
-        pages = pages_for(wishes.context or 1)  # the least that will do
-    else:
-        pages = int(wishes.kv_cache_mib * MIB // page_bytes)
-        if pages == 0:
-            raise InputError(
-                f"kv_cache_mib={wishes.kv_cache_mib:g} is less than one page: "
-                f"{wishes.page_size} tokens take {page_bytes / MIB:.3g} MiB"
-            )
+    def divide(size: float) -> tuple[int, int]:
+        """Pages and state slots under one budget, of which the states take up to half."""
+        if not need.per_state:
+            return int(size // page_bytes), 0
+        fitting = min(int(size / 2 // need.per_state), setup.max_active + _SNAPSHOTS)
+        slots = setup.state_slots or max(fitting, 1)
+        return int((size - slots * need.per_state) // page_bytes), slots
 
-    mmap = wishes.mmap
+    # First the least that will do.
+    pages, slots = setup.kv_cache_pages or pages_for(setup.context or 1), divide(0)[1]
+    if setup.kv_cache_mib:
+        pages, slots = _at_least_a_page(
+            f"kv_cache_mib={setup.kv_cache_mib:g}",
+            *divide(setup.kv_cache_mib * MIB),
+            page_bytes,
+            need,
+        )
+    is_sized = setup.kv_cache_mib or setup.kv_cache_pages
+    useful = pages if is_sized or setup.context else pages_for(min(context, _USEFUL_CONTEXT))
+    states = slots * need.per_state
+    mmap = setup.mmap
     if mmap is None:
-        chosen = wishes.context or wishes.kv_cache_mib
-        useful = pages if chosen else pages_for(min(context, _USEFUL_CONTEXT))
-        mmap = need.weights + working + useful * page_bytes > available
+        mmap = need.weights + working + useful * page_bytes + states > available
     weights = 0 if mmap else need.weights
     left = available - weights - working
-    if pages * page_bytes > left:
+    if pages * page_bytes + states > left:
+        pools = pages * page_bytes + states
         parts = f"weights {weights / MIB:,.0f}, " if weights else ""
         raise ResourceError(
-            f"the model needs {(weights + working + pages * page_bytes) / MIB:,.0f} MiB ({parts}"
-            f"working memory {working / MIB:,.0f}, KV cache {pages * page_bytes / MIB:,.0f} for "
-            f"{pages * wishes.page_size:,} tokens), but {available / MIB:,.0f} MiB are available; "
+            f"the model needs {(weights + working + pools) / MIB:,.0f} MiB ({parts}"
+            f"working memory {working / MIB:,.0f}, KV cache {pools / MIB:,.0f} for "
+            f"{pages * setup.page_size:,} tokens), but {available / MIB:,.0f} MiB are available; "
             f"lower context, kv_cache_mib or max_batch_tokens{', or allow mmap' if weights else ''}"
         )
 
-    if wishes.kv_cache_mib is None:
-        share = int(left * _DEFAULT_SHARE) // page_bytes
-        useful = min(pages_for(min(context, _USEFUL_CONTEXT)), left // page_bytes)
-        pages = max(pages, useful, min(share, wishes.max_active * pages_for(context)))
-    pages = min(pages, _MAX_POOL_TOKENS // wishes.page_size)
-    return Budget(mmap, wishes.context or min(context, pages * wishes.page_size), pages)
+    if setup.kv_cache_share:
+        pages, slots = _at_least_a_page(
+            f"kv_cache_share={setup.kv_cache_share:g}",
+            *divide(left * setup.kv_cache_share),
+            page_bytes,
+            need,
+        )
+    elif not setup.kv_cache_mib:
+        share, ample = divide(left * _DEFAULT_SHARE)
+        if not is_sized:
+            useful = min(useful, (left - states) // page_bytes)
+            pages = max(pages, useful, min(share, setup.max_active * pages_for(context)))
+        slots = min(ample, (left - pages * page_bytes) // max(need.per_state, 1))
+    pages = min(pages, _MAX_POOL_TOKENS // setup.page_size)
+    spare = left - pages * page_bytes - slots * need.per_state
+    swap_pages = int(min(setup.swap_mib * MIB, spare * _SWAP_SHARE) // page_bytes)
+    return Budget(
+        mmap, setup.context or min(context, pages * setup.page_size), pages, slots, swap_pages
+    )
+
+
+def _at_least_a_page(
+    option: str, pages: int, slots: int, page_bytes: int, need: Footprint
+) -> tuple[int, int]:
+    if pages < 1:
+        states = f", beside {slots * need.per_state / MIB:.3g} for states" if slots else ""
+        raise InputError(
+            f"{option} is less than one page, which takes {page_bytes / MIB:.3g} MiB{states}"
+        )
+    return pages, slots

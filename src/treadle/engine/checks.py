@@ -1,9 +1,12 @@
 """Checks of what callers pass. Each gives the value in its plain form, or names the fault."""
 
+import difflib
 import math
 import numbers
+import os
 import reprlib
 from collections.abc import Collection, Iterable, Mapping, Set
+from pathlib import Path
 from typing import cast
 
 import numpy as np
@@ -13,7 +16,38 @@ from treadle.errors import InputError
 
 
 def refuse(name: str, wanted: str, value: object) -> InputError:
-    return InputError(f"{name} must be {wanted}, not {' '.join(reprlib.repr(value).split())}")
+    try:
+        shown = " ".join(reprlib.repr(value).split())
+    except ValueError:  # Python will not print thousands of digits
+        shown = "so large a number"
+    return InputError(f"{name} must be {wanted}, not {shown}")
+
+
+def known_names(given: Iterable[object], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(str(name), known, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"use {', '.join(known)}"
+            raise InputError(f"unknown option {name!r}; {hint}")
+
+
+def text(name: str, value: object) -> str:
+    if isinstance(value, str):
+        return value
+    raise refuse(name, "a string", value)
+
+
+def path(name: str, value: object) -> Path:
+    spelled = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if isinstance(spelled, str) and spelled and "\0" not in spelled:
+        return Path(os.path.expanduser(spelled))  # noqa: PTH111 (Path's own raises for "~nobody")
+    raise refuse(name, "a path", value)
+
+
+def function(name: str, value: object) -> object:
+    if callable(value):
+        return value
+    raise refuse(name, "a function", value)
 
 
 def integer(name: str, value: object, low: int, high: float = math.inf) -> int:

@@ -5,14 +5,13 @@ import os
 from dataclasses import dataclass, replace
 
 from treadle import machine
-from treadle.architectures import trace
 from treadle.backends.cpu import footprint, instruction_set
-from treadle.checkpoints import locate, open_checkpoint
+from treadle.checkpoints import locate
 from treadle.config import ModelConfig
-from treadle.engine import checks
-from treadle.engine.budget import DEFAULT_BATCH_TOKENS, working_bytes
-from treadle.engine.loading import check_context, end_ids
-from treadle.graph import fuse
+from treadle.engine.blueprint import Blueprint
+from treadle.engine.budget import working_bytes
+from treadle.engine.loading import end_ids
+from treadle.engine.setup import DEFAULT_BATCH_TOKENS, Setup
 from treadle.text import read_tokenizer
 from treadle.weights import Progress
 
@@ -24,7 +23,7 @@ class Description:
     parameters: int
     chat_template: str | None
     weight_bytes: int
-    kv_bytes: int  # for one request of `config.context` tokens
+    kv_bytes: int  # for one request of `config.context` tokens, with any recurrent state
     working_bytes: int  # at most, with the default `max_batch_tokens`
     available_bytes: int
     kernels: str
@@ -39,24 +38,25 @@ def describe(
     progress: Progress | None = None,
 ) -> Description:
     """A model's sizes and types, and what this machine would run it with."""
-    kv_types = checks.kv_types(kv_type)
-    context = None if context is None else checks.integer("context", context, 1)
+    setup = Setup.read({"context": context, "kv_type": kv_type})
     files = locate(source, progress=progress)
-    checkpoint = open_checkpoint(files)
-    config = checkpoint.config
-    check_context(context, config)
-    need = footprint(fuse(trace(config, checkpoint.tensors)), kv_types)
+    blueprint = Blueprint.open(files, setup)
+    checkpoint, config = blueprint.checkpoint, blueprint.checkpoint.config
+    need = footprint(blueprint.trace, setup.kv_type)
     tokenizer = read_tokenizer(files)
     context = context or config.context
     return Description(
         name=files.name,
         config=replace(
-            config, context=context, kv_type=str(kv_types), eos_token_ids=end_ids(config, tokenizer)
+            config,
+            context=context,
+            kv_type=str(setup.kv_type),
+            eos_token_ids=end_ids(config, tokenizer),
         ),
         parameters=sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values()),
         chat_template=tokenizer.chat_template,
         weight_bytes=need.weights,
-        kv_bytes=need.per_cached_token * context,
+        kv_bytes=need.per_cached_token * context + need.per_state,
         working_bytes=working_bytes(need, DEFAULT_BATCH_TOKENS),
         available_bytes=machine.available_memory(),
         kernels=instruction_set(),

@@ -1,32 +1,41 @@
 """From a source to a running model."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from treadle import machine
-from treadle.architectures import trace
+from treadle.backends import Footprint
 from treadle.backends.cpu import CpuBackend, footprint, instruction_set
-from treadle.checkpoints import locate, open_checkpoint
+from treadle.checkpoints import locate
 from treadle.config import ModelConfig
-from treadle.conversion import cached_conversion, cached_rearrangement
 from treadle.engine import checks
-from treadle.engine.budget import DEFAULT_BATCH_TOKENS, MIB, Wishes, plan
+from treadle.engine.blueprint import Blueprint
+from treadle.engine.budget import MIB, Budget, plan, working_bytes
+from treadle.engine.disk_cache import BLOCK, DiskCache
 from treadle.engine.loop import Engine
 from treadle.engine.model import Model
 from treadle.engine.options import OptionReader
+from treadle.engine.pacing import Pacer
+from treadle.engine.parts import Parts
+from treadle.engine.prompts import RequestBuilder
+from treadle.engine.setup import Setup, Source
+from treadle.engine.speculation import Drafter, ModelDrafter, NgramDrafter, Speculation
+from treadle.engine.stepper import Stepper
+from treadle.engine.vision import open_vision
 from treadle.errors import InputError, ModelError
-from treadle.graph import fuse
+from treadle.graph import ops
 from treadle.scheduling import Limits
 from treadle.text import ChatFormat, Tokenizer, as_tokenizer, read_tokenizer
 from treadle.weights import Progress
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DRAFT_SHARE = 0.1  # of the free memory, for a draft model's pool
 
 
 def load(
-    source: str | os.PathLike[str] = DEFAULT_MODEL,
+    source: Source = DEFAULT_MODEL,
     quantize: str | None = None,
     device: str = "cpu",
     threads: int | None = None,
@@ -34,91 +43,157 @@ def load(
     kv_cache_mib: float | None = None,
     kv_type: str | tuple[str, str] = "f16",
     max_batch_tokens: int | None = None,
+    batching: str = "continuous",
+    admission: str = "preempt",
+    prefix_cache: bool = True,
+    cache_dir: str | os.PathLike[str] | None = None,
+    speculate: Source | None = None,
     *,
-    max_active: int | None = None,
-    page_size: int | None = None,
-    mmap: bool | None = None,
-    architecture: str | None = None,
-    rope_scaling: Mapping[str, Any] | None = None,
-    tokenizer: object = None,
-    chat_template: str | None = None,
     progress: Progress | None = None,
+    **options: Any,
 ) -> Model:
     """Opens a Hugging Face folder, a GGUF file, a hub id or `owner/repo:Q4_K_M`.
 
-    docs/python.md describes the options.
+    docs/python.md describes these options and the others.
     """
-    checks.choice("device", device, ["cpu"])
-    kv_types = checks.kv_types(kv_type)
-    if progress is not None and not callable(progress):
-        raise checks.refuse("progress", "a function of (stage, done, total)", progress)
-    kernels = instruction_set()
-    threads = _count("threads", threads, 1024) or machine.default_threads()
-    if kv_cache_mib is not None:
-        kv_cache_mib = checks.number("kv_cache_mib", kv_cache_mib, 0, 2**40, above=True)
-    wishes = Wishes(
-        mmap=None if mmap is None else checks.flag("mmap", mmap),
-        context=_count("context", context, 2**29),
-        kv_cache_mib=kv_cache_mib,
-        page_size=_count("page_size", page_size, 2**16) or 16,
-        max_active=_count("max_active", max_active, 2**16) or 256,
-        max_batch_tokens=_count("max_batch_tokens", max_batch_tokens, 2**16)
-        or DEFAULT_BATCH_TOKENS,
-    )
+    named = {k: v for k, v in locals().items() if k not in ("source", "progress", "options")}
+    setup = Setup.read(named | options)
+    if progress is not None:
+        checks.function("progress", progress)
+    kernels, threads = instruction_set(), setup.threads or machine.default_threads()
 
-    files = weight_files = locate(source, progress=progress)
-    if quantize is not None:
-        weight_files = cached_conversion(files, quantize, threads=threads, progress=progress)
-    checkpoint = open_checkpoint(weight_files, architecture=architecture, rope_scaling=rope_scaling)
-    config = checkpoint.config
-    check_context(wishes.context, config)
-    model_trace = fuse(trace(config, checkpoint.tensors))
+    files = locate(source, progress=progress)
+    blueprint = Blueprint.open(files, setup, progress)
+    config = blueprint.checkpoint.config
+    tokenizer = read_tokenizer(files) if setup.tokenizer is None else _own_tokenizer(setup, config)
+    chat = ChatFormat(tokenizer, setup.chat_template)
+    draft = _open_draft(setup, tokenizer, progress)
 
-    vocabulary = (
-        read_tokenizer(files) if tokenizer is None else as_tokenizer(tokenizer, config.vocab_size)
-    )
-    chat = ChatFormat(vocabulary, chat_template)
-    config = replace(config, eos_token_ids=end_ids(config, vocabulary))
-
-    need = footprint(model_trace, kv_types)
-    budget = plan(need, wishes, config.context, machine.available_memory())
-    config = replace(config, context=budget.context, kv_type=str(kv_types))
+    need, available = footprint(blueprint.trace, setup.kv_type), machine.available_memory()
+    draft_need = footprint(draft.trace, setup.kv_type) if draft else None
+    if draft_need:
+        available -= draft_need.weights + working_bytes(draft_need, setup.max_batch_tokens)
+    budget = plan(need, setup, config.context, int(available * (1 - _DRAFT_SHARE * bool(draft))))
+    ends = end_ids(config, tokenizer)
+    config = replace(config, context=budget.context, kv_type=str(setup.kv_type), eos_token_ids=ends)
     try:
-        options = OptionReader(config, checkpoint.generation)
+        reader = OptionReader(config, blueprint.checkpoint.generation)
     except InputError as error:
         raise ModelError(f"in the generation config of {files.name}, {error}") from None
 
-    if budget.mmap:
-        mapped = cached_rearrangement(weight_files, checkpoint.tensors, progress)
-        model_trace = fuse(trace(config, mapped))
-    limits = Limits(
-        max_active=wishes.max_active,
-        max_batch_tokens=wishes.max_batch_tokens,
-        page_size=wishes.page_size,
-        pages=budget.pages,
-        state_slots=wishes.max_active if need.per_state else 0,
+    limits = _limits(blueprint, need, budget)
+    build = partial(_backend, limits=limits, mmap=budget.mmap)
+    backend = build(blueprint, threads, progress)
+    vision = open_vision(
+        files,
+        config,
+        tokenizer,
+        lambda trace, rows: engine.stepper.backend.function(trace, rows),
+        mmproj=setup.mmproj,
+        max_image_tokens=setup.max_image_tokens,
     )
-    backend = CpuBackend(
-        model_trace, limits, threads=threads, kv_types=kv_types, mmap=budget.mmap, progress=progress
-    )
-    pool_mib = limits.pool_tokens * need.per_cached_token / MIB
-    setup = {"threads": threads, "kernels": kernels, "mmap": budget.mmap, "pool_mib": pool_mib}
-    return Model(config, vocabulary, chat, options, Engine(backend, limits), setup)
-
-
-def check_context(context: int | None, config: ModelConfig) -> None:
-    if context and context > config.context:
-        scaled = config.context != config.trained_context
-        raise InputError(
-            f"context={context} exceeds the {config.context} positions that the model "
-            f"{'reaches with this rope_scaling' if scaled else 'was trained on'}; "
-            "going further needs a rope_scaling that reaches it"
+    towers = (vision.identity(),) if vision else ()
+    disk = None
+    if setup.cache_dir:
+        disk = DiskCache(
+            setup.cache_dir, int(setup.cache_dir_mib * MIB), blueprint.numerics(*towers), need
         )
+    drafter: Drafter | None = NgramDrafter() if setup.speculate else None
+    if draft and draft_need:
+        drafter = _model_drafter(draft, draft_need, config, limits, backend, available, progress)
+    speculation = Speculation(drafter) if drafter else None
+    engine = Engine(Stepper(backend, limits, Pacer(setup.prefill_ms / 1000), speculation, disk))
+
+    pool_bytes = limits.pool_tokens * need.per_cached_token + limits.state_slots * need.per_state
+    facts = {
+        "threads": threads,
+        "kernels": kernels,
+        "mmap": budget.mmap,
+        "pool_mib": pool_bytes / MIB,
+    }
+    builder = RequestBuilder(config, limits, tokenizer, chat, vision)
+    parts = Parts(
+        engine, reader, builder, blueprint, need, towers, lambda new: build(new, threads, None)
+    )
+    return Model(config, tokenizer, chat, parts, facts)
 
 
 def end_ids(config: ModelConfig, tokenizer: Tokenizer) -> tuple[int, ...]:
     return tuple(dict.fromkeys((*config.eos_token_ids, *tokenizer.eos_token_ids)))
 
 
-def _count(name: str, value: object, most: int) -> int | None:
-    return None if value is None else checks.integer(name, value, 1, most)
+def _own_tokenizer(setup: Setup, config: ModelConfig) -> Tokenizer:
+    tokenizer = as_tokenizer(setup.tokenizer, config.vocab_size)
+    if tokenizer.vocab_size > config.vocab_size:
+        raise InputError(
+            f"the tokenizer has {tokenizer.vocab_size} tokens, and the model {config.vocab_size}"
+        )
+    return tokenizer
+
+
+def _limits(blueprint: Blueprint, need: Footprint, budget: Budget) -> Limits:
+    setup = blueprint.setup
+    # A page holds every layer, so it can go only once all of them have left it behind.
+    windows = [op.window or 0 for op in blueprint.trace.ops if isinstance(op, ops.Attention)]
+    window = max(windows) if windows and all(windows) else None
+    if window and setup.cache_dir:
+        window += BLOCK  # the disk takes and gives whole blocks
+    return setup.limits(
+        pages=budget.pages,
+        max_sequence_length=budget.context,
+        window=window,
+        state_slots=budget.state_slots,
+        swap_pages=budget.swap_pages,
+        state_pages=-(-need.per_state // (max(need.per_cached_token, 1) * setup.page_size)),
+    )
+
+
+def _backend(
+    blueprint: Blueprint,
+    threads: int | CpuBackend,
+    progress: Progress | None,
+    *,
+    limits: Limits,
+    mmap: bool,
+) -> CpuBackend:
+    trace = blueprint.mapped_trace(progress) if mmap else blueprint.trace
+    kv_types = blueprint.setup.kv_type
+    return CpuBackend(
+        trace, limits, threads=threads, kv_types=kv_types, mmap=mmap, progress=progress
+    )
+
+
+def _open_draft(setup: Setup, tokenizer: Tokenizer, progress: Progress | None) -> Blueprint | None:
+    if setup.speculate in (None, "ngram"):
+        return None
+    files = locate(setup.speculate or "", progress=progress)
+    own = read_tokenizer(files)
+    # Vocabularies of one family often differ in their last few, special, tokens.
+    common = min(own.vocab_size, tokenizer.vocab_size)
+    sample = range(0, common, max(1, common // 200))
+    if sum(own.decode([i]) != tokenizer.decode([i]) for i in sample) > len(sample) / 10:
+        raise ModelError(f"{files.name} cannot draft for this model, as its vocabulary is another")
+    own_setup = Setup(kv_type=setup.kv_type, max_batch_tokens=setup.max_batch_tokens, max_active=8)
+    return Blueprint.open(files, own_setup, progress)
+
+
+def _model_drafter(
+    draft: Blueprint,
+    need: Footprint,
+    target: ModelConfig,
+    target_limits: Limits,
+    threads: CpuBackend,
+    spare: int,
+    progress: Progress | None,
+) -> ModelDrafter:
+    config = draft.checkpoint.config
+    own = need.weights + working_bytes(need, draft.setup.max_batch_tokens)
+    setup = replace(draft.setup, kv_cache_share=1, mmap=False)
+    budget = plan(need, setup, min(config.context, target.context), own + int(spare * _DRAFT_SHARE))
+    limits = _limits(
+        draft,
+        need,
+        budget._replace(pages=min(budget.pages, target_limits.pool_tokens // setup.page_size + 1)),
+    )
+    backend = _backend(draft, threads, progress, limits=limits, mmap=False)
+    return ModelDrafter(backend, limits, min(config.vocab_size, target.vocab_size))

@@ -1,4 +1,4 @@
-"""The step loop. It runs on a thread of its own, which exists only while there is work.
+"""The engine's thread, which exists only while there is work, and how other threads reach it.
 
 Callers only queue requests and wait for events, so an interrupt never lands inside a step.
 """
@@ -7,130 +7,172 @@ import atexit
 import queue
 import threading
 import weakref
-from collections.abc import Generator, Sequence
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
-from treadle.backends import Backend
-from treadle.engine.requests import Reading, Reply, Request
+from treadle.engine.requests import Request
 from treadle.engine.results import Delta
-from treadle.errors import TreadleError
-from treadle.scheduling import Batch, Limits, Scheduler
+from treadle.engine.stepper import CLOSED, Stepper
+from treadle.errors import TreadleError, caused_by
 
-_CLOSED = "the model has been closed"
+Event = Request | Delta  # a streamed token, or a request that has ended
 
 
 class Engine:
-    def __init__(self, backend: Backend, limits: Limits) -> None:
-        self.scheduler = Scheduler(limits)
-        self._backend: Backend | None = backend
-        self._requests: dict[int, Request] = {}
-        self._lock = threading.Lock()  # guards the two below, and closing
+    def __init__(self, stepper: Stepper) -> None:
+        self.scheduler, self.speculation = stepper.scheduler, stepper.speculation
+        self._stepper: Stepper | None = stepper
+        self._stepping = threading.Lock()  # held by whoever uses the stepper
+        self._changed = threading.Condition()  # guards what follows. Never held while notifying
         self._arrivals: list[Request] = []
+        self._cancels: list[Request] = []
+        self._pauses: Counter[int] = Counter()  # by thread
         self._thread: threading.Thread | None = None
         _engines.add(self)
 
-    def run(self, requests: Sequence[Request]) -> Generator[Request | Delta]:
-        """Yields streamed deltas, and each request as it ends. Leaving early cancels the rest."""
-        events: queue.SimpleQueue[Request | Delta] = queue.SimpleQueue()
+    @property
+    def stepper(self) -> Stepper:
+        if self._stepper is None:
+            raise TreadleError(CLOSED)
+        return self._stepper
+
+    @property
+    def is_closed(self) -> bool:
+        return self._stepper is None
+
+    def submit(
+        self, requests: Sequence[Request], notify: Callable[[Event], None] | None = None
+    ) -> None:
+        """A request's `notify` is called on the engine's thread, and must not block or raise."""
         for request in requests:
-            request.notify = events.put
-        try:
-            self._submit(requests)
-            pending = len(requests)
-            while pending:
-                event = events.get()
-                pending -= isinstance(event, Request)
-                yield event
-        finally:
-            for request in requests:
-                request.cancelled = True
-
-    def close(self) -> None:
-        """Fails what is pending, and lets go of the model's memory."""
-        with self._lock:
-            self._backend, thread = None, self._thread
-        if thread:
-            thread.join()
-
-    def _submit(self, requests: Sequence[Request]) -> None:
-        with self._lock:
-            if self._backend is None:
-                raise TreadleError(_CLOSED)
+            request.notify = notify or request.notify
+        with self._changed:
+            stepper = self.stepper
             self._arrivals += requests
+            self._changed.notify_all()
             if not (self._thread and self._thread.is_alive()):
-                thread = threading.Thread(target=self._serve, name="treadle-engine", daemon=True)
+                thread = threading.Thread(
+                    target=self._serve, args=[stepper], name="treadle-engine", daemon=True
+                )
                 thread.start()
                 self._thread = thread
 
-    def _serve(self) -> None:
-        while backend := self._next_turn():
-            batch = self.scheduler.schedule()
-            requests = [self._requests[row.request_id] for row in batch.rows]
-            try:
-                self._step(backend, batch, requests)
-            except Exception as cause:  # whatever went wrong, nobody may be left waiting
-                error = TreadleError(f"a step failed: {type(cause).__name__}: {cause}")
-                error.__cause__ = cause
-                for request in requests:
-                    self._finish(request, error)
+    def cancel(self, requests: Iterable[Request], error: TreadleError | None = None) -> None:
+        with self._changed:
+            for request in requests:
+                request.cancel_error, request.cancelled = error, True
+                if self._thread:
+                    self._cancels.append(request)
+            self._changed.notify_all()
 
-    def _next_turn(self) -> Backend | None:
-        """Takes in arrivals and drops cancelled requests. Gives None when the thread must end."""
-        with self._lock:
-            for request in self._arrivals:
-                self._requests[request.id] = request
-                self.scheduler.submit(request.id, request.tokens, request.logits_from)
-            self._arrivals.clear()
-            closed = self._backend is None
-            for request in [r for r in self._requests.values() if r.cancelled or closed]:
-                self._finish(request, TreadleError(_CLOSED if closed else "cancelled"))
-            if not self._requests:
-                self._thread = None
-                return None
-            return self._backend
+    def run(self, requests: Sequence[Request]) -> Generator[Event]:
+        """Yields the requests' events. Leaving early cancels those that have not ended."""
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        pending = set(requests)
+        try:
+            self.check_may_wait()
+            self.submit(requests, events.put)
+            while pending:
+                event = events.get()
+                if isinstance(event, Request):
+                    pending.remove(event)
+                yield event
+        finally:
+            self.cancel(pending)
 
-    def _step(self, backend: Backend, batch: Batch, requests: list[Request]) -> None:
-        def unwanted() -> bool:
-            return self._backend is None or all(request.cancelled for request in requests)
+    async def run_async(self, requests: Sequence[Request]) -> AsyncGenerator[Event]:
+        import asyncio  # slow to import, and the caller has it already
 
-        if not backend.forward(batch, {}, unwanted):
-            return
-        replies: dict[int, Reply] = {}  # by logit row
-        rows = range(0)
-        for row, request in zip(batch.rows, requests, strict=True):
-            rows = range(rows.stop, rows.stop + row.logit_count)
-            if rows and isinstance(request, Reply):
-                replies[rows.start] = request
-            elif rows and isinstance(request, Reading) and request.read(backend, rows):
-                self._finish(request)
-        self.scheduler.complete_batch(batch, self._advance(backend, replies))
+        events: asyncio.Queue[Event] = asyncio.Queue()
+        loop, pending = asyncio.get_running_loop(), set(requests)
 
-    def _advance(self, backend: Backend, replies: dict[int, Reply]) -> dict[int, int]:
-        """Draws the next token of each reply. Gives the tokens by request id."""
-        drawn = backend.sample([reply.draw(row) for row, reply in replies.items()])
-        tokens = {
-            row: token for row, token in zip(replies, drawn, strict=True) if token is not None
-        }
-        top = {row: n for row in tokens if (n := replies[row].options.logprobs) is not None}
-        scores = backend.logprobs([*top], [tokens[row] for row in top], [*top.values()])
-        logprobs = dict(zip(top, scores, strict=True))
+        def notify(event: Event) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(events.put_nowait, event)
 
-        for row, reply in replies.items():
-            if row not in tokens:
-                cause = "the model's logits are not finite, or logit_bias bans every token"
-                self._finish(reply, TreadleError(f"no token can be drawn: {cause}"))
-                continue
-            delta = reply.accept(tokens[row], logprobs.get(row))
-            if delta:
-                reply.notify(delta)
-            if reply.result:
-                self._finish(reply)
-        return {replies[row].id: token for row, token in tokens.items()}
+        try:
+            self.submit(requests, notify)
+            while pending:
+                event = await events.get()
+                if isinstance(event, Request):
+                    pending.remove(event)
+                yield event
+        finally:
+            self.cancel(pending)
 
-    def _finish(self, request: Request, error: TreadleError | None = None) -> None:
-        if self._requests.pop(request.id, None):
-            self.scheduler.remove(request.id)
-            request.error = error
-            request.notify(request)
+    def check_may_wait(self) -> None:
+        """Refuses a wait that could never end."""
+        self._check_outside()
+        if threading.get_ident() in self._pauses:
+            raise TreadleError("this thread has paused the engine, so it cannot wait for it")
+
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        """No step runs inside this block. Requests can still be added and cancelled."""
+        self._check_outside()
+        holder = Counter([threading.get_ident()])
+        with self._changed:
+            self._pauses += holder
+        try:
+            with self._stepping:  # waits for the step in hand
+                pass
+            yield
+        finally:
+            with self._changed:
+                self._pauses -= holder
+                self._changed.notify_all()
+
+    @contextmanager
+    def exclusive(self) -> Iterator[Stepper]:
+        with self.pause(), self._stepping:
+            yield self.stepper
+
+    def close(self) -> None:
+        """Fails what is pending, and lets go of the model's memory."""
+        self._check_outside()
+        with self._changed:
+            stepper, self._stepper, thread = self._stepper, None, self._thread
+            self._changed.notify_all()
+        if thread:
+            thread.join()
+        if stepper:
+            stepper.close()
+
+    def _check_outside(self) -> None:
+        if threading.current_thread() is self._thread:
+            raise TreadleError("a callback runs inside a step, so it cannot wait for the engine")
+
+    def _serve(self, stepper: Stepper) -> None:
+        while True:
+            with self._changed:
+                while (
+                    self._pauses
+                    and stepper.requests
+                    and self._stepper
+                    and not (self._arrivals or self._cancels)
+                ):
+                    self._changed.wait()
+                arrivals, cancels = self._arrivals, self._cancels
+                self._arrivals, self._cancels = [], []
+                if not (arrivals or stepper.requests):
+                    self._thread = None
+                    return
+            with self._stepping:
+                self._turn(stepper, arrivals, cancels)
+
+    def _turn(self, stepper: Stepper, arrivals: list[Request], cancels: list[Request]) -> None:
+        for request in arrivals:
+            stepper.add(request)
+        for request in cancels:
+            stepper.drop(request, request.cancel_error)
+        try:
+            if self._stepper is None:
+                stepper.drop_all(TreadleError(CLOSED))
+            elif not self._pauses:
+                stepper.step(lambda: self._stepper is None)
+        except Exception as error:  # whatever went wrong, nobody may be left waiting
+            stepper.drop_all(caused_by("the engine", error))
 
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()

@@ -1,21 +1,24 @@
 """A loaded model, as callers see it."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import closing
-from dataclasses import asdict, replace
+import hashlib
+import os
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import aclosing
 from typing import Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.config import ModelConfig
-from treadle.engine import checks
-from treadle.engine.loop import Engine
-from treadle.engine.options import GenerationOptions, OptionReader
-from treadle.engine.prompts import Messages, Prompt, RequestBuilder, TokenIds, Tools
-from treadle.engine.requests import Reply, Request
+from treadle.engine import batches, checks
+from treadle.engine.manager import Manager
+from treadle.engine.options import GenerationOptions, ReplyOptions, Tools
+from treadle.engine.parts import Parts, deltas_of
+from treadle.engine.prompts import Messages, Prompt, TokenIds
+from treadle.engine.replies import Reply, gather
 from treadle.engine.results import Delta, Generation, Stats
-from treadle.errors import InputError, TreadleError
+from treadle.engine.session import Session
+from treadle.errors import InputError
 from treadle.text import ChatFormat, Tokenizer
 
 
@@ -27,37 +30,53 @@ class Model:
         config: ModelConfig,
         tokenizer: Tokenizer,
         chat: ChatFormat,
-        options: OptionReader,
-        engine: Engine,
-        setup: Mapping[str, Any],
+        parts: Parts,
+        facts: Mapping[str, Any],
     ) -> None:
         self.config, self.tokenizer = config, tokenizer
-        self._chat, self._options, self._engine, self._setup = chat, options, engine, setup
-        self._build = RequestBuilder(config, engine.scheduler.limits.pool_tokens, tokenizer, chat)
+        self._chat, self._parts, self._facts = chat, parts, facts
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generation:
         """Continues text or token ids as they are, without the chat template."""
-        return self._answer(self._build.replies(prompt, self._options.read(options)))
+        return self._parts.answer(self._replies(prompt, options))
 
     def chat(
-        self, messages: Messages, tools: Tools | None = None, **options: Unpack[GenerationOptions]
+        self, messages: Messages, tools: Tools | None = None, **options: Unpack[ReplyOptions]
     ) -> Generation:
         """Answers OpenAI-style messages."""
-        return self._answer(self._build.chat_replies(messages, tools, self._options.read(options)))
+        return self._parts.answer(self._chat_replies(messages, tools, options))
 
     def stream(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generator[Delta]:
         """A reply to text, token ids or messages, token by token. Closing the iterator cancels."""
-        replies = self._build.replies(prompt, self._options.read(options))
-        for reply in replies:
-            reply.streaming = True
-        return self._deltas(replies)
+        return self._parts.deltas(self._replies(prompt, options, streaming=True))
+
+    async def agenerate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generation:
+        """`generate` for asyncio. Cancelling the task cancels the request."""
+        return await self._answer_async(await _in_thread(self._replies, prompt, options))
+
+    async def achat(
+        self, messages: Messages, tools: Tools | None = None, **options: Unpack[ReplyOptions]
+    ) -> Generation:
+        return await self._answer_async(
+            await _in_thread(self._chat_replies, messages, tools, options)
+        )
+
+    async def astream(
+        self, prompt: Prompt, **options: Unpack[GenerationOptions]
+    ) -> AsyncGenerator[Delta]:
+        replies = await _in_thread(self._replies, prompt, options, True)
+        async with aclosing(self._parts.engine.run_async(replies)) as events:
+            async for event in events:
+                for delta in deltas_of(event):
+                    yield delta
 
     def generate_batch(
         self,
         prompts: Sequence[Prompt],
         per_prompt: Sequence[GenerationOptions | None] | None = None,
         *,
-        on_result: Callable[[int, Generation], None] | None = None,
+        on_result: batches.OnResult | None = None,
+        progress_bar: bool = False,
         **options: Unpack[GenerationOptions],
     ) -> list[Generation]:
         """Answers many prompts together, in their order. A bad prompt fails only its own row.
@@ -65,53 +84,35 @@ class Model:
         `per_prompt` overrides the shared options. `on_result` gets each index and result as soon as
         it is ready, on the caller's thread.
         """
-        self._options.read(options)  # a bad shared option is no single row's fault
-        rows = checks.items("prompts", prompts)
-        own = [None] * len(rows) if per_prompt is None else checks.items("per_prompt", per_prompt)
-        if len(own) != len(rows):
-            raise InputError(f"there are {len(rows)} prompts, but options for {len(own)}")
-
-        results: dict[int, Generation] = {}
-        groups: dict[int, list[Reply]] = {}
-
-        def report(index: int, result: Generation) -> None:
-            results[index] = result
-            if on_result:
-                on_result(index, result)
-
-        for index, (prompt, overrides) in enumerate(zip(rows, own, strict=True)):
-            try:
-                groups[index] = self._build.replies(prompt, self._options.read(options, overrides))
-            except TreadleError as error:
-                report(index, Generation(finish_reason="error", error=str(error)))
-        index_of = {reply.id: index for index, group in groups.items() for reply in group}
-        pending = {index: len(group) for index, group in groups.items()}
-        with closing(self._engine.run([r for group in groups.values() for r in group])) as events:
-            for index in (index_of[event.id] for event in events if isinstance(event, Request)):
-                pending[index] -= 1
-                if not pending[index]:
-                    report(index, _gather(groups[index]))
-        return [results[index] for index in range(len(rows))]
+        return batches.generate_batch(
+            self._parts, prompts, per_prompt, options, on_result, progress_bar
+        )
 
     def logits(
         self, token_ids: TokenIds, images: Sequence[object] | None = None
     ) -> NDArray[np.float32]:
         """[positions, vocabulary]: row i predicts the token after token_ids[i]."""
-        self._options.check_images("images", images)
-        request = self._build.reading(token_ids)
-        self._wait([request])
+        request = self._parts.build.reading(token_ids, images)
+        self._parts.wait([request])
         return request.values
 
     def score(
-        self, prompts: Sequence[str | TokenIds], continuations: Sequence[str | TokenIds]
+        self,
+        prompts: Sequence[str | TokenIds],
+        continuations: Sequence[str | TokenIds],
+        *,
+        cache_salt: str | None = None,
     ) -> list[NDArray[np.float32]]:
         """For each pair, the logprob of every token of the continuation, given the prompt."""
+        salt = self._parts.options.read({"cache_salt": cache_salt}).cache_salt
         firsts = checks.items("prompts", prompts)
         seconds = checks.items("continuations", continuations)
         if len(firsts) != len(seconds):
             raise InputError(f"there are {len(firsts)} prompts, but {len(seconds)} continuations")
-        requests = [self._build.scoring(*pair) for pair in zip(firsts, seconds, strict=True)]
-        self._wait(requests)
+        requests = [
+            self._parts.build.scoring(a, b, salt) for a, b in zip(firsts, seconds, strict=True)
+        ]
+        self._parts.wait(requests)
         return [request.values for request in requests]
 
     def render_chat(
@@ -124,20 +125,54 @@ class Model:
         """The text that the model's chat template makes of the messages."""
         return self._chat.render(messages, add_generation_prompt, tools, **template_args)
 
+    def session(self, *, cache_salt: str | None = None) -> Session:
+        """A history that can be continued, forked and saved."""
+        return Session(self._parts, self.config.vocab_size, cache_salt)
+
+    def load_session(
+        self, path: str | os.PathLike[str], *, cache_salt: str | None = None
+    ) -> Session:
+        session = self.session(cache_salt=cache_salt)
+        session._load(checks.path("the session's path", path))
+        return session
+
+    def manager(self, *, max_queue_size: int | None = None) -> Manager:
+        """A running manager, for requests by id. It shares the engine with this model's methods."""
+        if max_queue_size is None:
+            return Manager(self._parts, self._parts.blueprint.setup.max_queue_size)
+        return Manager(self._parts, checks.integer("max_queue_size", max_queue_size, 1))
+
+    def update_weights(self, weights: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        """Replaces weights by their names in the checkpoint, as if the model were loaded afresh.
+
+        Running requests keep their tokens and are computed again. Nothing cached is used again.
+        """
+        self._parts.update_weights(weights)
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the files, `quantize`, the KV type, RoPE and the tokenizer."""
+        probe = self.tokenizer.vocab_size, self.tokenizer.encode("A probe: 12345, naïve\n\n  text.")
+        return hashlib.sha256(
+            ascii((self._parts.blueprint.fingerprint, probe)).encode()
+        ).hexdigest()[:32]
+
     def stats(self) -> Stats:
-        scheduler = self._engine.scheduler
+        scheduler, speculation = self._parts.engine.scheduler, self._parts.engine.speculation
         return Stats(
-            **self._setup,
-            **asdict(scheduler.stats),
-            pool_pages=scheduler.pool.size,
+            **self._facts,
+            **scheduler.stats(),
+            pool_pages=scheduler.limits.pages,
             page_size=scheduler.limits.page_size,
-            free_pages=scheduler.pool.free,
-            peak_pages=scheduler.pool.peak,
+            state_slots=scheduler.limits.state_slots,
+            drafted_tokens=speculation.drafted if speculation else 0,
+            accepted_tokens=speculation.accepted if speculation else 0,
         )
 
     def close(self) -> None:
         """Frees the weights and the cache. Requests that are still running fail."""
-        self._engine.close()
+        self._parts.engine.close()
+        self._parts.build.vision = None
 
     def __enter__(self) -> Self:
         return self
@@ -145,23 +180,29 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _answer(self, replies: Sequence[Reply]) -> Generation:
-        self._wait(replies)
-        return _gather(replies)
+    def _replies(
+        self, prompt: Prompt, options: Mapping[str, Any], streaming: bool = False
+    ) -> list[Reply]:
+        return self._parts.build.replies(
+            prompt, self._parts.options.read(options), streaming=streaming
+        )
 
-    def _wait(self, requests: Sequence[Request]) -> None:
-        for _ in self._deltas(requests):
-            pass
+    def _chat_replies(
+        self, messages: Messages, tools: Tools | None, options: Mapping[str, Any]
+    ) -> list[Reply]:
+        return self._parts.build.chat_replies(
+            messages, self._parts.options.read(options, {"tools": tools})
+        )
 
-    def _deltas(self, requests: Sequence[Request]) -> Generator[Delta]:
-        with closing(self._engine.run(requests)) as events:
-            for event in events:
-                if isinstance(event, Delta):
-                    yield event
-                elif event.error:
-                    raise event.error
+    async def _answer_async(self, replies: list[Reply]) -> Generation:
+        async with aclosing(self._parts.engine.run_async(replies)) as events:
+            async for event in events:
+                deltas_of(event)  # raises a failure
+        return gather([reply.outcome() for reply in replies])
 
 
-def _gather(replies: Sequence[Reply]) -> Generation:
-    first, *others = (reply.outcome() for reply in replies)
-    return replace(first, _others=tuple(others))
+async def _in_thread(build: Callable[..., list[Reply]], *arguments: object) -> list[Reply]:
+    """Tokenising a long prompt or decoding an image would hold up the event loop."""
+    import asyncio  # slow to import, and the caller has it already
+
+    return await asyncio.to_thread(build, *arguments)

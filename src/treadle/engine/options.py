@@ -1,23 +1,29 @@
 """Generation options: their names, ranges and defaults."""
 
-import difflib
 import math
 import secrets
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, fields
 from typing import Any, TypedDict
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
 from treadle.backends import Sampling
 from treadle.config import ModelConfig
 from treadle.engine import checks
-from treadle.errors import InputError
 
 _LARGEST = 1e6  # of a temperature, penalty or bias: beyond any use, and safe in float32
 _MAX_SAMPLES = 4096
 
 
-class GenerationOptions(TypedDict, total=False):
-    """What `generate`, `chat`, `stream` and `generate_batch` take. None means the default."""
+Tools = Sequence[Mapping[str, Any]]
+# Given the tokens so far and a row of logits, it changes the row or returns another.
+LogitsProcessor = Callable[[list[int], NDArray[np.float32]], ArrayLike | None]
+
+
+class ReplyOptions(TypedDict, total=False):
+    """None means the default."""
 
     max_new_tokens: int | None
     temperature: float | None
@@ -39,6 +45,15 @@ class GenerationOptions(TypedDict, total=False):
     add_special_tokens: bool | None
     parse_special: bool | None
     skip_special_tokens: bool | None
+    logits_processor: LogitsProcessor | None
+    record_timestamps: bool | None
+    cache_salt: str | None
+
+
+class GenerationOptions(ReplyOptions, total=False):
+    """What `generate`, `stream` and `generate_batch` take."""
+
+    tools: Tools | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +70,11 @@ class Options:
     add_special_tokens: bool = True
     parse_special: bool | None = None  # None: in a raw prompt, but not inside a message
     skip_special_tokens: bool = True
+    images: Sequence[object] = ()
+    tools: Tools | None = None
+    logits_processor: LogitsProcessor | None = None
+    record_timestamps: bool = False
+    cache_salt: str | None = None
 
 
 class OptionReader:
@@ -79,7 +99,11 @@ class OptionReader:
             "ignore_eos": checks.flag,
             "logprobs": self._logprobs,
             "n": lambda name, v: checks.integer(name, v, 1, _MAX_SAMPLES),
-            "images": self.check_images,
+            "images": checks.items,
+            "tools": checks.items,
+            "logits_processor": checks.function,
+            "record_timestamps": checks.flag,
+            "cache_salt": checks.text,
             "chat_template_kwargs": _template_args,
             "add_special_tokens": checks.flag,
             "parse_special": checks.flag,
@@ -101,16 +125,8 @@ class OptionReader:
         sampling = {f.name: values.pop(f.name) for f in fields(Sampling) if f.name in values}
         return Options(sampling=Sampling(**sampling), **values)
 
-    def check_images(self, name: str, images: object) -> None:
-        if images is not None and checks.items(name, images):
-            raise InputError(f"a {self._config.architecture} model takes no images")
-
     def _checked(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        for name in given:
-            if name not in self._checks:
-                close = difflib.get_close_matches(str(name), self._checks, n=1)
-                hint = f"did you mean {close[0]}?" if close else f"use {', '.join(self._checks)}"
-                raise InputError(f"unknown option {name!r}; {hint}")
+        checks.known_names(given, self._checks)
         values = {k: self._checks[k](k, v) for k, v in given.items() if v is not None}
         return {name: value for name, value in values.items() if value is not None}
 
@@ -130,9 +146,13 @@ class OptionReader:
             raise checks.refuse(name, "a mapping from token ids to numbers", value)
         pairs = []
         for key, bias in value.items():
-            token = int(key) if isinstance(key, str) and key.isdecimal() else key  # JSON's keys
+            token = (
+                int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+            )  # JSON's keys
             token = checks.integer(f"a token id in {name}", token, 0, self._config.vocab_size - 1)
-            if bias != -math.inf:  # which bans the token
+            if not (
+                isinstance(bias, float | np.floating) and bias == -math.inf
+            ):  # which bans the token
                 checks.number(f"{name}[{token}]", bias, -_LARGEST, _LARGEST)
             pairs.append((token, float(bias)))
         return pairs

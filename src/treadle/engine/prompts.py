@@ -1,6 +1,7 @@
 """Turns what callers pass as a prompt into requests that fit the model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,16 @@ from numpy.typing import NDArray
 from treadle.config import ModelConfig
 from treadle.engine import checks
 from treadle.engine.options import Options
-from treadle.engine.requests import Reading, Reply, Scoring
-from treadle.errors import InputError
-from treadle.text import ChatFormat, TextStream, Tokenizer
+from treadle.engine.replies import Reply
+from treadle.engine.requests import Context, Reading, Scoring
+from treadle.engine.vision import Vision
+from treadle.errors import InputError, TreadleError
+from treadle.scheduling import Limits
+from treadle.scheduling.prefix import common_length
+from treadle.text import ChatFormat, TextStream, Tokenizer, gather_images
 
 TokenIds = Sequence[int] | NDArray[np.integer]
 Messages = Sequence[Mapping[str, Any]]
-Tools = Sequence[Mapping[str, Any]]
 Prompt = str | TokenIds | Messages
 
 _RAW_REPLY_TOKENS = 128  # raw text may never reach an end token
@@ -23,69 +27,128 @@ _RAW_REPLY_TOKENS = 128  # raw text may never reach an end token
 
 class RequestBuilder:
     def __init__(
-        self, config: ModelConfig, pool_tokens: int, tokenizer: Tokenizer, chat: ChatFormat
+        self,
+        config: ModelConfig,
+        limits: Limits,
+        tokenizer: Tokenizer,
+        chat: ChatFormat,
+        vision: Vision | None,
     ) -> None:
-        self._config, self._tokenizer, self._chat = config, tokenizer, chat
-        self._max_length = min(config.context, pool_tokens)
+        self._config, self._tokenizer, self._chat, self.vision = config, tokenizer, chat, vision
+        self._is_recurrent = limits.state_slots > 0
+        self.max_length = min(config.context, limits.pool_tokens)
         self._limit = f"the context is {config.context} tokens"
-        if pool_tokens <= config.context:
-            self._limit = f"the whole KV pool holds {pool_tokens} tokens (kv_cache_mib)"
+        if limits.pool_tokens <= config.context:
+            self._limit = f"the whole KV pool holds {limits.pool_tokens} tokens (kv_cache_mib)"
             self._limit += f" and the context is {config.context}"
 
-    def replies(self, prompt: object, options: Options) -> list[Reply]:
+    def replies(self, prompt: Any, options: Options, *, streaming: bool = False) -> list[Reply]:
         """One request for each sample, from text, token ids or messages."""
         if isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping):
-            return self.chat_replies(prompt, None, options)
-        parse_special = options.parse_special is not False
-        ids = self._ids("the prompt", prompt, options.add_special_tokens, parse_special)
-        return self._replies(ids, options, is_chat=False)
+            replies = self.chat_replies(prompt, options)
+        elif options.tools:
+            raise InputError("tools go with messages, not with a raw prompt")
+        else:
+            ids = self.ids(
+                "the prompt", prompt, options.add_special_tokens, options.parse_special is not False
+            )
+            replies = self.replies_to(self.context(ids, options.images), options, is_chat=False)
+        for reply in replies:
+            reply.streaming = streaming
+        return replies
 
-    def chat_replies(
-        self, messages: Messages, tools: Tools | None, options: Options
-    ) -> list[Reply]:
-        arguments, parse_special = options.chat_template_kwargs, bool(options.parse_special)
-        ids = self._ids("the prompt", self._chat.encode(messages, tools, arguments, parse_special))
-        return self._replies(ids, options, is_chat=True)
+    def chat_replies(self, messages: Messages, options: Options) -> list[Reply]:
+        return self.replies_to(self.chat_context(messages, options), options, is_chat=True)
 
-    def reading(self, token_ids: object) -> Reading:
-        ids = self._ids("token_ids", checks.items("token_ids", token_ids, "a list of token ids"))
-        self._check_length("the prompt has", len(ids))
-        return Reading(ids, 0, self._config.vocab_size)
+    def replies_to(self, context: Context, options: Options, *, is_chat: bool) -> list[Reply]:
+        ids = context.token_ids
+        wanted = options.max_new_tokens or (self.max_length if is_chat else _RAW_REPLY_TOKENS)
+        room = min(wanted, self.max_length - len(ids))
+        if room == 0:
+            raise InputError(f"the prompt's {len(ids)} tokens leave none to reply: {self._limit}")
+        if options.cache_salt is not None:
+            context = replace(context, salt=options.cache_salt)
 
-    def scoring(self, prompt: object, continuation: object) -> Scoring:
-        prompt_ids = self._ids("a prompt", prompt)
+        def text() -> TextStream:
+            continued = () if is_chat else ids  # an answer is a new text, with no leading space
+            return TextStream(self._tokenizer, continued, options.stop, options.skip_special_tokens)
+
+        return [Reply(context, options, sample, room, text()) for sample in range(options.n)]
+
+    def reading(self, token_ids: object, images: object) -> Reading:
+        ids = self.ids("token_ids", checks.items("token_ids", token_ids, "a list of token ids"))
+        context = self.context(ids, [] if images is None else checks.items("images", images))
+        return Reading(context, 0, self._config.vocab_size)
+
+    def scoring(self, prompt: object, continuation: object, salt: Hashable) -> Scoring:
+        prompt_ids = self.ids("a prompt", prompt)
         if isinstance(prompt, str) and isinstance(continuation, str):
             # Encoded alone, a continuation may gain a space that it would not have in the text.
+            self._refuse_huge(continuation)
             joined = self._tokenizer.encode(prompt + continuation)
             if joined[: len(prompt_ids)] == prompt_ids:
                 continuation = joined[len(prompt_ids) :]
-        ids = self._ids("a continuation", continuation, add_special=False)
-        self._check_length("a prompt and its continuation have", len(prompt_ids) + len(ids))
-        return Scoring(prompt_ids, ids)
+        ids = self.ids("a continuation", continuation, add_special=False)
+        self.check_length("a prompt and its continuation have", len(prompt_ids) + len(ids))
+        return Scoring(Context(prompt_ids + ids[:-1], salt=salt), ids)
 
-    def _ids(
+    def chat_context(self, given: Messages, options: Options) -> Context:
+        messages, images = gather_images(given, options.images)
+        for message in messages if isinstance(messages, list) else ():
+            if isinstance(message, Mapping) and isinstance(content := message.get("content"), str):
+                self._refuse_huge(content)
+
+        def encode(messages: Any, **more: Any) -> list[int]:
+            arguments = {**options.chat_template_kwargs, **more}
+            return self._chat.encode(
+                messages, options.tools, arguments, bool(options.parse_special)
+            )
+
+        ids = self.ids("the prompt", encode(messages))
+        context = self.context(ids, images)
+        if not self._is_recurrent:
+            return context
+        # Later prompts leave this one after the system message, and before the generation prompt,
+        # which a template may render otherwise once the reply is history.
+        forks = []
+        try:
+            before_reply = common_length(ids, encode(messages, add_generation_prompt=False))
+            forks.append(before_reply + len(context.token_ids) - len(ids))
+            if isinstance(messages[0], Mapping) and messages[0].get("role") in (
+                "system",
+                "developer",
+            ):
+                other_question = [messages[0], {"role": "user", "content": "\x01"}]
+                forks.append(common_length(context.token_ids, encode(other_question)))
+        except TreadleError:
+            pass  # a template that refuses these costs only a snapshot
+        return replace(context, checkpoints=forks)
+
+    def context(self, ids: list[int], images: Sequence[object]) -> Context:
+        if images and not self.vision:
+            raise InputError(f"a {self._config.architecture} model takes no images")
+        illustrated = self.vision.attach(ids, images) if self.vision else None
+        ids = illustrated.token_ids if illustrated else ids
+        self.check_length("the prompt has", len(ids))
+        return Context(ids, illustrated)
+
+    def ids(
         self, name: str, given: object, add_special: bool = True, parse_special: bool = True
     ) -> list[int]:
         if isinstance(given, str):
+            self._refuse_huge(given)
             given = self._tokenizer.encode(given, add_special, parse_special) if given else []
         given = checks.items(name, given, "text or a list of token ids")
         if not given:
             raise InputError(f"{name} is empty")
         return checks.token_ids(name, given, self._config.vocab_size)
 
-    def _check_length(self, subject: str, length: int) -> None:
-        if length > self._max_length:
+    def check_length(self, subject: str, length: int) -> None:
+        if length > self.max_length:
             raise InputError(f"{subject} {length} tokens, but {self._limit}")
 
-    def _replies(self, ids: list[int], options: Options, *, is_chat: bool) -> list[Reply]:
-        self._check_length("the prompt has", len(ids))
-        wanted = options.max_new_tokens or (self._max_length if is_chat else _RAW_REPLY_TOKENS)
-        room = min(wanted, self._max_length - len(ids))
-        if room == 0:
-            raise InputError(f"the prompt's {len(ids)} tokens leave none to reply: {self._limit}")
-
-        def text() -> TextStream:
-            continued = () if is_chat else ids  # an answer is a new text, with no leading space
-            return TextStream(self._tokenizer, continued, options.stop, options.skip_special_tokens)
-
-        return [Reply(ids, options, sample, room, text()) for sample in range(options.n)]
+    def _refuse_huge(self, text: str) -> None:
+        """Tokenising megabytes takes seconds, beyond interrupting, so a part is tried first."""
+        part = 8 * self.max_length + 2**16
+        if len(text) > 2 * part and len(self._tokenizer.encode(text[:part])) > self.max_length + 64:
+            raise InputError(f"the prompt's {len(text):,} characters are too many: {self._limit}")

@@ -1,121 +1,144 @@
 """The work that callers hand to the engine, and how each kind uses its logits."""
 
 import itertools
-import time
 from array import array
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from treadle.backends import Backend, Draw, TokenLogprob
-from treadle.engine.options import Options
-from treadle.engine.results import Delta, FinishReason, Generation, Timings
+from treadle.backends import Backend, Media, Storage
+from treadle.engine.results import Delta
 from treadle.errors import TreadleError
-from treadle.text import TextStream
+from treadle.scheduling import Limits, Row
+
+if TYPE_CHECKING:
+    from treadle.engine.vision import Illustrated
 
 _ids = itertools.count()
+
+
+class Segment(NamedTuple):
+    """The keys and values of some tokens."""
+
+    start: int
+    end: int
+    data: NDArray[np.uint8]
+
+
+@dataclass
+class Stored:
+    """Computed tokens outside the pool: swapped out, or from a file. Any state is at their end."""
+
+    end: int
+    segments: list[Segment]
+    state: NDArray[np.uint8] | None = None
+
+    @property
+    def span(self) -> range:
+        return range(self.segments[0].start, self.end)
+
+    def write(self, storage: Storage, pages: Sequence[int], state_slot: int) -> None:
+        for segment in self.segments:
+            storage.write_tokens(pages, *segment)
+        if self.state is not None:
+            storage.write_state(state_slot, self.state)
+
+
+@dataclass(frozen=True)
+class Context:
+    """A checked prompt, and how the prefix cache treats it."""
+
+    token_ids: list[int]
+    illustrated: "Illustrated | None" = None
+    checkpoints: Sequence[int] = ()  # lengths at which later prompts are likely to diverge
+    cache: bool | None = None  # None follows the model's setting
+    salt: Hashable = None
+    keys: list[int] = field(init=False)  # the ids, but an image's tokens stand for its content
+
+    def __post_init__(self) -> None:
+        keys = list(self.token_ids)
+        for p in self.illustrated.pictures if self.illustrated else ():
+            keys[p.start : p.start + p.count] = [-1 - int.from_bytes(p.digest)] * p.count
+        object.__setattr__(self, "keys", keys)
 
 
 class Request:
     """Between being submitted and being done, it belongs to the engine's thread."""
 
-    def __init__(self, tokens: Sequence[int], logits_from: int) -> None:
+    max_new_tokens = 0
+
+    def __init__(self, context: Context, logits_from: int) -> None:
         self.id = next(_ids)
-        self.tokens = array("i", tokens)
+        self.context = context
+        self.tokens = array("i", context.token_ids)
         self.logits_from = logits_from  # the first position whose logits it wants
-        self.cancelled = False  # any thread may set this
+        self.media: Media | None = None
+        self.stored: Stored | None = None
+        self.started = self.cancelled = False
+        self.cancel_error: TreadleError | None = None  # if a cancel should count as a failure
+        self.cached_tokens = 0
         self.error: TreadleError | None = None
         self.notify: Callable[[Request | Delta], None] = lambda event: None
+
+    def before_step(self, storage: Storage, row: Row) -> None:
+        self.started = True
+
+    def keys(self, start: int, end: int) -> list[int]:
+        prompt = self.context.keys
+        return prompt[start:end] + self.tokens[max(start, len(prompt)) : end].tolist()
 
 
 class Reading(Request):
     """Reads the logits of tokens that are all known in advance."""
 
-    def __init__(self, tokens: Sequence[int], logits_from: int, *row_shape: int) -> None:
-        super().__init__(tokens, logits_from)
-        self.values = np.empty((len(tokens) - logits_from, *row_shape), np.float32)
-        self._filled = 0
+    def __init__(self, context: Context, logits_from: int, *row_shape: int) -> None:
+        super().__init__(context, logits_from)
+        self.values = np.empty((len(self.tokens) - logits_from, *row_shape), np.float32)
 
-    def read(self, backend: Backend, rows: range) -> bool:
-        """Takes the next positions' logits, and says whether they were the last."""
-        part = slice(self._filled, self._filled + len(rows))
-        self._fill(backend, rows, part)
-        self._filled = part.stop
-        return self._filled == len(self.values)
+    def read(self, backend: Backend, row: Row, logit_rows: range) -> None:
+        self.values[self._part(row)] = backend.logits(logit_rows)
 
-    def _fill(self, backend: Backend, rows: range, part: slice) -> None:
-        self.values[part] = backend.logits(rows)
+    def _part(self, row: Row) -> slice:
+        end = row.context_length - self.logits_from
+        return slice(end - row.logit_count, end)
 
 
 class Scoring(Reading):
     """Keeps one number for each position, so its memory does not grow with the vocabulary."""
 
-    def __init__(self, prompt: list[int], continuation: list[int]) -> None:
-        super().__init__(prompt + continuation[:-1], len(prompt) - 1)
-        self._targets = continuation
+    def __init__(self, context: Context, targets: list[int]) -> None:
+        super().__init__(context, len(context.token_ids) - len(targets))
+        self._targets = targets
 
-    def _fill(self, backend: Backend, rows: range, part: slice) -> None:
-        scores = backend.logprobs(rows, self._targets[part], [0] * len(rows))
-        self.values[part] = [score.logprob for score in scores]
+    def read(self, backend: Backend, row: Row, logit_rows: range) -> None:
+        scores = backend.logprobs(logit_rows, self._targets[self._part(row)], [0] * len(logit_rows))
+        self.values[self._part(row)] = [score.logprob for score in scores]
 
 
-class Reply(Request):
-    """Generates one sample of a reply."""
+def first_needed(position: int, limits: Limits) -> int:
+    return limits.first_page_seen(position) * limits.page_size
 
-    def __init__(
-        self, prompt: list[int], options: Options, sample: int, room: int, text: TextStream
-    ) -> None:
-        super().__init__(prompt, len(prompt) - 1)
-        self.options = options
-        self.streaming = False
-        self.result: Generation | None = None
-        self._sampling = replace(options.sampling, sample=sample)
-        self._prompt_length = len(prompt)
-        self._max_length = len(prompt) + room
-        self._text = text
-        self._pieces: list[str] = []
-        self._logprobs: list[TokenLogprob] = []
-        self._created = self._first_token = time.perf_counter()
 
-    def draw(self, logit_row: int) -> Draw:
-        return Draw(logit_row, self._sampling, self.tokens, self._prompt_length)
+class Export(Reading):
+    """Copies out all but the last token, from which any continuation can be computed.
 
-    def accept(self, token: int, logprob: TokenLogprob | None) -> Delta | None:
-        """Adds a token, and sets `result` if it is the last. Gives what a stream should see."""
-        if not self._pieces:
-            self._first_token = time.perf_counter()
-        self.tokens.append(token)
-        if logprob:
-            self._logprobs.append(logprob)
-        is_eos = token in self.options.eos_token_ids
-        piece = "" if is_eos else self._text.push(token)
-        ended = is_eos or self._text.stopped or len(self.tokens) == self._max_length
-        self._pieces.append(piece + self._text.finish() if ended else piece)
-        if ended:
-            self.result = self._generation("stop" if is_eos or self._text.stopped else "length")
-        if not self.streaming:
-            return None
-        text, sample = self._pieces[-1], self._sampling.sample
-        return Delta(text=text, token_id=token, logprob=logprob, sample=sample, result=self.result)
+    For a recurrent model, its context must have a checkpoint there.
+    """
 
-    def outcome(self) -> Generation:
-        """The whole reply or, after an error, as much as there is."""
-        return self.result or self._generation("error")
+    def __init__(self, context: Context, limits: Limits) -> None:
+        super().__init__(context, len(context.token_ids) - 1)
+        self.exported = Stored(self.logits_from, [])
+        self._first = first_needed(self.logits_from, limits)
 
-    def _generation(self, reason: FinishReason) -> Generation:
-        now, token_ids = time.perf_counter(), self.tokens[self._prompt_length :].tolist()
-        return Generation(
-            text="".join(self._pieces),
-            token_ids=token_ids,
-            finish_reason=reason,
-            stopped_on_eos=reason == "stop" and token_ids[-1] in self.options.eos_token_ids,
-            prompt_tokens=self._prompt_length,
-            logprobs=None if self.options.logprobs is None else self._logprobs,
-            timings=Timings(
-                time_to_first_token=self._first_token - self._created,
-                total=now - self._created,
-                tokens_per_second=max(len(token_ids) - 1, 0) / max(now - self._first_token, 1e-9),
-            ),
-            error=str(self.error) if self.error else None,
-        )
+    def before_step(self, storage: Storage, row: Row) -> None:
+        if 0 < row.start == self.logits_from:
+            self.exported.state = storage.read_state(row.state_slot)
+
+    def read(self, backend: Backend, row: Row, logit_rows: range) -> None:
+        span = self._first, self.logits_from
+        self.exported.segments = [
+            Segment(*span, backend.caches.read_tokens(row.block_table, *span))
+        ]

@@ -24,12 +24,14 @@ class Generation:
     finish_reason: FinishReason
     stopped_on_eos: bool = False
     prompt_tokens: int = 0
-    cached_tokens: int = 0
+    cached_tokens: int = 0  # of the prompt, which did not have to be computed
     logprobs: list[TokenLogprob] | None = None  # one for each token, if asked for
     reasoning: str | None = None
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     timings: Timings = Timings()
+    timestamps: list[float] | None = None  # `time.time()` at each token, if asked for
     error: str | None = None
+    request_id: str | None = None  # from a manager
     _others: tuple["Generation", ...] = field(default=(), repr=False)
 
     @property
@@ -40,13 +42,13 @@ class Generation:
 
 @dataclass(frozen=True, kw_only=True)
 class Delta:
-    """One token of a streamed reply."""
+    """The next part of a reply: one token, if it is streamed."""
 
     text: str  # empty while a character or a possible stop string is incomplete
-    token_id: int
+    token_id: int | None  # None at an end that no token caused
     logprob: TokenLogprob | None
     sample: int  # which of the `n` replies
-    result: Generation | None  # the whole reply, with its last token
+    result: Generation | None = None  # the whole reply, with its last part
 
     @property
     def finish_reason(self) -> FinishReason | None:
@@ -63,10 +65,19 @@ class Stats:
     pool_mib: float
     pool_pages: int
     page_size: int
-    free_pages: int
+    free_pages: int  # held by no request
+    cached_pages: int  # free, but holding a prefix
     peak_pages: int
+    state_slots: int
+    free_state_slots: int
+    active: int
+    waiting: int
     steps: int
     peak_active: int
     largest_decode_batch: int
     admission_waits: int
     preemptions: int
+    swaps: int
+    cached_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int

@@ -1,6 +1,6 @@
 """Drives the native program: one call for a step, however many layers the model has."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,25 +23,25 @@ class CpuBackend:
         trace: Trace,
         limits: Limits,
         *,
-        threads: int,
+        threads: "int | CpuBackend",
         kv_types: KvTypes,
         mmap: bool,
         progress: Progress | None = None,
     ) -> None:
-        self._cpu, self._limits, self._mmap = open_processor(threads), limits, mmap
+        """`threads` is a number, or another back end whose threads to share."""
+        self._cpu: _native.Cpu = (
+            open_processor(threads) if isinstance(threads, int) else threads._cpu
+        )
         self.caches = Caches(trace, limits, kv_types)
-        self._load(trace, progress)
-
-    def _load(self, trace: Trace, progress: Progress | None) -> None:
-        matrices = prepare_matrices(self._cpu, trace, self._mmap, progress)
-        self._program, arrays = lower(self._cpu, trace, matrices, self.caches, self._limits)
+        matrices = prepare_matrices(self._cpu, trace, mmap, progress)
+        self._program, arrays = lower(self._cpu, trace, matrices, self.caches, limits)
         self._embeddings, self._logits = arrays[trace.ops[0].outputs[0]], arrays[trace.result]
 
     def function(self, trace: Trace, max_rows: int) -> CpuFunction:
         return CpuFunction(trace, max_rows, cpu=self._cpu)
 
     def forward(
-        self, batch: Batch, media: Mapping[int, Media], abandon: Callable[[], bool]
+        self, batch: Batch, media: Mapping[Hashable, Media], abandon: Callable[[], bool]
     ) -> bool:
         tokens: list[int] = []
         positions: list[int] = []
@@ -64,7 +64,7 @@ class CpuBackend:
         return True
 
     def _supply(
-        self, batch: Batch, media: Mapping[int, Media], tokens: list[int], indices: list[int]
+        self, batch: Batch, media: Mapping[Hashable, Media], tokens: list[int], indices: list[int]
     ) -> list[int]:
         """Puts images' rows in place of their tokens, and gives the positions on all three axes."""
         positions, first = np.tile(indices, (3, 1)), 0

@@ -36,19 +36,23 @@ class Caches:
             if isinstance(op, ops.Convolve | ops.DeltaRule)
         }
 
-    def read_tokens(self, pages: Sequence[int], count: int) -> NDArray[np.uint8]:
-        slots = self._slots(pages, count)
+    def read_tokens(self, pages: Sequence[int], start: int, end: int) -> NDArray[np.uint8]:
+        slots, count = self._slots(pages, start, end), end - start
         data = np.empty(count * sum(self._token_bytes), np.uint8)
         for cache, part in zip(self.kv.values(), self._layers(data, count), strict=True):
             cache.read(slots, part)
         return data
 
-    def write_tokens(self, pages: Sequence[int], count: int, data: NDArray[np.uint8]) -> None:
-        slots = self._slots(pages, count)
+    def write_tokens(
+        self, pages: Sequence[int], start: int, end: int, data: NDArray[np.uint8]
+    ) -> None:
+        slots, count = self._slots(pages, start, end), end - start
         for cache, part in zip(self.kv.values(), self._layers(data, count), strict=True):
             cache.write(slots, part)
 
-    def read_state(self, slot: int) -> NDArray[np.uint8]:
+    def read_state(self, slot: int) -> NDArray[np.uint8] | None:
+        if not self.states:
+            return None
         return np.concatenate([states[slot] for states in self.states.values()]).view(np.uint8)
 
     def write_state(self, slot: int, data: NDArray[np.uint8]) -> None:
@@ -60,9 +64,9 @@ class Caches:
         for states in self.states.values():
             states[target] = states[source]
 
-    def _slots(self, pages: Sequence[int], count: int) -> NDArray[np.int32]:
-        firsts = np.array(pages, np.int32)[:, None] * self._page_size
-        return (firsts + np.arange(self._page_size)).ravel()[:count].astype(np.int32)
+    def _slots(self, pages: Sequence[int], start: int, end: int) -> NDArray[np.int32]:
+        page, offset = np.divmod(np.arange(start, end), self._page_size)
+        return np.array(np.array(pages)[page] * self._page_size + offset, np.int32)
 
     def _layers(self, data: NDArray[np.uint8], count: int) -> list[NDArray[np.uint8]]:
         ends = np.cumsum(self._token_bytes, dtype=int) * count

@@ -1,6 +1,7 @@
 """Chooses the kernels and starts the threads."""
 
 import os
+from pathlib import Path
 
 from treadle import _native, machine
 from treadle.errors import InputError
@@ -15,6 +16,12 @@ def instruction_set() -> str:
     if name not in usable:
         raise InputError(f"TREADLE_ISA is {name!r}, but this machine runs {', '.join(usable)}")
     return name
+
+
+def build_stamp() -> tuple[int, int]:
+    """Changes whenever the kernels are built again."""
+    found = Path(_native.__file__).stat()
+    return found.st_size, found.st_mtime_ns
 
 
 def open_processor(threads: int | None) -> _native.Cpu:

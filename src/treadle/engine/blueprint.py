@@ -1,0 +1,159 @@
+"""A model's files, opened and traced: all that is needed to build it, or to build it again."""
+
+import hashlib
+import math
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from treadle.architectures import trace
+from treadle.backends.cpu import build_stamp
+from treadle.checkpoints import Checkpoint, ModelFiles, open_checkpoint
+from treadle.config import ModelConfig
+from treadle.conversion import cached_conversion, cached_rearrangement
+from treadle.conversion.cache import QUANTIZER_VERSION, cache_folder, source_identity
+from treadle.conversion.converter import convert_files
+from treadle.conversion.recipes import find_recipe
+from treadle.engine import checks
+from treadle.engine.setup import Setup
+from treadle.errors import InputError, ModelError
+from treadle.graph import Trace, fuse
+from treadle.weights import WEIGHT_TYPES, Progress, Tensor
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    source: ModelFiles
+    files: ModelFiles  # the source or, with `quantize`, its conversion
+    setup: Setup
+    checkpoint: Checkpoint
+    trace: Trace
+    stamps: str  # changes whenever the files do
+
+    @staticmethod
+    def open(source: ModelFiles, setup: Setup, progress: Progress | None = None) -> "Blueprint":
+        files = source
+        if setup.quantize is not None:
+            files = cached_conversion(
+                source, setup.quantize, threads=setup.threads, progress=progress
+            )
+        return Blueprint._from(source, files, setup)
+
+    @staticmethod
+    def _from(source: ModelFiles, files: ModelFiles, setup: Setup) -> "Blueprint":
+        checkpoint = open_checkpoint(
+            files,
+            architecture=setup.architecture,
+            rope_scaling=setup.rope_scaling,
+            context=setup.context,
+        )
+        _check_context(setup.context, checkpoint.config)
+        model_trace = fuse(trace(checkpoint.config, checkpoint.tensors))
+        return Blueprint(source, files, setup, checkpoint, model_trace, _stamps(source))
+
+    def mapped_trace(self, progress: Progress | None) -> Trace:
+        """For `mmap`: the same trace, with all its matrices in files."""
+        if self.source.replacements:
+            return self.trace
+        mapped = cached_rearrangement(self.files, self.checkpoint.tensors, progress)
+        return fuse(trace(self.checkpoint.config, mapped))
+
+    def identity(self) -> dict[str, Any]:
+        """What tells this model from others, whatever its format, quantisation or machine."""
+        config, tensors = self.checkpoint.config, self.checkpoint.tensors
+        identity: dict[str, Any] = {
+            "vocabulary": config.vocab_size,
+            "width": config.hidden_size,
+            "layers": config.num_layers,
+        }
+        if "final_norm" in tensors:  # it is never quantised
+            identity["final norm"] = hashlib.sha256(
+                tensors["final_norm"].floats().data
+            ).hexdigest()[:16]
+        return identity
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal only where two loads compute the same bits, on this machine."""
+        config = self.checkpoint.config
+        facts = (
+            self.stamps,
+            self.setup.quantize and (self.setup.quantize.lower(), QUANTIZER_VERSION),
+        )
+        rope = vars(config.rope) if config.rope else None
+        digest = hashlib.sha256(ascii((facts, rope, config.windows, self.setup.kv_type)).encode())
+        for name, tensor in sorted(self.source.replacements.items()):
+            digest.update(name.encode())
+            digest.update(tensor.read().data)
+        return digest.hexdigest()[:32]
+
+    def numerics(self, *more: str) -> str:
+        """The same, for stored keys and values, which another build could round otherwise."""
+        build = build_stamp()
+        facts = self.fingerprint, build, more
+        return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
+
+    def updated(self, arrays: object) -> "Blueprint":
+        """With these arrays in place of the files' tensors of the same names."""
+        pairs = arrays.items() if isinstance(arrays, Mapping) else checks.items("weights", arrays)
+        new = dict(_tensor(pair) for pair in pairs)
+        sizes = (
+            sum(math.prod(t.shape) for t in each.values())
+            for each in (new, self.checkpoint.tensors)
+        )
+        if next(sizes) < next(sizes) and _stamps(self.source) != self.stamps:
+            raise ModelError(
+                f"the files of {self.source.name} have changed since loading: pass every weight"
+            )
+        source = replace(self.source, replacements={**self.source.replacements, **new})
+        if self.setup.quantize is None:
+            return Blueprint._from(source, source, self.setup)
+        with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:  # a mapping outlives it
+            path, recipe = Path(folder, "updated.gguf"), find_recipe(self.setup.quantize)
+            convert_files(source, path, recipe, threads=self.setup.threads, needs_vocabulary=False)
+            return Blueprint._from(
+                source, ModelFiles(source.name, path.parent, (path,)), self.setup
+            )
+
+
+def _check_context(context: int | None, config: ModelConfig) -> None:
+    if context and context > config.context:
+        scaled = config.context != config.trained_context
+        raise InputError(
+            f"context={context} exceeds the {config.context} positions that the model "
+            f"{'reaches with this rope_scaling' if scaled else 'was trained on'}; "
+            "going further needs a rope_scaling that reaches it"
+        )
+
+
+def _stamps(files: ModelFiles) -> str:
+    return ascii(source_identity(files))
+
+
+def _tensor(pair: Any) -> tuple[str, Tensor]:
+    """A copy of a named NumPy array or torch tensor, in its own float type."""
+    if not (isinstance(pair, tuple) and len(pair) == 2 and isinstance(pair[0], str)):
+        raise checks.refuse("weights", "a mapping, or pairs of a name and an array", pair)
+    name, values = pair
+    kind = str(getattr(values, "dtype", "")).removeprefix("torch.")
+    if kind not in ("float16", "bfloat16", "float32", "float64"):
+        raise checks.refuse(f"weight {name}", "an array of floats", kind or type(values).__name__)
+    floats = np.array(
+        values.detach().float().cpu().numpy() if hasattr(values, "detach") else values,
+        np.float32,
+        order="C",
+    )
+    if kind == "float16":
+        stored, data = "F16", floats.astype(np.float16).tobytes()
+    elif kind == "bfloat16":
+        stored, data = "BF16", (floats.view(np.uint32) >> 16).astype(np.uint16).tobytes()
+    else:
+        return name, Tensor.of(floats, name)
+    return name, Tensor(
+        name, WEIGHT_TYPES[stored], floats.shape, lambda: np.frombuffer(data, np.uint8)
+    )

@@ -1,0 +1,201 @@
+"""The prefix cache's copy on disk, which outlasts the process.
+
+A file holds one block of tokens, or a recurrent state with the tokens since the last whole block.
+Its name is a hash of the numerics, the salt and every token up to its end, so files never change:
+processes need no locks, and a file that is missing or damaged is only a miss.
+"""
+
+import hashlib
+import os
+import queue
+import stat
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.backends import Footprint, Storage
+from treadle.engine.records import DamagedError, read_header, read_parts, write_record
+from treadle.engine.requests import Request, Segment, Stored
+from treadle.errors import InputError
+from treadle.scheduling import Row
+
+BLOCK = 32  # tokens
+_MAGIC = b"TRDLCACH"
+_BACKLOG = 256  # files that may wait for the disk before the engine waits too
+_Parts = list[NDArray[np.uint8]]
+
+
+class DiskCache:
+    def __init__(self, parent: Path, max_bytes: int, numerics: str, sizes: Footprint) -> None:
+        self._folder = _private_folder(parent)
+        self._max_bytes, self._sizes = max_bytes, sizes
+        self.numerics = numerics
+        self._chains: dict[int, list[bytes]] = {}  # by request: the hash after each block so far
+        self._unwritten: queue.Queue[tuple[str, _Parts]] = queue.Queue(_BACKLOG)
+        self._lock, self._is_writing = threading.Lock(), False
+        self._written = max_bytes  # bytes since the last trim; so the first write trims
+
+    def restore(self, request: Request, have: int) -> Stored | None:
+        """As much more of a prompt as the disk has, for a request that has `have` tokens."""
+        most, segments = request.logits_from, []
+        ends = self._state_ends(request, have) if self._sizes.per_state else [most]
+        for start in range(have // BLOCK * BLOCK, max(ends, default=0) - BLOCK + 1, BLOCK):
+            parts = self._read(self._name(request, start + BLOCK, "kv"), BLOCK)
+            if not parts:
+                break
+            segments.append(Segment(start, start + BLOCK, parts[0]))
+        reach = segments[-1].end if segments else have // BLOCK * BLOCK
+        if not self._sizes.per_state:
+            return Stored(reach, segments) if segments else None
+        for end in sorted((end for end in ends if end < reach + BLOCK), reverse=True):
+            if parts := self._read(
+                self._name(request, end, "state"), end % BLOCK, self._sizes.per_state
+            ):
+                tail = Segment(end - end % BLOCK, end, parts[0])
+                return Stored(end, [*(s for s in segments if s.end <= end), tail], parts[1])
+        return None
+
+    def save(
+        self, storage: Storage, request: Request, row: Row, end: int, *, with_state: bool
+    ) -> None:
+        """Keeps the blocks that a step completed, up to `end`, and perhaps the state there."""
+        for start in range(row.start // BLOCK * BLOCK, end - BLOCK + 1, BLOCK):
+            name = self._name(request, start + BLOCK, "kv")
+            if not self._touch(name):
+                self._queue(name, [storage.read_tokens(row.block_table, start, start + BLOCK)])
+        if with_state and not self._touch(name := self._name(request, end, "state")):
+            tail = storage.read_tokens(row.block_table, end - end % BLOCK, end)
+            state = storage.read_state(row.state_slot)
+            self._queue(name, [tail] if state is None else [tail, state])
+
+    def forget(self, request: Request) -> None:
+        self._chains.pop(request.id, None)
+
+    def rekey(self, numerics: str) -> None:
+        self.numerics = numerics
+        self._chains.clear()
+
+    def flush(self) -> None:
+        self._unwritten.join()
+
+    def _name(self, request: Request, end: int, kind: str) -> str:
+        def link(earlier: bytes, value: object) -> bytes:
+            return hashlib.sha256(earlier + ascii(value).encode()).digest()
+
+        if request.id not in self._chains:
+            self._chains[request.id] = [link(b"", (self.numerics, request.context.salt))]
+        chain = self._chains[request.id]
+        for start in range((len(chain) - 1) * BLOCK, end - BLOCK + 1, BLOCK):
+            chain.append(link(chain[-1], request.keys(start, start + BLOCK)))
+        return (
+            f"{end}-{link(chain[end // BLOCK], request.keys(end - end % BLOCK, end)).hex()}.{kind}"
+        )
+
+    def _state_ends(self, request: Request, have: int) -> list[int]:
+        names = {entry.name for entry in self._entries() if entry.name.endswith(".state")}
+        ends = {int(end) for name in names if (end := name.partition("-")[0]).isdecimal()}
+        wanted = (end for end in ends if have < end <= request.logits_from)
+        return [end for end in wanted if self._name(request, end, "state") in names]
+
+    def _read(self, name: str, tokens: int, *other_sizes: int) -> _Parts | None:
+        try:
+            with (self._folder / name).open("rb") as file:
+                header = read_header(file, _MAGIC, 1)
+                if header.get("name") != name:
+                    raise DamagedError("it belongs under another name")
+                parts = read_parts(
+                    file, header, [tokens * self._sizes.per_cached_token, *other_sizes]
+                )
+        except DamagedError:
+            self._remove(name)  # so that it is written again
+            return None
+        except OSError:
+            return None
+        self._touch(name)
+        return parts
+
+    def _touch(self, name: str) -> bool:
+        try:
+            os.utime(self._folder / name)
+        except OSError:
+            return False
+        return True
+
+    def _remove(self, name: str) -> None:
+        with suppress(OSError):
+            (self._folder / name).unlink()
+
+    def _entries(self) -> Iterator[os.DirEntry[str]]:
+        with suppress(OSError), os.scandir(self._folder) as entries:
+            yield from entries
+
+    def _queue(self, name: str, parts: _Parts) -> None:
+        self._unwritten.put((name, parts))
+        with self._lock:
+            if not self._is_writing:
+                threading.Thread(target=self._write_all, name="treadle-cache", daemon=True).start()
+                self._is_writing = True
+
+    def _write_all(self) -> None:
+        while True:
+            with self._lock:
+                if self._unwritten.empty():
+                    self._is_writing = False
+                    return
+            try:
+                with suppress(OSError):  # a full disk costs the cache, never a reply
+                    self._write(*self._unwritten.get())
+            finally:
+                self._unwritten.task_done()
+
+    def _write(self, name: str, parts: _Parts) -> None:
+        descriptor, temporary = tempfile.mkstemp(".partial", dir=self._folder)  # owner only
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                write_record(file, _MAGIC, 1, {"name": name}, parts)
+                self._written += file.tell()
+            Path(temporary).replace(self._folder / name)
+        finally:
+            Path(temporary).unlink(missing_ok=True)
+        if self._written > self._max_bytes // 10:
+            self._trim()
+
+    def _trim(self) -> None:
+        """Frees a tenth of the room. The stalest go first and, of one minute's, the deepest."""
+        self._written, files = 0, []
+        for entry in self._entries():
+            with suppress(OSError):
+                found, depth = entry.stat(), entry.name.partition("-")[0]
+                files.append(
+                    (
+                        found.st_mtime // 60,
+                        -int(depth) if depth.isdecimal() else 0,
+                        found.st_size,
+                        entry.name,
+                    )
+                )
+        excess = sum(size for *_, size, _ in files) - self._max_bytes * 0.9
+        for *_, size, name in sorted(files):
+            if excess <= 0:
+                break
+            self._remove(name)
+            excess -= size
+
+
+def _private_folder(parent: Path) -> Path:
+    """Our own folder inside the caller's, so that trimming never touches their files."""
+    folder = parent.expanduser().absolute() / f"prefixes-{os.getuid()}"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        found = folder.lstat()
+        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid():
+            raise InputError(f"cache_dir: {folder} is a link, or belongs to another user")
+        folder.chmod(0o700)
+    except OSError as cause:
+        raise InputError(f"cache_dir: cannot use {folder}: {cause.strerror}") from cause
+    return folder

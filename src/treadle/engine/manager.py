@@ -1,0 +1,242 @@
+"""Requests by id on the background engine, for servers and training loops."""
+
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
+from typing import Self, Unpack
+
+from treadle.engine import checks
+from treadle.engine.loop import Event
+from treadle.engine.mailbox import Mailbox
+from treadle.engine.options import GenerationOptions
+from treadle.engine.parts import Parts
+from treadle.engine.prompts import Prompt
+from treadle.engine.requests import Context
+from treadle.engine.results import Delta, Generation
+from treadle.errors import InputError, QueueFullError, TreadleError
+
+
+class Manager:
+    """Made, and started, by `model.manager()`. Any thread may call it.
+
+    Stopping it concerns its own requests only. A result is kept until it is collected, once.
+    """
+
+    def __init__(self, parts: Parts, max_queue_size: int | None) -> None:
+        self._parts, self._max_queue_size = parts, max_queue_size
+        self._changed = threading.Condition()
+        self._open: dict[str, Mailbox] = {}  # not yet collected
+        self._pending: set[Mailbox] = set()
+        self._done: dict[str, None] = {}  # the ids of those that can be collected, oldest first
+        self._numbers = itertools.count()
+        self._is_accepting, self._is_destroyed = True, False
+
+    def add_request(
+        self,
+        prompt: Prompt,
+        request_id: str | None = None,
+        *,
+        streaming: bool = False,
+        **options: Unpack[GenerationOptions],
+    ) -> str:
+        """Queues text, token ids or messages, and gives the request's id."""
+        return self.add_requests(
+            [prompt], None if request_id is None else [request_id], streaming=streaming, **options
+        )[0]
+
+    def add_requests(
+        self,
+        prompts: Sequence[Prompt],
+        request_ids: Sequence[str] | None = None,
+        *,
+        streaming: bool = False,
+        **options: Unpack[GenerationOptions],
+    ) -> list[str]:
+        """Queues all of them, or none."""
+        build, read = self._parts.build, self._parts.options.read
+        groups = [
+            build.replies(p, read(options), streaming=streaming)
+            for p in checks.items("prompts", prompts)
+        ]
+        with self._changed:
+            if not self._is_accepting:
+                raise TreadleError(
+                    f"the manager has been {'destroyed' if self._is_destroyed else 'stopped'}"
+                )
+            ids = self._new_ids(request_ids, len(groups))
+            if self._max_queue_size is not None:
+                queued = sum(box.is_queued for box in self._pending)
+                if queued + len(groups) > self._max_queue_size:
+                    raise QueueFullError(
+                        f"{queued} requests are waiting, and {len(groups)} more would exceed "
+                        f"max_queue_size={self._max_queue_size}"
+                    )
+            boxes = [Mailbox(*pair) for pair in zip(ids, groups, strict=True)]
+            for box in boxes:
+                for reply in box.replies:
+                    reply.notify = partial(self._deliver, box)
+            self._parts.engine.submit([reply for group in groups for reply in group])
+            self._open.update(zip(ids, boxes, strict=True))
+            self._pending.update(boxes)
+        return ids
+
+    def cancel_request(self, request_id: str) -> bool:
+        """Its result will say `cancelled`. False if it is unknown or has already ended."""
+        with self._changed:
+            box = self._open.get(request_id)
+            if box is None or box.is_done:
+                return False
+            self._parts.engine.cancel(box.replies)
+            return True
+
+    def get_result(
+        self, request_id: str | None = None, timeout: float | None = None
+    ) -> Generation | None:
+        """Collects a whole reply: this request's, or without an id the first to end.
+
+        Gives None after `timeout` seconds or, without an id, when no request is left.
+        """
+        with self._changed:
+            if request_id is None:
+                self._wait(lambda: self._done or not self._pending, timeout)
+                request_id = next(iter(self._done), None)
+            else:
+                box = self._box(request_id)
+                self._wait(lambda: box.is_done, timeout)
+            return (
+                self._collect(request_id).result()
+                if request_id in self._done and request_id is not None
+                else None
+            )
+
+    def request_id_iter(self, request_id: str) -> Iterator[Delta]:
+        """Collects a reply token by token or, if it is not streaming, as one delta."""
+        with self._changed:
+            return self._deltas(self._box(request_id))
+
+    def register_result_handler(self, request_id: str, handler: Callable[[Delta], object]) -> None:
+        """Collects a reply by calling `handler` with each delta, on the running event loop."""
+        import asyncio  # slow to import, and the caller has it already
+
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:
+            raise InputError(
+                "a result handler must be registered from a running event loop"
+            ) from None
+        if not callable(handler) or asyncio.iscoroutinefunction(handler):
+            raise checks.refuse("a result handler", "a plain function", handler)
+        with self._changed:
+            box = self._box(request_id)
+            box.handler = lambda delta: loop.call_soon_threadsafe(handler, delta)
+            box.forward()
+            if box.is_done:
+                self._collect(request_id)
+
+    def start(self) -> None:
+        """Accepts requests again. The cache is as it was."""
+        with self._changed:
+            if self._is_destroyed:
+                raise TreadleError("the manager has been destroyed")
+            self._is_accepting = True
+
+    def warmup(self) -> None:
+        """Runs a full step and a decode, so that the first request finds the memory ready."""
+        build = self._parts.build
+        length = min(self._parts.engine.scheduler.limits.max_batch_tokens, build.max_length - 1)
+        options = replace(self._parts.options.read({"ignore_eos": True}), max_new_tokens=2)
+        if length > 0:
+            self._parts.wait(
+                build.replies_to(Context([0] * length, cache=False), options, is_chat=False)
+            )
+
+    def is_running(self) -> bool:
+        """Whether it accepts requests, or is still finishing some."""
+        return (self._is_accepting and not self._parts.engine.is_closed) or bool(self._pending)
+
+    def join(self, timeout: float | None = None) -> bool:
+        """Waits until every request has ended. False if the time ran out first."""
+        with self._changed:
+            return self._wait(lambda: not self._pending, timeout)
+
+    def stop(
+        self, block: bool = True, timeout: float | None = None, hard_stop: bool = False
+    ) -> bool:
+        """Takes no more. The rest finish or, with `hard_stop`, fail. True once they have."""
+        with self._changed:
+            self._is_accepting = False
+            if not hard_stop:
+                return self.join(timeout if block else 0)
+            pending = [reply for box in self._pending for reply in box.replies]
+            self._parts.engine.cancel(pending, TreadleError("the manager was stopped"))
+            # Cancels go through even in a pause.
+            return self._changed.wait_for(lambda: not self._pending, timeout if block else 0)
+
+    def destroy(self) -> None:
+        """Stops at once and for good. The model itself stays open."""
+        self._is_destroyed = True
+        self.stop(hard_stop=True)
+
+    def pause(self) -> AbstractContextManager[None]:
+        """No step of the model runs while any thread is inside this block, and nothing is lost."""
+        return self._parts.engine.pause()
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
+        self.stop(hard_stop=error is not None)
+
+    def _new_ids(self, given: Sequence[str] | None, count: int) -> list[str]:
+        if given is None:
+            fresh = (f"request-{number}" for number in self._numbers)
+            return list(itertools.islice((i for i in fresh if i not in self._open), count))
+        ids = [checks.text("a request id", each) for each in checks.items("request_ids", given)]
+        if len(set(ids)) != count or len(ids) != count:
+            raise InputError(f"{count} prompts need as many different request ids, not {ids}")
+        if taken := [each for each in ids if each in self._open]:
+            raise InputError(f"there is already a request {taken[0]!r}")
+        return ids
+
+    def _box(self, request_id: str) -> Mailbox:
+        if request_id not in self._open:
+            raise InputError(
+                f"there is no request {request_id!r}, or its result has been collected"
+            )
+        return self._open[request_id]
+
+    def _wait(self, is_ready: Callable[[], object], timeout: float | None) -> bool:
+        if timeout is not None:
+            timeout = checks.number("timeout", timeout, 0, threading.TIMEOUT_MAX)
+        elif not is_ready():
+            self._parts.engine.check_may_wait()
+        return bool(self._changed.wait_for(is_ready, timeout))
+
+    def _deliver(self, box: Mailbox, event: Event) -> None:
+        with self._changed:
+            box.deliver(event)
+            if box.is_done:
+                self._pending.discard(box)
+                self._done[box.request_id] = None
+                if box.handler:
+                    self._collect(box.request_id)
+            self._changed.notify_all()
+
+    def _collect(self, request_id: str) -> Mailbox:
+        del self._done[request_id]
+        return self._open.pop(request_id)
+
+    def _deltas(self, box: Mailbox) -> Iterator[Delta]:
+        while True:
+            with self._changed:
+                self._wait(lambda: box.deltas or box.is_done, None)
+                delta = box.deltas.popleft() if box.deltas else None
+                if box.is_done and not box.deltas and self._open.get(box.request_id) is box:
+                    self._collect(box.request_id)
+            if delta is None:
+                return
+            yield delta

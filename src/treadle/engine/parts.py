@@ -1,0 +1,60 @@
+"""What a model, its sessions and its managers share."""
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+from treadle.backends import Backend, Footprint
+from treadle.engine.blueprint import Blueprint
+from treadle.engine.loop import Engine, Event
+from treadle.engine.options import OptionReader
+from treadle.engine.prompts import RequestBuilder
+from treadle.engine.replies import Reply, gather
+from treadle.engine.requests import Request
+from treadle.engine.results import Delta, Generation
+
+
+@dataclass
+class Parts:
+    engine: Engine
+    options: OptionReader
+    build: RequestBuilder
+    blueprint: Blueprint
+    sizes: Footprint
+    towers: tuple[str, ...]  # what identifies the vision tower, if there is one
+    make_backend: Callable[[Blueprint], Backend]
+
+    def __post_init__(self) -> None:
+        self.identity = self.blueprint.identity()  # read now, as the files may change
+
+    def numerics(self) -> str:
+        return self.blueprint.numerics(*self.towers)
+
+    def update_weights(self, arrays: object) -> None:
+        with self.engine.exclusive() as stepper:
+            blueprint = self.blueprint.updated(arrays)
+            backend = self.make_backend(blueprint)  # until here, a failure has changed nothing
+            self.blueprint, self.identity = blueprint, blueprint.identity()
+            stepper.replace_backend(backend, self.numerics)
+
+    def deltas(self, requests: Sequence[Request]) -> Generator[Delta]:
+        """Runs requests to their end. The first failure is raised, and cancels the others."""
+        with closing(self.engine.run(requests)) as events:
+            for event in events:
+                yield from deltas_of(event)
+
+    def wait(self, requests: Sequence[Request]) -> None:
+        for _ in self.deltas(requests):
+            pass
+
+    def answer(self, replies: Sequence[Reply]) -> Generation:
+        self.wait(replies)
+        return gather([reply.outcome() for reply in replies])
+
+
+def deltas_of(event: Event) -> list[Delta]:
+    if isinstance(event, Delta):
+        return [event]
+    if event.error:
+        raise event.error
+    return [event.last_delta()] if isinstance(event, Reply) and event.streaming else []

@@ -1,0 +1,58 @@
+"""Holds requests back until their images are encoded, which happens a slice at a time."""
+
+from collections import OrderedDict, deque
+from collections.abc import Generator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.backends import Media
+from treadle.engine.requests import Request
+from treadle.errors import TreadleError, caused_by
+
+_REMEMBERED_BYTES = 128 * 2**20  # of features, so that a chat encodes each image once
+
+
+class PictureQueue:
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[Request, Generator[None]]] = deque()
+        self._features: OrderedDict[bytes, NDArray[np.float32]] = OrderedDict()
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
+
+    def add(self, request: Request) -> None:
+        self._waiting.append((request, self._encode(request)))
+
+    def discard(self, request: Request) -> None:
+        self._waiting = deque(entry for entry in self._waiting if entry[0] is not request)
+
+    def work(self) -> Request | None:
+        """Does one slice. Gives the first request once it is ready, or has its `error`."""
+        request, slices = self._waiting[0]
+        try:
+            next(slices)
+            return None
+        except StopIteration:
+            pass
+        except Exception as error:
+            request.error = (
+                error if isinstance(error, TreadleError) else caused_by("encoding an image", error)
+            )
+        return self._waiting.popleft()[0]
+
+    def _encode(self, request: Request) -> Generator[None]:
+        illustrated, embeddings = request.context.illustrated, {}
+        assert illustrated
+        for picture in illustrated.pictures:
+            if picture.digest not in self._features:
+                for features in picture.encode():
+                    if features is None:
+                        yield
+                    else:
+                        self._features[picture.digest] = features
+            self._features.move_to_end(picture.digest)
+            embeddings[picture.start] = self._features[picture.digest]
+            while sum(each.nbytes for each in self._features.values()) > _REMEMBERED_BYTES:
+                self._features.popitem(last=False)
+        request.media = Media(illustrated.positions, embeddings)

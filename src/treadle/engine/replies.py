@@ -1,0 +1,101 @@
+"""A request that generates: its draws, its text and its end."""
+
+import time
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from treadle.backends import Draw, TokenLogprob
+from treadle.engine.options import Options
+from treadle.engine.requests import Context, Request
+from treadle.engine.results import Delta, FinishReason, Generation, Timings
+from treadle.text import TextStream
+
+
+class Reply(Request):
+    """One sample of a reply."""
+
+    def __init__(
+        self, context: Context, options: Options, sample: int, room: int, text: TextStream
+    ) -> None:
+        super().__init__(context, len(context.token_ids) - 1)
+        self.options, self.max_new_tokens = options, room
+        self.sampling = replace(options.sampling, sample=sample)
+        self.prompt_length = len(self.tokens)
+        self.streaming = False
+        self.on_token: Callable[[Delta], object] | None = None  # False from it halts the reply
+        self.reason: FinishReason | None = None  # once a token has ended it
+        self._text = text
+        self._pieces: list[str] = []
+        self._logprobs: list[TokenLogprob] = []
+        self._timestamps: list[float] = []
+        self._created = self._first_token = self._last_token = time.perf_counter()
+
+    def draw(self, logit_row: int, guessed: Sequence[int] = ()) -> Draw:
+        history = self.tokens + array("i", guessed) if guessed else self.tokens
+        return Draw(logit_row, self.sampling, history, self.prompt_length)
+
+    def accept(self, token: int, logprob: TokenLogprob | None) -> None:
+        self._last_token = time.perf_counter()
+        if not self._pieces:
+            self._first_token = self._last_token
+        self.tokens.append(token)
+        if logprob:
+            self._logprobs.append(logprob)
+        if self.options.record_timestamps:
+            self._timestamps.append(time.time())
+        is_eos = token in self.options.eos_token_ids
+        self._pieces.append("" if is_eos else self._text.push(token))
+        if is_eos or self._text.stopped or len(self._pieces) == self.max_new_tokens:
+            self._pieces[-1] += self._text.finish()
+            self.reason = "stop" if is_eos or self._text.stopped else "length"
+        if self.on_token and self.on_token(self._delta()) is False and not self.reason:
+            self._pieces[-1] += self._text.finish()
+            self.reason = "cancelled"
+        if self.streaming and not self.reason:
+            self.notify(self._delta())
+
+    def last_delta(self, request_id: str | None = None) -> Delta:
+        """Once the request is done: what has not been streamed, and the whole result."""
+        result = replace(self.outcome(), request_id=request_id)
+        if self.reason and self.streaming:
+            return replace(self._delta(), result=result)
+        text = "" if self.streaming else result.text
+        return Delta(
+            text=text, token_id=None, logprob=None, sample=self.sampling.sample, result=result
+        )
+
+    def outcome(self) -> Generation:
+        """The whole reply or, if it was cut short, as much as there is."""
+        token_ids = self.tokens[self.prompt_length :].tolist()
+        reason: FinishReason = "error" if self.error else self.reason or "cancelled"
+        decoding = max(self._last_token - self._first_token, 1e-9)
+        return Generation(
+            text="".join(self._pieces),
+            token_ids=token_ids,
+            finish_reason=reason,
+            stopped_on_eos=reason == "stop" and token_ids[-1] in self.options.eos_token_ids,
+            prompt_tokens=self.prompt_length,
+            cached_tokens=self.cached_tokens,
+            logprobs=None if self.options.logprobs is None else self._logprobs,
+            timings=Timings(
+                time_to_first_token=self._first_token - self._created,
+                total=self._last_token - self._created,
+                tokens_per_second=max(len(token_ids) - 1, 0) / decoding,
+            ),
+            timestamps=self._timestamps if self.options.record_timestamps else None,
+            error=str(self.error) if self.error else None,
+        )
+
+    def _delta(self) -> Delta:
+        logprob = self._logprobs[-1] if self._logprobs else None
+        return Delta(
+            text=self._pieces[-1],
+            token_id=self.tokens[-1],
+            logprob=logprob,
+            sample=self.sampling.sample,
+        )
+
+
+def gather(samples: Sequence[Generation]) -> Generation:
+    return replace(samples[0], _others=tuple(samples[1:]))

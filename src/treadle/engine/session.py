@@ -1,0 +1,209 @@
+"""A history that can be continued, forked and saved.
+
+A session holds tokens and never pages. What it has computed lives in the prefix cache, so an idle
+one starves nobody, a fork shares everything, and whatever is evicted is simply computed again.
+"""
+
+import copy
+import io
+import os
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.engine import checks, session_file
+from treadle.engine.options import Options, ReplyOptions, Tools
+from treadle.engine.parts import Parts
+from treadle.engine.prompts import TokenIds
+from treadle.engine.requests import Context, Export, Reading
+from treadle.engine.results import Delta, Generation
+from treadle.engine.vision import Illustrated
+from treadle.errors import InputError
+from treadle.text import gather_images
+from treadle.text.messages import plain_data
+
+OnToken = Callable[[Delta], object]
+
+
+class Session:
+    """Made by `model.session()`. For one thread at a time. A call that fails changes nothing."""
+
+    def __init__(self, parts: Parts, vocab_size: int, cache_salt: str | None) -> None:
+        self._parts, self._vocab_size = parts, vocab_size
+        self._salt = parts.options.read({"cache_salt": cache_salt}).cache_salt
+        if not parts.engine.scheduler.limits.prefix_cache:
+            self._salt = uuid.uuid4().hex  # it still keeps its own work, but shares none
+        self.reset()
+
+    @property
+    def token_ids(self) -> list[int]:
+        return list(self._history.token_ids)
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        return copy.deepcopy(list(self._history.messages))
+
+    def reset(self) -> None:
+        self._history = session_file.History()
+        self._illustrated: Illustrated | None = None
+
+    def fork(self) -> "Session":
+        return copy.copy(self)  # a history is never changed, only replaced
+
+    def feed(self, token_ids: TokenIds | str) -> NDArray[np.float32]:
+        """Adds tokens, and gives the logits for the token after them."""
+        ids = self._with(token_ids, add_special=True, parse_special=True)
+        request = Reading(self._context(ids), len(ids) - 1, self._vocab_size)
+        self._parts.wait([request])
+        self._history = self._history._replace(token_ids=ids, is_chat=False)
+        logits: NDArray[np.float32] = request.values[0]
+        return logits
+
+    def generate(
+        self,
+        prompt: TokenIds | str | None = None,
+        *,
+        on_token: OnToken | None = None,
+        **options: Unpack[ReplyOptions],
+    ) -> Generation:
+        """Adds any prompt, and then a reply. `on_token` sees each delta; False from it halts."""
+        read = self._options(options)
+        if read.images:
+            raise InputError("a session takes images through chat()")
+        ids = self.token_ids
+        if prompt is not None or not ids:
+            ids = self._with(
+                "" if prompt is None else prompt,
+                read.add_special_tokens,
+                read.parse_special is not False,
+            )
+        out = self._answer(self._context(ids, is_reading=False), read, on_token, is_chat=False)
+        self._history = self._history._replace(token_ids=ids + out.token_ids, is_chat=False)
+        return out
+
+    def chat(
+        self,
+        message: str | Mapping[str, Any] | Sequence[Mapping[str, Any]],
+        tools: Tools | None = None,
+        *,
+        on_token: OnToken | None = None,
+        **options: Unpack[ReplyOptions],
+    ) -> Generation:
+        """Adds a user's text, or any messages, and then the model's answer."""
+        if not self._history.is_chat:
+            raise InputError("a chat cannot follow feed() or generate(): reset() the session first")
+        read = self._options({**options, "tools": tools})
+        if isinstance(message, str):
+            message = {"role": "user", "content": message}
+        new = [message] if isinstance(message, Mapping) else checks.items("messages", message)
+        added, found = gather_images(new, read.images)
+        messages = [
+            *self._history.messages,
+            *plain_data([*map(_without_images, added)], "messages"),
+        ]
+        images = [*self._history.images, *map(_image_file, found)]
+        context = self._parts.build.chat_context(messages, replace(read, images=images))
+        out = self._answer(
+            replace(context, cache=True, salt=self._salt), read, on_token, is_chat=True
+        )
+        messages.append({"role": "assistant", "content": out.text})
+        self._remember(
+            context.illustrated,
+            session_file.History(context.token_ids + out.token_ids, messages, images),
+        )
+        return out
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the history and what was computed for it. The file appears whole or not at all."""
+        file, parts, stored = checks.path("the session's path", path), self._parts, None
+        numerics = parts.numerics()
+        if len(self._history.token_ids) > 1:
+            export = Export(self._context(self.token_ids), parts.engine.scheduler.limits)
+            parts.wait([export])
+            stored = export.exported if parts.numerics() == numerics else None
+        session_file.write(file, self._history, parts.identity, numerics, stored)
+
+    def _load(self, path: Path) -> None:
+        parts = self._parts
+        history, stored = session_file.read(
+            path, parts.identity, parts.numerics(), parts.sizes, parts.engine.scheduler.limits
+        )
+        ids = checks.token_ids(f"the session in {path}", history.token_ids, self._vocab_size)
+        illustrated = None
+        if history.images:  # they are patched anew, perhaps to another number of tokens
+            end = sum(history.image_spans[-1])
+            prompt = ids[:end]
+            for start, count in reversed(history.image_spans):
+                del prompt[start + 1 : start + count]
+            context = parts.build.context(prompt, history.images)
+            ids, illustrated = context.token_ids + ids[end:], context.illustrated
+        parts.build.check_length(f"the session in {path} has", len(ids))
+        self._remember(illustrated, history._replace(token_ids=ids))
+        if stored and ids == history.token_ids:
+            request = Reading(self._context(ids), stored.end, self._vocab_size)
+            request.stored = stored
+            parts.wait([request])
+
+    def _remember(self, illustrated: Illustrated | None, history: session_file.History) -> None:
+        spans = [(p.start, p.count) for p in illustrated.pictures] if illustrated else []
+        self._illustrated, self._history = illustrated, history._replace(image_spans=spans)
+
+    def _options(self, given: Mapping[str, Any]) -> Options:
+        options = self._parts.options.read(given)
+        if options.n != 1 or options.cache_salt is not None:
+            raise InputError(
+                "a session has one history and one cache_salt: use fork() in place of n"
+            )
+        return options
+
+    def _with(self, given: object, add_special: bool, parse_special: bool) -> list[int]:
+        known = self.token_ids
+        ids = known + self._parts.build.ids(
+            "the prompt", given, add_special and not known, parse_special
+        )
+        self._parts.build.check_length("the session would have", len(ids))
+        return ids
+
+    def _context(self, ids: list[int], *, is_reading: bool = True) -> Context:
+        """To go on from a last token, its logits are computed again, from the state before it."""
+        return Context(
+            ids, self._illustrated, [len(ids) - 1] if is_reading else [], True, self._salt
+        )
+
+    def _answer(
+        self, context: Context, options: Options, on_token: OnToken | None, *, is_chat: bool
+    ) -> Generation:
+        [reply] = self._parts.build.replies_to(context, options, is_chat=is_chat)
+        reply.on_token = on_token
+        return self._parts.answer([reply])
+
+
+def _without_images(message: Any) -> Any:
+    if not (isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple)):
+        return message
+
+    def is_image(part: object) -> bool:
+        return isinstance(part, Mapping) and part.get("type") in ("image", "image_url")
+
+    return {
+        **message,
+        "content": [{"type": "image"} if is_image(p) else p for p in message["content"]],
+    }
+
+
+def _image_file(image: object) -> bytes:
+    """A copy that can be saved, and that changes to the caller's file or array leave alone."""
+    from treadle.images.decoding import decode  # imports Pillow
+
+    picture, file = decode(image, "an image"), io.BytesIO()
+    if isinstance(image, str | os.PathLike):
+        return Path(image).expanduser().read_bytes()
+    if isinstance(image, bytes):
+        return image
+    picture.save(file, "PNG", compress_level=1, exif=b"")
+    return file.getvalue()

@@ -1,0 +1,107 @@
+"""A saved session, version 1: a record (see records.py) with no pickle in it.
+
+The header has the tokens, messages and images, which are all that any release needs. The parts are
+keys and values, and any recurrent state. They are used only where `numerics` is the same.
+"""
+
+import base64
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from treadle.backends import Footprint
+from treadle.conversion.atomic import atomic_file
+from treadle.engine.records import DamagedError, read_header, read_parts, write_record
+from treadle.engine.requests import Segment, Stored, first_needed
+from treadle.errors import InputError
+from treadle.scheduling import Limits
+from treadle.text.messages import plain_data
+
+_MAGIC, _VERSION = b"TRDLSESS", 1
+
+
+class History(NamedTuple):
+    token_ids: Sequence[int] = ()
+    messages: Sequence[Any] = ()  # their image parts are bare
+    images: Sequence[bytes] = ()  # JPEG or PNG files
+    image_spans: Sequence[Sequence[int]] = ()  # where each image's tokens start, and how many
+    is_chat: bool = True  # whether the messages account for all the tokens
+
+
+def write(
+    path: Path, history: History, model: Mapping[str, Any], numerics: str, stored: Stored | None
+) -> None:
+    header = {
+        "model": model,
+        "token_ids": history.token_ids,
+        "messages": plain_data(history.messages, "the messages"),
+        "images": [base64.b64encode(image).decode() for image in history.images],
+        "image_spans": history.image_spans,
+        "first_stored": stored.span.start if stored else None,
+        "is_chat": history.is_chat,
+        "numerics": numerics if stored else None,
+    }
+    parts = (
+        [stored.segments[0].data, *([] if stored.state is None else [stored.state])]
+        if stored
+        else []
+    )
+    with atomic_file(path, sum(part.size for part in parts)) as file:
+        write_record(file, _MAGIC, _VERSION, header, parts)
+
+
+def read(
+    path: Path, model: Mapping[str, Any], numerics: str, sizes: Footprint, limits: Limits
+) -> tuple[History, Stored | None]:
+    try:
+        with path.open("rb") as file:
+            header = read_header(file, _MAGIC, _VERSION)
+            history = _history(header)
+            for fact, value in model.items():
+                if (theirs := header["model"].get(fact, value)) != value:
+                    raise InputError(
+                        f"{path} is from another model: its {fact} is {theirs}, not {value}"
+                    )
+            end = len(history.token_ids) - 1
+            start = first_needed(end, limits)
+            if (header.get("numerics"), header.get("first_stored")) != (numerics, start):
+                return history, None
+            expected = [
+                (end - start) * sizes.per_cached_token,
+                *[sizes.per_state] * bool(sizes.per_state),
+            ]
+            try:
+                data, *state = read_parts(file, header, expected)
+            except DamagedError:
+                return history, None  # the tokens are enough
+            return history, Stored(end, [Segment(start, end, data)], *state)
+    except DamagedError as error:
+        raise InputError(f"{path} cannot be opened as a session: {error}") from None
+    except OSError as cause:
+        raise InputError(f"cannot read {path}: {cause.strerror}") from cause
+
+
+def _history(header: Mapping[str, Any]) -> History:
+    kinds = {
+        "model": dict,
+        "token_ids": list,
+        "messages": list,
+        "images": list,
+        "image_spans": list,
+        "is_chat": bool,
+    }
+    for key, kind in kinds.items():
+        if not isinstance(header.get(key), kind):
+            raise DamagedError(f"its header has no {key}")
+    if not all(isinstance(message, dict) for message in header["messages"]):
+        raise DamagedError("its messages are not objects")
+    try:
+        images = [base64.b64decode(image, validate=True) for image in header["images"]]
+    except (TypeError, ValueError):
+        raise DamagedError("its images are not base64") from None
+    spans = header["image_spans"]
+    if len(spans) != len(images) or not all(
+        isinstance(s, list) and [*map(type, s)] == [int, int] for s in spans
+    ):
+        raise DamagedError("its images have no places")
+    return History(header["token_ids"], header["messages"], images, spans, header["is_chat"])

@@ -1,0 +1,165 @@
+"""Guesses at replies' next tokens, for the model to check several in one step."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Protocol
+
+from treadle.backends import Backend
+from treadle.engine.moves import apply_moves
+from treadle.engine.replies import Reply
+from treadle.scheduling import Limits, Scheduler
+
+# Up to about this many rows, a step waits on memory and more rows cost little. Beyond, it is full.
+_CHEAP_ROWS = 16
+_NGRAM = 3
+
+
+class Drafter(Protocol):
+    def draft(self, wanted: Mapping[Reply, int]) -> dict[int, list[int]]:
+        """At most so many tokens for each reply, by its id."""
+
+    def forget(self, reply: Reply) -> None: ...
+
+
+@dataclass
+class _Record:
+    length: int = 2  # of its next draft
+    rest: int = 0  # steps to go without drafting
+    misses: int = 0  # drafts in a row that gained nothing
+
+
+class Speculation:
+    """Draft lengths follow each reply's own luck: longer after a hit, a rest after misses."""
+
+    def __init__(self, drafter: Drafter) -> None:
+        self._drafter = drafter
+        self._records: dict[Reply, _Record] = {}
+        self.drafted = self.accepted = 0
+
+    def drafts(self, replies: list[Reply]) -> dict[int, list[int]]:
+        share = _CHEAP_ROWS // max(len(replies), 1) - 1
+        wanted = {}
+        for reply in replies if share > 0 else ():
+            record = self._records.get(reply) or self._records.setdefault(reply, _Record())
+            if record.rest:
+                record.rest -= 1
+            elif not reply.options.logits_processor:  # which must see only tokens that stand
+                wanted[reply] = min(record.length, share)
+        return self._drafter.draft(wanted) if wanted else {}
+
+    def record(self, reply: Reply, drafted: int, accepted: int) -> None:
+        self.drafted += drafted
+        self.accepted += accepted
+        record = self._records[reply]
+        record.length = (
+            min(max(record.length, 2 * drafted), _CHEAP_ROWS)
+            if accepted == drafted
+            else accepted + 1
+        )
+        record.misses = 0 if accepted else record.misses + 1
+        record.rest = min(2**record.misses - 1, 64)
+
+    def forget(self, reply: Reply) -> None:
+        self._records.pop(reply, None)
+        self._drafter.forget(reply)
+
+    def close(self) -> None:
+        del self._drafter
+
+
+@dataclass
+class _Echo:
+    """Follows the earlier passage, if any, that a sequence's end repeats."""
+
+    after: dict[tuple[int, ...], int] = field(default_factory=dict)  # an n-gram's latest end
+    source: int = 0  # where the passage goes on
+    run: int = 0  # how many tokens it has matched
+
+    def catch_up(self, tokens: list[int], new_from: int) -> None:
+        for end in range(max(new_from + 1, _NGRAM), len(tokens) + 1):
+            gram = tuple(tokens[end - _NGRAM : end])
+            if self.run and tokens[self.source] == gram[-1]:
+                self.source, self.run = self.source + 1, self.run + 1
+            else:
+                self.source = self.after.get(gram, 0)
+                self.run = _NGRAM if self.source else 0
+            self.after[gram] = end
+
+
+class NgramDrafter:
+    """Guesses that a repeated passage goes on as before. The longer the match, the bolder."""
+
+    def __init__(self) -> None:
+        self._echoes: dict[Reply, tuple[_Echo, list[int]]] = {}
+
+    def draft(self, wanted: Mapping[Reply, int]) -> dict[int, list[int]]:
+        drafts = {}
+        for reply, most in wanted.items():
+            if reply not in self._echoes:
+                self._echoes[reply] = _Echo(), []
+            echo, tokens = self._echoes[reply]
+            known = len(tokens)
+            tokens += reply.tokens[known:]
+            echo.catch_up(tokens, known)
+            if echo.run > _NGRAM:
+                drafts[reply.id] = tokens[echo.source : echo.source + min(most, echo.run - 2)]
+        return drafts
+
+    def forget(self, reply: Reply) -> None:
+        self._echoes.pop(reply, None)
+
+
+class ModelDrafter:
+    """Runs a smaller model ahead, with the reply's own seed so that the two tend to agree.
+
+    Each draft is a new request, and the prefix cache makes it cost only the new tokens.
+    """
+
+    def __init__(self, backend: Backend, limits: Limits, vocab_size: int) -> None:
+        self._backend, self._vocab_size = backend, vocab_size  # ids that both models have
+        self._scheduler = Scheduler(**asdict(limits))
+        self._longest = min(limits.max_sequence_length or limits.pool_tokens, limits.pool_tokens)
+
+    def draft(self, wanted: Mapping[Reply, int]) -> dict[int, list[int]]:
+        replies: dict[Hashable, Reply] = {
+            reply.id: reply for reply in wanted if self._can_draft(reply)
+        }
+        drafts: dict[int, list[int]] = {reply.id: [] for reply in replies.values()}
+        for reply in replies.values():
+            length = len(reply.tokens)
+            self._scheduler.submit(reply.id, reply.tokens, wanted[reply], checkpoints=[length])
+        try:
+            for _ in range(max(wanted.values())):  # so a long prompt is read over several steps
+                self._step(replies, drafts)
+        finally:
+            for request_id in replies:
+                self._scheduler.cancel(request_id)
+            self._scheduler.pop_finished()
+        return drafts
+
+    def forget(self, reply: Reply) -> None:
+        """The cache evicts by itself."""
+
+    def _can_draft(self, reply: Reply) -> bool:
+        ids = [*reply.tokens, *(token for token, _ in reply.sampling.logit_bias)]
+        return not reply.media and len(reply.tokens) < self._longest and max(ids) < self._vocab_size
+
+    def _step(self, replies: Mapping[Hashable, Reply], drafts: dict[int, list[int]]) -> None:
+        batch = self._scheduler.schedule()
+        if batch is None:
+            return
+        try:
+            apply_moves(batch, self._backend.caches, {})
+            self._backend.forward(batch, {}, lambda: False)
+            ready = [replies[row.request_id] for row in batch.rows if row.logit_count]
+            draws = [reply.draw(row, drafts[reply.id]) for row, reply in enumerate(ready)]
+            tokens = self._backend.sample(draws)
+        except Exception:
+            self._scheduler.fail_batch(batch)
+            raise
+        for reply, token in zip(ready, tokens, strict=True):
+            if token is None or token >= self._vocab_size:
+                self._scheduler.cancel(reply.id)
+            else:
+                drafts[reply.id].append(token)
+        self._scheduler.complete_batch(batch, {reply.id: drafts[reply.id][-1:] for reply in ready})
