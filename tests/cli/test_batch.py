@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import time
 
@@ -6,6 +7,7 @@ import pytest
 
 import treadle
 from tests.support.commands import command_line, json_lines, treadle_command, user
+from tests.support.tiny import tiny_llama
 from treadle.cli.batch_input import read_entries
 from treadle.cli.flags import PromptFlags
 
@@ -58,7 +60,7 @@ def test_results_are_in_order_and_a_bad_line_gets_an_error_row(tiny, job):
 def test_it_resumes_from_wherever_the_output_was_cut(job, tmp_path):
     whole = job()
     first = whole.index(b"\n")
-    for size in (5, first - 3, first, first + 1, len(whole) - 1, len(whole)):
+    for size in (first - 3, len(whole)):
         (tmp_path / "out.jsonl").write_bytes(whole[:size])
         assert job() == whole
     marked = whole[: first + 1].replace(b'"length"', b'"kept"')
@@ -82,13 +84,82 @@ def test_a_killed_job_resumes_to_the_same_file(tiny, tmp_path):
     assert last["text"] == treadle.load(tiny.folder).generate("prompt 2499", **OPTIONS).text
 
 
+def test_only_new_and_corrected_lines_are_computed(job, tmp_path):
+    (tmp_path / "out.jsonl").write_bytes(job().replace(b'"length"', b'"kept"'))
+    lines = ['{"prompt": "new"}', LINES[0], '{"prompt": "whole"}', *LINES[2:], LINES[0]]
+    (tmp_path / "in.jsonl").write_text("\n".join(lines), encoding="utf-8")
+    edited = job()
+    kept = [row["index"] for row in json_lines(edited.decode()) if row["finish_reason"] == "kept"]
+    assert kept == [1, 3, 7]
+    assert edited.replace(b'"kept"', b'"length"') == job(output="fresh.jsonl")
+
+
 def test_no_other_file_is_ever_changed(job, tmp_path):
-    whole = job()
-    assert job("--temperature", 2, status=1) == whole
-    assert "not from this job" in job.stderr
     (tmp_path / "notes.txt").write_bytes(b"my notes")
     assert job(output="notes.txt", status=1) == b"my notes"
     assert job(output="in.jsonl", status=1) == "\n".join(LINES).encode()
+
+
+def test_a_job_is_known_by_its_model_and_options_and_not_by_their_spelling(tiny, job, tmp_path):
+    folder = shutil.copytree(tiny.folder, tmp_path / "model")
+    whole = job("-m", folder)
+    assert job("-m", f"{tmp_path}/./model/") == whole
+    rope = ["--rope-scaling", '{"rope_type": "linear", "factor": 2}']
+    for flags in (["--temperature", 2], ["--context", 256], ["--kv-type", "f32"], rope):
+        assert job("-m", folder, *flags, status=1) == whole
+        assert "not from this job" in job.stderr
+    (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    assert job("-m", folder, status=1) == whole
+    assert "not from this job" in job.stderr
+    (folder / "chat_template.jinja").unlink()
+
+    whole = job("-m", folder, output="second.jsonl")
+    other = tiny_llama(tmp_path / "other")
+    other.model.norm.weight.data *= 2
+    other.save_pretrained(tmp_path / "other")
+    shutil.copy(tmp_path / "other" / "model.safetensors", folder)
+    assert job("-m", folder, output="second.jsonl", status=1) == whole
+    assert "not from this job" in job.stderr
+
+
+@pytest.mark.parametrize("flags", [["-m", "/no/such/model"], ["--top-p", 3]])
+def test_a_job_that_cannot_start_leaves_no_file(tiny, tmp_path, flags):
+    (tmp_path / "in.txt").write_text("hi")
+    arguments = ["batch", "in.txt", "-o", "out.jsonl", "-m", tiny.folder, *flags]
+    treadle_command(*arguments, status=1, cwd=tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["in.txt"]
+
+
+@pytest.mark.parametrize(("encoding", "bad"), [("utf-8", b"\xe9"), ("utf-16-le", b"\x00\xd8")])
+@pytest.mark.parametrize("form", ["{}", '{{"prompt": "{}"}}'])
+def test_undecodable_bytes_spoil_only_their_line(tmp_path, encoding, bad, form):
+    text = "\n".join(form.format(word) for word in ("één", "caf?", "three"))
+    (tmp_path / "in.txt").write_bytes(text.encode(encoding).replace("?".encode(encoding), bad))
+    entries = read_entries(tmp_path / "in.txt", PromptFlags(raw=True))
+    assert [entry.prompt for entry in entries] == ["één", None, "three"]
+    assert "UTF-8" in entries[1].error
+
+
+@pytest.mark.parametrize(
+    ("lines", "prompts"),
+    [
+        (['{"prompt": "cut'], [None]),
+        (['{"pro', '{"prompt": "b"}'], [None, "b"]),
+        (["a", '{"prompt": "b"}', "c"], ["a", '{"prompt": "b"}', "c"]),
+    ],
+)
+def test_json_lines_are_recognised_despite_a_broken_first_line(tmp_path, lines, prompts):
+    (tmp_path / "in.txt").write_text("\n".join(lines))
+    entries = read_entries(tmp_path / "in.txt", PromptFlags(raw=True))
+    assert [entry.prompt for entry in entries] == prompts
+
+
+@pytest.mark.parametrize("value", ["NaN", "1e999", '{"a": [-Infinity]}'])
+def test_an_id_that_json_cannot_hold_is_an_error(tmp_path, value):
+    (tmp_path / "in.jsonl").write_text(f'{{"id": {value}, "prompt": "a"}}')
+    [entry] = read_entries(tmp_path / "in.jsonl", PromptFlags())
+    assert (entry.id, entry.prompt) == (None, None)
+    assert '"id"' in entry.error
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])

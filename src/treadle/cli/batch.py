@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -9,7 +12,7 @@ from typer import Argument, Option
 
 import treadle
 from treadle.cli.batch_input import Entry, read_entries
-from treadle.cli.batch_output import Results
+from treadle.cli.batch_output import Results, check_output, open_results
 from treadle.cli.flags import LoadFlags, PromptFlags, ReplyFlags, Source, with_flag_groups
 from treadle.cli.records import reply_record
 from treadle.cli.terminal import progress_bars, say
@@ -26,18 +29,20 @@ def batch(
     loading: LoadFlags,
     source: Source = treadle.DEFAULT_MODEL,
 ) -> None:
-    """Answer a file of prompts. Run it again after an interruption, and it resumes."""
+    """Answer a file of prompts. Run again, it computes only what is missing or changed."""
     entries, options = read_entries(path, form), reply.options()
-    if output.exists() and (output.samefile(path) or not output.is_file()):
+    if output.exists() and output.samefile(path):
         raise treadle.InputError(f"--output must be a file of its own, which {output} is not")
-    job = [source, loading.quantize, loading.chat_template, options]
-    digests = [_digest([job, entry.id, entry.prompt, entry.options]) for entry in entries]
-    with output.open("a+b") as file:
-        results = Results(file, output, digests)
-        if results.written:
-            say(f"{output} already has {results.written} of {len(entries)} results")
-        if results.written < len(entries):
-            with loading.load(source) as model:
+    check_output(output)
+    with loading.load(source) as model:
+        model.generate_batch([], **options)  # refuses a bad shared option before any file is made
+        template = loading.chat_template or model.tokenizer.chat_template
+        job = _digest([model.fingerprint, loading.context, template, sorted(options.items())])
+        with open_results(output, list(_digests(job, entries))) as results:
+            missing = results.missing()
+            if kept := len(entries) - len(missing):
+                say(f"{output} already has {kept} of {len(entries)} results")
+            if missing:
                 _answer(model, entries, options, results)
     say(f"{output}: {len(entries) - results.failed} answered, {results.failed} failed")
 
@@ -45,24 +50,24 @@ def batch(
 def _answer(
     model: treadle.Model, entries: list[Entry], options: treadle.GenerationOptions, results: Results
 ) -> None:
-    model.generate_batch([], **options)  # refuses a bad shared option before any row is written
-    done = results.written
+    missing = results.missing()
+    done = len(entries) - len(missing)
     with progress_bars(in_bytes=False) as progress:
 
-        def record(index: int, reply: treadle.Generation) -> None:
+        def record(window: list[int], place: int, reply: treadle.Generation) -> None:
             nonlocal done
-            results.add(index, _row(entries[index], reply))
+            results.add(window[place], _row(entries[window[place]], reply))
             done += 1
             progress("Answering", done, len(entries))
 
         progress("Answering", done, len(entries))
-        for first in range(results.written, len(entries), _WINDOW):
-            window = entries[first : first + _WINDOW]
+        for first in range(0, len(missing), _WINDOW):
+            window = missing[first : first + _WINDOW]
             # An entry that could not be read has no prompt, so it fails in its own row.
             model.generate_batch(
-                [entry.prompt for entry in window],
-                [cast(treadle.GenerationOptions, entry.options) for entry in window],
-                on_result=lambda index, reply: record(first + index, reply),  # noqa: B023 (not kept)
+                [entries[index].prompt for index in window],
+                [cast(treadle.GenerationOptions, entries[index].options) for index in window],
+                on_result=partial(record, window),
                 **options,
             )
 
@@ -76,5 +81,14 @@ def _row(entry: Entry, reply: treadle.Generation) -> dict[str, Any]:
     return row
 
 
+def _digests(job: str, entries: list[Entry]) -> Iterator[str]:
+    """Each is the same wherever its line moves. Repeats are counted, as each has its own reply."""
+    seen: Counter[str] = Counter()
+    for entry in entries:
+        request = _digest([job, entry.id, entry.prompt, sorted(entry.options.items())])
+        seen[request] += 1
+        yield _digest([request, seen[request]])
+
+
 def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

@@ -1,15 +1,17 @@
 """Reads a batch job: JSON Lines, or a text file with a prompt on each line."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from treadle.cli.flags import PromptFlags, system_messages
 from treadle.errors import InputError
-from treadle.textfiles import read_text
+from treadle.textfiles import is_damaged, read_text
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_REQUEST = re.compile(r"""\s*\{.*["'](prompt|messages)["']\s*:""")  # well formed or not
 
 
 @dataclass
@@ -24,25 +26,29 @@ class Entry:
 def read_entries(path: Path, form: PromptFlags) -> list[Entry]:
     # Not `splitlines`, which also splits at characters that a JSON string may hold. Files that
     # were joined together may have a byte-order mark on any line.
-    lines = (text.removeprefix("\ufeff") for text in read_text(path).split("\n"))
+    content = read_text(path, keep_damaged=True)
+    lines = (text.removeprefix("\ufeff") for text in content.split("\n"))
     numbered = [(number, text) for number, text in enumerate(lines, 1) if text.strip()]
     if not numbered:
         raise InputError(f"{path} holds no prompts")
     if numbered[0][1].strip() == "[" or _is_list_of_objects(numbered[0][1]):
         raise InputError(f"{path} is a JSON array: write one object on each line instead")
-    if path.suffix.lower() in _JSON_SUFFIXES or _is_request(numbered[0][1]):
-        return [_parse(number, text, form) for number, text in numbered]
-    return [Entry(number, prompt=form.prompt(text)) for number, text in numbered]
+    requests = [bool(_REQUEST.match(text)) for _, text in numbered]
+    is_json = path.suffix.lower() in _JSON_SUFFIXES or requests[0]
+    is_json = is_json or 2 * sum(requests) >= len(requests)
+    return [_entry(number, text, form, is_json) for number, text in numbered]
+
+
+def _entry(number: int, text: str, form: PromptFlags, is_json: bool) -> Entry:
+    entry = _parse(number, text, form) if is_json else Entry(number, prompt=form.prompt(text))
+    if is_damaged(text):
+        return Entry(number, entry.id, error="the line is not valid text: save it as UTF-8")
+    return entry
 
 
 def _is_list_of_objects(text: str) -> bool:
     value = _json_or_none(text)
     return isinstance(value, list) and any(isinstance(item, dict) for item in value)
-
-
-def _is_request(text: str) -> bool:
-    value = _json_or_none(text)
-    return isinstance(value, dict) and ("prompt" in value or "messages" in value)
 
 
 def _json_or_none(text: str) -> Any:
@@ -63,6 +69,10 @@ def _parse(number: int, text: str, form: PromptFlags) -> Entry:
         return Entry(number, error=f"a line must be a JSON object, not {type(fields).__name__}")
 
     entry = Entry(number, fields.pop("id", None))
+    try:
+        json.dumps(entry.id, allow_nan=False)
+    except (ValueError, RecursionError):
+        return Entry(number, error='"id" holds NaN or an infinite number, which JSON does not have')
     prompt, messages = fields.pop("prompt", None), fields.pop("messages", None)
     nested = fields.pop("options", None)
     if (prompt is None) == (messages is None):

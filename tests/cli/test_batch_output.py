@@ -1,0 +1,88 @@
+import pytest
+
+from tests.support.commands import json_lines
+from treadle import InputError
+from treadle.cli.batch_output import check_output, open_results
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "out.jsonl"
+
+
+def work(path, digests, only=None):
+    """Answers the missing rows, or `only` some and then stops. Returns what was missing."""
+    with open_results(path, digests) as results:
+        missing = results.missing()
+        for index in missing if only is None else only:
+            results.add(index, {"text": digests[index].upper()})
+    return missing
+
+
+def texts(path):
+    return "".join(row["text"] for row in json_lines(path.read_text()))
+
+
+def contents(path):
+    return {each.name: each.read_bytes() for each in path.parent.iterdir()}
+
+
+def test_rows_that_wait_behind_a_long_one_survive_interruptions(path):
+    work(path, "abcde", only=[4, 0, 2])
+    assert texts(path) == "A"
+    assert work(path, "abcde", only=[3]) == [1, 3]
+    assert work(path, "abcde") == [1]
+    assert texts(path) == "ABCDE"
+    assert list(contents(path)) == [path.name]
+
+
+def test_a_row_is_on_disk_as_soon_as_it_is_added(path):
+    with open_results(path, "ab") as results:
+        results.add(1, {"text": "B"})
+        assert texts(path.with_suffix(".jsonl.pending")) == "B"
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.jsonl.pending"])
+def test_either_file_may_be_cut_anywhere(path, name):
+    work(path, "abcdef", only=[0, 1, 3, 4])
+    before = contents(path)
+    for size in range(len(before[name]) + 1):
+        for each, data in (before | {name: before[name][:size]}).items():
+            path.with_name(each).write_bytes(data)
+        lost = 2 - before[name][:size].count(b"}")
+        assert len(work(path, "abcdef", only=[5])) == 2 + lost
+        assert len(work(path, "abcdef")) == 1 + lost
+        assert texts(path) == "ABCDEF"
+
+
+def test_edits_reuse_rows_and_keep_the_answers_that_they_displace(path):
+    work(path, "abcd")
+    assert work(path, "axdc", only=[]) == [1]
+    assert work(path, "axdc") == [1]
+    assert [row["index"] for row in json_lines(path.read_text())] == [0, 1, 2, 3]
+    assert texts(path) == "AXDC"
+    assert work(path, "ax") == []
+    assert (texts(path), texts(path.with_suffix(".jsonl.superseded"))) == ("AX", "BDC")
+
+
+@pytest.mark.parametrize("done", [[0, 1], [1]])
+def test_another_jobs_results_are_refused(path, done):
+    work(path, "ab", only=done)
+    before = contents(path)
+    with pytest.raises(InputError, match="not from this job"):
+        work(path, "xy")
+    assert contents(path) == before
+
+
+@pytest.mark.parametrize("suffix", ["", ".pending", ".superseded"])
+@pytest.mark.parametrize("data", [b"notes", b"\n", b'{"index": 0, "text": "mine"}'])
+def test_a_file_of_another_kind_is_refused(path, suffix, data):
+    path.with_name(path.name + suffix).write_bytes(data)
+    with pytest.raises(InputError, match="not a result"):
+        check_output(path)
+    assert contents(path) == {path.name + suffix: data}
+
+
+def test_two_jobs_cannot_share_an_output(path):
+    with open_results(path, "a"), pytest.raises(InputError, match="another job"):
+        work(path, "a")
