@@ -17,8 +17,8 @@ from tests.support.pictures import (
     relative_error,
 )
 from tests.support.qwen3_5 import PREPROCESSOR, tiny_qwen3_5
+from treadle import load_image_processor, load_vision_encoder
 from treadle.checkpoints import locate
-from treadle.engine.vision import load_image_processor, load_vision_encoder
 from treadle.errors import InputError, ModelError
 
 IMAGE = noise(256, 320)  # whole tokens, since llama.cpp scales in another way

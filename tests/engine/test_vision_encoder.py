@@ -15,8 +15,7 @@ from tests.support.pictures import (
     relative_error,
 )
 from tests.support.qwen3_5 import tiny_qwen3_5
-from treadle import _native, machine
-from treadle.engine.vision import load_image_processor, load_vision_encoder
+from treadle import _native, load_image_processor, load_vision_encoder, machine
 from treadle.errors import InputError, ModelError, ResourceError
 
 IMAGES = [noise(100, 170), noise(350, 290), noise(32, 128)]
