@@ -175,7 +175,7 @@ def test_a_cache_that_cannot_be_written(hub, folder, tmp_path):
 
 def test_an_image_processors_settings_come_with_the_model(hub, folder):
     for name in ("preprocessor_config.json", "processor_config.json"):
-        (folder / name).write_text("{}")
+        (folder / name).write_text(name)
     own = publish(hub, folder)
     locate(REPO)
     assert sorted(hub.downloads) == sorted(own)
