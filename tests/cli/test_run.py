@@ -64,6 +64,14 @@ def test_raw_prompts_and_stats(tiny, model):
     }
 
 
+def test_static_batching(tiny):
+    flags = "--raw --static --max-active 2 --json --stats --no-prefix-cache --logit-bias"
+    arguments = ["run", "-m", tiny.folder, *"abc", *flags.split(), '{"2": 5}', "--seed", 1]
+    _, *replies, stats = json_lines(treadle_command(*arguments).stdout)
+    a, b, c = (len(reply["generated_token_ids"]) for reply in replies)
+    assert stats["steps"] == max(a, b) + c > min(a, b) + c
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "cause"),
     [

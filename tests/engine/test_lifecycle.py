@@ -19,19 +19,6 @@ def model(tiny):
     return treadle.load(tiny.folder)
 
 
-@pytest.fixture
-def permits(monkeypatch):
-    """Each step waits for a permit, so that tests do not race the engine."""
-    semaphore, forward = threading.Semaphore(0), CpuBackend.forward
-
-    def gated(*args):
-        assert semaphore.acquire(timeout=60)
-        return forward(*args)
-
-    monkeypatch.setattr(CpuBackend, "forward", gated)
-    return semaphore
-
-
 def wait_until_idle(model):
     if thread := model._parts.engine._thread:
         thread.join(60)

@@ -46,6 +46,40 @@ def test_kv_cache_mib_sizes_the_pool(long_model):
     assert treadle.load(long_model, kv_cache_mib=8, kv_type="f32").stats().pool_pages == 32
 
 
+def test_the_pool_can_be_sized_in_pages_or_as_a_share(long_model, limit):
+    limit(1100)  # of which the model leaves about 985
+    assert treadle.load(long_model, kv_cache_pages=7).stats().pool_pages == 7
+    assert treadle.load(long_model, kv_cache_share=0.2).stats().pool_mib == pytest.approx(
+        197, abs=4
+    )
+    assert (
+        treadle.load(long_model, kv_cache_pages=1, kv_type="q8_0").stats().pool_mib == 34 / 64 / 8
+    )
+    with pytest.raises(treadle.InputError, match="only one"):
+        treadle.load(long_model, kv_cache_pages=7, kv_cache_mib=1)
+
+
+def test_swap_is_clamped_to_half_of_what_is_left(long_model, limit):
+    limit(1100)
+    for asked, granted in [(100, 100), (10**6, 400)]:
+        model = treadle.load(long_model, kv_cache_mib=185, swap_mib=asked)
+        assert model._parts.engine.scheduler.limits.swap_pages / 8 == pytest.approx(
+            granted, rel=0.03
+        )
+
+
+def test_pages_and_states_share_one_budget(small):
+    stats = treadle.load(small("hybrid"), kv_cache_mib=2).stats()
+    assert 1.9 < stats.pool_mib <= 2
+    assert min(stats.state_slots, stats.pool_pages) > 10
+
+
+def test_a_windowed_model_holds_only_its_window(small):
+    model = treadle.load(small("windowed"), max_batch_tokens=16, prefix_cache=False)
+    model.generate([30] * 100, max_new_tokens=100, ignore_eos=True)
+    assert model.stats().peak_pages == 4  # 39 tokens back, and a chunk
+
+
 @pytest.mark.parametrize("options", [{"context": 131_072}, {"kv_cache_mib": 1024}])
 def test_what_cannot_fit_is_refused_with_the_numbers(long_model, limit, options):
     limit(600)

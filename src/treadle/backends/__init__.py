@@ -115,7 +115,7 @@ class Backend(Protocol):
     def caches(self) -> Storage: ...
 
     def function(self, trace: Trace, max_rows: int) -> Function:
-        """Prepares another trace to run on the same device."""
+        """Prepares another trace to run on the same device. Any thread may call this."""
 
     def forward(
         self, batch: Batch, media: Mapping[Hashable, Media], abandon: Callable[[], bool]

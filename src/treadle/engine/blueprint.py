@@ -3,7 +3,7 @@
 import hashlib
 import math
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +14,7 @@ import numpy as np
 from treadle.architectures import trace
 from treadle.backends.cpu import build_stamp
 from treadle.checkpoints import Checkpoint, ModelFiles, open_checkpoint
+from treadle.checkpoints.families import revision
 from treadle.config import ModelConfig
 from treadle.conversion import cached_conversion, cached_rearrangement
 from treadle.conversion.cache import QUANTIZER_VERSION, cache_folder, source_identity
@@ -100,8 +101,8 @@ class Blueprint:
 
     def updated(self, arrays: object) -> "Blueprint":
         """With these arrays in place of the files' tensors of the same names."""
-        pairs = arrays.items() if isinstance(arrays, Mapping) else checks.items("weights", arrays)
-        new = dict(_tensor(pair) for pair in pairs)
+        pairs = arrays.items() if isinstance(arrays, Mapping) else arrays
+        new = dict(map(_tensor, pairs if isinstance(pairs, Iterable) else [pairs]))
         sizes = (
             sum(math.prod(t.shape) for t in each.values())
             for each in (new, self.checkpoint.tensors)
@@ -123,7 +124,7 @@ class Blueprint:
 
 def _check_context(context: int | None, config: ModelConfig) -> None:
     if context and context > config.context:
-        scaled = config.context != config.trained_context
+        scaled = config.context > config.trained_context
         raise InputError(
             f"context={context} exceeds the {config.context} positions that the model "
             f"{'reaches with this rope_scaling' if scaled else 'was trained on'}; "
@@ -132,7 +133,7 @@ def _check_context(context: int | None, config: ModelConfig) -> None:
 
 
 def _stamps(files: ModelFiles) -> str:
-    return ascii(source_identity(files))
+    return ascii((source_identity(files), revision(files)))
 
 
 def _tensor(pair: Any) -> tuple[str, Tensor]:

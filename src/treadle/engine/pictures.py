@@ -11,15 +11,14 @@ from treadle.engine.requests import Request
 from treadle.errors import TreadleError, caused_by
 
 _REMEMBERED_BYTES = 128 * 2**20  # of features, so that a chat encodes each image once
+_MAX_AHEAD = 8  # requests that hold features while they wait for the scheduler
 
 
 class PictureQueue:
     def __init__(self) -> None:
         self._waiting: deque[tuple[Request, Generator[None]]] = deque()
+        self._ahead: list[Request] = []
         self._features: OrderedDict[bytes, NDArray[np.float32]] = OrderedDict()
-
-    def __bool__(self) -> bool:
-        return bool(self._waiting)
 
     def add(self, request: Request) -> None:
         self._waiting.append((request, self._encode(request)))
@@ -29,12 +28,15 @@ class PictureQueue:
 
     def work(self) -> Request | None:
         """Does one slice. Gives the first request once it is ready, or has its `error`."""
+        self._ahead = [each for each in self._ahead if each.media and not each.started]
+        if not self._waiting or len(self._ahead) >= _MAX_AHEAD:
+            return None
         request, slices = self._waiting[0]
         try:
             next(slices)
             return None
         except StopIteration:
-            pass
+            self._ahead.append(request)
         except Exception as error:
             request.error = (
                 error if isinstance(error, TreadleError) else caused_by("encoding an image", error)

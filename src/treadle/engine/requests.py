@@ -134,6 +134,7 @@ class Export(Reading):
         self._first = first_needed(self.logits_from, limits)
 
     def before_step(self, storage: Storage, row: Row) -> None:
+        super().before_step(storage, row)
         if 0 < row.start == self.logits_from:
             self.exported.state = storage.read_state(row.state_slot)
 

@@ -73,11 +73,7 @@ class Stepper:
             self.disk.rekey(numerics())
 
     def step(self, closing: Callable[[], bool]) -> None:
-        if (
-            self._pictures
-            and not self.scheduler.stats()["waiting"]
-            and (ready := self._pictures.work())
-        ):
+        if ready := self._pictures.work():
             (self._retire if ready.error else self._submit)(ready)
         replies = [reply for reply in self._decoding if reply.id in self.requests]
         drafts = self.speculation.drafts(replies) if self.speculation else None
