@@ -28,7 +28,7 @@ SETS += [
 SHARED = ids(37)
 PROMPTS = [SHARED + ids(3, 1), ids(3, 2) * 3, SHARED + ids(2, 3), ids(2, 4)]
 # Two favoured tokens make replies repeat themselves, so that drafts are made, and some stand.
-REPETITIVE = {"logit_bias": {50: 30, 60: 29}, "temperature": 1}
+REPETITIVE = {"logit_bias": {50: 30, 60: 29}, "temperature": 1, "max_new_tokens": 44}
 PER_PROMPT = [{"max_new_tokens": 14}, REPETITIVE, {"n": 2, "max_new_tokens": 5}, REPETITIVE]
 
 
