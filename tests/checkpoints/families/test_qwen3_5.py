@@ -75,6 +75,14 @@ def test_each_frequency_turns_with_the_axis_that_transformers_gives_it(tmp_path,
         assert config_of(source).rope.axes == config_of(source, rope_scaling=yarn).rope.axes == axes
 
 
+def test_yarn_in_the_config_lengthens_the_context(copy):
+    folder = copy("dense")
+    length = config_of(folder).context
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": length}
+    edit_config(folder, rope_parameters=ROPE | yarn)
+    assert config_of(folder).context == 4 * length
+
+
 def test_other_spellings_of_a_config(copy, originals):
     folder = copy("dense")
     published = {"attn_output_gate": True, "mlp_only_layers": [], "mtp_num_hidden_layers": 1}

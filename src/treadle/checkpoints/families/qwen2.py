@@ -4,6 +4,23 @@ from dataclasses import replace
 
 from treadle.checkpoints.families import llama, mistral
 from treadle.checkpoints.family import Family
+from treadle.checkpoints.rope import ORIGINAL_CONTEXT
+from treadle.checkpoints.settings import MAX_INTEGER, Settings
+
+_LENGTH = "max_position_embeddings"
+
+
+def with_yarns_reach(settings: Settings) -> Settings:
+    """Qwen has its users add YaRN to config.json, and leave the length there as it was."""
+    scaling = settings.section(
+        "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
+    )
+    is_yarn = scaling.get("rope_type", scaling.get("type")) == "yarn"
+    if not (is_yarn and "factor" in scaling and ORIGINAL_CONTEXT in scaling):
+        return settings
+    reach = min(round(scaling.number("factor") * scaling.integer(ORIGINAL_CONTEXT)), MAX_INTEGER)
+    return settings.updated({_LENGTH: max(reach, settings.integer(_LENGTH, 32_768))})
+
 
 FOLDER = replace(
     mistral.FOLDER,
@@ -22,6 +39,7 @@ FOLDER = replace(
     fixed={**mistral.FOLDER.fixed, "dual_chunk_attention_config": ()},
     bias_flags={"mlp_bias": ("gate", "up", "down")},
     biased=("query", "key", "value"),
+    prepare=with_yarns_reach,
 )
 GGUF = replace(mistral.GGUF, interleaved_rope=False)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.checkpoints.families import delta_net, experts, llama
+from treadle.checkpoints.families import delta_net, experts, llama, qwen2
 from treadle.checkpoints.family import Dialect, Exports, Family, Names, Tensors, in_layers
 from treadle.checkpoints.settings import Settings
 from treadle.checkpoints.transforms import computed
@@ -41,7 +41,7 @@ def _prepare_folder(outer: Settings) -> Settings:
     for key in ("rope_parameters", "rope_scaling"):
         values[key] = rope = dict(replace(outer, values=values).section(key).values)
         values |= {name: rope.pop(name) for name in list(rope) if name.startswith("mrope_")}
-    return replace(outer, values=values)
+    return qwen2.with_yarns_reach(replace(outer, values=values))
 
 
 def _complete_folder(config: ModelConfig, settings: Settings, tensors: Tensors) -> ModelConfig:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from treadle.checkpoints.families import experts, llama
+from treadle.checkpoints.families import experts, llama, qwen2
 from treadle.checkpoints.family import Family, Tensors, in_layers
 from treadle.checkpoints.settings import Settings
 from treadle.config import ModelConfig
@@ -38,6 +38,7 @@ FOLDER = replace(
     },
     fixed=experts.allow_experts(llama.FOLDER.fixed),
     windowed=True,
+    prepare=qwen2.with_yarns_reach,
     complete=_complete,
     adapt=experts.split_experts,
 )
