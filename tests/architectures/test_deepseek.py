@@ -73,7 +73,9 @@ def test_logits_match_transformers_from_either_format(tmp_path, variant):
 
 @pytest.mark.parametrize("variant", FOR_LLAMA_CPP)
 def test_llama_cpp_runs_our_file(llama_cpp, tmp_path, variant):
-    families.check_peer(deepseek(tmp_path, *VARIANTS[variant]))
+    model = deepseek(tmp_path, *VARIANTS[variant])
+    families.check_peer(model)
+    assert not families.warns_of_llama_cpp(model)
 
 
 def test_llama_cpp_ranks_v2s_groups_as_v3s(llama_cpp, tmp_path):
@@ -88,6 +90,7 @@ def test_llama_cpp_ranks_v2s_groups_as_v3s(llama_cpp, tmp_path):
     model = deepseek(tmp_path, *VARIANTS["V2, groups"])
     theirs = peer_logits(model.gguf(), IDS, "f32")
     assert mean_kl(model.logits, theirs) > 1e-4
+    assert families.warns_of_llama_cpp(model)
     for layer in model.reference.model.layers[1:]:
         layer.mlp.gate.register_forward_hook(by_best_two)
     assert mean_kl(reference_logits(model.reference, IDS), theirs) < 1e-4

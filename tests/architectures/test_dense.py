@@ -126,6 +126,15 @@ def test_llama_cpp_ignores_some_settings(llama_cpp, model_of, variant):
         assert mean_kl(model.logits[:19], logits[:19]) < 1e-4
 
 
+@pytest.mark.parametrize("variant", IN_LLAMA_CPP | IGNORED_BY_LLAMA_CPP)
+def test_converting_warns_of_just_those_settings(model_of, variant):
+    assert families.warns_of_llama_cpp(model_of(variant)) == (variant in IGNORED_BY_LLAMA_CPP)
+
+
+def test_a_window_that_covers_the_context_brings_no_warning(model_of):
+    assert not families.warns_of_llama_cpp(model_of("phi3 window"), context=19)
+
+
 @pytest.mark.parametrize("variant", REFUSED_BY_LLAMA_CPP)
 def test_llama_cpp_has_no_place_for_some_tensors(llama_cpp, model_of, variant):
     with pytest.raises(ValueError, match="Failed to load model"):
@@ -208,6 +217,20 @@ def test_older_config_spellings(model_of, copy_of, variant):
     folder = copy_of(variant)
     edit_config(folder, **PUBLISHED_SPELLINGS[variant])
     assert relative_error(logits_of(folder), model_of(variant).logits) < 1e-4
+
+
+@pytest.mark.parametrize("variant", ["qwen2", "qwen3"])
+def test_yarn_added_to_a_qwen_config_lengthens_the_context(tmp_path, variant):
+    model = build(tmp_path / "model", variant, rope_parameters=dict(YARN))
+    scaling = {"type": "yarn", "factor": 4.0, ORIGINAL: 128}
+    as_advised = {"rope_parameters": ..., "rope_theta": 1e6, "rope_scaling": scaling}
+    edit_config(model.folder, max_position_embeddings=128, **as_advised)
+    ids = IDS * 2
+    for source in (model.folder, model.gguf()):
+        logits = logits_of(source, ids, context=512)
+        assert relative_error(logits, reference_logits(model.reference, ids)) < 1e-4
+        with pytest.raises(treadle.InputError, match="context=513 exceeds the 512"):
+            treadle.load(source, context=513)
 
 
 def test_gpt_neox_as_pythia_stores_it(model_of, copy_of):

@@ -58,6 +58,7 @@ def test_llama_cpp_chooses_as_we_do_but_has_no_factors_for_qwen2(llama_cpp, mode
         expected = reference_logits(model.reference, ids)
         kl = mean_kl(expected, peer_logits(model.gguf(), ids, "f32"))
         assert kl > 1e-3 if model.folder.name == "qwen2" else kl < 1e-4
+    assert families.warns_of_llama_cpp(model) == (model.folder.name == "qwen2")
 
 
 @pytest.mark.parametrize("model", ["phi3"], indirect=True)

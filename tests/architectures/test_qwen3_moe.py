@@ -51,6 +51,11 @@ def test_llama_cpp_always_normalises_and_has_no_window(llama_cpp, tmp_path):
     families.check_peer(model)
 
 
+@pytest.mark.parametrize("normalize", [True, False])
+def test_converting_warns_that_llama_cpp_normalises(tmp_path, normalize):
+    assert families.warns_of_llama_cpp(qwen(tmp_path, norm_topk_prob=normalize)) != normalize
+
+
 def test_llama_cpp_has_no_dense_layers(llama_cpp, tmp_path):
     with pytest.raises(ValueError, match="Failed to load"):
         peer_logits(qwen(tmp_path, mlp_only_layers=[0]).gguf(), IDS)
@@ -62,6 +67,11 @@ def test_a_quantised_file_runs_in_both_and_keeps_its_routers(llama_cpp, tmp_path
     types = {t.name: t.tensor_type.name for t in gguf.GGUFReader(model.gguf("q8_0")).tensors}
     assert types["blk.1.ffn_gate_inp.weight"] == "F32"
     assert types["blk.1.ffn_down_exps.weight"] == "Q8_0"
+
+
+def test_yarn_in_the_config_lengthens_the_context(tmp_path):
+    model = qwen(tmp_path, rope_parameters=dict(YARN), max_position_embeddings=128)
+    assert treadle.describe(model.folder).config.context == 512
 
 
 def test_results_are_exact(tmp_path):

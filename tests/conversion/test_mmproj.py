@@ -8,6 +8,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import treadle
+from tests.support.commands import treadle_command
 from tests.support.peer import peer_retype
 from tests.support.pictures import (
     features,
@@ -17,6 +18,7 @@ from tests.support.pictures import (
     relative_error,
 )
 from tests.support.qwen3_5 import PREPROCESSOR, tiny_qwen3_5
+from tests.support.tiny import tiny_llama
 from treadle import load_image_processor, load_vision_encoder
 from treadle.checkpoints import locate
 from treadle.errors import InputError, ModelError
@@ -95,6 +97,13 @@ def test_each_output_finds_its_own(qwen, tmp_path):
         assert locate(output).mmproj == tmp_path / f"mmproj-{name}.gguf"
         assert relative_error(features(load_vision_encoder(output), IMAGE), qwen.expected) < 1e-4
     assert (tmp_path / "mmproj-F16.gguf").read_bytes() == b"another model's"
+
+
+def test_the_command_names_the_tower_only_when_it_wrote_one(qwen, tmp_path):
+    tiny_llama(tmp_path / "text")
+    flags = "--type", "f16", "-o", tmp_path / "out.gguf"
+    assert "mmproj-out.gguf: " in treadle_command("convert", "-m", qwen.folder, *flags).stdout
+    assert "mmproj" not in treadle_command("convert", "-m", tmp_path / "text", *flags).stdout
 
 
 def test_another_file_is_never_replaced(qwen, tmp_path):

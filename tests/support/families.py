@@ -6,6 +6,7 @@ check_conversion(model); check_peer(model); check_quantized(model); check_exactn
 """
 
 import json
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -51,7 +52,9 @@ class TinyModel:
 
     def gguf(self, recipe="f32"):
         path = self.folder.with_name(f"{self.folder.name}-{recipe}.gguf")
-        return path if path.exists() else treadle.convert(self.folder, path, recipe)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"llama\.cpp ignores")
+            return path if path.exists() else treadle.convert(self.folder, path, recipe)
 
 
 def tiny_model(folder, model_type, *, seed=0, **settings):
@@ -115,6 +118,13 @@ def check_conversion(model, **options):
 def check_peer(model):
     """llama.cpp gives Transformers' logits from our float GGUF. Needs the `llama_cpp` fixture."""
     assert mean_kl(model.logits, peer_logits(model.gguf(), IDS, "f32")) < 1e-4
+
+
+def warns_of_llama_cpp(model, **options):
+    """Whether converting the model says that llama.cpp would ignore a setting."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        treadle.convert(model.folder, model.folder.with_name("warned.gguf"), "f32", **options)
+    return any("llama.cpp ignores" in str(warning.message) for warning in caught)
 
 
 def check_quantized(model, recipe="q8_0", most_kl=0.01):

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Option
 
 import treadle
+from treadle.checkpoints.layout import own_mmproj
 from treadle.cli.flags import Source, Threads
 from treadle.cli.terminal import progress_bars
 from treadle.conversion import RECIPES
@@ -17,9 +18,16 @@ def convert(
     context: Annotated[int | None, Option(help="The length that the file declares.")] = None,
     threads: Threads = None,
 ) -> None:
-    """Write a float checkpoint as a standard GGUF file, quantised or not."""
+    """Write a float checkpoint as a standard GGUF file, quantised or not.
+
+    A vision tower goes beside it, as mmproj-NAME.gguf.
+    """
     with progress_bars() as progress:
         path = treadle.convert(
             source, output, recipe, context=context, threads=threads, progress=progress
         )
     print(f"{path}: {path.stat().st_size / 1e6:,.1f} MB")
+    # It is written after the model, so an older one is not this conversion's.
+    tower = path.with_name(own_mmproj(path.name))
+    if tower.is_file() and tower.stat().st_mtime_ns >= path.stat().st_mtime_ns:
+        print(f"{tower}: {tower.stat().st_size / 1e6:,.1f} MB, the vision tower")

@@ -1,12 +1,14 @@
 """Checks a request for a conversion, and carries it out."""
 
 import os
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
 from treadle.architectures import trace
 from treadle.checkpoints import Checkpoint, ModelFiles, layout, locate, open_checkpoint
 from treadle.checkpoints.settings import MAX_INTEGER
+from treadle.config import ModelConfig
 from treadle.conversion.atomic import write_error
 from treadle.conversion.recipes import Recipe, find_recipe
 from treadle.errors import InputError, ModelError
@@ -27,8 +29,9 @@ def convert(
 
     `source` is anything that `treadle.load` takes, and `recipe` is one of `RECIPES`. `context` is
     the length that the file will declare, by default the model's own. A vision tower goes beside
-    it, as mmproj-NAME.gguf.
+    it, as mmproj-NAME.gguf. A warning names any setting that llama.cpp would ignore.
     """
+    from treadle.conversion.departures import ignored_by_llama_cpp
     from treadle.conversion.mmproj import plan_mmproj
 
     # What can be refused without the model is refused before a download.
@@ -39,9 +42,15 @@ def convert(
     if path.exists() and any(map(path.samefile, source_paths(files))):
         raise InputError(f"{path} is a file of the model being converted: choose another output")
     write_mmproj = plan_mmproj(files, path, threads or default_threads())
-    convert_files(files, path, chosen, context=context, threads=threads, progress=progress)
+    config = convert_files(files, path, chosen, context=context, threads=threads, progress=progress)
     if write_mmproj:
         write_mmproj()
+    if ignored := ignored_by_llama_cpp(config):
+        warnings.warn(
+            f"llama.cpp ignores this model's {' and '.join(ignored)}, so its results from "
+            f"{path.name} can differ from the original's; Treadle is not affected",
+            stacklevel=2,
+        )
     return path
 
 
@@ -54,7 +63,7 @@ def convert_files(
     threads: int | None = None,
     progress: Progress | None = None,
     needs_vocabulary: bool = True,
-) -> None:
+) -> ModelConfig:
     # A start that finds its conversion in the cache needs none of these.
     from treadle.conversion.metadata import gguf_metadata, vocabulary_keys
     from treadle.conversion.tensors import plan_exports
@@ -73,6 +82,7 @@ def convert_files(
     metadata = gguf_metadata(files, checkpoint, vocabulary, recipe)
     exports = plan_exports(checkpoint, recipe)
     write_gguf(path, metadata, exports, threads or default_threads(), progress)
+    return checkpoint.config
 
 
 def source_paths(files: ModelFiles) -> list[Path]:
