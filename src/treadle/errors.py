@@ -21,7 +21,7 @@ class QueueFullError(TreadleError):
     """A manager has as many requests waiting as it may. Try again later."""
 
 
-def caused_by(what: str, cause: Exception) -> TreadleError:
+def caused_by(what: str, cause: BaseException) -> TreadleError:
     """An error for a request, from one that nobody raised on purpose."""
     error = TreadleError(f"{what} failed: {type(cause).__name__}: {cause}")
     error.__cause__ = cause

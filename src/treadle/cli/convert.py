@@ -5,10 +5,9 @@ from typing import Annotated
 from typer import Option
 
 import treadle
-from treadle.checkpoints.layout import own_mmproj
 from treadle.cli.flags import Source, Threads
 from treadle.cli.terminal import progress_bars
-from treadle.conversion import RECIPES
+from treadle.conversion import RECIPES, own_mmproj
 
 
 def convert(

@@ -103,6 +103,10 @@ class Blueprint:
         """With these arrays in place of the files' tensors of the same names."""
         pairs = arrays.items() if isinstance(arrays, Mapping) else arrays
         new = dict(map(_tensor, pairs if isinstance(pairs, Iterable) else [pairs]))
+        if towers := [name for name in new if "visual" in name.split(".")]:
+            raise InputError(
+                f"the vision tower cannot be updated: leave out {towers[0]} and its like"
+            )
         sizes = (
             sum(math.prod(t.shape) for t in each.values())
             for each in (new, self.checkpoint.tensors)

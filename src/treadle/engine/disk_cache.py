@@ -36,9 +36,13 @@ class DiskCache:
         self._max_bytes, self._sizes = max_bytes, sizes
         self.numerics = numerics
         self._chains: dict[int, list[bytes]] = {}  # by request: the hash after each block so far
+        self._reset_writer()
+        self._written = max_bytes  # bytes since the last trim; so the first write trims
+
+    def _reset_writer(self) -> None:
         self._unwritten: queue.Queue[tuple[str, _Parts]] = queue.Queue(_BACKLOG)
         self._lock, self._is_writing = threading.Lock(), False
-        self._written = max_bytes  # bytes since the last trim; so the first write trims
+        self._process = os.getpid()  # a forked child has the queue, but not its thread
 
     def restore(self, request: Request, have: int) -> Stored | None:
         """As much more of a prompt as the disk has, for a request that has `have` tokens."""
@@ -81,7 +85,8 @@ class DiskCache:
         self._chains.clear()
 
     def flush(self) -> None:
-        self._unwritten.join()
+        if self._is_writing and self._process == os.getpid():
+            self._unwritten.join()
 
     def _name(self, request: Request, end: int, kind: str) -> str:
         def link(earlier: bytes, value: object) -> bytes:
@@ -135,11 +140,15 @@ class DiskCache:
             yield from entries
 
     def _queue(self, name: str, parts: _Parts) -> None:
-        self._unwritten.put((name, parts))
+        if self._process != os.getpid():
+            self._reset_writer()
+        if self._unwritten.full():
+            self.flush()
         with self._lock:
-            if not self._is_writing:
+            if not self._is_writing:  # it starts first, so that nothing is queued if it cannot
                 threading.Thread(target=self._write_all, name="treadle-cache", daemon=True).start()
                 self._is_writing = True
+            self._unwritten.put((name, parts))
 
     def _write_all(self) -> None:
         while True:

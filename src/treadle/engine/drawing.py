@@ -54,7 +54,7 @@ def advance(backend: Backend, turns: Sequence[Turn]) -> dict[int, list[int]]:
             continue
         try:
             reply.accept(token, logprobs.get(row))
-        except Exception as error:  # the caller's callback or tokenizer
+        except BaseException as error:  # the caller's callback or tokenizer
             reply.error = caused_by("handling a token", error)
         gained.setdefault(reply.id, []).append(token)
     return gained
@@ -72,7 +72,7 @@ def _processed_logits(backend: Backend, turns: Sequence[Turn]) -> Iterator[None]
             scratch = logits.copy()  # theirs to keep
             result = reply.options.logits_processor(reply.tokens.tolist(), scratch)
             logits[:] = np.reshape(scratch if result is None else result, logits.shape)
-        except Exception as error:
+        except BaseException as error:
             reply.error = caused_by("the logits processor", error)
     yield
     for logits, original in originals:

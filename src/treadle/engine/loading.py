@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from treadle import machine
-from treadle.backends import Footprint
+from treadle.backends import Footprint, Function
 from treadle.backends.cpu import CpuBackend, footprint, instruction_set
 from treadle.checkpoints import locate
 from treadle.config import ModelConfig
@@ -25,7 +25,7 @@ from treadle.engine.speculation import Drafter, ModelDrafter, NgramDrafter, Spec
 from treadle.engine.stepper import Stepper
 from treadle.engine.vision import open_vision
 from treadle.errors import InputError, ModelError
-from treadle.graph import ops
+from treadle.graph import Trace, ops
 from treadle.scheduling import Limits
 from treadle.text import ChatFormat, Tokenizer, as_tokenizer, read_tokenizer
 from treadle.weights import Progress
@@ -84,25 +84,30 @@ def load(
     limits = _limits(blueprint, need, budget)
     build = partial(_backend, limits=limits, mmap=budget.mmap)
     backend = build(blueprint, threads, progress)
+
+    def make_function(trace: Trace, max_rows: int) -> Function:
+        engine.check_open()
+        return engine.stepper.backend.function(trace, max_rows)
+
     vision = open_vision(
         files,
         config,
         tokenizer,
-        lambda trace, rows: engine.stepper.backend.function(trace, rows),
+        make_function,
         mmproj=setup.mmproj,
         max_image_tokens=setup.max_image_tokens,
     )
     towers = (vision.identity(),) if vision else ()
-    disk = None
+    disk, numerics = None, blueprint.numerics(*towers)
     if setup.cache_dir:
-        disk = DiskCache(
-            setup.cache_dir, int(setup.cache_dir_mib * MIB), blueprint.numerics(*towers), need
-        )
+        disk = DiskCache(setup.cache_dir, int(setup.cache_dir_mib * MIB), numerics, need)
     drafter: Drafter | None = NgramDrafter() if setup.speculate else None
     if draft and draft_need:
         drafter = _model_drafter(draft, draft_need, config, limits, backend, available, progress)
     speculation = Speculation(drafter) if drafter else None
-    engine = Engine(Stepper(backend, limits, Pacer(setup.prefill_ms / 1000), speculation, disk))
+    engine = Engine(
+        Stepper(backend, limits, Pacer(setup.prefill_ms / 1000), speculation, disk, numerics)
+    )
 
     pool_bytes = limits.pool_tokens * need.per_cached_token + limits.state_slots * need.per_state
     facts = {

@@ -4,6 +4,7 @@ Callers only queue requests and wait for events, so an interrupt never lands ins
 """
 
 import atexit
+import os
 import queue
 import threading
 import weakref
@@ -21,25 +22,33 @@ Event = Request | Delta  # a streamed token, or a request that has ended
 
 class Engine:
     def __init__(self, stepper: Stepper) -> None:
-        self.scheduler, self.speculation = stepper.scheduler, stepper.speculation
-        self._stepper: Stepper | None = stepper
+        self.stepper = stepper
+        self._closed: str | None = None  # or else why
+        self._reset()
+        _engines.add(self)
+
+    def _reset(self) -> None:
         self._stepping = threading.Lock()  # held by whoever uses the stepper
-        self._changed = threading.Condition()  # guards what follows. Never held while notifying
+        # Guards what follows, and is never held while notifying. It is entered directly, since an
+        # interrupt can land in a Condition's own `__exit__` and leave it locked.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._arrivals: list[Request] = []
         self._cancels: list[Request] = []
         self._pauses: Counter[int] = Counter()  # by thread
         self._thread: threading.Thread | None = None
-        _engines.add(self)
-
-    @property
-    def stepper(self) -> Stepper:
-        if self._stepper is None:
-            raise TreadleError(CLOSED)
-        return self._stepper
 
     @property
     def is_closed(self) -> bool:
-        return self._stepper is None
+        return self._closed is not None
+
+    @property
+    def is_current_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise TreadleError(self._closed)
 
     def submit(
         self, requests: Sequence[Request], notify: Callable[[Event], None] | None = None
@@ -47,19 +56,18 @@ class Engine:
         """A request's `notify` is called on the engine's thread, and must not block or raise."""
         for request in requests:
             request.notify = notify or request.notify
-        with self._changed:
-            stepper = self.stepper
+        with self._lock:
+            self.check_open()
             self._arrivals += requests
             self._changed.notify_all()
             if not (self._thread and self._thread.is_alive()):
-                thread = threading.Thread(
-                    target=self._serve, args=[stepper], name="treadle-engine", daemon=True
+                self._thread = threading.Thread(
+                    target=self._serve, name="treadle-engine", daemon=True
                 )
-                thread.start()
-                self._thread = thread
+                self._thread.start()
 
     def cancel(self, requests: Iterable[Request], error: TreadleError | None = None) -> None:
-        with self._changed:
+        with self._lock:
             for request in requests:
                 request.cancel_error, request.cancelled = error, True
                 if self._thread:
@@ -74,6 +82,8 @@ class Engine:
             self.check_may_wait()
             self.submit(requests, events.put)
             while pending:
+                if events.empty():
+                    self.check_may_wait()
                 event = events.get()
                 if isinstance(event, Request):
                     pending.remove(event)
@@ -112,44 +122,55 @@ class Engine:
         """No step runs inside this block. Requests can still be added and cancelled."""
         self._check_outside()
         holder = Counter([threading.get_ident()])
-        with self._changed:
+        with self._lock:
             self._pauses += holder
         try:
             with self._stepping:  # waits for the step in hand
                 pass
             yield
         finally:
-            with self._changed:
+            with self._lock:
                 self._pauses -= holder
                 self._changed.notify_all()
 
     @contextmanager
     def exclusive(self) -> Iterator[Stepper]:
         with self.pause(), self._stepping:
+            self.check_open()
             yield self.stepper
 
     def close(self) -> None:
         """Fails what is pending, and lets go of the model's memory."""
         self._check_outside()
-        with self._changed:
-            stepper, self._stepper, thread = self._stepper, None, self._thread
+        with self._lock:
+            was_closed, self._closed, thread = self._closed, self._closed or CLOSED, self._thread
             self._changed.notify_all()
-        if thread:
+        if thread and thread.is_alive():
             thread.join()
-        if stepper:
-            stepper.close()
+        if not was_closed:
+            with self._stepping:
+                self.stepper.close()
+
+    def after_fork(self) -> None:
+        """The child has no engine thread, and what that thread was doing is left half done."""
+        if self._thread or self._stepping.locked():
+            self._closed = "the process was forked while the model was working: load it again"
+        self._reset()
 
     def _check_outside(self) -> None:
-        if threading.current_thread() is self._thread:
+        if self.is_current_thread:
             raise TreadleError("a callback runs inside a step, so it cannot wait for the engine")
 
-    def _serve(self, stepper: Stepper) -> None:
+    def _serve(self) -> None:
+        stepper = self.stepper
         while True:
-            with self._changed:
+            with self._lock:
+                if not self.is_current_thread:  # its start was interrupted, and another took over
+                    return
                 while (
                     self._pauses
                     and stepper.requests
-                    and self._stepper
+                    and not self._closed
                     and not (self._arrivals or self._cancels)
                 ):
                     self._changed.wait()
@@ -162,20 +183,28 @@ class Engine:
                 self._turn(stepper, arrivals, cancels)
 
     def _turn(self, stepper: Stepper, arrivals: list[Request], cancels: list[Request]) -> None:
-        for request in arrivals:
-            stepper.add(request)
-        for request in cancels:
-            stepper.drop(request, request.cancel_error)
         try:
-            if self._stepper is None:
-                stepper.drop_all(TreadleError(CLOSED))
+            stepper.add(arrivals)
+            for request in cancels:
+                stepper.drop(request, request.cancel_error)
+            if self._closed:
+                for request in list(stepper.requests.values()):
+                    stepper.drop(request, TreadleError(self._closed))
             elif not self._pauses:
-                stepper.step(lambda: self._stepper is None)
-        except Exception as error:  # whatever went wrong, nobody may be left waiting
-            stepper.drop_all(caused_by("the engine", error))
+                stepper.step(lambda: self.is_closed)
+        except BaseException as error:  # whatever went wrong, nobody may be left waiting
+            stepper.recover(caused_by("the engine", error))
 
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for engine in _engines:
+        engine.after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 @atexit.register

@@ -27,7 +27,8 @@ class Manager:
 
     def __init__(self, parts: Parts, max_queue_size: int | None) -> None:
         self._parts, self._max_queue_size = parts, max_queue_size
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # entered directly, as the engine's is
+        self._changed = threading.Condition(self._lock)
         self._open: dict[str, Mailbox] = {}  # not yet collected
         self._pending: set[Mailbox] = set()
         self._done: dict[str, None] = {}  # the ids of those that can be collected, oldest first
@@ -61,7 +62,7 @@ class Manager:
             build.replies(p, read(options), streaming=streaming)
             for p in checks.items("prompts", prompts)
         ]
-        with self._changed:
+        with self._lock:
             if not self._is_accepting:
                 raise TreadleError(
                     f"the manager has been {'destroyed' if self._is_destroyed else 'stopped'}"
@@ -85,7 +86,7 @@ class Manager:
 
     def cancel_request(self, request_id: str) -> bool:
         """Its result will say `cancelled`. False if it is unknown or has already ended."""
-        with self._changed:
+        with self._lock:
             box = self._open.get(request_id)
             if box is None or box.is_done:
                 return False
@@ -99,7 +100,7 @@ class Manager:
 
         Gives None after `timeout` seconds or, without an id, when no request is left.
         """
-        with self._changed:
+        with self._lock:
             if request_id is None:
                 self._wait(lambda: self._done or not self._pending, timeout)
                 request_id = next(iter(self._done), None)
@@ -114,7 +115,7 @@ class Manager:
 
     def request_id_iter(self, request_id: str) -> Iterator[Delta]:
         """Collects a reply token by token or, if it is not streaming, as one delta."""
-        with self._changed:
+        with self._lock:
             return self._deltas(self._box(request_id))
 
     def register_result_handler(self, request_id: str, handler: Callable[[Delta], object]) -> None:
@@ -129,7 +130,7 @@ class Manager:
             ) from None
         if not callable(handler) or asyncio.iscoroutinefunction(handler):
             raise checks.refuse("a result handler", "a plain function", handler)
-        with self._changed:
+        with self._lock:
             box = self._box(request_id)
             box.handler = lambda delta: loop.call_soon_threadsafe(handler, delta)
             box.forward()
@@ -138,7 +139,7 @@ class Manager:
 
     def start(self) -> None:
         """Accepts requests again. The cache is as it was."""
-        with self._changed:
+        with self._lock:
             if self._is_destroyed:
                 raise TreadleError("the manager has been destroyed")
             self._is_accepting = True
@@ -146,7 +147,9 @@ class Manager:
     def warmup(self) -> None:
         """Runs a full step and a decode, so that the first request finds the memory ready."""
         build = self._parts.build
-        length = min(self._parts.engine.scheduler.limits.max_batch_tokens, build.max_length - 1)
+        length = min(
+            self._parts.engine.stepper.scheduler.limits.max_batch_tokens, build.max_length - 1
+        )
         options = replace(self._parts.options.read({"ignore_eos": True}), max_new_tokens=2)
         if length > 0:
             self._parts.wait(
@@ -159,20 +162,21 @@ class Manager:
 
     def join(self, timeout: float | None = None) -> bool:
         """Waits until every request has ended. False if the time ran out first."""
-        with self._changed:
+        with self._lock:
             return self._wait(lambda: not self._pending, timeout)
 
     def stop(
         self, block: bool = True, timeout: float | None = None, hard_stop: bool = False
     ) -> bool:
         """Takes no more. The rest finish or, with `hard_stop`, fail. True once they have."""
-        with self._changed:
+        with self._lock:
             self._is_accepting = False
             if not hard_stop:
                 return self.join(timeout if block else 0)
             pending = [reply for box in self._pending for reply in box.replies]
             self._parts.engine.cancel(pending, TreadleError("the manager was stopped"))
-            # Cancels go through even in a pause.
+            # Cancels go through even in a pause, but not while a callback waits for them.
+            block = block and not self._parts.engine.is_current_thread
             return self._changed.wait_for(lambda: not self._pending, timeout if block else 0)
 
     def destroy(self) -> None:
@@ -217,7 +221,7 @@ class Manager:
         return bool(self._changed.wait_for(is_ready, timeout))
 
     def _deliver(self, box: Mailbox, event: Event) -> None:
-        with self._changed:
+        with self._lock:
             box.deliver(event)
             if box.is_done:
                 self._pending.discard(box)
@@ -232,7 +236,7 @@ class Manager:
 
     def _deltas(self, box: Mailbox) -> Iterator[Delta]:
         while True:
-            with self._changed:
+            with self._lock:
                 self._wait(lambda: box.deltas or box.is_done, None)
                 delta = box.deltas.popleft() if box.deltas else None
                 if box.is_done and not box.deltas and self._open.get(box.request_id) is box:

@@ -158,7 +158,10 @@ class Model:
         ).hexdigest()[:32]
 
     def stats(self) -> Stats:
-        scheduler, speculation = self._parts.engine.scheduler, self._parts.engine.speculation
+        scheduler, speculation = (
+            self._parts.engine.stepper.scheduler,
+            self._parts.engine.stepper.speculation,
+        )
         return Stats(
             **self._facts,
             **scheduler.stats(),

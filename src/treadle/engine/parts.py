@@ -1,6 +1,7 @@
 """What a model, its sessions and its managers share."""
 
 from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -28,14 +29,21 @@ class Parts:
         self.identity = self.blueprint.identity()  # read now, as the files may change
 
     def numerics(self) -> str:
-        return self.blueprint.numerics(*self.towers)
+        return self.engine.stepper.numerics
 
     def update_weights(self, arrays: object) -> None:
         with self.engine.exclusive() as stepper:
             blueprint = self.blueprint.updated(arrays)
-            backend = self.make_backend(blueprint)  # until here, a failure has changed nothing
-            self.blueprint, self.identity = blueprint, blueprint.identity()
-            stepper.replace_backend(backend, self.numerics)
+            backend, identity = self.make_backend(blueprint), blueprint.identity()
+            numerics = blueprint.numerics(*self.towers)
+
+            def commit() -> None:
+                self.blueprint, self.identity = blueprint, identity
+                stepper.replace_backend(backend, numerics)
+
+            # Nothing has changed so far. An interrupt cannot land on another thread.
+            with ThreadPoolExecutor(1) as other:
+                other.submit(commit).result()
 
     def deltas(self, requests: Sequence[Request]) -> Generator[Delta]:
         """Runs requests to their end. The first failure is raised, and cancels the others."""

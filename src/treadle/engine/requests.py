@@ -35,6 +35,7 @@ class Stored:
     end: int
     segments: list[Segment]
     state: NDArray[np.uint8] | None = None
+    numerics: str | None = None  # of the model that computed them, if they come from outside
 
     @property
     def span(self) -> range:

@@ -36,7 +36,7 @@ class Session:
     def __init__(self, parts: Parts, vocab_size: int, cache_salt: str | None) -> None:
         self._parts, self._vocab_size = parts, vocab_size
         self._salt = parts.options.read({"cache_salt": cache_salt}).cache_salt
-        if not parts.engine.scheduler.limits.prefix_cache:
+        if not parts.engine.stepper.scheduler.limits.prefix_cache:
             self._salt = uuid.uuid4().hex  # it still keeps its own work, but shares none
         self.reset()
 
@@ -123,7 +123,7 @@ class Session:
         file, parts, stored = checks.path("the session's path", path), self._parts, None
         numerics = parts.numerics()
         if len(self._history.token_ids) > 1:
-            export = Export(self._context(self.token_ids), parts.engine.scheduler.limits)
+            export = Export(self._context(self.token_ids), parts.engine.stepper.scheduler.limits)
             parts.wait([export])
             stored = export.exported if parts.numerics() == numerics else None
         session_file.write(file, self._history, parts.identity, numerics, stored)
@@ -131,7 +131,11 @@ class Session:
     def _load(self, path: Path) -> None:
         parts = self._parts
         history, stored = session_file.read(
-            path, parts.identity, parts.numerics(), parts.sizes, parts.engine.scheduler.limits
+            path,
+            parts.identity,
+            parts.numerics(),
+            parts.sizes,
+            parts.engine.stepper.scheduler.limits,
         )
         ids = checks.token_ids(f"the session in {path}", history.token_ids, self._vocab_size)
         illustrated = None

@@ -74,7 +74,9 @@ def read(
                 data, *state = read_parts(file, header, expected)
             except DamagedError:
                 return history, None  # the tokens are enough
-            return history, Stored(end, [Segment(start, end, data)], *state)
+            return history, Stored(
+                end, [Segment(start, end, data)], next(iter(state), None), numerics
+            )
     except DamagedError as error:
         raise InputError(f"{path} cannot be opened as a session: {error}") from None
     except OSError as cause:

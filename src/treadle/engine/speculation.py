@@ -117,7 +117,7 @@ class ModelDrafter:
 
     def __init__(self, backend: Backend, limits: Limits, vocab_size: int) -> None:
         self._backend, self._vocab_size = backend, vocab_size  # ids that both models have
-        self._scheduler = Scheduler(**asdict(limits))
+        self._limits, self._scheduler = limits, Scheduler(**asdict(limits))
         self._longest = min(limits.max_sequence_length or limits.pool_tokens, limits.pool_tokens)
 
     def draft(self, wanted: Mapping[Reply, int]) -> dict[int, list[int]]:
@@ -131,10 +131,12 @@ class ModelDrafter:
         try:
             for _ in range(max(wanted.values())):  # so a long prompt is read over several steps
                 self._step(replies, drafts)
-        finally:
-            for request_id in replies:
-                self._scheduler.cancel(request_id)
-            self._scheduler.pop_finished()
+        except Exception:  # drafts are only guesses, so no reply fails for want of them
+            self._scheduler = Scheduler(**asdict(self._limits))
+            return {}
+        for request_id in replies:
+            self._scheduler.cancel(request_id)
+        self._scheduler.pop_finished()
         return drafts
 
     def forget(self, reply: Reply) -> None:
@@ -148,15 +150,12 @@ class ModelDrafter:
         batch = self._scheduler.schedule()
         if batch is None:
             return
-        try:
-            apply_moves(batch, self._backend.caches, {})
-            self._backend.forward(batch, {}, lambda: False)
-            ready = [replies[row.request_id] for row in batch.rows if row.logit_count]
-            draws = [reply.draw(row, drafts[reply.id]) for row, reply in enumerate(ready)]
-            tokens = self._backend.sample(draws)
-        except Exception:
-            self._scheduler.fail_batch(batch)
-            raise
+        apply_moves(batch, self._backend.caches, {})
+        self._backend.forward(batch, {}, lambda: False)
+        ready = [replies[row.request_id] for row in batch.rows if row.logit_count]
+        tokens = self._backend.sample(
+            [reply.draw(i, drafts[reply.id]) for i, reply in enumerate(ready)]
+        )
         for reply, token in zip(ready, tokens, strict=True):
             if token is None or token >= self._vocab_size:
                 self._scheduler.cancel(reply.id)

@@ -3,6 +3,7 @@
 import time
 import weakref
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -29,20 +30,26 @@ class Stepper:
         pacer: Pacer,
         speculation: Speculation | None,
         disk: DiskCache | None,
+        numerics: str,
     ) -> None:
         self.backend, self.speculation, self.disk = backend, speculation, disk
+        self.numerics = numerics  # names what the back end computes
+        self.requests: dict[Hashable, Request] = {}
+        self._pacer = pacer
+        self._begin(limits)
+
+    def _begin(self, limits: Limits) -> None:
         restore: Any = weakref.WeakMethod(self._restore)  # so a dropped model is freed at once
         self.scheduler = Scheduler(**asdict(limits), restore=lambda *args: restore()(*args))
-        self.requests: dict[Hashable, Request] = {}
-        self._pacer, self._pictures = pacer, PictureQueue()
+        self._pictures = PictureQueue()
         self._decoding: list[Reply] = []
 
-    def add(self, request: Request) -> None:
-        self.requests[request.id] = request
-        if request.context.illustrated:
-            self._pictures.add(request)
-        else:
-            self._submit(request)
+    def add(self, requests: list[Request]) -> None:
+        self.requests.update((request.id, request) for request in requests)
+        for request in requests:
+            if request.stored and request.stored.numerics != self.numerics:
+                request.stored = None  # the weights have changed since it was read
+            (self._pictures.add if request.context.illustrated else self._submit)(request)
 
     def drop(self, request: Request, error: TreadleError | None) -> None:
         """Ends a request between steps, if it has not ended."""
@@ -54,9 +61,12 @@ class Stepper:
             self._retire(request)
         self._retire_finished()
 
-    def drop_all(self, error: TreadleError) -> None:
+    def recover(self, error: TreadleError) -> None:
+        """After a failure outside a batch nothing can be trusted, so everything starts anew."""
+        self._begin(self.scheduler.limits)
         for request in list(self.requests.values()):
-            self.drop(request, error)
+            request.error = error
+            self._retire(request)
 
     def close(self) -> None:
         """Lets go of the weights and the pools at once, whoever still refers to this."""
@@ -66,11 +76,11 @@ class Stepper:
             self.speculation.close()
         del self.backend
 
-    def replace_backend(self, backend: Backend, numerics: Callable[[], str]) -> None:
-        self.backend = backend
+    def replace_backend(self, backend: Backend, numerics: str) -> None:
+        self.backend, self.numerics = backend, numerics
         self._start_over()
         if self.disk:
-            self.disk.rekey(numerics())
+            self.disk.rekey(numerics)
 
     def step(self, closing: Callable[[], bool]) -> None:
         if ready := self._pictures.work():
@@ -86,7 +96,7 @@ class Stepper:
             apply_moves(batch, self.backend.caches, self.requests)
             moved = True
             gained = self._compute(batch, requests, closing)
-        except Exception as error:
+        except BaseException as error:
             gained = None
             for request in requests:
                 request.error = caused_by("a step", error)
@@ -164,7 +174,8 @@ class Stepper:
             if reply.reason:
                 self.scheduler.cancel(reply.id)
         if self.disk:  # pages that were just released keep their contents until the next step
-            self._save(self.disk, batch, requests, gained)
+            with suppress(Exception):  # the disk's trouble costs a later hit, never a reply
+                self._save(self.disk, batch, requests, gained)
 
     def _save(
         self, disk: DiskCache, batch: Batch, requests: list[Request], gained: dict[int, list[int]]

@@ -96,6 +96,7 @@ class Scheduler:
             max_length=longest,
             eos_token_ids=eos_token_ids,
             logits_from=logits_from,
+            first_logits=logits_from,
             uses_cache=uses_cache,
             salt=cache_salt,
             checkpoints=set(checkpoints) if uses_cache and limits.state_slots else set(),
@@ -194,6 +195,9 @@ class Scheduler:
             s.computed = s.first_page = 0
         for s in reversed(list(self._active.values())):
             self._set_aside(s)
+        for s in self._sequences.values():
+            if len(s.tokens) == s.prompt_length:  # logits that were already given are outdated too
+                s.logits_from = s.first_logits
         self._memory.clear()
 
     def _plan(self, prefill_tokens: int | None) -> None:
@@ -222,7 +226,9 @@ class Scheduler:
     def _plan_each(self, sequences: list[Sequence], budget: int) -> int:
         size, active = self.limits.page_size, self._active
         for s in sequences:
-            end = min(len(s.tokens), s.computed + budget)
+            end = len(s.tokens)
+            if end > s.computed + budget:  # `min` is a call, and this runs for every request
+                end = s.computed + budget
             if s.checkpoints:
                 end = min([end, *(at for at in s.checkpoints if at > s.computed)])
             if s.request_id in active and (end <= len(s.pages) * size or self._make_room(s, end)):
@@ -261,7 +267,8 @@ class Scheduler:
                 guess = drafts.get(s.request_id, [])[: min(spare, room, s.max_length - end - 1)]
                 self._memory.grow(s, end + len(guess))
                 tokens, guesses, spare = tokens + guess, len(guess), spare - len(guess)
-            logits = max(0, end - max(s.logits_from, start)) + guesses
+            logits = end - (s.logits_from if s.logits_from > start else start)
+            logits = logits + guesses if logits > 0 else 0
             rows.append(
                 Row(
                     s.request_id,
@@ -313,8 +320,9 @@ def _drawn(s: Sequence, row: Row, tokens: Mapping[Any, int | list[int]]) -> list
     known = len(row.tokens) - row.drafts
     if s.ending or not row.start + known == len(s.tokens) < s.max_length:
         return []
-    given = tokens.get(s.request_id, [])
-    new = given if isinstance(given, list) else [operator.index(given)]
+    new = tokens.get(s.request_id, [])
+    if not isinstance(new, list):
+        return [operator.index(new)]
     if len(new) != 1 and not (new and new[:-1] == row.tokens[known : known + len(new) - 1]):
         raise InputError(
             f"request {s.request_id!r} needs its right drafts and one token, not {new}"

@@ -18,6 +18,7 @@ class Sequence:
     max_length: int
     eos_token_ids: Collection[int]
     logits_from: int  # the first position whose logits are still wanted
+    first_logits: int  # what that was at the start
     uses_cache: bool
     salt: Hashable
     checkpoints: set[int] = field(default_factory=set)  # lengths at which to snapshot the state
