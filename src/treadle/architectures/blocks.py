@@ -8,6 +8,15 @@ from treadle.weights import Tensor, Weights
 
 Norm = Callable[[Graph, Value, Weights, str, ModelConfig, int | None], Value]
 Sublayer = Callable[[Graph, Value, Weights, ModelConfig], Value]
+Layer = Callable[[Graph, Value, Weights, ModelConfig, int], Value]
+
+
+def decoder(g: Graph, w: Weights, c: ModelConfig, layer: Layer) -> Value:
+    """The usual frame: the embedding, each layer with its index, an RMS norm and the head."""
+    x = embed(g, w, c)
+    for index in range(c.num_layers):
+        x = layer(g, x, w.scope(f"layers.{index}"), c, index)
+    return head(g, rms_norm(g, x, w, "final_norm", c), w, c)
 
 
 def embed(g: Graph, w: Weights, c: ModelConfig) -> Value:

@@ -1,6 +1,6 @@
 """Mixtral: Mistral with a mixture of experts in the place of every MLP."""
 
-from treadle.architectures.blocks import embed, head, rms_norm, self_attention
+from treadle.architectures.blocks import decoder, rms_norm, self_attention
 from treadle.architectures.mixture import mixture_of_experts
 from treadle.config import ModelConfig
 from treadle.graph import Graph, Value
@@ -13,7 +13,4 @@ def layer(g: Graph, x: Value, w: Weights, c: ModelConfig, index: int) -> Value:
 
 
 def logits(g: Graph, w: Weights, c: ModelConfig) -> Value:
-    x = embed(g, w, c)
-    for index in range(c.num_layers):
-        x = layer(g, x, w.scope(f"layers.{index}"), c, index)
-    return head(g, rms_norm(g, x, w, "final_norm", c), w, c)
+    return decoder(g, w, c, layer)

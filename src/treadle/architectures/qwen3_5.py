@@ -1,6 +1,6 @@
 """Qwen3.5's text model, dense or with experts. Most layers are recurrent, and a few attend."""
 
-from treadle.architectures.blocks import embed, head, linear, rms_norm
+from treadle.architectures.blocks import decoder, linear, rms_norm
 from treadle.architectures.mixture import mlp_or_experts
 from treadle.config import Hybrid, ModelConfig
 from treadle.graph import Graph, Value
@@ -38,7 +38,4 @@ def layer(g: Graph, x: Value, w: Weights, c: ModelConfig, index: int) -> Value:
 
 
 def logits(g: Graph, w: Weights, c: ModelConfig) -> Value:
-    x = embed(g, w, c)
-    for index in range(c.num_layers):
-        x = layer(g, x, w.scope(f"layers.{index}"), c, index)
-    return head(g, rms_norm(g, x, w, "final_norm", c), w, c)
+    return decoder(g, w, c, layer)
