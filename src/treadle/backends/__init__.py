@@ -71,6 +71,7 @@ class Draw(NamedTuple):
     sampling: Sampling
     history: "array[int]"  # the prompt, then the reply so far
     prompt_length: int
+    allowed: NDArray[np.int32] | None = None  # bit t % 32 of word t // 32 is set if t may be drawn
 
 
 class TokenLogprob(NamedTuple):

@@ -2,6 +2,7 @@
 
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import asdict
@@ -20,6 +21,7 @@ from treadle.errors import TreadleError, caused_by
 from treadle.scheduling import Batch, Limits, Scheduler
 
 CLOSED = "the model has been closed"
+RECENT_STEPS = 128
 
 
 class Stepper:
@@ -35,6 +37,7 @@ class Stepper:
         self.backend, self.speculation, self.disk = backend, speculation, disk
         self.numerics = numerics  # names what the back end computes
         self.requests: dict[Hashable, Request] = {}
+        self.recent: deque[Batch] = deque(maxlen=RECENT_STEPS)  # for those who watch the engine
         self._pacer = pacer
         self._begin(limits)
 
@@ -90,6 +93,7 @@ class Stepper:
         batch = self.scheduler.schedule(self._pacer.prefill_tokens, drafts)
         if batch is None:
             return
+        self.recent.append(batch)
         requests = [self.requests[row.request_id] for row in batch.rows]
         moved = False
         try:
