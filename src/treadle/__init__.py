@@ -21,6 +21,7 @@ from treadle.errors import InputError, ModelError, QueueFullError, ResourceError
 from treadle.extending import register_architecture
 from treadle.scheduling import Scheduler
 from treadle.text import Tokenizer, load_tokenizer
+from treadle.text.pieces import ToolCallDelta
 
 __all__ = [
     "DEFAULT_MODEL",
@@ -42,6 +43,7 @@ __all__ = [
     "Timings",
     "TokenLogprob",
     "Tokenizer",
+    "ToolCallDelta",
     "TreadleError",
     "VisionEncoder",
     "convert",

@@ -4,11 +4,12 @@ import hashlib
 import os
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing
-from typing import Any, Self, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.backends import TokenLogprob
 from treadle.config import ModelConfig
 from treadle.engine import batches, checks
 from treadle.engine.manager import Manager
@@ -16,10 +17,13 @@ from treadle.engine.options import GenerationOptions, ReplyOptions, Tools
 from treadle.engine.parts import Parts, deltas_of
 from treadle.engine.prompts import Messages, Prompt, TokenIds
 from treadle.engine.replies import Reply, gather
+from treadle.engine.requests import Request
 from treadle.engine.results import Delta, Generation, Stats
 from treadle.engine.session import Session
 from treadle.errors import InputError
 from treadle.text import ChatFormat, Tokenizer
+
+_Built = TypeVar("_Built")
 
 
 class Model:
@@ -104,7 +108,7 @@ class Model:
         cache_salt: str | None = None,
     ) -> list[NDArray[np.float32]]:
         """For each pair, the logprob of every token of the continuation, given the prompt."""
-        salt = self._parts.options.read({"cache_salt": cache_salt}).cache_salt
+        salt = self._salt(cache_salt)
         firsts = checks.items("prompts", prompts)
         seconds = checks.items("continuations", continuations)
         if len(firsts) != len(seconds):
@@ -114,6 +118,27 @@ class Model:
         ]
         self._parts.wait(requests)
         return [request.values for request in requests]
+
+    def token_logprobs(
+        self, token_ids: TokenIds, top: int = 0, *, cache_salt: str | None = None
+    ) -> list[TokenLogprob]:
+        """For each token after the first, its logprob and the `top` likeliest in its place."""
+        request = self._parts.build.echo(token_ids, top, self._salt(cache_salt))
+        if request:
+            self._parts.wait([request])
+        return request.logprobs if request else []
+
+    async def atoken_logprobs(
+        self, token_ids: TokenIds, top: int = 0, *, cache_salt: str | None = None
+    ) -> list[TokenLogprob]:
+        request = await _in_thread(self._parts.build.echo, token_ids, top, self._salt(cache_salt))
+        if request:
+            await self._wait_async([request])
+        return request.logprobs if request else []
+
+    def count_tokens(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> int:
+        """The `prompt_tokens` that the same request would have, even beyond the context."""
+        return self._parts.build.count(prompt, self._parts.options.read(options))
 
     def render_chat(
         self,
@@ -197,14 +222,20 @@ class Model:
             messages, self._parts.options.read(options, {"tools": tools})
         )
 
-    async def _answer_async(self, replies: list[Reply]) -> Generation:
-        async with aclosing(self._parts.engine.run_async(replies)) as events:
+    def _salt(self, cache_salt: object) -> str | None:
+        return self._parts.options.read({"cache_salt": cache_salt}).cache_salt
+
+    async def _wait_async(self, requests: Sequence[Request]) -> None:
+        async with aclosing(self._parts.engine.run_async(requests)) as events:
             async for event in events:
                 deltas_of(event)  # raises a failure
+
+    async def _answer_async(self, replies: list[Reply]) -> Generation:
+        await self._wait_async(replies)
         return gather([reply.outcome() for reply in replies])
 
 
-async def _in_thread(build: Callable[..., list[Reply]], *arguments: object) -> list[Reply]:
+async def _in_thread(build: Callable[..., _Built], *arguments: object) -> _Built:
     """Tokenising a long prompt or decoding an image would hold up the event loop."""
     import asyncio  # slow to import, and the caller has it already
 

@@ -12,10 +12,20 @@ from numpy.typing import ArrayLike, NDArray
 from treadle.backends import Sampling
 from treadle.config import ModelConfig
 from treadle.engine import checks
+from treadle.text.constraints import ResponseFormat, ToolChoice, read_response_format, read_tool_choice
 
 _LARGEST = 1e6  # of a temperature, penalty or bias: beyond any use, and safe in float32
 _MAX_SAMPLES = 4096
-
+# The most tokens of thinking that each `reasoning_effort` allows.
+EFFORT_BUDGETS = {
+    "none": 0,
+    "minimal": 256,
+    "low": 1024,
+    "medium": 4096,
+    "high": 16384,
+    "xhigh": 32768,
+    "max": None,
+}
 
 Tools = Sequence[Mapping[str, Any]]
 # Given the tokens so far and a row of logits, it changes the row or returns another.
@@ -48,6 +58,12 @@ class ReplyOptions(TypedDict, total=False):
     logits_processor: LogitsProcessor | None
     record_timestamps: bool | None
     cache_salt: str | None
+    response_format: Mapping[str, Any] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
+    thinking_budget: int | None
+    continue_final_message: bool | None
 
 
 class GenerationOptions(ReplyOptions, total=False):
@@ -75,6 +91,12 @@ class Options:
     logits_processor: LogitsProcessor | None = None
     record_timestamps: bool = False
     cache_salt: str | None = None
+    response_format: ResponseFormat | None = None  # None is free text
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    thinking_budget: int | None = None
+    continue_final_message: bool = False
 
 
 class OptionReader:
@@ -108,6 +130,12 @@ class OptionReader:
             "add_special_tokens": checks.flag,
             "parse_special": checks.flag,
             "skip_special_tokens": checks.flag,
+            "response_format": lambda name, v: read_response_format(v),
+            "tool_choice": lambda name, v: read_tool_choice(v),
+            "parallel_tool_calls": checks.flag,
+            "reasoning_effort": _effort,
+            "thinking_budget": lambda name, v: checks.integer(name, v, 0),
+            "continue_final_message": checks.flag,
         }
         self._defaults = self._checked(model_defaults)
 
@@ -164,6 +192,12 @@ def _stop_strings(name: str, value: object) -> list[object]:
     if not all(isinstance(string, str) and string for string in strings):
         raise checks.refuse(name, wanted, value)
     return strings
+
+
+def _effort(name: str, value: object) -> str:
+    if isinstance(value, str) and value in EFFORT_BUDGETS:
+        return value
+    raise checks.refuse(name, f"one of {', '.join(EFFORT_BUDGETS)}", value)
 
 
 def _template_args(name: str, value: object) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from treadle.config import ModelConfig
 from treadle.engine import checks
 from treadle.engine.options import Options
 from treadle.engine.replies import Reply
-from treadle.engine.requests import Context, Reading, Scoring
+from treadle.engine.requests import Context, Echo, Reading, Scoring
 from treadle.engine.vision import Vision
 from treadle.errors import InputError, TreadleError
 from treadle.scheduling import Limits
@@ -57,6 +57,9 @@ class RequestBuilder:
             reply.streaming = streaming
         return replies
 
+    def count(self, prompt: Any, options: Options) -> int:
+        return self.replies(prompt, options)[0].prompt_length
+
     def chat_replies(self, messages: Messages, options: Options) -> list[Reply]:
         return self.replies_to(self.chat_context(messages, options), options, is_chat=True)
 
@@ -79,6 +82,13 @@ class RequestBuilder:
         ids = self.ids("token_ids", checks.items("token_ids", token_ids, "a list of token ids"))
         context = self.context(ids, [] if images is None else checks.items("images", images))
         return Reading(context, 0, self._config.vocab_size)
+
+    def echo(self, token_ids: object, top: object, salt: Hashable) -> Echo | None:
+        """None for a single token, which nothing predicts."""
+        ids = self.ids("token_ids", checks.items("token_ids", token_ids, "a list of token ids"))
+        self.check_length("the prompt has", len(ids))
+        count = checks.integer("top", top, 0, self._config.vocab_size)
+        return Echo(Context(ids[:-1], salt=salt), ids[1:], count) if len(ids) > 1 else None
 
     def scoring(self, prompt: object, continuation: object, salt: Hashable) -> Scoring:
         prompt_ids = self.ids("a prompt", prompt)

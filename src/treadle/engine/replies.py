@@ -31,6 +31,11 @@ class Reply(Request):
         self._timestamps: list[float] = []
         self._created = self._first_token = self._last_token = time.perf_counter()
 
+    @property
+    def needs_last_token(self) -> bool:
+        """Whether the next draw depends on the host having seen the token before it."""
+        return self.options.logits_processor is not None
+
     def draw(self, logit_row: int, guessed: Sequence[int] = ()) -> Draw:
         history = self.tokens + array("i", guessed) if guessed else self.tokens
         return Draw(logit_row, self.sampling, history, self.prompt_length)

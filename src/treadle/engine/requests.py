@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends import Backend, Media, Storage
+from treadle.backends import Backend, Media, Storage, TokenLogprob
 from treadle.engine.results import Delta
 from treadle.errors import TreadleError
 from treadle.scheduling import Limits, Row
@@ -117,6 +117,20 @@ class Scoring(Reading):
     def read(self, backend: Backend, row: Row, logit_rows: range) -> None:
         scores = backend.logprobs(logit_rows, self._targets[self._part(row)], [0] * len(logit_rows))
         self.values[self._part(row)] = [score.logprob for score in scores]
+
+
+class Echo(Reading):
+    """Keeps each token's logprob and its likeliest rivals, and no logits."""
+
+    def __init__(self, context: Context, targets: list[int], top: int) -> None:
+        super().__init__(context, 0, 0)
+        self._targets, self._top = targets, top
+        self.logprobs: list[TokenLogprob] = []
+
+    def read(self, backend: Backend, row: Row, logit_rows: range) -> None:
+        part = self._part(row)
+        tops = [self._top] * len(logit_rows)
+        self.logprobs[part] = backend.logprobs(logit_rows, self._targets[part], tops)
 
 
 def first_needed(position: int, limits: Limits) -> int:

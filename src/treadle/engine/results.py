@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from treadle.backends import TokenLogprob
+from treadle.text.pieces import ToolCallDelta
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled", "error"]
 
@@ -27,7 +28,9 @@ class Generation:
     cached_tokens: int = 0  # of the prompt, which did not have to be computed
     logprobs: list[TokenLogprob] | None = None  # one for each token, if asked for
     reasoning: str | None = None
-    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    reasoning_tokens: int = 0  # of `token_ids`, with the markers around the thinking part
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's shape
+    stop_string: str | None = None  # the one that ended the reply
     timings: Timings = Timings()
     timestamps: list[float] | None = None  # `time.time()` at each token, if asked for
     error: str | None = None
@@ -48,6 +51,8 @@ class Delta:
     token_id: int | None  # None at an end that no token caused
     logprob: TokenLogprob | None
     sample: int  # which of the `n` replies
+    reasoning: str = ""
+    tool_calls: tuple[ToolCallDelta, ...] = ()
     result: Generation | None = None  # the whole reply, with its last part
 
     @property
