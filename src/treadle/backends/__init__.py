@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -109,6 +109,13 @@ class Storage(Protocol):
     def copy_state(self, source: int, target: int) -> None: ...
 
 
+@runtime_checkable
+class CopyingStorage(Storage, Protocol):
+    """Storage on a device, where a copy should not pass through the host."""
+
+    def copy_page(self, source: int, target: int, tokens: int) -> None: ...
+
+
 class Backend(Protocol):
     """Logit rows are numbered in the order of the last batch's rows."""
 
@@ -136,3 +143,18 @@ class Backend(Protocol):
 
     def logits(self, rows: range) -> NDArray[np.float32]:
         """[rows, vocabulary], valid until the next step."""
+
+
+@runtime_checkable
+class DeviceBackend(Backend, Protocol):
+    """A back end whose calls only queue work, which its device then does in order."""
+
+    def start_sampling(self, draws: Sequence[Draw]) -> Callable[[], list[int | None]]:
+        """Queues `sample`. The result waits for these tokens, and for nothing queued later.
+
+        The next `forward` may come first. A token `~i` in its batch stands for draw `i` of these,
+        or for 0 if that draw has no token. The result is called before anything more is drawn.
+        """
+
+    def warm_up(self) -> None:
+        """Compiles and captures what steps will need. No page and no state changes."""

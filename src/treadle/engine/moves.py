@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 
-from treadle.backends import Storage
+from treadle.backends import CopyingStorage, Storage
 from treadle.engine.requests import Request, Segment, Stored
 from treadle.scheduling import Batch, CopyPage, CopyState, SwapIn, SwapOut
 
@@ -10,6 +10,8 @@ from treadle.scheduling import Batch, CopyPage, CopyState, SwapIn, SwapOut
 def apply_moves(batch: Batch, storage: Storage, requests: Mapping[Hashable, Request]) -> None:
     for move in batch.moves:
         match move:
+            case CopyPage(source, target, tokens) if isinstance(storage, CopyingStorage):
+                storage.copy_page(source, target, tokens)
             case CopyPage(source, target, tokens):
                 storage.write_tokens([target], 0, tokens, storage.read_tokens([source], 0, tokens))
             case CopyState(source, target):

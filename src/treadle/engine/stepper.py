@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from treadle.backends import Backend, Media
+from treadle.backends import Backend, DeviceBackend, Media
 from treadle.engine.disk_cache import DiskCache
 from treadle.engine.drawing import Turn, advance
 from treadle.engine.moves import apply_moves
@@ -33,6 +33,7 @@ class Stepper:
         speculation: Speculation | None,
         disk: DiskCache | None,
         numerics: str,
+        overlap: bool = False,
     ) -> None:
         self.backend, self.speculation, self.disk = backend, speculation, disk
         self.numerics = numerics  # names what the back end computes
@@ -84,6 +85,10 @@ class Stepper:
         self._start_over()
         if self.disk:
             self.disk.rekey(numerics)
+
+    def warm_up(self) -> None:
+        if isinstance(self.backend, DeviceBackend):
+            self.backend.warm_up()
 
     def step(self, closing: Callable[[], bool]) -> None:
         if ready := self._pictures.work():

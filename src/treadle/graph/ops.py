@@ -134,6 +134,10 @@ class Columns(Op):
     runs: tuple[tuple[int, int, int], ...]  # which input, its first column, and how many
 
 
+class AllReduce(Op):
+    """The sum of a value over all the ranks. Nothing else reads the input, which may be reused."""
+
+
 class Select(Op):
     """The logit rows of a value. A wider output takes the rows that follow each of them too."""
 
