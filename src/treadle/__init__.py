@@ -11,6 +11,7 @@ from treadle.engine.model import Model
 from treadle.engine.options import GenerationOptions
 from treadle.engine.results import Delta, Generation, Stats, Timings
 from treadle.engine.session import Session
+from treadle.engine.view import EngineView
 from treadle.engine.vision import (
     ImageProcessor,
     VisionEncoder,
@@ -27,6 +28,7 @@ __all__ = [
     "DEFAULT_MODEL",
     "Delta",
     "Description",
+    "EngineView",
     "Generation",
     "GenerationOptions",
     "ImageProcessor",

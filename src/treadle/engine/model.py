@@ -20,6 +20,7 @@ from treadle.engine.replies import Reply, gather
 from treadle.engine.requests import Request
 from treadle.engine.results import Delta, Generation, Stats
 from treadle.engine.session import Session
+from treadle.engine.view import EngineView, view_of
 from treadle.errors import InputError
 from treadle.text import ChatFormat, Tokenizer
 
@@ -196,6 +197,14 @@ class Model:
             drafted_tokens=speculation.drafted if speculation else 0,
             accepted_tokens=speculation.accepted if speculation else 0,
         )
+
+    def warmup(self) -> None:
+        """Compiles kernels and captures CUDA graphs now, so that no request waits for it."""
+        self._parts.warmup()
+
+    def view(self) -> EngineView:
+        """Who holds each page, and what the latest steps computed."""
+        return view_of(self._parts.engine)
 
     def close(self) -> None:
         """Frees the weights and the cache. Requests that are still running fail."""

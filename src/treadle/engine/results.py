@@ -86,3 +86,10 @@ class Stats:
     cached_tokens: int
     drafted_tokens: int
     accepted_tokens: int
+    device: str = "cpu"
+    backend: str = "native"
+    dtype: str = "f32"
+    gpu_layers: int | None = None
+    device_memory_mib: float | None = None  # in use on the whole device
+    device_memory_total_mib: float | None = None
+    device_utilization: float | None = None  # 0 to 1, if the driver tells
