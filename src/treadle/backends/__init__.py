@@ -156,5 +156,8 @@ class DeviceBackend(Backend, Protocol):
         or for 0 if that draw has no token. The result is called before anything more is drawn.
         """
 
-    def warm_up(self) -> None:
+    def set_logits(self, row: int, values: NDArray[np.float32]) -> None:
+        """Replaces a row, since `logits` gives only a copy."""
+
+    def warmup(self) -> None:
         """Compiles and captures what steps will need. No page and no state changes."""

@@ -174,13 +174,20 @@ class Engine:
                     and not (self._arrivals or self._cancels)
                 ):
                     self._changed.wait()
-                arrivals, cancels = self._arrivals, self._cancels
-                self._arrivals, self._cancels = [], []
+                arrivals, cancels = self._take_news()
                 if not (arrivals or stepper.requests):
                     self._thread = None
                     return
             with self._stepping:
                 self._turn(stepper, arrivals, cancels)
+                while stepper.pending:  # nobody else may have the stepper with a step half done
+                    with self._lock:
+                        arrivals, cancels = self._take_news()
+                    self._turn(stepper, arrivals, cancels)
+
+    def _take_news(self) -> tuple[list[Request], list[Request]]:
+        news, self._arrivals, self._cancels = (self._arrivals, self._cancels), [], []
+        return news
 
     def _turn(self, stepper: Stepper, arrivals: list[Request], cancels: list[Request]) -> None:
         try:
@@ -190,7 +197,9 @@ class Engine:
             if self._closed:
                 for request in list(stepper.requests.values()):
                     stepper.drop(request, TreadleError(self._closed))
-            elif not self._pauses:
+            elif self._pauses:
+                stepper.settle()
+            else:
                 stepper.step(lambda: self.is_closed)
         except BaseException as error:  # whatever went wrong, nobody may be left waiting
             stepper.recover(caused_by("the engine", error))

@@ -1,4 +1,8 @@
-"""One step: schedule, move, compute, draw, complete. Only one thread at a time uses this."""
+"""Takes requests through steps: schedule, move, compute, draw, complete.
+
+With overlap, a step's tokens stay on the device until the next step has been queued behind it.
+Only one thread at a time uses this.
+"""
 
 import time
 import weakref
@@ -6,17 +10,17 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any
+from typing import Any, cast
 
-from treadle.backends import Backend, DeviceBackend, Media
+from treadle.backends import Backend, DeviceBackend
 from treadle.engine.disk_cache import DiskCache
-from treadle.engine.drawing import Turn, advance
 from treadle.engine.moves import apply_moves
 from treadle.engine.pacing import Pacer
 from treadle.engine.pictures import PictureQueue
 from treadle.engine.replies import Reply
-from treadle.engine.requests import Reading, Request
+from treadle.engine.requests import Request
 from treadle.engine.speculation import Speculation
+from treadle.engine.step import Step
 from treadle.errors import TreadleError, caused_by
 from treadle.scheduling import Batch, Limits, Scheduler
 
@@ -40,6 +44,8 @@ class Stepper:
         self.requests: dict[Hashable, Request] = {}
         self.recent: deque[Batch] = deque(maxlen=RECENT_STEPS)  # for those who watch the engine
         self._pacer = pacer
+        # A drafter must see each token, and the disk must read pages before they are used again.
+        self._overlap = overlap and isinstance(backend, DeviceBackend) and not (speculation or disk)
         self._begin(limits)
 
     def _begin(self, limits: Limits) -> None:
@@ -47,6 +53,7 @@ class Stepper:
         self.scheduler = Scheduler(**asdict(limits), restore=lambda *args: restore()(*args))
         self._pictures = PictureQueue()
         self._decoding: list[Reply] = []
+        self.pending: Step | None = None  # whose tokens are still on the device
 
     def add(self, requests: list[Request]) -> None:
         self.requests.update((request.id, request) for request in requests)
@@ -57,6 +64,7 @@ class Stepper:
 
     def drop(self, request: Request, error: TreadleError | None) -> None:
         """Ends a request between steps, if it has not ended."""
+        self.settle()
         if request.id not in self.requests:
             return
         request.error = error
@@ -86,10 +94,6 @@ class Stepper:
         if self.disk:
             self.disk.rekey(numerics)
 
-    def warm_up(self) -> None:
-        if isinstance(self.backend, DeviceBackend):
-            self.backend.warm_up()
-
     def step(self, closing: Callable[[], bool]) -> None:
         if ready := self._pictures.work():
             (self._retire if ready.error else self._submit)(ready)
@@ -97,25 +101,47 @@ class Stepper:
         drafts = self.speculation.drafts(replies) if self.speculation else None
         batch = self.scheduler.schedule(self._pacer.prefill_tokens, drafts)
         if batch is None:
+            self.settle()
             return
         self.recent.append(batch)
-        requests = [self.requests[row.request_id] for row in batch.rows]
-        moved = False
+        step = Step(batch, self.requests)
+        is_sound = is_done = False
         try:
             apply_moves(batch, self.backend.caches, self.requests)
-            moved = True
-            gained = self._compute(batch, requests, closing)
+            is_sound, started = True, time.perf_counter()
+            has_logits = step.forward(self.backend, closing, recurrent=self._is_recurrent)
+            if lost := self._collect():
+                is_sound = False
+                step.fail(lost)
+            elif has_logits:
+                self._pacer.record(batch, time.perf_counter() - started)
+                step.draw(self.backend, self._device)
+                is_done = True
         except BaseException as error:
-            gained = None
-            for request in requests:
-                request.error = caused_by("a step", error)
-        if gained is None:
-            self.scheduler.fail_batch(batch)
-            if not moved:  # the pool may no longer hold what the scheduler believes
-                self._start_over()
+            is_sound &= not self._collect()
+            step.fail(caused_by("a step", error))
+        if is_done:
+            self._complete(step)
         else:
-            self._complete(batch, requests, gained)
+            self.scheduler.fail_batch(batch)
+        if not is_sound:  # the pool may no longer hold what the scheduler believes
+            self._start_over()
         self._retire_finished()
+
+    def settle(self) -> None:
+        """Ends the pending step, if there is one, and starts no other."""
+        if self.pending:
+            if self._collect():
+                self._start_over()
+            self._retire_finished()
+
+    @property
+    def _is_recurrent(self) -> bool:
+        return self.scheduler.limits.state_slots > 0
+
+    @property
+    def _device(self) -> DeviceBackend | None:
+        return cast(DeviceBackend, self.backend) if self._overlap else None
 
     def _submit(self, request: Request) -> None:
         context = request.context
@@ -138,67 +164,45 @@ class Stepper:
             request.stored = None
         return request.stored.span if request.stored else None
 
-    def _compute(
-        self, batch: Batch, requests: list[Request], closing: Callable[[], bool]
-    ) -> dict[int, list[int]] | None:
-        """Gives each reply's new tokens, or None if nobody wanted the step any more."""
-        # Half a step would ruin a recurrent state, which a retry could otherwise resume from.
-        may_abandon = not self.scheduler.limits.state_slots
-
-        def unwanted() -> bool:
-            return closing() or (may_abandon and all(request.cancelled for request in requests))
-
-        for row, request in zip(batch.rows, requests, strict=True):
-            request.before_step(self.backend.caches, row)
-        media: dict[Hashable, Media] = {
-            request.id: request.media for request in requests if request.media
-        }
-        started = time.perf_counter()
-        if not self.backend.forward(batch, media, unwanted):
-            return None
-        self._pacer.record(batch, time.perf_counter() - started)
-
-        turns, first = [], 0
-        for row, request in zip(batch.rows, requests, strict=True):
-            if row.logit_count and isinstance(request, Reply):
-                turns.append(Turn(request, first, row.tokens[len(row.tokens) - row.drafts :]))
-            elif row.logit_count and isinstance(request, Reading):
-                request.read(self.backend, row, range(first, first + row.logit_count))
-            first += row.logit_count
-        gained = advance(self.backend, turns)
-        self._decoding = [turn.reply for turn in turns]
-        for reply, _, drafts in turns:
-            if drafts and self.speculation and reply.id in gained:
-                self.speculation.record(reply, len(drafts), len(gained[reply.id]) - 1)
-        return gained
-
-    def _complete(
-        self, batch: Batch, requests: list[Request], gained: dict[int, list[int]]
-    ) -> None:
-        for request in requests:
-            if request.error:
-                self.scheduler.cancel(request.id)
-        self.scheduler.complete_batch(batch, gained)
-        for reply in self._decoding:
+    def _complete(self, step: Step) -> None:
+        self._cancel_failed(step)
+        if step.is_pending:
+            self.scheduler.complete_ahead(step.batch, [turn.reply.id for turn in step.turns])
+            self.pending = step
+            return
+        self.scheduler.complete_batch(step.batch, step.gained)
+        self._decoding = [turn.reply for turn in step.turns]
+        for reply, _, drafts in step.turns:
+            if drafts and self.speculation and reply.id in step.gained:
+                self.speculation.record(reply, len(drafts), len(step.gained[reply.id]) - 1)
             if reply.reason:
                 self.scheduler.cancel(reply.id)
         if self.disk:  # pages that were just released keep their contents until the next step
             with suppress(Exception):  # the disk's trouble costs a later hit, never a reply
-                self._save(self.disk, batch, requests, gained)
+                step.save(self.backend, self.disk, recurrent=self._is_recurrent)
 
-    def _save(
-        self, disk: DiskCache, batch: Batch, requests: list[Request], gained: dict[int, list[int]]
-    ) -> None:
-        recurrent = self.scheduler.limits.state_slots > 0
-        for row, request in zip(batch.rows, requests, strict=True):
-            if request.error or request.context.cache is False:
-                continue
-            end = row.context_length - row.drafts
-            if request.id in gained and not recurrent:
-                end = len(request.tokens) - 1  # with the drafts that stood
-            is_last = request.reason if isinstance(request, Reply) else end == len(request.tokens)
-            at_fork = recurrent and bool(is_last or row.ends_at_checkpoint)
-            disk.save(self.backend.caches, request, row, end, with_state=at_fork)
+    def _collect(self) -> TreadleError | None:
+        """Hands out the pending step's tokens. Gives its failure, which spoils what it cached."""
+        step, self.pending, failure = self.pending, None, None
+        if step is None:
+            return None
+        try:
+            tokens = step.collect()
+        except BaseException as error:
+            tokens = [None] * len(step.turns)
+            step.requests = [r for r in step.requests if r.id in self.requests]
+            step.fail(failure := caused_by("a step", error))
+        self.scheduler.fill_in([token or 0 for token in tokens])
+        self._cancel_failed(step)
+        for turn in step.turns:
+            if turn.reply.reason:
+                self.scheduler.cancel(turn.reply.id)
+        return failure
+
+    def _cancel_failed(self, step: Step) -> None:
+        for request in step.requests:
+            if request.error:
+                self.scheduler.cancel(request.id)
 
     def _start_over(self) -> None:
         self.scheduler.clear_cache()

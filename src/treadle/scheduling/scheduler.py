@@ -42,6 +42,7 @@ class Scheduler:
         self._active: dict[Hashable, Sequence] = {}  # oldest first
         self._flights: dict[int, Batch] = {}
         self._finished: list[Finished] = []
+        self._awaited: list[Sequence] = []  # whose last token is a stand-in
 
     def __len__(self) -> int:
         """The requests that have not finished."""
@@ -105,15 +106,16 @@ class Scheduler:
 
     def cancel(self, request_id: Hashable) -> bool:
         """Ends a request, at once or when its batch returns. False if there is no such request."""
-        s = self._sequences.get(request_id)
-        if s and s.in_flight:
-            s.ending = "cancelled"
-        elif s:
-            self._finish(s, "cancelled")
+        if s := self._sequences.get(request_id):
+            self._end(s, "cancelled")
         return s is not None
 
     def pop_finished(self) -> list[Finished]:
         finished, self._finished = self._finished, []
+        if finished and self._awaited:  # those wait for their last token
+            awaited = {s.request_id for s in self._awaited}
+            self._finished = [f for f in finished if f.request_id in awaited]
+            return [f for f in finished if f.request_id not in awaited]
         return finished
 
     def schedule(
@@ -160,6 +162,8 @@ class Scheduler:
 
         For a row with drafts it has a list: the drafts that were right, then the model's own token.
         """
+        if self._awaited:
+            raise TreadleError("fill in the last batch's tokens before completing another")
         sequences = self._in_flight(batch)
         drawn = [_drawn(s, row, tokens) for s, row in zip(sequences, batch.rows, strict=True)]
         del self._flights[batch.id]
@@ -179,6 +183,35 @@ class Scheduler:
                 self._memory.snapshot(s)
             elif not was_decoding or s.computed // size > row.start // size or self.limits.window:
                 self._memory.publish(s, with_tail=not was_decoding)
+
+    def complete_ahead(self, batch: Batch, request_ids: list[Hashable]) -> None:
+        """Records a step whose tokens are still being drawn, so that the next can be scheduled.
+
+        Until `fill_in`, the token of `request_ids[i]` is `~i`, in the next batch's rows too.
+        """
+        drawing = {s.request_id: s for s in self._in_flight(batch)}
+        if strangers := [each for each in request_ids if each not in drawing]:
+            raise InputError(f"batch {batch.id} has no request {strangers[0]!r}")
+        self.complete_batch(batch, {each: ~i for i, each in enumerate(request_ids)})
+        self._awaited = [drawing[each] for each in request_ids]
+
+    def fill_in(self, tokens: list[int]) -> None:
+        """Gives the tokens that `complete_ahead` left open, in its order."""
+        if len(tokens) != len(self._awaited):
+            raise InputError(f"{len(self._awaited)} tokens are awaited, not {len(tokens)}")
+        awaited, self._awaited = self._awaited, []
+        ended = {f.request_id: i for i, f in enumerate(self._finished)}
+        for s, token in zip(awaited, tokens, strict=True):
+            if s.tokens[-1] >= 0:  # it had been cancelled, and gained nothing
+                continue
+            s.tokens[-1] = s.keys[-1] = token
+            if (i := ended.get(s.request_id)) is not None:
+                stops = token in s.eos_token_ids and self._finished[i].finish_reason == "length"
+                self._finished[i].token_ids[-1] = token
+                if stops:
+                    self._finished[i] = self._finished[i]._replace(finish_reason="stop")
+            elif token in s.eos_token_ids:
+                self._end(s, s.ending or "stop")
 
     def fail_batch(self, batch: Batch) -> None:
         """Ends a batch's requests with `error`. Their pages return; earlier steps stay cached."""
@@ -302,6 +335,12 @@ class Scheduler:
             s.computed = s.logits_from
         if len(s.tokens) == s.max_length:
             s.ending = s.ending or "length"
+
+    def _end(self, s: Sequence, reason: Reason) -> None:
+        if s.in_flight:
+            s.ending = reason
+        else:
+            self._finish(s, reason)
 
     def _finish(self, s: Sequence, reason: Reason, *, state_is_sound: bool = True) -> None:
         del self._sequences[s.request_id]
