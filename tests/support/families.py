@@ -25,7 +25,7 @@ from tests.support.peer import mean_kl, peer_logits
 from tests.support.references import random_ids, reference_logits, relative_error
 from tests.support.tiny import randomise, save_tokenizer
 
-IDS = random_ids(75)
+IDS = [token + 4 * (token < 7) for token in random_ids(75)]  # 3 to 6 stand for images in Qwen3.5
 SIZES = {  # no multiples of a tile
     "vocab_size": 301,
     "hidden_size": 120,

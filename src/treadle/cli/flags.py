@@ -10,12 +10,17 @@ from typing import Annotated, Any, cast
 from typer import Option
 
 import treadle
+from treadle import gpus
 from treadle.cli.terminal import progress_bars, say
 from treadle.errors import InputError
 
 
 def _load(name: str, help: str) -> Any:
     return Option(envvar=f"TREADLE_{name.upper()}", help=help, rich_help_panel="Loading")
+
+
+def _gpu(name: str, help: str) -> Any:
+    return Option(envvar=f"TREADLE_{name.upper()}", help=help, rich_help_panel="GPUs")
 
 
 def _reply(help: str, *spellings: str) -> Any:
@@ -32,7 +37,6 @@ KvType = Annotated[str, _load("kv_type", "f32, f16, bf16 or q8_0; or KEYS,VALUES
 @dataclass(frozen=True)
 class LoadFlags:
     quantize: Annotated[str | None, _load("quantize", "A recipe, such as q8_0 or q4_k_m.")] = None
-    device: Annotated[str, _load("device", "Where the model runs.")] = "cpu"
     threads: Threads = None
     context: Context = None
     kv_cache_mib: Annotated[float | None, _load("kv_cache_mib", "The KV pool's size.")] = None
@@ -80,15 +84,48 @@ class LoadFlags:
     cache_dir_mib: Annotated[float | None, _load("cache_dir_mib", "That folder's size.")] = None
     speculate: Annotated[str | None, _load("speculate", "ngram, or a smaller model.")] = None
 
-    def load(self, source: str) -> treadle.Model:
+    device: Annotated[
+        str | None, _gpu("device", "cpu (the default), cuda, cuda:N, mps or auto.")
+    ] = None
+    backend: Annotated[str | None, _gpu("backend", "native or torch.")] = None
+    dtype: Annotated[str | None, _gpu("dtype", "bf16, f16 or f32.")] = None
+    kernels: Annotated[str | None, _gpu("kernels", "fused (Triton) or plain.")] = None
+    gpu_layers: Annotated[int | None, _gpu("gpu_layers", "The rest run on the CPU.")] = None
+    tensor_parallel: Annotated[int | None, _gpu("tensor_parallel", "GPUs to share it.")] = None
+    rank_timeout: Annotated[float | None, _gpu("rank_timeout", "Seconds to wait for one.")] = None
+    device_sampling: Annotated[bool | None, _gpu("device_sampling", "Draw on the device.")] = None
+    persistent_buffers: Annotated[
+        bool | None, _gpu("persistent_buffers", "Reuse a step's input buffers.")
+    ] = None
+    decode_graphs: Annotated[bool | None, _gpu("decode_graphs", "CUDA graphs for decode.")] = None
+    prefill_graphs: Annotated[bool | None, _gpu("prefill_graphs", "And for other steps.")] = None
+    decode_padding: Annotated[int | None, _gpu("decode_padding", "A step in sequences.")] = None
+    prefill_padding: Annotated[int | None, _gpu("prefill_padding", "A step in tokens.")] = None
+    compile_level: Annotated[int | None, _gpu("compile_level", "torch.compile, 0 to 3.")] = None
+    overlap: Annotated[bool | None, _gpu("overlap", "Schedule while a step runs.")] = None
+    warmup: Annotated[bool | None, _gpu("warmup", "Compile and capture at load.")] = None
+
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments for `treadle.load`."""
         options = asdict(self) | {"rope_scaling": _json("--rope-scaling", self.rope_scaling)}
         if options.pop("static"):
             options["batching"] = "static"
+        return options | {"device": "cpu" if self.device is None else self.device}
+
+    def load(self, source: str) -> treadle.Model:
         with progress_bars() as progress:
-            model = treadle.load(source, **options, progress=progress)
-        stats = model.stats()
-        say(f"{source}: context {model.config.context}, {stats.threads} threads, {stats.kernels}")
+            model = treadle.load(source, **self.options(), progress=progress)
+        say(f"{source}: context {model.config.context}, {_whereabouts(model.stats())}")
+        if self.device is None and (gpu := gpus.sighted()):
+            say(gpu.advice())
         return model
+
+
+def _whereabouts(stats: treadle.Stats) -> str:
+    if stats.backend == "native":
+        return f"{stats.threads} threads, {stats.kernels}"
+    part = f"{stats.gpu_layers} layers on " if stats.gpu_layers else ""
+    return f"{part}{stats.device}, {stats.dtype}, {stats.kernels} kernels"
 
 
 @dataclass(frozen=True)

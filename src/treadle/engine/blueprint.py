@@ -80,7 +80,7 @@ class Blueprint:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal only where two loads compute the same bits, on this machine."""
+        """Equal only where two loads compute the same, on this machine."""
         config = self.checkpoint.config
         facts = (
             self.stamps,
@@ -88,6 +88,11 @@ class Blueprint:
         )
         rope = vars(config.rope) if config.rope else None
         digest = hashlib.sha256(ascii((facts, rope, config.windows, self.setup.kv_type)).encode())
+        if (s := self.setup).backend == "torch":
+            kind = s.device.partition(":")[0]
+            digest.update(
+                ascii((kind, s.dtype, s.kernels, s.gpu_layers, s.tensor_parallel)).encode()
+            )
         for name, tensor in sorted(self.source.replacements.items()):
             digest.update(name.encode())
             digest.update(tensor.read().data)

@@ -8,7 +8,7 @@ from treadle.errors import InputError, ResourceError
 
 MIB = 2**20
 _HEADROOM = 64 * MIB  # for Python, the tokenizer and the requests themselves
-_DEFAULT_SHARE = 0.5  # of the memory that the model leaves, for the pools
+DEFAULT_SHARE = 0.5  # of the memory that the model leaves, for the pools
 _SWAP_SHARE = 0.5  # of what the pools then leave
 _USEFUL_CONTEXT = 2048  # rather than leave less than this, the weights stay in their file
 _MAX_POOL_TOKENS = 2**29  # slots are 32-bit integers
@@ -23,11 +23,25 @@ class Budget(NamedTuple):
     swap_pages: int
 
 
+class Device(NamedTuple):
+    """Where the memory is, if the native back end is not the one to use it."""
+
+    name: str
+    share: float  # of the memory that the model leaves, for the pools
+    host_memory: int | None = None  # for swapping, if that is another memory
+
+
 def working_bytes(need: Footprint, max_batch_tokens: int) -> int:
     return need.per_batch_token * max_batch_tokens + _HEADROOM
 
 
-def plan(need: Footprint, setup: Setup, longest_context: int, available: int) -> Budget:
+def plan(
+    need: Footprint,
+    setup: Setup,
+    longest_context: int,
+    available: int,
+    device: Device | None = None,
+) -> Budget:
     page_bytes = max(need.per_cached_token, 1) * setup.page_size
     working = working_bytes(need, setup.max_batch_tokens)
     context = setup.context or longest_context
@@ -55,7 +69,7 @@ def plan(need: Footprint, setup: Setup, longest_context: int, available: int) ->
     is_sized = setup.kv_cache_mib or setup.kv_cache_pages
     useful = pages if is_sized or setup.context else pages_for(min(context, _USEFUL_CONTEXT))
     states = slots * need.per_state
-    mmap = setup.mmap
+    mmap = False if device else setup.mmap
     if mmap is None:
         mmap = need.weights + working + useful * page_bytes + states > available
     weights = 0 if mmap else need.weights
@@ -63,11 +77,14 @@ def plan(need: Footprint, setup: Setup, longest_context: int, available: int) ->
     if pages * page_bytes + states > left:
         pools = pages * page_bytes + states
         parts = f"weights {weights / MIB:,.0f}, " if weights else ""
+        where = f" on {device.name}" if device else ""
+        other = ", or use quantize or gpu_layers" if device else ", or allow mmap"
         raise ResourceError(
             f"the model needs {(weights + working + pools) / MIB:,.0f} MiB ({parts}"
             f"working memory {working / MIB:,.0f}, KV cache {pools / MIB:,.0f} for "
-            f"{pages * setup.page_size:,} tokens), but {available / MIB:,.0f} MiB are available; "
-            f"lower context, kv_cache_mib or max_batch_tokens{', or allow mmap' if weights else ''}"
+            f"{pages * setup.page_size:,} tokens), but {max(available, 0) / MIB:,.0f} MiB are "
+            f"available{where}; lower context, kv_cache_mib or max_batch_tokens"
+            f"{other if weights else ''}"
         )
 
     if setup.kv_cache_share:
@@ -78,13 +95,15 @@ def plan(need: Footprint, setup: Setup, longest_context: int, available: int) ->
             need,
         )
     elif not setup.kv_cache_mib:
-        share, ample = divide(left * _DEFAULT_SHARE)
+        share, ample = divide(left * (device.share if device else DEFAULT_SHARE))
         if not is_sized:
             useful = min(useful, (left - states) // page_bytes)
             pages = max(pages, useful, min(share, setup.max_active * pages_for(context)))
         slots = min(ample, (left - pages * page_bytes) // max(need.per_state, 1))
     pages = min(pages, _MAX_POOL_TOKENS // setup.page_size)
     spare = left - pages * page_bytes - slots * need.per_state
+    if device and device.host_memory is not None:
+        spare = device.host_memory
     swap_pages = int(min(setup.swap_mib * MIB, spare * _SWAP_SHARE) // page_bytes)
     return Budget(
         mmap, setup.context or min(context, pages * setup.page_size), pages, slots, swap_pages

@@ -4,6 +4,7 @@ import difflib
 import math
 import numbers
 import os
+import re
 import reprlib
 from collections.abc import Collection, Iterable, Mapping, Set
 from pathlib import Path
@@ -81,6 +82,13 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
     if isinstance(value, str) and value in choices:
         return value
     raise refuse(name, " or ".join(map(repr, choices)), value)
+
+
+def device(name: str, value: object) -> str:
+    spelled = str(value) if type(value).__module__ == "torch" else value  # a torch.device
+    if isinstance(spelled, str) and re.fullmatch(r"cpu|mps|auto|cuda(:[0-9]{1,3})?", spelled):
+        return spelled
+    raise refuse(name, "'cpu', 'cuda', 'cuda:N', 'mps' or 'auto'", value)
 
 
 def kv_types(value: object) -> KvTypes:

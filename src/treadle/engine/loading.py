@@ -2,23 +2,21 @@
 
 import os
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from treadle import machine
-from treadle.backends import Footprint, Function
-from treadle.backends.cpu import CpuBackend, footprint, instruction_set
+from treadle.backends import Backend, Footprint, Function
 from treadle.checkpoints import locate
 from treadle.config import ModelConfig
-from treadle.engine import checks
+from treadle.engine import checks, choosing
 from treadle.engine.blueprint import Blueprint
-from treadle.engine.budget import MIB, Budget, plan, working_bytes
+from treadle.engine.budget import MIB, Budget, plan
 from treadle.engine.disk_cache import BLOCK, DiskCache
 from treadle.engine.loop import Engine
 from treadle.engine.model import Model
 from treadle.engine.options import OptionReader
 from treadle.engine.pacing import Pacer
 from treadle.engine.parts import Parts
+from treadle.engine.placement import Placement, warm_up
 from treadle.engine.prompts import RequestBuilder
 from treadle.engine.setup import Setup, Source
 from treadle.engine.speculation import Drafter, ModelDrafter, NgramDrafter, Speculation
@@ -31,7 +29,6 @@ from treadle.text import ChatFormat, Tokenizer, as_tokenizer, read_tokenizer
 from treadle.weights import Progress
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_DRAFT_SHARE = 0.1  # of the free memory, for a draft model's pool
 
 
 def load(
@@ -60,7 +57,7 @@ def load(
     setup = Setup.read(named | options)
     if progress is not None:
         checks.function("progress", progress)
-    kernels, threads = instruction_set(), setup.threads or machine.default_threads()
+    candidates = choosing.candidates(setup, has_batch_size=max_batch_tokens is not None)
 
     files = locate(source, progress=progress)
     blueprint = Blueprint.open(files, setup, progress)
@@ -69,12 +66,9 @@ def load(
     chat = ChatFormat(tokenizer, setup.chat_template)
     draft = _open_draft(setup, tokenizer, progress)
 
-    need, available = footprint(blueprint.trace, setup.kv_type), machine.available_memory()
-    draft_need = footprint(draft.trace, setup.kv_type) if draft else None
-    if draft_need:
-        available -= draft_need.weights + working_bytes(draft_need, setup.max_batch_tokens)
-    budget = plan(need, setup, config.context, int(available * (1 - _DRAFT_SHARE * bool(draft))))
-    ends = end_ids(config, tokenizer)
+    place, budget, draft_memory = choosing.fit(candidates, blueprint, draft)
+    setup, blueprint = place.setup, replace(blueprint, setup=place.setup)
+    need, ends = place.footprint(blueprint), end_ids(config, tokenizer)
     config = replace(config, context=budget.context, kv_type=str(setup.kv_type), eos_token_ids=ends)
     try:
         reader = OptionReader(config, blueprint.checkpoint.generation)
@@ -82,8 +76,10 @@ def load(
         raise ModelError(f"in the generation config of {files.name}, {error}") from None
 
     limits = _limits(blueprint, need, budget)
-    build = partial(_backend, limits=limits, mmap=budget.mmap)
-    backend = build(blueprint, threads, progress)
+    backend = place.backend(blueprint, limits, budget.mmap, progress)
+
+    def rebuild(new: Blueprint) -> Backend:
+        return place.successor(engine.stepper.backend, new, limits, budget.mmap)
 
     def make_function(trace: Trace, max_rows: int) -> Function:
         engine.check_open()
@@ -97,29 +93,26 @@ def load(
         mmproj=setup.mmproj,
         max_image_tokens=setup.max_image_tokens,
     )
-    towers = (vision.identity(),) if vision else ()
-    disk, numerics = None, blueprint.numerics(*towers)
+    stamps = (*place.stamps(), *([vision.identity()] if vision else []))
+    disk, numerics = None, blueprint.numerics(*stamps)
     if setup.cache_dir:
         disk = DiskCache(setup.cache_dir, int(setup.cache_dir_mib * MIB), numerics, need)
     drafter: Drafter | None = NgramDrafter() if setup.speculate else None
-    if draft and draft_need:
-        drafter = _model_drafter(draft, draft_need, config, limits, backend, available, progress)
-    speculation = Speculation(drafter) if drafter else None
+    if draft:
+        drafter = _model_drafter(
+            draft, place.for_draft(backend), draft_memory, config, limits, progress
+        )
+    if setup.warmup:
+        warm_up(backend)
+    speculation, pacer = Speculation(drafter) if drafter else None, Pacer(setup.prefill_ms / 1000)
     engine = Engine(
-        Stepper(backend, limits, Pacer(setup.prefill_ms / 1000), speculation, disk, numerics)
+        Stepper(backend, limits, pacer, speculation, disk, numerics, overlap=bool(setup.overlap))
     )
 
     pool_bytes = limits.pool_tokens * need.per_cached_token + limits.state_slots * need.per_state
-    facts = {
-        "threads": threads,
-        "kernels": kernels,
-        "mmap": budget.mmap,
-        "pool_mib": pool_bytes / MIB,
-    }
+    facts = place.facts() | {"mmap": budget.mmap, "pool_mib": pool_bytes / MIB}
     builder = RequestBuilder(config, limits, tokenizer, chat, vision)
-    parts = Parts(
-        engine, reader, builder, blueprint, need, towers, lambda new: build(new, threads, None)
-    )
+    parts = Parts(engine, reader, builder, blueprint, need, stamps, rebuild, place.gauges)
     return Model(config, tokenizer, chat, parts, facts)
 
 
@@ -153,21 +146,6 @@ def _limits(blueprint: Blueprint, need: Footprint, budget: Budget) -> Limits:
     )
 
 
-def _backend(
-    blueprint: Blueprint,
-    threads: int | CpuBackend,
-    progress: Progress | None,
-    *,
-    limits: Limits,
-    mmap: bool,
-) -> CpuBackend:
-    trace = blueprint.mapped_trace(progress) if mmap else blueprint.trace
-    kv_types = blueprint.setup.kv_type
-    return CpuBackend(
-        trace, limits, threads=threads, kv_types=kv_types, mmap=mmap, progress=progress
-    )
-
-
 def _open_draft(setup: Setup, tokenizer: Tokenizer, progress: Progress | None) -> Blueprint | None:
     if setup.speculate in (None, "ngram"):
         return None
@@ -184,21 +162,21 @@ def _open_draft(setup: Setup, tokenizer: Tokenizer, progress: Progress | None) -
 
 def _model_drafter(
     draft: Blueprint,
-    need: Footprint,
+    place: Placement,
+    memory: int,
     target: ModelConfig,
     target_limits: Limits,
-    threads: CpuBackend,
-    spare: int,
     progress: Progress | None,
 ) -> ModelDrafter:
-    config = draft.checkpoint.config
-    own = need.weights + working_bytes(need, draft.setup.max_batch_tokens)
+    config, need = draft.checkpoint.config, place.footprint(draft)
     setup = replace(draft.setup, kv_cache_share=1, mmap=False)
-    budget = plan(need, setup, min(config.context, target.context), own + int(spare * _DRAFT_SHARE))
+    budget = plan(need, setup, min(config.context, target.context), memory)
     limits = _limits(
         draft,
         need,
         budget._replace(pages=min(budget.pages, target_limits.pool_tokens // setup.page_size + 1)),
     )
-    backend = _backend(draft, threads, progress, limits=limits, mmap=False)
+    backend = place.backend(draft, limits, False, progress)
+    if place.setup.warmup:
+        warm_up(backend)
     return ModelDrafter(backend, limits, min(config.vocab_size, target.vocab_size))

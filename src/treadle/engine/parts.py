@@ -4,11 +4,13 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 from treadle.backends import Backend, Footprint
 from treadle.engine.blueprint import Blueprint
 from treadle.engine.loop import Engine, Event
 from treadle.engine.options import OptionReader
+from treadle.engine.placement import warm_up
 from treadle.engine.prompts import RequestBuilder
 from treadle.engine.replies import Reply, gather
 from treadle.engine.requests import Request
@@ -22,8 +24,9 @@ class Parts:
     build: RequestBuilder
     blueprint: Blueprint
     sizes: Footprint
-    towers: tuple[str, ...]  # what identifies the vision tower, if there is one
+    stamps: tuple[str, ...]  # what identifies the back end and any vision tower
     make_backend: Callable[[Blueprint], Backend]
+    gauges: Callable[[], dict[str, Any]] = dict  # the device's state, as fields of `Stats`
 
     def __post_init__(self) -> None:
         self.identity = self.blueprint.identity()  # read now, as the files may change
@@ -31,11 +34,15 @@ class Parts:
     def numerics(self) -> str:
         return self.engine.stepper.numerics
 
+    def warmup(self) -> None:
+        with self.engine.exclusive() as stepper:
+            warm_up(stepper.backend)
+
     def update_weights(self, arrays: object) -> None:
         with self.engine.exclusive() as stepper:
             blueprint = self.blueprint.updated(arrays)
             backend, identity = self.make_backend(blueprint), blueprint.identity()
-            numerics = blueprint.numerics(*self.towers)
+            numerics = blueprint.numerics(*self.stamps)
 
             def commit() -> None:
                 self.blueprint, self.identity = blueprint, identity

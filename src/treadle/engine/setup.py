@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.backends import KvTypes
+from treadle.backends.torch.settings import DTYPES, KERNELS
 from treadle.engine import checks
 from treadle.errors import InputError
 from treadle.scheduling import Limits
@@ -21,7 +22,6 @@ class Setup:
     """None leaves the choice to us."""
 
     quantize: str | None = None
-    device: str = "cpu"
     threads: int | None = None
     mmap: bool | None = None
     architecture: str | None = None
@@ -30,6 +30,23 @@ class Setup:
     chat_template: str | None = None
     mmproj: Source | None = None
     max_image_tokens: int | None = None
+
+    device: str = "cpu"
+    backend: str | None = None
+    dtype: str | None = None
+    kernels: str | None = None
+    gpu_layers: int | None = None
+    tensor_parallel: int = 1
+    rank_timeout: float = 300
+    device_sampling: bool | None = None
+    persistent_buffers: bool | None = None
+    decode_graphs: bool | None = None
+    prefill_graphs: bool | None = None
+    decode_padding: int | None = None
+    prefill_padding: int | None = None
+    compile_level: int = 0
+    overlap: bool | None = None
+    warmup: bool | None = None
 
     context: int | None = None
     kv_type: KvTypes = KvTypes("f16", "f16")  # noqa: RUF009 (it is immutable)
@@ -66,18 +83,49 @@ class Setup:
             raise InputError(f"{' and '.join(sizes)} each size the KV pool: give only one")
         if setup.cache_dir and not setup.prefix_cache:
             raise InputError("cache_dir keeps the prefix cache, which prefix_cache=False turns off")
+        setup._check_backend()
         setup.limits(pages=1)
         return setup
+
+    def _check_backend(self) -> None:
+        if self.backend == "native" and self.device != "cpu":
+            raise InputError(f"backend='native' runs on the CPU, not on device={self.device!r}")
+        asked = [name for name in _TORCH_ONLY if getattr(self, name)]
+        asked += ["tensor_parallel"] * (self.tensor_parallel > 1)
+        if asked and self.device == "cpu" and self.backend != "torch":
+            raise InputError(
+                f"{asked[0]} is an option of the torch back end: "
+                "give a device such as 'cuda', or backend='torch'"
+            )
+        if self.tensor_parallel > 1 and self.gpu_layers is not None:
+            raise InputError("tensor_parallel and gpu_layers each divide the model: give only one")
+        if self.tensor_parallel > 1 and self.device in ("mps", "auto"):
+            raise InputError(f"tensor_parallel needs device 'cuda' or 'cpu', not {self.device!r}")
 
     def limits(self, **sizes: Any) -> Limits:
         shared = {f.name for f in fields(Limits)} & {f.name for f in fields(self)} - {"state_slots"}
         return Limits(**{name: getattr(self, name) for name in shared} | sizes)
 
 
+_SWITCHES = ("device_sampling", "persistent_buffers", "decode_graphs", "prefill_graphs")
+_TORCH_ONLY = (
+    *("dtype", "kernels", "gpu_layers", "decode_padding", "prefill_padding", "compile_level"),
+    *_SWITCHES,
+)
 _size = partial(checks.number, low=0, high=2**40, above=True)
 _small_count = partial(checks.integer, low=1, high=2**16)
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "device": partial(checks.choice, choices=["cpu"]),
+    "device": checks.device,
+    "backend": partial(checks.choice, choices=["native", "torch"]),
+    "dtype": partial(checks.choice, choices=DTYPES),
+    "kernels": partial(checks.choice, choices=KERNELS),
+    "gpu_layers": partial(checks.integer, low=0),
+    "tensor_parallel": partial(checks.integer, low=1, high=64),
+    "rank_timeout": partial(checks.number, low=0, high=10**6, above=True),
+    **dict.fromkeys((*_SWITCHES, "overlap", "warmup"), checks.flag),
+    "decode_padding": _small_count,
+    "prefill_padding": _small_count,
+    "compile_level": partial(checks.integer, low=0, high=3),
     "threads": partial(checks.integer, low=1, high=1024),
     "mmap": checks.flag,
     "context": partial(checks.integer, low=1, high=2**29),

@@ -111,8 +111,13 @@ class Vision:
             raise ModelError(f"cannot read {cause.filename}: {cause.strerror}") from cause
         return ascii([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()])
 
-    def attach(self, token_ids: list[int], images: Sequence[object]) -> Illustrated | None:
-        """Decodes the images, and makes room for them in the prompt. None for plain text."""
+    def attach(
+        self, token_ids: list[int], images: Sequence[object], *, bounded: bool = True
+    ) -> Illustrated | None:
+        """Decodes the images, and makes room for them in the prompt. None for plain text.
+
+        Unless `bounded`, the prompt may outgrow the context: for counting its tokens.
+        """
         if self._video_id is not None and self._video_id in token_ids:
             raise InputError(
                 f"the prompt has a video token at index {token_ids.index(self._video_id)}, "
@@ -130,7 +135,7 @@ class Vision:
                 f"the prompt needs one {_IMAGE_TOKEN} placeholder for each image, "
                 f"but has {len(places)} for {len(images)}"
             )
-        return self._expand(token_ids, places, images, self._open(self._tower))
+        return self._expand(token_ids, places, images, self._open(self._tower), bounded)
 
     def _open(self, tower: Path) -> VisionEncoder:
         with self._lock:
@@ -145,6 +150,7 @@ class Vision:
         places: list[int],
         images: Sequence[object],
         encoder: VisionEncoder,
+        bounded: bool,
     ) -> Illustrated:
         patching = encoder._config.patching
         ids: list[int] = []
@@ -166,7 +172,7 @@ class Vision:
             ids += [token_ids[place]] * (rows * columns)
             positions.append(position + np.indices((1, rows, columns)).reshape(3, -1))
             position += max(rows, columns)
-            if len(ids) > self._config.context:  # before the rest are decoded for nothing
+            if bounded and len(ids) > self._config.context:  # before the rest are decoded
                 raise InputError(
                     f"the prompt has {len(ids)} tokens by the end of image {number}, but the "
                     f"context is {self._config.context}: max_image_tokens makes images smaller"

@@ -1,0 +1,100 @@
+"""Finds devices, and tells how much memory they have and when it runs out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+
+import torch
+
+from treadle import machine
+from treadle.errors import InputError, ResourceError
+
+DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
+# Only CUDA's allocator has an error type of its own.
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+
+
+def find(device: str) -> str:
+    """The device's full name, if it is there."""
+    if device == "mps" and not torch.backends.mps.is_available():
+        raise InputError("device='mps' is not available: torch finds no Metal GPU")
+    if not device.startswith("cuda"):
+        return device
+    if not torch.cuda.is_available():
+        cause = "finds no CUDA GPU" if torch.backends.cuda.is_built() else "was built without CUDA"
+        raise InputError(f"device={device!r} is not available: torch {torch.__version__} {cause}")
+    number, count = device.partition(":")[2], torch.cuda.device_count()
+    index = int(number) if number else torch.cuda.current_device()
+    if index >= count:
+        present = ", ".join(f"cuda:{each}" for each in range(count))
+        raise InputError(f"device={device!r} is not available: torch finds only {present}")
+    return f"cuda:{index}"
+
+
+def name(device: str) -> str:
+    is_cuda = device.startswith("cuda")
+    return f"{device} ({torch.cuda.get_device_name(device)})" if is_cuda else device
+
+
+def stamp(device: str) -> str:
+    """Changes with whatever could round differently."""
+    card = torch.cuda.get_device_name(device) if device.startswith("cuda") else device
+    return f"{card}, torch {torch.__version__}"
+
+
+def use_threads(count: int) -> None:
+    """For the whole process: torch has one setting."""
+    torch.set_num_threads(count)
+
+
+def has_graphs(device: str) -> bool:
+    return device.startswith("cuda")
+
+
+def has_bf16(device: str) -> bool:
+    """Whether it is a CUDA GPU whose tensor cores take bf16."""
+    return device.startswith("cuda") and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def free_memory(device: str) -> int:
+    """The bytes that a model may still take."""
+    if device.startswith("cuda"):
+        torch.cuda.empty_cache()  # or what an earlier model left would count as used
+        return torch.cuda.mem_get_info(device)[0]
+    if device == "mps":
+        torch.mps.empty_cache()
+        used, total = _usage(device)
+        return min(total - used, machine.available_memory())
+    return machine.available_memory()
+
+
+def gauges(device: str) -> dict[str, float]:
+    """Fields of `Stats`."""
+    if device == "cpu":
+        return {}
+    used, total = _usage(device)
+    values = {"device_memory_mib": used / 2**20, "device_memory_total_mib": total / 2**20}
+    if device.startswith("cuda"):
+        with suppress(Exception):  # it needs nvidia-ml-py, and not every driver tells
+            values["device_utilization"] = torch.cuda.utilization(device) / 100
+    return values
+
+
+def _usage(device: str) -> tuple[int, int]:
+    if device == "mps":
+        return torch.mps.driver_allocated_memory(), torch.mps.recommended_max_memory()
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free, total
+
+
+@contextmanager
+def working_on(device: torch.device, what: str, remedy: str) -> Iterator[None]:
+    """Makes the device this thread's current one, and names the option to change if it fills up."""
+    try:
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            yield
+    except RuntimeError as error:
+        if not any(sign in str(error) for sign in _OUT_OF_MEMORY):
+            raise
+        # The frames hold the very tensors that filled it.
+        cause = error.with_traceback(None)
+        raise ResourceError(f"{device} ran out of memory for {what}: {remedy}") from cause

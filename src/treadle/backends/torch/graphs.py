@@ -1,0 +1,71 @@
+"""Replays a step's kernels with one launch."""
+
+import gc
+import warnings
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+
+from treadle.backends.torch.shapes import Shape
+
+Work = Callable[[], None]
+
+
+class CudaRecorder:
+    """Its graphs share one pool, which is safe as none leaves a result there."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+
+    def rehearse(self, work: Work) -> None:
+        """Does the work where it will be captured, so that compiling and setting up are over."""
+        main = torch.cuda.current_stream()
+        self._stream.wait_stream(main)
+        try:
+            with torch.cuda.stream(self._stream):
+                work()
+        finally:
+            main.wait_stream(self._stream)
+
+    def record(self, work: Work) -> Work:
+        """Does nothing on the device. Other threads may go on using it meanwhile."""
+        graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        capture = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
+        gc.disable()  # freeing another model's graph would spoil the capture
+        try:
+            with torch.cuda.stream(self._stream), capture:  # the first outlasts a failure
+                work()
+        finally:
+            if was_collecting:
+                gc.enable()
+        return graph.replay
+
+
+class Graphs:
+    def __init__(self) -> None:
+        self.replays: dict[Shape, Work] = {}
+        self._has_failed = False
+
+    @cached_property
+    def _recorder(self) -> CudaRecorder:
+        return CudaRecorder()
+
+    def run(self, shape: Shape, work: Work) -> None:
+        """Does the work once. For one shape, it must always launch the same on the same memory."""
+        if shape in self.replays:
+            self.replays[shape]()
+        elif self._has_failed:
+            work()
+        else:
+            self._recorder.rehearse(work)
+            try:
+                self.replays[shape] = self._recorder.record(work)
+            except RuntimeError as error:  # the step itself is done, and right
+                self._has_failed = True
+                warnings.warn(
+                    "a CUDA graph could not be captured, so steps without one will be slower; "
+                    f"decode_graphs=False and prefill_graphs=False stop the attempt: {error}",
+                    stacklevel=2,
+                )
