@@ -1,5 +1,6 @@
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  bindings.cpp runtime/checks.cpp runtime/cpu.cpp runtime/kv_cache.cpp runtime/program.cpp runtime/thread_pool.cpp)
+  bindings.cpp runtime/checks.cpp runtime/cpu.cpp runtime/instruction_sets.cpp runtime/kv_cache.cpp
+  runtime/program.cpp runtime/thread_pool.cpp)
 target_include_directories(_native PRIVATE .)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
@@ -8,7 +9,8 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 function(add_kernels isa)
   add_library(kernels_${isa} OBJECT kernels/kernels.cpp)
   target_include_directories(kernels_${isa} PRIVATE .)
-  target_compile_definitions(kernels_${isa} PRIVATE TREADLE_ISA=${isa})
+  target_compile_definitions(kernels_${isa} PRIVATE TREADLE_ISA=${isa}
+    TREADLE_LAYER="kernels/vector/${isa}.h")
   target_compile_options(kernels_${isa} PRIVATE -fno-math-errno ${ARGN})
   target_link_libraries(_native PRIVATE kernels_${isa})
 endfunction()
@@ -16,7 +18,10 @@ endfunction()
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avxvnni -mavx2 -mavxvnni -mfma -mf16c)
   add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION treadle)

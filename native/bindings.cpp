@@ -180,7 +180,8 @@ void bind_cpu(nb::module_& m) {
       .def_ro("chosen", &Logprobs::chosen)
       .def_ro("top", &Logprobs::top);
 
-  using DrawArgs = std::tuple<int, const Sampling*, Array<const int, 1>, int>;
+  using Integers = Array<const int, 1>;
+  using DrawArgs = std::tuple<int, const Sampling*, Integers, int, std::optional<Integers>>;
   nb::class_<Cpu>(m, "Cpu")
       .def(nb::init<const std::string&, int>())
       .def(
@@ -200,10 +201,11 @@ void bind_cpu(nb::module_& m) {
           [](Cpu& cpu, const Array<const float, 2>& logits, const std::vector<DrawArgs>& args) {
             std::vector<int> rows;
             std::vector<Draw> draws;
-            for (const auto& [row, sampling, history, prompt_length] : args) {
+            for (const auto& [row, sampling, history, prompt_length, allowed] : args) {
               require(sampling, "a draw needs its options");
               rows.push_back(row);
-              draws.push_back({sampling, {history.data(), history.size()}, prompt_length});
+              draws.push_back({sampling, {history.data(), history.size()}, prompt_length, {}});
+              if (allowed) draws.back().allowed = {allowed->data(), allowed->size()};
             }
             return cpu.sample(logit_rows(logits), rows, draws);
           },
@@ -231,6 +233,7 @@ void bind_program(nb::module_& m) {
              program.begin(std::move(tokens), std::move(positions), std::move(sequences),
                            std::move(logit_rows));
            })
+      .def("seconds", &Program::seconds)
       .def("resume", &Program::resume, WithoutGil());
 }
 

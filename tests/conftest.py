@@ -10,6 +10,11 @@ settings.load_profile("seeded")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
+def pytest_configure(config):
+    """Triton's kernels run in its interpreter, on the CPU, except under `-m gpu`."""
+    os.environ["TRITON_INTERPRET"] = "0" if config.option.markexpr.strip() == "gpu" else "1"
+
+
 @pytest.fixture(scope="session")
 def smol():
     """The folder of the real SmolLM2-135M-Instruct, downloaded once."""

@@ -1,210 +1,183 @@
-// Attention over the paged cache, with an online softmax in float32.
+// Attention over the paged cache.
 //
-// Prefill and decode are one code: a query meets its history in chunks that start at fixed absolute
-// positions, and every sum runs in ascending order. Pages, tiles and threads change no bit.
+// Prefill and decode are one code. A query's history is cut into segments, and those into chunks,
+// at fixed absolute positions. Each segment has a softmax of its own, and they are merged in
+// ascending order, whichever threads computed them. So pages, tiles and threads change no bit.
 #pragma once
 
-#include "kernels/cache.h"
+#include "kernels/attention_tiles.h"
 
 namespace treadle::TREADLE_ISA {
 
-constexpr int kQueryBlock = 96;  // queries that share one pass over a KV head
-constexpr int kQueryTile = std::min(kFloatTile, 6);
+constexpr int kSegment = 8 * kChunk;
 
-struct QueryState {
-  F32 total;  // of the softmax's weights, by lane
-  float peak, alibi_slope;
-  int first, end;  // the positions that it sees
+// Queries of one sequence that share a KV head, numbered row by row and then by their own head.
+struct QueryBlock {
+  const AttentionOp& op;
+  const Step& step;
+  const Sequence& sequence;
+  int head, first;
+  int group = op.query.width / op.key.width;
+  int count = std::min(kQueryBlock, sequence.count* group - first);
+
+  int row_of(int q) const { return (first + q) / group; }
+  int head_of(int q) const { return head * group + (first + q) % group; }
+  // Query q sees the positions [first_seen, end_seen).
+  int end_seen(int q) const {
+    return sequence.start + (op.causal ? row_of(q) + 1 : sequence.count);
+  }
+  int first_seen(int q) const { return op.window ? std::max(0, end_seen(q) - op.window) : 0; }
+  int first_segment() const { return first_seen(0) / kSegment; }
+  int segments() const { return ceil_div(end_seen(count - 1), kSegment) - first_segment(); }
+  float* output(int q) const {
+    return op.output.row(sequence.first_row + row_of(q)) + head_of(q) * op.cache.value_dim;
+  }
 };
 
-struct AttentionScratch {
-  QueryState states[kQueryBlock];
-  float scores[kQueryTile][kChunk];
-  float queries[kQueryBlock * kMaxHeadDim], outputs[kQueryBlock * kMaxHeadDim];
-  Stage stage;
-};
-
-// The widest tile, in vectors, that leaves room for this many queries.
-constexpr int tile_vectors(int queries) {
-  return std::bit_floor(unsigned(std::min(4, kFloatTile / queries)));
-}
-
-// scores[query][position] = query . key
-template <int R, class Element>
-TREADLE_TILE void score_tile(const float* queries, int dim, const Chunk& chunk,
-                             float (*scores)[kChunk]) {
-  constexpr int C = tile_vectors(R);
-  for (int first = 0; first < kChunkTiles; first += C) {
-    F32 sums[R][C];
-    TREADLE_EACH (r, R)
-      TREADLE_EACH (c, C) sums[r][c] = splat(0);
-    for (int k = 0; k < dim; ++k) {
-      F32 keys[C];
-      TREADLE_EACH (c, C) {
-        keys[c] = load(static_cast<const Element*>(chunk.keys[first + c]) + k * kLanes);
-        if (sizeof(Element) == 2) __builtin_prefetch(chunk.coming[first + c] + k * 64);
-      }
-      TREADLE_EACH (r, R) {
-        const F32 query = splat(queries[r * dim + k]);
-        TREADLE_EACH (c, C) sums[r][c] = fma(keys[c], query, sums[r][c]);
-      }
-    }
-    TREADLE_EACH (r, R)
-      TREADLE_EACH (c, C) store(scores[r] + (first + c) * kLanes, sums[r][c]);
-  }
-}
-
-// Turns one query's scores into weights. Gives the factor by which its earlier sums shrink.
-inline float soften(const AttentionOp& op, int start, float* scores, QueryState& q) {
-  F32 lanes[kChunkTiles], largest = splat(q.peak);
-  TREADLE_EACH (c, kChunkTiles) {
-    const int first = start + c * kLanes;
-    lanes[c] = load(scores + c * kLanes);
-    if (op.alibi_slopes.data) [[unlikely]] {
-      const F32 positions = round_to_bf16(lane_numbers() + splat(float(first)));
-      lanes[c] =
-          fma(round_to_bf16(positions * splat(q.alibi_slope)), splat(op.alibi_factor), lanes[c]);
-    }
-    if (q.end < start + kChunk) lanes[c] = keep_first(lanes[c], q.end - first, -kInfinity);
-    if (q.first > start)
-      lanes[c] =
-          if_greater(splat(float(q.first - first)), lane_numbers(), splat(-kInfinity), lanes[c]);
-    largest = max(largest, lanes[c]);
-  }
-  float shrink = 1;
-  if (greater_lanes(largest, splat(q.peak))) {
-    const float earlier = std::exchange(q.peak, max_lanes(largest));
-    shrink = max_lanes(exp(splat(earlier - q.peak)));
-    q.total = q.total * splat(shrink);
-  }
-  TREADLE_EACH (c, kChunkTiles) {
-    const F32 weights = exp(lanes[c] - splat(q.peak));
-    store(scores + c * kLanes, weights);
-    q.total = q.total + weights;
-  }
-  return shrink;
-}
-
-struct Blend {
-  int first, end, width;  // positions of the chunk; features of a value
-  const float (*weights)[kChunk];
-  float shrink[kQueryTile];
-  float* outputs;
-};
-
-// outputs[query] = outputs[query] * shrink + weights[query] . values, for C vectors from `feature`.
-template <int R, int C, class Element>
-TREADLE_TILE void blend_tile(const Chunk& chunk, const Blend& b, int feature) {
-  F32 sums[R][C];
-  TREADLE_EACH (r, R)
-    TREADLE_EACH (c, C) {
-      sums[r][c] = load(b.outputs + r * b.width + feature + c * kLanes) * splat(b.shrink[r]);
-    }
-  for (int k = b.first; k < b.end;) {
-    const Element* from =
-        static_cast<const Element*>(chunk.values[k / kLanes]) + k % kLanes * b.width + feature;
-    for (const int end = std::min(b.end, round_up(k + 1, kLanes)); k < end; ++k, from += b.width) {
-      F32 values[C];
-      TREADLE_EACH (c, C) values[c] = load(from + c * kLanes);
-      TREADLE_EACH (r, R) {
-        const F32 weight = splat(b.weights[r][k]);
-        TREADLE_EACH (c, C) sums[r][c] = fma(values[c], weight, sums[r][c]);
-      }
-    }
-  }
-  TREADLE_EACH (r, R)
-    TREADLE_EACH (c, C) store(b.outputs + r * b.width + feature + c * kLanes, sums[r][c]);
-}
-
-template <int R, class Element>
-inline void blend(const Chunk& chunk, const Blend& b) {
-  constexpr int C = tile_vectors(R);
-  int feature = 0;
-  for (; feature + C * kLanes <= b.width; feature += C * kLanes)
-    blend_tile<R, C, Element>(chunk, b, feature);
-  for (; feature < b.width; feature += kLanes) blend_tile<R, 1, Element>(chunk, b, feature);
-}
-
-inline void attend_chunk(const AttentionOp& op, const Chunk& chunk, int queries,
-                         AttentionScratch& s) {
-  const int dim = op.cache.head_dim, width = op.cache.value_width();
-  for (int first = 0; first < queries; first += kQueryTile) {
-    with_constant<kQueryTile>(queries - first, [&](auto count) {
-      constexpr int R = count;
-      QueryState* states = s.states + first;
-      // Slots that none of these queries sees may hold anything, and are never blended.
-      Blend b{std::max(0, states[0].first - chunk.start),
-              std::min(kChunk, states[R - 1].end - chunk.start),
-              width,
-              s.scores,
-              {},
-              s.outputs + first * width};
-      if (b.first >= b.end) return;
-      (chunk.half_keys ? score_tile<R, uint16_t> : score_tile<R, float>)(s.queries + first * dim,
-                                                                         dim, chunk, s.scores);
-      for (int r = 0; r < R; ++r) b.shrink[r] = soften(op, chunk.start, s.scores[r], states[r]);
-      (chunk.half_values ? blend<R, uint16_t> : blend<R, float>)(chunk, b);
-    });
-  }
-}
-
-// The queries of one KV head are numbered row by row, then by the heads that share it.
-inline void attend(const AttentionOp& op, const Step& step, const Sequence& sequence, int head,
-                   int first, AttentionScratch& s) {
-  const KvCache& cache = op.cache;
-  const int dim = cache.head_dim, width = cache.value_width(),
-            group = op.query.width / op.key.width;
-  const int queries = std::min(kQueryBlock, sequence.count * group - first);
-  const auto row_of = [&](int q) { return (first + q) / group; };
-  const auto head_of = [&](int q) { return head * group + (first + q) % group; };
-
-  for (int q = 0; q < queries; ++q) {
-    const float* query = op.query.row(sequence.first_row + row_of(q)) + head_of(q) * dim;
+inline void load_queries(const QueryBlock& block, AttentionScratch& s) {
+  const AttentionOp& op = block.op;
+  const int dim = op.cache.head_dim;
+  for (int q = 0; q < block.count; ++q) {
+    const int head = block.head_of(q);
+    const float* query = op.query.row(block.sequence.first_row + block.row_of(q)) + head * dim;
     for (int k = 0; k < dim; ++k) s.queries[q * dim + k] = query[k] * op.scale;
-    const int end = sequence.start + (op.causal ? row_of(q) + 1 : sequence.count);
-    const float slope = op.alibi_slopes.data ? op.alibi_slopes.data[head_of(q)] : 0;
-    s.states[q] = {splat(0), std::numeric_limits<float>::lowest(),
-                   max_lanes(round_to_bf16(splat(slope))),
-                   op.window ? std::max(0, end - op.window) : 0, end};
+    const float slope = op.alibi_slopes.data ? op.alibi_slopes.data[head] : 0;
+    s.states[q].alibi_slope = max_lanes(round_to_bf16(splat(slope)));
+    s.states[q].first = block.first_seen(q), s.states[q].end = block.end_seen(q);
   }
-  std::fill_n(s.outputs, queries * width, 0.0f);
+}
 
-  const History history{cache, step, sequence, head, s.states[0].first, s.states[queries - 1].end};
+// What one segment gives for a block of queries, as a view of floats.
+struct SegmentSums {
+  float *peaks, *totals;  // of the scores, and of the weights: [query]
+  float* outputs;         // [query][value width], not yet divided by the total
+
+  static size_t size(int queries, int width) {
+    return 2 * round_up(queries, kLanes) + queries * width;
+  }
+  SegmentSums(float* memory, int queries)
+      : peaks(memory),
+        totals(peaks + round_up(queries, kLanes)),
+        outputs(totals + round_up(queries, kLanes)) {}
+};
+
+inline void attend_segment(const QueryBlock& block, int segment, SegmentSums sums,
+                           AttentionScratch& s) {
+  const KvCache& cache = block.op.cache;
+  for (int q = 0; q < block.count; ++q) s.states[q].total = splat(0), s.states[q].peak = kNoPeak;
+  std::fill_n(sums.outputs, block.count * cache.value_width(), 0.0f);
+
+  const History history{cache,      block.step,        block.sequence,
+                        block.head, s.states[0].first, s.states[block.count - 1].end};
   const bool is_f32 = cache.key_type == CacheType::kF32 && cache.value_type == CacheType::kF32;
-  const bool in_place = history.is_readable_in_place() && (is_f32 || queries <= 2 * kQueryTile);
-  for (int start = history.first / kChunk * kChunk; start < history.length; start += kChunk) {
-    attend_chunk(op, in_place ? history.in_place(start) : history.staged(start, s.stage), queries,
-                 s);
+  const bool in_place = history.is_readable_in_place() && (is_f32 || block.count <= 2 * kQueryTile);
+  const int begin = (block.first_segment() + segment) * kSegment;
+  const int end = std::min(begin + kSegment, history.length);
+  for (int start = std::max(begin, history.first / kChunk * kChunk); start < end; start += kChunk) {
+    const Chunk chunk = in_place ? history.in_place(start) : history.staged(start, s.stage);
+    attend_chunk(block.op, chunk, block.count, sums.outputs, s);
   }
+  for (int q = 0; q < block.count; ++q) {
+    sums.peaks[q] = s.states[q].peak, sums.totals[q] = sum_lanes(s.states[q].total);
+  }
+}
 
-  for (int q = 0; q < queries; ++q) {
-    const F32 inverse = splat(1 / sum_lanes(s.states[q].total));
-    float* to = op.output.row(sequence.first_row + row_of(q)) + head_of(q) * cache.value_dim;
-    for (int i = 0; i < cache.value_dim; i += kLanes) {
-      store_first(to + i, cache.value_dim - i, load(s.outputs + q * width + i) * inverse);
+// Merges the block's segments into its output rows. `sums_of(segment)` is called in order.
+inline void merge_segments(const QueryBlock& block, const auto& sums_of) {
+  const int dim = block.op.cache.value_dim, width = block.op.cache.value_width();
+  float peaks[kQueryBlock], totals[kQueryBlock] = {};
+  std::fill_n(peaks, kQueryBlock, kNoPeak);
+  for (int segment = 0, last = block.segments() - 1; segment <= last; ++segment) {
+    const SegmentSums sums = sums_of(segment);
+    float old_factors[kQueryBlock], new_factors[kQueryBlock];
+    for (int q = 0; q < block.count; q += kLanes) {
+      const F32 old_peak = load(peaks + q), new_peak = load_first(sums.peaks + q, block.count - q);
+      const F32 peak = max(old_peak, new_peak), a = exp(old_peak - peak), b = exp(new_peak - peak);
+      store(totals + q, fma(load_first(sums.totals + q, block.count - q), b, load(totals + q) * a));
+      store(peaks + q, peak), store(old_factors + q, a), store(new_factors + q, b);
+    }
+    for (int q = 0; q < block.count; ++q) {
+      float* to = block.output(q);
+      const F32 inverse = splat(segment == last ? 1 / totals[q] : 1);
+      for (int i = 0; i < dim; i += kLanes) {
+        const F32 old = segment ? load_first(to + i, dim - i) * splat(old_factors[q]) : splat(0);
+        const F32 merged = fma(load(sums.outputs + q * width + i), splat(new_factors[q]), old);
+        store_first(to + i, dim - i, merged * inverse);
+      }
     }
   }
+}
+
+// Numbers a step's query blocks: by KV head, then by sequence.
+struct QueryBlocks {
+  const AttentionOp& op;
+  const Step& step;
+  int* before;  // the blocks of one KV head in the sequences before each
+
+  QueryBlocks(const AttentionOp& op, const Step& step, int* memory)
+      : op(op), step(step), before(memory) {
+    const int group = op.query.width / op.key.width;
+    before[0] = 0;
+    for (size_t i = 0; i < step.sequences.size(); ++i) {
+      before[i + 1] = before[i] + ceil_div(step.sequences[i].count * group, kQueryBlock);
+    }
+  }
+  int per_head() const { return before[step.sequences.size()]; }
+  int size() const { return op.cache.heads * per_head(); }
+  QueryBlock operator[](int index) const {
+    const int block = index % per_head();
+    const auto i = std::upper_bound(before, before + step.sequences.size(), block) - before - 1;
+    return {op, step, step.sequences[i], index / per_head(), (block - before[i]) * kQueryBlock};
+  }
+};
+
+// With too few blocks to occupy the threads, they share segments instead. False if not worthwhile.
+inline bool share_segments(const QueryBlocks& blocks, const Workspace& workspace,
+                           ThreadPool& pool) {
+  if (pool.size() == 1 || blocks.size() >= 4 * pool.size()) return false;
+  int segments = 0, queries = 0;  // the most that a block has
+  for (int i = 0; i < blocks.per_head(); ++i) {
+    segments = std::max(segments, blocks[i].segments()),
+    queries = std::max(queries, blocks[i].count);
+  }
+  const size_t size = SegmentSums::size(queries, blocks.op.cache.value_width());
+  const size_t room = pool.size() * kScratchBytes / sizeof(float);
+  if (segments < 2 || size * segments * blocks.size() > room) return false;
+
+  const auto sums_at = [&](int item) {
+    return SegmentSums(workspace.shared + item * size, queries);
+  };
+  pool.for_each(blocks.size() * segments, 1, [&](int item, int thread) {
+    const QueryBlock block = blocks[item / segments];
+    if (item % segments >= block.segments()) return;
+    AttentionScratch& s = workspace.scratch_as<AttentionScratch>(thread);
+    load_queries(block, s);
+    attend_segment(block, item % segments, sums_at(item), s);
+  });
+  pool.for_each(blocks.size(), 1, [&](int index, int) {
+    merge_segments(blocks[index], [&](int segment) { return sums_at(index * segments + segment); });
+  });
+  return true;
 }
 
 inline void run(const AttentionOp& op, const Step& step, const Workspace& workspace,
                 ThreadPool& pool) {
-  const int rows = step.count(Rows::kTokens), heads = op.cache.heads;
-  pool.for_each(heads * rows, 2 * kLanes, [&](int item, int) {
+  const int rows = step.count(Rows::kTokens);
+  pool.for_each(op.cache.heads * rows, 2 * kLanes, [&](int item, int) {
     store_in_cache(op, item / rows, item % rows, step.slots[item % rows]);
   });
 
-  // before[i] is the number of query blocks, for one KV head, in the sequences before i.
-  const int sequences = int(step.sequences.size()), group = op.query.width / op.key.width;
-  int* before = workspace.integers;
-  before[0] = 0;
-  for (int i = 0; i < sequences; ++i)
-    before[i + 1] = before[i] + ceil_div(step.sequences[i].count * group, kQueryBlock);
-  const int blocks = before[sequences];
-  pool.for_each(heads * blocks, 1, [&](int item, int thread) {
-    const int block = item % blocks;
-    const int i = int(std::upper_bound(before, before + sequences, block) - before) - 1;
-    attend(op, step, step.sequences[i], item / blocks, (block - before[i]) * kQueryBlock,
-           workspace.scratch_as<AttentionScratch>(thread));
+  const QueryBlocks blocks(op, step, workspace.integers);
+  if (share_segments(blocks, workspace, pool)) return;
+  pool.for_each(blocks.size(), 1, [&](int index, int thread) {
+    const QueryBlock block = blocks[index];
+    AttentionScratch& s = workspace.scratch_as<AttentionScratch>(thread);
+    const SegmentSums sums(s.sums, block.count);
+    load_queries(block, s);
+    merge_segments(block, [&](int segment) {
+      attend_segment(block, segment, sums, s);
+      return sums;
+    });
   });
 }
 

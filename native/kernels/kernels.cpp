@@ -25,6 +25,7 @@ float read_memory(std::span<const float> values) {
 
 }  // namespace
 
+extern const Kernels kKernels;
 const Kernels kKernels{pack_strip, run_op, sample, logprobs, read_memory};
 
 }  // namespace treadle::TREADLE_ISA

@@ -15,6 +15,7 @@ constexpr size_t kEncodedSpanBytes = kSpan * sizeof(float);
 // Memory set aside before a step, so that no op allocates.
 struct Workspace {
   uint8_t* scratch;              // kScratchBytes for each thread
+  float* shared;                 // as much again, for results that threads hand to each other
   uint8_t* encoded[kEncodings];  // a product's input rows
   int* integers;                 // for an op to plan its work in
 
@@ -42,6 +43,7 @@ struct Draw {
   const Sampling* sampling;
   std::span<const int> history;  // the prompt, then the reply so far
   int prompt_length;
+  std::span<const int> allowed;  // a bit for each token, or empty if all may be drawn
 };
 
 constexpr int kNoToken = -1;  // drawn from logits that hold a NaN or no finite maximum
@@ -59,14 +61,12 @@ struct Kernels {
   float (*read)(std::span<const float>);  // a sum at the speed of memory, to measure that speed
 };
 
-namespace portable {
-extern const Kernels kKernels;
-}
-namespace avx2 {
-extern const Kernels kKernels;
-}
-namespace avx512 {
-extern const Kernels kKernels;
-}
+struct InstructionSet {
+  const char* name;
+  const Kernels* kernels;
+};
+
+// Those that this machine can run, best first.
+std::vector<InstructionSet> usable_instruction_sets();
 
 }  // namespace treadle

@@ -85,6 +85,22 @@ inline void penalize(std::vector<float>& logits, const Draw& draw) {
   }
 }
 
+// Tokens beyond the mask's end are banned too.
+inline void ban_others(std::vector<float>& logits, std::span<const int> allowed) {
+  for (size_t first = 0; first < logits.size(); first += 32) {
+    const uint32_t word = first / 32 < allowed.size() ? allowed[first / 32] : 0;
+    const size_t count = std::min<size_t>(32, logits.size() - first);
+    if (word == 0) {
+      std::fill_n(&logits[first], count, -kInfinity);
+      continue;
+    }
+    for (uint32_t banned = ~word; banned; banned &= banned - 1) {
+      if (const size_t bit = std::countr_zero(banned); bit < count)
+        logits[first + bit] = -kInfinity;
+    }
+  }
+}
+
 // Unnormalised probabilities, of which the largest is 1, with sums by block to search them quickly.
 class Distribution {
  public:
@@ -153,14 +169,15 @@ inline int draw_index(Logits logits, float peak, const Draw& draw) {
   }
 }
 
-// In order: penalties, bias, temperature, top-k, top-p, min-p.
+// In order: penalties, bias, mask, temperature, top-k, top-p, min-p.
 inline int sample(Logits logits, const Draw& draw) {
   const Sampling& s = *draw.sampling;
   static thread_local std::vector<float> adjusted;
-  if (s.penalizes() || !s.logit_bias.empty()) {
+  if (s.penalizes() || !s.logit_bias.empty() || !draw.allowed.empty()) {
     adjusted.assign(logits.begin(), logits.end());
     if (s.penalizes()) penalize(adjusted, draw);
     for (const auto& [id, bias] : s.logit_bias) adjusted[id] += bias;
+    if (!draw.allowed.empty()) ban_others(adjusted, draw.allowed);
     logits = adjusted;
   }
   const float peak = peak_of(logits);

@@ -11,16 +11,11 @@
 
 #include "kernels/kernels.h"
 
-#if defined(__AVX512VNNI__)
-#include "kernels/vector/avx512.h"
-#elif defined(__AVX2__)
-#include "kernels/vector/avx2.h"
-#else
-#include "kernels/vector/portable.h"
-#endif
+// A header in kernels/vector/, which the build names.
+#include TREADLE_LAYER
 
 // Tiles live in registers only if their loops are unrolled, and their helpers inlined.
-#if defined(__AVX2__)
+#if !defined(TREADLE_PLAIN_LOOPS)
 #define TREADLE_UNROLL _Pragma("GCC unroll 16")
 #define TREADLE_TILE [[gnu::flatten, gnu::noinline]]
 #else

@@ -7,25 +7,8 @@
 namespace treadle {
 namespace {
 
-std::vector<std::pair<std::string, const Kernels*>> usable_kernels() {
-  std::vector<std::pair<std::string, const Kernels*>> usable;
-#if defined(__x86_64__)
-#define HAS(feature) __builtin_cpu_supports(feature)
-  if (HAS("avx2") && HAS("fma")) {  // every CPU with these has F16C too
-    if (HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") &&
-        HAS("avx512vnni")) {
-      usable.emplace_back("avx512", &avx512::kKernels);
-    }
-    usable.emplace_back("avx2", &avx2::kKernels);
-  }
-#undef HAS
-#endif
-  usable.emplace_back("portable", &portable::kKernels);
-  return usable;
-}
-
 const Kernels& kernels_for(const std::string& instruction_set) {
-  for (const auto& [name, kernels] : usable_kernels()) {
+  for (const auto& [name, kernels] : usable_instruction_sets()) {
     if (name == instruction_set) return *kernels;
   }
   throw std::invalid_argument("this machine cannot run " + instruction_set);
@@ -39,7 +22,7 @@ std::span<const float> row_of(LogitRows logits, int row) {
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
-  for (const auto& [name, kernels] : usable_kernels()) names.push_back(name);
+  for (const auto& [name, kernels] : usable_instruction_sets()) names.push_back(name);
   return names;
 }
 

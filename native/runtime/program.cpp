@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <climits>
+#include <utility>
 
 #include "runtime/require.h"
 
@@ -27,6 +28,7 @@ Program::Program(Cpu& cpu, int max_rows, int page_size, int pages)
   require(int64_t(page_size) * pages <= INT_MAX / 2, "too many slots");
   step_.page_size = page_size;
   workspace_.scratch = scratch_.at_least(cpu.threads() * kScratchBytes);
+  workspace_.shared = reinterpret_cast<float*>(shared_.at_least(cpu.threads() * kScratchBytes));
 }
 
 void Program::add(Op op) {
@@ -38,6 +40,7 @@ void Program::add(Op op) {
   integers_.resize(needs_.integers);
   workspace_.integers = integers_.data();
   ops_.push_back(std::move(op));
+  seconds_.push_back(0);
 }
 
 void Program::begin(std::vector<int> tokens, std::vector<int> positions,
@@ -78,10 +81,13 @@ void Program::begin(std::vector<int> tokens, std::vector<int> positions,
 
 bool Program::resume(double seconds) {
   using Clock = std::chrono::steady_clock;
-  const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
+  auto now = Clock::now();
+  const auto deadline = now + std::chrono::duration<double>(seconds);
   while (next_op_ < ops_.size()) {
-    cpu_.run(ops_[next_op_++], step_, workspace_);
-    if (Clock::now() >= deadline) break;
+    cpu_.run(ops_[next_op_], step_, workspace_);
+    const auto started = std::exchange(now, Clock::now());
+    seconds_[next_op_++] += std::chrono::duration<double>(now - started).count();
+    if (now >= deadline) break;
   }
   return next_op_ >= ops_.size();
 }

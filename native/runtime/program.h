@@ -24,6 +24,9 @@ class Program {
   // Runs ops until the step is done, which gives true, or until `seconds` have passed.
   bool resume(double seconds);
 
+  // The time that each op has taken so far.
+  const std::vector<double>& seconds() const { return seconds_; }
+
  private:
   struct Memory {
     std::unique_ptr<uint8_t, decltype(&std::free)> data{nullptr, std::free};
@@ -35,9 +38,10 @@ class Program {
   const int max_rows_, pages_;
   Requirements needs_;
   std::vector<Op> ops_;
+  std::vector<double> seconds_;
   size_t next_op_ = 0;
   Step step_;
-  Memory scratch_, encoded_[kEncodings];
+  Memory scratch_, shared_, encoded_[kEncodings];
   std::vector<int> integers_;
   Workspace workspace_{};
 };

@@ -23,6 +23,8 @@ bool spin_until(const Ready& ready) {
     if (ready()) return true;
 #if defined(__x86_64__)
     _mm_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");  // Arm's `yield` takes no time at all
 #endif
   }
   std::this_thread::yield();
@@ -32,15 +34,24 @@ bool spin_until(const Ready& ready) {
 }  // namespace
 
 #if defined(__x86_64__)
-constexpr unsigned kNearestWithoutDenormals = 0x9F80;
+constexpr unsigned kNearestWithoutDenormals = 0x9FC0;
 FixedFloatMode::FixedFloatMode() : saved_(_mm_getcsr()) { _mm_setcsr(kNearestWithoutDenormals); }
 FixedFloatMode::~FixedFloatMode() { _mm_setcsr(saved_); }
+#elif defined(__aarch64__)
+constexpr uint64_t kNearestWithoutDenormals = 1 << 24;
+FixedFloatMode::FixedFloatMode() {
+  asm volatile("mrs %0, fpcr; msr fpcr, %1"
+               : "=&r"(saved_)
+               : "r"(kNearestWithoutDenormals)
+               : "memory");
+}
+FixedFloatMode::~FixedFloatMode() { asm volatile("msr fpcr, %0" : : "r"(saved_) : "memory"); }
 #else
 FixedFloatMode::FixedFloatMode() {}
 FixedFloatMode::~FixedFloatMode() {}
 #endif
 
-ThreadPool::ThreadPool(int threads) : size_(threads), owner_process_(getpid()) {
+ThreadPool::ThreadPool(int threads) : shares_(threads), size_(threads), owner_process_(getpid()) {
   workers_.reserve(threads);
   try {
     for (int thread = 1; thread < threads; ++thread) {
@@ -70,37 +81,51 @@ void ThreadPool::wake_sleepers() {
 void ThreadPool::share(Loop loop, const void* closure, int count, int grain) {
   loop_ = loop;
   closure_ = closure;
-  count_ = count;
   grain_.store(grain, std::memory_order_relaxed);
   unfinished_.store(count, std::memory_order_relaxed);
-  unclaimed_ = count;
+  const int64_t owners = std::min(size_, (count + grain - 1) / grain);
+  for (int i = 0; i < owners; ++i) {
+    const Items items{int(count * int64_t(i) / owners), int(count * int64_t(i + 1) / owners)};
+    shares_[i].unclaimed.store(items, std::memory_order_release);
+  }
+  ++loops_started_;
   if (sleepers_ > 0) wake_sleepers();
-  claim_and_run(0);
+  run_shares(0, int(owners));  // the caller looks at every share, so that none is left
   while (!spin_until([this] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
   }
 }
 
-// Runs shrink as the work runs out: long ones stream memory well, short ones end together.
-void ThreadPool::claim_and_run(int thread) {
-  int done = 0;
-  int left = unclaimed_.load(std::memory_order_relaxed);
-  while (left > 0) {
-    const int grain = grain_.load(std::memory_order_relaxed);
-    const int run = std::min(left, std::max(grain, left / (2 * size_)));
-    if (!unclaimed_.compare_exchange_weak(left, left - run, std::memory_order_acquire)) continue;
-    loop_(closure_, count_ - left, count_ - left + run, thread);
+// Runs shrink as the work runs out, so that all threads end together. Gives the items done.
+int ThreadPool::run_share(int owner, int thread) {
+  std::atomic<Items>& unclaimed = shares_[owner].unclaimed;
+  for (int done = 0;;) {
+    Items all = unclaimed.load(std::memory_order_relaxed);
+    const int left = all.end - all.begin;
+    if (left == 0) return done;
+    const int run = std::min(left, std::max(grain_.load(std::memory_order_relaxed), left / 4));
+    const int cut = owner == thread ? all.begin + run : all.end - run;
+    const Items front{all.begin, cut}, back{cut, all.end};
+    const Items mine = owner == thread ? front : back, rest = owner == thread ? back : front;
+    if (!unclaimed.compare_exchange_weak(all, rest, std::memory_order_acquire)) continue;
+    loop_(closure_, mine.begin, mine.end, thread);
     done += run;
-    left = unclaimed_.load(std::memory_order_relaxed);
   }
+}
+
+// The thread's own share, and those that follow it.
+void ThreadPool::run_shares(int thread, int count) {
+  int done = 0;
+  for (int i = 0; i < count; ++i) done += run_share((thread + i) % size_, thread);
   if (done > 0) unfinished_.fetch_sub(done, std::memory_order_release);
 }
 
 void ThreadPool::serve(int thread) {
   using Clock = std::chrono::steady_clock;
   const FixedFloatMode float_mode;
-  const auto needed = [this] { return unclaimed_ > 0 || closing_; };
   while (!closing_) {
-    claim_and_run(thread);
+    const unsigned seen = loops_started_;
+    const auto needed = [&] { return loops_started_ != seen || closing_; };
+    run_shares(thread, size_);
     const Clock::time_point bedtime = Clock::now() + kStayAwake;
     while (!spin_until(needed)) {
       if (Clock::now() < bedtime) continue;

@@ -2,13 +2,16 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 #include <thread>
 #include <vector>
 
 namespace treadle {
 
-// Work is claimed, never assigned. A loop ends when its items are done, not when every thread has
-// checked in, so a slow, sleeping or descheduled thread holds nobody up.
+// Each thread starts on its own share of a loop, which streams memory in order and needs no counter
+// that all cores fight over. It then takes work from the ends of other shares, so fast cores
+// relieve slow ones. A loop ends when its items are done: a sleeping or descheduled thread holds
+// nobody up.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);
@@ -30,28 +33,36 @@ class ThreadPool {
  private:
   using Loop = void (*)(const void* closure, int begin, int end, int thread);
 
+  struct alignas(8) Items {
+    int begin, end;
+  };
+  struct alignas(128) Share {  // some processors fetch cache lines in pairs
+    std::atomic<Items> unclaimed{};
+  };
+
   void share(Loop loop, const void* closure, int count, int grain);
-  void claim_and_run(int thread);
+  int run_share(int owner, int thread);
+  void run_shares(int thread, int count);
   void serve(int thread);
   void wake_sleepers();
 
   // The current loop. It may be read only by a thread that holds unfinished items.
   Loop loop_ = nullptr;
   const void* closure_ = nullptr;
-  int count_ = 0;
-
-  alignas(64) std::atomic<int> unclaimed_{0};
   std::atomic<int> grain_{1};
-  alignas(64) std::atomic<int> unfinished_{0};
-  alignas(64) std::atomic<int> sleepers_{0};
+  std::atomic<unsigned> loops_started_{0};
+
+  alignas(128) std::atomic<int> unfinished_{0};
+  alignas(128) std::atomic<int> sleepers_{0};
   std::atomic<int> alarm_{0};
   std::atomic<bool> closing_{false};
+  std::vector<Share> shares_;
   std::vector<std::thread> workers_;
   const int size_;
   const int owner_process_;
 };
 
-// Within its scope, floats round to nearest and denormal results are zero, whatever other libraries
+// Within its scope, floats round to nearest and denormals are zero, whatever other libraries
 // in the process have chosen. Otherwise bits would depend on which thread claimed an item.
 class FixedFloatMode {
  public:
@@ -59,7 +70,7 @@ class FixedFloatMode {
   ~FixedFloatMode();
 
  private:
-  [[maybe_unused]] unsigned saved_ = 0;
+  [[maybe_unused]] uint64_t saved_ = 0;
 };
 
 }  // namespace treadle

@@ -1,119 +1,9 @@
-// The vector layer for AVX2, two registers to a vector. portable.h says what each operation means.
+// The vector layer for AVX2: its dot products, which go through 16 bits.
 #pragma once
 
-#include "kernels/vector/x86.h"
+#include "kernels/vector/ymm.h"
 
 namespace treadle::TREADLE_ISA {
-
-constexpr int kIntTile = 4;  // partial sums take 8 of the 16 registers; whole sums stay in memory
-constexpr int kFloatTile = 6;
-
-struct F32 {
-  __m256 lo, hi;
-};
-struct I32 {
-  __m256i lo, hi;
-};
-
-#define TREADLE_BOTH(op, a, b) \
-  return { op(a.lo, b.lo), op(a.hi, b.hi) }
-
-inline F32 splat(float value) { return {_mm256_set1_ps(value), _mm256_set1_ps(value)}; }
-inline F32 load(const float* from) { return {_mm256_loadu_ps(from), _mm256_loadu_ps(from + 8)}; }
-inline F32 load(const uint16_t* halves) {
-  return {_mm256_cvtph_ps(load128(halves)), _mm256_cvtph_ps(load128(halves + 8))};
-}
-inline void store(float* to, F32 a) {
-  _mm256_storeu_ps(to, a.lo);
-  _mm256_storeu_ps(to + 8, a.hi);
-}
-inline void store(uint16_t* halves, F32 a) {
-  store128(halves, _mm256_cvtps_ph(a.lo, 0));
-  store128(halves + 8, _mm256_cvtps_ph(a.hi, 0));
-}
-inline F32 operator+(F32 a, F32 b) { TREADLE_BOTH(_mm256_add_ps, a, b); }
-inline F32 operator-(F32 a, F32 b) { TREADLE_BOTH(_mm256_sub_ps, a, b); }
-inline F32 operator*(F32 a, F32 b) { TREADLE_BOTH(_mm256_mul_ps, a, b); }
-inline F32 operator/(F32 a, F32 b) { TREADLE_BOTH(_mm256_div_ps, a, b); }
-inline F32 fma(F32 a, F32 b, F32 c) {
-  return {_mm256_fmadd_ps(a.lo, b.lo, c.lo), _mm256_fmadd_ps(a.hi, b.hi, c.hi)};
-}
-inline F32 max(F32 a, F32 b) { TREADLE_BOTH(_mm256_max_ps, a, b); }
-inline F32 min(F32 a, F32 b) { TREADLE_BOTH(_mm256_min_ps, a, b); }
-inline __m256 greater(__m256 a, __m256 b) { return _mm256_cmp_ps(a, b, _CMP_GT_OQ); }
-inline F32 if_greater(F32 a, F32 b, F32 yes, F32 no) {
-  return {_mm256_blendv_ps(no.lo, yes.lo, greater(a.lo, b.lo)),
-          _mm256_blendv_ps(no.hi, yes.hi, greater(a.hi, b.hi))};
-}
-inline unsigned greater_lanes(F32 a, F32 b) {
-  return _mm256_movemask_ps(greater(a.lo, b.lo)) | _mm256_movemask_ps(greater(a.hi, b.hi)) << 8;
-}
-inline float sum_lanes(F32 a) { return sum_of_eight(a.lo + a.hi); }
-inline float max_lanes(F32 a) { return max_of_eight(_mm256_max_ps(a.lo, a.hi)); }
-
-inline F32 to_float(I32 a) { return {_mm256_cvtepi32_ps(a.lo), _mm256_cvtepi32_ps(a.hi)}; }
-inline I32 to_int(F32 a) { return {_mm256_cvtps_epi32(a.lo), _mm256_cvtps_epi32(a.hi)}; }
-inline F32 as_float(I32 a) { return {_mm256_castsi256_ps(a.lo), _mm256_castsi256_ps(a.hi)}; }
-inline I32 as_int(F32 a) { return {_mm256_castps_si256(a.lo), _mm256_castps_si256(a.hi)}; }
-
-inline I32 splat_int(int32_t value) { return {_mm256_set1_epi32(value), _mm256_set1_epi32(value)}; }
-inline I32 load_words(const void* from) { return {load256(from), load256((const char*)from + 32)}; }
-inline I32 load_shorts(const void* from) {
-  return {_mm256_cvtepu16_epi32(load128(from)),
-          _mm256_cvtepu16_epi32(load128((const char*)from + 16))};
-}
-inline I32 load_bytes(const int8_t* from) {
-  const __m128i bytes = load128(from);
-  return {_mm256_cvtepi8_epi32(bytes), _mm256_cvtepi8_epi32(_mm_srli_si128(bytes, 8))};
-}
-inline void store_words(void* to, I32 a) {
-  store256(to, a.lo);
-  store256((char*)to + 32, a.hi);
-}
-inline void store_shorts(void* to, I32 a) {
-  const __m256i low = _mm256_set1_epi32(0xFFFF);
-  store256(to, _mm256_permute4x64_epi64(_mm256_packus_epi32(a.lo & low, a.hi & low), 0xD8));
-}
-inline void store_bytes(int8_t* to, I32 a) {
-  const __m256i shorts = _mm256_permute4x64_epi64(_mm256_packs_epi32(a.lo, a.hi), 0xD8);
-  store128(to,
-           _mm_packs_epi16(_mm256_castsi256_si128(shorts), _mm256_extracti128_si256(shorts, 1)));
-}
-inline I32 operator+(I32 a, I32 b) { TREADLE_BOTH(_mm256_add_epi32, a, b); }
-inline I32 operator*(I32 a, I32 b) { TREADLE_BOTH(_mm256_mullo_epi32, a, b); }
-inline I32 operator&(I32 a, I32 b) { TREADLE_BOTH(_mm256_and_si256, a, b); }
-inline I32 operator|(I32 a, I32 b) { TREADLE_BOTH(_mm256_or_si256, a, b); }
-inline I32 operator^(I32 a, I32 b) { TREADLE_BOTH(_mm256_xor_si256, a, b); }
-inline I32 operator<<(I32 a, int bits) {
-  return {_mm256_slli_epi32(a.lo, bits), _mm256_slli_epi32(a.hi, bits)};
-}
-inline I32 operator>>(I32 a, int bits) {
-  return {_mm256_srli_epi32(a.lo, bits), _mm256_srli_epi32(a.hi, bits)};
-}
-inline I32 shift_signed(I32 a, int bits) {
-  return {_mm256_srai_epi32(a.lo, bits), _mm256_srai_epi32(a.hi, bits)};
-}
-
-inline I32 look_up(const int8_t (&table)[16], I32 a) {
-  const __m256i twice = _mm256_broadcastsi128_si256(load128(table));
-  return {_mm256_shuffle_epi8(twice, a.lo), _mm256_shuffle_epi8(twice, a.hi)};
-}
-
-inline void transpose(const uint8_t* rows, size_t stride, I32 (&words)[4]) {
-  I32 r[4];  // r[i] holds rows i, i + 4, i + 8 and i + 12
-  for (int i = 0; i < 4; ++i) {
-    const auto row = [&](int part) { return load128(rows + (i + 4 * part) * stride); };
-    r[i] = {_mm256_setr_m128i(row(0), row(1)), _mm256_setr_m128i(row(2), row(3))};
-  }
-  const auto low32 = [](I32 a, I32 b) -> I32 { TREADLE_BOTH(_mm256_unpacklo_epi32, a, b); };
-  const auto high32 = [](I32 a, I32 b) -> I32 { TREADLE_BOTH(_mm256_unpackhi_epi32, a, b); };
-  const auto low64 = [](I32 a, I32 b) -> I32 { TREADLE_BOTH(_mm256_unpacklo_epi64, a, b); };
-  const auto high64 = [](I32 a, I32 b) -> I32 { TREADLE_BOTH(_mm256_unpackhi_epi64, a, b); };
-  words[0] = low64(low32(r[0], r[1]), low32(r[2], r[3]));
-  words[1] = high64(low32(r[0], r[1]), low32(r[2], r[3]));
-  words[2] = low64(high32(r[0], r[1]), high32(r[2], r[3]));
-  words[3] = high64(high32(r[0], r[1]), high32(r[2], r[3]));
-}
 
 constexpr int kSignedBias = 0;
 // A partial sum is two int16 per lane, each taking two products from every quad.
@@ -128,19 +18,17 @@ inline I32 dot(I32 partial, I32 weights, I32 activations) {
                                  ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w))
                                  : _mm256_maddubs_epi16(w, x);
     sum = _mm256_add_epi16(sum, products);
-    if (!kSigned) asm("" : "+x"(sum));  // keeps GCC from regrouping a tile's sums and spilling them
+    if (!kSigned) pin(sum);
     return sum;
   };
   return {add(partial.lo, weights.lo, activations.lo), add(partial.hi, weights.hi, activations.hi)};
 }
 inline I32 dot_pairs(I32 sum, I32 a, I32 b) {
   sum = sum + I32{_mm256_madd_epi16(a.lo, b.lo), _mm256_madd_epi16(a.hi, b.hi)};
-  asm("" : "+x"(sum.lo), "+x"(sum.hi));
+  pin(sum.lo), pin(sum.hi);
   return sum;
 }
 inline I32 as_factor(I32 a) { return (a & splat_int(0xFFFF)) | a << 16; }
 inline I32 add_partial(I32 sum, I32 partial, I32 factor) { return dot_pairs(sum, partial, factor); }
-
-#undef TREADLE_BOTH
 
 }  // namespace treadle::TREADLE_ISA

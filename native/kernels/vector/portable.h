@@ -6,6 +6,8 @@
 #include <cmath>
 #include <cstring>
 
+#define TREADLE_PLAIN_LOOPS  // these vectors live in memory, so unrolling would gain nothing
+
 namespace treadle::TREADLE_ISA {
 
 constexpr int kIntTile = 2;    // integer accumulators, in vectors, that a tile may keep

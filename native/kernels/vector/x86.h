@@ -1,6 +1,9 @@
 // What the x86 vector layers share.
 #pragma once
 
+#if defined(TREADLE_EMULATED)
+#include TREADLE_EMULATED  // for tests: the same intrinsics, on a processor that lacks them
+#else
 // GCC 12 takes the deliberately undefined operands in its own intrinsics for mistakes.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wuninitialized"
@@ -9,8 +12,16 @@
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
+#endif
 
 namespace treadle::TREADLE_ISA {
+
+// Keeps GCC from regrouping a tile's sums, and then spilling them.
+inline void pin([[maybe_unused]] auto& sum) {
+#if !defined(TREADLE_EMULATED)
+  asm("" : "+v"(sum));
+#endif
+}
 
 inline __m128i load128(const void* from) { return _mm_loadu_si128((const __m128i*)from); }
 inline __m256i load256(const void* from) { return _mm256_loadu_si256((const __m256i*)from); }

@@ -23,8 +23,11 @@ def zeros(kind, *shape):
 
 
 def matrix(kind, block_size, block_bytes):
-    # Bytes under 32 make small, finite scales wherever a block keeps them.
-    stored = bytes(random.randrange(32) for _ in range(WIDTH * WIDTH // block_size * block_bytes))
+    # These bytes make small scales wherever a block keeps them, but no subnormal f16, which QEMU
+    # reads as zero and real processors do not.
+    stored = bytes(
+        random.randrange(4, 32) for _ in range(WIDTH * WIDTH // block_size * block_bytes)
+    )
     packed = bytearray(native.packed_bytes(kind, WIDTH, WIDTH))
     cpu.pack(native.Matrix(stored, kind, WIDTH, WIDTH, packed=False), packed)
     return native.Matrix(packed, kind, WIDTH, WIDTH, packed=True)
@@ -46,5 +49,7 @@ program.add(native.AttentionOp(*qkv, cache, 0.01, 0, True, native.Floats(), 0, o
 program.begin(range(ROWS), range(ROWS), [(0, ROWS, [0], 0, 0)], [])
 program.resume(600)
 sampling = [native.Sampling(100, 50, 0.9, 0, 1.1, 0, 0, [], 1, row) for row in range(ROWS)]
-tokens = cpu.sample(arrays[-1], [(row, sampling[row], array("i", [3]), 1) for row in range(ROWS)])
+tokens = cpu.sample(
+    arrays[-1], [(row, sampling[row], array("i", [3]), 1, None) for row in range(ROWS)]
+)
 print(native.instruction_sets()[0], hashlib.sha256(arrays[-1]).hexdigest(), *tokens)

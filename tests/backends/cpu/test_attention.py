@@ -9,10 +9,10 @@ LENGTH = 150  # more than two chunks of the softmax
 TYPES = ["f32,f32", "f16,f16", "bf16,bf16", "q8_0,q8_0", "f16,q8_0", "f32,f16"]
 
 
-def sequence(heads, kv_heads, dim):
+def sequence(heads, kv_heads, dim, length=LENGTH):
     random = np.random.default_rng(0)
     widths = (heads * dim, kv_heads * dim, kv_heads * dim)
-    return [2 * random.standard_normal((LENGTH, width), np.float32) for width in widths]
+    return [2 * random.standard_normal((length, width), np.float32) for width in widths]
 
 
 def attend(qkv, dim, types, isa=ISAS[0], chunk=LENGTH, page_size=16, threads=2, window=0):
@@ -48,17 +48,18 @@ def as_stored(x, kind):
 
 
 def in_float64(qkv, dim, types, window):
-    query, key, value = (x.reshape(LENGTH, -1, dim) for x in qkv)
+    length = len(qkv[0])
+    query, key, value = (x.reshape(length, -1, dim) for x in qkv)
     group = query.shape[1] // key.shape[1]
     key, value = (
         as_stored(x, kind).repeat(group, axis=1)
         for x, kind in zip((key, value), types.split(","), strict=True)
     )
     scores = np.einsum("qhd,khd->hqk", query, key) * dim**-0.5
-    scores = np.where(np.tri(LENGTH) - np.tri(LENGTH, k=-(window or LENGTH)), scores, -np.inf)
+    scores = np.where(np.tri(length) - np.tri(length, k=-(window or length)), scores, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     weights /= weights.sum(-1, keepdims=True)
-    return np.einsum("hqk,khd->qhd", weights, value).reshape(LENGTH, -1)
+    return np.einsum("hqk,khd->qhd", weights, value).reshape(length, -1)
 
 
 @pytest.mark.parametrize("types", TYPES)
@@ -81,6 +82,18 @@ def test_chunks_pages_threads_and_instruction_sets_change_no_bit(shape, types, w
     qkv, dim = sequence(*shape), shape[2]
     expected = attend(qkv, dim, types, window=window)
     for chunk, page_size, threads in [(1, 16, 1), (1, 5, 2), (2, 32, 3), (7, 1, 2), (65, 24, 3)]:
+        result = attend(qkv, dim, types, isa, chunk, page_size, threads, window)
+        np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("window", [0, 70, 600])
+@pytest.mark.parametrize("shape", [(1, 1, 22), (6, 2, 16)])
+def test_threads_that_share_a_long_history_change_no_bit(shape, window, isa):
+    qkv, dim, types = sequence(*shape, length=1100), shape[2], "f16,f16"  # three segments
+    expected = attend(qkv, dim, types, chunk=1100, threads=1, window=window)
+    np.testing.assert_allclose(expected, in_float64(qkv, dim, types, window), atol=5e-5)
+    for chunk, page_size, threads in [(1, 16, 2), (30, 5, 3), (333, 16, 64)]:
         result = attend(qkv, dim, types, isa, chunk, page_size, threads, window)
         np.testing.assert_array_equal(result, expected)
 

@@ -78,7 +78,7 @@ def test_misshapen_ops_and_matrices_are_refused():
     ("row", "options"), [(1, {}), (0, {"logit_bias": [(4, 1.0)]}), (0, {"presence_penalty": 1})]
 )
 def test_a_draw_outside_the_logits_is_refused(row, options):
-    draw = (row, _sampling(Sampling(**options)), array("i", [4]), 1)
+    draw = (row, _sampling(Sampling(**options)), array("i", [4]), 1, None)
     with pytest.raises(ValueError, match="no such"):
         CPU.sample(np.zeros((1, 4), np.float32), [draw])
 

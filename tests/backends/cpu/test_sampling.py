@@ -14,9 +14,12 @@ LOGITS = (np.random.default_rng(0).standard_normal((1, 1003)) * 2.5).astype(np.f
 CPU = _native.Cpu(ISAS[0], 2)
 
 
-def draw(seeds, logits=LOGITS, prompt=(0,), reply=(), cpu=CPU, **options):
+def draw(seeds, logits=LOGITS, prompt=(0,), reply=(), cpu=CPU, allowed=None, **options):
     history = array("i", [*prompt, *reply])
-    draws = [(0, _sampling(Sampling(seed=seed, **options)), history, len(prompt)) for seed in seeds]
+    draws = [
+        (0, _sampling(Sampling(seed=seed, **options)), history, len(prompt), allowed)
+        for seed in seeds
+    ]
     return np.array(cpu.sample(logits, draws))
 
 
@@ -118,3 +121,15 @@ def test_logprobs_match_float64_over_a_large_vocabulary():
     ids, values = zip(*result.top, strict=True)
     assert list(ids) == np.argsort(-expected)[:5].tolist()
     np.testing.assert_allclose([result.chosen, *values], expected[[77, *ids]], atol=2e-6)
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 3}, {"top_k": 5}])
+def test_a_mask_acts_as_if_the_other_tokens_were_banned(options):
+    allowed = np.random.default_rng(1).random(992) < 0.3  # the last tokens are beyond the mask
+    allowed[32:96] = False
+    banned = np.full_like(LOGITS, -np.inf)
+    banned[0, :992][allowed] = LOGITS[0, :992][allowed]
+    mask = np.packbits(allowed, bitorder="little").view(np.int32)
+    drawn = draw(range(300), allowed=mask, **options)
+    np.testing.assert_array_equal(drawn, draw(range(300), banned, **options))
+    assert draw([0], allowed=np.zeros_like(mask), **options) == [_native.NO_TOKEN]

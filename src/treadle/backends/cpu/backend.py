@@ -80,7 +80,10 @@ class CpuBackend:
         return flat
 
     def sample(self, draws: Sequence[Draw]) -> list[int | None]:
-        lowered = [(d.logit_row, _sampling(d.sampling), d.history, d.prompt_length) for d in draws]
+        lowered = [
+            (d.logit_row, _sampling(d.sampling), d.history, d.prompt_length, d.allowed)
+            for d in draws
+        ]
         tokens = self._cpu.sample(self._logits, lowered)
         return [None if token == _native.NO_TOKEN else token for token in tokens]
 
