@@ -8,7 +8,6 @@ import pytest
 import treadle
 from tests.support.commands import user
 from tests.support.features import OPTIONS, cold, essence, ids
-from treadle.backends.cpu import CpuBackend
 
 PROMPT = ids(40)
 
@@ -208,7 +207,7 @@ def test_a_failed_step_fails_only_its_batch(tiny, alone, monkeypatch, where):
     model = treadle.load(tiny.folder, max_active=1)
     model.generate(PROMPT, **OPTIONS)
     target = (
-        (CpuBackend, "forward")
+        (model._parts.engine.stepper.backend, "forward")
         if where == "forward"
         else (model._parts.engine.stepper.backend.caches, "write_tokens")
     )
