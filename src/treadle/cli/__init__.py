@@ -6,7 +6,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from treadle.cli import batch, chat, compare, convert, inspect, run
+from treadle.cli import batch, chat, compare, convert, inspect, run, serve
 from treadle.cli.terminal import say
 from treadle.errors import TreadleError
 
@@ -15,7 +15,15 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
 )
-for command in (run.run, chat.chat, batch.batch, convert.convert, inspect.inspect, compare.compare):
+for command in (
+    run.run,
+    chat.chat,
+    serve.serve,
+    batch.batch,
+    convert.convert,
+    inspect.inspect,
+    compare.compare,
+):
     app.command()(command)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from typing import Self, Unpack
+from typing import TYPE_CHECKING, Self, Unpack
 
 from treadle.engine import checks
 from treadle.engine.loop import Event
@@ -17,6 +17,9 @@ from treadle.engine.prompts import Prompt
 from treadle.engine.requests import Context
 from treadle.engine.results import Delta, Generation
 from treadle.errors import InputError, QueueFullError, TreadleError
+
+if TYPE_CHECKING:
+    from treadle.engine.relay import Relay
 
 
 class Manager:
@@ -33,6 +36,7 @@ class Manager:
         self._pending: set[Mailbox] = set()
         self._done: dict[str, None] = {}  # the ids of those that can be collected, oldest first
         self._numbers = itertools.count()
+        self._relay: Relay | None = None  # to the event loop that last registered a handler
         self._is_accepting, self._is_destroyed = True, False
 
     def add_request(
@@ -122,6 +126,8 @@ class Manager:
         """Collects a reply by calling `handler` with each delta, on the running event loop."""
         import asyncio  # slow to import, and the caller has it already
 
+        from treadle.engine.relay import Relay
+
         try:
             loop = asyncio.get_running_loop()
         except RuntimeError:
@@ -132,7 +138,9 @@ class Manager:
             raise checks.refuse("a result handler", "a plain function", handler)
         with self._lock:
             box = self._box(request_id)
-            box.handler = lambda delta: loop.call_soon_threadsafe(handler, delta)
+            if not (self._relay and self._relay.loop is loop):
+                self._relay = Relay(loop)
+            box.handler = partial(self._relay.call, handler)
             box.forward()
             if box.is_done:
                 self._collect(request_id)
@@ -146,6 +154,7 @@ class Manager:
 
     def warmup(self) -> None:
         """Runs a full step and a decode, so that the first request finds the memory ready."""
+        self._parts.warmup()
         build = self._parts.build
         length = min(
             self._parts.engine.stepper.scheduler.limits.max_batch_tokens, build.max_length - 1

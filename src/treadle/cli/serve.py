@@ -1,0 +1,77 @@
+"""`treadle serve`."""
+
+import os
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any
+
+from typer import Option
+
+import treadle
+from treadle.cli.flags import SOURCE_HELP, LoadFlags, with_flag_groups
+from treadle.errors import InputError
+
+
+def _flag(name: str, help: str) -> Any:
+    variable = f"TREADLE_{name.upper().replace('-', '_')}"
+    return Option(f"--{name}", envvar=variable, help=help, rich_help_panel="Serving")
+
+
+@dataclass(frozen=True)
+class ServerFlags:
+    host: Annotated[str, _flag("host", "The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, _flag("port", "0 takes a free one, and logs it.")] = 8000
+    names: Annotated[list[str] | None, _flag("name", "What clients call each model.")] = None
+    api_key: Annotated[str | None, _flag("api-key", "Guards all but /health and the page.")] = None
+    allowed_origins: Annotated[
+        list[str] | None, _flag("allow-origin", "A web origin that may call, or *. Repeatable.")
+    ] = None
+    allowed_hosts: Annotated[
+        list[str] | None, _flag("allow-host", "A Host header to accept, or *. Repeatable.")
+    ] = None
+    watch: Annotated[bool, _flag("watch", "Swap in a model when its files change.")] = False
+    max_queue_size: Annotated[int, _flag("max-queue-size", "More that wait get a 429.")] = 1024
+    max_body_mib: Annotated[float, _flag("max-body-mib", "The largest request.")] = 32
+    max_conversations: Annotated[int, _flag("max-conversations", "How many are kept.")] = 1024
+    conversation_seconds: Annotated[
+        float, _flag("conversation-seconds", "How long an idle conversation is kept.")
+    ] = 3600
+    keep_alive_seconds: Annotated[
+        float, _flag("keep-alive-seconds", "The longest silence in a stream.")
+    ] = 5
+    drain_seconds: Annotated[
+        float, _flag("drain-seconds", "How long requests may run on after SIGTERM.")
+    ] = 60
+
+    def settings(self) -> dict[str, Any]:
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        return {name: tuple(v) if isinstance(v, list) else v for name, v in given.items()}
+
+
+@with_flag_groups
+def serve(
+    server: ServerFlags,
+    loading: LoadFlags,
+    sources: Annotated[
+        list[str] | None,
+        Option("--model", "-m", help=f"{SOURCE_HELP} Repeatable. By default, TREADLE_MODEL."),
+    ] = None,
+    ray: Annotated[str | None, _flag("ray", "Run on the Ray cluster at this address.")] = None,
+    replicas: Annotated[int | None, _flag("replicas", "Copies of the server on Ray.")] = None,
+) -> None:
+    """Serve models over HTTP, to OpenAI's and Anthropic's clients."""
+    if replicas is not None and ray is None:
+        raise InputError("--replicas needs --ray")
+    from treadle.server import ServerSettings  # slow to import
+    from treadle.server import serve as serve_here
+
+    # Typer would split the variable at spaces, which a path may have.
+    sources = sources or [os.environ.get("TREADLE_MODEL") or treadle.DEFAULT_MODEL]
+    settings = ServerSettings(
+        sources=tuple(sources), load_options=loading.options(), **server.settings()
+    )
+    if ray is None:
+        serve_here(settings)
+    else:
+        from treadle import cluster
+
+        cluster.serve(settings, ray, replicas)

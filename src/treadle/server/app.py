@@ -1,0 +1,63 @@
+"""Puts the routes and the middleware together."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+import treadle
+from treadle.server import live, operations
+from treadle.server.access_log import AccessLog
+from treadle.server.errors import ApiError, as_api_error
+from treadle.server.guards import Guards
+from treadle.server.jobs import Service
+from treadle.server.protocols import chat
+from treadle.server.routing import Api
+from treadle.server.settings import ServerSettings, local_path
+from treadle.server.watching import watch
+
+_POSTS = {
+    "/v1/chat/completions": chat.create_chat_completion,
+    "/admin/reload": operations.reload,
+}
+
+
+def create_app(settings: ServerSettings) -> FastAPI:
+    """Loads the models at once. Its lifespan watches their files, and closes them at the end."""
+    for source in settings.sources if settings.watch else ():
+        if local_path(source) is None:
+            raise treadle.InputError(f"--watch needs a file or a folder, and {source} is neither")
+    service = Service(settings)
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        stop = asyncio.Event()
+        watchers = [asyncio.create_task(watch(s, stop)) for s in service.host if settings.watch]
+        try:
+            yield
+        finally:
+            stop.set()
+            await asyncio.gather(*watchers, return_exceptions=True)
+            for served in service.host:
+                await served.close()
+
+    app = Api(service, lifespan=lifespan)
+    for path, handler in _POSTS.items():
+        app.add_post(path, handler)
+    app.include_router(operations.routes(service))
+    app.include_router(live.routes(lambda name: service.host.find(name).current.model))
+    for kind in (treadle.TreadleError, HTTPException, RequestValidationError, Exception):
+        app.add_exception_handler(kind, _error_response)
+    app.add_middleware(Guards, settings=settings)
+    app.add_middleware(AccessLog, metrics=service.metrics)
+    return app
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        problem = error.errors()[0]
+        error = ApiError(f"{problem['loc'][-1]}: {problem['msg']}")
+    return as_api_error(error).response(request.scope)

@@ -1,0 +1,74 @@
+"""A model's files, which somebody may be rewriting."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from treadle import ModelError
+from treadle.server.settings import local_path
+
+Signature = dict[Path, tuple[int, ...]]
+_SUFFIXES = (".safetensors", ".gguf", ".pth", ".json", ".model", ".jinja", ".txt", ".tiktoken")
+_PART = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
+
+
+def folder_of(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
+
+
+def signature(source: str) -> Signature:
+    """Changes whenever one of the files does. It is empty for a hub id or a missing model."""
+    found: Signature = {}
+    with suppress(OSError):
+        for file in _files(local[0]) if (local := local_path(source)) else ():
+            status = file.stat()
+            found[file] = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return found
+
+
+@contextmanager
+def private_copy(source: str) -> Iterator[str]:
+    """A source that nobody else writes. Loading maps the files, so it too needs them to stay."""
+    local = local_path(source)
+    if local is None:
+        yield source  # the hub's cache never rewrites a file
+        return
+    (path, tag), before = local, signature(source)
+    with tempfile.TemporaryDirectory(prefix="treadle-") as temporary:
+        original = folder_of(path)
+        folder = Path(temporary, original.name)
+        folder.mkdir(exist_ok=True)
+        for file in before:
+            copy = folder / file.relative_to(original)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copy2(file, copy)
+        if signature(source) != before:
+            raise ModelError(f"{path.name} is still being written")
+        try:
+            yield f"{folder / path.relative_to(original)}{tag}"
+        except ModelError as error:
+            raise ModelError(str(error).replace(os.fspath(folder), os.fspath(original))) from None
+
+
+def _files(path: Path) -> list[Path]:
+    """A file of a Hugging Face folder stands for the folder, and a GGUF file for all its parts."""
+    folder = folder_of(path)
+    beside = [file for file in folder.iterdir() if file.is_file()]
+    if path == folder or (path.suffix != ".gguf" and _is_of_folder(path)):
+        templates = folder.glob("additional_chat_templates/*.jinja")
+        return [*filter(_is_of_folder, beside), *templates]
+    stem = _PART.sub("", path.name)
+    return [
+        file
+        for file in beside
+        if _PART.sub("", file.name) == stem
+        or (file.suffix == ".gguf" and "mmproj" in file.name.lower())
+    ]
+
+
+def _is_of_folder(file: Path) -> bool:
+    return file.suffix in _SUFFIXES or file.name.startswith("pytorch_model")

@@ -1,0 +1,93 @@
+"""The routes for those who run the server: models, health, metrics and reloading."""
+
+import asyncio
+from datetime import UTC, datetime
+from typing import Any
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+import treadle
+from treadle.server.bodies import Body
+from treadle.server.hosting import Served
+from treadle.server.jobs import Service
+from treadle.server.routing import json_response
+
+_DEEP_SECONDS = 30
+
+
+class ReloadBody(Body):
+    pass
+
+
+async def reload(service: Service, body: ReloadBody) -> dict[str, Any]:
+    """Loads a model's own source again, checks it and swaps it in. On a 409 the old one stays."""
+    served = service.host.find(body.model)
+    await served.reload()
+    return _card(served)
+
+
+def routes(service: Service) -> APIRouter:
+    router, host = APIRouter(), service.host
+    probe: asyncio.Task[str | None] | None = None
+
+    @router.get("/v1/models")
+    async def list_models() -> Response:
+        cards = [_card(served) for served in host]
+        paging = {"has_more": False, "first_id": host.names[0], "last_id": host.names[-1]}
+        return json_response({"object": "list", "data": cards, **paging})
+
+    @router.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> Response:
+        return json_response(_card(host.find(name)))
+
+    @router.head("/health", include_in_schema=False)
+    @router.get("/health")
+    async def health(deep: bool = False) -> Response:
+        """Answers at once. With `deep`, every model generates a token first."""
+        nonlocal probe
+        if deep:
+            if probe is None or probe.done():  # it needs no key, so callers share one
+                probe = asyncio.create_task(_probe(service))
+            if problem := await asyncio.shield(probe):
+                return json_response({"status": "error", "error": problem}, 503)
+        return json_response({"status": "ok"})
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        """In Prometheus's text format."""
+        return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    return router
+
+
+async def _probe(service: Service) -> str | None:
+    try:
+        async with asyncio.timeout(_DEEP_SECONDS):
+            for served in service.host:
+                with served.use() as version:
+                    await version.model.agenerate([0], max_new_tokens=1)
+    except TimeoutError:
+        return f"no token came in {_DEEP_SECONDS} seconds"
+    except treadle.TreadleError as error:
+        return str(error)
+    return None
+
+
+def _card(served: Served) -> dict[str, Any]:
+    """OpenAI's fields, and then Anthropic's."""
+    version = served.current
+    context = version.model.config.context
+    return {
+        "id": served.name,
+        "object": "model",
+        "created": version.created,
+        "owned_by": "treadle",
+        "max_model_len": context,
+        "version": version.number,
+        "type": "model",
+        "display_name": served.name,
+        "created_at": datetime.fromtimestamp(version.created, UTC).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": context,
+    }

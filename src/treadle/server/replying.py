@@ -1,0 +1,147 @@
+"""Sends a job's replies to a client, whole or as server-sent events, for as long as it listens."""
+
+import asyncio
+import json
+import time
+from typing import Any
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+import treadle
+from treadle.server.access_log import note
+from treadle.server.errors import ApiError, as_api_error
+from treadle.server.jobs import Ask, Job, Service
+
+to_json = json.JSONEncoder(separators=(",", ":")).encode
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # asks nginx not to hold events back
+]
+
+
+class Writer:
+    """How a protocol spells one request's replies. The methods of a stream give its events."""
+
+    model: str
+    tokenizer: treadle.Tokenizer
+
+    async def prepare(self, name: str, model: treadle.Model, ask: Ask) -> None:
+        """It must not keep the model, which a swap frees."""
+        self.model, self.tokenizer = name, model.tokenizer
+
+    def whole(self, results: list[treadle.Generation]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def begin(self) -> str:
+        return ""
+
+    def write(self, index: int, delta: treadle.Delta) -> str:
+        """Called for every token, so it must be quick."""
+        raise NotImplementedError
+
+    def end(self, results: list[treadle.Generation]) -> str:
+        return "data: [DONE]\n\n"
+
+    def keep_alive(self) -> str:
+        """It may come before `prepare`."""
+        return ": keep-alive\n\n"
+
+    def fail(self, error: ApiError) -> str:
+        return f"data: {to_json(error.for_openai())}\n\n"
+
+
+class Answer(Response):
+    """The status waits until the request is queued, so that a bad one still gets its 4xx."""
+
+    def __init__(self, service: Service, ask: Ask, writer: Writer) -> None:
+        super().__init__()
+        self._service, self._ask, self._writer = service, ask, writer
+        self._has_begun = self._is_sending = False
+        self._last_sent = time.monotonic()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        job = Job(self._service, self._ask, self._writer.prepare)
+        working = asyncio.create_task(self._answer(job, scope, receive, send))
+        leaving = asyncio.create_task(_departure(receive))
+        try:
+            while not (working.done() or leaving.done()):
+                await asyncio.wait(
+                    (working, leaving),
+                    timeout=await self._keep_alive(send) if self._ask.stream else None,
+                    return_when=asyncio.FIRST_COMPLETED,
+                )
+            if working.done():
+                working.result()
+            else:
+                note(scope, finish="cancelled")
+        finally:
+            job.abandon()
+            working.cancel()
+            leaving.cancel()
+            note(scope, model=job.served.name)
+
+    async def _answer(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if self._ask.stream:
+                await self._stream(job, send)
+            else:
+                body = to_json(self._writer.whole(await job.finish()))
+                await Response(body, media_type="application/json")(scope, receive, send)
+        except OSError:  # how some ASGI servers say that the client has left
+            note(scope, finish="cancelled")
+        except Exception as cause:
+            error = as_api_error(cause)
+            note(scope, finish="error")
+            if self._has_begun:
+                await self._send(send, self._writer.fail(error), more=False)
+            else:
+                await error.response(scope)(scope, receive, send)
+        else:
+            _note_results(scope, job.results, self._ask.samples)
+
+    async def _stream(self, job: Job, send: Send) -> None:
+        deltas = await job.take()
+        text, write = self._writer.begin(), self._writer.write
+        while deltas is not None:
+            for index, delta in deltas:  # there are several when the reader lags
+                text += write(index, delta)
+            if text:
+                await self._send(send, text)
+            text, deltas = "", await job.take()
+        await self._send(send, text + self._writer.end(job.results), more=False)
+
+    async def _keep_alive(self, send: Send) -> float:
+        """Sends one if it is due, and gives the seconds until the next may be."""
+        seconds = self._service.settings.keep_alive_seconds
+        if (left := self._last_sent + seconds - time.monotonic()) > 0:
+            return left
+        if not self._is_sending:
+            await self._send(send, self._writer.keep_alive())
+        return seconds
+
+    async def _send(self, send: Send, text: str, *, more: bool = True) -> None:
+        self._is_sending = True
+        if not self._has_begun:
+            self._has_begun = True
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+        self._is_sending, self._last_sent = not more, time.monotonic()
+
+
+async def _departure(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def _note_results(scope: Scope, results: list[treadle.Generation], samples: int) -> None:
+    if results:
+        note(
+            scope,
+            finish=",".join(sorted({out.finish_reason for out in results})),
+            prompt=sum(out.prompt_tokens for out in results[::samples]),
+            cached=sum(out.cached_tokens for out in results[::samples]),
+            output=sum(len(out.token_ids) for out in results),
+            first_token=f"{results[0].timings.time_to_first_token:.3f}s",
+        )

@@ -1,0 +1,54 @@
+"""Routes whose bodies we read ourselves, within the limits, and still describe in OpenAPI."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, get_type_hints
+
+from fastapi import FastAPI, Request, Response
+from pydantic.json_schema import models_json_schema
+
+from treadle.server.bodies import Body, read_body
+from treadle.server.jobs import Service
+from treadle.server.replying import to_json
+
+_SCHEMAS = "#/components/schemas/"
+
+
+class Api(FastAPI):
+    def __init__(self, service: Service, **options: Any) -> None:
+        super().__init__(title="Treadle", version="1", redoc_url=None, **options)
+        self.service = service
+        self._bodies: list[type[Body]] = []
+
+    def add_post(self, path: str, handler: Callable[[Service, Any], Awaitable[Any]]) -> None:
+        """The handler's `body` is annotated with its kind. It gives a response, or JSON data."""
+        kind: type[Body] = get_type_hints(handler)["body"]
+        self._bodies.append(kind)
+
+        async def endpoint(request: Request) -> Response:
+            body = await read_body(request, kind, self.service.settings)
+            result = await handler(self.service, body)
+            return result if isinstance(result, Response) else json_response(result)
+
+        content = {"application/json": {"schema": {"$ref": _SCHEMAS + kind.__name__}}}
+        self.post(
+            path,
+            name=handler.__name__,
+            description=handler.__doc__,
+            openapi_extra={"requestBody": {"content": content}},
+        )(endpoint)
+
+    def openapi(self) -> dict[str, Any]:
+        document = super().openapi()
+        components = document.setdefault("components", {})
+        if "securitySchemes" not in components:
+            _, schemas = models_json_schema(
+                [(kind, "validation") for kind in self._bodies], ref_template=_SCHEMAS + "{model}"
+            )
+            components.setdefault("schemas", {}).update(schemas["$defs"])
+            components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+            document["security"] = [{"key": []}] if self.service.settings.api_key else []
+        return document
+
+
+def json_response(data: object, status: int = 200) -> Response:
+    return Response(to_json(data), status, media_type="application/json")

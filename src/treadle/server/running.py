@@ -1,0 +1,79 @@
+"""Runs the app on uvicorn until a signal, and then lets its requests finish."""
+
+import gc
+import logging
+import math
+import signal
+import socket
+from collections.abc import Callable
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from treadle import InputError
+from treadle.server.app import create_app
+from treadle.server.guards import is_loopback
+from treadle.server.settings import ServerSettings
+
+_log = logging.getLogger("treadle.server")
+_IDLE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they close first
+
+
+def serve(
+    settings: ServerSettings, make_app: Callable[[ServerSettings], ASGIApp] = create_app
+) -> None:
+    """For the main thread. It logs the address once the port takes connections."""
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S")
+    _log.setLevel(logging.INFO)
+    # While loading it ends the process in order. Uvicorn raises it again once it has drained.
+    signal.signal(signal.SIGTERM, _exit)
+    with _bind(settings.host, settings.port) as listener:  # first, as a load may take minutes
+        config = uvicorn.Config(
+            make_app(settings),
+            lifespan="on",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_graceful_shutdown=math.ceil(settings.drain_seconds),
+        )
+        if not (settings.api_key or is_loopback(settings.host)):
+            _log.warning("there is no --api-key, so anyone who can reach this port can use it")
+        gc.freeze()  # a full collection would otherwise walk every import, while streams wait
+        _Server(config).run([listener])
+
+
+class _Server(uvicorn.Server):
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            host, port = listener.getsockname()[:2]
+            _log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        _log.info("Draining %d requests", len(self.server_state.tasks))
+        await super().shutdown(sockets)
+
+
+def _exit(*signal_and_frame: object) -> None:
+    raise SystemExit(0)
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    listener = None
+    try:
+        # IPv4 first, so that `localhost` is 127.0.0.1.
+        family, kind, protocol, _, address = min(
+            socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
+        )
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        if listener:
+            listener.close()
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot listen on {host} port {port}: {reason}") from None
+    return listener

@@ -1,0 +1,90 @@
+"""What an operator chooses, and the limits that are fixed."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from treadle import InputError
+
+MAX_JSON_DEPTH = 64
+MAX_SAMPLES = 128  # `n`
+MAX_REPLIES = 1024  # of one request: its prompts times `n`
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 256  # characters
+MAX_TOP_LOGPROBS = 20
+MAX_IMAGES = 32
+MAX_CONVERSATION_BYTES = 2**30  # of all conversations together
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    """Each is a flag of `treadle serve`. docs/server.md describes them."""
+
+    sources: tuple[str, ...]
+    names: tuple[str, ...] = ()  # one for each source, if any
+    load_options: Mapping[str, Any] = field(default_factory=dict)  # for `treadle.load`
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = field(default=None, repr=False)
+    allowed_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
+    watch: bool = False
+    max_queue_size: int = 1024
+    max_body_mib: float = 32
+    max_conversations: int = 1024
+    conversation_seconds: float = 3600
+    keep_alive_seconds: float = 5
+    drain_seconds: float = 60
+
+    def __post_init__(self) -> None:
+        if not self.sources:
+            raise InputError("a server needs at least one model")
+        if self.names and len(self.names) != len(self.sources):
+            raise InputError(f"there are {len(self.sources)} models, but {len(self.names)} names")
+        if len(self.models) != len(self.sources):
+            raise InputError("two models have the same name: give each its own with --name")
+        if not 0 <= self.port < 2**16:
+            raise InputError(f"port must be from 0 to 65535, not {self.port}")
+        if self.api_key is not None and not self.api_key.strip():
+            raise InputError("the API key is empty")
+        if self.watch and self.load_options.get("mmap"):
+            raise InputError("a watched model may be overwritten, so it cannot run with --mmap")
+        for name in _POSITIVE:
+            if not 0 < getattr(self, name) < math.inf:
+                raise InputError(f"{name} must be more than 0, not {getattr(self, name)}")
+
+    @property
+    def models(self) -> dict[str, str]:
+        """The sources, by the names that clients use."""
+        return dict(zip(self.names or map(_name_of, self.sources), self.sources, strict=True))
+
+
+_POSITIVE = (
+    "max_queue_size",
+    "max_body_mib",
+    "max_conversations",
+    "conversation_seconds",
+    "keep_alive_seconds",
+    "drain_seconds",
+)
+
+
+def local_path(source: str) -> tuple[Path, str] | None:
+    """A source's file or folder, and any `:Q4_K_M` after it. None for a hub id."""
+    base, colon, tag = source.partition(":")
+    for text, suffix in ((source, ""), (base, colon + tag)):
+        try:
+            path = Path(text).expanduser().absolute()
+            if text and path.exists():
+                return path, suffix
+        except (OSError, RuntimeError, ValueError):
+            continue  # `treadle.load` says what is wrong with it
+    return None
+
+
+def _name_of(source: str) -> str:
+    """Clients are not told where a model lies."""
+    local = local_path(source)
+    return local[0].name.removesuffix(".gguf") + local[1] if local else source

@@ -1,0 +1,114 @@
+"""Runs `treadle serve` in a process of its own."""
+
+import os
+import re
+import subprocess
+import threading
+import time
+from functools import cached_property
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.commands import command_line
+
+PATIENCE = 180  # seconds, on a busy machine
+
+
+def wait_for(condition):
+    """Gives the condition's first true value."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+class Server:
+    """`with Server("-m", folder) as server:` gives one that is ready, on a free port."""
+
+    def __init__(self, *flags, key=None, env=None):
+        self.key, self.log = key, []
+        flags = ["--port", 0, "--threads", 1, *flags, *(["--api-key", key] if key else [])]
+        self.process = subprocess.Popen(
+            command_line("serve", *flags),
+            stderr=subprocess.PIPE,
+            text=True,
+            env=os.environ | (env or {}),
+        )
+        self._reader = threading.Thread(target=self._read_log, daemon=True)
+        self._reader.start()
+
+    def __enter__(self):
+        try:
+            self.url = self.logged(r"Serving on (\S+)")[1]
+        except BaseException:
+            self.process.kill()
+            raise
+        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        self.http = httpx.Client(
+            base_url=self.url, headers=headers, timeout=PATIENCE, trust_env=False
+        )
+        return self
+
+    def __exit__(self, *exception):
+        self.http.close()
+        self.process.terminate()
+        try:
+            self.process.wait(PATIENCE)
+        finally:
+            self.process.kill()
+        self._reader.join(PATIENCE)
+        assert not any("Traceback" in line for line in self.log), "".join(self.log)
+
+    @cached_property
+    def openai(self):
+        import openai
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", **self.client_options)
+
+    @cached_property
+    def anthropic(self):
+        import anthropic
+
+        return anthropic.Anthropic(base_url=self.url, **self.client_options)
+
+    @property
+    def client_options(self):
+        return {"api_key": self.key or "none", "max_retries": 0, "timeout": PATIENCE}
+
+    def logged(self, pattern):
+        """Waits for a line of the log, and gives the match."""
+
+        def search():
+            has_ended = not self._reader.is_alive()
+            match = re.search(pattern, "".join(self.log))
+            assert match or not has_ended, "".join(self.log)
+            return match
+
+        return wait_for(search)
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have these labels."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return sum(
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+    def wait_until_idle(self):
+        """Until every page is free."""
+        wait_for(
+            lambda: (
+                self.metric("treadle_requests_waiting") == 0
+                and self.metric("treadle_requests_running") == 0
+                and self.metric("treadle_pages_free") == self.metric("treadle_pages")
+            )
+        )
+
+    def _read_log(self):
+        with self.process.stderr as lines:
+            for line in lines:
+                self.log.append(line)
