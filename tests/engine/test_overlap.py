@@ -185,3 +185,12 @@ def test_a_reply_with_no_token_to_draw_fails_alone(tiny):
     failed, fine = model.generate_batch(PROMPTS[:2], [OPTIONS | banned, OPTIONS])
     assert "no token can be drawn" in failed.error
     assert essence(fine) == essence(cold(tiny.folder, threads=1).generate(PROMPTS[1], **OPTIONS))
+
+
+def test_a_grammar_binds_each_token_though_the_steps_run_ahead(tiny):
+    schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 3, "maxItems": 3}
+    shape = {"type": "json_schema", "json_schema": {"name": "flags", "schema": schema}}
+    options = {"response_format": shape, "ignore_eos": False, "max_new_tokens": 60}
+    model, device = overlapped(tiny.folder)
+    assert answers(model, **options) == answers(cold(tiny.folder, threads=1), **options)
+    assert device.ahead

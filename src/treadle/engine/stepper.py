@@ -86,6 +86,8 @@ class Stepper:
             self.disk.flush()
         if self.speculation:
             self.speculation.close()
+        if close := getattr(self.backend, "close", None):  # it has processes of its own
+            close()
         del self.backend
 
     def replace_backend(self, backend: Backend, numerics: str) -> None:
@@ -119,7 +121,7 @@ class Stepper:
                 is_done = True
         except BaseException as error:
             is_sound &= not self._collect()
-            step.fail(caused_by("a step", error))
+            step.fail(_as_failure(error))
         if is_done:
             self._complete(step)
         else:
@@ -191,7 +193,7 @@ class Stepper:
         except BaseException as error:
             tokens = [None] * len(step.turns)
             step.requests = [r for r in step.requests if r.id in self.requests]
-            step.fail(failure := caused_by("a step", error))
+            step.fail(failure := _as_failure(error))
         self.scheduler.fill_in([token or 0 for token in tokens])
         self._cancel_failed(step)
         for turn in step.turns:
@@ -225,3 +227,8 @@ class Stepper:
         if self.speculation and isinstance(request, Reply):
             self.speculation.forget(request)
         request.notify(request)
+
+
+def _as_failure(error: BaseException) -> TreadleError:
+    """A back end's own error keeps its type, so that callers can tell a lack of memory."""
+    return error if isinstance(error, TreadleError) else caused_by("a step", error)

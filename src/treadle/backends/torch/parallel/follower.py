@@ -1,0 +1,131 @@
+"""A rank that takes no requests, and does as the driver says."""
+
+import os
+import queue
+import socket
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.backends.torch.parallel.link import Answer, Command, Failure, Link, Want
+from treadle.backends.torch.parallel.shipping import unpack
+from treadle.backends.torch.settings import Settings
+from treadle.errors import ResourceError
+from treadle.scheduling import Limits
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+    from treadle.backends.torch.backend import TorchBackend
+
+CLOSE = Command("close")
+
+
+class Follower:
+    """Its methods are the commands. Torch is imported late: the link is watched from the start."""
+
+    def __init__(self, link: Link, local_rank: int | None = None, store: "Store | None" = None):
+        self._link, self._local_rank, self._store = link, local_rank, store
+        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._backend: TorchBackend | None = None
+        self._built: TorchBackend | None = None
+
+    def serve(self) -> str | None:
+        """Until the driver closes. Gives the cause of a failure, which the driver is told too."""
+        threading.Thread(target=self._listen, name="treadle-link", daemon=True).start()
+        try:
+            while (command := self._inbox.get()) is not None:
+                result = getattr(self, command.name)(*command.arguments)
+                if command.is_question:
+                    self._link.send(Answer(result))
+        except Exception as error:
+            is_ours = isinstance(error, ResourceError)
+            cause = str(error) if is_ours else f"{type(error).__name__}: {error}"
+            with suppress(OSError):
+                self._link.send(Failure(cause, is_ours))
+            return cause
+        return None
+
+    def prepare(self, rank: int, settings: Settings) -> int:
+        """Finds this rank's device, and gives its free memory."""
+        import torch
+
+        from treadle.backends.torch import devices
+
+        place = rank if self._local_rank is None else self._local_rank
+        self._settings = replace(settings, device=devices.find(device_of(settings.device, place)))
+        torch.set_num_threads(settings.threads)
+        return devices.free_memory(self._settings.device)
+
+    def join(self, path: str, rank: int, size: int, timeout: float, is_local: bool) -> None:
+        from torch.distributed import FileStore
+
+        from treadle.backends.torch.parallel.group import Group
+
+        store = self._store or FileStore(path, size)
+        self._group = Group(store, rank, size, self._settings.device, timeout, is_local)
+
+    def build(self, trace: bytes, limits: Limits) -> str | None:
+        """New weights wait for `commit`. If they do not fit, it says why and keeps the old ones."""
+        from treadle.backends.torch.backend import TorchBackend
+
+        try:
+            self._built = TorchBackend(
+                unpack(trace, self._fetch),
+                limits,
+                self._settings,
+                collectives=self._group.collective,
+                caches=self._backend.caches if self._backend else None,
+            )
+        except ResourceError as error:
+            return str(error)
+        self._backend = self._backend or self._built
+        return None
+
+    def commit(self) -> None:
+        self._backend = self._built
+
+    def discard(self) -> None:
+        self._built = None
+
+    def forward(self, batch: Any, media: Any) -> None:
+        assert self._backend
+        self._backend.forward(batch, media, lambda: False)
+
+    def warmup(self) -> None:
+        assert self._backend
+        self._backend.warmup()
+
+    def storage(self, method: str, *arguments: Any) -> Any:
+        assert self._backend
+        return getattr(self._backend.caches, method)(*arguments)
+
+    def _fetch(self, tensor: int) -> NDArray[np.uint8]:
+        self._link.send(Want(tensor))
+        if (data := self._inbox.get()) is None:
+            raise ConnectionError("the driver has closed")
+        return np.asarray(data, np.uint8)
+
+    def _listen(self) -> None:
+        try:
+            while not (isinstance(message := self._link.receive(), Command) and message == CLOSE):
+                self._inbox.put(message)
+        except OSError:  # The driver is gone, and the main thread may be in a sum that never ends.
+            os._exit(1)
+        self._inbox.put(None)
+
+
+def device_of(first: str, local_rank: int) -> str:
+    """A machine's ranks take the GPUs from `first` on."""
+    kind, _, number = first.partition(":")
+    return f"cuda:{int(number or 0) + local_rank}" if kind == "cuda" else first
+
+
+if __name__ == "__main__":
+    # Nothing here needs cleaning up, and tearing down a broken group can hang.
+    os._exit(bool(Follower(Link(socket.socket(fileno=int(sys.argv[1])))).serve()))

@@ -1,0 +1,58 @@
+"""The sums over ranks. The group is our own, so the caller's default one is left alone."""
+
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from treadle.graph.ops import Op
+
+
+class Group:
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, device: str, timeout: float, is_local: bool
+    ) -> None:
+        """Waits for every rank. If they are all on this machine, nothing listens beyond it."""
+        self._is_cuda = device.startswith("cuda")
+        make = _nccl if self._is_cuda else _gloo
+        if self._is_cuda:
+            torch.cuda.set_device(device)
+        self._group = make(store, rank, size, timedelta(seconds=timeout), is_local)
+        self.all_reduce(torch.zeros(1, device=device))  # NCCL connects when it is first used
+
+    def collective(self, op: Op, values: torch.Tensor) -> torch.Tensor:
+        """`AllReduce` is the only one."""
+        self.all_reduce(values)
+        return values
+
+    def all_reduce(self, values: torch.Tensor) -> None:
+        """With NCCL it is the stream that waits, and not the host, so a graph can capture this."""
+        if values.numel():
+            self._group.allreduce([values]).wait()
+
+    def abort(self) -> None:
+        """Ends NCCL's kernels, which would wait for a dead rank for ever. Gloo notices itself."""
+        if self._is_cuda:
+            self._group.abort()
+
+
+def _gloo(store: dist.Store, rank: int, size: int, timeout: timedelta, is_local: bool) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    if not is_local:
+        return gloo(store, rank, size, timeout)
+    options = gloo._Options()  # the only way to choose the address for one group
+    options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], timeout
+    return gloo(store, rank, size, options)
+
+
+def _nccl(store: dist.Store, rank: int, size: int, timeout: timedelta, is_local: bool) -> Any:
+    # By default torch ends the whole process on a timeout. The driver raises an error instead.
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
+    if is_local:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    nccl: Any = dist.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout = timeout
+    return nccl(store, rank, size, options)

@@ -1,0 +1,189 @@
+"""The driver's hold on its followers: it commands them, and turns their loss into an error."""
+
+import math
+import os
+import queue
+import subprocess
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from torch.distributed import FileStore
+
+from treadle.backends.torch.parallel import launch
+from treadle.backends.torch.parallel.follower import CLOSE
+from treadle.backends.torch.parallel.group import Group
+from treadle.backends.torch.parallel.link import Answer, Command, Failure, Link, Want
+from treadle.backends.torch.settings import Settings
+from treadle.errors import ResourceError, TreadleError
+from treadle.weights import Tensor
+
+LEAST_STARTUP = 300.0  # seconds; importing torch from a cold network disk takes minutes
+_ADVICE = "the ranks have been stopped, so load the model again"
+
+
+class Ranks:
+    """One thread at a time gives commands. Lists have an item for each follower: ranks 1 and up."""
+
+    def __init__(
+        self, size: int, settings: Settings, timeout: float, job: launch.Job | None
+    ) -> None:
+        self.size, self.timeout = size, timeout
+        self.offered: list[list[Tensor]] = []  # what each follower may ask for
+        self._links: list[Link] = []
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._answers = [queue.SimpleQueue[Answer | None]() for _ in range(size - 1)]
+        self._group: Group | None = None
+        self._folder = tempfile.TemporaryDirectory(prefix="treadle-ranks-")
+        self._ending, self._ended = threading.RLock(), threading.Event()
+        self._why: tuple[type[TreadleError], str] | None = None
+        self._allowed, self._deadline, self._last_supply = timeout, math.inf, 0.0
+        _live.add(self)
+        try:
+            self._start(settings, job)
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self, settings: Settings, job: launch.Job | None) -> None:
+        startup, followers = max(self.timeout, LEAST_STARTUP), range(1, self.size)
+        if job:
+            self._links = launch.meet_followers(job, startup)
+        for _ in () if job else followers:
+            link, process = launch.start_follower()
+            self._links.append(link)
+            self._processes.append(process)
+        threading.Thread(target=self._watch, name="treadle-ranks", daemon=True).start()
+        for rank in followers:
+            name = f"treadle-rank-{rank}"
+            threading.Thread(target=self._listen, args=[rank], name=name, daemon=True).start()
+
+        path, is_local = f"{self._folder.name}/store", not job or job.is_local
+        with self.together(startup):
+            self.ask_each("prepare", [(rank, settings) for rank in followers])
+            self.free_memory: list[int] = self.answers()
+            store = launch.job_store(startup) if job else FileStore(path, self.size)
+            self.ask_each("join", [(path, r, self.size, self.timeout, is_local) for r in followers])
+            self._group = Group(store, 0, self.size, settings.device, self.timeout, is_local)
+            self.collective = self._group.collective
+            self.answers()
+
+    @contextmanager
+    def together(self, seconds: float | None = None) -> Iterator[None]:
+        """For work that involves the followers. If it fails or is late, they are out of step."""
+        self._check()
+        self._allowed = seconds or self.timeout
+        self._deadline = time.monotonic() + self._allowed
+        try:
+            yield
+        except BaseException as error:
+            # A follower's own account of it is better, and follows at once.
+            if isinstance(error, RuntimeError | OSError) and self._ended.wait(1):
+                self._check(error)
+            self._end(TreadleError, f"rank 0 failed ({type(error).__name__}: {error})")
+            raise
+        finally:
+            self._deadline = math.inf
+        self._check()  # after an abort, the device's results are arbitrary
+
+    def tell(self, name: str, *arguments: Any) -> None:
+        self.tell_each(name, [arguments] * len(self._links))
+
+    def tell_each(self, name: str, arguments: Sequence[tuple[Any, ...]]) -> None:
+        for link, own in zip(self._links, arguments, strict=True):
+            link.send(Command(name, own))
+
+    def ask(self, name: str, *arguments: Any) -> None:
+        self.ask_each(name, [arguments] * len(self._links))
+
+    def ask_each(self, name: str, arguments: Sequence[tuple[Any, ...]]) -> None:
+        """The driver can do its own part before it takes the `answers`."""
+        for link, own in zip(self._links, arguments, strict=True):
+            link.send(Command(name, own, is_question=True))
+
+    def answers(self) -> list[Any]:
+        answers = [each.get() for each in self._answers]
+        self._check()
+        return [answer.value for answer in answers if answer]
+
+    def close(self) -> None:
+        self._end(TreadleError, "the model has been closed", is_orderly=True)
+
+    def after_fork(self) -> None:
+        """The child's copies of the links would keep the followers alive after the driver."""
+        self._why = TreadleError, "a forked process cannot use its parent's ranks"
+        self._ending = threading.RLock()
+        for link in self._links:
+            link.close()
+
+    def _check(self, cause: BaseException | None = None) -> None:
+        if self._why:
+            kind, why = self._why
+            raise kind(f"{why}; {_ADVICE}") from cause
+
+    def _listen(self, rank: int) -> None:
+        link = self._links[rank - 1]
+        try:
+            while not isinstance(message := link.receive(), Failure):
+                if isinstance(message, Want):
+                    self._supply(link, self.offered[rank - 1][message.tensor])
+                else:
+                    self._answers[rank - 1].put(message)
+            kind = ResourceError if message.is_out_of_memory else TreadleError
+            self._end(kind, f"rank {rank} failed ({message.cause})")
+        except ConnectionError:
+            self._end(TreadleError, f"rank {rank} has died")
+        except Exception as error:
+            self._end(TreadleError, f"rank {rank} is cut off ({type(error).__name__}: {error})")
+
+    def _supply(self, link: Link, tensor: Tensor) -> None:
+        link.send(tensor.read())
+        tensor.release()
+        self._last_supply = time.monotonic()
+
+    def _watch(self) -> None:
+        """Loading is not late for as long as weights keep moving."""
+        while not self._ended.wait(min(self.timeout / 8, 1)):
+            if time.monotonic() > max(self._deadline, self._last_supply + self.timeout):
+                late = f"the ranks did not finish within {self._allowed:g} s"
+                self._end(TreadleError, f"{late}: one is stuck, or rank_timeout is too short")
+
+    def _end(self, kind: type[TreadleError], why: str, *, is_orderly: bool = False) -> None:
+        """The first cause stands. Whoever waits for a follower wakes, and finds it."""
+        with self._ending:
+            if self._why:
+                return
+            self._why = kind, why
+            self._ended.set()
+            for process in self._processes:  # they hold nothing that is worth a wait
+                process.kill()
+            for link in self._links:
+                if is_orderly and not self._processes:
+                    with suppress(OSError):
+                        link.send(CLOSE)
+                link.cut()
+            for answers in self._answers:
+                answers.put(None)
+            if self._group:
+                self._group.abort()
+            for process in self._processes:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(self.timeout)
+            for link in self._links:
+                link.close()
+            self._folder.cleanup()
+
+
+_live: weakref.WeakSet[Ranks] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for ranks in _live:
+        ranks.after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,105 @@
+"""Places a model on several ranks, for `tensor_parallel`."""
+
+import weakref
+from dataclasses import replace
+from functools import cached_property
+
+from treadle.backends import Backend, Footprint
+from treadle.backends.torch import devices
+from treadle.backends.torch.parallel import launch
+from treadle.backends.torch.parallel.backend import ParallelBackend
+from treadle.backends.torch.parallel.follower import Follower, device_of
+from treadle.backends.torch.parallel.ranks import LEAST_STARTUP, Ranks
+from treadle.backends.torch.settings import Settings
+from treadle.engine.blueprint import Blueprint
+from treadle.engine.budget import Budget
+from treadle.engine.placement import TorchPlacement
+from treadle.engine.setup import Setup
+from treadle.errors import InputError, TreadleError
+from treadle.graph import Trace, ops
+from treadle.graph.sharding import shard
+from treadle.scheduling import Limits
+from treadle.weights import Progress
+
+
+class RankPlacement(TorchPlacement):
+    def __init__(self, setup: Setup, settings: Settings) -> None:
+        """On torchrun's other ranks this never returns: they follow rank 0, and then exit."""
+        if not setup.threads and settings.device == "cpu":
+            threads = max(settings.threads // setup.tensor_parallel, 1)
+            settings = replace(settings, threads=threads)
+            devices.use_threads(threads)
+        super().__init__(setup, settings)
+        self._size, self._job = setup.tensor_parallel, launch.find_job(setup.tensor_parallel)
+        self._sharded: tuple[Trace, list[Trace]] | None = None
+        if self._job and self._job.rank:
+            _follow(self._job, max(setup.rank_timeout, LEAST_STARTUP))
+        elif self._job:
+            _ = self._ranks  # the others are waiting, and a download could outlast their patience
+        else:
+            try:
+                devices.find(device_of(settings.device, self._size - 1))
+            except InputError as error:
+                raise InputError(
+                    f"tensor_parallel={self._size} needs as many GPUs: {error}"
+                ) from None
+
+    @cached_property
+    def _ranks(self) -> Ranks:
+        ranks = Ranks(self._size, self.settings, self.setup.rank_timeout, self._job)
+        weakref.finalize(self, ranks.close)
+        return ranks
+
+    def footprint(self, blueprint: Blueprint) -> Footprint:
+        """Of all the ranks together, which is what stored tokens and states take."""
+        return Footprint(*map(sum, self._needs(blueprint)))
+
+    def available(self) -> int:
+        """To each rank."""
+        if not self.settings.is_cuda:
+            return super().available() // self._size
+        others = self._ranks.free_memory  # first, since NCCL takes some of the driver's
+        return min(super().available(), *others)
+
+    def plan(self, blueprint: Blueprint, available: int) -> Budget:
+        """Every rank has the same pages, so the one that needs most decides how many."""
+        most, context = (
+            Footprint(*map(max, self._needs(blueprint))),
+            blueprint.checkpoint.config.context,
+        )
+        budget = self._plan(blueprint.trace, most, self.setup, context, available)
+        share = most.per_cached_token / max(self.footprint(blueprint).per_cached_token, 1)
+        return budget._replace(swap_pages=int(budget.swap_pages * (share or 1)))
+
+    def backend(
+        self, blueprint: Blueprint, limits: Limits, mmap: bool, progress: Progress | None
+    ) -> Backend:
+        shards = self._shards(blueprint.trace)
+        return ParallelBackend(self._ranks, shards, limits, self.settings, progress)
+
+    def successor(self, old: Backend, blueprint: Blueprint, limits: Limits, mmap: bool) -> Backend:
+        assert isinstance(old, ParallelBackend)
+        shards = self._shards(blueprint.trace)
+        return ParallelBackend(self._ranks, shards, limits, self.settings, replaced=old)
+
+    def _needs(self, blueprint: Blueprint) -> list[tuple[int, ...]]:
+        """Each field of the footprint, for every rank."""
+        return list(zip(*map(self._footprint, self._shards(blueprint.trace)), strict=True))
+
+    def _shards(self, trace: Trace) -> list[Trace]:
+        if not (self._sharded and self._sharded[0] is trace):
+            shards = [shard(trace, rank, self._size) for rank in range(self._size)]
+            if sum(isinstance(op, ops.AllReduce) for op in shards[0].ops) < 2:  # the embedding's
+                raise InputError(
+                    f"tensor_parallel={self._size} would divide nothing: no layer of this model "
+                    "has so many heads, or blocks of features"
+                )
+            self._sharded = trace, shards
+        return self._sharded[1]
+
+
+def _follow(job: launch.Job, timeout: float) -> None:
+    link = launch.meet_driver(job, timeout)
+    if failure := Follower(link, job.local_rank, launch.job_store(timeout)).serve():
+        raise TreadleError(f"rank {job.rank} failed: {failure}")
+    raise SystemExit(0)

@@ -1,0 +1,202 @@
+"""Real processes, over gloo on loopback."""
+
+import gc
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import treadle
+from tests.support.families import IDS
+from tests.support.features import ids
+from tests.support.pictures import noise
+from tests.support.qwen3_5 import IMAGE_PAD, VISION_END, VISION_START, tiny_qwen3_5
+from tests.support.references import reference_greedy, reference_logits, relative_error
+from tests.support.tiny import tiny_llama
+from treadle.backends.torch.parallel import backend
+
+TWO = {"backend": "torch", "tensor_parallel": 2, "kv_type": "f32", "threads": 1}
+GREEDY = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
+ENDLESS = GREEDY | {"max_new_tokens": 400}
+extended = pytest.mark.extended
+
+
+def followers(model):
+    ranks = model._parts.engine.stepper.backend._ranks
+    return [psutil.Process(process.pid) for process in ranks._processes]
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def wait_for_end(processes):
+    deadline = time.monotonic() + 120
+    while not all(map(has_ended, processes)):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def tokens(outs):
+    return [out.error or out.token_ids for out in outs]
+
+
+def test_two_ranks_are_the_model_until_one_is_killed(tiny):
+    with treadle.load(tiny.folder, overlap=True, warmup=True, **TWO) as model:
+        assert relative_error(model.logits(IDS), reference_logits(tiny.reference, IDS)) < 1e-4
+        expected = reference_greedy(tiny.reference, IDS, 12)
+        assert model.generate(IDS, **GREEDY).token_ids == expected
+
+        [follower] = followers(model)
+        sockets = follower.net_connections() + psutil.Process().net_connections()
+        assert follower.net_connections()
+        assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} <= {"127.0.0.1"}
+
+        stream = model.stream(IDS, **ENDLESS)
+        next(stream)
+        follower.kill()
+        with pytest.raises(treadle.TreadleError, match="rank 1 has died"):
+            list(stream)
+        with pytest.raises(treadle.TreadleError, match=r"rank 1 has died.*load the model again"):
+            model.generate(IDS)
+
+
+@extended
+def test_caches_images_and_sessions_span_the_ranks(tmp_path):
+    """Three ranks, of which one has two KV heads and the others one."""
+    tiny_qwen3_5(folder := tmp_path / "model", vision=True, moe=True)
+    tight = {"kv_cache_pages": 8, "swap_mib": 64, "admission_margin": 0, "overlap": True}
+    alone = treadle.load(folder, kv_type="f32", threads=1)
+    with treadle.load(folder, **TWO | tight | {"tensor_parallel": 3}) as model:
+        prompts, longer = [ids(30, seed) for seed in range(4)], GREEDY | {"max_new_tokens": 24}
+        outs = model.generate_batch(prompts, **longer)
+        assert tokens(outs) == tokens(alone.generate_batch(prompts, **longer))
+        assert model.stats().swaps
+
+        seeing, image = [30, VISION_START, IMAGE_PAD, VISION_END, 40], [noise(64, 96)]
+        expected = alone.logits(seeing, images=image)
+        assert relative_error(model.logits(seeing, images=image), expected) < 1e-4
+        assert tokens([model.generate(seeing, images=image, **GREEDY)]) == tokens(
+            [alone.generate(seeing, images=image, **GREEDY)]
+        )
+
+        session = model.session()
+        session.feed(ids(41, 9))
+        session.save(tmp_path / "session")
+        expected = alone.logits([*ids(41, 9), 50])[-1]
+        assert relative_error(session.fork().feed([50]), expected) < 1e-4
+        model.generate(ids(120, 7), max_new_tokens=2)  # which takes every page
+        cached = model.stats().cached_tokens
+        assert relative_error(model.load_session(tmp_path / "session").feed([50]), expected) < 1e-4
+        assert model.stats().cached_tokens == cached + 40 + 41  # from the file, then fed
+        processes = followers(model)
+    assert all(map(has_ended, processes))
+
+
+@extended
+def test_weights_are_updated_on_every_rank_or_on_none(tiny, tmp_path, monkeypatch):
+    other = tiny_llama(tmp_path, seed=1)
+    model = treadle.load(tiny.folder, **TWO)
+
+    def no_room(*arguments, **options):
+        raise treadle.ResourceError("no room")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(backend, "TorchBackend", no_room)
+        with pytest.raises(treadle.ResourceError, match="no room"):
+            model.update_weights(other.state_dict())
+    assert relative_error(model.logits(IDS), reference_logits(tiny.reference, IDS)) < 1e-4
+    model.update_weights(other.state_dict())
+    assert relative_error(model.logits(IDS), reference_logits(other, IDS)) < 1e-4
+
+    processes = followers(model)
+    del model  # without closing it
+    gc.collect()
+    wait_for_end(processes)
+
+
+@extended
+def test_a_pause_may_outlast_the_timeout_but_a_stuck_rank_may_not(tiny):
+    with treadle.load(tiny.folder, rank_timeout=4, **TWO) as model:
+        manager, [follower] = model.manager(), followers(model)
+        expected = model.generate(IDS, **GREEDY).token_ids
+        with manager.pause():
+            request = manager.add_request(IDS, **GREEDY)
+            assert not manager.join(timeout=5)
+        assert manager.get_result(request).token_ids == expected
+
+        follower.send_signal(signal.SIGSTOP)
+        with pytest.raises(treadle.TreadleError, match=r"within 4 s.*rank_timeout"):
+            model.generate(IDS, **GREEDY)
+        wait_for_end([follower])
+
+
+DRIVER = """
+import json, os, sys, treadle
+model = treadle.load(sys.argv[1], **json.loads(sys.argv[2]))
+print(json.dumps(model.logits(json.loads(sys.argv[3])).tolist()), flush=True)
+"""
+
+
+@extended
+def test_ranks_do_not_outlive_a_killed_driver_even_if_it_forked(tiny):
+    script = DRIVER + "if not os.fork(): print(os.getpid(), flush=True)\nsys.stdin.read()"
+    command = [sys.executable, "-c", script, tiny.folder, json.dumps(TWO), "[5]"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as driver:
+        driver.stdout.readline()
+        forked = int(driver.stdout.readline())
+        ranks = [child for child in psutil.Process(driver.pid).children() if child.pid != forked]
+        assert len(ranks) == 1
+        driver.kill()
+        wait_for_end(ranks)
+
+
+@extended
+def test_under_torchrun_only_rank_0_gets_the_model(tiny, tmp_path):
+    (script := tmp_path / "driver.py").write_text(DRIVER)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
+    arguments = [script, tiny.folder, json.dumps(TWO), json.dumps(IDS)]
+    done = subprocess.run([*torchrun, *arguments], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    [line] = done.stdout.splitlines()
+    assert relative_error(np.array(json.loads(line)), reference_logits(tiny.reference, IDS)) < 1e-4
+
+
+def test_a_size_that_is_not_torchruns_is_refused(tiny, monkeypatch):
+    job = {"RANK": "0", "WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    monkeypatch.setattr(os, "environ", os.environ | job)
+    with pytest.raises(treadle.InputError, match="tensor_parallel=2, but torchrun started 4"):
+        treadle.load(tiny.folder, **TWO)
+
+
+def test_more_ranks_than_anything_divides_into_are_refused(tiny):
+    with pytest.raises(treadle.InputError, match="tensor_parallel=7 would divide nothing"):
+        treadle.load(tiny.folder, **TWO | {"tensor_parallel": 7})
+
+
+@pytest.mark.gpu
+def test_two_gpus_over_nccl(tiny):
+    import torch
+
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    with treadle.load(tiny.folder, device="cuda", dtype="f32", **TWO) as model:
+        assert relative_error(model.logits(IDS), reference_logits(tiny.reference, IDS)) < 1e-4
+        expected = reference_greedy(tiny.reference, IDS, 12)
+        assert model.generate(IDS, **GREEDY).token_ids == expected
+        followers(model)[0].kill()
+        with pytest.raises(treadle.TreadleError, match="rank 1 has died"):
+            model.generate(IDS, **GREEDY)
