@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -93,6 +94,12 @@ def _cached(
             outdated.unlink(missing_ok=True)
         write(path)
         return read(path)
+
+
+def forget(origin: Path) -> None:
+    """Removes what was made from a GGUF file or a folder that is about to go."""
+    for folder in (cache_folder() / "quantized").glob(f"*-{_digest(str(origin.resolve()))}"):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def cache_folder() -> Path:

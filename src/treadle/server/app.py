@@ -14,13 +14,21 @@ from treadle.server.access_log import AccessLog
 from treadle.server.errors import ApiError, as_api_error
 from treadle.server.guards import Guards
 from treadle.server.jobs import Service
-from treadle.server.protocols import chat
+from treadle.server.protocols import anthropic, chat, completions, conversations, plain, responses
 from treadle.server.routing import Api
 from treadle.server.settings import ServerSettings, local_path
 from treadle.server.watching import watch
 
 _POSTS = {
     "/v1/chat/completions": chat.create_chat_completion,
+    "/v1/completions": completions.create_completion,
+    "/v1/responses": responses.create_response,
+    "/v1/messages": anthropic.create_message,
+    "/v1/messages/count_tokens": anthropic.count_message_tokens,
+    "/v1/conversations": conversations.create_conversation,
+    "/generate": plain.generate,
+    "/tokenize": plain.tokenize,
+    "/detokenize": plain.detokenize,
     "/admin/reload": operations.reload,
 }
 
@@ -47,6 +55,7 @@ def create_app(settings: ServerSettings) -> FastAPI:
     app = Api(service, lifespan=lifespan)
     for path, handler in _POSTS.items():
         app.add_post(path, handler)
+    app.include_router(conversations.routes(service))
     app.include_router(operations.routes(service))
     app.include_router(live.routes(lambda name: service.host.find(name).current.model))
     for kind in (treadle.TreadleError, HTTPException, RequestValidationError, Exception):

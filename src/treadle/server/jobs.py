@@ -126,8 +126,8 @@ class Job:
                         await self._prepare(self.served.name, version.model, ask)
                     if ask.generates:
                         await self._generate(version, ask)
-                if conversation and not self._is_abandoned:
-                    conversation.extend([*self._ask.messages, assistant_message(self._results[0])])
+                if conversation and ask.generates and not self._is_abandoned:
+                    conversation.extend(_with_reply(self._ask, self._results[0]))
         except Exception as error:
             self._error = error
 
@@ -174,6 +174,16 @@ class Job:
 def assistant_message(out: treadle.Generation) -> Message:
     extras = {"reasoning_content": out.reasoning, "tool_calls": out.tool_calls}
     return {"role": "assistant", "content": out.text, **{k: v for k, v in extras.items() if v}}
+
+
+def _with_reply(ask: Ask, out: treadle.Generation) -> list[Message]:
+    reply = assistant_message(out)
+    if not ask.options.get("continue_final_message"):
+        return [*ask.messages, reply]
+    begun = ask.messages[-1]["content"]
+    parts = [{"type": "text", "text": begun}] if isinstance(begun, str) else begun
+    content = [*parts, {"type": "text", "text": out.text}]
+    return [*ask.messages[:-1], ask.messages[-1] | reply | {"content": content}]
 
 
 def _check_size(service: Service, ask: Ask, replies: int) -> None:

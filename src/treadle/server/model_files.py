@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from treadle import ModelError
+from treadle.conversion.cache import forget
 from treadle.server.settings import local_path
 
 Signature = dict[Path, tuple[int, ...]]
@@ -52,6 +53,9 @@ def private_copy(source: str) -> Iterator[str]:
             yield f"{folder / path.relative_to(original)}{tag}"
         except ModelError as error:
             raise ModelError(str(error).replace(os.fspath(folder), os.fspath(original))) from None
+        finally:
+            for origin in (folder, *folder.glob("*")):  # `quantize` would leave one file a load
+                forget(origin)
 
 
 def _files(path: Path) -> list[Path]:

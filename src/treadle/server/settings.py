@@ -15,6 +15,7 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 256  # characters
 MAX_TOP_LOGPROBS = 20
 MAX_IMAGES = 32
+MAX_TOKENIZED_CHARACTERS = 2**22  # where the context does not bound a text
 MAX_CONVERSATION_BYTES = 2**30  # of all conversations together
 
 

@@ -125,7 +125,6 @@ class ChatBody(common.Sampled):
         "functions": ("use tools", []),
         "function_call": ("use tool_choice", "none"),
         "moderation": ("there is no moderation model",),
-        "verbosity": ("ask for it in the prompt", "medium"),
         "web_search_options": ("the server searches nothing",),
         "best_of": ("use n", 1),
     }
@@ -149,6 +148,7 @@ class ChatBody(common.Sampled):
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
     reasoning: ChatReasoning = Field(default_factory=ChatReasoning)
+    verbosity: common.Verbosity = "medium"
     thinking_budget: int | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool | None = None
@@ -161,6 +161,7 @@ class ChatBody(common.Sampled):
         budget = self.reasoning.max_tokens if self.thinking_budget is None else self.thinking_budget
         return Ask(
             model=self.model,
+            instructions=common.with_verbosity(None, self.verbosity),
             messages=[message.rebuilt() for message in self.messages],
             conversation=common.conversation_id(self.conversation),
             stream=self.stream,

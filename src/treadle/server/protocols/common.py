@@ -3,7 +3,7 @@
 import base64
 import secrets
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -17,8 +17,9 @@ from treadle.server.settings import (
     MAX_TOP_LOGPROBS,
 )
 
-TO_THE_END = 2**31  # as `max_new_tokens`, which the engine clamps to the context
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
+_VERBOSITY = {"low": "Keep your replies brief.", "medium": "", "high": "Reply in full detail."}
+Verbosity = Literal["low", "medium", "high"]
 
 
 def _check_stops(stops: list[str]) -> list[str]:
@@ -132,6 +133,15 @@ def tool_options(
     if choice not in (None, "none", "auto"):
         raise ApiError("tool_choice asks for a call, but there are no tools", param="tool_choice")
     return {}
+
+
+def schema_format(schema: object) -> dict[str, Any]:
+    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+
+
+def with_verbosity(instructions: str | None, verbosity: Verbosity) -> str | None:
+    """A model that was not trained on the setting has to be told."""
+    return "\n\n".join(filter(None, [instructions, _VERBOSITY[verbosity]])) or None
 
 
 def finite(logprob: float) -> float:

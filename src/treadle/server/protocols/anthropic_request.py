@@ -1,0 +1,234 @@
+"""The body of `/v1/messages`."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from treadle.server.bodies import Part
+from treadle.server.conversations import Message
+from treadle.server.errors import ApiError, unsupported
+from treadle.server.jobs import Ask
+from treadle.server.protocols import common
+from treadle.server.protocols.common import Count, Reference, Stops
+
+# Claude Code opens its system prompt with this and a hash, which would defeat the prefix cache.
+_BILLING_NOTE = "x-anthropic-billing-header:"
+
+
+class TextBlock(Part):
+    type: Literal["text"]
+    text: str
+
+    def rebuilt(self) -> dict[str, Any]:
+        return common.text_part(self.text)
+
+
+class ImageSource(Part):
+    type: str
+    data: str = ""
+    url: str = ""
+
+
+class ImageBlock(Part):
+    type: Literal["image"]
+    source: ImageSource
+
+    def rebuilt(self) -> dict[str, Any]:
+        source = self.source
+        url = f"data:;base64,{source.data}" if source.type == "base64" else source.url
+        return common.image_part(url)
+
+
+class TextSource(Part):
+    type: Literal["text"]
+    data: str
+
+
+class DocumentBlock(Part):
+    type: Literal["document"]
+    source: TextSource
+    title: str | None = None
+    context: str | None = None
+
+    def rebuilt(self) -> dict[str, Any]:
+        lines = filter(None, [self.title, self.context, self.source.data])
+        return common.text_part("".join(f"{line}\n" for line in lines))
+
+
+class ToolReference(Part):
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    def rebuilt(self) -> dict[str, Any]:
+        return common.text_part(f"{self.tool_name}\n")
+
+
+Shown = TextBlock | ImageBlock | DocumentBlock | ToolReference
+
+
+class ToolResultBlock(Part):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: str | list[Annotated[Shown, Field(discriminator="type")]] = ""
+    is_error: bool = False
+
+    def message(self) -> Message:
+        given = self.content
+        parts = (
+            [common.text_part(given)] if isinstance(given, str) else [b.rebuilt() for b in given]
+        )
+        lead = [common.text_part("Error: ")] if self.is_error else []
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": lead + parts}
+
+
+class ToolUseBlock(Part):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+class ThinkingBlock(Part):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+AnyBlock = Annotated[
+    Shown | ToolResultBlock | ToolUseBlock | ThinkingBlock, Field(discriminator="type")
+]
+
+
+class Turn(Part):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[AnyBlock]
+
+    def rebuilt(self) -> list[Message]:
+        """Each tool's result is a message of its own."""
+        blocks = self.content
+        if isinstance(blocks, str):
+            return [{"role": self.role, "content": blocks}]
+        results = [block.message() for block in blocks if isinstance(block, ToolResultBlock)]
+        parts = [block.rebuilt() for block in blocks if isinstance(block, Shown)]
+        extras = {
+            "reasoning_content": "".join(
+                b.thinking for b in blocks if isinstance(b, ThinkingBlock)
+            ),
+            "tool_calls": [
+                common.function_call(block.id, block.name, block.input)
+                for block in blocks
+                if isinstance(block, ToolUseBlock)
+            ],
+        }
+        given = {name: value for name, value in extras.items() if value}
+        if given and self.role != "assistant":
+            raise ApiError("only an assistant's message can hold tool_use or thinking blocks")
+        if results and not parts:
+            return results
+        return [*results, {"role": self.role, "content": parts, **given}]
+
+
+class AnthropicTool(Part):
+    type: Literal["custom"] = "custom"
+    name: str
+    description: str | None = None
+    input_schema: dict[str, Any]
+    strict: bool | None = None
+
+
+class ToolChoice(Part):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+    def mode(self) -> object:
+        modes = {"any": "required", "tool": common.named_choice(self.name)}
+        return modes.get(self.type, self.type)
+
+
+class Thinking(Part):
+    type: Literal["enabled", "disabled", "adaptive"] = "disabled"
+    budget_tokens: Count | None = None
+
+
+class OutputFormat(Part):
+    type: Literal["json_schema"]
+    json_schema: dict[str, Any] = Field(alias="schema")
+
+
+class OutputConfig(Part):
+    effort: str | None = None
+    format: OutputFormat | None = None
+
+
+class ContextEdit(Part):
+    type: str
+    keep: Any = None
+
+
+class ContextManagement(Part):
+    edits: list[ContextEdit] = Field(default_factory=list)
+
+
+class MessagesBody(common.Sampled):
+    notes = frozenset(
+        {"cache_control", "diagnostics", "inference_geo", "metadata", "service_tier", "speed"}
+    )
+    refused: ClassVar = {
+        "container": ("the server runs no code",),
+        "mcp_servers": ("the server calls no other", []),
+    }
+
+    messages: Annotated[list[Turn], Field(min_length=1)]
+    system: str | list[TextBlock] = ""
+    max_tokens: Count | None = None
+    stop_sequences: Stops | None = None
+    stream: bool = False
+    tools: list[AnthropicTool] = Field(default_factory=list)
+    tool_choice: ToolChoice = Field(default_factory=ToolChoice)
+    thinking: Thinking = Field(default_factory=Thinking)
+    output_config: OutputConfig = Field(default_factory=OutputConfig)
+    output_format: OutputFormat | None = None
+    context_management: ContextManagement = Field(default_factory=ContextManagement)
+    chat_template_kwargs: dict[str, Any] | None = None
+    conversation: str | Reference | None = None
+
+    def ask(self) -> Ask:
+        for edit in self.context_management.edits:
+            if edit.keep not in ("all", {"type": "all"}):
+                raise unsupported("context_management", "the server never edits a history")
+        messages = [message for turn in self.messages for message in turn.rebuilt()]
+        is_prefilled = messages[-1]["role"] == "assistant"
+        tools = [
+            common.function_tool(t.name, t.description, t.input_schema, t.strict)
+            for t in self.tools
+        ]
+        choice, shape = self.tool_choice, self.output_config.format or self.output_format
+        return Ask(
+            model=self.model,
+            instructions=self._instructions(),
+            messages=messages,
+            conversation=common.conversation_id(self.conversation),
+            stream=self.stream,
+            options=self.options(
+                max_new_tokens=self.max_tokens,
+                stop=self.stop_sequences,
+                response_format=shape and common.schema_format(shape.json_schema),
+                chat_template_kwargs=self.chat_template_kwargs,
+                continue_final_message=is_prefilled or None,
+                **self._thinking_options(),
+                **common.tool_options(tools, choice.mode(), not choice.disable_parallel_tool_use),
+            ),
+        )
+
+    def _instructions(self) -> str:
+        if isinstance(self.system, str):
+            return self.system
+        return "\n\n".join(b.text for b in self.system if not b.text.startswith(_BILLING_NOTE))
+
+    def _thinking_options(self) -> dict[str, Any]:
+        """In this protocol a model thinks only when it is asked to."""
+        if self.thinking.type == "disabled":
+            return {"thinking_budget": 0}
+        if self.thinking.budget_tokens:
+            return {"thinking_budget": self.thinking.budget_tokens}
+        return {"reasoning_effort": self.output_config.effort or "high"}

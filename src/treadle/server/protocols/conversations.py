@@ -1,0 +1,47 @@
+"""`/v1/conversations`, in OpenAI's shape. A request joins one with its `conversation` field."""
+
+from typing import Any
+
+from fastapi import APIRouter, Response
+from pydantic import Field
+
+from treadle.server.bodies import Body
+from treadle.server.conversations import Conversation
+from treadle.server.jobs import Service
+from treadle.server.protocols.responses_items import Item, messages_of
+from treadle.server.routing import json_response
+
+
+class ConversationBody(Body):
+    items: list[Item] = Field(default_factory=list)
+    metadata: dict[str, str] = Field(default_factory=dict)
+
+
+async def create_conversation(service: Service, body: ConversationBody) -> dict[str, Any]:
+    """Starts a history, with any first `items`."""
+    return _card(service.conversations.create(messages_of(body.items), body.metadata))
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/v1/conversations/{conversation_id}")
+    async def get_conversation(conversation_id: str) -> Response:
+        return json_response(_card(service.conversations.find(conversation_id)))
+
+    @router.delete("/v1/conversations/{conversation_id}")
+    async def delete_conversation(conversation_id: str) -> Response:
+        service.conversations.delete(conversation_id)
+        deleted = {"id": conversation_id, "object": "conversation.deleted", "deleted": True}
+        return json_response(deleted)
+
+    return router
+
+
+def _card(conversation: Conversation) -> dict[str, Any]:
+    return {
+        "id": conversation.id,
+        "object": "conversation",
+        "created_at": conversation.created,
+        "metadata": conversation.metadata,
+    }

@@ -1,0 +1,202 @@
+"""`/v1/responses`. No response is stored."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import treadle
+from treadle.server.bodies import parse_json
+from treadle.server.errors import ApiError
+from treadle.server.jobs import Service
+from treadle.server.protocols.blocks import Block, BlockWriter, blocks_of, named_event
+from treadle.server.protocols.common import logprob_entries, new_id
+from treadle.server.protocols.responses_request import ResponsesBody
+from treadle.server.protocols.responses_tools import offered
+from treadle.server.replying import Answer, to_json
+
+# By the type of an item: how the names of its events begin, and the field that grows.
+_STREAMS = {
+    "reasoning": ("response.reasoning_text", "text"),
+    "message": ("response.output_text", "text"),
+    "function_call": ("response.function_call_arguments", "arguments"),
+    "custom_tool_call": ("response.custom_tool_call_input", "input"),
+}
+_ECHOED = {
+    "instructions",
+    "max_output_tokens",
+    "metadata",
+    "parallel_tool_calls",
+    "reasoning",
+    "temperature",
+    "text",
+    "tool_choice",
+    "tools",
+    "top_p",
+}
+
+
+async def create_response(service: Service, body: ResponsesBody) -> Answer:
+    """OpenAI's responses."""
+    return Answer(service, body.ask(), ResponseWriter(body))
+
+
+class ResponseWriter(BlockWriter):
+    def __init__(self, body: ResponsesBody) -> None:
+        super().__init__()
+        self.model = body.model or ""
+        self._body, self._tools = body, offered(body.tools)
+        self._id, self._created = new_id(""), int(time.time())
+        self._numbers = itertools.count()
+        self._items: list[dict[str, Any]] = []  # that are done
+        self._scores: list[treadle.TokenLogprob] = []  # of the open block
+        self._scores_sent = 0
+        self._has_begun = False
+
+    def whole(self, results: list[treadle.Generation]) -> dict[str, Any]:
+        [out] = results
+        blocks = list(blocks_of(out))
+        self._scores = (out.logprobs or [])[out.reasoning_tokens :]
+        for block in blocks:
+            is_cut_short = block is blocks[-1] and out.finish_reason == "length"
+            self._items.append(self._item(block, "incomplete" if is_cut_short else "completed"))
+        return self._finished(out)
+
+    def begin(self) -> str:
+        self._has_begun = True
+        return self._event("response.created", response=self._response()) + self.keep_alive()
+
+    def write(self, index: int, delta: treadle.Delta) -> str:
+        if delta.logprob:
+            if delta.reasoning or delta.tool_calls:
+                del self._scores[self._scores_sent :]
+            else:
+                self._scores.append(delta.logprob)
+        return super().write(index, delta)
+
+    def opened(self, block: Block) -> str:
+        item, index = self._item(block, "in_progress"), len(self._items)
+        self._stream, self._field = _STREAMS[item["type"]]
+        self._place = {"item_id": item["id"], "output_index": index}
+        parts = item.get("content")
+        if parts:
+            item["content"], self._place["content_index"] = [], 0
+        kind = f"{self._stream}.delta"
+        self._opening = named_event(kind, **self._place).removesuffix("}\n\n")
+        events = self._event("response.output_item.added", output_index=index, item=item)
+        if parts:
+            events += self._event("response.content_part.added", **self._place, part=parts[0])
+        return events
+
+    def extended(self, block: Block, piece: str) -> str:
+        if self._field == "input":  # it is inside a JSON string, so it is sent when it is whole
+            return ""
+        logprobs = ',"logprobs":[]' if block.kind == "text" else ""
+        if logprobs and self._scores:
+            unsent, self._scores_sent = self._scores[self._scores_sent :], len(self._scores)
+            logprobs = f',"logprobs":{to_json(self._logprobs(unsent))}'
+        number = next(self._numbers)
+        return (
+            f'{self._opening},"sequence_number":{number},"delta":{to_json(piece)}{logprobs}}}\n\n'
+        )
+
+    def closed(self, block: Block, is_cut_short: bool) -> str:
+        item = self._item(block, "incomplete" if is_cut_short else "completed")
+        whole = item.get("content", [item])[0]
+        events = ""
+        if self._field == "input":
+            events = self._event(f"{self._stream}.delta", **self._place, delta=item["input"])
+        done = {name: whole[name] for name in (self._field, "logprobs", "name") if name in whole}
+        events += self._event(f"{self._stream}.done", **self._place, **done)
+        if "content" in item:
+            events += self._event("response.content_part.done", **self._place, part=whole)
+        events += self._event("response.output_item.done", output_index=len(self._items), item=item)
+        self._items.append(item)
+        if block.kind == "text":
+            self._scores, self._scores_sent = [], 0
+        return events
+
+    def end(self, results: list[treadle.Generation]) -> str:
+        response = self._finished(results[0])
+        return self._event(f"response.{response['status']}", response=response)
+
+    def keep_alive(self) -> str:
+        """Codex counts only events as signs of life."""
+        if not self._has_begun:
+            return super().keep_alive()
+        return self._event("response.in_progress", response=self._response())
+
+    def fail(self, error: ApiError) -> str:
+        problem = {"code": error.code or "server_error", "message": str(error)}
+        failed = self._response() | {"status": "failed", "error": problem}
+        return self._event("response.failed", response=failed)
+
+    def _event(self, kind: str, **fields: Any) -> str:
+        return named_event(kind, sequence_number=next(self._numbers), **fields)
+
+    def _item(self, block: Block, status: str) -> dict[str, Any]:
+        def item(prefix: str, kind: str, **fields: Any) -> dict[str, Any]:
+            item_id = f"{prefix}_{self._id}{len(self._items)}"
+            return {"id": item_id, "type": kind, "status": status, **fields}
+
+        if block.kind == "reasoning":
+            thought = {"type": "reasoning_text", "text": block.text}
+            return item("rs", "reasoning", summary=[], content=[thought])
+        if block.kind == "text":
+            logprobs = self._logprobs(self._scores) if block.pieces else []
+            part = {
+                "type": "output_text",
+                "text": block.text,
+                "annotations": [],
+                "logprobs": logprobs,
+            }
+            return item("msg", "message", role="assistant", content=[part])
+        call, known = {"call_id": block.call_id, "name": block.name}, self._tools.get(block.name)
+        if known and known.namespace:
+            call |= {"name": known.tool.name, "namespace": known.namespace}
+        if known and known.tool.type == "custom":
+            return item("ctc", "custom_tool_call", **call, input=_custom_input(block.text))
+        return item("fc", "function_call", **call, arguments=block.text)
+
+    def _logprobs(self, scores: Sequence[treadle.TokenLogprob]) -> list[dict[str, Any]]:
+        return logprob_entries(self.tokenizer, scores)
+
+    def _response(self) -> dict[str, Any]:
+        return {
+            "id": f"resp_{self._id}",
+            "object": "response",
+            "created_at": self._created,
+            "model": self.model,
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": self._items,
+            "usage": None,
+            "store": False,
+            **self._body.model_dump(include=_ECHOED),
+        }
+
+    def _finished(self, out: treadle.Generation) -> dict[str, Any]:
+        is_cut_short = out.finish_reason == "length"
+        return self._response() | {
+            "status": "incomplete" if is_cut_short else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut_short else None,
+            "usage": {
+                "input_tokens": out.prompt_tokens,
+                "input_tokens_details": {
+                    "cached_tokens": out.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
+                "output_tokens": len(out.token_ids),
+                "output_tokens_details": {"reasoning_tokens": out.reasoning_tokens},
+                "total_tokens": out.prompt_tokens + len(out.token_ids),
+            },
+        }
+
+
+def _custom_input(arguments: str) -> str:
+    try:
+        text = parse_json(arguments, "a call")["input"]
+    except (ApiError, KeyError, TypeError):
+        return arguments
+    return text if isinstance(text, str) else arguments
