@@ -15,7 +15,7 @@ from treadle.engine.loop import Engine
 from treadle.scheduling import Batch, Scheduler
 
 FREE, CACHED, SHARED = -1, -2, -3  # a cell that is none of these holds a request's id
-MIN_CELLS, MAX_CELLS = 256, 2048
+MIN_CELLS, MAX_CELLS = 128, 2048
 MAX_ROWS = 32  # of each step
 _ATTEMPTS = 4
 
@@ -105,7 +105,7 @@ def view_of(engine: Engine) -> EngineView:
 
 def _glance(scheduler: Scheduler) -> _Glance:
     """The only code here that reads the scheduler's insides. It loops over no live container."""
-    # No Python runs inside this line, so all the block tables are from one instant.
+    # No Python runs inside this `map`, so all the block tables are from one instant.
     fields = list(map(_read_holder, list(scheduler._active.values())))
     pool = scheduler._memory.pages
     # Low pages go out first. Doubling keeps the picture still while the used part grows.
@@ -128,8 +128,11 @@ def _pool(glance: _Glance, pages: int, page_size: int) -> PoolView:
         held = np.array(holder.pages[holder.first_page :], np.intp)
         is_taken = (owners[held] >= 0) | (owners[held] == SHARED)
         owners[held] = np.where(is_taken, SHARED, holder.request_id)
-    owned, shared = int((owners >= 0).sum()), int((owners == SHARED).sum())
-    cached = min(glance.cached, pages - owned - shared)
+    owned, shared, cached = (
+        int(kind.sum()) for kind in (owners >= 0, owners == SHARED, owners == CACHED)
+    )
+    if glance.shown.step > 1:  # only a sample of the cached pages was read
+        cached = min(glance.cached, pages - owned - shared)
     return PoolView(
         pages=pages,
         page_size=page_size,

@@ -14,7 +14,11 @@ export async function engineView() {
 
 /** Yields the chunks of a chat completion. */
 export async function* streamChat(request, signal) {
-  const body = JSON.stringify({ ...request, stream: true, stream_options: { include_usage: true } });
+  const body = JSON.stringify({
+    ...request,
+    stream: true,
+    stream_options: { include_usage: true },
+  });
   const response = await call("v1/chat/completions", { method: "POST", body, signal });
   for await (const line of linesOf(response)) {
     if (!line.startsWith("data:")) continue; // the end of an event, or a keep-alive

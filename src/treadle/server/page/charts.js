@@ -1,6 +1,6 @@
 // Draws the parts of a view of the engine. A request has the same colour in all of them.
 
-import { byId, count, element, number } from "./dom.js";
+import { byId, count, element, number, patch } from "./dom.js";
 import { HISTORY } from "./throughput.js";
 
 const MARKS = { "-1": "free", "-2": "cached", "-3": "shared" }; // any other cell is a request's id
@@ -27,7 +27,8 @@ export function drawPool(pool) {
   const grid = byId("pool");
   if (grid.children.length !== pool.cells.length) {
     grid.replaceChildren(...pool.cells.map(() => element("i")));
-    grid.style.setProperty("--columns", pool.cells.length > 512 ? 64 : pool.cells.length > 128 ? 32 : 16);
+    const columns = [16, 32].find((width) => pool.cells.length <= (width * width) / 2) ?? 64;
+    grid.style.setProperty("--columns", columns);
   }
   pool.cells.forEach((holder, index) => {
     const cell = grid.children[index];
@@ -40,7 +41,8 @@ export function drawPool(pool) {
   for (const kind of ["owned", "shared", "cached", "free"]) {
     byId(`${kind}-pages`).textContent = number(pool[kind]);
   }
-  byId("pool-size").textContent = `${count(pool.pages, "page")} of ${count(pool.page_size, "token")}`;
+  byId("pool-size").textContent =
+    `${count(pool.pages, "page")} of ${count(pool.page_size, "token")}`;
   const span = pool.cells.length * pool.stride;
   byId("pool-scale").textContent = [
     span < pool.pages ? `The first ${number(span)} pages. The rest have never been used.` : "",
@@ -55,12 +57,16 @@ export function drawSteps(steps) {
   const tallest = Math.max(3, ...shown.map(heightOf));
   const columns = shown.map((step) => {
     const title = `Step ${step.id}: ${describe(step)}`;
-    const column = element("div", { title, class: step.prefill_tokens ? "prefill" : undefined }, blocksOf(step));
+    const column = element(
+      "div",
+      { title, class: step.prefill_tokens ? "prefill" : undefined },
+      blocksOf(step),
+    );
     column.style.height = `${(100 * heightOf(step)) / tallest}%`;
     return column;
   });
   byId("steps").style.setProperty("--columns", STEPS_SHOWN);
-  byId("steps").replaceChildren(...columns);
+  patch(byId("steps"), columns);
   byId("last-step").textContent = shown.length ? describe(shown.at(-1)) : "none yet";
 }
 
@@ -99,5 +105,5 @@ export function drawRequests(running, waiting) {
   });
   const more = running.length - rows.length;
   if (more) rows.push(element("li", {}, `and ${number(more)} more`));
-  byId("requests").replaceChildren(...rows);
+  patch(byId("requests"), rows);
 }

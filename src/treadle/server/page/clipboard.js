@@ -5,7 +5,12 @@ import { element, icon } from "./dom.js";
 const CONFIRMATION_MS = 1500;
 
 export const copyButton = (label) =>
-  element("button", { class: "copy", "aria-label": label }, icon("copy"), element("span", {}, "Copy"));
+  element(
+    "button",
+    { class: "copy", "aria-label": label },
+    icon("copy"),
+    element("span", {}, "Copy"),
+  );
 
 export async function copy(text, button) {
   button.lastChild.textContent = (await write(text)) ? "Copied" : "Could not copy";

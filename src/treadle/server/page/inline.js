@@ -65,6 +65,7 @@ function emphasise(nodes, open, marks, before, after) {
     open.length = run.marks ? index + 1 : index;
     marks = marks.slice(width);
   }
-  if (marks && /\S/.test(after) && open.length < MAX_OPEN_MARKS) open.push({ marks, at: nodes.length });
+  if (marks && /\S/.test(after) && open.length < MAX_OPEN_MARKS)
+    open.push({ marks, at: nodes.length });
   nodes.push(marks);
 }

@@ -22,7 +22,9 @@ startSettings(() => {
 });
 startChat();
 for (const suggestion of byId("suggestions").children) {
-  suggestion.addEventListener("click", () => addToDraft({ text: suggestion.textContent, images: [] }));
+  suggestion.addEventListener("click", () =>
+    addToDraft({ text: suggestion.textContent, images: [] }),
+  );
 }
 await findModels();
 startEngine();

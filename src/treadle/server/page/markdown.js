@@ -23,7 +23,7 @@ export function markdown(text) {
 function blocks(lines, depth) {
   if (depth > MAX_DEPTH) return [element("p", {}, lines.join("\n"))];
   const nodes = [];
-  for (let at = 0; at < lines.length; ) {
+  for (let at = 0; at < lines.length;) {
     if (isBlank(lines[at])) {
       at += 1;
       continue;
@@ -78,7 +78,11 @@ function list(lines, at, depth) {
   if (!first) return null;
   const start = first[2];
   const node = element(start ? "ol" : "ul", { start });
-  for (let item = first; item && Boolean(item[2]) === Boolean(start); item = lines[at]?.match(ITEM)) {
+  for (
+    let item = first;
+    item && Boolean(item[2]) === Boolean(start);
+    item = lines[at]?.match(ITEM)
+  ) {
     if (RULE.test(lines[at])) break;
     // Models indent loosely, so two spaces are enough to put a line inside an item.
     const [{ length: width }, { length: indent }] = item;
@@ -112,12 +116,17 @@ function table(lines, at) {
   };
   const end = skip(lines, at + 2, (line) => line.includes("|"));
   const head = element("thead", {}, row(lines[at], "th"));
-  const body = element("tbody", {}, lines.slice(at + 2, end).map((line) => row(line, "td")));
+  const body = element(
+    "tbody",
+    {},
+    lines.slice(at + 2, end).map((line) => row(line, "td")),
+  );
   return [element("div", { class: "table" }, element("table", {}, head, body)), end];
 }
 
 function paragraph(lines, at) {
-  const continues = (line, index) => !(isBlank(line) || beginsBlock(line) || beginsTable(lines, index));
+  const continues = (line, index) =>
+    !(isBlank(line) || beginsBlock(line) || beginsTable(lines, index));
   const end = skip(lines, at + 1, continues);
   return [element("p", {}, inline(lines.slice(at, end).join("\n").trim())), end];
 }

@@ -1,6 +1,6 @@
 // Gathers a stream's chunks into a reply, and times them.
 
-const SHORTEST_TIMING_MS = 50; // chunks that arrive in one burst say nothing of the model's speed
+const SHORTEST_TIMING_MS = 50; // a reply that arrives in one burst is timed from the request
 
 export class Reply {
   text = "";
@@ -31,6 +31,7 @@ export class Reply {
     this.#reason = reason ?? this.#reason;
     const elapsed = this.#first === null ? 0 : performance.now() - this.#first;
     if (elapsed >= SHORTEST_TIMING_MS) this.tokensPerSecond = (1000 * (this.tokens - 1)) / elapsed;
+    else if (usage) this.tokensPerSecond = (1000 * this.tokens) / (performance.now() - this.#asked);
   }
 
   end(reason = this.#reason) {

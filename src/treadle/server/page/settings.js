@@ -21,7 +21,10 @@ export const settings = {
   get sampling() {
     const filled = [...fields.sampling.elements].filter((field) => field.value !== "");
     return Object.fromEntries(
-      filled.map((field) => [field.name, field.type === "number" ? field.valueAsNumber : field.value]),
+      filled.map((field) => [
+        field.name,
+        field.type === "number" ? field.valueAsNumber : field.value,
+      ]),
     );
   },
 };

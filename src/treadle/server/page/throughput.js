@@ -24,7 +24,9 @@ export class Throughput {
     for (const kind of ["decode", "prefill"]) {
       const tokens = fresh.reduce((sum, one) => sum + one[`${kind}_tokens`], 0);
       mark[kind] = last[kind] + scale * tokens;
-      this[kind] = [...this[kind], (mark[kind] - first[kind]) / (time - first.time)].slice(-HISTORY);
+      this[kind] = [...this[kind], (mark[kind] - first[kind]) / (time - first.time)].slice(
+        -HISTORY,
+      );
     }
     this.#marks = [...this.#marks, mark].slice(-SMOOTHING);
   }

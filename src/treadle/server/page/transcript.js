@@ -4,7 +4,11 @@ import { copy, copyButton } from "./clipboard.js";
 import { byId, count, element, icon, patch } from "./dom.js";
 import { markdown } from "./markdown.js";
 
-const ENDINGS = { length: "Reached the token limit", cancelled: "Stopped", error: "Cut short by an error" };
+const ENDINGS = {
+  length: "Reached the token limit",
+  cancelled: "Stopped",
+  error: "Cut short by an error",
+};
 const NEAR_END_PX = 40;
 
 const transcript = byId("transcript");

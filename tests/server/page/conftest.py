@@ -1,0 +1,32 @@
+import pytest
+
+from tests.support.qwen3_5 import tiny_qwen3_5
+from tests.support.server import Server
+from tests.support.tiny import tiny_llama
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """Wants a key, and serves `llama`, which has room to go on and on, and `vision`."""
+    llama, vision = tmp_path_factory.mktemp("llama"), tmp_path_factory.mktemp("vision")
+    tiny_llama(llama, max_position_embeddings=2**17)
+    tiny_qwen3_5(vision, vision=True)
+    flags = ["-m", llama, "--name", "llama", "-m", vision, "--name", "vision"]
+    with Server(*flags, key="sesame") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")  # Playwright runs an event loop, which other tests must not meet
+def browser():
+    from tests.support.browser import chromium
+
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser, server):
+    from tests.support.browser import tab
+
+    with tab(browser, server.url, server.key) as page:
+        yield page

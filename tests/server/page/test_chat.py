@@ -1,0 +1,235 @@
+import re
+
+import pytest
+
+from tests.support.browser import Script, configure, event, expect, say, tab
+from tests.support.commands import user
+from tests.support.pictures import data_url, encoded, noise
+
+COMPLETIONS = "**/v1/chat/completions"
+PICTURE = noise(64, 64)
+PNG = {"name": "noise.png", "mimeType": "image/png", "buffer": encoded(PICTURE)}
+CLIPBOARD = ["clipboard-read", "clipboard-write"]
+
+
+def sent(page, text):
+    """Says something to the real server, and gives the request once the reply has ended."""
+    with page.expect_request(COMPLETIONS) as request:
+        say(page, text)
+    expect(page.locator("#send")).to_be_visible()
+    return request.value.post_data_json
+
+
+def copied(page, label):
+    button = page.get_by_label(label).last
+    button.click()
+    expect(button).to_have_text("Copied")
+    return page.evaluate("navigator.clipboard.readText()")
+
+
+def test_a_chat_with_the_real_server_follows_the_settings(page, server):
+    sampling = {"temperature": 0.7, "top_p": 0.9, "top_k": 40, "min_p": 0.01}
+    sampling |= {"repetition_penalty": 1.1, "seed": 3, "max_tokens": 12}
+    page.context.grant_permissions(CLIPBOARD)
+    configure(page, system="Be brief.", **sampling)
+    messages = [{"role": "system", "content": "Be brief."}, user("Hello")]
+    request = sent(page, "Hello")
+    assert request.items() >= (sampling | {"model": "llama", "messages": messages}).items()
+
+    alone = {"model": "llama", "messages": messages, **sampling}
+    reply = server.http.post("/v1/chat/completions", json=alone).json()["choices"][0]["message"]
+    assert copied(page, "Copy reply") == reply["content"] != ""
+    expect(page.locator(".facts")).to_have_text(re.compile("^Reached the token limit.* 12 tokens"))
+
+    page.fill("#draft", "Half a thought")
+    page.reload()  # keeps the conversation, the draft and the settings
+    expect(page.locator("#draft")).to_have_value("Half a thought")
+    expect(page.locator("#model-name")).to_have_text("llama")
+    history = [*messages, {"role": "assistant", "content": reply["content"]}, user("Again")]
+    assert sent(page, "Again") == request | {"messages": history}
+    expect(page.locator(".facts").last).to_contain_text("prompt tokens cached")
+
+    page.click("#new-chat")
+    expect(page.locator("#welcome")).to_be_visible()
+    assert sent(page, "Hello") == request
+
+
+def test_stop_frees_the_engine_and_keeps_the_reply(page, server):
+    endless = {"ignore_eos": True}
+    page.route(COMPLETIONS, lambda r: r.continue_(post_data=r.request.post_data_json | endless))
+    say(page, "Go on")
+    expect(page.locator(".facts")).to_contain_text("tokens/s")
+    expect(page.locator("#queue")).to_have_text("1 running, 0 waiting")
+    expect(page.locator("#pool .owned").first).to_be_visible()
+    expect(page.locator("#decode-rate b")).not_to_have_text("0")
+    page.click("#stop")
+    expect(page.locator(".facts")).to_contain_text("Stopped")
+    expect(page.locator(".reply")).not_to_be_empty()
+    expect(page.locator("#notice")).to_be_hidden()
+    expect(page.locator("#queue")).to_have_text("0 running, 0 waiting")
+    expect(page.locator("#pool .owned")).to_have_count(0)
+    expect(page.locator("#pool .cached").first).to_be_visible()
+
+
+def test_a_refused_image_returns_to_the_composer_and_reaches_a_model_that_sees(page):
+    configure(page, max_tokens=3, seed=1)
+    page.set_input_files("#files", [PNG, PNG, PNG | {"name": "broken.png", "buffer": b"no"}])
+    expect(page.locator("#notice")).to_have_text("broken.png cannot be read as an image.")
+    page.get_by_label("Remove image").first.click()
+    sent(page, "What is this?")
+    expect(page.locator("#notice")).to_contain_text(re.compile("image|vision"))
+    expect(page.locator("#draft")).to_have_value("What is this?")
+    expect(page.locator("#attachments img")).to_have_count(1)
+    expect(page.locator("article")).to_have_count(0)
+
+    configure(page, model="vision")
+    request = sent(page, "What is this?")
+    image = {"type": "image_url", "image_url": {"url": data_url(PICTURE)}}
+    assert request["messages"] == [user([image, {"type": "text", "text": "What is this?"}])]
+    expect(page.locator(".facts")).to_contain_text("3 tokens")
+    expect(page.locator(".message img")).to_have_js_property("naturalWidth", 64)
+    expect(page.locator("#notice")).to_be_hidden()
+
+
+def test_pasted_and_dropped_images_that_overflow_the_storage_leave_the_text(page):
+    page.locator("#draft").evaluate(
+        """(draft, bytes) => {
+          const transfer = new DataTransfer();
+          const parts = [new Uint8Array(bytes), new Uint8Array(2.5e6)];
+          transfer.items.add(new File(parts, "padded.png", { type: "image/png" }));
+          draft.dispatchEvent(new ClipboardEvent("paste", { clipboardData: transfer }));
+          draft.dispatchEvent(new DragEvent("drop", { dataTransfer: transfer, bubbles: true }));
+        }""",
+        list(encoded(noise(4, 4))),
+    )
+    expect(page.locator("#attachments img")).to_have_count(2)
+    Script(page).exchange("Look", "Seen")
+    page.reload()
+    expect(page.locator(".message, .reply")).to_have_text(["Look", "Seen"])
+    expect(page.locator(".message img")).to_have_count(0)
+
+
+def test_the_api_key_is_asked_for_and_not_kept_for_good(browser, server):
+    with tab(browser, server.url) as page:
+        expect(page.locator("#notice")).to_contain_text("needs an API key")
+        expect(page.locator("#engine-problem")).to_contain_text("needs an API key")
+        configure(page, key="wrong")
+        expect(page.locator("#notice")).to_contain_text("refused the API key")
+        configure(page, key=server.key)
+        expect(page.locator("#model-name")).to_have_text("llama")
+        expect(page.locator("#notice")).to_be_hidden()
+        assert server.key not in page.evaluate("JSON.stringify(localStorage)")
+
+
+def test_a_stream_in_single_bytes_with_folded_reasoning_and_its_speed(page):
+    script = Script(page)
+    page.evaluate("() => { window.clock = 0; performance.now = () => clock; }")
+    page.press("#draft", "Enter")  # nothing to send
+    page.fill("#draft", "Two")
+    page.press("#draft", "Shift+Enter")
+    page.press("#draft", "x")
+    page.press("#draft", "Enter")
+    assert [request["messages"] for request in script.requests] == [[user("Two\nx")]]
+
+    page.evaluate("clock = 250")
+    script.write(": keep-alive\n\n")
+    script.delta(reasoning_content="Let me *see*.")
+    expect(page.locator("summary")).to_have_text("Reasoning…")
+    expect(page.locator(".reasoning em")).to_be_hidden()
+    page.click("summary")
+
+    page.evaluate("clock = 2250")
+    script.write(event(choices=[{"delta": {"content": "naïve 🧵"}}]), piece=1)
+    expect(page.locator(".reply")).to_have_text("naïve 🧵")
+    select = "({ firstChild: text }) => getSelection().setBaseAndExtent(text, 0, text, 5)"
+    page.locator(".reply p").evaluate(select)
+    script.delta(content=" yarn")
+    script.finish(completion_tokens=51)
+    assert page.evaluate("getSelection().toString()") == "naïve"
+    expect(page.locator(".reasoning em")).to_be_visible()
+    expect(page.locator(".facts")).to_have_text("25.0 tokens/s · 51 tokens · first in 0.25 s")
+
+    say(page, "And at once?")  # a reply that arrives in one burst is timed from the request
+    page.evaluate("clock = 2750")
+    script.delta(content="Yes")
+    script.finish(completion_tokens=20)
+    expect(page.locator(".facts").last).to_contain_text("40.0 tokens/s")
+
+
+def test_nothing_is_lost_when_a_reply_fails(page):
+    page.route(COMPLETIONS, lambda route: route.abort(), times=1)
+    sent(page, "First")
+    expect(page.locator("#notice")).to_contain_text("cannot be reached")
+    page.route(COMPLETIONS, lambda route: route.fulfill(status=502, body="<h1>Proxy"), times=1)
+    page.press("#draft", "Enter")
+    expect(page.locator("#notice")).to_contain_text("status 502")
+    expect(page.locator("#draft")).to_have_value("First")
+
+    script = Script(page)
+    page.press("#draft", "Enter")
+    say(page, "Typed meanwhile")  # is not sent while a reply runs
+    script.write(event(error={"message": "a <b>step</b> failed"}))
+    expect(page.locator("#notice")).to_have_text("a <b>step</b> failed")
+    expect(page.locator("#draft")).to_have_value("First\n\nTyped meanwhile")
+
+    say(page, "Second")
+    script.delta(content="Half")
+    script.hang_up()
+    expect(page.locator("#notice")).to_contain_text("connection was lost")
+    expect(page.locator(".facts")).to_contain_text("Cut short")
+    page.click(".again")
+    expect(page.locator(".reply")).to_be_empty()
+    page.keyboard.press("Escape")  # before any token, so the old reply comes back
+    expect(page.locator(".reply")).to_have_text("Half")
+    page.click(".again")
+    script.delta(content="Whole")
+    script.finish()
+    expect(page.locator(".reply")).to_have_text("Whole")
+    assert [request["messages"] for request in script.requests[1:]] == [[user("Second")]] * 3
+
+
+def test_markup_stays_text_and_code_is_copied_as_it_is(page):
+    markup = '<img src="x"><b>bold</b>&amp;'
+    code = f"if a:  # {markup}\n\n\treturn '*b*'"
+    page.context.grant_permissions(CLIPBOARD)
+    Script(page).exchange(markup, f"{markup}\n```python\n{code}\n```")
+    expect(page.locator(".message")).to_have_text(markup)
+    expect(page.locator(".reply > p")).to_have_text(markup)
+    expect(page.locator("article :is(img, b)")).to_have_count(0)
+    expect(page.locator(".code .keyword")).to_have_text(["if", "return"])
+    assert copied(page, "Copy code") == code
+
+    page.evaluate("navigator.clipboard.writeText = undefined")  # as over plain HTTP
+    assert copied(page, "Copy reply").startswith(markup)
+
+
+@pytest.mark.parametrize("scrolls_up", [False, True])
+def test_the_view_follows_a_reply_unless_one_scrolls_up(page, scrolls_up):
+    script = Script(page)
+    say(page, "Count")
+    script.delta(content="line\n\n" * 60)
+    expect(page.locator(".facts")).to_be_in_viewport()
+    if scrolls_up:
+        page.evaluate("scroller.scrollTop = 0")
+    script.delta(content="line\n\n" * 60)
+    script.finish()
+    expect(page.locator(".message" if scrolls_up else ".facts")).to_be_in_viewport()
+
+
+def test_a_narrow_dark_screen(browser, server):
+    def lightness():
+        colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
+        return int(re.findall(r"\d+", colour)[0])
+
+    phone = {"viewport": {"width": 340, "height": 640}, "color_scheme": "dark"}
+    with tab(browser, server.url, server.key, **phone) as page:
+        wide = "w" * 200
+        Script(page).exchange(wide, f"{wide}\n```\n{wide}\n```\n|a|b|\n|-|-|\n|{wide}|c|")
+        assert page.evaluate("[document.body.scrollWidth, scroller.scrollWidth]") == [340, 340]
+        expect(page.locator("#engine")).to_be_hidden()
+        page.click("#toggle-engine")
+        expect(page.locator("#pool i").first).to_be_in_viewport()
+        expect(page.locator("#chat")).to_be_hidden()
+        assert lightness() < 64
+        configure(page, theme="light")
+        assert lightness() > 192
