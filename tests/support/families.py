@@ -98,10 +98,17 @@ def logits_of(source, ids=IDS, **options):
 
 
 def check_logits(source, expected, **options):
-    """Within 1e-4, whole and token by token."""
+    """Within 1e-4, whole and token by token, on both back ends and split between them."""
     whole = logits_of(source, **options)
     assert relative_error(whole, expected) < 1e-4
     np.testing.assert_array_equal(logits_of(source, max_batch_tokens=1, **options), whole)
+    for count, setup in [
+        (len(IDS), {"max_batch_tokens": 32, "prefill_padding": 8, "page_size": 5}),
+        (21, {"max_batch_tokens": 1}),  # as far as beyond the tests' windows
+        (len(IDS), {"gpu_layers": 1}),
+    ]:
+        logits = logits_of(source, IDS[:count], backend="torch", **options | setup)
+        assert relative_error(logits, expected[:count]) < 1e-4, setup
 
 
 def check_conversion(model, **options):

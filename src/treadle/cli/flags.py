@@ -116,9 +116,12 @@ class LoadFlags:
         with progress_bars() as progress:
             model = treadle.load(source, **self.options(), progress=progress)
         say(f"{source}: context {model.config.context}, {_whereabouts(model.stats())}")
+        self.mention_gpu()
+        return model
+
+    def mention_gpu(self) -> None:
         if self.device is None and (gpu := gpus.sighted()):
             say(gpu.advice())
-        return model
 
 
 def _whereabouts(stats: treadle.Stats) -> str:

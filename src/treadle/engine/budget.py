@@ -10,7 +10,7 @@ MIB = 2**20
 _HEADROOM = 64 * MIB  # for Python, the tokenizer and the requests themselves
 DEFAULT_SHARE = 0.5  # of the memory that the model leaves, for the pools
 _SWAP_SHARE = 0.5  # of what the pools then leave
-_USEFUL_CONTEXT = 2048  # rather than leave less than this, the weights stay in their file
+USEFUL_CONTEXT = 2048  # rather than leave less than this, the weights stay in their file
 _MAX_POOL_TOKENS = 2**29  # slots are 32-bit integers
 _SNAPSHOTS = 64
 
@@ -67,7 +67,7 @@ def plan(
             need,
         )
     is_sized = setup.kv_cache_mib or setup.kv_cache_pages
-    useful = pages if is_sized or setup.context else pages_for(min(context, _USEFUL_CONTEXT))
+    useful = pages if is_sized or setup.context else pages_for(min(context, USEFUL_CONTEXT))
     states = slots * need.per_state
     mmap = False if device else setup.mmap
     if mmap is None:

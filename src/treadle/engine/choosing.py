@@ -8,7 +8,7 @@ from treadle import gpus, machine
 from treadle.backends.split import count_layers
 from treadle.backends.torch.settings import Settings
 from treadle.engine.blueprint import Blueprint
-from treadle.engine.budget import Budget, working_bytes
+from treadle.engine.budget import USEFUL_CONTEXT, Budget, working_bytes
 from treadle.engine.placement import Placement, SplitPlacement, TorchPlacement
 from treadle.engine.setup import Setup
 from treadle.errors import InputError, ResourceError
@@ -49,6 +49,8 @@ def fit(candidates: Candidates, blueprint: Blueprint, draft: Blueprint | None) -
     first, fallback = candidates
     try:
         chosen = _fit(first, blueprint, draft)
+        if fallback:
+            _check_room(chosen, blueprint)
     except ResourceError as error:
         if fallback is None:
             raise
@@ -59,6 +61,14 @@ def fit(candidates: Candidates, blueprint: Blueprint, draft: Blueprint | None) -
 
         _say(f"using {devices.name(chosen.place.setup.device)}")
     return chosen
+
+
+def _check_room(chosen: Fit, blueprint: Blueprint) -> None:
+    """Weights that leave room for only a few tokens do not count as fitting."""
+    s, context = chosen.place.setup, chosen.budget.context
+    is_sized = s.context or s.kv_cache_mib or s.kv_cache_pages or s.kv_cache_share
+    if not is_sized and context < min(blueprint.checkpoint.config.context, USEFUL_CONTEXT):
+        raise ResourceError(f"{s.device} has room for a context of only {context:,} tokens")
 
 
 def _fit(place: Placement, blueprint: Blueprint, draft: Blueprint | None) -> Fit:

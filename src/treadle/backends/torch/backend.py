@@ -74,7 +74,7 @@ class TorchBackend:
                 if shape.decode or self.settings.kernels == "fused":
                     self._run(self._inputs.load([], {}, shape), shape)
             if self.settings.is_cuda:
-                torch.cuda.synchronize()
+                torch.cuda.current_stream().synchronize()
                 torch.cuda.empty_cache()
 
     def forward(

@@ -79,7 +79,7 @@ class Caches:
         with working_on(self._device, *_COPYING):
             data = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=is_cuda)
             places = upload(slots, self._device)
-            for table, part in zip(tables, data.split(sizes), strict=True):
+            for table, part in zip(tables, data.split_with_sizes(sizes), strict=True):
                 part.copy_(table.index_select(0, places).flatten(), non_blocking=is_cuda)
             if is_cuda:
                 torch.cuda.current_stream().synchronize()
@@ -89,7 +89,7 @@ class Caches:
         self, tables: list[torch.Tensor], slots: NDArray[np.int64], data: NDArray[np.uint8]
     ) -> None:
         sizes = [len(slots) * table.shape[1] for table in tables]
-        parts = torch.from_numpy(np.require(data, requirements="W")).split(sizes)
+        parts = torch.from_numpy(np.require(data, requirements="W")).split_with_sizes(sizes)
         with working_on(self._device, *_COPYING):
             places = upload(slots, self._device)
             for table, part in zip(tables, parts, strict=True):

@@ -20,7 +20,7 @@ def find(device: str) -> str:
     if not device.startswith("cuda"):
         return device
     if not torch.cuda.is_available():
-        cause = "finds no CUDA GPU" if torch.backends.cuda.is_built() else "was built without CUDA"
+        cause = "finds no CUDA GPU" if torch.version.cuda else "was built without CUDA"
         raise InputError(f"device={device!r} is not available: torch {torch.__version__} {cause}")
     number, count = device.partition(":")[2], torch.cuda.device_count()
     index = int(number) if number else torch.cuda.current_device()
@@ -58,8 +58,12 @@ def has_bf16(device: str) -> bool:
 def free_memory(device: str) -> int:
     """The bytes that a model may still take."""
     if device.startswith("cuda"):
-        torch.cuda.empty_cache()  # or what an earlier model left would count as used
-        return torch.cuda.mem_get_info(device)[0]
+        # Even asking takes memory, for the driver's context.
+        with _naming_the_remedy(
+            device, "this process", "free some of it, or choose another device"
+        ):
+            torch.cuda.empty_cache()  # or what an earlier model left would count as used
+            return torch.cuda.mem_get_info(device)[0]
     if device == "mps":
         torch.mps.empty_cache()
         used, total = _usage(device)
@@ -89,9 +93,15 @@ def _usage(device: str) -> tuple[int, int]:
 @contextmanager
 def working_on(device: torch.device, what: str, remedy: str) -> Iterator[None]:
     """Makes the device this thread's current one, and names the option to change if it fills up."""
+    current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    with _naming_the_remedy(str(device), what, remedy), current:
+        yield
+
+
+@contextmanager
+def _naming_the_remedy(device: str, what: str, remedy: str) -> Iterator[None]:
     try:
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            yield
+        yield
     except RuntimeError as error:
         if not any(sign in str(error) for sign in _OUT_OF_MEMORY):
             raise

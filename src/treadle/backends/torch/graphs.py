@@ -1,8 +1,10 @@
 """Replays a step's kernels with one launch."""
 
 import gc
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 import torch
@@ -10,6 +12,7 @@ import torch
 from treadle.backends.torch.shapes import Shape
 
 Work = Callable[[], None]
+_capturing = threading.Lock()  # torch allows a process one capture at a time
 
 
 class CudaRecorder:
@@ -31,16 +34,26 @@ class CudaRecorder:
 
     def record(self, work: Work) -> Work:
         """Does nothing on the device. Other threads may go on using it meanwhile."""
-        graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-        capture = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
-        gc.disable()  # freeing another model's graph would spoil the capture
-        try:
-            with torch.cuda.stream(self._stream), capture:  # the first outlasts a failure
-                work()
-        finally:
-            if was_collecting:
-                gc.enable()
+        graph = torch.cuda.CUDAGraph()
+        capture = torch.cuda.graph(
+            graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"
+        )
+        # A capture that fails does not restore the thread's stream by itself.
+        with _capturing, _without_collection(), torch.cuda.stream(self._stream), capture:
+            work()
         return graph.replay
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Freeing another model's graph would spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Graphs:

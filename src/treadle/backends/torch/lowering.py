@@ -53,7 +53,7 @@ class Lowering:
                 yield from self._linear(op)
             elif isinstance(op, ops.Attention) and op.causal:
                 yield self._attention(op)
-            elif isinstance(op, ops.Add) and _norms_whole(after, op.outputs):
+            elif isinstance(after, ops.Norm) and _is_norm_of_sum(op, after):
                 absorbed.add(after)
                 yield self._add_norm(op, after)
             else:
@@ -119,7 +119,7 @@ class Lowering:
 
         return embed
 
-    def _add_norm(self, add: ops.Add, after: ops.Norm) -> Instruction:
+    def _add_norm(self, add: ops.Op, after: ops.Norm) -> Instruction:
         k, norm = self._kernels, self._weights.norm(after.norm)
         outputs = add.outputs + after.outputs
         return Instruction(lambda f, x, y: k.add_norm(x, y, norm), add.inputs, outputs)
@@ -196,6 +196,6 @@ class Lowering:
         return Instruction(attention, inputs, op.outputs)
 
 
-def _norms_whole(op: ops.Op | None, values: tuple[Value, ...]) -> bool:
-    is_norm = isinstance(op, ops.Norm) and op.norm.weight.shape[0] == values[0].width
-    return is_norm and op is not None and op.inputs == values
+def _is_norm_of_sum(op: ops.Op, after: ops.Norm) -> bool:
+    is_whole_row = after.norm.weight.shape[0] == after.inputs[0].width
+    return isinstance(op, ops.Add) and after.inputs == op.outputs and is_whole_row

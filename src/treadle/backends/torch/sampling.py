@@ -111,7 +111,7 @@ def _draw(logits: torch.Tensor, peak: torch.Tensor, draws: Sequence[Draw]) -> to
 
 def _pick(weights: torch.Tensor, chances: torch.Tensor) -> torch.Tensor:
     """Where each row's running sum passes that share of its total: first the block, then within."""
-    blocks = pad(weights, (0, -weights.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
+    blocks = pad(weights, (0, -weights.shape[1] % _BLOCK)).view(len(weights), -1, _BLOCK)
     masses = blocks.sum(2).to(chances.dtype)
     block, rest = _passing(masses, chances * masses.sum(1, keepdim=True))
     inner = blocks.gather(1, block[..., None].expand(-1, 1, _BLOCK))[:, 0]
@@ -127,7 +127,7 @@ def _passing(masses: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tensor, 
 
 
 def _best(logits: torch.Tensor, count: int) -> torch.Tensor:
-    """The ids of the most likely, best first. Each key ends with its id, so ties go to the lower."""
+    """The most likely ids, best first. Each key ends with its id, so ties go to the lower."""
     bits = (logits + 0.0).view(torch.int32)  # -0.0 becomes 0.0
     ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)  # these integers sort as the floats do
     keys = (ordered.long() << 32) - torch.arange(logits.shape[1], device=logits.device)

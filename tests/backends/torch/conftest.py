@@ -1,0 +1,1 @@
+from tests.engine.conftest import folder, small  # noqa: F401
