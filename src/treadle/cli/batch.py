@@ -4,20 +4,18 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import treadle
 from treadle.cli.batch_input import Entry, read_entries
 from treadle.cli.batch_output import Results, check_output, open_results
+from treadle.cli.batch_runners import ClusterFlags, Runner, open_runner
 from treadle.cli.flags import LoadFlags, PromptFlags, ReplyFlags, Source, with_flag_groups
 from treadle.cli.records import reply_record
 from treadle.cli.terminal import progress_bars, say
-
-_WINDOW = 2048  # requests handed to the engine at a time, which bounds a long job's memory
 
 
 @with_flag_groups
@@ -27,6 +25,7 @@ def batch(
     form: PromptFlags,
     reply: ReplyFlags,
     loading: LoadFlags,
+    cluster: ClusterFlags,
     source: Source = treadle.DEFAULT_MODEL,
 ) -> None:
     """Answer a file of prompts. Run again, it computes only what is missing or changed."""
@@ -34,42 +33,32 @@ def batch(
     if output.exists() and output.samefile(path):
         raise treadle.InputError(f"--output must be a file of its own, which {output} is not")
     check_output(output)
-    with loading.load(source) as model:
-        model.generate_batch([], **options)  # refuses a bad shared option before any file is made
-        template = loading.chat_template or model.tokenizer.chat_template
-        job = _digest([model.fingerprint, loading.context, template, sorted(options.items())])
+    with open_runner(source, loading, options, cluster) as runner:
+        template = loading.chat_template or runner.chat_template
+        job = _digest([runner.fingerprint, loading.context, template, sorted(options.items())])
         with open_results(output, list(_digests(job, entries))) as results:
             missing = results.missing()
             if kept := len(entries) - len(missing):
                 say(f"{output} already has {kept} of {len(entries)} results")
             if missing:
-                _answer(model, entries, options, results)
+                _answer(runner, entries, results)
     say(f"{output}: {len(entries) - results.failed} answered, {results.failed} failed")
 
 
-def _answer(
-    model: treadle.Model, entries: list[Entry], options: treadle.GenerationOptions, results: Results
-) -> None:
+def _answer(runner: Runner, entries: list[Entry], results: Results) -> None:
     missing = results.missing()
     done = len(entries) - len(missing)
     with progress_bars(in_bytes=False) as progress:
 
-        def record(window: list[int], place: int, reply: treadle.Generation) -> None:
+        def record(index: int, reply: treadle.Generation) -> None:
             nonlocal done
-            results.add(window[place], _row(entries[window[place]], reply))
+            results.add(index, _row(entries[index], reply))
             done += 1
             progress("Answering", done, len(entries))
 
         progress("Answering", done, len(entries))
-        for first in range(0, len(missing), _WINDOW):
-            window = missing[first : first + _WINDOW]
-            # An entry that could not be read has no prompt, so it fails in its own row.
-            model.generate_batch(
-                [entries[index].prompt for index in window],
-                [cast(treadle.GenerationOptions, entries[index].options) for index in window],
-                on_result=partial(record, window),
-                **options,
-            )
+        # An entry that could not be read has no prompt, so it fails in its own row.
+        runner.answer([(i, entries[i].prompt, entries[i].options) for i in missing], record)
 
 
 def _row(entry: Entry, reply: treadle.Generation) -> dict[str, Any]:

@@ -1,0 +1,7 @@
+"""More than one machine, on Ray. Ray is imported only when a cluster is asked for."""
+
+from treadle.cluster.jobs import Job
+from treadle.cluster.serving import serve
+from treadle.cluster.workers import anchored, connect
+
+__all__ = ["Job", "anchored", "connect", "serve"]

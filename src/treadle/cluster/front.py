@@ -1,0 +1,184 @@
+"""The ASGI app that clients reach. It passes each request to a replica, or to all of them."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from contextlib import aclosing, suppress
+from typing import Any
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from treadle.cluster import summaries
+from treadle.cluster.links import Link, ReplicaLostError
+from treadle.cluster.routing import Router
+from treadle.server import Guards, ServerSettings
+from treadle.server.bodies import parse_json
+from treadle.server.errors import ApiError
+
+_CONVERSATION_PATH = re.compile(r"/v1/conversations/([^/]+)")
+_INLINE = 2**17  # bytes: a larger body is parsed on a thread, so that streams keep flowing
+
+
+class Front:
+    def __init__(self, settings: ServerSettings, handles: Sequence[Any]) -> None:
+        self._settings = settings
+        self._links = [Link(number, handle) for number, handle in enumerate(handles)]
+        self._router = Router(len(handles))
+        self._guards = Guards(_admit, settings)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._lifespan(receive, send)
+            return
+        # A replica words, logs and counts a refusal as usual. Here it only must cost nothing.
+        await self._guards(trial := dict(scope), receive, _discard)
+        is_admitted = "admitted" in trial
+        try:
+            body = await self._read(Request(scope, receive)) if is_admitted else b""
+        except ClientDisconnect:
+            return
+        working = asyncio.create_task(self._answer(scope, body, send, is_admitted))
+        leaving = asyncio.create_task(_departure(receive))
+        try:
+            await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+            if working.done():
+                working.result()
+        finally:
+            working.cancel()
+            leaving.cancel()
+
+    async def _lifespan(self, receive: Receive, send: Send) -> None:
+        await receive()
+        watchers = [asyncio.create_task(link.watch()) for link in self._links]
+        await send({"type": "lifespan.startup.complete"})
+        await receive()
+        for watcher in watchers:
+            watcher.cancel()
+        await asyncio.gather(*(link.poll() for link in self._up()))  # the log's last lines
+        await send({"type": "lifespan.shutdown.complete"})
+
+    async def _read(self, request: Request) -> bytes:
+        """Of a body that is too large, only enough for a replica to refuse it."""
+        limit, data = int(self._settings.max_body_mib * 2**20), bytearray()
+        if int(request.headers.get("content-length", 0)) <= limit:
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > limit:
+                    break
+        return bytes(data)
+
+    async def _answer(self, scope: Scope, body: bytes, send: Send, is_admitted: bool) -> None:
+        response: Response | None
+        try:
+            response = await self._from_all(scope, body) if is_admitted else None
+            if response is None:
+                await self._from_one(scope, body, send, is_admitted)
+                return
+        except ApiError as error:
+            response = error.response(scope)
+        await Guards(response, self._settings)(scope, _never, send)  # for CORS headers
+
+    async def _from_all(self, scope: Scope, body: bytes) -> Response | None:
+        async def ask() -> summaries.Answers:
+            links = self._up()
+            wholes = await asyncio.gather(*(link.whole(scope, body) for link in links))
+            return {link.number: w for link, w in zip(links, wholes, strict=True) if w}
+
+        match scope["method"], scope["path"]:
+            case "GET" | "HEAD", "/health" if not scope["query_string"]:
+                return summaries.health(len(self._up()), len(self._links))
+            case "GET" | "HEAD", "/health":
+                return summaries.deep_health(await ask(), len(self._links))
+            case "GET", "/metrics":
+                return summaries.metrics(await ask(), len(self._links))
+            case "POST", "/admin/reload":
+                return summaries.worst(await ask())
+        return None
+
+    async def _from_one(self, scope: Scope, body: bytes, send: Send, is_admitted: bool) -> None:
+        request = await asyncio.to_thread(_fields, body) if len(body) > _INLINE else _fields(body)
+        conversation = _conversation(scope["path"], request) if is_admitted else None
+        for _ in self._links:
+            link = await self._holder(conversation) if conversation else None
+            link = link or self._choose(scope, request)
+            self._router.load[link.number] += 1
+            try:
+                with suppress(ReplicaLostError):  # nothing was sent, so another may take it
+                    await _relay(link, scope, body, send)
+                    return
+            finally:
+                self._router.load[link.number] -= 1
+        raise summaries.no_replica()
+
+    async def _holder(self, conversation: str) -> Link | None:
+        links = self._up()
+        held = await asyncio.gather(*(link.holds(conversation) for link in links))
+        if any(held):
+            return links[held.index(True)]
+        if len(self._up()) < len(self._links):
+            raise ApiError("the conversation may be on a replica that does not answer", 503)
+        return None
+
+    def _choose(self, scope: Scope, request: dict[str, Any]) -> Link:
+        if not (links := self._up()):
+            raise summaries.no_replica()
+        if scope["method"] != "POST":  # the page's view must not flit between engines
+            return links[0]
+        return self._links[self._router.choose(request, [link.number for link in links])]
+
+    def _up(self) -> list[Link]:
+        return [link for link in self._links if link.is_up]
+
+
+async def _relay(link: Link, scope: Scope, body: bytes, send: Send) -> None:
+    has_begun = False
+    try:
+        async with aclosing(link.respond(scope, body)) as messages:
+            async for message in messages:
+                if not has_begun:
+                    message["headers"] = [*message["headers"], (b"x-replica", b"%d" % link.number)]
+                has_begun = True
+                await send(message)
+    except ReplicaLostError:
+        if not has_begun:
+            raise
+        # Only a stream is sent in parts, and every protocol's clients raise at this event.
+        error = ApiError(f"replica {link.number} died while it answered", 503).response(scope)
+        event = b"event: error\ndata: %s\n\n" % bytes(error.body)
+        await send({"type": "http.response.body", "body": event})
+
+
+def _fields(body: bytes) -> dict[str, Any]:
+    """Whatever is wrong with a body, a replica says."""
+    try:
+        fields = parse_json(bytearray(body or b"{}"), "the body")
+    except ApiError:
+        return {}
+    return fields if isinstance(fields, dict) else {}
+
+
+def _conversation(path: str, request: dict[str, Any]) -> str | None:
+    if in_path := _CONVERSATION_PATH.match(path):
+        return in_path[1]
+    named = request.get("conversation")
+    named = named.get("id") if isinstance(named, dict) else named
+    return named if isinstance(named, str) else None
+
+
+async def _admit(scope: Scope, receive: Receive, send: Send) -> None:
+    scope["admitted"] = True
+
+
+async def _discard(message: Message) -> None:
+    pass
+
+
+async def _never() -> Message:
+    return await asyncio.Future[Message]()
+
+
+async def _departure(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,165 @@
+"""Answers many prompts on Ray Data, which spreads the work and repeats what a dead worker had."""
+
+import json
+import logging
+import os
+import pickle
+import socket
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import treadle
+from treadle.cluster.connection import explained
+from treadle.cluster.workers import Workers, reserved
+
+Request = tuple[int, Any, Mapping[str, Any]]  # a row's index, its prompt and its own options
+OnReply = Callable[[int, treadle.Generation], None]
+
+_LARGEST_CHUNK = 128  # requests that travel, and are repeated after a death, together
+_CHUNKS_AT_ONCE = 2  # in a worker, so that the next fills the batch as the last one's rows end
+_CHUNKS_PER_WORKER = 4  # at least, so that workers finish at about the same time
+_MOST_DEATHS = 3  # over one chunk, or in a row while loading
+
+
+class Identity(NamedTuple):
+    fingerprint: str
+    chat_template: str | None
+
+
+@dataclass(frozen=True)
+class Job:
+    source: str
+    load_options: Mapping[str, Any]
+    options: treadle.GenerationOptions
+    workers: Workers
+
+    def check(self) -> Identity:
+        """Opens the model on each node that will work, and tries the shared options on it."""
+        import ray
+        from ray.util import placement_group_table
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        # `max_calls` ends the process, and so returns the model's memory.
+        task = ray.remote(max_calls=1, max_retries=0, **self.workers.ray_options())(_identify)
+        with _one_line("opening the model"), reserved(self.workers) as group:
+            nodes = placement_group_table(group)["bundles_to_node_id"]
+            places = [
+                PlacementGroupSchedulingStrategy(group, bundle)
+                for bundle in {node: bundle for bundle, node in nodes.items()}.values()
+            ]
+            found = dict(
+                ray.get([task.options(scheduling_strategy=p).remote(self) for p in places])
+            )
+        # Copies of a file have fingerprints of their own. This choice holds from run to run.
+        identity: Identity = found.get(socket.gethostname()) or found[min(found)]
+        return identity
+
+    def answer(self, requests: Sequence[Request], on_reply: OnReply) -> None:
+        """Reports each index with its reply, in the order in which they are ready."""
+        import ray.data
+
+        _quieten(ray.data.DataContext.get_current())
+        size = min(_LARGEST_CHUNK, -(-len(requests) // (_CHUNKS_PER_WORKER * self.workers.count)))
+        # As text, since Arrow's columns cannot hold what users write: mixed types, huge numbers.
+        chunks = [
+            {"requests": json.dumps(requests[first : first + size])}
+            for first in range(0, len(requests), size)
+        ]
+        pool = ray.data.ActorPoolStrategy(
+            size=min(self.workers.count, len(chunks)),
+            max_tasks_in_flight_per_actor=_CHUNKS_AT_ONCE,
+            max_concurrent_calls_per_actor=_CHUNKS_AT_ONCE,
+            enable_true_multi_threading=True,
+        )
+        with _one_line("the job"):
+            answers = ray.data.from_items(chunks, override_num_blocks=len(chunks)).map(
+                BatchWorker,
+                fn_constructor_args=[self, _start_attempts()],
+                compute=pool,
+                **self.workers.ray_options(),
+            )
+            for row in answers.iter_rows():
+                for index, reply in pickle.loads(row["replies"]):
+                    on_reply(index, reply)
+
+    def load(self) -> treadle.Model:
+        options = self.workers.settle_in(self.load_options)
+        try:
+            return treadle.load(self.source, **options)
+        except treadle.TreadleError as error:
+            raise type(error)(f"the worker on {socket.gethostname()}: {error}") from None
+
+
+class _Attempts:
+    """Outlives the workers. Ray Data would repeat for ever a chunk that kills every one of them."""
+
+    def __init__(self, begun: Counter[int]) -> None:
+        self._begun = begun
+
+    def begin(self, first_row: int) -> int:
+        self._begun[first_row] += 1
+        return self._begun[first_row]
+
+
+def _start_attempts() -> Any:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+    actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, scheduling_strategy=here)
+    # Ray's C++ prints a false alarm at a process's first actor that can restart and has a stored
+    # argument, as all of Ray Data's do. Being the first, this one takes it out of sight.
+    shown = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        return actor(_Attempts).remote(ray.put(Counter()))
+    finally:
+        os.dup2(shown, 2)
+        os.close(shown)
+
+
+class BatchWorker:
+    def __init__(self, job: Job, attempts: Any) -> None:
+        self._model, self._options, self._attempts = job.load(), job.options, attempts
+
+    def __call__(self, chunk: dict[str, Any]) -> dict[str, Any]:
+        import ray
+
+        indices, prompts, own = zip(*json.loads(chunk["requests"]), strict=True)
+        if ray.get(self._attempts.begin.remote(indices[0])) > _MOST_DEATHS:
+            raise treadle.ResourceError(
+                f"{_MOST_DEATHS} workers died over rows {indices[0]} to {indices[-1]}: if memory "
+                "ran out, lower --kv-cache-mib or --workers, and run the command again"
+            )
+        replies = self._model.generate_batch(prompts, own, **self._options)
+        return {"replies": pickle.dumps(list(zip(indices, replies, strict=True)))}
+
+
+def _identify(job: Job) -> tuple[str, Identity]:
+    with job.load() as model:
+        model.generate_batch([], **job.options)
+        return socket.gethostname(), Identity(model.fingerprint, model.tokenizer.chat_template)
+
+
+def _quieten(context: Any) -> None:
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
+    context.issue_detectors_config.detectors = []  # they only log, and ask the dashboard
+    context.max_consecutive_actor_init_deaths = _MOST_DEATHS - 1
+
+
+@contextmanager
+def _one_line(what: str) -> Iterator[None]:
+    from ray.data.exceptions import ExecutionTimeoutError
+    from ray.exceptions import RayError
+
+    try:
+        yield
+    except (RayError, ExecutionTimeoutError) as error:
+        raise explained(what, error) from error

@@ -1,0 +1,132 @@
+"""How many workers a model gets, what each asks Ray for, and how each opens the model."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from treadle import machine
+from treadle.cluster.connection import LOCAL, check_extra, joined_cluster, private_cluster
+from treadle.errors import InputError, ResourceError
+
+Resources = Mapping[str, float]  # in Ray's terms, such as {"CPU": 8, "GPU": 1}
+_WAIT_VARIABLE, _WAIT_SECONDS = "TREADLE_RAY_WAIT", 60
+
+
+@dataclass(frozen=True)
+class Workers:
+    count: int
+    cpus: int  # of each
+    gpus: int
+    folder: Path = field(default_factory=Path.cwd, compare=False)
+
+    def __str__(self) -> str:
+        gpus = f" and {_counted(self.gpus, 'GPU')}" if self.gpus else ""
+        return f"{_counted(self.count, 'worker')} with {_counted(self.cpus, 'CPU')}{gpus} each"
+
+    def ray_options(self) -> dict[str, Any]:
+        return {"num_cpus": self.cpus, "num_gpus": self.gpus}
+
+    def settle_in(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """In a worker: makes relative paths mean what the user meant, and gives load options."""
+        with suppress(OSError):  # this node has no such folder
+            os.chdir(self.folder)
+        # Ray counts hyperthreads as CPUs, and the kernels gain nothing from them.
+        threads = options.get("threads") or min(self.cpus, machine.default_threads())
+        return {**options, "threads": threads}
+
+
+def anchored(source: str) -> str:
+    """A relative path that a worker lacks must not be taken there for a hub id."""
+    is_path = source and any(os.path.lexists(text) for text in (source, source.partition(":")[0]))
+    return str(Path(source).absolute()) if is_path else source
+
+
+@contextmanager
+def connect(address: str, options: Mapping[str, Any], count: int | None) -> Iterator[Workers]:
+    """Plans `count` workers that load with these options, on the cluster at `address`."""
+    check_extra()
+    _wait_seconds()
+    cores = machine.default_threads()
+    alone = plan(options, count, [{"CPU": cores}])
+    with ExitStack() as stack:
+        # Ray prints its own affairs, such as each retry, where a command's results belong.
+        stack.enter_context(redirect_stdout(stack.enter_context(Path(os.devnull).open("w"))))
+        if address == LOCAL:  # as many CPUs as were asked for, just as `threads` may exceed them
+            stack.enter_context(private_cluster(max(cores, alone.count * alone.cpus)))
+        else:
+            stack.enter_context(joined_cluster(address))
+        import ray
+
+        workers = plan(options, count, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+        total = ray.cluster_resources()
+        if address == LOCAL and workers.count * workers.gpus > total.get("GPU", 0):
+            raise ResourceError(_no_room(workers, total))  # at once, since this one cannot grow
+        yield workers
+
+
+def plan(options: Mapping[str, Any], count: int | None, nodes: Sequence[Resources]) -> Workers:
+    """By default a worker for each GPU or else each node, and the CPUs shared out evenly."""
+    threads, ranks = options.get("threads"), options.get("tensor_parallel") or 1
+    sizes = {"the number of workers": count, "threads": threads, "tensor_parallel": ranks}
+    for name, value in sizes.items():
+        if value is not None and not 1 <= value <= 1024:
+            raise InputError(f"{name} must be from 1 to 1024, not {value}")
+    device = options.get("device") or "cpu"
+    if device.startswith("cuda:"):
+        raise InputError(f"Ray gives each worker its GPU: use --device cuda, not {device}")
+    has_gpus = any(node.get("GPU", 0) >= ranks for node in nodes)
+    gpus = ranks if device == "cuda" or (device == "auto" and has_gpus) else 0
+
+    def room(cpus: int) -> list[int]:
+        return [
+            int(min(node.get("CPU", 0) // cpus, node.get("GPU", 0) // gpus if gpus else 1024))
+            for node in nodes
+        ]
+
+    if count is None:
+        places = room(threads or 1)
+        count = max(1, sum(places) if gpus else sum(map(bool, places)))
+    if threads is None and gpus and options.get("gpu_layers") is None:
+        threads = ranks  # the CPUs only drive the GPUs
+    if threads is None:
+        most = int(max((node.get("CPU", 0) for node in nodes), default=0))
+        threads = next((n for n in range(most, 0, -1) if sum(room(n)) >= count), 1)
+    return Workers(count, threads, gpus)
+
+
+@contextmanager
+def reserved(workers: Workers) -> Iterator[Any]:
+    """A placement group for them all. Ray would wait for ever for resources that it lacks."""
+    import ray
+    from ray.util import placement_group, remove_placement_group
+
+    bundle: dict[str, float] = {"CPU": workers.cpus, "GPU": workers.gpus}
+    group = placement_group([bundle] * workers.count, strategy="SPREAD")
+    try:
+        if not group.wait(_wait_seconds()):
+            raise ResourceError(_no_room(workers, ray.available_resources()))
+        yield group
+    finally:
+        remove_placement_group(group)
+
+
+def _no_room(workers: Workers, free: Resources) -> str:
+    cpus, gpus = (_counted(int(free.get(kind, 0)), kind) for kind in ("CPU", "GPU"))
+    return (
+        f"the cluster has no room for {workers} ({cpus} and {gpus} are free): "
+        "ask for fewer, or change --threads or --device"
+    )
+
+
+def _wait_seconds() -> int:
+    text = os.environ.get(_WAIT_VARIABLE) or str(_WAIT_SECONDS)
+    if not (text.isdecimal() and len(text) < 8):
+        raise InputError(f"{_WAIT_VARIABLE} must be a whole number of seconds, not {text!r}")
+    return int(text)
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

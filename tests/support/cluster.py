@@ -1,0 +1,56 @@
+"""A Ray cluster on loopback, for commands to join. Run as a module, this is its head."""
+
+import os
+import secrets
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from types import SimpleNamespace
+
+CPUS = 2
+
+
+@contextmanager
+def running_cluster():
+    """Gives its `address`, the `env` that a command needs to join, and the head's `process`."""
+    import psutil
+
+    env = os.environ | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    command = [sys.executable, __file__]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=env, text=True, **pipes) as head:  # ends with its input
+        address = head.stdout.readline().strip()
+        assert address.startswith("127.0.0.1:")
+        yield SimpleNamespace(address=address, env=env, process=psutil.Process(head.pid))
+
+
+def workers_of(process, title):
+    """Among its descendants, the processes that Ray has given this title."""
+    import psutil
+
+    found = []
+    for child in process.children(recursive=True):
+        with suppress(psutil.Error):
+            if " ".join(child.cmdline()).startswith(f"ray::{title}"):
+                found.append(child)
+    return found
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+if __name__ == "__main__":
+    del sys.path[0]  # the modules beside this one must not hide installed ones
+    from treadle.cluster.connection import private_cluster
+
+    with private_cluster(CPUS):
+        import ray
+
+        print(ray.get_runtime_context().gcs_address, flush=True)
+        sys.stdin.read()
