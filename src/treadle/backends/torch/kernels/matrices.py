@@ -50,7 +50,7 @@ class Matrix(NamedTuple):
 
 def matrix_bytes(tensor: weights.Tensor, dtype: torch.dtype) -> int:
     """What a matrix will take on the device."""
-    return _empty([tensor], torch.device("meta"), dtype).nbytes
+    return empty([tensor], torch.device("meta"), dtype).nbytes
 
 
 def upload(tensors: Sequence[weights.Tensor], device: torch.device, dtype: torch.dtype) -> Matrix:
@@ -59,7 +59,7 @@ def upload(tensors: Sequence[weights.Tensor], device: torch.device, dtype: torch
     The bytes go to the device a slab at a time as they are, and are converted there. The caller
     may then release the tensors.
     """
-    matrix, done = _empty(tensors, device, dtype), 0
+    matrix, done = empty(tensors, device, dtype), 0
     for tensor in tensors:
         kind = tensor.type
         with warnings.catch_warnings():
@@ -83,7 +83,7 @@ def upload_floats(tensor: weights.Tensor, device: torch.device) -> Tensor:
     return torch.from_numpy(tensor.floats()).to(device)
 
 
-def _empty(tensors: Sequence[weights.Tensor], device: torch.device, dtype: torch.dtype) -> Matrix:
+def empty(tensors: Sequence[weights.Tensor], device: torch.device, dtype: torch.dtype) -> Matrix:
     first = tensors[0]
     rows, columns = sum(tensor.shape[0] for tensor in tensors), first.shape[1]
     for other in tensors:

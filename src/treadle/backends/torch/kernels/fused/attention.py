@@ -1,0 +1,191 @@
+"""Attention that reads the pages in place, with an online softmax. Prefill and decode are one code.
+
+The queries of one KV head are numbered row by row, then by the heads that share it, and a program
+takes a block of them, so that keys are read once for all those heads. When such blocks are too few
+to fill the GPU, each history is split between programs, and a second kernel merges their results.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from treadle.backends.torch.kernels.caches import KvCache
+from treadle.backends.torch.kernels.fused.rotary import CACHE_BLOCK
+from treadle.backends.torch.kernels.fused.tiling import FULL_GRID, SMALLEST_DOT, padded, tiles
+from treadle.backends.torch.kernels.protocol import Step
+from treadle.graph import ops
+
+_MOST_SPLITS = 64
+_LEAST_SPLIT = 128  # positions of the longest history, below which a split is not worth merging
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _fetch(
+    pool, vector, held, DIM: tl.constexpr, FIRST: tl.constexpr, END: tl.constexpr,
+    BLOCK: tl.constexpr,
+):  # fmt: skip
+    """[positions, BLOCK]: the features from FIRST to END, and zeros beyond or where not held."""
+    feature = FIRST + tl.arange(0, BLOCK)[None, :]
+    tile = tl.load(pool.data + vector * DIM + feature, held & (feature < END), 0)
+    if pool.scales is not None:
+        BLOCKS: tl.constexpr = (DIM + CACHE_BLOCK - 1) // CACHE_BLOCK
+        RUN: tl.constexpr = min(BLOCK, CACHE_BLOCK) if tl.constexpr(FIRST) % CACHE_BLOCK == 0 else 1
+        block = (FIRST + tl.arange(0, BLOCK // RUN)[None, :] * RUN) // CACHE_BLOCK
+        scales = tl.load(pool.scales + vector * BLOCKS + block, held & (block < BLOCKS), 0.0)
+        runs = tile.to(tl.float32).reshape(tile.shape[0], BLOCK // RUN, RUN)
+        tile = (runs * scales.to(tl.float32)[:, :, None]).reshape(tile.shape)
+    return tile
+
+
+@triton.jit
+def _round_to_bf16(v):
+    bits = v.to(tl.int32, bitcast=True)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) & -65536).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _find_block(row_offsets, sequences, GROUP: tl.constexpr, BLOCK_M: tl.constexpr):
+    """This program's sequence, and which of its blocks.
+
+    Sequence i starts at block offset * GROUP // BLOCK_M + i, which leaves room for any lengths.
+    """
+    block, sequence = tl.program_id(0), -1
+    for first in range(0, sequences, 256):
+        each = first + tl.arange(0, 256)
+        begins = tl.load(row_offsets + each, each < sequences, 0) * GROUP // BLOCK_M + each
+        sequence += tl.sum(((each < sequences) & (begins <= block)).to(tl.int32), 0)
+    return sequence, block - tl.load(row_offsets + sequence) * GROUP // BLOCK_M - sequence
+
+
+@triton.jit(do_not_specialize=["table_stride", "sequences"])
+def attention_kernel(
+    query, query_stride, out, log_totals, keys, values,
+    row_offsets, starts, page_table, table_stride, sequences, scale, slopes, alibi_factor,
+    DECODE: tl.constexpr, CAUSAL: tl.constexpr, WINDOW: tl.constexpr, PAGE: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_R: tl.constexpr,
+):  # fmt: skip
+    """A latent key is read in two parts: the one that is also its value, and the rest."""
+    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    if DECODE:
+        BLOCKS: tl.constexpr = (GROUP + BLOCK_M - 1) // BLOCK_M
+        sequence, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
+    else:
+        sequence, block = _find_block(row_offsets, sequences, GROUP, BLOCK_M)
+    first_row, start = tl.load(row_offsets + sequence), tl.load(starts + sequence)
+    count = tl.load(row_offsets + sequence + 1) - first_row
+    if block * BLOCK_M >= count * GROUP:
+        return
+
+    number = block * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    live, head = number < count * GROUP, kv_head * GROUP + number % GROUP
+    row, place = (first_row + number // GROUP).to(tl.int64), start + number // GROUP
+    feature = tl.arange(0, BLOCK_V)[None, :]
+    query += row * query_stride + head * DIM
+    q = tl.load(query + feature, live & (feature < VALUE_DIM), 0.0)
+    if DIM > VALUE_DIM:
+        rest = VALUE_DIM + tl.arange(0, BLOCK_R)[None, :]
+        q_rest = tl.load(query + rest, live & (rest < DIM), 0.0)
+    if slopes is not None:
+        slope = _round_to_bf16(tl.load(slopes + head))
+
+    low, end = 0, start + count
+    if CAUSAL:
+        end = tl.minimum(end, start + (block * BLOCK_M + BLOCK_M - 1) // GROUP + 1)
+    if WINDOW > 0:
+        low = tl.maximum(start + block * BLOCK_M // GROUP - WINDOW + 1, 0)
+    share = tl.cdiv(end - low, splits * BLOCK_N) * BLOCK_N
+    low += split * share
+    end = tl.minimum(end, low + share)
+
+    peak = tl.full((BLOCK_M, 1), -1e30, tl.float32)  # finite, for queries that see nothing here
+    total = tl.zeros((BLOCK_M, 1), tl.float32)
+    mixed = tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
+    page_table += sequence.to(tl.int64) * table_stride
+    for first in range(low, end, BLOCK_N):
+        at = first + tl.arange(0, BLOCK_N)
+        page = tl.load(page_table + at // PAGE, at < end, 0).to(tl.int64)
+        vector, held = ((page * PAGE + at % PAGE) * KV_HEADS + kv_head)[:, None], at[:, None] < end
+        k = _fetch(keys, vector, held, DIM, 0, VALUE_DIM, BLOCK_V).to(q.dtype)
+        scores = tl.dot(q, k.T, input_precision="tf32x3")
+        if DIM > VALUE_DIM:
+            k_rest = _fetch(keys, vector, held, DIM, VALUE_DIM, DIM, BLOCK_R).to(q.dtype)
+            scores = tl.dot(q_rest, k_rest.T, scores, input_precision="tf32x3")
+        scores *= scale * _LOG2_E
+        position = at[None, :]
+        if slopes is not None:
+            bias = _round_to_bf16(slope * _round_to_bf16(position.to(tl.float32)))
+            scores += bias * (alibi_factor * _LOG2_E)
+        seen = position < (tl.minimum(end, place + 1) if CAUSAL else end)
+        if WINDOW > 0:
+            seen &= position > place - WINDOW
+        scores = tl.where(seen, scores, float("-inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1)[:, None])
+        shrink, weights = tl.exp2(peak - higher), tl.exp2(scores - higher)
+        peak, total = higher, total * shrink + tl.sum(weights, 1)[:, None]
+        if values is None:
+            v = k
+        else:
+            v = _fetch(values, vector, held, VALUE_DIM, 0, VALUE_DIM, BLOCK_V).to(q.dtype)
+        mixed = tl.dot(weights.to(q.dtype), v, mixed * shrink, input_precision="tf32x3")
+
+    total = tl.maximum(total, 1e-30)
+    result = (row * (KV_HEADS * GROUP) + head) * splits + split
+    tl.store(out + result * VALUE_DIM + feature, mixed / total, live & (feature < VALUE_DIM))
+    if log_totals is not None:
+        tl.store(log_totals + result, peak + tl.log2(total), live)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_kernel(
+    parts, log_totals, out, splits, DIM: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr
+):  # fmt: skip
+    query, split = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_S)[:, None]
+    feature = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
+    part, inside = query * splits + split, (split < splits) & (feature[None, :] < DIM)
+    logs = tl.load(log_totals + part, split < splits, float("-inf"))
+    weights = tl.exp2(logs - tl.max(logs))
+    mixed = tl.sum(weights * tl.load(parts + part * DIM + feature[None, :], inside, 0.0), 0)
+    tl.store(out + query * DIM + feature, mixed / tl.sum(weights), feature < DIM)
+
+
+def attend(
+    query: Tensor, cache: KvCache, step: Step, op: ops.Attention, slopes: Tensor | None
+) -> Tensor:
+    rows, heads, sequences = len(query), query.shape[1] // op.head_dim, len(step.starts)
+    group, block_v = heads // op.kv_heads, padded(op.value_dim, SMALLEST_DOT)
+    # A query, a key or a value takes this many bytes of shared memory.
+    size = block_v * max(each.element_size() for each in (query, *cache.tensors))
+    block_n = padded(16384 // size, SMALLEST_DOT, 64)
+    few = step.decode or rows * group <= SMALLEST_DOT * sequences
+    block_m = padded(group if few else 64, SMALLEST_DOT, padded(32768 // size, SMALLEST_DOT, 64))
+    if query.element_size() == 4:
+        block_m, block_n = min(block_m, 32), min(block_n, 32)
+    blocks = (
+        sequences * tiles(group, block_m) if step.decode else rows * group // block_m + sequences
+    )
+    reach = min(step.max_context, op.window or step.max_context)
+    splits = min(FULL_GRID // (blocks * op.kv_heads), tiles(reach, _LEAST_SPLIT), _MOST_SPLITS)
+
+    out = parts = query.new_empty(rows, heads * op.value_dim)
+    log_totals = None
+    if splits > 1:
+        parts = query.new_empty(rows * heads, splits, op.value_dim, dtype=torch.float32)
+        log_totals = parts.new_empty(rows * heads, splits)
+    attention_kernel[blocks, op.kv_heads, max(splits, 1)](
+        query, query.stride(0), parts, log_totals, cache.keys, cache.values,
+        step.row_offsets, step.starts, step.page_table, step.page_table.stride(0), sequences,
+        float(op.scale), slopes, float(op.alibi.factor if op.alibi else 0),
+        step.decode, op.causal, op.window or 0, cache.page_size,
+        op.kv_heads, group, op.head_dim, op.value_dim,
+        block_m, block_n, block_v, padded(op.head_dim - op.value_dim, SMALLEST_DOT),
+        num_warps=8 if block_m * block_v > 8192 else 4, num_stages=3 if size <= 256 else 2,
+    )  # fmt: skip
+    if splits > 1:
+        block_d = min(block_v, 64)
+        merge_kernel[rows * heads, tiles(op.value_dim, block_d)](
+            parts, log_totals, out, splits, op.value_dim, _MOST_SPLITS, block_d
+        )
+    return out

@@ -1,0 +1,188 @@
+"""Compiles the kernels for a GPU that is absent, and prints a line of JSON for each.
+
+    TRITON_INTERPRET=0 python -m tests.backends.torch.kernels.ahead_of_time 90 [workload ...]
+
+The real launchers run at the sizes of real models, on tensors that have no memory, and Triton's own
+dispatch picks the specialisation. Only the launch itself is left out.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from treadle.backends import KvTypes
+from treadle.backends.torch.kernels import (
+    Experts,
+    KvCache,
+    Norm,
+    Projection,
+    Rotation,
+    Step,
+    load_kernels,
+    matrices,
+)
+from treadle.config import DeltaHeads, Routing
+from treadle.graph import ops
+from treadle.weights import WEIGHT_TYPES, Tensor
+
+META, BF16, F16, F32 = torch.device("meta"), torch.bfloat16, torch.float16, torch.float32
+k = load_kernels("fused")
+
+
+def empty(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def floats(*shape):
+    return empty(*shape, dtype=F32)
+
+
+def ints(*shape):
+    return empty(*shape, dtype=torch.int32)
+
+
+def matrix(name, rows, columns, dtype=BF16):
+    return matrices.empty([Tensor(name, WEIGHT_TYPES[name], (rows, columns), None)], META, dtype)
+
+
+def step(rows, sequences):
+    each, table = ints(sequences), ints(sequences, 8192)
+    return Step(ints(rows), ints(sequences + 1), each, table, each, each, rows == sequences, 131072)
+
+
+def attention(rows, sequences, heads, kv_heads, dim, value_dim=None, kv="bf16", dtype=BF16, **more):
+    inputs = (None,) * (2 if value_dim else 3)
+    op = ops.Attention(inputs, (), kv_heads, dim, value_dim or dim, 0.1, **more)
+    cache, s = KvCache.new(op, KvTypes(kv, kv), 500_000, 16, META), step(rows, sequences)
+    qkv = empty(rows, (heads + 2 * kv_heads) * dim, dtype=dtype)
+    query, key, value = qkv.split([heads * dim, kv_heads * dim, kv_heads * dim], 1)
+    if value_dim:
+        query = k.append(query, key, None, cache, s)
+    else:
+        query = k.append(query, key, value, cache, s, Rotation(floats(rows, 64), False))
+    k.attend(query, cache, s, op, floats(heads) if op.alibi else None)
+
+
+def mlp(rows, name, dtype=BF16):
+    x, gate = empty(rows, 2048, dtype=dtype), Projection(matrix(name, 8192, 2048, dtype))
+    hidden = k.linear(x, gate, norm=Norm(floats(2048), 1e-5), up=gate)
+    k.linear(hidden, Projection(matrix(name, 2048, 8192, dtype)), residual=x)
+
+
+def mixture(rows, name):
+    gate, down = matrix(name, 128 * 768, 2048), matrix(name, 128 * 2048, 768)
+    routes = k.route(floats(rows, 128), Routing(top_k=8), None)
+    k.mixture(empty(rows, 2048), routes, Experts(gate, gate, down, 128), step(rows, rows))
+
+
+def llama():
+    table = matrix("BF16", 128256, 2048)
+    x = k.embed(table, ints(1))
+    k.angles(ints(1, 1), floats(32), ints(32), 1.0)
+    k.linear(x, Projection(table), norm=Norm(floats(2048), 1e-5), dtype=F32)
+    k.add_norm(empty(256, 2048), empty(256, 2048), Norm(floats(2048), 1e-5))
+    for rows, sequences in ((1, 1), (256, 256), (2048, 256)):
+        attention(rows, sequences, 32, 8, 64)
+        mlp(rows, "BF16")
+
+
+def hybrid():
+    h = DeltaHeads(key_heads=16, value_heads=32, key_dim=128, value_dim=128)
+    for rows, sequences in ((1, 1), (512, 4)):
+        s, gates, rates = step(rows, sequences), empty(rows, 32), floats(32)
+        qkv = k.convolve(empty(rows, 8192), floats(8192, 4), floats(257, 3, 8192), s)
+        x = k.delta_rule(qkv, gates, gates, h, rates, rates, floats(257, 32, 128, 128), s)
+    k.norm(x, Norm(floats(128), 1e-6, floats(128), centered=True))
+    for function in ("gelu", "gelu_tanh", "relu", "sigmoid"):
+        k.activate(x, function)
+    attention(512, 4, 16, 4, 256)
+    mixture(1, "BF16")
+    mixture(512, "BF16")
+
+
+def latent():
+    k.rotate(empty(8, 16 * 64), Rotation(floats(8, 64), True), 64)
+    k.head_linear(empty(8, 16 * 128), matrix("BF16", 16 * 512, 128))
+    routing = Routing(top_k=8, sigmoid=True, groups=8, top_groups=4, ranked_by=2)
+    k.route(floats(8, 256), routing, floats(256))
+    attention(1, 1, 16, 1, 576, 512)
+    attention(512, 4, 128, 1, 576, 512)
+
+
+def quantised():
+    for name in ("AWQ128", "Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K"):
+        projection = Projection(matrix(name, 4096, 4096))
+        k.linear(empty(1, 4096), projection)
+        k.linear(empty(8 if name.endswith("0") else 512, 4096), projection)
+    k.embed(matrix("Q6_K", 128256, 2048), ints(1))
+    attention(1, 1, 32, 8, 128, kv="q8_0", dtype=F16, window=4096)
+
+
+def float32():
+    attention(512, 4, 16, 16, 128, kv="f32", dtype=F32, alibi=ops.Alibi((0.5,) * 16))
+    k.linear(empty(512, 576, dtype=F32), Projection(matrix("Q8_0", 576, 576, F32), floats(576)))
+
+
+def everything():
+    """Many minutes: every weight type on every path, and the widest heads in every type."""
+    for name in WEIGHT_TYPES:
+        k.embed(matrix(name, 128256, 2048), ints(1))
+        for rows in (1, 8, 512):
+            mlp(rows, name)
+    for rows, sequences in ((1, 1), (512, 4)):
+        mixture(rows, "Q4_K")
+        mlp(rows, "AWQ128", F32)
+        for kv, dtype in (("f32", F32), ("f32", BF16), ("q8_0", BF16), ("f16", BF16)):
+            attention(rows, sequences, 32, 8, 128, kv=kv, dtype=dtype)
+            attention(rows, sequences, 16, 4, 256, kv=kv, dtype=dtype)
+            attention(rows, sequences, 128, 1, 576, 512, kv=kv, dtype=dtype)
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = subprocess.check_output(command, text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "registers": registers,
+        "stack": stack,
+        "tensor_cores": "mma" in kernel.asm["ptx"],
+        "hash": kernel.hash,
+    }
+
+
+def main(capability, *workloads):
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", int(capability), 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    run, seen = triton.JITFunction.run, set()
+
+    def compile_only(self, *args, grid, warmup, **options):
+        kernel = run(self, *args, grid=grid, warmup=True, **options)
+        assert min(grid) > 0
+        assert max(grid[1:], default=0) < 1 << 16, "beyond CUDA's limit"
+        if kernel.hash not in seen:
+            seen.add(kernel.hash)
+            print(json.dumps(describe(kernel)), flush=True)
+
+    triton.JITFunction.run = compile_only
+    for name in workloads or ("llama", "hybrid", "latent", "quantised", "float32"):
+        globals()[name]()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

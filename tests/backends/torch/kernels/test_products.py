@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+import torch
+
+from tests.backends.torch.kernels.rigs import exact, silu, stored
+from treadle.backends.torch.kernels import Norm, Projection, matrices, matrix_bytes, upload
+from treadle.errors import ModelError
+from treadle.weights import WEIGHT_TYPES
+
+CPU = torch.device("cpu")
+
+
+def awkward_width(name):
+    """Whole blocks of the type, but no whole number of tiles."""
+    return 3 * max(WEIGHT_TYPES[name].block_size, 25)
+
+
+@pytest.mark.parametrize("name", WEIGHT_TYPES)
+def test_uploads_keep_every_value_and_about_the_size(name, monkeypatch):
+    monkeypatch.setattr(matrices, "SLAB", 2 * 512)
+    tensor, values = stored(name, 9, 512)
+    matrix = upload([tensor.rows(4, 9), tensor.rows(0, 4)], CPU, torch.float32)
+    np.testing.assert_array_equal(exact(matrix.dense()), np.roll(values, -4, 0))
+    assert matrix.nbytes == matrix_bytes(tensor, torch.float32)
+    if not tensor.type.is_float:
+        assert tensor.nbytes <= matrix.nbytes <= tensor.nbytes * (1.2 if name == "Q2_K" else 1.04)
+
+
+def test_matrices_of_different_types_cannot_be_joined():
+    with pytest.raises(ModelError, match=r"Q4_0.*Q8_0.*must be alike"):
+        upload([stored("Q4_0", 2, 32)[0], stored("Q8_0", 2, 32)[0]], CPU, torch.float32)
+
+
+@pytest.mark.parametrize("name", WEIGHT_TYPES)
+def test_every_type_is_looked_up_and_multiplied(rig, name, monkeypatch):
+    width = awkward_width(name)
+    monkeypatch.setattr(matrices, "SLAB", 5 * width)
+    [(matrix, values)] = rig.matrices(name, 1, 13, width)
+    rig.check(rig.kernels.embed(matrix, rig.ints([-1, 12])), values[[0, 12]])
+    for rows in (1, 3) if width < 256 or name in ("Q4_K", "Q6_K") else (1,):
+        x = rig.rows(rows, width)
+        rig.check(rig.kernels.linear(x, Projection(matrix)), exact(x) @ values.T)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", WEIGHT_TYPES)
+def test_products_of_several_tiles(rig, name):
+    [(matrix, values)] = rig.matrices(name, 1, 70, 256)
+    x = rig.rows(67, 256)
+    rig.check(rig.kernels.linear(x, Projection(matrix)), exact(x) @ values.T)
+    [(matrix, values)] = rig.matrices(name, 1, 19, 1280)
+    x = rig.rows(1, 1280)
+    rig.check(rig.kernels.linear(x, Projection(matrix)), exact(x) @ values.T)
+    rig.check(rig.kernels.embed(matrix, rig.ints([7])), values[[7]])
+
+
+@pytest.mark.parametrize("rows", [1, 18])
+@pytest.mark.parametrize(
+    ("first", "second", "centered"),
+    [("BF16", "BF16", False), ("Q4_0", "F16", True), ("F32", "AWQ128", False)],
+)
+def test_norm_biases_gate_and_residual(rig, rows, first, second, centered):
+    gate, gate_values = rig.matrices(first, 2, 35, 128)[0]
+    up, up_values = rig.matrices(second, 2, 35, 128)[1]
+    x, residual = rig.rows(rows, 128, 3), rig.rows(rows, 35)
+    weight, biases = rig.floats(128), (rig.floats(35), rig.floats(35))
+    result = rig.kernels.linear(
+        x,
+        Projection(gate, biases[0]),
+        norm=Norm(weight, 0.5, centered=centered),
+        up=Projection(up, biases[1]),
+        residual=residual,
+    )
+    v = exact(x) - centered * exact(x).mean(1, keepdims=True)
+    v = v / np.sqrt((v * v).mean(1, keepdims=True) + 0.5) * exact(weight)
+    gated = silu(v @ gate_values.T + exact(biases[0])) * (v @ up_values.T + exact(biases[1]))
+    rig.check(result, gated + exact(residual))
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_logits_are_never_rounded_to_the_dtype(rig, rows):
+    [(matrix, _)] = rig.matrices("BF16", 1, 40, 64)
+    x = rig.rows(rows, 64)
+    logits = rig.kernels.linear(x, Projection(matrix), dtype=torch.float32)
+    np.testing.assert_allclose(exact(logits), exact(x) @ exact(matrix.dense()).T, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("name", "width"), [("BF16", 24), ("Q8_0", 64)])
+def test_each_head_meets_its_own_matrix(rig, name, width):
+    [(matrix, values)] = rig.matrices(name, 1, 3 * 20, width)
+    x = rig.rows(5, 3 * width)
+    expected = np.einsum("rhi,hoi->rho", exact(x).reshape(5, 3, -1), values.reshape(3, 20, -1))
+    rig.check(rig.kernels.head_linear(x, matrix), expected.reshape(5, -1))
