@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from typing import Annotated, Any, cast
@@ -119,6 +120,12 @@ class LoadFlags:
         self.mention_gpu()
         return model
 
+    def follow_the_driver(self) -> None:
+        """On torchrun's other ranks this never returns, so they take no port and no input."""
+        is_follower = os.environ.get("RANK", "0") != "0" and "MASTER_ADDR" in os.environ
+        if is_follower and (self.tensor_parallel or 1) > 1:
+            treadle.load(**self.options())
+
     def mention_gpu(self) -> None:
         if self.device is None and (gpu := gpus.sighted()):
             say(gpu.advice())
@@ -194,6 +201,8 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     def flat(**flags: Any) -> None:
         for name, group in groups.items():
             flags[name] = group(**{field.name: flags.pop(field.name) for field in fields(group)})
+            if group is LoadFlags:
+                flags[name].follow_the_driver()
         command(**flags)
 
     shown = [p for p in parameters if p.name not in groups]
