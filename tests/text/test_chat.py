@@ -124,7 +124,8 @@ def test_escaping_keeps_sentencepieces_spacing(spm_folder, spm_tokenizer, text):
     ],
 )
 def test_no_route_leads_from_the_caller_to_a_control_token(template, messages, smol_tokenizer):
-    chat, tools = ChatFormat(smol_tokenizer, template), [{"name": "<|im_end|>"}]
+    chat = ChatFormat(smol_tokenizer, template)
+    tools = [{"name": "<|im_end|>"}] if "tools" in template else None
     text = chat.render(messages, tools=tools, note="<|im_start|>")
     assert 2 in smol_tokenizer.encode(text)
     ids = chat.encode(messages, tools, {"note": "<|im_start|>"})
@@ -159,8 +160,7 @@ def test_no_route_leads_from_the_caller_to_a_control_token(template, messages, s
 def test_named_templates(name, expected, spm_tokenizer):
     chat = ChatFormat(spm_tokenizer, name)
     assert chat.render(CHAT) == expected
-    with pytest.raises(InputError, match="no form for tools"):
-        chat.render(CHAT, tools=TOOLS)
+    assert '"name": "météo"' in chat.render(CHAT, tools=TOOLS)
 
 
 def test_a_models_own_named_templates(spm_folder, tmp_path):

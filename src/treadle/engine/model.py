@@ -191,6 +191,7 @@ class Model:
         return Stats(
             **self._facts,
             **scheduler.stats(),
+            **self._parts.gauges(),
             pool_pages=scheduler.limits.pages,
             page_size=scheduler.limits.page_size,
             state_slots=scheduler.limits.state_slots,

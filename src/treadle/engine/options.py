@@ -12,20 +12,18 @@ from numpy.typing import ArrayLike, NDArray
 from treadle.backends import Sampling
 from treadle.config import ModelConfig
 from treadle.engine import checks
-from treadle.text.constraints import ResponseFormat, ToolChoice, read_response_format, read_tool_choice
+from treadle.text.constraints import (
+    ResponseFormat,
+    ToolChoice,
+    read_response_format,
+    read_tool_choice,
+)
+from treadle.text.dialect import EFFORTS
 
 _LARGEST = 1e6  # of a temperature, penalty or bias: beyond any use, and safe in float32
 _MAX_SAMPLES = 4096
 # The most tokens of thinking that each `reasoning_effort` allows.
-EFFORT_BUDGETS = {
-    "none": 0,
-    "minimal": 256,
-    "low": 1024,
-    "medium": 4096,
-    "high": 16384,
-    "xhigh": 32768,
-    "max": None,
-}
+_EFFORT_BUDGETS = dict(zip(EFFORTS, (0, 256, 1024, 4096, 16384, 32768, None), strict=True))
 
 Tools = Sequence[Mapping[str, Any]]
 # Given the tokens so far and a row of logits, it changes the row or returns another.
@@ -122,7 +120,7 @@ class OptionReader:
             "logprobs": self._logprobs,
             "n": lambda name, v: checks.integer(name, v, 1, _MAX_SAMPLES),
             "images": checks.items,
-            "tools": checks.items,
+            "tools": lambda name, v: checks.items(name, v) or None,
             "logits_processor": checks.function,
             "record_timestamps": checks.flag,
             "cache_salt": checks.text,
@@ -133,7 +131,7 @@ class OptionReader:
             "response_format": lambda name, v: read_response_format(v),
             "tool_choice": lambda name, v: read_tool_choice(v),
             "parallel_tool_calls": checks.flag,
-            "reasoning_effort": _effort,
+            "reasoning_effort": lambda name, v: checks.choice(name, v, EFFORTS),
             "thinking_budget": lambda name, v: checks.integer(name, v, 0),
             "continue_final_message": checks.flag,
         }
@@ -150,6 +148,8 @@ class OptionReader:
         }
         if values.pop("ignore_eos", False):
             values["eos_token_ids"] = ()
+        if "reasoning_effort" in values:
+            values.setdefault("thinking_budget", _EFFORT_BUDGETS[values["reasoning_effort"]])
         sampling = {f.name: values.pop(f.name) for f in fields(Sampling) if f.name in values}
         return Options(sampling=Sampling(**sampling), **values)
 
@@ -192,12 +192,6 @@ def _stop_strings(name: str, value: object) -> list[object]:
     if not all(isinstance(string, str) and string for string in strings):
         raise checks.refuse(name, wanted, value)
     return strings
-
-
-def _effort(name: str, value: object) -> str:
-    if isinstance(value, str) and value in EFFORT_BUDGETS:
-        return value
-    raise checks.refuse(name, f"one of {', '.join(EFFORT_BUDGETS)}", value)
 
 
 def _template_args(name: str, value: object) -> dict[str, Any]:

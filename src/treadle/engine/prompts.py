@@ -12,11 +12,12 @@ from treadle.engine import checks
 from treadle.engine.options import Options
 from treadle.engine.replies import Reply
 from treadle.engine.requests import Context, Echo, Reading, Scoring
-from treadle.engine.vision import Vision
+from treadle.engine.shaping import Shaper
+from treadle.engine.vision import Illustrated, Vision
 from treadle.errors import InputError, TreadleError
 from treadle.scheduling import Limits
 from treadle.scheduling.prefix import common_length
-from treadle.text import ChatFormat, TextStream, Tokenizer, gather_images
+from treadle.text import ChatFormat, Tokenizer, gather_images
 
 TokenIds = Sequence[int] | NDArray[np.integer]
 Messages = Sequence[Mapping[str, Any]]
@@ -35,6 +36,7 @@ class RequestBuilder:
         vision: Vision | None,
     ) -> None:
         self._config, self._tokenizer, self._chat, self.vision = config, tokenizer, chat, vision
+        self._shaper = Shaper(tokenizer, config.vocab_size)
         self._is_recurrent = limits.state_slots > 0
         self.max_length = min(config.context, limits.pool_tokens)
         self._limit = f"the context is {config.context} tokens"
@@ -44,21 +46,26 @@ class RequestBuilder:
 
     def replies(self, prompt: Any, options: Options, *, streaming: bool = False) -> list[Reply]:
         """One request for each sample, from text, token ids or messages."""
-        if isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping):
+        if _is_chat(prompt):
             replies = self.chat_replies(prompt, options)
-        elif options.tools:
-            raise InputError("tools go with messages, not with a raw prompt")
         else:
-            ids = self.ids(
-                "the prompt", prompt, options.add_special_tokens, options.parse_special is not False
-            )
+            ids = self.ids("the prompt", prompt, *_raw_settings(options))
             replies = self.replies_to(self.context(ids, options.images), options, is_chat=False)
         for reply in replies:
             reply.streaming = streaming
         return replies
 
     def count(self, prompt: Any, options: Options) -> int:
-        return self.replies(prompt, options)[0].prompt_length
+        """The length of a prompt, which need not fit."""
+        images = options.images
+        if _is_chat(prompt):
+            messages, images = gather_images(prompt, images)
+            prompt = self._chat_ids(messages, options)
+        elif isinstance(prompt, str) and prompt:
+            prompt = self._tokenizer.encode(prompt, *_raw_settings(options))
+        ids = self.ids("the prompt", prompt)
+        illustrated = self._illustrated(ids, images, bounded=False)
+        return len(illustrated.token_ids if illustrated else ids)
 
     def chat_replies(self, messages: Messages, options: Options) -> list[Reply]:
         return self.replies_to(self.chat_context(messages, options), options, is_chat=True)
@@ -71,12 +78,8 @@ class RequestBuilder:
             raise InputError(f"the prompt's {len(ids)} tokens leave none to reply: {self._limit}")
         if options.cache_salt is not None:
             context = replace(context, salt=options.cache_salt)
-
-        def text() -> TextStream:
-            continued = () if is_chat else ids  # an answer is a new text, with no leading space
-            return TextStream(self._tokenizer, continued, options.stop, options.skip_special_tokens)
-
-        return [Reply(context, options, sample, room, text()) for sample in range(options.n)]
+        dialect = self._chat.dialect(options.tools) if is_chat else None
+        return self._shaper.replies(context, options, room, dialect)
 
     def reading(self, token_ids: object, images: object) -> Reading:
         ids = self.ids("token_ids", checks.items("token_ids", token_ids, "a list of token ids"))
@@ -107,37 +110,30 @@ class RequestBuilder:
         for message in messages if isinstance(messages, list) else ():
             if isinstance(message, Mapping) and isinstance(content := message.get("content"), str):
                 self._refuse_huge(content)
-
-        def encode(messages: Any, **more: Any) -> list[int]:
-            arguments = {**options.chat_template_kwargs, **more}
-            return self._chat.encode(
-                messages, options.tools, arguments, bool(options.parse_special)
-            )
-
-        ids = self.ids("the prompt", encode(messages))
+        ids = self.ids("the prompt", self._chat_ids(messages, options))
         context = self.context(ids, images)
         if not self._is_recurrent:
             return context
         # Later prompts leave this one after the system message, and before the generation prompt,
         # which a template may render otherwise once the reply is history.
-        forks = []
+        forks, options = [], replace(options, continue_final_message=False)
         try:
-            before_reply = common_length(ids, encode(messages, add_generation_prompt=False))
+            history = self._chat_ids(messages, options, add_generation_prompt=False)
+            before_reply = common_length(ids, history)
             forks.append(before_reply + len(context.token_ids) - len(ids))
             if isinstance(messages[0], Mapping) and messages[0].get("role") in (
                 "system",
                 "developer",
             ):
                 other_question = [messages[0], {"role": "user", "content": "\x01"}]
-                forks.append(common_length(context.token_ids, encode(other_question)))
+                other_ids = self._chat_ids(other_question, options)
+                forks.append(common_length(context.token_ids, other_ids))
         except TreadleError:
             pass  # a template that refuses these costs only a snapshot
         return replace(context, checkpoints=forks)
 
     def context(self, ids: list[int], images: Sequence[object]) -> Context:
-        if images and not self.vision:
-            raise InputError(f"a {self._config.architecture} model takes no images")
-        illustrated = self.vision.attach(ids, images) if self.vision else None
+        illustrated = self._illustrated(ids, images, bounded=True)
         ids = illustrated.token_ids if illustrated else ids
         self.check_length("the prompt has", len(ids))
         return Context(ids, illustrated)
@@ -157,8 +153,41 @@ class RequestBuilder:
         if length > self.max_length:
             raise InputError(f"{subject} {length} tokens, but {self._limit}")
 
+    def _chat_ids(self, messages: Any, options: Options, **more: Any) -> list[int]:
+        tools = options.tools
+        dialect = self._chat.dialect(tools)
+        if options.tool_choice.mode == "none" and self._shaper.opener_id(dialect) is None:
+            tools = None  # calls cannot be banned, so the model must not hear of the tools
+        thinking = dialect.thinking_arguments(options.reasoning_effort, options.thinking_budget)
+        arguments = {**thinking, **options.chat_template_kwargs, **more}
+        return self._chat.encode(
+            messages, tools, arguments, bool(options.parse_special), options.continue_final_message
+        )
+
+    def _illustrated(
+        self, ids: list[int], images: Sequence[object], *, bounded: bool
+    ) -> Illustrated | None:
+        if images and not self.vision:
+            raise InputError(f"a {self._config.architecture} model takes no images")
+        return self.vision.attach(ids, images, bounded=bounded) if self.vision else None
+
     def _refuse_huge(self, text: str) -> None:
         """Tokenising megabytes takes seconds, beyond interrupting, so a part is tried first."""
         part = 8 * self.max_length + 2**16
-        if len(text) > 2 * part and len(self._tokenizer.encode(text[:part])) > self.max_length + 64:
-            raise InputError(f"the prompt's {len(text):,} characters are too many: {self._limit}")
+        count = len(self._tokenizer.encode(text[:part])) if len(text) > 2 * part else 0
+        if count > self.max_length + 64:
+            raise InputError(
+                f"the prompt's {len(text):,} characters are too many, at about "
+                f"{count * len(text) // part} tokens: {self._limit}"
+            )
+
+
+def _is_chat(prompt: object) -> bool:
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+def _raw_settings(options: Options) -> tuple[bool, bool]:
+    """Whether raw text gets special tokens, and whether it can spell them."""
+    if options.tools:
+        raise InputError("tools go with messages, not with a raw prompt")
+    return options.add_special_tokens, options.parse_special is not False

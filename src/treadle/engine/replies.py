@@ -4,19 +4,33 @@ import time
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Protocol
 
 from treadle.backends import Draw, TokenLogprob
 from treadle.engine.options import Options
 from treadle.engine.requests import Context, Request
 from treadle.engine.results import Delta, FinishReason, Generation, Timings
-from treadle.text import TextStream
+from treadle.text.pieces import ToolCallDelta
+
+
+class ReplyText(Protocol):
+    """Makes a reply's text from its tokens, and can end it."""
+
+    stopped: bool
+
+    @property
+    def stop_string(self) -> str | None: ...
+
+    def push(self, token_id: int) -> str: ...
+
+    def finish(self) -> str: ...
 
 
 class Reply(Request):
     """One sample of a reply."""
 
     def __init__(
-        self, context: Context, options: Options, sample: int, room: int, text: TextStream
+        self, context: Context, options: Options, sample: int, room: int, text: ReplyText
     ) -> None:
         super().__init__(context, len(context.token_ids) - 1)
         self.options, self.max_new_tokens = options, room
@@ -33,7 +47,7 @@ class Reply(Request):
 
     @property
     def needs_last_token(self) -> bool:
-        """Whether the next draw depends on the host having seen the token before it."""
+        """Whether the next draw depends on the host having seen the token before it: no drafts."""
         return self.options.logits_processor is not None
 
     def draw(self, logit_row: int, guessed: Sequence[int] = ()) -> Draw:
@@ -53,7 +67,7 @@ class Reply(Request):
         self._pieces.append("" if is_eos else self._text.push(token))
         if is_eos or self._text.stopped or len(self._pieces) == self.max_new_tokens:
             self._pieces[-1] += self._text.finish()
-            self.reason = "stop" if is_eos or self._text.stopped else "length"
+            self.reason = self._stop_reason() if is_eos or self._text.stopped else "length"
         if self.on_token and self.on_token(self._delta()) is False and not self.reason:
             self._pieces[-1] += self._text.finish()
             self.reason = "cancelled"
@@ -65,10 +79,16 @@ class Reply(Request):
         result = replace(self.outcome(), request_id=request_id)
         if self.reason and self.streaming:
             return replace(self._delta(), result=result)
-        text = "" if self.streaming else result.text
-        return Delta(
-            text=text, token_id=None, logprob=None, sample=self.sampling.sample, result=result
+        end = Delta(
+            text="", token_id=None, logprob=None, sample=self.sampling.sample, result=result
         )
+        if self.streaming:
+            return end
+        calls = tuple(
+            ToolCallDelta(index=index, id=call["id"], **call["function"])
+            for index, call in enumerate(result.tool_calls)
+        )
+        return replace(end, text=result.text, reasoning=result.reasoning or "", tool_calls=calls)
 
     def outcome(self) -> Generation:
         """The whole reply or, if it was cut short, as much as there is."""
@@ -79,7 +99,9 @@ class Reply(Request):
             text="".join(self._pieces),
             token_ids=token_ids,
             finish_reason=reason,
-            stopped_on_eos=reason == "stop" and token_ids[-1] in self.options.eos_token_ids,
+            stopped_on_eos=bool(self.reason and not self.error)
+            and token_ids[-1] in self.options.eos_token_ids,
+            stop_string=self._text.stop_string,
             prompt_tokens=self.prompt_length,
             cached_tokens=self.cached_tokens,
             logprobs=None if self.options.logprobs is None else self._logprobs,
@@ -91,6 +113,10 @@ class Reply(Request):
             timestamps=self._timestamps if self.options.record_timestamps else None,
             error=str(self.error) if self.error else None,
         )
+
+    def _stop_reason(self) -> FinishReason:
+        """For a reply that has come to its own end."""
+        return "stop"
 
     def _delta(self) -> Delta:
         logprob = self._logprobs[-1] if self._logprobs else None

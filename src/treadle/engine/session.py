@@ -111,7 +111,7 @@ class Session:
         out = self._answer(
             replace(context, cache=True, salt=self._salt), read, on_token, is_chat=True
         )
-        messages.append({"role": "assistant", "content": out.text})
+        messages.append(_message(out, messages.pop() if read.continue_final_message else {}))
         self._remember(
             context.illustrated,
             session_file.History(context.token_ids + out.token_ids, messages, images),
@@ -185,6 +185,19 @@ class Session:
         [reply] = self._parts.build.replies_to(context, options, is_chat=is_chat)
         reply.on_token = on_token
         return self._parts.answer([reply])
+
+
+def _message(reply: Generation, begun: Mapping[str, Any]) -> dict[str, Any]:
+    """The reply as history. It may go on from a message that the caller began."""
+    before = begun.get("content") or ""
+    part = {"type": "text", "text": reply.text}
+    content = before + reply.text if isinstance(before, str) else [*before, part]
+    message = {**begun, "role": "assistant", "content": content}
+    if reply.reasoning:
+        message["reasoning_content"] = reply.reasoning
+    if reply.tool_calls:
+        message["tool_calls"] = copy.deepcopy(reply.tool_calls)
+    return message
 
 
 def _without_images(message: Any) -> Any:

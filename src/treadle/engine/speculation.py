@@ -43,7 +43,7 @@ class Speculation:
             record = self._records.get(reply) or self._records.setdefault(reply, _Record())
             if record.rest:
                 record.rest -= 1
-            elif not reply.options.logits_processor:  # which must see only tokens that stand
+            elif not reply.needs_last_token:
                 wanted[reply] = min(record.length, share)
         return self._drafter.draft(wanted) if wanted else {}
 

@@ -1,19 +1,22 @@
 """From messages to the text and ids of a prompt."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from treadle.errors import InputError, ModelError
+from treadle.errors import InputError, ModelError, TreadleError
 from treadle.text.checks import checked_text, one_line
+from treadle.text.dialect import Dialect
 from treadle.text.escaping import ControlEscaper
+from treadle.text.history import adapted, finished, left_open, with_plain_calls
 from treadle.text.messages import checked_messages, checked_tools, plain_data
 from treadle.text.tokenizer import Tokenizer
 
 TEMPLATE_NAMES = ("llama-2", "llama-3", "mistral", "chatml")
 _NAMES = ", ".join(TEMPLATE_NAMES)
 _NOT_ARGUMENTS = ("messages", "tools", "continue_final_message")
+_DEFAULTS = {"add_generation_prompt": True, "documents": None}
 
 
 class ChatFormat:
@@ -23,6 +26,7 @@ class ChatFormat:
         self._tokenizer = tokenizer
         self._is_override = template is not None
         self._templates = tokenizer._templates
+        self._dialects: dict[str, Dialect] = {}  # by template
         if template is not None:
             self._templates = {"default": self._resolve(checked_text(template, "chat_template"))}
 
@@ -38,11 +42,11 @@ class ChatFormat:
         tools: Sequence[Any] | None = None,
         **template_args: Any,
     ) -> str:
-        """The prompt's text, as Transformers' `apply_chat_template` gives it."""
-        template = self._select(tools)
+        """The prompt's text, as Transformers gives it if the template can express the messages."""
+        dialect = self.dialect(tools)
         template_args["add_generation_prompt"] = add_generation_prompt
-        variables = _variables(template, messages, tools, template_args)
-        return self._render(template, variables)
+        continues = template_args.pop("continue_final_message", False)
+        return self._prompt(dialect, _variables(dialect, messages, tools, template_args), continues)
 
     def encode(
         self,
@@ -50,22 +54,35 @@ class ChatFormat:
         tools: Sequence[Any] | None = None,
         template_args: Mapping[str, Any] | None = None,
         parse_special: bool = False,
+        continues: bool = False,
     ) -> list[int]:
-        """The prompt's ids. Unless `parse_special`, only the template can write control tokens."""
-        template = self._select(tools)
-        variables = _variables(template, messages, tools, template_args)
+        """The prompt's ids. Unless `parse_special`, only the template can write control tokens.
+
+        If it `continues`, the prompt ends inside the last message, for the reply to go on with.
+        """
+        dialect = self.dialect(tools)
+        variables = _variables(dialect, messages, tools, template_args)
         codec = self._tokenizer._codec
         if parse_special:
-            return codec.encode(self._render(template, variables))
+            return codec.encode(self._prompt(dialect, variables, continues))
         escaped = {
             # Arguments such as `bos_token` are there to spell a control token.
             name: value if name.endswith("_token") else self._escaper.escape(value)
             for name, value in variables.items()
         }
-        text = self._render(template, escaped)
+        text = self._prompt(dialect, escaped, continues)
         if self._escaper.is_escaped(text):
             return codec.encode_parts(self._escaper.split(text))
         return codec.encode(text)
+
+    def dialect(self, tools: object = None) -> Dialect:
+        """Of the template for a chat with these tools."""
+        template = self._select(tools)
+        if template not in self._dialects:
+            # Not a method, which would make a cycle and keep the tokenizer in memory.
+            render = partial(_trial, template, self._tokenizer._named_tokens)
+            self._dialects[template] = Dialect(template, render)
+        return self._dialects[template]
 
     @cached_property
     def _escaper(self) -> ControlEscaper:
@@ -98,23 +115,38 @@ class ChatFormat:
             f"{_NAMES} or to a template's text, or continue plain text with generate() or --raw"
         )
 
-    def _render(self, template: str, variables: dict[str, Any]) -> str:
-        from treadle.text.sandbox import compile_template  # Jinja is slow to import
-
-        try:
-            compiled = compile_template(template)
-        except Exception as error:
-            line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
-            kind = InputError if self._is_override else ModelError
-            raise kind(f"the chat template is not valid Jinja{line}: {one_line(error)}") from error
-        try:
-            text = compiled.render({**self._tokenizer._named_tokens, **variables})
-        except Exception as error:  # a template can fail in any way that Python can
-            raise InputError(f"the chat template failed: {one_line(error)}") from error
-        return checked_text(text, "the chat template's output")
+    def _prompt(self, dialect: Dialect, variables: dict[str, Any], continues: bool) -> str:
+        messages, tools = adapted(variables["messages"], variables["tools"], dialect)
+        variables = {**self._tokenizer._named_tokens, **variables, "tools": tools}
+        if continues:
+            messages, variables["add_generation_prompt"] = left_open(messages), False
+        fault = InputError if self._is_override else ModelError
+        text = _render(dialect.template, variables | {"messages": messages}, fault)
+        return finished(text, continues)
 
 
-def _variables(template: str, messages: Any, tools: Any, template_args: Any) -> dict[str, Any]:
+def _render(template: str, variables: dict[str, Any], fault: type[TreadleError]) -> str:
+    """`fault` is raised for a template that is wrong whatever the messages are."""
+    from treadle.text.sandbox import compile_template, render  # Jinja is slow to import
+
+    try:
+        compiled = compile_template(template)
+    except Exception as error:
+        line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
+        raise fault(f"the chat template is not valid Jinja{line}: {one_line(error)}") from error
+    try:
+        text = render(compiled, variables)
+    except Exception as error:  # a template can fail in any way that Python can
+        raise InputError(f"the chat template failed: {one_line(error)}") from error
+    return checked_text(text, "the chat template's output")
+
+
+def _trial(template: str, named_tokens: Mapping[str, str], messages: object, tools: object) -> str:
+    variables = {**named_tokens, **_DEFAULTS, "messages": messages, "tools": tools}
+    return _render(template, variables, ModelError)
+
+
+def _variables(dialect: Dialect, messages: Any, tools: Any, template_args: Any) -> dict[str, Any]:
     arguments = {} if template_args is None else plain_data(template_args, "the template arguments")
     if not isinstance(arguments, dict) or not all(isinstance(name, str) for name in arguments):
         raise InputError("the template arguments must be a dict with strings for keys")
@@ -122,9 +154,8 @@ def _variables(template: str, messages: Any, tools: Any, template_args: Any) -> 
         if name in arguments:
             raise InputError(f"{name} is not supported as a template argument")
     return {
-        "add_generation_prompt": True,
-        "documents": None,
+        **_DEFAULTS,
         **arguments,
-        "messages": checked_messages(messages, template),
+        "messages": with_plain_calls(checked_messages(messages, dialect.template), dialect),
         "tools": checked_tools(tools),
     }

@@ -46,6 +46,9 @@ class Codec(Protocol):
     def decoder(self, context: Sequence[int]) -> Decoder:
         """A decoder for the text that follows these tokens, or that starts afresh if none."""
 
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds in the middle of a text. Empty if that cannot be told."""
+
     def id_to_token(self, token_id: int) -> str: ...
 
     def token_to_id(self, token: str) -> int | None: ...

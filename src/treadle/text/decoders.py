@@ -32,6 +32,13 @@ def sentencepiece_bytes(token: str) -> bytes:
     return bytes.fromhex(byte[1]) if byte else token.replace(SPACE_MARK, " ").encode()
 
 
+def bytes_by_trial(decode: Callable[[list[int]], str], anchor: list[int], token_id: int) -> bytes:
+    """What a token adds to the text of others. Empty if that is no whole character."""
+    before, text = decode(anchor), decode([*anchor, token_id])
+    is_whole = text.startswith(before) and _REPLACEMENT not in text
+    return text[len(before) :].encode() if is_whole else b""
+
+
 class ByteDecoder:
     """Joins the tokens' bytes, keeping back those of an unfinished character."""
 

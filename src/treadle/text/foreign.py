@@ -4,6 +4,7 @@ import inspect
 import operator
 import threading
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import tokenizers
@@ -11,7 +12,7 @@ import tokenizers
 from treadle.errors import InputError
 from treadle.text.checks import one_line
 from treadle.text.codec import Codec, Decoder, Frame
-from treadle.text.decoders import WindowDecoder
+from treadle.text.decoders import BYTE_PIECE, WindowDecoder, bytes_by_trial, sentencepiece_bytes
 from treadle.text.folder import templates_by_name
 from treadle.text.library_codec import LibraryCodec
 from treadle.text.tokenizer import Tokenizer
@@ -79,6 +80,17 @@ class ForeignCodec:
     def decoder(self, context: Sequence[int]) -> Decoder:
         return WindowDecoder(self.decode, context)
 
+    def token_bytes(self, token_id: int) -> bytes:
+        try:
+            if hasattr(self._wrapped, "decode_single_token_bytes"):  # tiktoken
+                return bytes(self._call("decode_single_token_bytes", token_id))
+            if data := bytes_by_trial(self.decode, self._anchor, token_id):
+                return data
+            token = self.id_to_token(token_id)
+        except InputError:  # a gap in the ids
+            return b""
+        return sentencepiece_bytes(token) if BYTE_PIECE.fullmatch(token) else b""
+
     def id_to_token(self, token_id: int) -> str:
         methods = ("convert_ids_to_tokens", "id_to_token", "id_to_piece")
         method = next((name for name in methods if hasattr(self._wrapped, name)), None)
@@ -94,6 +106,10 @@ class ForeignCodec:
         if len(ids) == 1 and ids[0] is not None and self.id_to_token(ids[0]) == token:
             return int(ids[0])
         return self._spelled.get(token)
+
+    @cached_property
+    def _anchor(self) -> list[int]:
+        return self.encode("a")
 
     def _encode(self, text: str, **options: bool) -> list[int]:
         if self._can_omit_frame:

@@ -12,10 +12,12 @@ from treadle.errors import InputError
 from treadle.text.checks import one_line
 from treadle.text.codec import Decoder, Frame
 from treadle.text.decoders import (
+    BYTE_PIECE,
     SPACE_MARK,
     ByteDecoder,
     WindowDecoder,
     byte_level_bytes,
+    bytes_by_trial,
     sentencepiece_bytes,
 )
 
@@ -87,6 +89,14 @@ class LibraryCodec:
             return WindowDecoder(self.decode, context)
         return ByteDecoder(self._bytes_of, strip_space=self._strips_space and not context)
 
+    def token_bytes(self, token_id: int) -> bytes:
+        if self._spell is not None or token_id in self._bytes:
+            return self._bytes_of(token_id)
+        token = self.id_to_token(token_id)
+        if BYTE_PIECE.fullmatch(token):
+            return sentencepiece_bytes(token)
+        return bytes_by_trial(self.decode, self._anchor, token_id)
+
     def id_to_token(self, token_id: int) -> str:
         return self.backend.id_to_token(token_id) or ""
 
@@ -99,6 +109,10 @@ class LibraryCodec:
             assert self._spell is not None
             data = self._bytes[token_id] = self._spell(self.id_to_token(token_id))
         return data
+
+    @cached_property
+    def _anchor(self) -> list[int]:
+        return self.encode("a")
 
     @cached_property
     def _literal(self) -> "_LiteralEncoder":

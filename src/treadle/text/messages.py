@@ -104,7 +104,7 @@ def _message(value: Any, where: str, template: str) -> dict[str, Any]:
     message: dict[str, Any] = plain_data(fields, where)
 
     role = message.get("role")
-    in_template = isinstance(role, str) and role.isidentifier() and _is_quoted(role, template)
+    in_template = isinstance(role, str) and role.isidentifier() and is_quoted(role, template)
     if role not in ROLES and not in_template:
         raise InputError(f"{where}.role must be one of {', '.join(ROLES)}, not {role!r:.40}")
     calls = message.get("tool_calls", [])
@@ -118,7 +118,7 @@ def _message(value: Any, where: str, template: str) -> dict[str, Any]:
     return message
 
 
-def _is_quoted(word: str, template: str) -> bool:
+def is_quoted(word: str, template: str) -> bool:
     return f"'{word}'" in template or f'"{word}"' in template
 
 

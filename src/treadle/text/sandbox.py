@@ -48,3 +48,7 @@ def compile_template(text: str) -> Template:
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment.from_string(text)
+
+
+def render(template: Template, variables: dict[str, Any]) -> str:
+    return template.render(variables)

@@ -1,9 +1,9 @@
 """A reply's text, made token by token."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
-from treadle.errors import InputError
-from treadle.text.checks import checked_text
+from treadle.text.codec import Decoder
+from treadle.text.stops import StopScanner
 from treadle.text.tokenizer import Tokenizer
 
 _CONTEXT = 4  # prompt tokens that can bear on the reply's text
@@ -22,45 +22,37 @@ class TextStream:
         prompt_ids: Sequence[int] = (),
         stop: Sequence[str] = (),
         skip_special_tokens: bool = False,
+        *,
+        kept: Set[int] = frozenset(),
+        decoder: Decoder | None = None,
     ) -> None:
+        """`kept` holds control tokens that are never skipped. `decoder` replaces the usual one."""
         self.stopped = False
-        self._stops = [stop] if isinstance(stop, str) else list(stop)
-        if not all(checked_text(text, "a stop string") for text in self._stops):
-            raise InputError("a stop string cannot be empty")
-        self._stop_initials = {text[0] for text in self._stops}
-        self._held = ""  # text that may turn out to begin a stop string
+        self._stops = StopScanner(stop) if stop else None
         self._vocab_size = tokenizer.vocab_size
-        self._skipped = tokenizer._control_ids if skip_special_tokens else frozenset()
+        skipped = tokenizer._control_ids if skip_special_tokens else frozenset()
+        self._skipped = skipped - kept if kept else skipped
         context = [int(i) for i in prompt_ids[-_CONTEXT:] if 0 <= i < self._vocab_size]
         starts_afresh = context and context[-1] in tokenizer._control_ids
-        self._decoder = tokenizer._codec.decoder(() if starts_afresh else context)
+        self._decoder = decoder or tokenizer._codec.decoder(() if starts_afresh else context)
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.found if self._stops else None
 
     def push(self, token_id: int) -> str:
         """The text that this token makes certain, which may be none."""
         if self.stopped or token_id in self._skipped or not 0 <= token_id < self._vocab_size:
             return ""
         text = self._decoder.push(token_id)
-        return self._release(text) if self._stops else text
+        return self._release(self._stops, text) if self._stops else text
 
     def finish(self) -> str:
         """The text that was kept back, now that no token follows."""
-        if self.stopped:
-            return ""
-        text = self._release(self._decoder.finish())
-        held, self._held = self._held, ""
-        return text + held
+        text = "" if self.stopped else self._decoder.finish()
+        return self._release(self._stops, text) + self._stops.flush() if self._stops else text
 
-    def _release(self, new: str) -> str:
-        text, self._held = self._held + new, ""
-        if self._stop_initials.isdisjoint(text):
-            return text
-        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(starts)]
-        for start, character in enumerate(text):
-            if character in self._stop_initials:
-                tail = text[start:]
-                if any(stop.startswith(tail) for stop in self._stops):
-                    self._held = tail
-                    return text[:start]
+    def _release(self, stops: StopScanner, text: str) -> str:
+        text = stops.push(text)
+        self.stopped = stops.found is not None
         return text

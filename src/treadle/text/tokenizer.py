@@ -99,6 +99,11 @@ class Tokenizer:
     def id_to_token(self, token_id: int) -> str:
         return self._codec.id_to_token(checked_id(token_id, self.vocab_size))
 
+    def token_bytes(self, token_id: int) -> bytes:
+        """The bytes that a token adds in the middle of a text. An id beyond the last has none."""
+        token_id = checked_id(token_id, 2**31)
+        return self._codec.token_bytes(token_id) if token_id < self.vocab_size else b""
+
     def token_to_id(self, token: str) -> int | None:
         """The id of a token as the vocabulary spells it, or None if there is no such token."""
         return self._codec.token_to_id(checked_text(token, "a token"))

@@ -1,0 +1,131 @@
+"""A reply with a shape: it may think, call tools, or follow a grammar."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from treadle.backends import Draw, TokenLogprob
+from treadle.engine.options import Options
+from treadle.engine.replies import Reply
+from treadle.engine.requests import Context
+from treadle.engine.results import Delta, FinishReason, Generation
+from treadle.text import TextStream
+from treadle.text.masks import Mask, has_token, mask_of
+from treadle.text.parsing import MessageParser
+from treadle.text.pieces import ToolCallDelta, joined_calls
+
+if TYPE_CHECKING:
+    from treadle.text.guidance import Guide
+
+_LOOKAHEAD = 32  # more tokens than drafts or overlapped steps ever run ahead of the host
+
+
+class Budget(NamedTuple):
+    tokens: int
+    closing: Sequence[int]  # the tokens that end the thinking part
+    vocab_size: int
+
+
+class MessageStream:
+    """Follows a reply's tokens: what they say, and which may come next."""
+
+    def __init__(
+        self, text: TextStream, parser: MessageParser, guide: "Guide | None", budget: Budget | None
+    ) -> None:
+        self.parser, self._text, self._guide, self._budget = parser, text, guide, budget
+        self.stopped = False
+        self.is_cut = True  # until the model itself ends the reply
+        self.reasoning: list[str] = []
+        self.calls: list[ToolCallDelta] = []
+        self.reasoning_tokens = self._count = self._forced = 0
+
+    @property
+    def stop_string(self) -> str | None:
+        return self.parser.stop_string
+
+    @property
+    def is_constrained(self) -> bool:
+        """Now, or within the next few tokens."""
+        if self._budget and self.parser.may_think:
+            return self._guide is not None or self._count + _LOOKAHEAD >= self._budget.tokens
+        return self._guide is not None
+
+    def allowed(self) -> Mask | None:
+        if self._budget and (token := self._due()) is not None:
+            return mask_of([token], self._budget.vocab_size)
+        return self._guide.allowed if self._guide else None
+
+    def push(self, token_id: int) -> str:
+        self._forced += self._budget is not None and self._due() is not None
+        self._count += 1
+        was_open = not self.parser.has_thought
+        if self._guide:
+            self._guide.advance(token_id)
+        self.parser.push(self._text.push(token_id))
+        if was_open and (self.parser.is_thinking or self.parser.has_thought):
+            self.reasoning_tokens = self._count
+        self.stopped = self.parser.is_done or bool(self._guide and self._guide.is_complete)
+        return self._take()
+
+    def finish(self) -> str:
+        self.parser.push(self._text.finish())
+        self.parser.finish(is_cut=self.is_cut and not self.stopped)
+        self.stopped |= self.stop_string is not None
+        return self._take()
+
+    def _take(self) -> str:
+        piece = self.parser.take()
+        if piece.reasoning:
+            self.reasoning.append(piece.reasoning)
+        self.calls += piece.calls
+        return piece.text
+
+    def _due(self) -> int | None:
+        """The token that the budget forces now. Under a grammar, it waits for a whole character."""
+        assert self._budget
+        tokens, closing, _ = self._budget
+        if self._count < tokens or not self.parser.is_thinking or self._forced >= len(closing):
+            return None
+        token = closing[self._forced]
+        return token if not self._guide or has_token(self._guide.allowed, token) else None
+
+
+class ShapedReply(Reply):
+    def __init__(
+        self, context: Context, options: Options, sample: int, room: int, message: MessageStream
+    ) -> None:
+        super().__init__(context, options, sample, room, message)
+        self._message = message
+        self._reasoning_before = self._calls_before = 0  # pieces from before the last token
+
+    @property
+    def needs_last_token(self) -> bool:
+        return super().needs_last_token or self._message.is_constrained
+
+    def draw(self, logit_row: int, guessed: Sequence[int] = ()) -> Draw:
+        return super().draw(logit_row, guessed)._replace(allowed=self._message.allowed())
+
+    def accept(self, token: int, logprob: TokenLogprob | None) -> None:
+        message = self._message
+        self._reasoning_before, self._calls_before = len(message.reasoning), len(message.calls)
+        message.is_cut = token not in self.options.eos_token_ids
+        super().accept(token, logprob)
+
+    def outcome(self) -> Generation:
+        return replace(
+            super().outcome(),
+            reasoning="".join(self._message.reasoning) or None,
+            reasoning_tokens=self._message.reasoning_tokens,
+            tool_calls=joined_calls(self._message.calls),
+        )
+
+    def _stop_reason(self) -> FinishReason:
+        parser = self._message.parser
+        return "length" if parser.is_in_call else "tool_calls" if parser.call_count else "stop"
+
+    def _delta(self) -> Delta:
+        return replace(
+            super()._delta(),
+            reasoning="".join(self._message.reasoning[self._reasoning_before :]),
+            tool_calls=tuple(self._message.calls[self._calls_before :]),
+        )

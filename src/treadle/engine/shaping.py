@@ -1,0 +1,136 @@
+"""Makes each reply of the kind that its options and its model's template call for."""
+
+import hashlib
+import math
+import threading
+from array import array
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from treadle.engine.options import Options
+from treadle.engine.replies import Reply
+from treadle.engine.requests import Context
+from treadle.engine.shaped import Budget, MessageStream, ShapedReply
+from treadle.errors import InputError
+from treadle.text import TextStream, Tokenizer
+from treadle.text.dialect import Dialect
+from treadle.text.forms import MARKERS, CallForm
+from treadle.text.grammars import needs_grammar, write_grammar
+from treadle.text.parsing import MessageParser, Shape
+from treadle.text.tools import read_tools
+
+if TYPE_CHECKING:
+    from treadle.text.guidance import GrammarVocabulary, Guide
+
+_TAIL = 16  # tokens at a prompt's end, enough to hold a marker that is spelled byte by byte
+
+
+class Shaper:
+    """Any thread may call it. Grammars are compiled here, on the caller's thread."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._vocabulary: GrammarVocabulary | None = None
+        self._lock = threading.Lock()
+
+    def replies(
+        self, context: Context, options: Options, room: int, dialect: Dialect | None
+    ) -> list[Reply]:
+        """One for each sample. A raw prompt has no dialect, and its replies are not parsed."""
+        ids = context.token_ids
+        shape = self._shape(ids, options, dialect)
+        # An answer is a new text, with no leading space.
+        continued = ids if dialect is None or options.continue_final_message else ()
+        if dialect and options.tools and options.tool_choice.mode == "none":
+            options = self._without_calls(options, dialect)
+        if shape.thinking or shape.form or shape.format:
+            return self._shaped(context, options, room, shape, continued)
+
+        def text() -> TextStream:
+            return TextStream(self._tokenizer, continued, options.stop, options.skip_special_tokens)
+
+        return [Reply(context, options, sample, room, text()) for sample in range(options.n)]
+
+    def opener_id(self, dialect: Dialect) -> int | None:
+        """The token without which the model begins no call, if there is one."""
+        if dialect.form is CallForm.LLAMA:
+            return None
+        token = self._tokenizer.token_to_id(dialect.form.opener)
+        return token if token is not None and token < self._vocab_size else None
+
+    def _without_calls(self, options: Options, dialect: Dialect) -> Options:
+        if (opener := self.opener_id(dialect)) is None:
+            return options
+        bias = dict(options.sampling.logit_bias) | {opener: -math.inf}
+        return replace(options, sampling=replace(options.sampling, logit_bias=list(bias.items())))
+
+    def _shape(self, ids: list[int], options: Options, dialect: Dialect | None) -> Shape:
+        tools, (mode, name) = read_tools(options.tools), options.tool_choice
+        if mode == "required" and not tools:
+            raise InputError("tool_choice requires a call, but there are no tools")
+        if name is not None and name not in tools:
+            raise InputError(f"tool_choice names {name!r:.60}, which is not among the tools")
+        if options.continue_final_message and (options.response_format or mode == "required"):
+            raise InputError(
+                "continue_final_message cannot go with response_format or a required tool call"
+            )
+        shape = Shape(format=options.response_format)
+        if dialect and tools and mode != "none":
+            shape = replace(
+                shape,
+                form=dialect.form,
+                tools=tools if name is None else {name: tools[name]},
+                must_call=mode == "required",
+                parallel=options.parallel_tool_calls and name is None,
+            )
+        if dialect and (thinking := dialect.thinking):
+            known = [i for i in ids[-_TAIL:] if i < self._tokenizer.vocab_size]
+            tail = self._tokenizer.decode(known).rstrip()
+            if tail.endswith(thinking.open):
+                return replace(shape, thinking=thinking, is_thinking=True)
+            if not (tail.endswith(thinking.close) or options.continue_final_message):
+                return replace(shape, thinking=thinking)
+        return shape
+
+    def _shaped(
+        self, context: Context, options: Options, room: int, shape: Shape, continued: Sequence[int]
+    ) -> list[Reply]:
+        vocabulary, budget = None, self._budget(shape, options)
+        guides: Sequence[Guide | None] = [None] * options.n
+        markers = {*(shape.form.markers if shape.form else ()), *(shape.thinking or ())}
+        if needs_grammar(shape):
+            vocabulary, markers = self._grammar_vocabulary(), set(MARKERS)
+            subjects = ["response_format"] * bool(shape.format) + ["tools"] * bool(shape.form)
+            guides = vocabulary.guides(
+                write_grammar(shape), " or ".join(subjects), options.eos_token_ids, options.n
+            )
+        controls = self._tokenizer._codec.controls
+        kept = {controls[marker] for marker in markers if marker in controls}
+        prompt = hashlib.sha256(array("i", context.token_ids)).digest()
+
+        def stream(sample: int) -> MessageStream:
+            decoder = vocabulary.decoder() if vocabulary else None
+            skip = options.skip_special_tokens
+            text = TextStream(self._tokenizer, continued, (), skip, kept=kept, decoder=decoder)
+            origin = prompt + f"{options.sampling.seed} {sample}".encode()
+            parser = MessageParser(shape, options.stop, origin)
+            return MessageStream(text, parser, guides[sample], budget)
+
+        return [ShapedReply(context, options, i, room, stream(i)) for i in range(options.n)]
+
+    def _budget(self, shape: Shape, options: Options) -> Budget | None:
+        if shape.thinking is None or options.thinking_budget is None:
+            return None
+        close = shape.thinking.close
+        token = self._tokenizer.token_to_id(close)
+        ids = self._grammar_vocabulary().spell(close) if token is None else [token]
+        return Budget(options.thinking_budget, ids, self._vocab_size)
+
+    def _grammar_vocabulary(self) -> "GrammarVocabulary":
+        from treadle.text.guidance import GrammarVocabulary  # imports llguidance
+
+        with self._lock:
+            if self._vocabulary is None:
+                self._vocabulary = GrammarVocabulary(self._tokenizer._codec, self._vocab_size)
+            return self._vocabulary

@@ -1,0 +1,118 @@
+"""What a chat template can express, found by reading it and by trying it."""
+
+import re
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from treadle.errors import TreadleError
+from treadle.text.forms import CallForm, call_form_of, thinking_of
+from treadle.text.messages import is_quoted
+
+Message = dict[str, Any]
+Render = Callable[[list[Message], list[dict[str, Any]] | None], str]
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "probe",
+        "description": "A probe.",
+        "parameters": {
+            "type": "object",
+            "properties": {"key": {"type": "string", "description": "A key."}},
+            "required": ["key"],
+        },
+    },
+}
+
+
+class Dialect:
+    """Each trial is made when it is first needed, so a plain chat needs few or none."""
+
+    def __init__(self, template: str, render: Render) -> None:
+        self.template, self._render = template, render
+        self.thinking = thinking_of(template)
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        """A template that fails on the trial gets the tools, and can say what it objects to."""
+        if not re.search(r"\btools\b", self.template):
+            return False
+        chat = _chat("user")
+        with_tools = self._try(chat, [_TOOL])
+        return with_tools is None or with_tools != self._try(chat)
+
+    @cached_property
+    def own_form(self) -> CallForm | None:
+        return call_form_of(self.template) if self.shows_calls or self.shows_tools else None
+
+    @property
+    def shows_calls(self) -> bool:
+        return "tool_calls" in self.template
+
+    @property
+    def form(self) -> CallForm:
+        """The form in which the model is asked to call tools."""
+        return (self.shows_tools and self.own_form) or CallForm.HERMES
+
+    @cached_property
+    def wants_argument_text(self) -> bool:
+        """Most templates take a call's arguments as a dict, and a few only as a string of JSON."""
+
+        def works(arguments: object) -> bool:
+            call = {"id": "a" * 9, "type": "function"}
+            calls = [{**call, "function": {"name": "probe", "arguments": arguments}}]
+            caller = {"role": "assistant", "content": "", "tool_calls": calls}
+            return self._try([*_chat("user"), caller], [_TOOL]) is not None
+
+        return not self.own_form and not works({"key": "a"}) and works('{"key": "a"}')
+
+    @cached_property
+    def refuses_system(self) -> bool:
+        return self._try(_chat("system", "user")) is None and self._shows("user")
+
+    @cached_property
+    def shows_system(self) -> bool:
+        return self._shows("system", "user")
+
+    @cached_property
+    def takes_late_system(self) -> bool:
+        return self._shows("system", "user", "assistant", "system", "user", in_order=True)
+
+    @cached_property
+    def takes_two_users(self) -> bool:
+        return self._shows("user", "user", in_order=True)
+
+    @property
+    def takes_developer(self) -> bool:
+        return is_quoted("developer", self.template)
+
+    def thinking_arguments(self, effort: str | None, budget: int | None) -> dict[str, Any]:
+        """An effort that the template does not name becomes the nearest that it does."""
+        if effort is None and budget is None:
+            return {}
+        arguments: dict[str, Any] = {"enable_thinking": budget != 0}
+        if effort is not None:
+            named = [name for name in EFFORTS if is_quoted(name, self.template)]
+            arguments["reasoning_effort"] = min(
+                named if len(named) > 1 else EFFORTS,  # one alone is only a default
+                key=lambda name: abs(EFFORTS.index(name) - EFFORTS.index(effort)),
+            )
+        return arguments
+
+    def _shows(self, *roles: str, in_order: bool = False) -> bool:
+        chat = _chat(*roles)
+        text = self._try(chat) or ""
+        places = [text.find(message["content"]) for message in chat]
+        return min(places) >= 0 and (not in_order or places == sorted(places))
+
+    def _try(self, chat: list[Message], tools: list[dict[str, Any]] | None = None) -> str | None:
+        try:
+            return self._render(chat, tools)
+        except TreadleError:
+            return None
+
+
+def _chat(*roles: str) -> list[Message]:
+    return [{"role": role, "content": f"8160{index}4927"} for index, role in enumerate(roles)]

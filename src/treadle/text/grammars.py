@@ -1,0 +1,158 @@
+"""Writes what a reply must look like as a grammar, in llguidance's dialect of Lark.
+
+Grammars describe text alone. A marker that is a control token counts as its spelling.
+"""
+
+import json
+from typing import Any
+
+from treadle.errors import InputError
+from treadle.text.constraints import ResponseFormat
+from treadle.text.forms import ARGS, CALL_CLOSE, CALL_ID, CallForm
+from treadle.text.parsing import Shape
+from treadle.text.tools import ID_LENGTH, Schema, Tool
+
+_ANY = "/(?s:.*)/"
+_ID = f"/[a-zA-Z0-9]{{{ID_LENGTH}}}/"
+# One line, since a small model that may write whitespace can fill a whole reply with it.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_LENIENT = {"lenient": True, "coerce_one_of": True}
+
+
+def needs_grammar(shape: Shape) -> bool:
+    return bool(shape.format or shape.must_call or any(t.strict for t in shape.tools.values()))
+
+
+def write_grammar(shape: Shape) -> str:
+    return _Writer(shape).text()
+
+
+class _Writer:
+    def __init__(self, shape: Shape) -> None:
+        self._shape = shape
+        self._lines: list[str] = []
+
+    def text(self) -> str:
+        start = self._answer()
+        if form := self._shape.thinking:
+            thought = self._through(form.close) + (f" {_quoted(form.gap)}" if form.gap else "")
+            opened = thought if self._shape.is_thinking else f"({_quoted(form.open)} {thought})?"
+            start = f"{opened} ({start})"
+        return "\n".join([f"start: {start}", *self._lines])
+
+    def _define(self, body: str, kind: str = "rule", options: str = "") -> str:
+        """Gives the name of a new rule or, if `kind` is in capitals, of a terminal."""
+        name = f"{kind}_{len(self._lines)}"
+        self._lines.append(f"{name}{options}: {body}")
+        return name
+
+    def _through(self, marker: str) -> str:
+        """Any text, to the end of the first such marker."""
+        return self._define(f"{_ANY} {_quoted(marker)}", options="[lazy]")
+
+    def _answer(self) -> str:
+        shape, form = self._shape, self._shape.form
+        if form is None:
+            assert shape.format
+            return self._formatted(shape.format)
+        opener, calls = _quoted(form.opener), self._after_opener(form)
+        repeats = shape.parallel and form not in (CallForm.LLAMA, CallForm.MISTRAL_LIST)
+        again = _quoted("\n" + form.opener) if CALL_CLOSE in form.markers else opener
+        more = f" ({again} {calls})*" if repeats else ""
+        if shape.must_call:
+            return f"{opener}? {calls}" if form is CallForm.LLAMA else f"{opener} {calls}{more}"
+        if shape.format:
+            return f"{opener} {calls}{more} | {self._formatted(shape.format)}"
+        if form is CallForm.LLAMA:
+            prose = self._define(f"/[^{{](?s:.*)/ & ~({opener} {_ANY})", "TEXT")
+            return f"{opener}? {calls} | {prose}"
+        return f"({self._through(form.opener)} {calls})* {self._define(_ANY, 'TEXT')}"
+
+    def _formatted(self, wanted: ResponseFormat) -> str:
+        if wanted.kind == "json":
+            return self._json(wanted.value, strict=True)
+        if wanted.kind == "choice":
+            return self._define(" | ".join(map(_quoted, wanted.value)), "CHOICE")
+        return self._define(_regex(wanted.value), "PATTERN")
+
+    def _json(self, schema: Any, *, strict: bool) -> str:
+        """Unless `strict`, keywords that cannot be enforced are passed over."""
+        if not isinstance(schema, dict):
+            raise InputError(f"a JSON schema must be a dict, not {type(schema).__name__}")
+        options = _LAYOUT if strict else _LAYOUT | _LENIENT
+        return self._define("%json " + json.dumps(schema | {"x-guidance": options}))
+
+    def _after_opener(self, form: CallForm) -> str:
+        call = self._define(" | ".join(self._call(form, t) for t in self._shape.tools.values()))
+        if form is CallForm.MISTRAL_LIST:
+            more = f'(", " {call})* ' if self._shape.parallel else ""
+            return self._define(f'" "? "[" {call} {more}"]"')
+        if form in (CallForm.HERMES, CallForm.XML):
+            return self._define(f'"\\n" {call} "\\n{CALL_CLOSE}"')
+        return call
+
+    def _call(self, form: CallForm, tool: Tool) -> str:
+        if form is CallForm.XML:
+            parameters = " ".join(self._xml_parameter(tool, key) for key in tool.properties)
+            head = _quoted(f"<function={tool.name}>\n")
+            return f'{head} {parameters} "</function>"'
+        arguments = self._json(_closed(tool), strict=tool.strict)
+        if form is CallForm.MISTRAL:
+            return f"{_quoted(tool.name + ARGS)} {arguments}"
+        if form is CallForm.MISTRAL_ID:
+            return f"{_quoted(tool.name + CALL_ID)} {_ID} {_quoted(ARGS)} {arguments}"
+        key = "parameters" if form is CallForm.LLAMA else "arguments"
+        head = _quoted(f'{{"name": {_quoted(tool.name)}, "{key}": ')
+        own_id = f'(", \\"id\\": \\"" {_ID} "\\"")? ' if form is CallForm.MISTRAL_LIST else ""
+        return f'{head} {arguments} {own_id}"}}"'
+
+    def _xml_parameter(self, tool: Tool, key: str) -> str:
+        """Strings are written bare, and other values as JSON."""
+        end, branches = '"\\n</parameter>\\n"', tool.branches(key)
+        texts = [_bare_string(b) for b in branches if b.get("type", "string") == "string"]
+        texts += ['"True" | "False"'] * ({"type": "boolean"} in map(_constraints, branches))
+        values = [self._define(f"({' | '.join(texts)}) {end}", "VALUE")] if texts else []
+        if others := [b for b in branches if b.get("type", "string") != "string"]:
+            shared = {k: v for k, v in tool.parameters.items() if k in ("$defs", "definitions")}
+            values.append(f"{self._json({'anyOf': others, **shared}, strict=tool.strict)} {end}")
+        head = _quoted(f"<parameter={key}>\n")
+        return f"({head} ({' | '.join(values)}))" + ("" if key in tool.required else "?")
+
+
+def _closed(tool: Tool) -> Schema:
+    """A tool's schema. Arguments that it does not list would only make the call fail."""
+    is_listed = "properties" in tool.parameters or not tool.parameters.keys() - {"type"}
+    is_listed &= all(isinstance(key, str) and key in tool.properties for key in tool.required)
+    is_listed &= tool.parameters.keys().isdisjoint(("allOf", "anyOf", "oneOf", "$ref"))
+    return (
+        {"type": "object"}
+        | ({"additionalProperties": False} if is_listed else {})
+        | tool.parameters
+    )
+
+
+def _constraints(schema: Schema) -> Schema:
+    return {key: schema[key] for key in ("type", "const") if key in schema}
+
+
+def _bare_string(schema: Schema) -> str:
+    if "const" in schema:
+        return _quoted(schema["const"])
+    least, most = schema.get("minLength", 0), schema.get("maxLength", "")
+    if not (type(least) is int and (type(most) is int or most == "")):
+        raise InputError("minLength and maxLength in a tool's schema must be integers")
+    rules = [f"/(?s:.{{{least},{most}}})/", f'~({_ANY} "</parameter>" {_ANY})']
+    if isinstance(pattern := schema.get("pattern"), str):  # which need only match a part
+        before = "" if pattern.startswith("^") else _ANY
+        rules.append(f"({before} {_regex(pattern)} {'' if pattern.endswith('$') else _ANY})")
+    return f"({' & '.join(rules)})"
+
+
+def _regex(pattern: str) -> str:
+    from llguidance import regex_to_lark
+
+    return f"/{regex_to_lark(pattern, 'dw') or '(?:)'}/"  # \d and \w are ASCII, as in a schema
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

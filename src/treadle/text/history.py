@@ -1,0 +1,205 @@
+"""Rewrites a conversation, where it must, into one that its template can express."""
+
+import json
+import os
+from itertools import takewhile
+from typing import Any
+
+from treadle.errors import InputError
+from treadle.text.dialect import Dialect, Message
+from treadle.text.forms import CALL_CLOSE, CALL_OPEN, TOOL_CALLS, CallForm
+from treadle.text.messages import plain_data
+from treadle.text.tools import ID_LENGTH, call_id
+
+Tools = list[dict[str, Any]] | None
+
+_KEY = str(int.from_bytes(b"\1" + os.urandom(16)))  # which no text has
+_OPEN_END = f"({_KEY})"
+_RESPONSE_OPEN, _RESPONSE_CLOSE = "<tool_response>", "</tool_response>"
+# Qwen's templates drop all reasoning before the last user message, unless that looks like a tool's
+# result. So a system message passes for one while it is rendered.
+_DISGUISE = _RESPONSE_OPEN + _KEY, _KEY + _RESPONSE_CLOSE
+
+_TOOL_PROMPT = f"""You can call these functions, each described by a JSON schema:
+<tools>
+{{tools}}
+</tools>
+To call one, write its name and arguments like this, and then wait for its result:
+{CALL_OPEN}
+{{{{"name": "the function's name", "arguments": {{{{"an argument's name": "its value"}}}}}}}}
+{CALL_CLOSE}
+If no function is needed, answer in the usual way."""
+
+
+def with_plain_calls(messages: list[Message], dialect: Dialect) -> list[Message]:
+    """Gives tool calls and results the types and fields that the template expects."""
+    if not any("tool_calls" in message or message["role"] == "tool" for message in messages):
+        return messages
+    form = dialect.own_form
+    has_short_ids = form is not None and form.opener == TOOL_CALLS
+    result = []
+    for index, given in enumerate(messages):
+        message = dict(given)
+        calls = [
+            _plain_call(call, f"messages[{index}].tool_calls", dialect)
+            for call in message.get("tool_calls", ())
+        ]
+        if has_short_ids:
+            calls = [call | {"id": _short_id(call.get("id"))} for call in calls]
+            if message["role"] == "tool":
+                message["tool_call_id"] = _short_id(message.get("tool_call_id"))
+        if form:
+            message.setdefault("content", "")
+        if not calls:
+            result.append({key: value for key, value in message.items() if key != "tool_calls"})
+        elif form is CallForm.LLAMA:  # whose template takes one call in a message
+            result += [message | {"tool_calls": [call]} for call in calls]
+        else:
+            result.append(message | {"tool_calls": calls})
+    return result
+
+
+def adapted(messages: list[Message], tools: Tools, dialect: Dialect) -> tuple[list[Message], Tools]:
+    """The messages and tools to render. The text must then go through `finished`."""
+    if not dialect.takes_developer:
+        messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+    has_calls = any("tool_calls" in message for message in messages)
+    lends_prompt = bool(tools) and not dialect.shows_tools
+    if (tools or (has_calls and not dialect.shows_calls)) and not dialect.shows_tools:
+        messages, tools = _with_tools_as_text(messages, tools), None
+    if any(m["role"] == "system" for m in messages[1:]) and not dialect.takes_late_system:
+        messages = _without_late_system(messages, dialect)
+    if messages[0]["role"] == "system" and (
+        dialect.refuses_system or (lends_prompt and not dialect.shows_system)
+    ):
+        first, rest = messages[0] | {"role": "user"}, messages[1:]
+        is_question = rest and rest[0]["role"] == "user"
+        messages = [_joined(first, rest[0]), *rest[1:]] if is_question else [first, *rest]
+    return messages, tools
+
+
+def left_open(messages: list[Message]) -> list[Message]:
+    """Marks the end of the last message, where `finished` then cuts the text."""
+    if messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]:
+        raise InputError("continue_final_message needs an assistant's text as the last message")
+    return [*messages[:-1], _joined(messages[-1], {"content": _OPEN_END}, "")]
+
+
+def finished(text: str, is_left_open: bool) -> str:
+    if is_left_open:
+        text, found, _ = text.partition(_OPEN_END)
+        if not found:
+            raise InputError("the chat template leaves out the message that is to be continued")
+    return text.replace(_DISGUISE[0], "").replace(_DISGUISE[1], "")
+
+
+def _plain_call(call: dict[str, Any], where: str, dialect: Dialect) -> dict[str, Any]:
+    function = call.get("function", call)
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise InputError(f"each call in {where} must have a function with a name")
+    arguments = function.get("arguments")
+    if dialect.wants_argument_text:
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments or {}, ensure_ascii=False)
+    elif isinstance(arguments, str | None):
+        arguments = plain_data(_decoded(arguments or "{}"), where)
+    function = {"name": function["name"], **function, "arguments": arguments}
+    return call | {"function": function} if "function" in call else function
+
+
+def _decoded(text: str) -> dict[str, Any]:
+    """A call that was cut short comes back in the history, and must not end the conversation."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    return value if isinstance(value, dict) else {"unparsed": text}
+
+
+def _short_id(given: object) -> str:
+    text = str(given)
+    is_fit = len(text) == ID_LENGTH and text.isascii() and text.isalnum()
+    return text if is_fit else call_id(text.encode())
+
+
+def _with_tools_as_text(messages: list[Message], tools: Tools) -> list[Message]:
+    """The Hermes form, which many models have met in training."""
+    result: list[Message] = []
+    follows_result = False
+    for given in messages:
+        message = {key: value for key, value in given.items() if key != "tool_calls"}
+        message.setdefault("content", "")
+        for call in given.get("tool_calls", ()):
+            function = call.get("function", call)
+            fields = {"name": function["name"], "arguments": function["arguments"]}
+            text = f"{CALL_OPEN}\n{json.dumps(fields, ensure_ascii=False)}\n{CALL_CLOSE}"
+            message = _joined(message, {"content": text}, "\n")
+        if message["role"] == "tool":
+            message = _as_user(message, f"{_RESPONSE_OPEN}\n", f"\n{_RESPONSE_CLOSE}")
+        if follows_result and message["role"] == "user":
+            message = _joined(result.pop(), message, "\n")
+        result.append(message)
+        follows_result = given["role"] == "tool"
+    if not tools:
+        return result
+    listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+    prompt = {"role": "system", "content": _TOOL_PROMPT.format(tools=listing)}
+    if result[0]["role"] == "system":
+        return [_joined(result[0], prompt), *result[1:]]
+    return [prompt, *result]
+
+
+def _without_late_system(messages: list[Message], dialect: Dialect) -> list[Message]:
+    """Each stays where it is, as the user's words: moving it would change all that follows."""
+    leading = list(takewhile(lambda message: message["role"] == "system", messages))
+    result = leading[:1]
+    for message in leading[1:]:
+        result[0] = _joined(result[0], message)
+    may_disguise = "startswith" in dialect.template and _RESPONSE_OPEN in dialect.template
+    follows_note = False
+    for message in _after_results(messages[len(leading) :]):
+        is_note = message["role"] == "system"
+        if is_note:
+            message = _as_user(message, "<system>\n", "\n</system>")
+        if is_note and dialect.thinking and not may_disguise and result[-1]["role"] == "tool":
+            result.append(_joined(result.pop(), message))  # a user's turn could drop the reasoning
+        elif dialect.takes_two_users:
+            result.append(_as_user(message, *_DISGUISE) if is_note and may_disguise else message)
+        elif message["role"] == "user" and (is_note or follows_note):
+            is_new_turn = result[-1]["role"] == "assistant"
+            result.append(message if is_new_turn else _joined(result.pop(), message))
+        else:
+            result.append(message)
+        follows_note = is_note
+    return result
+
+
+def _after_results(messages: list[Message]) -> list[Message]:
+    """Nothing may come between calls and their results."""
+    result: list[Message] = []
+    notes: list[Message] = []
+    for message in messages:
+        if message["role"] == "system":
+            notes.append(message)
+        elif message["role"] == "tool" and result:
+            result.append(message)
+        else:
+            result += [*notes, message]
+            notes = []
+    return result + notes
+
+
+def _as_user(message: Message, before: str, after: str) -> Message:
+    opened = _joined({"role": "user", "content": before}, message, "")
+    return _joined(opened, {"content": after}, "")
+
+
+def _joined(first: Message, second: Message, gap: str = "\n\n") -> Message:
+    """The first message, with the content of both."""
+    contents = [content for m in (first, second) if (content := m.get("content"))]
+    if all(isinstance(content, str) for content in contents):
+        return first | {"content": gap.join(contents)}
+    parts: list[dict[str, str]] = []
+    for content in [contents[0], gap, contents[1]] if len(contents) > 1 else contents:
+        parts += [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return first | {"content": parts}
