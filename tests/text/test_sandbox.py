@@ -1,0 +1,134 @@
+"""A template comes with a model's files, from anyone."""
+
+import tracemalloc
+
+import pytest
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tests.support.tool_templates import TEMPLATES
+from treadle.errors import InputError
+from treadle.text import ChatFormat, load_tokenizer, metering
+
+HI = [{"role": "user", "content": "Hi"}]
+BIG = "{% set big = 'x' * 500000 %}"
+FOREVER = "{% for a in range(99999) %}{% for b in range(99999) %}BODY{% endfor %}{% endfor %}"
+
+
+def doubling(start, step):
+    return (
+        f"{{% set n = namespace(v={start}) %}}"
+        f"{{% for i in range(99) %}}{{% set n.v = {step} %}}{{% endfor %}}{{{{ n.v }}}}"
+    )
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny):
+    return load_tokenizer(tiny.folder)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        FOREVER.replace("BODY", ""),
+        "{% macro f(n) %}{% if n %}{% set a, b = f(n - 1), f(n - 1) %}{% endif %}{% endmacro %}"
+        "{{ f(50) }}",
+        "{% set all = range(99999) | list %}{{ all | reject('in', all) | list }}",
+        "{{ ([[1]] * 60000) | sum(start=[]) | length }}",
+    ],
+)
+def test_time_is_bounded(template, tokenizer, monkeypatch):
+    monkeypatch.setattr(metering, "SECONDS", 0.1)
+    with pytest.raises(InputError, match="ran for more than"):
+        ChatFormat(tokenizer, template).render(HI)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ 'x' * 10**8 }}",
+        "{{ 10**7 * [1] }}",
+        "{{ 9 ** (9 ** 7) }}",
+        "{{ 'x'.ljust(10**8) }}",
+        "{{ 'x' | center(10**8) }}",
+        "{{ 'x' | indent(10**8, true) }}",
+        "{{ [1] | batch(10**7, 0) | list }}",
+        "{{ [[1]] | tojson(indent=10**8) }}",
+        "{{ '%100000000d' % 1 }}",
+        "{{ '%*d' | format(10**8, 1) }}",
+        "{{ '%(a)100000000d' % {'a': 1} }}",
+        "{{ '%100000000d' is odd }}",
+        "{{ '{:100000000}'.format(1) }}",
+        "{{ '{:{}}'.format(1, 10**8) }}",
+        "{{ '\t'.expandtabs(10**8) }}",
+        "{{ (1).to_bytes(10**8) }}",
+        BIG + "{{ ('{0}' * 200).format(big) }}",
+        BIG + "{{ big.replace('x', 'y' * 200) }}",
+        BIG + "{{ big | replace('', 'y' * 200) }}",
+        BIG + "{{ big.join('y' * 200) }}",
+        BIG + "{{ range(200) | join(big) }}",
+        BIG + "{{ range(200) | map(attribute='a', default=big) | sort }}",
+        BIG + "{% for i in range(200) %}{{ big }}{% endfor %}",
+        BIG + "{% set x %}{% for i in range(200) %}{{ big }}{% endfor %}{% endset %}",
+        doubling("'x'", "n.v ~ n.v"),
+        doubling("'x'", "n.v + n.v"),
+        doubling("3", "n.v * n.v"),
+        doubling("'x' * 9999", "[n.v, n.v]"),
+        doubling("'x' * 9999", "dict(a=n.v, b=n.v)"),
+        doubling("'\"'", "n.v | tojson"),
+        "{% macro f(x) %}{{ g(x, x) }}{% endmacro %}{% macro g() %}{{ f(varargs) }}{% endmacro %}"
+        "{{ f('x' * 9999) }}",
+    ],
+)
+def test_memory_is_bounded(template, tokenizer):
+    chat = ChatFormat(tokenizer, template)
+    ChatFormat(tokenizer, "chatml").render(HI)  # imports are not to be measured
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match=r"failed: (it (makes|passes|formats)|.* is unsafe)"):
+            chat.render(HI)
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_many_values_add_up(tokenizer):
+    with pytest.raises(InputError, match="too much memory"):
+        ChatFormat(tokenizer, BIG + FOREVER.replace("BODY", "{% set c = big[1:] %}")).render(HI)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "cycler.__init__.__globals__",
+        "raise_exception.__globals__['json']",
+        "'{0.__class__.__mro__}'.format(1)",
+        "('' | attr('__class__')).mro()",
+        "self._TemplateReference__context.environment",
+        "dict.fromkeys('a')",
+    ],
+)
+def test_python_is_out_of_reach(expression, tokenizer):
+    with pytest.raises(InputError, match="unsafe"):
+        ChatFormat(tokenizer, f"{{{{ {expression} }}}}").render(HI)
+
+
+def test_ordinary_templates_render_as_in_plain_jinja(tokenizer):
+    template = """
+    {% for m in messages * 2 if m.role %}{{ loop.length }}{{ loop.last }}{{ loop.cycle(1, 2) }}
+    {{ '{} {:>4} {a}'.format(m.role, 2 ** 5, a=1) ~ none ~ unset }} {{ '%5.2f%%' % 1.5 }}
+    {{ ', '.join(m.keys() | map('upper')) }} {{ m.content[::-1].strip('H').replace('i', 'o') }}
+    {% for k, v in m | dictsort %}{{ (k, v) }} {{ 'a\nb' | indent(2) }}{% endfor %}
+    {% endfor %}{% set a, b = [3 is odd, 4 is divisibleby 2] %}{{ a }}{{ b }}
+    {% for x in [[1, [2]]] recursive %}{{ loop(x) if x is iterable else x }}{% endfor %}
+    {% macro f() %}{{ varargs }}{{ caller() }}{% endmacro %}{% call f(1) %}a{% endcall %}
+    {% filter upper %}{{ messages | map(attribute='role') | unique | join('-') }}{% endfilter %}
+    {% for x in [] %}{% else %}{{ [1, 2] | sum }}{{ {'a': 1}.get('a') }}{% endfor %}
+    """
+    plain = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+    expected = plain.from_string(template).render(messages=HI)
+    assert ChatFormat(tokenizer, template).render(HI) == expected
+
+
+def test_a_long_conversation_is_within_the_limits(tokenizer):
+    turn = [{"role": role, "content": "word " * 1000} for role in ("user", "assistant")]
+    assert len(ChatFormat(tokenizer, TEMPLATES["xml"]).render(turn * 500)) > 5_000_000
