@@ -1,4 +1,4 @@
-"""Every architecture's shards, run on threads in one process. Real ranks have tests of their own."""
+"""Every architecture's shards, run on threads in one process."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -73,7 +73,8 @@ def logits_of(shards):
         return np.concatenate(logits)
 
     with ThreadPoolExecutor(len(shards)) as pool:
-        return list(pool.map(run, range(len(shards))))[0]
+        logits, *_ = pool.map(run, range(len(shards)))
+    return logits
 
 
 def weight_bytes(trace):

@@ -161,15 +161,19 @@ def test_ranks_do_not_outlive_a_killed_driver_even_if_it_forked(tiny):
         wait_for_end(ranks)
 
 
+def torchrun(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
+    return [*command, *arguments]
+
+
 @extended
 def test_under_torchrun_only_rank_0_gets_the_model(tiny, tmp_path):
     (script := tmp_path / "driver.py").write_text(DRIVER)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
-    arguments = [script, tiny.folder, json.dumps(TWO), json.dumps(IDS)]
-    done = subprocess.run([*torchrun, *arguments], capture_output=True, text=True, timeout=600)
+    command = torchrun(script, tiny.folder, json.dumps(TWO), json.dumps(IDS))
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     [line] = done.stdout.splitlines()
     assert relative_error(np.array(json.loads(line)), reference_logits(tiny.reference, IDS)) < 1e-4

@@ -37,7 +37,7 @@ class ParallelBackend:
         with ranks.together(math.inf):  # the driver's own loading waits for nobody
             ranks.ask_each("build", [(trace, limits) for trace in traces])
             try:
-                self._own = TorchBackend(
+                self._own: TorchBackend = TorchBackend(
                     shards[0],
                     limits,
                     settings,

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.backends.torch.parallel.launch import Store, file_store
 from treadle.backends.torch.parallel.link import Answer, Command, Failure, Link, Want
 from treadle.backends.torch.parallel.shipping import unpack
 from treadle.backends.torch.settings import Settings
@@ -19,8 +20,6 @@ from treadle.errors import ResourceError
 from treadle.scheduling import Limits
 
 if TYPE_CHECKING:
-    from torch.distributed import Store
-
     from treadle.backends.torch.backend import TorchBackend
 
 CLOSE = Command("close")
@@ -29,7 +28,7 @@ CLOSE = Command("close")
 class Follower:
     """Its methods are the commands. Torch is imported late: the link is watched from the start."""
 
-    def __init__(self, link: Link, local_rank: int | None = None, store: "Store | None" = None):
+    def __init__(self, link: Link, local_rank: int | None = None, store: Store | None = None):
         self._link, self._local_rank, self._store = link, local_rank, store
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._backend: TorchBackend | None = None
@@ -60,15 +59,16 @@ class Follower:
         place = rank if self._local_rank is None else self._local_rank
         self._settings = replace(settings, device=devices.find(device_of(settings.device, place)))
         torch.set_num_threads(settings.threads)
+        if settings.is_cuda:  # or it would take memory on GPU 0 as well
+            torch.cuda.set_device(self._settings.device)
         return devices.free_memory(self._settings.device)
 
     def join(self, path: str, rank: int, size: int, timeout: float, is_local: bool) -> None:
-        from torch.distributed import FileStore
-
         from treadle.backends.torch.parallel.group import Group
 
-        store = self._store or FileStore(path, size)
+        store = self._store or file_store(path, size)
         self._group = Group(store, rank, size, self._settings.device, timeout, is_local)
+        self._group.connect()
 
     def build(self, trace: bytes, limits: Limits) -> str | None:
         """New weights wait for `commit`. If they do not fit, it says why and keeps the old ones."""

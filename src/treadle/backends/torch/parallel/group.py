@@ -7,20 +7,22 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from treadle.backends.torch.parallel.launch import Store
 from treadle.graph.ops import Op
 
 
 class Group:
     def __init__(
-        self, store: dist.Store, rank: int, size: int, device: str, timeout: float, is_local: bool
+        self, store: Store, rank: int, size: int, device: str, timeout: float, is_local: bool
     ) -> None:
-        """Waits for every rank. If they are all on this machine, nothing listens beyond it."""
-        self._is_cuda = device.startswith("cuda")
+        """If the ranks are all on this machine, nothing listens beyond it."""
+        self._device, self._is_cuda = device, device.startswith("cuda")
         make = _nccl if self._is_cuda else _gloo
-        if self._is_cuda:
-            torch.cuda.set_device(device)
         self._group = make(store, rank, size, timedelta(seconds=timeout), is_local)
-        self.all_reduce(torch.zeros(1, device=device))  # NCCL connects when it is first used
+
+    def connect(self) -> None:
+        """NCCL does so when it is first used, which must not be inside a graph's capture."""
+        self.all_reduce(torch.zeros(1, device=self._device))
 
     def collective(self, op: Op, values: torch.Tensor) -> torch.Tensor:
         """`AllReduce` is the only one."""
@@ -38,7 +40,7 @@ class Group:
             self._group.abort()
 
 
-def _gloo(store: dist.Store, rank: int, size: int, timeout: timedelta, is_local: bool) -> Any:
+def _gloo(store: Store, rank: int, size: int, timeout: timedelta, is_local: bool) -> Any:
     gloo: Any = dist.ProcessGroupGloo
     if not is_local:
         return gloo(store, rank, size, timeout)
@@ -47,7 +49,7 @@ def _gloo(store: dist.Store, rank: int, size: int, timeout: timedelta, is_local:
     return gloo(store, rank, size, options)
 
 
-def _nccl(store: dist.Store, rank: int, size: int, timeout: timedelta, is_local: bool) -> Any:
+def _nccl(store: Store, rank: int, size: int, timeout: timedelta, is_local: bool) -> Any:
     # By default torch ends the whole process on a timeout. The driver raises an error instead.
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
     if is_local:

@@ -9,14 +9,13 @@ import sys
 import time
 from datetime import timedelta
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from importlib import import_module
+from typing import Any, NamedTuple
 
 from treadle.backends.torch.parallel.link import Link, read_exactly
 from treadle.errors import InputError, TreadleError
 
-if TYPE_CHECKING:
-    from torch.distributed import Store
-
+Store = Any  # torch.distributed's, which exports no types
 _TOKEN_BYTES = 32
 _ADDRESS_KEY, _SERVED_KEY = "driver", "served"
 
@@ -65,11 +64,15 @@ def start_follower() -> tuple[Link, subprocess.Popen[bytes]]:
     return Link(ours), process
 
 
-@cache
-def job_store(timeout: float) -> "Store":
-    """Torchrun's store outlasts a restart of the ranks, so each attempt has its own keys."""
-    import torch.distributed as dist
+def file_store(path: str, size: int) -> Store:
+    """For ranks of our own. Unlike torchrun's store, it opens no port."""
+    return import_module("torch.distributed").FileStore(path, size)
 
+
+@cache
+def job_store(timeout: float) -> Store:
+    """Torchrun's store outlasts a restart of the ranks, so each attempt has its own keys."""
+    dist = import_module("torch.distributed")
     store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
     return dist.PrefixStore(f"treadle/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 

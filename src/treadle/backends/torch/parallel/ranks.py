@@ -12,8 +12,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from torch.distributed import FileStore
-
 from treadle.backends.torch.parallel import launch
 from treadle.backends.torch.parallel.follower import CLOSE
 from treadle.backends.torch.parallel.group import Group
@@ -66,9 +64,10 @@ class Ranks:
         with self.together(startup):
             self.ask_each("prepare", [(rank, settings) for rank in followers])
             self.free_memory: list[int] = self.answers()
-            store = launch.job_store(startup) if job else FileStore(path, self.size)
+            store = launch.job_store(startup) if job else launch.file_store(path, self.size)
             self.ask_each("join", [(path, r, self.size, self.timeout, is_local) for r in followers])
             self._group = Group(store, 0, self.size, settings.device, self.timeout, is_local)
+            self._group.connect()
             self.collective = self._group.collective
             self.answers()
 
