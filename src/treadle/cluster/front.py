@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
@@ -19,6 +19,34 @@ from treadle.server.errors import ApiError
 
 _CONVERSATION_PATH = re.compile(r"/v1/conversations/([^/]+)")
 _INLINE = 2**17  # bytes: a larger body is parsed on a thread, so that streams keep flowing
+
+
+class _Client:
+    """The way back to whoever made a request."""
+
+    def __init__(self, scope: Scope, send: Send, settings: ServerSettings) -> None:
+        self.scope, self._send, self._settings = scope, send, settings
+        self.has_begun = False
+
+    async def give(self, response: Response) -> None:
+        await Guards(response, self._settings)(self.scope, _never, self._send)  # for CORS headers
+
+    async def relay(self, link: Link, body: bytes) -> None:
+        async with aclosing(link.respond(self.scope, body)) as messages:
+            async for message in messages:
+                if not self.has_begun:
+                    message["headers"] = [*message["headers"], (b"x-replica", b"%d" % link.number)]
+                self.has_begun = True
+                await self._send(message)
+
+    async def fail(self, error: ApiError) -> None:
+        response = error.response(self.scope)
+        if not self.has_begun:
+            await self.give(response)
+            return
+        # Only a stream is sent in parts, and every protocol's clients raise at this event.
+        event = b"event: error\ndata: %s\n\n" % bytes(response.body)
+        await self._send({"type": "http.response.body", "body": event})
 
 
 class Front:
@@ -39,12 +67,16 @@ class Front:
             body = await self._read(Request(scope, receive)) if is_admitted else b""
         except ClientDisconnect:
             return
-        working = asyncio.create_task(self._answer(scope, body, send, is_admitted))
+        client = _Client(scope, send, self._settings)
+        working = asyncio.create_task(self._answer(client, body, is_admitted))
         leaving = asyncio.create_task(_departure(receive))
         try:
             await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
             if working.done():
                 working.result()
+        except asyncio.CancelledError:  # the time to drain has run out
+            working.cancel()
+            await client.fail(ApiError("the server is shutting down", 503))
         finally:
             working.cancel()
             leaving.cancel()
@@ -69,16 +101,14 @@ class Front:
                     break
         return bytes(data)
 
-    async def _answer(self, scope: Scope, body: bytes, send: Send, is_admitted: bool) -> None:
-        response: Response | None
+    async def _answer(self, client: _Client, body: bytes, is_admitted: bool) -> None:
         try:
-            response = await self._from_all(scope, body) if is_admitted else None
-            if response is None:
-                await self._from_one(scope, body, send, is_admitted)
-                return
+            if is_admitted and (response := await self._from_all(client.scope, body)):
+                await client.give(response)
+            else:
+                await self._from_one(client, body, is_admitted)
         except ApiError as error:
-            response = error.response(scope)
-        await Guards(response, self._settings)(scope, _never, send)  # for CORS headers
+            await client.fail(error)
 
     async def _from_all(self, scope: Scope, body: bytes) -> Response | None:
         async def ask() -> summaries.Answers:
@@ -97,7 +127,8 @@ class Front:
                 return summaries.worst(await ask())
         return None
 
-    async def _from_one(self, scope: Scope, body: bytes, send: Send, is_admitted: bool) -> None:
+    async def _from_one(self, client: _Client, body: bytes, is_admitted: bool) -> None:
+        scope = client.scope
         request = await asyncio.to_thread(_fields, body) if len(body) > _INLINE else _fields(body)
         conversation = _conversation(scope["path"], request) if is_admitted else None
         for _ in self._links:
@@ -105,9 +136,11 @@ class Front:
             link = link or self._choose(scope, request)
             self._router.load[link.number] += 1
             try:
-                with suppress(ReplicaLostError):  # nothing was sent, so another may take it
-                    await _relay(link, scope, body, send)
-                    return
+                await client.relay(link, body)
+                return
+            except ReplicaLostError:
+                if client.has_begun:  # otherwise another may take it
+                    raise ApiError(f"replica {link.number} died while it answered", 503) from None
             finally:
                 self._router.load[link.number] -= 1
         raise summaries.no_replica()
@@ -130,24 +163,6 @@ class Front:
 
     def _up(self) -> list[Link]:
         return [link for link in self._links if link.is_up]
-
-
-async def _relay(link: Link, scope: Scope, body: bytes, send: Send) -> None:
-    has_begun = False
-    try:
-        async with aclosing(link.respond(scope, body)) as messages:
-            async for message in messages:
-                if not has_begun:
-                    message["headers"] = [*message["headers"], (b"x-replica", b"%d" % link.number)]
-                has_begun = True
-                await send(message)
-    except ReplicaLostError:
-        if not has_begun:
-            raise
-        # Only a stream is sent in parts, and every protocol's clients raise at this event.
-        error = ApiError(f"replica {link.number} died while it answered", 503).response(scope)
-        event = b"event: error\ndata: %s\n\n" % bytes(error.body)
-        await send({"type": "http.response.body", "body": event})
 
 
 def _fields(body: bytes) -> dict[str, Any]:

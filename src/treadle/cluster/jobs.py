@@ -109,7 +109,7 @@ def _start_attempts() -> Any:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+    here: Any = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
     actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, scheduling_strategy=here)
     # Ray's C++ prints a false alarm at a process's first actor that can restart and has a stored
     # argument, as all of Ray Data's do. Being the first, this one takes it out of sight.

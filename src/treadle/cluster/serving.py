@@ -4,7 +4,6 @@ import logging
 import re
 import secrets
 import signal
-import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -63,7 +62,7 @@ def _deployed(settings: "ServerSettings", workers: Workers) -> Iterator[list[Any
         replace(settings, sources=sources, names=tuple(settings.models)), workers
     )
     # We hold this port, so whatever has this name was left by a server that was killed.
-    place = socket.gethostname(), ray.util.get_node_ip_address(), settings.host
+    place = ray.get_runtime_context().get_node_id()[:12], settings.host
     prefix = f"treadle-{'-'.join(place)}-{settings.port or secrets.token_hex(4)}-"
     prefix = re.sub(r"[^\w-]", "_", prefix)  # Ray makes a class's name of it
 
@@ -89,4 +88,4 @@ def _deployed(settings: "ServerSettings", workers: Workers) -> Iterator[list[Any
         remove()
         status = serve.status()
         if not (status.applications or status.proxies):  # or the next user would get no proxies
-            serve.shutdown()
+            serve.shutdown()  # type: ignore[no-untyped-call]

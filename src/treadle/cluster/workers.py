@@ -60,7 +60,8 @@ def connect(address: str, options: Mapping[str, Any], count: int | None) -> Iter
             stack.enter_context(joined_cluster(address))
         import ray
 
-        workers = plan(options, count, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+        nodes = ray.nodes()  # type: ignore[no-untyped-call]
+        workers = plan(options, count, [node["Resources"] for node in nodes if node["Alive"]])
         total = ray.cluster_resources()
         if address == LOCAL and workers.count * workers.gpus > total.get("GPU", 0):
             raise ResourceError(_no_room(workers, total))  # at once, since this one cannot grow

@@ -1,0 +1,99 @@
+"""What is hard to bring about in a real cluster, with stand-ins for the replicas' handles."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+import pytest
+
+pytestmark = pytest.mark.extended
+
+START = {"type": "http.response.start", "status": 200, "headers": []}
+PART = {"type": "http.response.body", "body": b"data: {}\n\n", "more_body": True}
+END = {"type": "http.response.body", "body": b"done"}
+HANG, DIE = "hang", "die"
+
+
+class Handle:
+    """Each call of `respond` takes these steps after its receipt."""
+
+    def __init__(self, *steps):
+        self.steps, self.is_cancelled = steps, False
+        self.respond = SimpleNamespace(remote=self._start)
+
+    def options(self, stream):
+        return self
+
+    def _start(self, scope, body):
+        self._left = [[], *self.steps]
+        return self
+
+    def cancel(self):
+        self.is_cancelled = True
+
+    def __aiter__(self):
+        return self
+
+    async def __anext__(self):
+        from ray.exceptions import ActorDiedError
+
+        if not self._left:
+            raise StopAsyncIteration
+        step = self._left.pop(0)
+        if step == DIE:
+            raise ActorDiedError
+        if step == HANG:
+            await asyncio.Future()
+        return [dict(message) for message in step]
+
+
+def front_of(*handles):
+    pytest.importorskip("ray")
+    from treadle.cluster.front import Front
+    from treadle.server import ServerSettings
+
+    return Front(ServerSettings(sources=("model",)), handles)
+
+
+def ask(front, method="POST", path="/v1/completions", drain_ends=False):
+    """Gives the status and the body."""
+    scope = {"type": "http", "method": method, "path": path, "query_string": b""}
+    scope["headers"] = [(b"host", b"localhost")]
+
+    async def run():
+        incoming, sent = asyncio.Queue(), []
+        incoming.put_nowait({"type": "http.request", "body": b"{}"})
+
+        async def send(message):
+            sent.append(message)
+            if drain_ends and message == PART:
+                task.cancel()
+
+        await (task := asyncio.create_task(front(scope, incoming.get, send)))
+        assert not sent[-1].get("more_body")
+        return sent[0]["status"], b"".join(message["body"] for message in sent[1:])
+
+    return asyncio.run(run())
+
+
+def test_a_request_moves_on_when_its_replica_dies_before_answering():
+    front = front_of(Handle(DIE), Handle([START, END]))
+    assert ask(front) == (200, b"done")
+    status, body = ask(front, "GET", "/health")
+    assert (status, json.loads(body)["ready"]) == (200, 1)
+
+
+def test_with_no_replica_left_requests_and_health_fail_and_metrics_say_why():
+    front = front_of(Handle(DIE), Handle(DIE))
+    assert ask(front)[0] == ask(front, "GET", "/health")[0] == 503
+    status, body = ask(front, "GET", "/metrics")
+    assert status == 200
+    assert b'treadle_replica_up{replica="1"} 0.0' in body
+
+
+def test_a_stream_that_outlasts_the_drain_ends_with_an_error_and_is_cancelled():
+    handle = Handle([START, PART], HANG)
+    _, body = ask(front_of(handle), drain_ends=True)
+    error = json.loads(body.partition(b"event: error\ndata: ")[2])["error"]
+    assert error["message"] == "the server is shutting down"
+    assert handle.is_cancelled
