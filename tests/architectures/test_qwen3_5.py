@@ -5,7 +5,7 @@ import torch
 import treadle
 from tests.support import families, qwen3_5
 from tests.support.awq import pack_awq
-from tests.support.families import IDS, TinyModel, logits_of
+from tests.support.families import IDS, TEXT_IDS, TinyModel, logits_of
 from tests.support.peer import mean_kl, peer_logits, peer_quantize
 from tests.support.qwen3_5 import tiny_qwen3_5
 from tests.support.references import (
@@ -51,7 +51,8 @@ QUANTIZABLE_MLPS = {
 
 
 def build(folder, **settings):
-    return TinyModel(folder, tiny_qwen3_5(folder, **settings))
+    ids = TEXT_IDS if settings.get("vision") else IDS
+    return TinyModel(folder, tiny_qwen3_5(folder, **settings), ids)
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +68,7 @@ def models(tmp_path_factory):
 @pytest.mark.parametrize("variant", VARIANTS | BEYOND_LLAMA_CPP)
 def test_logits_match_transformers_from_either_format(models, variant):
     model = models[variant]
-    families.check_logits(model.folder, model.logits)
+    families.check_logits(model.folder, model.logits, model.ids)
     families.check_conversion(model)
 
 
@@ -128,9 +129,9 @@ def test_awq_beside_a_float_tower(tmp_path, mlp):
     weights = pack_awq(tmp_path / "float", tmp_path / "awq", 64, skip=("visual",), also=also)
     families.edit_tensors(tmp_path / "float", lambda _: weights)
     rounded = type(reference).from_pretrained(tmp_path / "float", dtype=torch.float32)
-    expected, logits = reference_logits(rounded, IDS), logits_of(tmp_path / "awq")
+    expected, logits = reference_logits(rounded, TEXT_IDS), logits_of(tmp_path / "awq", TEXT_IDS)
     assert np.linalg.norm(logits - expected) / np.linalg.norm(expected) < 0.05  # int8 activations
-    np.testing.assert_array_equal(logits_of(tmp_path / "awq", mmap=True), logits)
+    np.testing.assert_array_equal(logits_of(tmp_path / "awq", TEXT_IDS, mmap=True), logits)
     tensors = open_checkpoint(locate(tmp_path / "awq")).tensors
     types = {tensors[f"layers.0.delta.{name}"].type.name for name in ("qkv", "gate", "output")}
     assert types == {"AWQ64"}

@@ -59,6 +59,8 @@ def check_awq(model, folder):
     values = pack_awq(model.folder, folder, 32)
     edit_tensors(model.folder, lambda _: {name: v.contiguous() for name, v in values.items()})
     reference = type(model.reference).from_pretrained(model.folder, dtype=torch.float32)
-    logits = logits_of(folder)
-    assert typical_error(logits, reference_logits(reference, IDS)) < 0.05
+    logits, expected = logits_of(folder), reference_logits(reference, IDS)
+    assert typical_error(logits, expected) < 0.05
     np.testing.assert_array_equal(logits_of(folder, mmap=True), logits)
+    # Torch keeps its activations in float. What is left is the rounding of rearranged matrices.
+    assert typical_error(logits_of(folder, backend="torch"), expected) < 1e-3

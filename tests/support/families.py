@@ -7,7 +7,7 @@ check_conversion(model); check_peer(model); check_quantized(model); check_exactn
 
 import json
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -25,7 +25,8 @@ from tests.support.peer import mean_kl, peer_logits
 from tests.support.references import random_ids, reference_logits, relative_error
 from tests.support.tiny import randomise, save_tokenizer
 
-IDS = [token + 4 * (token < 7) for token in random_ids(75)]  # 3 to 6 stand for images in Qwen3.5
+IDS = random_ids(75)
+TEXT_IDS = [token + 4 * (token < 7) for token in IDS]  # 3 to 6 stand for images in Qwen3.5
 SIZES = {  # no multiples of a tile
     "vocab_size": 301,
     "hidden_size": 120,
@@ -44,11 +45,12 @@ QUANTIZABLE = {"hidden_size": 192, "intermediate_size": 256}  # rows of whole bl
 class TinyModel:
     folder: Path
     reference: torch.nn.Module
+    ids: list[int] = field(default_factory=IDS.copy)
 
     @cached_property
     def logits(self):
-        """Transformers', for `IDS`."""
-        return reference_logits(self.reference, IDS)
+        """Transformers', for `ids`."""
+        return reference_logits(self.reference, self.ids)
 
     def gguf(self, recipe="f32"):
         path = self.folder.with_name(f"{self.folder.name}-{recipe}.gguf")
@@ -97,34 +99,36 @@ def logits_of(source, ids=IDS, **options):
         return model.logits(ids)
 
 
-def check_logits(source, expected, **options):
+def check_logits(source, expected, ids=IDS, **options):
     """Within 1e-4, whole and token by token, on both back ends and split between them."""
-    whole = logits_of(source, **options)
+    whole = logits_of(source, ids, **options)
     assert relative_error(whole, expected) < 1e-4
-    np.testing.assert_array_equal(logits_of(source, max_batch_tokens=1, **options), whole)
+    np.testing.assert_array_equal(logits_of(source, ids, max_batch_tokens=1, **options), whole)
     for count, setup in [
-        (len(IDS), {"max_batch_tokens": 32, "prefill_padding": 8, "page_size": 5}),
+        (len(ids), {"max_batch_tokens": 32, "prefill_padding": 8, "page_size": 5}),
         (21, {"max_batch_tokens": 1}),  # as far as beyond the tests' windows
-        (len(IDS), {"gpu_layers": 1}),
+        (len(ids), {"gpu_layers": 1}),
     ]:
-        logits = logits_of(source, IDS[:count], backend="torch", **options | setup)
+        logits = logits_of(source, ids[:count], backend="torch", **options | setup)
         assert relative_error(logits, expected[:count]) < 1e-4, setup
 
 
 def check_conversion(model, **options):
     """The float GGUF is the same model, and so are a conversion of it and `quantize="f32"`."""
-    logits = logits_of(model.gguf(), **options)
+    logits = logits_of(model.gguf(), model.ids, **options)
     assert relative_error(logits, model.logits) < 1e-4
     assert mean_kl(model.logits, logits) < 1e-4
     names = {treadle.describe(s).config.architecture for s in (model.folder, model.gguf())}
     assert len(names) == 1
     for source in (model.folder, model.gguf()):
-        np.testing.assert_array_equal(logits_of(source, quantize="f32", **options), logits)
+        np.testing.assert_array_equal(
+            logits_of(source, model.ids, quantize="f32", **options), logits
+        )
 
 
 def check_peer(model):
     """llama.cpp gives Transformers' logits from our float GGUF. Needs the `llama_cpp` fixture."""
-    assert mean_kl(model.logits, peer_logits(model.gguf(), IDS, "f32")) < 1e-4
+    assert mean_kl(model.logits, peer_logits(model.gguf(), model.ids, "f32")) < 1e-4
 
 
 def warns_of_llama_cpp(model, **options):
@@ -139,8 +143,8 @@ def check_quantized(model, recipe="q8_0", most_kl=0.01):
     path = model.gguf(recipe)
     with treadle.load(path, threads=1) as loaded:
         assert next(iter(loaded.config.weight_types)) not in ("F32", "F16")  # the commonest
-        assert mean_kl(model.logits, loaded.logits(IDS)) < most_kl
-    assert mean_kl(model.logits, peer_logits(path, IDS)) < most_kl
+        assert mean_kl(model.logits, loaded.logits(model.ids)) < most_kl
+    assert mean_kl(model.logits, peer_logits(path, model.ids)) < most_kl
 
 
 def check_exactness(source, **options):
