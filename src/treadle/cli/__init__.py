@@ -6,7 +6,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from treadle.cli import batch, chat, compare, convert, inspect, run, serve
+from treadle.cli import batch, bench, chat, compare, convert, inspect, run, serve
 from treadle.cli.terminal import say
 from treadle.errors import TreadleError
 
@@ -23,6 +23,7 @@ for command in (
     convert.convert,
     inspect.inspect,
     compare.compare,
+    bench.bench,
 ):
     app.command()(command)
 

@@ -8,6 +8,7 @@ from typer import Option
 
 import treadle
 from treadle.cli.flags import SOURCE_HELP, LoadFlags, with_flag_groups
+from treadle.cli.terminal import progress_bars
 from treadle.errors import InputError
 
 
@@ -61,16 +62,22 @@ def serve(
     """Serve models over HTTP, to OpenAI's and Anthropic's clients."""
     if replicas is not None and ray is None:
         raise InputError("--replicas needs --ray")
-    from treadle.server import ServerSettings  # slow to import
-    from treadle.server import serve as serve_here
+    from treadle import server as http  # slow to import
 
     # Typer would split the variable at spaces, which a path may have.
     sources = sources or [os.environ.get("TREADLE_MODEL") or treadle.DEFAULT_MODEL]
-    settings = ServerSettings(
+    settings = http.ServerSettings(
         sources=tuple(sources), load_options=loading.options(), **server.settings()
     )
+
+    def make_app(settings: http.ServerSettings) -> Any:
+        with progress_bars() as progress:
+            app = http.create_app(settings, progress)
+        loading.mention_gpu()
+        return app
+
     if ray is None:
-        serve_here(settings)
+        http.serve(settings, make_app)
     else:
         from treadle import cluster
 

@@ -13,13 +13,15 @@ from treadle.server import live, operations
 from treadle.server.access_log import AccessLog
 from treadle.server.errors import ApiError, as_api_error
 from treadle.server.guards import Guards
+from treadle.server.hosting import Host
 from treadle.server.jobs import Service
 from treadle.server.protocols import anthropic, chat, completions, conversations, plain, responses
-from treadle.server.routing import Api
+from treadle.server.routing import Api, Handler
 from treadle.server.settings import ServerSettings, local_path
 from treadle.server.watching import watch
+from treadle.weights import Progress
 
-_POSTS = {
+_POSTS: dict[str, Handler] = {
     "/v1/chat/completions": chat.create_chat_completion,
     "/v1/completions": completions.create_completion,
     "/v1/responses": responses.create_response,
@@ -33,12 +35,12 @@ _POSTS = {
 }
 
 
-def create_app(settings: ServerSettings) -> FastAPI:
+def create_app(settings: ServerSettings, progress: Progress | None = None) -> FastAPI:
     """Loads the models at once. Its lifespan watches their files, and closes them at the end."""
     for source in settings.sources if settings.watch else ():
         if local_path(source) is None:
             raise treadle.InputError(f"--watch needs a file or a folder, and {source} is neither")
-    service = Service(settings)
+    service = Service(settings, Host(settings, progress))
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:

@@ -14,14 +14,18 @@ import treadle
 from treadle.server import model_files
 from treadle.server.errors import ApiError
 from treadle.server.settings import ServerSettings
+from treadle.weights import Progress
 
+PROBE_SALT = "treadle probe"  # so that no client is told of a cache hit on a check
 _log = logging.getLogger("treadle.server")
 
 
 class Version:
     """One load of a model, which has shown that it can generate."""
 
-    def __init__(self, source: str, settings: ServerSettings, number: int) -> None:
+    def __init__(
+        self, source: str, settings: ServerSettings, number: int, progress: Progress | None = None
+    ) -> None:
         self.number, self.created = number, int(time.time())
         self.users = 0
         # Reading a mapping of a file that has been cut short kills the process.
@@ -30,7 +34,7 @@ class Version:
         with ExitStack() as owned:
             if may_change:
                 source = owned.enter_context(model_files.private_copy(source))
-            self.model = owned.enter_context(treadle.load(source, **options))
+            self.model = owned.enter_context(treadle.load(source, **options, progress=progress))
             _check(self.model)
             self.manager = self.model.manager(max_queue_size=settings.max_queue_size)
             if self.model.stats().device != "cpu":  # which has no kernels to compile
@@ -39,18 +43,21 @@ class Version:
 
 
 def _check(model: treadle.Model) -> None:
-    logits = model.logits([model.tokenizer.bos_token_id or 0])
-    if not (math.isfinite(logits.sum()) and logits.min() < logits.max()):
+    out = model.generate([0], max_new_tokens=1, logprobs=1, cache_salt=PROBE_SALT)
+    [(_, best)] = (out.logprobs or [])[0].top
+    if not best > 1e-3 - math.log(model.config.vocab_size):  # nor is a NaN
         raise treadle.ModelError("its weights are damaged: its logits are not finite, or all alike")
 
 
 class Served:
     """A name, and the version that answers to it."""
 
-    def __init__(self, name: str, source: str, settings: ServerSettings) -> None:
+    def __init__(
+        self, name: str, source: str, settings: ServerSettings, progress: Progress | None
+    ) -> None:
         self.name, self.source, self._settings = name, source, settings
         self.tried = model_files.signature(source)  # of the files, at the last attempt to load
-        self.current = Version(source, settings, 1)
+        self.current = Version(source, settings, 1, progress)
         self.failed_reloads = 0
         self._retired: set[Version] = set()
         self._reloading = asyncio.Lock()
@@ -114,11 +121,12 @@ class Served:
 class Host:
     """Loads every model at once."""
 
-    def __init__(self, settings: ServerSettings) -> None:
+    def __init__(self, settings: ServerSettings, progress: Progress | None) -> None:
         self._served: dict[str, Served] = {}
         with ExitStack() as on_failure:
             for name, source in settings.models.items():
-                version = self._served.setdefault(name, Served(name, source, settings)).current
+                self._served[name] = Served(name, source, settings, progress)
+                version = self._served[name].current
                 on_failure.callback(version.close)
                 stats, context = version.model.stats(), version.model.config.context
                 _log.info(

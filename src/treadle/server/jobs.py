@@ -1,50 +1,23 @@
-"""The one form of request that all protocols become, and its way through the engine."""
+"""A request's way through its conversation and the engine."""
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import treadle
-from treadle.server.conversations import Conversations, Message
+from treadle.server.asks import Ask
+from treadle.server.conversations import Conversations
 from treadle.server.errors import ApiError
+from treadle.server.flushing import Flusher
 from treadle.server.hosting import Host, Version
 from treadle.server.metrics import Metrics
-from treadle.server.settings import MAX_IMAGES, MAX_REPLIES, ServerSettings
+from treadle.server.settings import MAX_REPLIES, ServerSettings
 
-
-@dataclass(frozen=True, kw_only=True)
-class Ask:
-    """Either raw `prompts` or `messages`, all rebuilt from known fields."""
-
-    model: str | None = None
-    prompts: Sequence[str | list[int]] = ()
-    messages: Sequence[Message] = ()
-    instructions: str | None = None  # a system message, which no conversation keeps
-    conversation: str | None = None
-    options: dict[str, Any] = field(default_factory=dict)  # `treadle.GenerationOptions`
-    stream: bool = False
-    generates: bool = True  # or else it is only prepared
-
-    @property
-    def samples(self) -> int:
-        return int(self.options.get("n") or 1)
-
-    def engine_prompts(self) -> list[Any]:
-        if self.prompts:
-            return list(self.prompts)
-        if not self.messages:
-            raise ApiError("there are no messages: a chat needs at least one")
-        parts = [p for m in self.messages if isinstance(m["content"], list) for p in m["content"]]
-        if (images := sum(part["type"] == "image" for part in parts)) > MAX_IMAGES:
-            raise ApiError(f"there are {images} images, and the limit is {MAX_IMAGES}")
-        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        return [[*system, *self.messages]]
-
-
+_MOST_AT_ONCE = 256  # deltas
 # Sees the model that will answer, and the request with its history, before anything is queued.
 Prepare = Callable[[str, treadle.Model, Ask], Awaitable[None]]
 
@@ -52,11 +25,11 @@ Prepare = Callable[[str, treadle.Model, Ask], Awaitable[None]]
 class Service:
     """What all requests share."""
 
-    def __init__(self, settings: ServerSettings) -> None:
-        self.settings = settings
-        self.host = Host(settings)
+    def __init__(self, settings: ServerSettings, host: Host) -> None:
+        self.settings, self.host = settings, host
         self.metrics = Metrics(self.host)
         self.conversations = Conversations(settings)
+        self.flusher = Flusher()
         self.unqueued: set[Job] = set()  # waiting for their turn or for the tokenizer
         self.tasks: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
 
@@ -67,7 +40,7 @@ class Job:
     Replies are numbered by prompt, and then by sample.
     """
 
-    def __init__(self, service: Service, ask: Ask, prepare: Prepare | None = None) -> None:
+    def __init__(self, service: Service, ask: Ask, prepare: Prepare) -> None:
         self._service, self._ask, self._prepare = service, ask, prepare
         self.served = service.host.find(ask.model)
         self._replies = max(len(ask.prompts), 1) * ask.samples
@@ -77,7 +50,7 @@ class Job:
         self._news, self._all_ended = asyncio.Event(), asyncio.Event()
         self._arrived = time.time()
         self._cancel_in_engine: Callable[[], None] | None = None
-        self._is_abandoned = False
+        self._is_abandoned = self._has_spoken = self._has_backlog = False
         self._error: Exception | None = None
         self._task = asyncio.create_task(self._run())
         service.unqueued.add(self)
@@ -89,13 +62,16 @@ class Job:
         return [self._results[index] for index in sorted(self._results)]
 
     async def take(self) -> list[tuple[int, treadle.Delta]] | None:
-        """All that has come since the last call: nothing once it is queued, and None at the end."""
-        if not self._task.done():
+        """What has come since the last call: nothing once it is queued, and None at the end."""
+        if self._has_backlog:
+            await asyncio.sleep(0)  # a backlog must not keep the loop to itself
+        elif not self._task.done():
             await self._news.wait()
-            self._news.clear()
+        self._news.clear()
         if self._error:
             raise self._error
-        unread, self._unread = self._unread, []
+        unread, self._unread = self._unread[:_MOST_AT_ONCE], self._unread[_MOST_AT_ONCE:]
+        self._has_backlog = bool(self._unread)
         return None if self._task.done() and not unread else unread
 
     async def finish(self) -> list[treadle.Generation]:
@@ -106,9 +82,10 @@ class Job:
             self.abandon()
         return self.results
 
-    def abandon(self) -> None:
-        """Frees whatever it holds. After the end this does nothing."""
-        self._is_abandoned = True
+    def abandon(self, error: ApiError | None = None) -> None:
+        """Frees whatever it holds, and gives its reader any `error`."""
+        self._is_abandoned, self._error = True, self._error or error
+        self._news.set()
         if self._cancel_in_engine:
             self._cancel_in_engine()
         else:
@@ -122,12 +99,12 @@ class Job:
                 if conversation:
                     ask = replace(ask, messages=[*conversation.messages, *ask.messages])
                 with self.served.use() as version:
-                    if self._prepare:
-                        await self._prepare(self.served.name, version.model, ask)
+                    ask.refuse_huge(version.model.config.context)
+                    await self._prepare(self.served.name, version.model, ask)
                     if ask.generates:
                         await self._generate(version, ask)
                 if conversation and ask.generates and not self._is_abandoned:
-                    conversation.extend(_with_reply(self._ask, self._results[0]))
+                    conversation.extend(self._ask.answered(self._results[0]))
         except Exception as error:
             self._error = error
 
@@ -141,7 +118,7 @@ class Job:
 
         # A thread cannot be stopped, so from here on a cancel goes through the engine.
         self._cancel_in_engine = cancel
-        options = ask.options | {"streaming": ask.stream, "record_timestamps": True}
+        options: dict[str, Any] = ask.options | {"streaming": ask.stream, "record_timestamps": True}
         ids += await asyncio.to_thread(manager.add_requests, ask.engine_prompts(), **options)
         self._service.unqueued.discard(self)
         for number, request_id in enumerate(ids):
@@ -154,14 +131,17 @@ class Job:
 
     def _accept(self, first: int, delta: treadle.Delta) -> None:
         self._unread.append((first + delta.sample, delta))
-        self._news.set()
+        if delta.result is None and self._has_spoken:
+            self._service.flusher.set_soon(self._news)
+            return
+        self._news.set()  # the first words and the end never wait
+        self._has_spoken = bool(self._has_spoken or delta.text or delta.reasoning)
         if (result := delta.result) is None:
             return
         self._results[first + delta.sample] = result
         self._service.metrics.count_reply(self.served.name, result, self._arrived)
-        if result.error and not self._error:
-            self._error = ApiError(result.error, 500)
-            self.abandon()
+        if result.error:
+            self.abandon(ApiError(result.error, 500))
         if len(self._results) == self._replies:
             self._all_ended.set()
 
@@ -169,21 +149,6 @@ class Job:
         self._service.unqueued.discard(self)
         self._service.tasks.discard(task)
         self._news.set()
-
-
-def assistant_message(out: treadle.Generation) -> Message:
-    extras = {"reasoning_content": out.reasoning, "tool_calls": out.tool_calls}
-    return {"role": "assistant", "content": out.text, **{k: v for k, v in extras.items() if v}}
-
-
-def _with_reply(ask: Ask, out: treadle.Generation) -> list[Message]:
-    reply = assistant_message(out)
-    if not ask.options.get("continue_final_message"):
-        return [*ask.messages, reply]
-    begun = ask.messages[-1]["content"]
-    parts = [{"type": "text", "text": begun}] if isinstance(begun, str) else begun
-    content = [*parts, {"type": "text", "text": out.text}]
-    return [*ask.messages[:-1], ask.messages[-1] | reply | {"content": content}]
 
 
 def _check_size(service: Service, ask: Ask, replies: int) -> None:

@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 import treadle
 from treadle.server.bodies import Body
-from treadle.server.hosting import Served
+from treadle.server.hosting import PROBE_SALT, Served
 from treadle.server.jobs import Service
 from treadle.server.routing import json_response
 
@@ -66,7 +66,7 @@ async def _probe(service: Service) -> str | None:
         async with asyncio.timeout(_DEEP_SECONDS):
             for served in service.host:
                 with served.use() as version:
-                    await version.model.agenerate([0], max_new_tokens=1)
+                    await version.model.agenerate([0], max_new_tokens=1, cache_salt=PROBE_SALT)
     except TimeoutError:
         return f"no token came in {_DEEP_SECONDS} seconds"
     except treadle.TreadleError as error:

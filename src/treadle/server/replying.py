@@ -10,9 +10,11 @@ from starlette.types import Receive, Scope, Send
 
 import treadle
 from treadle.server.access_log import note
+from treadle.server.asks import Ask
 from treadle.server.errors import ApiError, as_api_error
-from treadle.server.jobs import Ask, Job, Service
+from treadle.server.jobs import Job, Service
 
+_LAST_WORDS_SECONDS = 0.05
 to_json = json.JSONEncoder(separators=(",", ":")).encode
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -76,6 +78,9 @@ class Answer(Response):
                 working.result()
             else:
                 note(scope, finish="cancelled")
+        except asyncio.CancelledError:  # the time to drain has run out
+            job.abandon(ApiError("the server is shutting down", 503))
+            await asyncio.wait([working], timeout=_LAST_WORDS_SECONDS)
         finally:
             job.abandon()
             working.cancel()
@@ -87,7 +92,7 @@ class Answer(Response):
             if self._ask.stream:
                 await self._stream(job, send)
             else:
-                body = to_json(self._writer.whole(await job.finish()))
+                body = await self._whole(await job.finish())
                 await Response(body, media_type="application/json")(scope, receive, send)
         except OSError:  # how some ASGI servers say that the client has left
             note(scope, finish="cancelled")
@@ -100,6 +105,11 @@ class Answer(Response):
                 await error.response(scope)(scope, receive, send)
         else:
             _note_results(scope, job.results, self._ask.samples)
+
+    async def _whole(self, results: list[treadle.Generation]) -> str:
+        if self._ask.options.get("logprobs") is None:
+            return to_json(self._writer.whole(results))
+        return to_json(await asyncio.to_thread(self._writer.whole, results))  # it may be megabytes
 
     async def _stream(self, job: Job, send: Send) -> None:
         deltas = await job.take()

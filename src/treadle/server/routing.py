@@ -10,6 +10,7 @@ from treadle.server.bodies import Body, read_body
 from treadle.server.jobs import Service
 from treadle.server.replying import to_json
 
+Handler = Callable[[Service, Any], Awaitable[Any]]
 _SCHEMAS = "#/components/schemas/"
 
 
@@ -19,7 +20,7 @@ class Api(FastAPI):
         self.service = service
         self._bodies: list[type[Body]] = []
 
-    def add_post(self, path: str, handler: Callable[[Service, Any], Awaitable[Any]]) -> None:
+    def add_post(self, path: str, handler: Handler) -> None:
         """The handler's `body` is annotated with its kind. It gives a response, or JSON data."""
         kind: type[Body] = get_type_hints(handler)["body"]
         self._bodies.append(kind)

@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 import treadle
+from treadle.server.asks import Ask
 from treadle.server.bodies import parse_json
 from treadle.server.errors import ApiError
-from treadle.server.jobs import Ask, Service
+from treadle.server.jobs import Service
 from treadle.server.protocols.anthropic_request import MessagesBody
 from treadle.server.protocols.blocks import Block, BlockWriter, blocks_of, named_event
 from treadle.server.protocols.common import new_id

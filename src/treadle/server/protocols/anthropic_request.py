@@ -4,12 +4,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from treadle.server.asks import Ask
 from treadle.server.bodies import Part
 from treadle.server.conversations import Message
 from treadle.server.errors import ApiError, unsupported
-from treadle.server.jobs import Ask
 from treadle.server.protocols import common
-from treadle.server.protocols.common import Count, Reference, Stops
+from treadle.server.protocols.common import Count, Reference, Stops, Thinking
 
 # Claude Code opens its system prompt with this and a hash, which would defeat the prefix cache.
 _BILLING_NOTE = "x-anthropic-billing-header:"
@@ -145,11 +145,6 @@ class ToolChoice(Part):
         return modes.get(self.type, self.type)
 
 
-class Thinking(Part):
-    type: Literal["enabled", "disabled", "adaptive"] = "disabled"
-    budget_tokens: Count | None = None
-
-
 class OutputFormat(Part):
     type: Literal["json_schema"]
     json_schema: dict[str, Any] = Field(alias="schema")
@@ -215,7 +210,7 @@ class MessagesBody(common.Sampled):
                 response_format=shape and common.schema_format(shape.json_schema),
                 chat_template_kwargs=self.chat_template_kwargs,
                 continue_final_message=is_prefilled or None,
-                **self._thinking_options(),
+                **self.thinking.options(self.output_config.effort),
                 **common.tool_options(tools, choice.mode(), not choice.disable_parallel_tool_use),
             ),
         )
@@ -224,11 +219,3 @@ class MessagesBody(common.Sampled):
         if isinstance(self.system, str):
             return self.system
         return "\n\n".join(b.text for b in self.system if not b.text.startswith(_BILLING_NOTE))
-
-    def _thinking_options(self) -> dict[str, Any]:
-        """In this protocol a model thinks only when it is asked to."""
-        if self.thinking.type == "disabled":
-            return {"thinking_budget": 0}
-        if self.thinking.budget_tokens:
-            return {"thinking_budget": self.thinking.budget_tokens}
-        return {"reasoning_effort": self.output_config.effort or "high"}

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import treadle
-from treadle.server.jobs import Service, assistant_message
+from treadle.server.asks import assistant_message
+from treadle.server.jobs import Service
 from treadle.server.protocols.chat_request import ChatBody
 from treadle.server.protocols.chunks import ChunkWriter
 from treadle.server.protocols.common import logprob_entries

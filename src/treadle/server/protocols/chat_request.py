@@ -4,10 +4,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from treadle.server.asks import Ask
 from treadle.server.bodies import Part
 from treadle.server.conversations import Message
 from treadle.server.errors import ApiError
-from treadle.server.jobs import Ask
 from treadle.server.protocols import common
 from treadle.server.protocols.common import Count, Reference, Samples, Stops, TopLogprobs
 
@@ -64,6 +64,8 @@ class ChatMessage(Part):
     reasoning_content: str | None = None
     reasoning: str | None = None
     refusal: str = ""
+    function_call: None = None  # to drop either of these would change the prompt
+    audio: None = None
 
     def rebuilt(self) -> Message:
         content = self.content
@@ -149,6 +151,7 @@ class ChatBody(common.Sampled):
     reasoning_effort: str | None = None
     reasoning: ChatReasoning = Field(default_factory=ChatReasoning)
     verbosity: common.Verbosity = "medium"
+    thinking: common.Thinking | None = None
     thinking_budget: int | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool | None = None
@@ -157,8 +160,6 @@ class ChatBody(common.Sampled):
     def ask(self) -> Ask:
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", param="top_logprobs")
-        effort = self.reasoning.effort if self.reasoning.enabled else "none"
-        budget = self.reasoning.max_tokens if self.thinking_budget is None else self.thinking_budget
         return Ask(
             model=self.model,
             instructions=common.with_verbosity(None, self.verbosity),
@@ -171,13 +172,21 @@ class ChatBody(common.Sampled):
                 stop=self.stop,
                 logprobs=self.top_logprobs if self.logprobs else None,
                 response_format=self.response_format,
-                reasoning_effort=self.reasoning_effort or effort,
-                thinking_budget=budget,
                 chat_template_kwargs=self.chat_template_kwargs,
                 continue_final_message=self.continue_final_message,
+                **self._thinking_options(),
                 **self._tool_options(),
             ),
         )
+
+    def _thinking_options(self) -> dict[str, Any]:
+        """Clients spell these in three ways."""
+        routed = self.reasoning
+        effort = self.reasoning_effort or (routed.effort if routed.enabled else "none")
+        if self.thinking:
+            return self.thinking.options(effort)
+        budget = routed.max_tokens if self.thinking_budget is None else self.thinking_budget
+        return {"reasoning_effort": effort, "thinking_budget": budget}
 
     def _tool_options(self) -> dict[str, Any]:
         tools, choice = self.tools, self.tool_choice

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 import treadle
-from treadle.server.jobs import Ask
+from treadle.server.asks import Ask
 from treadle.server.protocols.common import StreamOptions, new_id, openai_usage
 from treadle.server.replying import Writer, to_json
 

@@ -17,6 +17,7 @@ from treadle.server.settings import (
     MAX_TOP_LOGPROBS,
 )
 
+_ONLY_THE_BEST = 1e-9  # for a top_p of 0, which the protocols allow
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 _VERBOSITY = {"low": "Keep your replies brief.", "medium": "", "high": "Reply in full detail."}
 Verbosity = Literal["low", "medium", "high"]
@@ -57,7 +58,7 @@ class Sampled(Body):
     """These are generation options, under the same names."""
 
     temperature: float | None = None
-    top_p: float | None = None
+    top_p: Annotated[float, AfterValidator(lambda p: p or _ONLY_THE_BEST)] | None = None
     top_k: Annotated[int, Field(ge=-1), AfterValidator(lambda k: max(k, 0))] | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
@@ -76,6 +77,18 @@ class Sampled(Body):
 
 class StreamOptions(Part):
     include_usage: bool = False
+
+
+class Thinking(Part):
+    type: Literal["enabled", "disabled", "adaptive"] = "disabled"
+    budget_tokens: Count | None = None
+
+    def options(self, effort: str | None) -> dict[str, Any]:
+        if self.type == "disabled":
+            return {"thinking_budget": 0}
+        if self.budget_tokens:
+            return {"thinking_budget": self.budget_tokens}
+        return {"reasoning_effort": effort or "high"}
 
 
 class Reference(Part):

@@ -9,8 +9,9 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 from pydantic import Field
 
 import treadle
+from treadle.server.asks import Ask
 from treadle.server.errors import ApiError
-from treadle.server.jobs import Ask, Service
+from treadle.server.jobs import Service
 from treadle.server.protocols import common
 from treadle.server.protocols.chunks import ChunkWriter
 from treadle.server.protocols.common import Samples, Stops, TopLogprobs

@@ -4,9 +4,10 @@ import asyncio
 from typing import Any
 
 import treadle
+from treadle.server.asks import Ask
 from treadle.server.bodies import Body
 from treadle.server.errors import ApiError
-from treadle.server.jobs import Ask, Service
+from treadle.server.jobs import Service
 from treadle.server.protocols.common import Count, Sampled, Stops
 from treadle.server.protocols.completions import Ids
 from treadle.server.replying import Answer, Writer

@@ -5,8 +5,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from pydantic_core import from_json
+
 import treadle
-from treadle.server.bodies import parse_json
 from treadle.server.errors import ApiError
 from treadle.server.jobs import Service
 from treadle.server.protocols.blocks import Block, BlockWriter, blocks_of, named_event
@@ -195,8 +196,9 @@ class ResponseWriter(BlockWriter):
 
 
 def _custom_input(arguments: str) -> str:
+    """The text inside a call's arguments, which may have been cut short."""
     try:
-        text = parse_json(arguments, "a call")["input"]
-    except (ApiError, KeyError, TypeError):
+        text = from_json(arguments, allow_partial="trailing-strings").get("input", "")
+    except (ValueError, AttributeError):
         return arguments
     return text if isinstance(text, str) else arguments

@@ -4,8 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from treadle.server.asks import Ask
 from treadle.server.bodies import Part
-from treadle.server.jobs import Ask
 from treadle.server.protocols import common
 from treadle.server.protocols.common import Count, Reference, Stops, TopLogprobs
 from treadle.server.protocols.responses_items import Item, messages_of

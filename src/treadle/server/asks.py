@@ -1,0 +1,75 @@
+"""The one form of request that every protocol is translated into."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import treadle
+from treadle.server.conversations import Message
+from treadle.server.errors import ApiError
+from treadle.server.settings import MAX_IMAGES
+
+_ALWAYS_TOKENIZED = 2**20  # characters
+_LONGEST_MEAN_TOKEN = 32  # characters: real text has about four
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ask:
+    """Either raw `prompts` or `messages`, all rebuilt from known fields."""
+
+    model: str | None = None
+    prompts: Sequence[str | list[int]] = ()
+    messages: Sequence[Message] = ()
+    instructions: str | None = None  # a system message, which no conversation keeps
+    conversation: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # `treadle.GenerationOptions`
+    stream: bool = False
+    generates: bool = True  # or else it is only prepared
+
+    @property
+    def samples(self) -> int:
+        return int(self.options.get("n") or 1)
+
+    def engine_prompts(self) -> list[Any]:
+        if self.prompts:
+            return list(self.prompts)
+        if not self.messages:
+            raise ApiError("there are no messages: a chat needs at least one")
+        parts = [p for m in self.messages if isinstance(m["content"], list) for p in m["content"]]
+        if (images := sum(part["type"] == "image" for part in parts)) > MAX_IMAGES:
+            raise ApiError(f"there are {images} images, and the limit is {MAX_IMAGES}")
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        return [[*system, *self.messages]]
+
+    def refuse_huge(self, context: int) -> None:
+        """Tokenising megabytes would take seconds, only to say the same."""
+        texts = [[prompt] for prompt in self.prompts if isinstance(prompt, str)]
+        chat = [self.instructions, self.messages, self.options.get("tools")]
+        size = max(map(_characters, [*texts, chat]))
+        if size > max(_ALWAYS_TOKENIZED, _LONGEST_MEAN_TOKEN * context):
+            raise treadle.InputError(
+                f"the prompt's {size:,} characters are too many: the context is {context} tokens"
+            )
+
+    def answered(self, out: treadle.Generation) -> list[Message]:
+        """Its messages, and then the reply."""
+        reply = assistant_message(out)
+        if not (self.messages and self.options.get("continue_final_message")):
+            return [*self.messages, reply]
+        *earlier, last = self.messages
+        begun = last["content"]
+        parts = [{"type": "text", "text": begun}] if isinstance(begun, str) else begun
+        return [*earlier, last | reply | {"content": [*parts, {"type": "text", "text": out.text}]}]
+
+
+def assistant_message(out: treadle.Generation) -> Message:
+    extras = {"reasoning_content": out.reasoning, "tool_calls": out.tool_calls}
+    return {"role": "assistant", "content": out.text, **{k: v for k, v in extras.items() if v}}
+
+
+def _characters(value: object) -> int:
+    if isinstance(value, dict):
+        return sum(map(_characters, value.values()))
+    if isinstance(value, list):
+        return sum(map(_characters, value))
+    return len(value) if isinstance(value, str) else 0

@@ -1,0 +1,267 @@
+import copy
+import json
+import pickle
+import socket
+
+import anthropic
+import httpx
+import openai
+import pytest
+
+from tests.support.commands import treadle_command, user
+from tests.support.exchanges import HELLO, WEATHER, WEATHER_TOOL, refusal, valid
+from tests.support.pictures import data_url, encoded, noise
+from treadle import InputError
+from treadle.cli.serve import ServerFlags
+from treadle.server import ServerSettings
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of completions
+CHAT = "/v1/chat/completions"
+
+
+def test_the_key_guards_all_but_health_and_the_page(guarded):
+    with httpx.Client(base_url=guarded.url, trust_env=False) as stranger:
+        for path in ("/health", "/", "/page/index.html"):
+            assert stranger.get(path).status_code == 200
+        paths = guarded.http.get("/openapi.json").json()["paths"]
+        routes = [(method, path) for path in paths for method in paths[path] if path != "/health"]
+        for method, path in [*routes, ("get", "/docs"), ("get", "/openapi.json")]:
+            assert "API key" in refusal(stranger.request(method, path), 401)
+    with pytest.raises(openai.AuthenticationError):
+        guarded.openai.with_options(api_key="sesam").models.list()
+    with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+        guarded.anthropic.with_options(api_key="sesam").models.list()
+
+
+def test_several_models_answer_to_their_names(guarded):
+    for client in (guarded.openai, guarded.anthropic):
+        assert [valid(model).id for model in client.models.list()] == ["llama", "team/thinker"]
+    assert guarded.openai.models.retrieve("team/thinker").max_model_len == 4096
+    create = guarded.openai.chat.completions.create
+    assert create(model="team/thinker", messages=HELLO, max_tokens=1).model == "team/thinker"
+    with pytest.raises(openai.NotFoundError, match="llama, team/thinker"):
+        create(model="gpt-5", messages=HELLO)
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "localhost:1"}, 200),
+        ({"Host": "[::1]:1"}, 200),
+        ({"Host": "models.test:8000", "Origin": "http://models.test:8000"}, 200),
+        ({"Host": "other.test"}, 403),
+        ({"Host": "localhost.other.test"}, 403),
+        ({"Origin": "https://friend.test"}, 200),
+        ({"Origin": "https://other.test"}, 403),
+        ({"Origin": "http://localhost:1"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Sec-Fetch-Site": "cross-site"}, 403),
+    ],
+)
+def test_hosts_and_origins(guarded, headers, status):
+    assert guarded.http.get("/v1/models", headers=headers).status_code == status
+
+
+def test_no_host_or_origin_is_allowed_by_default(served):
+    assert served.url.startswith("http://127.0.0.1:")
+    for headers in ({"Host": "models.test"}, {"Origin": "https://friend.test"}):
+        assert "not allowed" in refusal(served.http.post(CHAT, headers=headers), 403)
+
+
+def test_an_allowed_origin_passes_its_preflight_without_a_key(guarded):
+    headers = {"Origin": "https://friend.test", "Access-Control-Request-Method": "POST"}
+    response = httpx.options(guarded.url + CHAT, headers=headers, trust_env=False)
+    assert response.status_code == 200
+    assert response.headers["access-control-allow-origin"] == "https://friend.test"
+
+
+def test_an_image_is_never_read_or_fetched(served, tmp_path):
+    path = tmp_path / "picture.png"
+    path.write_bytes(encoded(noise(64, 64)))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/picture.png"
+        for place in (str(path), path.as_uri(), url):
+            parts = [
+                {"type": "image", "image": place},
+                {"type": "image", "source": {"type": "url", "url": place}},
+                {"type": "image_url", "image_url": {"url": place}, "path": place},
+                {"type": "input_image", "image_url": place},
+            ]
+            for part in parts:
+                refusal(served.http.post(CHAT, json={"messages": [user([part])]}))
+                refusal(served.http.post("/v1/messages", json={"messages": [user([part])]}))
+                refusal(served.http.post("/v1/responses", json={"input": [user([part])]}))
+            refusal(served.http.post(CHAT, json={"messages": HELLO, "images": [place]}))
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+def picture(url):
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"n": 129}, "128"),
+        ({"stop": ["x"] * 65}, "64 stop strings"),
+        ({"stop": "x" * 257}, "256 characters"),
+        ({"logprobs": True, "top_logprobs": 21}, "20"),
+        ({"messages": [user([picture(data_url(noise(8, 8)))] * 33)]}, "limit is 32"),
+        ({"messages": [user([picture("data:image/png;base64,AAAA")])]}, "PNG"),
+        ({"messages": [user([picture("data:image/png;base64,é")])]}, "base64"),
+        ({"messages": [user([{"type": "text"}])]}, "messages.0.content.0"),
+        ({"chat_template_kwargs": {"messages": []}}, "messages"),
+        ({"messages": [user([{"type": "text", "text": "x" * 2**19}] * 3)]}, "characters"),
+        ({"messages": [{"role": "assistant", "function_call": {}}]}, "function_call"),
+        ({"temperature": -1}, "temperature"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_limit_names_itself(served, change, words):
+    assert words in refusal(served.http.post(CHAT, json={"messages": HELLO, **change}))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_overlong_prompt_gives_both_sizes(served, stream):
+    with pytest.raises(openai.BadRequestError, match=r"5000 tokens.*4096") as caught:
+        served.openai.completions.create(model="m", prompt=[20] * 5000, stream=stream)
+    assert caught.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (b"{", "not valid JSON"),
+        (b"\xff\xfe\xfd", "not valid JSON"),
+        (b"[]", "object"),
+        (b'{"temperature": NaN}', "finite"),
+        (b'{"temperature": 1e999}', "finite"),
+        (b'{"seed": ' + b"9" * 5000 + b"}", "not valid JSON"),
+        (b'{"metadata":' + b"[" * 64 + b"]" * 64 + b"}", "64 levels"),
+        (b"[" * 200_000, "64 levels"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_body_that_is_no_request(served, body, words):
+    for path in (CHAT, "/v1/messages"):
+        assert words in refusal(served.http.post(path, content=body))
+
+
+def test_a_large_body_is_refused_with_or_without_its_length(served):
+    body = b" " * (2 * 2**20 + 1)
+    for content in (body, iter([body])):
+        assert "2,097,152" in refusal(served.http.post(CHAT, content=content), 413)
+
+
+def test_routing_errors_have_the_protocols_shape(served):
+    refusal(served.http.get("/v1/nothing"), 404)
+    refusal(served.http.get("/v1/messages"), 405)
+    assert "deep" in refusal(served.http.get("/health?deep=perhaps"))
+
+
+CALL = {"id": "c", "function": {"name": "weather", "arguments": "{}"}}
+SOUND = {
+    CHAT: {
+        "messages": [
+            user([{"type": "text", "text": "a"}]),
+            {"role": "assistant", "tool_calls": [CALL]},
+            *HELLO,
+        ],
+        "tools": [
+            {**WEATHER_TOOL, "function": {"name": "weather", "parameters": {"type": "object"}}}
+        ],
+        "tool_choice": {"type": "function", "function": {"name": "weather"}},
+        "logit_bias": {"20": 1},
+        "chat_template_kwargs": {"enable_thinking": False},
+        "reasoning_effort": "low",
+        "seed": 1,
+        "max_tokens": 1,
+    },
+    "/v1/completions": {
+        "prompt": [[20]],
+        "echo": True,
+        "logprobs": 1,
+        "stop": ["x"],
+        "cache_salt": "s",
+        "max_tokens": 1,
+    },
+    "/v1/responses": {
+        "input": [user("a"), {"type": "function_call_output", "call_id": "c", "output": "b"}],
+        "text": {"format": {"type": "json_schema", "schema": {"required": WEATHER["required"]}}},
+        "metadata": {"a": "b"},
+        "instructions": "c",
+        "max_output_tokens": 1,
+    },
+    "/v1/messages": {
+        "system": [{"type": "text", "text": "a"}],
+        "messages": [user([{"type": "tool_result", "tool_use_id": "c", "content": "b"}]), *HELLO],
+        "thinking": {"type": "enabled", "budget_tokens": 1},
+        "max_tokens": 1,
+    },
+    "/tokenize": {"model": "m", "prompt": "a"},
+    "/detokenize": {"tokens": [20]},
+}
+
+
+def places(value, path=()):
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield (*path, key)
+            yield from places(value[key], (*path, key))
+
+
+@pytest.mark.parametrize("route", SOUND)
+def test_no_wrong_value_anywhere_gives_a_500(served, route):
+    assert served.http.post(route, json=SOUND[route]).status_code == 200
+    for *parents, last in places(SOUND[route]):
+        if str(last).startswith("max_"):
+            continue  # the reply would be long
+        for wrong in (None, -1, 10**30, "", "\ud800", [], [[None]], {}, {"\ud800": 0.5}):
+            body = holder = copy.deepcopy(SOUND[route])
+            for key in parents:
+                holder = holder[key]
+            holder[last] = wrong
+            response = served.http.post(route, content=json.dumps(body))
+            if response.status_code != 200:
+                refusal(response)
+
+
+def test_openapi_describes_each_body(served):
+    document = served.http.get("/openapi.json").json()
+    for route, body in SOUND.items():
+        content = document["paths"][route]["post"]["requestBody"]["content"]
+        name = content["application/json"]["schema"]["$ref"].rpartition("/")[2]
+        assert body.keys() <= document["components"]["schemas"][name]["properties"].keys()
+    assert served.http.get("/docs").status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"sources": ("a", "a")}, "same name"),
+        ({"names": ("a", "b")}, "2 names"),
+        ({"api_key": " "}, "empty"),
+        ({"port": 70000}, "65535"),
+        ({"max_queue_size": 0}, "max_queue_size"),
+        ({"watch": True, "load_options": {"mmap": True}}, "mmap"),
+    ],
+)
+def test_bad_settings(settings, words):
+    with pytest.raises(InputError, match=words):
+        ServerSettings(**{"sources": ("a",), **settings})
+
+
+def test_the_flags_have_the_defaults_of_the_settings():
+    settings = ServerSettings(sources=("a",), **ServerFlags().settings())
+    assert pickle.loads(pickle.dumps(settings)) == ServerSettings(sources=("a",))
+
+
+def test_a_port_in_use_is_one_line(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = treadle_command(
+            "serve", "-m", tiny.folder, "--port", taken.getsockname()[1], status=1
+        )
+    assert done.stderr.count("\n") == 1
+    assert "cannot listen" in done.stderr

@@ -1,0 +1,148 @@
+import asyncio
+import random
+import shutil
+
+import openai
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import treadle
+from tests.support.commands import user
+from tests.support.exchanges import refusal
+from tests.support.pictures import data_url, noise
+from tests.support.server import Server, wait_for
+from tests.support.tiny import tiny_llama
+
+ASK = {"prompt": "the loom", "max_tokens": 12, "temperature": 0}
+WEIGHTS = "model.safetensors"
+
+
+@pytest.fixture(scope="module")
+def other_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("other")
+    tiny_llama(folder, seed=1, max_position_embeddings=400_000)
+    return folder
+
+
+def answer_of(source, **options):
+    with treadle.load(source, threads=1, kv_cache_mib=1, **options) as model:
+        return model.generate(ASK["prompt"], max_new_tokens=12, temperature=0).text
+
+
+def answer(server):
+    return server.http.post("/generate", json=ASK).json()["text"]
+
+
+def test_a_watched_file_is_swapped_in_only_once_it_is_whole(endless_folder, other_folder, tmp_path):
+    path = treadle.convert(endless_folder, tmp_path / "live.gguf", "f32")
+    new = treadle.convert(other_folder, tmp_path / "new.gguf", "f32")
+    old_answer, new_answer, data = answer_of(path), answer_of(new), new.read_bytes()
+    assert old_answer != new_answer
+    (scratch := tmp_path / "scratch").mkdir()
+    with Server(
+        "-m", path, "--watch", "--kv-cache-mib", 128, env={"TMPDIR": str(scratch)}
+    ) as server:
+        endless = {"prompt": [20], "max_tokens": 10**6, "ignore_eos": True, "stream": True}
+        with server.http.stream("POST", "/v1/completions", json=endless), path.open("wb") as file:
+            file.write(data[: len(data) // 2])
+            file.flush()
+            server.logged(f"live stays at version 1: {path} is cut off")
+            assert answer(server) == old_answer
+            file.write(data[len(data) // 2 :])
+            file.flush()
+            server.logged("live is now at version 2")
+            assert answer(server) == new_answer
+            assert server.metric("treadle_versions_loaded") == 2
+        server.logged("live version 1 is freed")
+        assert server.metric("treadle_versions_loaded") == len(list(scratch.iterdir())) == 1
+        assert server.metric("treadle_failed_reloads_total") >= 1
+    assert not list(scratch.iterdir())
+
+
+def test_a_reload_checks_the_weights_and_leaves_no_conversions(
+    endless_folder, other_folder, tmp_path
+):
+    folder, cache = shutil.copytree(endless_folder, tmp_path / "live"), tmp_path / "cache"
+    flags = "--quantize", "f16", "--kv-cache-mib", 1
+    with Server("-m", folder, *flags, env={"TREADLE_CACHE": str(cache)}) as server:
+        before, weights = answer(server), load_file(other_folder / WEIGHTS)
+        weights["lm_head.weight"] = weights["lm_head.weight"] * 0
+        save_file(weights, folder / WEIGHTS)
+        assert "damaged" in refusal(server.http.post("/admin/reload"), 409)
+        assert answer(server) == before
+        shutil.copy(other_folder / WEIGHTS, folder)
+        assert server.http.post("/admin/reload").json()["version"] == 2
+        assert answer(server) == answer_of(other_folder, quantize="f16") != before
+    assert len(list(cache.rglob("*.gguf"))) == 1  # of the first load
+
+
+def test_emptying_an_unwatched_models_file_changes_nothing(thinker_folder, tmp_path):
+    folder = shutil.copytree(thinker_folder, tmp_path / "live")
+    with Server("-m", folder, "--kv-cache-mib", 16, "--no-prefix-cache") as server:
+
+        def look():
+            part = {"type": "image_url", "image_url": {"url": data_url(noise(64, 64))}}
+            return server.openai.chat.completions.create(
+                model="m", messages=[user([part])], max_tokens=8, seed=1
+            ).choices
+
+        before = look()
+        (folder / WEIGHTS).write_bytes(b"")
+        assert look() == before
+        assert "empty" in refusal(server.http.post("/admin/reload"), 409)
+
+
+def test_64_clients_get_their_own_answers_across_a_swap(endless_folder, other_folder, tmp_path):
+    """The pool is so small that they also wait for pages, and lose them."""
+    folder = shutil.copytree(endless_folder, tmp_path / "live")
+    chats = [[user(f"Client {number} " + "wool " * (number % 9))] for number in range(64)]
+    alone = []
+    for source in (endless_folder, other_folder):
+        with treadle.load(source, threads=1, kv_cache_mib=1, prefix_cache=False) as model:
+            options = {"max_new_tokens": 24, "ignore_eos": True}
+            alone.append([model.chat(chat, seed=n, **options).text for n, chat in enumerate(chats)])
+
+    async def client(api, number, swapped):
+        """Asks until it has had an answer from after the swap. Gives the versions that it saw."""
+        chance, versions = random.Random(number), []
+        options = {
+            "model": "m",
+            "max_tokens": 24,
+            "seed": number,
+            "extra_body": {"ignore_eos": True},
+        }
+        while True:
+            is_last, text = swapped.is_set(), ""
+            leaves_at = chance.randrange(20) if chance.random() < 0.3 else None
+            async with await api.create(messages=chats[number], stream=True, **options) as stream:
+                async for chunk in stream:
+                    text += chunk.choices[0].delta.content or ""
+                    if leaves_at is not None and len(text) >= leaves_at:
+                        break
+            if leaves_at is None:
+                versions.append([each[number] for each in alone].index(text))
+                if is_last:
+                    return versions
+
+    async def crowd(server):
+        async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", **server.client_options) as api:
+            swapped = asyncio.Event()
+
+            def swap():
+                wait_for(lambda: server.metric("treadle_replies_total") >= 32)
+                shutil.copy(other_folder / WEIGHTS, folder)
+                return server.http.post("/admin/reload")
+
+            clients = asyncio.gather(*(client(api.chat.completions, n, swapped) for n in range(64)))
+            response = await asyncio.to_thread(swap)
+            swapped.set()
+            assert response.status_code == 200
+            return await clients
+
+    with Server("-m", folder, "--kv-cache-pages", 64) as server:
+        seen = asyncio.run(crowd(server))
+        assert all(versions == sorted(versions) and versions[-1] == 1 for versions in seen)
+        assert any(versions[0] == 0 for versions in seen)
+        server.wait_until_idle()
+        wait_for(lambda: server.metric("treadle_versions_loaded") == 1)
+        assert server.metric("treadle_replies_total", finish_reason="error") == 0
