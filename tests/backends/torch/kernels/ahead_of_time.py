@@ -158,7 +158,6 @@ def describe(kernel):
         "registers": registers,
         "stack": stack,
         "tensor_cores": "mma" in kernel.asm["ptx"],
-        "hash": kernel.hash,
     }
 
 

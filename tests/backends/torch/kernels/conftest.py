@@ -23,7 +23,21 @@ def _rig(kernels, device, dtype, *marks):
     ]
 )
 def rig(request):
-    kernels, device, dtype = request.param
+    return _open(*request.param)
+
+
+@pytest.fixture(
+    params=[
+        *(_rig(kernels, "cpu", "f32") for kernels in ("plain", "fused")),
+        *(_rig(kernels, "cuda", "bf16", pytest.mark.gpu) for kernels in ("plain", "fused")),
+    ]
+)
+def main_rig(request):
+    """One dtype for each device, for cases that are many or long, and the same in every dtype."""
+    return _open(*request.param)
+
+
+def _open(kernels, device, dtype):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     if kernels == "fused":

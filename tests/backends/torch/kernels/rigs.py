@@ -34,7 +34,7 @@ def sigmoid(x):
 
 class Rig:
     def __init__(self, name, device, dtype):
-        self.name, self.device, self.dtype = name, device, dtype
+        self.device, self.dtype = device, dtype
         self.kernels, self.random = load_kernels(name), np.random.default_rng(0)
 
     def rows(self, count, width, scale=1.0):

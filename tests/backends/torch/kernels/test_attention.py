@@ -5,6 +5,7 @@ import torch
 from tests.backends.torch.kernels.rigs import TOLERANCES, exact
 from treadle.backends import KV_TYPES, KvTypes
 from treadle.backends.torch.kernels import KvCache, Rotation, token_bytes
+from treadle.backends.torch.kernels.caches import Pool
 from treadle.backends.torch.kernels.plain import attention as plain
 from treadle.graph import ops
 
@@ -124,10 +125,8 @@ def test_wide_heads_and_large_groups(rig, op, heads, decode):
 
 
 @pytest.mark.extended
-def test_more_sequences_than_one_search_covers(rig):
-    if (rig.name, rig.device.type, rig.dtype) == ("fused", "cpu", torch.float16):
-        pytest.skip("slow, and the search is the same in float32")
-    check_attention(rig, attention(1, 16), 1, [(0, 1)] * 257 + [(2, 19)])
+def test_more_sequences_than_one_search_covers(main_rig):
+    check_attention(main_rig, attention(1, 16), 1, [(0, 1)] * 257 + [(2, 19)])
 
 
 @pytest.mark.parametrize(
@@ -169,6 +168,19 @@ def test_append_stores_its_rows_and_no_others(rig, name, latent):
             error = 0.5 / 127 + 2**-11 if name == "q8_0" else TOLERANCES[pool.data.dtype] / 2
             bound = error * np.abs(rows).max()
             np.testing.assert_allclose(contents(pool)[:12], expected, rtol=0, atol=bound)
+
+
+@pytest.mark.extended
+def test_a_pool_of_more_than_two_billion_elements(main_rig):
+    """It is never touched but for one page, so on the CPU it takes no memory."""
+    rig, op, page = main_rig, attention(1, 32), 2**22 + 3
+    data = torch.empty((page + 2) * 16, 1, 32, dtype=torch.int8, device=rig.device)
+    pool = Pool(data, torch.empty(len(data), 1, 1, dtype=torch.float16, device=rig.device))
+    cache, step = KvCache(pool, None, 16), rig.step([(0, 1)], [[page]], 16, padding=0)
+    key = rig.ints([[127, *range(31)]]).to(rig.dtype)
+    rig.kernels.append(key, key, None, cache, step)
+    np.testing.assert_array_equal(exact(data[page * 16]), exact(key))
+    rig.check(rig.kernels.attend(rig.rows(1, 32), cache, step, op, None), exact(key))
 
 
 def test_an_f16_cache_saturates(rig):

@@ -64,5 +64,5 @@ def test_mixture(rig, names, rows, decode):
 
 
 @pytest.mark.extended
-def test_mixture_of_many_rows(rig):
-    check_mixture(rig, ("BF16",) * 3, 520, decode=False)
+def test_mixture_of_many_rows(main_rig):
+    check_mixture(main_rig, ("BF16",) * 3, 520, decode=False)

@@ -8,6 +8,7 @@ from treadle.errors import ModelError
 from treadle.weights import WEIGHT_TYPES
 
 CPU = torch.device("cpu")
+COMMON = ("BF16", "AWQ128", "Q4_0", "Q8_0", "Q4_K", "Q6_K")
 
 
 def awkward_width(name):
@@ -31,27 +32,41 @@ def test_matrices_of_different_types_cannot_be_joined():
         upload([stored("Q4_0", 2, 32)[0], stored("Q8_0", 2, 32)[0]], CPU, torch.float32)
 
 
-@pytest.mark.parametrize("name", WEIGHT_TYPES)
-def test_every_type_is_looked_up_and_multiplied(rig, name, monkeypatch):
-    width = awkward_width(name)
-    monkeypatch.setattr(matrices, "SLAB", 5 * width)
-    [(matrix, values)] = rig.matrices(name, 1, 13, width)
-    rig.check(rig.kernels.embed(matrix, rig.ints([-1, 12])), values[[0, 12]])
-    for rows in (1, 3) if width < 256 or name in ("Q4_K", "Q6_K") else (1,):
+def check_products(rig, name, outputs, width, *row_counts):
+    [(matrix, values)] = rig.matrices(name, 1, outputs, width)
+    rig.check(rig.kernels.embed(matrix, rig.ints([-1, outputs - 1])), values[[0, -1]])
+    for rows in row_counts:
         x = rig.rows(rows, width)
         rig.check(rig.kernels.linear(x, Projection(matrix)), exact(x) @ values.T)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [n if n in COMMON else pytest.param(n, marks=pytest.mark.extended) for n in WEIGHT_TYPES],
+)
+def test_every_type_is_looked_up_and_multiplied(main_rig, name, monkeypatch):
+    monkeypatch.setattr(matrices, "SLAB", 3 * awkward_width(name))
+    check_products(main_rig, name, 7, awkward_width(name), 1, 3)
+
+
 @pytest.mark.extended
-@pytest.mark.parametrize("name", WEIGHT_TYPES)
+@pytest.mark.parametrize("name", ["F16", "AWQ128", "Q8_0", "Q4_K", "Q6_K"])
 def test_products_of_several_tiles(rig, name):
-    [(matrix, values)] = rig.matrices(name, 1, 70, 256)
-    x = rig.rows(67, 256)
-    rig.check(rig.kernels.linear(x, Projection(matrix)), exact(x) @ values.T)
-    [(matrix, values)] = rig.matrices(name, 1, 19, 1280)
-    x = rig.rows(1, 1280)
-    rig.check(rig.kernels.linear(x, Projection(matrix)), exact(x) @ values.T)
-    rig.check(rig.kernels.embed(matrix, rig.ints([7])), values[[7]])
+    check_products(rig, name, 70, 256, 67)
+    check_products(rig, name, 9, 2304, 1)
+
+
+@pytest.mark.extended
+def test_a_few_rows_take_narrow_tiles(rig):
+    check_products(rig, "Q4_0", 260, 288, 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["BF16", "Q4_K", "Q6_K"])
+def test_products_of_a_real_size(main_rig, name):
+    if main_rig.device == CPU:
+        pytest.skip("too large to interpret")
+    check_products(main_rig, name, 2048, 8192, 1, 8, 300)
 
 
 @pytest.mark.parametrize("rows", [1, 18])

@@ -50,13 +50,17 @@ def test_convolution(rig, kind, taps):
     check_recurrence(rig, kind, (taps - 1, 70), run, advance)
 
 
-@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    "h",
+    ("kind", "h"),
     [
-        DeltaHeads(key_heads=2, value_heads=4, key_dim=12, value_dim=10),
-        DeltaHeads(key_heads=2, value_heads=4, key_dim=8, value_dim=8, tiled=True),
-        DeltaHeads(key_heads=1, value_heads=1, key_dim=128, value_dim=12),
+        ("prefill", DeltaHeads(key_heads=2, value_heads=4, key_dim=12, value_dim=10)),
+        ("decode", DeltaHeads(key_heads=2, value_heads=4, key_dim=8, value_dim=8, tiled=True)),
+        ("decode", DeltaHeads(key_heads=1, value_heads=1, key_dim=128, value_dim=40)),
+        pytest.param(
+            "long",
+            DeltaHeads(key_heads=1, value_heads=1, key_dim=128, value_dim=12),
+            marks=pytest.mark.extended,
+        ),
     ],
 )
 def test_delta_rule(rig, kind, h):

@@ -72,7 +72,7 @@ class Experts(NamedTuple):
 
 
 class Kernels(Protocol):
-    """Activations are [rows, width] in the model's dtype. Any range of columns of one will do.
+    """Activations are [rows > 0, width] in the model's dtype, or any range of such columns.
 
     Results are new tensors, and only caches and states are changed in place. No shape depends on
     data and nothing is read back to the host, so a CUDA graph can capture every op. The exception

@@ -12,7 +12,13 @@ from torch import Tensor
 
 from treadle.backends.torch.kernels.caches import KvCache
 from treadle.backends.torch.kernels.fused.rotary import CACHE_BLOCK
-from treadle.backends.torch.kernels.fused.tiling import FULL_GRID, SMALLEST_DOT, padded, tiles
+from treadle.backends.torch.kernels.fused.tiling import (
+    FULL_GRID,
+    OPTIONS,
+    SMALLEST_DOT,
+    padded,
+    tiles,
+)
 from treadle.backends.torch.kernels.protocol import Step
 from treadle.graph import ops
 
@@ -182,10 +188,11 @@ def attend(
         op.kv_heads, group, op.head_dim, op.value_dim,
         block_m, block_n, block_v, padded(op.head_dim - op.value_dim, SMALLEST_DOT),
         num_warps=8 if block_m * block_v > 8192 else 4, num_stages=3 if size <= 256 else 2,
+        **OPTIONS,
     )  # fmt: skip
     if splits > 1:
         block_d = min(block_v, 64)
         merge_kernel[rows * heads, tiles(op.value_dim, block_d)](
-            parts, log_totals, out, splits, op.value_dim, _MOST_SPLITS, block_d
+            parts, log_totals, out, splits, op.value_dim, _MOST_SPLITS, block_d, **OPTIONS
         )
     return out

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from treadle.backends.torch.kernels.fused.products import Choices, by_rows, by_tiles
 from treadle.backends.torch.kernels.fused.rowwise import sigmoid
-from treadle.backends.torch.kernels.fused.tiling import padded, tiles
+from treadle.backends.torch.kernels.fused.tiling import OPTIONS, padded, tiles
 from treadle.backends.torch.kernels.protocol import Experts, Projection, Step
 from treadle.config import Routing
 
@@ -69,7 +69,7 @@ def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> Tensor:
     r, out = routing, logits.new_empty(len(logits), 2 * routing.top_k, dtype=torch.float32)
     route_kernel[(len(logits),)](
         logits, logits.stride(0), bias, out, float(r.scale), r.sigmoid, r.normalize, r.top_k,
-        r.groups, r.top_groups, r.ranked_by, logits.shape[1] // r.groups, num_warps=1,
+        r.groups, r.top_groups, r.ranked_by, logits.shape[1] // r.groups, num_warps=1, **OPTIONS,
     )  # fmt: skip
     return out
 
@@ -107,7 +107,9 @@ def mixture(x: Tensor, routes: Tensor, experts: Experts, step: Step) -> Tensor:
     if rows > _FEW_ROWS:
         pairs = x.new_empty(number, rows, dtype=torch.int32)
         counts = x.new_empty(number, dtype=torch.int32)
-        group_kernel[(number,)](routes, routes.stride(0), pairs, counts, rows, top_k, 1024)
+        group_kernel[(number,)](
+            routes, routes.stride(0), pairs, counts, rows, top_k, 1024, **OPTIONS
+        )
         choices = Choices(routes, number, pairs, counts)
     multiply, width = by_tiles if rows > _FEW_ROWS else by_rows, experts.down.rows // number
     hidden = x.new_empty(rows * top_k, experts.down.columns)
@@ -116,6 +118,6 @@ def mixture(x: Tensor, routes: Tensor, experts: Experts, step: Step) -> Tensor:
     multiply(hidden, results, Projection(experts.down), choices=choices)
     block = padded(width, most=1024)
     blend_kernel[rows, tiles(width, block)](
-        results, routes, routes.stride(0), out, top_k, width, block
+        results, routes, routes.stride(0), out, top_k, width, block, **OPTIONS
     )
     return out

@@ -5,6 +5,7 @@ ordinary cores and does the norm, the gate and the residual too. More rows go to
 cuBLAS for floats, and a kernel that unpacks in registers for the rest.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,13 @@ from torch import Tensor
 
 from treadle.backends.torch.kernels.fused import rowwise
 from treadle.backends.torch.kernels.fused.rowwise import row_stride, sigmoid
-from treadle.backends.torch.kernels.fused.tiling import FULL_GRID, SMALLEST_DOT, padded, tiles
+from treadle.backends.torch.kernels.fused.tiling import (
+    FULL_GRID,
+    OPTIONS,
+    SMALLEST_DOT,
+    padded,
+    tiles,
+)
 from treadle.backends.torch.kernels.fused.unpacking import fractions, lines, weights
 from treadle.backends.torch.kernels.matrices import Matrix
 from treadle.backends.torch.kernels.plain import products as plain
@@ -31,8 +38,27 @@ class Choices(NamedTuple):
 
 
 @triton.jit
+def _run(x, starts, LENGTH: tl.constexpr, COLUMNS: tl.constexpr):
+    """[starts, LENGTH], put together from loads of 16 bytes."""
+    if LENGTH * x.dtype.element_ty.primitive_bitwidth <= 128:
+        k = starts[:, None] + tl.arange(0, LENGTH)[None, :]
+        run = tl.load(x + k, k < COLUMNS, 0.0).to(tl.float32)
+    else:
+        front = _run(x, starts, LENGTH // 2, COLUMNS)
+        back = _run(x, starts + LENGTH // 2, LENGTH // 2, COLUMNS)
+        run = tl.join(front, back).permute(0, 2, 1).reshape(starts.shape[0], LENGTH)
+    return run
+
+
+@triton.jit
+def _features(x, first, RUN: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr):
+    """BLOCK inputs. Each thread loads the run that its weights meet, so none waits on another."""
+    return _run(x, first + tl.arange(0, BLOCK // RUN) * RUN, RUN, COLUMNS).reshape(BLOCK)
+
+
+@triton.jit
 def _row_sums(planes, FORM: tl.constexpr, rows, first, v, COLUMNS: tl.constexpr):
-    """[rows, BLOCK / 32]: weights times `v`, summed only as far as a thread can by itself."""
+    """Weights times `v`, summed only as far as a thread can by itself."""
     BLOCK: tl.constexpr = v.shape[0]
     if FORM is None:
         terms = weights(planes, FORM, rows, first, COLUMNS, BLOCK).to(tl.float32) * v[None, :]
@@ -66,7 +92,8 @@ def row_product_kernel(
     x, x_stride, out, residual, residual_stride,
     planes, FORM: tl.constexpr, bias, up, UP_FORM: tl.constexpr, up_bias,
     norm_weight, eps, routes, routes_stride, TOP_K: tl.constexpr, SHARING: tl.constexpr,
-    OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr,
+    RUN: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(1).to(tl.int64)
     outputs = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -77,11 +104,10 @@ def row_product_kernel(
     sums, up_sums = _no_sums(FORM, BLOCK_N, BLOCK_K), _no_sums(UP_FORM, BLOCK_N, BLOCK_K)
     squares = tl.zeros((BLOCK_K // 8,), tl.float32)
     for first in range(0, COLUMNS, BLOCK_K):
-        k = first + tl.arange(0, BLOCK_K)
-        v = tl.load(x + row // SHARING * x_stride + k, k < COLUMNS, 0.0).to(tl.float32)
+        v = _features(x + row // SHARING * x_stride, first, RUN, COLUMNS, BLOCK_K)
         if norm_weight is not None:
             squares += tl.sum((v * v).reshape(BLOCK_K // 8, 8), 1)
-            v *= tl.load(norm_weight + k, k < COLUMNS, 0.0)
+            v *= _features(norm_weight, first, RUN, COLUMNS, BLOCK_K)
         sums += _row_sums(planes, FORM, rows, first, v, COLUMNS)
         if up is not None:
             up_sums += _row_sums(up, UP_FORM, rows, first, v, COLUMNS)
@@ -167,17 +193,23 @@ def by_rows(
 ) -> Tensor:
     """Every row of `out` reads its weights for itself. Consecutive ones may share a row of `x`."""
     (rows, outputs), matrix = out.shape, projection.matrix
-    block_k = padded(matrix.columns, _least_depth(projection, up), 1024)
-    # Small tiles, so that even a small matrix has loads in flight on every multiprocessor.
-    block_n = (8192 if matrix.format is None else 16384) // block_k // (1 if up is None else 2)
-    while block_n > 4 and FULL_GRID * block_n > rows * outputs >= FULL_GRID:
-        block_n //= 2
+    # A program's threads lie along a few rows, each thread with 16 bytes of every one. So even a
+    # small matrix has loads in flight on every multiprocessor, and the loop needs no barrier.
+    run = 8 if matrix.format is None else 16 if matrix.format.low_bits == 8 else 32
+    passes = tiles(matrix.columns, 32 * run)  # of one warp
+    warps = math.gcd(passes, 4)
+    if matrix.format and warps == passes > 1:
+        warps //= 2  # without a loop, Triton sends unpacked weights through shared memory
+    block_k = padded(matrix.columns, _least_depth(projection, up), 32 * run * warps)
+    block_n = (8 if matrix.format is None else 4) // (1 if up is None else 2)
+    if matrix.columns < 32 * run:
+        block_n *= 32 * run // block_k
     routes = choices.routes if choices else None
     row_product_kernel[tiles(outputs, block_n), rows](
         *_operands(x, out, residual, projection, up),
         norm.weight if norm else None, norm.eps if norm else 0.0,
         routes, row_stride(routes), 1 if routes is None else routes.shape[1] // 2, rows // len(x),
-        outputs, matrix.columns, block_n, block_k,
+        outputs, matrix.columns, run, block_n, block_k, num_warps=warps, **OPTIONS,
     )  # fmt: skip
     return out
 
@@ -204,7 +236,7 @@ def by_tiles(
     routed = (len(choices.routes), choices.pairs, choices.counts) if choices else (rows, None, None)
     tile_product_kernel[blocks, tiles(outputs, block_n), heads](
         *_operands(x, out, residual, projection, up), *routed, experts, rows // len(x),
-        outputs, matrix.columns, block_m, block_n, block_k, num_stages=2 if wide else 3,
+        outputs, matrix.columns, block_m, block_n, block_k, num_stages=2 if wide else 3, **OPTIONS,
     )  # fmt: skip
     return out
 

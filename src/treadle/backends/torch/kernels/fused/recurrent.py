@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from treadle.backends.torch.kernels.fused.rowwise import sigmoid
-from treadle.backends.torch.kernels.fused.tiling import padded, tiles
+from treadle.backends.torch.kernels.fused.tiling import OPTIONS, padded, tiles
 from treadle.backends.torch.kernels.protocol import Step
 from treadle.config import DeltaHeads
 
@@ -38,9 +38,7 @@ def convolve_kernel(
         inside, total = real & (row < count), tl.zeros((BLOCK_R, BLOCK_C), tl.float32)
         for tap in tl.static_range(PAST + 1):
             w = tl.load(weight + channel * weight_stride + tap * tap_stride, real, 0.0)
-            total += w * _inputs(
-                x, stride, state, row - PAST + tap, inside, start, PAST, CHANNELS
-            )
+            total += w * _inputs(x, stride, state, row - PAST + tap, inside, start, PAST, CHANNELS)
         where = out + (first_row + row).to(tl.int64) * CHANNELS + channel
         tl.store(where, total * sigmoid(total), inside)
 
@@ -58,7 +56,7 @@ def convolve(x: Tensor, weight: Tensor, states: Tensor, step: Step) -> Tensor:
     convolve_kernel[len(step.starts), tiles(channels, block_c)](
         x, x.stride(0), out, weight, *weight.stride(), states,
         step.row_offsets, step.starts, step.state_slots, step.kept,
-        taps - 1, channels, block_r, block_c,
+        taps - 1, channels, block_r, block_c, **OPTIONS,
     )  # fmt: skip
     return out
 
@@ -130,6 +128,6 @@ def delta_rule(
         qkv, qkv.stride(0), a, a.stride(0), b, b.stride(0), out, decay_rate, decay_bias, states,
         step.row_offsets, step.starts, step.state_slots, step.kept, h.key_dim**-0.5,
         h.key_heads, h.value_heads, h.key_dim, h.value_dim, h.tiled, block_k, block_v,
-        num_warps=warps,
+        num_warps=warps, **OPTIONS,
     )  # fmt: skip
     return out

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from treadle.backends.torch.kernels import caches
 from treadle.backends.torch.kernels.fused.rowwise import row_stride
-from treadle.backends.torch.kernels.fused.tiling import padded, tiles
+from treadle.backends.torch.kernels.fused.tiling import OPTIONS, padded, tiles
 from treadle.backends.torch.kernels.protocol import Rotation, Step
 
 CACHE_BLOCK = tl.constexpr(caches.CACHE_BLOCK)
@@ -30,7 +30,15 @@ def angles(positions: Tensor, frequencies: Tensor, axes: Tensor, scale: float) -
     rows, pairs = positions.shape[1], len(frequencies)
     out = frequencies.new_empty(rows, 2 * pairs, dtype=torch.float32)
     angles_kernel[(rows,)](
-        positions, *positions.stride(), frequencies, axes, out, float(scale), pairs, num_warps=1
+        positions,
+        *positions.stride(),
+        frequencies,
+        axes,
+        out,
+        float(scale),
+        pairs,
+        num_warps=1,
+        **OPTIONS,
     )
     return out
 
@@ -112,6 +120,7 @@ def _launch(
     append_kernel[len(query), tiles(heads, block_h) + tiles(kv_heads, block_h)](
         query, query.stride(0), out, turns, *stored, heads, kv_heads, dim,
         0 if turns is None else turns.shape[1] // 2, interleaved, block_h, block_d, num_warps=2,
+        **OPTIONS,
     )  # fmt: skip
     return out
 

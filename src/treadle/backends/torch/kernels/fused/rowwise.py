@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from treadle.backends.torch.kernels.fused.tiling import padded, tiles
+from treadle.backends.torch.kernels.fused.tiling import OPTIONS, padded, tiles
 from treadle.backends.torch.kernels.protocol import Norm
 from treadle.graph import ops
 
@@ -39,7 +39,7 @@ def _norm(x: Tensor, residual: Tensor | None, total: Tensor | None, norm: Norm) 
     norm_kernel[rows, tiles(width // size, runs)](
         x, x.stride(0), residual, row_stride(residual), total, out,
         norm.weight, norm.bias, norm.eps, norm.centered, width, size, runs, block,
-        num_warps=padded(block // 512, 4, 16),
+        num_warps=padded(block // 512, 4, 16), **OPTIONS,
     )  # fmt: skip
     return out
 
@@ -94,6 +94,6 @@ def activate(x: Tensor, function: ops.ActivationName, factor: Tensor | None = No
     block = padded(width, most=1024)
     activate_kernel[rows, tiles(width, block)](
         x, x.stride(0), factor, row_stride(factor), out,
-        function, int(x.shape[1] > 1), width, block,
+        function, int(x.shape[1] > 1), width, block, **OPTIONS,
     )  # fmt: skip
     return out

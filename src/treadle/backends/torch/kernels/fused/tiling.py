@@ -1,5 +1,6 @@
-"""Arithmetic for the sizes of tiles and grids."""
+"""What the launchers share: options, and arithmetic for the sizes of tiles and grids."""
 
+OPTIONS = {"enable_fp_fusion": True}  # multiply-adds, which Triton will stop making by default
 # Enough programs for two on each multiprocessor of an H100, which has 132.
 FULL_GRID = 256
 SMALLEST_DOT = 16  # the shortest side of a product on the tensor cores

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from treadle.backends.torch.kernels.formats import LEVELS
-from treadle.backends.torch.kernels.fused.tiling import padded, tiles
+from treadle.backends.torch.kernels.fused.tiling import OPTIONS, padded, tiles
 from treadle.backends.torch.kernels.matrices import Matrix
 
 _LOW_LEVELS, _HIGH_LEVELS = (
@@ -33,13 +33,17 @@ def _load(
 
 
 @triton.jit
-def _fields(plane, rows, first, BITS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr):
+def _fields(
+    plane, rows, first, BITS: tl.constexpr, TO: tl.constexpr,
+    COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Each weight's bits from a plane, moved up to bit TO."""
     words = plane.to(tl.pointer_type(tl.uint32))
     fields = _load(words, rows, first, 32 // BITS, COLUMNS, BLOCK)
     for halving in tl.static_range(5):
         if 16 >> halving >= BITS:
             fields = tl.interleave(fields, fields >> (16 >> halving))
-    return fields & ((1 << BITS) - 1)
+    return fields << TO & ((1 << BITS) - 1) << TO
 
 
 @triton.jit
@@ -48,14 +52,18 @@ def fractions(planes, FORM: tl.constexpr, rows, first, COLUMNS: tl.constexpr, BL
 
     A code is put straight into a float's mantissa, since converting an integer is far slower.
     """
-    codes = _fields(planes.low, rows, first, FORM.low_bits, COLUMNS, BLOCK)
-    if FORM.high_bits > 0:
-        codes |= _fields(planes.high, rows, first, FORM.high_bits, COLUMNS, BLOCK) << FORM.low_bits
+    LOW: tl.constexpr = FORM.low_bits
+    HIGH: tl.constexpr = FORM.high_bits
     if FORM.levels:
+        codes = _fields(planes.low, rows, first, LOW, 0, COLUMNS, BLOCK)
         eight = tl.where(codes < 8, _LOW_LEVELS, _HIGH_LEVELS)
-        codes = (eight >> ((codes & 7) * 8).to(tl.int64)).to(tl.uint32) & 255
-    BITS: tl.constexpr = 8 if FORM.levels else FORM.low_bits + FORM.high_bits
-    floats = (codes << (23 - BITS) | 0x3F800000).to(tl.float32, bitcast=True)
+        mantissas = ((eight >> ((codes & 7) * 8).to(tl.int64)).to(tl.uint32) & 255) << 15
+    else:
+        mantissas = _fields(planes.low, rows, first, LOW, 23 - HIGH - LOW, COLUMNS, BLOCK)
+    bits = mantissas | 0x3F800000
+    if HIGH > 0:
+        bits |= _fields(planes.high, rows, first, HIGH, 23 - HIGH, COLUMNS, BLOCK)
+    floats = bits.to(tl.float32, bitcast=True)
     return floats.reshape(rows.shape[0], BLOCK // FORM.group, FORM.group)
 
 
@@ -66,9 +74,11 @@ def _by_group(
     if factors is None:
         values = _load(plane, rows, first, FORM.group, COLUMNS, BLOCK).to(tl.float32)
     else:
-        block = (first + tl.arange(0, BLOCK // FORM.group) * FORM.group)[None, :] // FORM.block
+        block = (first + tl.arange(0, BLOCK // 32) * 32)[None, :] // FORM.block
         BLOCKS: tl.constexpr = COLUMNS // FORM.block
         values = tl.load(plane + rows[:, None] * BLOCKS + block, block < BLOCKS, 0).to(tl.float32)
+        if FORM.group == 16:
+            values = tl.interleave(values, values)
         values *= _load(factors, rows, first, FORM.group, COLUMNS, BLOCK).to(tl.float32)
     return values
 
@@ -115,6 +125,6 @@ def embed(table: Matrix, indices: Tensor) -> Tensor:
     block = padded(table.columns, most=2048)
     embed_kernel[len(indices), tiles(table.columns, block)](
         table.planes, table.format, indices.contiguous(), out, table.rows, table.columns, block,
-        num_warps=2,
+        num_warps=2, **OPTIONS,
     )  # fmt: skip
     return out
