@@ -112,3 +112,15 @@ def test_it_stops_quietly_in_mid_reply(smol, how):
         process.stdout.close()
         assert process.wait(60) == (130 if how == "interrupt" else 1)
         assert b"Error" not in process.stderr.read()
+
+
+def test_a_schema_shapes_the_answer_and_reasoning_goes_aside(tiny, tmp_path):
+    (tmp_path / "schema.json").write_text('{"const": [1]}')
+    done = treadle_command(
+        "run", "-m", tiny.folder, "Hi", "--json-schema", tmp_path / "schema.json"
+    )
+    assert done.stdout == "[1]\n"
+    letter = treadle.load_tokenizer(tiny.folder).token_to_id("x")
+    flags = ["--chat-template", "{{ '<think>' }}", "--logit-bias", f'{{"{letter}": 99}}']
+    done = treadle_command("run", "-m", tiny.folder, "Hi", "--json-schema", "{}", *flags)
+    assert (done.stdout, "x" * 128 in done.stderr) == ("\n", True)

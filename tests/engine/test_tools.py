@@ -12,7 +12,8 @@ import pytest
 import tokenizers
 
 import treadle
-from tests.support.tiny import tiny_llama
+from tests.support.qwen3_5 import tiny_qwen3_5
+from tests.support.tiny import save_tokenizer, tiny_llama
 from tests.support.tool_templates import TEMPLATES
 from treadle import InputError
 from treadle.text.forms import MARKERS
@@ -49,8 +50,6 @@ def model_of(tmp_path_factory):
 
     @cache
     def tokenizer(special):
-        from tests.support.tiny import save_tokenizer
-
         place = tmp_path_factory.mktemp("tokenizer")
         save_tokenizer(place, 270)
         backend = tokenizers.Tokenizer.from_file(str(place / "tokenizer.json"))
@@ -313,3 +312,29 @@ def test_counting_needs_no_room(model_of):
     assert model.count_tokens("x" * 200_000) == 200_001
     with pytest.raises(InputError, match=r"about 2000\d\d tokens: the context is 2048"):
         model.generate("x" * 200_000)
+
+
+def test_counting_includes_images(tmp_path):
+    tiny_qwen3_5(tmp_path, vision=True)
+    picture = np.zeros((96, 128, 3), np.uint8)
+    with treadle.load(tmp_path, threads=1, context=128) as model:
+        one = model.chat(ASK, images=[picture], max_new_tokens=1).prompt_tokens
+        each = one - model.count_tokens(ASK)
+        assert model.count_tokens(ASK, images=[picture] * 40) == one + 39 * each > 128
+
+
+def test_a_real_model_without_tools_in_its_template_calls_one(smol):
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "get_weather", "parameters": city}}]
+    question = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    with treadle.load(smol, threads=2, kv_cache_mib=32) as model:
+        out = model.chat(question, tools, tool_choice="required", temperature=0, max_new_tokens=60)
+    assert out.finish_reason == "tool_calls"
+    assert json.loads(out.tool_calls[0]["function"]["arguments"]) == {"city": "Oslo"}
+
+
+def test_a_grammar_that_outgrows_its_limits_fails_alone(model_of):
+    rows = [{"response_format": {"type": "regex", "pattern": "a{1000000000}"}}, {}]
+    failed, plain = model_of().generate_batch([ASK, ASK], rows, max_new_tokens=9, ignore_eos=True)
+    assert (failed.finish_reason, plain.finish_reason) == ("error", "length")
+    assert "too many expressions" in failed.error

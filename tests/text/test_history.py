@@ -17,6 +17,7 @@ NO_SYSTEM = (
 DROPS_SYSTEM = "{% for m in messages if m.role != 'system' %}<{{ m.content }}>{% endfor %}"
 EVERY = TEMPLATES | {name: name for name in ("chatml", "llama-2", "llama-3")}
 EVERY |= {"no system": NO_SYSTEM, "drops system": DROPS_SYSTEM}
+EVERY |= {"drops calls": "{{ tools }}" + NO_SYSTEM}
 
 
 def said(role, content, **more):

@@ -9,6 +9,7 @@ import typer
 import treadle
 from treadle.cli.chat_input import is_command, read_turns
 from treadle.cli.flags import LoadFlags, ReplyFlags, Source, system_messages, with_flag_groups
+from treadle.cli.printing import ReplyPrinter
 from treadle.cli.terminal import say
 from treadle.textfiles import is_damaged
 
@@ -56,7 +57,7 @@ def _exchange(
 ) -> list[dict[str, str]]:
     """Shows the reply, and gives the messages to add to the history: none if it was refused."""
     asked = {"role": "user", "content": text}
-    pieces, result = [], None
+    pieces, result, printer = [], None, ReplyPrinter()
     try:
         with (
             contextlib.suppress(KeyboardInterrupt),
@@ -65,7 +66,7 @@ def _exchange(
             for delta in deltas:
                 pieces.append(delta.text)
                 result = delta.result
-                print(delta.text, end="", flush=True)
+                printer.show(delta)
     except treadle.InputError as error:
         say(f"treadle: {error}; /reset starts afresh")
         return []

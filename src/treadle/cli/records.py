@@ -15,6 +15,10 @@ def reply_record(reply: treadle.Generation) -> dict[str, Any]:
         "finish_reason": reply.finish_reason,
         "prompt_tokens": reply.prompt_tokens,
     }
+    if reply.reasoning:
+        record["reasoning"] = reply.reasoning
+    if reply.tool_calls:
+        record["tool_calls"] = reply.tool_calls
     if reply.logprobs is not None:
         record["logprobs"] = [entry._asdict() for entry in reply.logprobs]
     if reply.error:

@@ -1,15 +1,19 @@
 """`treadle run`: answers prompts given on the command line."""
 
+import json
 import time
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import treadle
 from treadle.cli.flags import LoadFlags, PromptFlags, ReplyFlags, Source, with_flag_groups
+from treadle.cli.printing import ReplyPrinter
 from treadle.cli.records import json_line, reply_record
 from treadle.cli.terminal import say
+from treadle.textfiles import read_json
 
 
 @with_flag_groups
@@ -23,12 +27,17 @@ def run(
         list[str] | None,
         typer.Option("--image", help="A JPEG or PNG file for every prompt. Repeatable."),
     ] = None,
+    json_schema: Annotated[
+        str | None, typer.Option(help="A JSON schema that replies must fit, or its file.")
+    ] = None,
     runs: Annotated[int, typer.Option(min=1, help="Answer all the prompts this often.")] = 1,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON lines.")] = False,
     stats: Annotated[bool, typer.Option("--stats", help="Report on pages and speed.")] = False,
 ) -> None:
     """Answer each prompt as a user message, in one batch, with up to 128 tokens by default."""
     options = reply.options(max_new_tokens=128, images=images)
+    if json_schema is not None:
+        options["response_format"] = {"type": "json_schema", "schema": _schema(json_schema)}
     started = time.perf_counter()
     with loading.load(source) as model:
         if as_json:
@@ -51,11 +60,22 @@ def run(
         raise typer.Exit(1)
 
 
+def _schema(given: str) -> object:
+    if not given.lstrip().startswith("{"):
+        return read_json(Path(given), error=treadle.InputError)
+    try:
+        return json.loads(given)
+    except (ValueError, RecursionError) as error:
+        raise treadle.InputError(f"--json-schema is not valid JSON: {error}") from None
+
+
 def _stream(
     model: treadle.Model, prompt: str | list[dict[str, str]], options: treadle.GenerationOptions
 ) -> treadle.Generation:
+    printer = ReplyPrinter()
     for delta in model.stream(prompt, **options):
-        print(delta.text, end="\n" if delta.result else "", flush=True)
+        printer.show(delta)
+    print(flush=True)
     assert delta.result
     return delta.result
 
@@ -64,6 +84,8 @@ def _print_texts(prompts: list[str], results: list[treadle.Generation], run: int
     blocks = []
     for index, (prompt, result) in enumerate(zip(prompts, results, strict=True)):
         _report_error(index, result)
+        for reasoning in filter(None, (sample.reasoning for sample in result.samples)):
+            say(f"{reasoning}\n")
         heading = f"> {prompt}\n" if len(prompts) > 1 else ""
         blocks += [heading + sample.text for sample in result.samples if not sample.error]
     if blocks:

@@ -9,6 +9,7 @@ from treadle.engine.options import Options
 from treadle.engine.replies import Reply
 from treadle.engine.requests import Context
 from treadle.engine.results import Delta, FinishReason, Generation
+from treadle.errors import InputError
 from treadle.text import TextStream
 from treadle.text.masks import Mask, has_token, mask_of
 from treadle.text.parsing import MessageParser
@@ -35,6 +36,7 @@ class MessageStream:
         self.parser, self._text, self._guide, self._budget = parser, text, guide, budget
         self.stopped = False
         self.is_cut = True  # until the model itself ends the reply
+        self.error: InputError | None = None
         self.reasoning: list[str] = []
         self.calls: list[ToolCallDelta] = []
         self.reasoning_tokens = self._count = self._forced = 0
@@ -60,7 +62,10 @@ class MessageStream:
         self._count += 1
         was_open = not self.parser.has_thought
         if self._guide:
-            self._guide.advance(token_id)
+            try:
+                self._guide.advance(token_id)
+            except InputError as error:
+                self.error = InputError(f"the reply's grammar cannot be followed: {error}")
         self.parser.push(self._text.push(token_id))
         if was_open and (self.parser.is_thinking or self.parser.has_thought):
             self.reasoning_tokens = self._count
@@ -110,6 +115,7 @@ class ShapedReply(Reply):
         self._reasoning_before, self._calls_before = len(message.reasoning), len(message.calls)
         message.is_cut = token not in self.options.eos_token_ids
         super().accept(token, logprob)
+        self.error = message.error or self.error
 
     def outcome(self) -> Generation:
         return replace(

@@ -77,12 +77,14 @@ class Shaper:
             )
         shape = Shape(format=options.response_format)
         if dialect and tools and mode != "none":
+            # A model that never learnt to call tools does not know when to stop calling them.
+            is_single = name is not None or (mode == "required" and not dialect.shows_tools)
             shape = replace(
                 shape,
                 form=dialect.form,
                 tools=tools if name is None else {name: tools[name]},
                 must_call=mode == "required",
-                parallel=options.parallel_tool_calls and name is None,
+                parallel=options.parallel_tool_calls and not is_single,
             )
         if dialect and (thinking := dialect.thinking):
             known = [i for i in ids[-_TAIL:] if i < self._tokenizer.vocab_size]

@@ -13,6 +13,7 @@ Message = dict[str, Any]
 Render = Callable[[list[Message], list[dict[str, Any]] | None], str]
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_CALLED = "called8160"
 _TOOL = {
     "type": "function",
     "function": {
@@ -47,9 +48,9 @@ class Dialect:
     def own_form(self) -> CallForm | None:
         return call_form_of(self.template) if self.shows_calls or self.shows_tools else None
 
-    @property
+    @cached_property
     def shows_calls(self) -> bool:
-        return "tool_calls" in self.template
+        return "tool_calls" in self.template or _CALLED in (self._try_call({}) or "")
 
     @property
     def form(self) -> CallForm:
@@ -59,14 +60,9 @@ class Dialect:
     @cached_property
     def wants_argument_text(self) -> bool:
         """Most templates take a call's arguments as a dict, and a few only as a string of JSON."""
-
-        def works(arguments: object) -> bool:
-            call = {"id": "a" * 9, "type": "function"}
-            calls = [{**call, "function": {"name": "probe", "arguments": arguments}}]
-            caller = {"role": "assistant", "content": "", "tool_calls": calls}
-            return self._try([*_chat("user"), caller], [_TOOL]) is not None
-
-        return not self.own_form and not works({"key": "a"}) and works('{"key": "a"}')
+        if self.own_form or self._try_call({"key": "a"}) is not None:
+            return False
+        return self._try_call('{"key": "a"}') is not None
 
     @cached_property
     def refuses_system(self) -> bool:
@@ -95,8 +91,9 @@ class Dialect:
         arguments: dict[str, Any] = {"enable_thinking": budget != 0}
         if effort is not None:
             named = [name for name in EFFORTS if is_quoted(name, self.template)]
+            choices = named if len(named) > 1 else EFFORTS  # one alone is only a default
             arguments["reasoning_effort"] = min(
-                named if len(named) > 1 else EFFORTS,  # one alone is only a default
+                (name for name in choices if name != "none" or effort == "none"),
                 key=lambda name: abs(EFFORTS.index(name) - EFFORTS.index(effort)),
             )
         return arguments
@@ -106,6 +103,12 @@ class Dialect:
         text = self._try(chat) or ""
         places = [text.find(message["content"]) for message in chat]
         return min(places) >= 0 and (not in_order or places == sorted(places))
+
+    def _try_call(self, arguments: object) -> str | None:
+        function = {"name": _CALLED, "arguments": arguments}
+        call = {"id": "a" * 9, "type": "function", "function": function}
+        caller = {"role": "assistant", "content": "", "tool_calls": [call]}
+        return self._try([*_chat("user"), caller], [_TOOL])
 
     def _try(self, chat: list[Message], tools: list[dict[str, Any]] | None = None) -> str | None:
         try:

@@ -59,6 +59,8 @@ class _Writer:
         repeats = shape.parallel and form not in (CallForm.LLAMA, CallForm.MISTRAL_LIST)
         again = _quoted("\n" + form.opener) if CALL_CLOSE in form.markers else opener
         more = f" ({again} {calls})*" if repeats else ""
+        if more and CALL_CLOSE in form.markers:
+            more += ' "\\n"?'  # or a line break would commit the model to another call
         if shape.must_call:
             return f"{opener}? {calls}" if form is CallForm.LLAMA else f"{opener} {calls}{more}"
         if shape.format:

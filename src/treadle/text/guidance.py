@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from treadle.errors import InputError, TreadleError
+from treadle.errors import InputError
 from treadle.text.codec import Codec
 from treadle.text.decoders import ByteDecoder
 from treadle.text.forms import MARKERS
@@ -44,7 +44,7 @@ class GrammarVocabulary:
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         try:
             return [Guide(matcher.deep_copy(), self._size, end_ids) for _ in range(count)]
-        except TreadleError as error:
+        except InputError as error:
             raise InputError(f"{subject} cannot be compiled: {error}") from None
 
 
@@ -58,6 +58,7 @@ class Guide:
         self._look_ahead()
 
     def advance(self, token: int) -> None:
+        """Raises if the grammar turns out to be beyond llguidance's limits."""
         self._matcher.consume_token(token)
         self._look_ahead()
 
@@ -65,7 +66,7 @@ class Guide:
         words = np.frombuffer(self._matcher.compute_bitmask(), np.int32, len(self._others))
         if self._matcher.is_error():
             reason = " ".join(_PLACE.sub("", self._matcher.get_error()).split())[:300]
-            raise TreadleError("no text fits it" if reason == "NoExtensionBias" else reason)
+            raise InputError("no text fits it" if reason == "NoExtensionBias" else reason)
         self.allowed: Mask = words & self._others
         self.is_complete = False  # nothing can follow
         if self._matcher.is_accepting():

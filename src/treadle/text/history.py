@@ -65,8 +65,10 @@ def adapted(messages: list[Message], tools: Tools, dialect: Dialect) -> tuple[li
         messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
     has_calls = any("tool_calls" in message for message in messages)
     lends_prompt = bool(tools) and not dialect.shows_tools
-    if (tools or (has_calls and not dialect.shows_calls)) and not dialect.shows_tools:
-        messages, tools = _with_tools_as_text(messages, tools), None
+    if lends_prompt or (has_calls and not dialect.shows_calls):
+        messages = _with_calls_as_text(messages)
+    if tools and lends_prompt:
+        messages, tools = _with_tool_prompt(messages, tools), None
     if any(m["role"] == "system" for m in messages[1:]) and not dialect.takes_late_system:
         messages = _without_late_system(messages, dialect)
     if messages[0]["role"] == "system" and (
@@ -122,7 +124,7 @@ def _short_id(given: object) -> str:
     return text if is_fit else call_id(text.encode())
 
 
-def _with_tools_as_text(messages: list[Message], tools: Tools) -> list[Message]:
+def _with_calls_as_text(messages: list[Message]) -> list[Message]:
     """The Hermes form, which many models have met in training."""
     result: list[Message] = []
     follows_result = False
@@ -140,13 +142,15 @@ def _with_tools_as_text(messages: list[Message], tools: Tools) -> list[Message]:
             message = _joined(result.pop(), message, "\n")
         result.append(message)
         follows_result = given["role"] == "tool"
-    if not tools:
-        return result
+    return result
+
+
+def _with_tool_prompt(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
     listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
     prompt = {"role": "system", "content": _TOOL_PROMPT.format(tools=listing)}
-    if result[0]["role"] == "system":
-        return [_joined(result[0], prompt), *result[1:]]
-    return [prompt, *result]
+    if messages[0]["role"] == "system":
+        return [_joined(messages[0], prompt), *messages[1:]]
+    return [prompt, *messages]
 
 
 def _without_late_system(messages: list[Message], dialect: Dialect) -> list[Message]:

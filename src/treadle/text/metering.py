@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from jinja2.sandbox import SecurityError
+from jinja2.exceptions import SecurityError
 
 SECONDS = 2.0  # of the thread's own CPU time, so load does not count; and 2 more per MiB of input
 LARGEST = 2**20  # characters in one value; and 8 more for each of the input

@@ -11,10 +11,11 @@ from functools import lru_cache, wraps
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
@@ -48,7 +49,7 @@ class _Environment(ImmutableSandboxedEnvironment):
         super().__init__(
             trim_blocks=True, lstrip_blocks=True, extensions=extensions, optimized=False
         )
-        self.concat = _concat  # type: ignore[assignment]
+        self.concat = _concat  # type: ignore[method-assign]
         offered = self.filters | {"tojson": _to_json}
         self.filters = {name: _guarded(name, offered[name]) for name in guards.FILTERS}
         self.filters[_COUNTED] = lambda value: meter().counted(value)
@@ -113,7 +114,7 @@ def _makes_or_scans(node: nodes.Expr) -> bool:
     return isinstance(node, nodes.List | nodes.Tuple | nodes.Dict | nodes.Compare | nodes.Test)
 
 
-def _through(name: str, node: nodes.Expr) -> nodes.Filter:
+def _through(name: str, node: nodes.Node) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
