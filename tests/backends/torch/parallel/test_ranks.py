@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 
+import httpx
 import numpy as np
 import psutil
 import pytest
@@ -161,9 +162,13 @@ def test_ranks_do_not_outlive_a_killed_driver_even_if_it_forked(tiny):
         wait_for_end(ranks)
 
 
-def torchrun(*arguments):
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def torchrun(*arguments):
+    port = free_port()
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
     return [*command, *arguments]
@@ -177,6 +182,23 @@ def test_under_torchrun_only_rank_0_gets_the_model(tiny, tmp_path):
     assert done.returncode == 0, done.stderr
     [line] = done.stdout.splitlines()
     assert relative_error(np.array(json.loads(line)), reference_logits(tiny.reference, IDS)) < 1e-4
+
+
+@extended
+def test_under_torchrun_only_rank_0_takes_the_servers_port(tiny):
+    flags = ["--backend=torch", "--tensor-parallel=2", "--threads=1", f"--port={free_port()}"]
+    command = torchrun("-m", "treadle", "serve", f"--model={tiny.folder}", *flags)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as job:
+        try:
+            address = next(line for line in job.stderr if "Serving on" in line).split()[-1]
+            ranks = psutil.Process(job.pid).children()
+            body = {"prompt": "the", "max_tokens": 3, "ignore_eos": True}
+            reply = httpx.post(f"{address}/v1/completions", json=body, timeout=120, trust_env=False)
+        finally:
+            job.terminate()
+            job.communicate(timeout=120)
+    assert reply.json()["usage"]["completion_tokens"] == 3
+    wait_for_end(ranks)
 
 
 def test_a_size_that_is_not_torchruns_is_refused(tiny, monkeypatch):

@@ -21,6 +21,7 @@ from treadle.scheduling import Limits
 
 if TYPE_CHECKING:
     from treadle.backends.torch.backend import TorchBackend
+    from treadle.backends.torch.parallel.group import Group
 
 CLOSE = Command("close")
 
@@ -33,6 +34,7 @@ class Follower:
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._backend: TorchBackend | None = None
         self._built: TorchBackend | None = None
+        self._group: Group | None = None
 
     def serve(self) -> str | None:
         """Until the driver closes. Gives the cause of a failure, which the driver is told too."""
@@ -48,6 +50,8 @@ class Follower:
             with suppress(OSError):
                 self._link.send(Failure(cause, is_ours))
             return cause
+        if self._group:
+            self._group.close()
         return None
 
     def prepare(self, rank: int, settings: Settings) -> int:
@@ -74,6 +78,7 @@ class Follower:
         """New weights wait for `commit`. If they do not fit, it says why and keeps the old ones."""
         from treadle.backends.torch.backend import TorchBackend
 
+        assert self._group
         try:
             self._built = TorchBackend(
                 unpack(trace, self._fetch),

@@ -34,6 +34,10 @@ class Group:
         if values.numel():
             self._group.allreduce([values]).wait()
 
+    def close(self) -> None:
+        """Joins gloo's threads. One that frees a tensor while Python exits aborts the process."""
+        self._group = None
+
     def abort(self) -> None:
         """Ends NCCL's kernels, which would wait for a dead rank for ever. Gloo notices itself."""
         if self._is_cuda:

@@ -111,11 +111,13 @@ class Ranks:
 
     def close(self) -> None:
         self._end(TreadleError, "the model has been closed", is_orderly=True)
+        if self._group:
+            self._group.close()
 
     def after_fork(self) -> None:
         """The child's copies of the links would keep the followers alive after the driver."""
         self._why = TreadleError, "a forked process cannot use its parent's ranks"
-        self._ending = threading.RLock()
+        self._ending, self._group = threading.RLock(), None  # the group's threads are not here
         for link in self._links:
             link.close()
 
