@@ -20,6 +20,10 @@ LOCAL = "local"
 _ANSWER_SECONDS = 10
 _OBJECT_STORE_BYTES = 256 << 20  # it holds only prompts and replies, and spills to disk
 _PACKAGES = ("ray", "grpc", "pyarrow", "aiohttp")  # a bare `pip install ray` has only the first
+_SYSTEM_CONFIG = {
+    "enable_metrics_collection": False,
+    "worker_niceness": 0,  # at Ray's 15, any other busy program would starve the model
+}
 _COLOURS = re.compile(r"\x1b\[\d+m")
 _QUIET: dict[str, Any] = {"logging_level": logging.CRITICAL, "log_to_driver": False}
 
@@ -48,7 +52,7 @@ def private_cluster(cpus: int) -> Iterator[None]:
                     object_store_memory=_OBJECT_STORE_BYTES,
                     include_dashboard=False,
                     _temp_dir=logs,
-                    _system_config={"enable_metrics_collection": False},
+                    _system_config=dict(_SYSTEM_CONFIG),
                     **_QUIET,
                 )
             yield
