@@ -1,6 +1,7 @@
 import asyncio
 import random
 import shutil
+import signal
 
 import openai
 import pytest
@@ -10,7 +11,7 @@ import treadle
 from tests.support.commands import user
 from tests.support.exchanges import refusal
 from tests.support.pictures import data_url, noise
-from tests.support.server import Server, wait_for
+from tests.support.server import PATIENCE, Server, wait_for
 from tests.support.tiny import tiny_llama
 
 ASK = {"prompt": "the loom", "max_tokens": 12, "temperature": 0}
@@ -146,3 +147,15 @@ def test_64_clients_get_their_own_answers_across_a_swap(endless_folder, other_fo
         server.wait_until_idle()
         wait_for(lambda: server.metric("treadle_versions_loaded") == 1)
         assert server.metric("treadle_replies_total", finish_reason="error") == 0
+
+
+def test_a_watched_link_can_be_pointed_at_another_folder(endless_folder, other_folder, tmp_path):
+    link, new_link = tmp_path / "current", tmp_path / "next"
+    link.symlink_to(endless_folder)
+    new_link.symlink_to(other_folder)
+    with Server("-m", link, "--watch", "--kv-cache-mib", 1) as server:
+        new_link.replace(link)
+        server.logged("current is now at version 2")
+        assert answer(server) == answer_of(other_folder)
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(PATIENCE) == 130
