@@ -1,49 +1,57 @@
-"""The engines under test. Each `run` gives (seconds to the first tokens, seconds after them)."""
+"""The engines under test. Each `run` gives (seconds to the first tokens, seconds after them).
 
+A contender has a list of `settings`, of which the benchmark finds the fastest for each measure.
+"""
+
+import subprocess
 import time
 
-import llama_cpp
-import numpy as np
-
 import treadle
+from treadle.measuring import time_work
 
 
 class Treadle:
     """Through the public interface, sampling and text included."""
 
-    def __init__(self, path, threads, **options):
-        self.model = treadle.load(path, threads=threads, **options)
+    settings = (None,)
 
-    def run(self, prompts, new_tokens):
-        start = time.perf_counter()
-        replies = self.model.generate_batch(
-            prompts, max_new_tokens=new_tokens, temperature=0.8, seed=0, ignore_eos=True
-        )
-        assert all(len(reply.token_ids) == new_tokens for reply in replies)
-        first = max(reply.timings.time_to_first_token for reply in replies)
-        return first, time.perf_counter() - start - first
+    def __init__(self, path, threads, **options):
+        self.model = treadle.load(path, threads=threads, prefix_cache=False, **options)
+        self.model.manager().warmup()
+
+    def run(self, work, setting=None):
+        return time_work(self.model, work)
 
 
 class LlamaCpp:
     """Through `llama_decode` alone. It is fed its tokens, and pays nothing for sampling or text."""
 
+    settings = ("on", "off")  # of flash attention
+
     def __init__(self, path, threads):
+        import llama_cpp
+
         llama_cpp._logger.set_verbose(False)
         llama_cpp.llama_backend_init()
         params = llama_cpp.llama_model_default_params()
         self.model = llama_cpp.llama_model_load_from_file(bytes(path), params)
-        self.threads = threads
+        self.api, self.threads = llama_cpp, threads
 
-    def run(self, prompts, new_tokens, flash_attention):
-        tokens = sum(map(len, prompts))
-        params = llama_cpp.llama_context_default_params()
-        params.n_ctx = len(prompts) * -(-(len(prompts[0]) + new_tokens) // 256) * 256
+    def __del__(self):
+        self.api.llama_model_free(self.model)
+
+    def run(self, work, flash_attention):
+        api = self.api
+        prompts = work.prompts(api.llama_vocab_n_tokens(api.llama_model_get_vocab(self.model)))
+        tokens = work.streams * work.prompt_tokens
+        params = api.llama_context_default_params()
+        params.n_ctx = work.streams * -(-(work.prompt_tokens + work.decode_steps) // 256) * 256
         params.n_batch = max(tokens, params.n_batch)
-        params.n_seq_max = len(prompts)
+        params.n_seq_max = work.streams
         params.n_threads = params.n_threads_batch = self.threads
-        params.flash_attn_type = int(flash_attention)
-        context = llama_cpp.llama_init_from_model(self.model, params)
-        batch = llama_cpp.llama_batch_init(tokens, 0, 1)
+        params.flash_attn_type = int(flash_attention == "on")
+        context = api.llama_init_from_model(self.model, params)
+        batch = api.llama_batch_init(tokens, 0, 1)
 
         def decode(runs, position):
             row = 0
@@ -54,22 +62,92 @@ class LlamaCpp:
                     batch.logits[row] = offset == len(run) - 1
                     row += 1
             batch.n_tokens = row
-            assert llama_cpp.llama_decode(context, batch) == 0
-            llama_cpp.llama_synchronize(context)
+            assert api.llama_decode(context, batch) == 0
+            api.llama_synchronize(context)
 
         try:
-            decode(prompts, 0)  # the first use of a context's buffers is slower
-            llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
+            decode([p[:512] for p in prompts], 0)  # the first use of a context's buffers is slower
+            api.llama_memory_clear(api.llama_get_memory(context), False)
             start = time.perf_counter()
             decode(prompts, 0)
             first = time.perf_counter() - start
-            for step in range(new_tokens - 1):
+            for step in range(work.decode_steps):
                 decode([[prompt[step % len(prompt)]] for prompt in prompts], len(prompts[0]) + step)
             return first, time.perf_counter() - start - first
         finally:
-            llama_cpp.llama_batch_free(batch)
-            llama_cpp.llama_free(context)
+            api.llama_batch_free(batch)
+            api.llama_free(context)
 
 
-def random_prompts(streams, length, vocabulary):
-    return np.random.default_rng(0).integers(100, vocabulary, (streams, length)).tolist()
+class BatchedBench:
+    """Any `llama-batched-bench` program. It too pays nothing for sampling or text."""
+
+    settings = ("on", "off")  # of flash attention
+
+    def __init__(self, command, path, threads):
+        self.command = [*command, "-m", path, "-t", threads, "-tb", threads]
+
+    def run(self, work, flash_attention):
+        steps = max(work.decode_steps, 1)
+        context = work.streams * -(-(work.prompt_tokens + steps) // 256) * 256
+        # The first of two prompts warms the buffers up.
+        prompts = f"{min(work.prompt_tokens, 512)},{work.prompt_tokens}"
+        line = [*self.command, "-fa", flash_attention, "-c", context]
+        line += ["-npp", prompts, "-ntg", steps, "-npl", work.streams]
+        output = self._output(line)
+        # PP, TG, B, N_KV, then seconds and speed for the prefill and for the decode
+        cells = [row for row in output.splitlines() if row.startswith("|")][-1].split("|")[1:]
+        assert [int(cell) for cell in cells[:3]] == [work.prompt_tokens, steps, work.streams]
+        prefill, decode = float(cells[5]), float(cells[7])
+        return work.streams * work.prompt_tokens / prefill, work.streams * steps / decode
+
+    def _output(self, line):
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        done = subprocess.run([str(word) for word in line], **streams, errors="replace")
+        if done.returncode:
+            raise SystemExit(f"{line[0]} failed:\n{done.stdout[-2000:]}")
+        return done.stdout
+
+
+class Transformers:
+    """In float32: `generate` for one stream, and `generate_batch` for more."""
+
+    settings = (None,)
+
+    def __init__(self, source, threads):
+        import torch
+        import transformers
+
+        torch.set_num_threads(threads)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+
+    def run(self, work, setting=None):
+        import torch
+
+        prompts = torch.tensor(work.prompts(self.model.config.vocab_size))
+        times = [time.perf_counter()]
+
+        def note_time(ids, scores, **_):
+            times.append(time.perf_counter())
+            return torch.zeros(len(ids), dtype=torch.bool)
+
+        steps = work.decode_steps + 1
+        self.model.generate(
+            prompts,
+            attention_mask=torch.ones_like(prompts),
+            min_new_tokens=steps,
+            max_new_tokens=steps,
+            stopping_criteria=[note_time],
+        )
+        return times[1] - times[0], times[-1] - times[1]
+
+    def run_batch(self, work):
+        """The seconds for all of it."""
+        import transformers
+
+        prompts, steps = work.prompts(self.model.config.vocab_size), work.decode_steps + 1
+        options = transformers.GenerationConfig(max_new_tokens=steps, eos_token_id=-1)
+        start = time.perf_counter()
+        replies = self.model.generate_batch(prompts, generation_config=options, progress_bar=False)
+        assert [len(each.generated_tokens) for each in replies.values()] == [steps] * work.streams
+        return time.perf_counter() - start

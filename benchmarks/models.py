@@ -1,10 +1,25 @@
-"""The models that the benchmarks run. They are made once, in Treadle's cache folder."""
+"""The models that the benchmarks run. They are made once, in Treadle's cache folder.
+
+A name is a family, a dash and a recipe. llama.cpp does the quantising.
+
+smol     SmolLM2-135M-Instruct. The others have random weights
+1b       Llama 3.2 1B's shape. Also `1b-awq`, whose head is F16 as AWQ's is, and `1b-q4_k_m_f16`,
+         which has that head too
+qwen3.5  Qwen3.5-0.8B's shape
+moe      Qwen3-MoE with 32 experts, of which 4 run: 0.7B weights
+slice    Four of the 1B's layers and a quarter of its head, all in the one type that is named
+"""
+
+import json
+import shutil
+import tempfile
+from functools import cache
 
 import gguf
 import numpy as np
 
 import treadle
-from tests.support.peer import peer_quantize
+from tests.support.peer import peer_quantize, peer_quantize_matrix
 from treadle.conversion.cache import cache_folder
 
 # Llama 3.2 1B
@@ -18,30 +33,41 @@ LAYER_SHAPES = {
     "ffn_up": (MLP, WIDTH),
     "ffn_down": (WIDTH, MLP),
 }
+HUGGING_FACE_NAMES = ["self_attn." + x for x in "qkvo"] + ["mlp.gate", "mlp.up", "mlp.down"]
 
 
 def model_file(name):
-    """`name` is `1b` or `smol`, a dash and a recipe. llama.cpp does the quantising."""
     family, _, recipe = name.partition("-")
-    path = cache_folder() / "benchmarks" / f"{name}.gguf"
+    if family not in (*FLOAT_WRITERS, "slice") or not recipe:
+        raise SystemExit(f"there is no model {name!r}.\n\n{__doc__}")
+    path = cache_folder() / "benchmarks" / (name if recipe == "awq" else f"{name}.gguf")
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(".partial")
-        if recipe != "f16":
-            peer_quantize(model_file(f"{family}-f16"), partial, recipe)
-        elif family == "smol":
-            treadle.convert(treadle.DEFAULT_MODEL, partial, "f16")
-        elif family == "1b":
-            write_random_1b(partial)
+        partial = path.with_name(f"{path.name}.partial")
+        if family == "slice":
+            write_llama(partial, recipe.upper(), layers=4, vocabulary=VOCABULARY // 4)
+        elif recipe == "awq":
+            write_awq_1b(partial)
+        elif recipe == "f16":
+            FLOAT_WRITERS[family](partial)
+        elif recipe == "q4_k_m_f16":
+            peer_quantize(model_file(f"{family}-f16"), partial, "q4_k_m", token_embd="F16")
         else:
-            raise SystemExit(f"unknown model {family!r}: use 1b or smol")
+            peer_quantize(model_file(f"{family}-f16"), partial, recipe)
         partial.rename(path)
     return path
 
 
-def write_random_1b(path):
+@cache
+def random_rows(columns, type_name):
+    """They are repeated to fill a matrix, as its values do not change the speed."""
+    weights = np.random.default_rng(0).standard_normal((1009, columns), np.float32) * 0.02
+    return peer_quantize_matrix(weights, type_name)
+
+
+def write_llama(path, type_name="F16", layers=LAYERS, vocabulary=VOCABULARY):
     writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
-    writer.add_block_count(LAYERS)
+    writer.add_block_count(layers)
     writer.add_context_length(131_072)
     writer.add_embedding_length(WIDTH)
     writer.add_feed_forward_length(MLP)
@@ -49,17 +75,17 @@ def write_random_1b(path):
     writer.add_head_count_kv(KV_HEADS)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_rope_freq_base(500_000)
-    add_vocabulary(writer)
-
+    add_vocabulary(writer, vocabulary)
     random = np.random.default_rng(0)
 
     def add_matrix(name, shape):
-        weights = random.standard_normal(shape, np.float32) * 0.02
-        writer.add_tensor(f"{name}.weight", weights.astype(np.float16))
+        rows = random_rows(shape[1], type_name)
+        weights = rows[random.integers(len(rows), size=shape[0])]
+        writer.add_tensor(f"{name}.weight", weights, raw_dtype=gguf.GGMLQuantizationType[type_name])
 
-    add_matrix("token_embd", (VOCABULARY, WIDTH))
+    add_matrix("token_embd", (vocabulary, WIDTH))
     writer.add_tensor("output_norm.weight", np.ones(WIDTH, np.float32))
-    for layer in range(LAYERS):
+    for layer in range(layers):
         for name in ("attn_norm", "ffn_norm"):
             writer.add_tensor(f"blk.{layer}.{name}.weight", np.ones(WIDTH, np.float32))
         for name, shape in LAYER_SHAPES.items():
@@ -70,17 +96,109 @@ def write_random_1b(path):
     writer.close()
 
 
-def add_vocabulary(writer):
-    """SmolLM2's, filled up with made-up words to Llama 3's size."""
+def add_vocabulary(writer, size):
+    """SmolLM2's, cut short or filled up with made-up words."""
     smol = gguf.GGUFReader(model_file("smol-f16")).fields
     tokens, types, merges = (
         smol[f"tokenizer.ggml.{key}"].contents() for key in ("tokens", "token_type", "merges")
     )
-    extra = range(len(tokens), VOCABULARY)
+    extra, kept = range(len(tokens), size), set(tokens[:size])
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokens + [f"Ġword{index}" for index in extra])
-    writer.add_token_types(types + [gguf.TokenType.NORMAL] * len(extra))
-    writer.add_token_merges(merges)
+    writer.add_token_list(tokens[:size] + [f"Ġword{index}" for index in extra])
+    writer.add_token_types(types[:size] + [gguf.TokenType.NORMAL] * len(extra))
+    writer.add_token_merges([m for m in merges if {*m.split(" "), m.replace(" ", "")} <= kept])
     writer.add_bos_token_id(1)
     writer.add_eos_token_id(2)
+
+
+def write_awq_1b(folder, group=128):
+    from safetensors.numpy import save_file
+
+    from tests.support.tiny import save_tokenizer
+
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    random, ones = np.random.default_rng(0), np.ones(WIDTH, np.float16)
+    rows = random_rows(WIDTH, "F16").view(np.float16)
+    tensors = {"embed_tokens.weight": np.resize(rows, (VOCABULARY, WIDTH)), "norm.weight": ones}
+    for layer in range(LAYERS):
+        for name in ("input_layernorm", "post_attention_layernorm"):
+            tensors[f"layers.{layer}.{name}.weight"] = ones
+        for name, (outputs, inputs) in zip(HUGGING_FACE_NAMES, LAYER_SHAPES.values(), strict=True):
+            for part, count in (("qweight", inputs), ("qzeros", inputs // group)):
+                words = random.integers(-(2**31), 2**31, (count, outputs // 8), np.int32)
+                tensors[f"layers.{layer}.{name}_proj.{part}"] = words
+            scales = np.full((inputs // group, outputs), 0.003, np.float16)
+            tensors[f"layers.{layer}.{name}_proj.scales"] = scales
+    save_file({f"model.{k}": v for k, v in tensors.items()}, folder / "model.safetensors")
+    awq = {"quant_method": "awq", "version": "gemm", "bits": 4, "zero_point": True}
+    config = {
+        "model_type": "llama",
+        "vocab_size": VOCABULARY,
+        "hidden_size": WIDTH,
+        "intermediate_size": MLP,
+        "num_hidden_layers": LAYERS,
+        "num_attention_heads": HEADS,
+        "num_key_value_heads": KV_HEADS,
+        "max_position_embeddings": 131_072,
+        "tie_word_embeddings": True,
+        "quantization_config": awq | {"group_size": group},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    save_tokenizer(folder, VOCABULARY)
+
+
+def write_qwen3_5(path):
+    from tests.support.qwen3_5 import TEXT_DEFAULTS, tiny_qwen3_5
+
+    with tempfile.TemporaryDirectory() as folder:
+        tiny_qwen3_5(
+            folder,
+            vocab_size=248_320,
+            hidden_size=1024,
+            intermediate_size=3584,
+            num_hidden_layers=24,
+            full_attention_interval=4,
+            num_attention_heads=8,
+            head_dim=256,
+            linear_num_key_heads=16,
+            linear_num_value_heads=16,
+            linear_key_head_dim=128,
+            linear_value_head_dim=128,
+            max_position_embeddings=32_768,
+            rope_parameters=TEXT_DEFAULTS["rope_parameters"] | {"mrope_section": [11, 11, 10]},
+            tie_word_embeddings=True,
+        )
+        treadle.convert(folder, path, "f16")
+
+
+def write_moe(path):
+    import transformers
+
+    from tests.support.qwen3_5 import save_tokenizer
+
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=32_768,
+        hidden_size=1024,
+        num_hidden_layers=12,
+        num_attention_heads=16,
+        num_key_value_heads=4,
+        num_experts=32,
+        num_experts_per_tok=4,
+        moe_intermediate_size=512,
+        norm_topk_prob=True,
+    )
+    transformers.set_seed(0)
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.Qwen3MoeForCausalLM(config).save_pretrained(folder)
+        save_tokenizer(folder, config.vocab_size)
+        treadle.convert(folder, path, "f16")
+
+
+FLOAT_WRITERS = {
+    "smol": lambda path: treadle.convert(treadle.DEFAULT_MODEL, path, "f16"),
+    "1b": write_llama,
+    "qwen3.5": write_qwen3_5,
+    "moe": write_moe,
+}

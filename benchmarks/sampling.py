@@ -9,9 +9,9 @@ import time
 from statistics import median
 
 import treadle
-from benchmarks.contenders import random_prompts
 from benchmarks.models import model_file
 from treadle.backends.cpu import CpuBackend
+from treadle.measuring import Work
 
 SETTINGS = {
     "Greedy": {"temperature": 0},
@@ -42,7 +42,7 @@ def record_times(name):
 
 def main():
     model = treadle.load(model_file("1b-q4_k_m"))
-    prompts = random_prompts(16, 16, model.config.vocab_size)
+    prompts = Work(16, 16, 64).prompts(model.config.vocab_size)
     forwards, samplings = record_times("forward"), record_times("sample")
     print("| Options | Sampling, ms | Share of the step |\n|---|---|---|")
     for label, options in SETTINGS.items():

@@ -1,82 +1,91 @@
-"""Times Treadle in turn with llama.cpp, on the same file and threads.
+"""Times Treadle in turn with llama.cpp and other peers, on the same file and threads.
 
-python -m benchmarks.speed [MODEL ...]    such as 1b-q4_k_m or smol-q8_0
+python -m benchmarks.speed [MODEL ...] [--peer "NAME=PATH/llama-batched-bench FLAGS"] [--write DOC]
 """
 
 import argparse
-import time
+import re
+import shlex
+import sys
+from pathlib import Path
 from statistics import median
 
 import llama_cpp
-import numpy as np
 
-from benchmarks.contenders import LlamaCpp, Treadle, random_prompts
+from benchmarks.chart import draw_chart
+from benchmarks.contenders import BatchedBench, LlamaCpp, Treadle
 from benchmarks.models import model_file
-from treadle import _native
-from treadle.backends.cpu import instruction_set
-from treadle.backends.cpu.memory import reserve
+from benchmarks.rounds import alternate, hardware, heading, ratios, row, spread
 from treadle.machine import default_threads
-
-WORK = {  # streams, prompt tokens, new tokens
-    "Prefill, 512 tokens": (1, 512, 1),
-    "Decode, 1 stream": (1, 16, 65),
-    "Decode, 16 streams": (16, 16, 33),
-}
+from treadle.measuring import STANDARD_WORK
 
 
-def memory_bandwidth(threads):
-    """Bytes per second when reading 1 GiB. Decoding one stream cannot beat it."""
-    cpu, values = _native.Cpu(instruction_set(), threads), reserve((2**28,), np.float32, dense=True)
-    values[:] = 1
-    seconds = []
-    for _ in range(7):
-        start = time.perf_counter()
-        cpu.read(values)
-        seconds.append(time.perf_counter() - start)
-    return values.nbytes / median(seconds)
-
-
-def speed(contender, prompts, new_tokens, *settings):
-    time.sleep(0.2)  # lets the other engine's threads fall asleep
-    prefill, decode = contender.run(prompts, new_tokens, *settings)
-    if new_tokens == 1:
-        return sum(map(len, prompts)) / prefill
-    return len(prompts) * (new_tokens - 1) / decode
-
-
-def compare(name, threads, rounds, mmap):
+def compare(name, args):
     path = model_file(name)
-    ours, theirs = Treadle(path, threads, mmap=mmap), LlamaCpp(path, threads)
-    print(f"\n{name}, {path.stat().st_size / 1e6:,.0f} MB, tokens per second\n")
-    print("| Work | Treadle | llama.cpp | Ratio | Range |\n" + "|---" * 5 + "|")
-    for label, (streams, length, new_tokens) in WORK.items():
-        prompts = random_prompts(streams, length, ours.model.config.vocab_size)
-        ours.run(prompts, 1)
-        our_speeds, their_speeds = [], {False: [], True: []}  # by flash attention
-        for _ in range(rounds):
-            our_speeds.append(speed(ours, prompts, new_tokens))
-            for flash, speeds in their_speeds.items():
-                speeds.append(speed(theirs, prompts, new_tokens, flash))
-        best = max(their_speeds.values(), key=median)
-        ratios = [a / b for a, b in zip(our_speeds, best, strict=True)]
-        spread = f"{median(ratios):.2f} | {min(ratios):.2f} to {max(ratios):.2f}"
-        print(f"| {label} | {median(our_speeds):.1f} | {median(best):.1f} | {spread} |", flush=True)
+    peers = {"llama.cpp": LlamaCpp(path, args.threads)}
+    for peer, _, command in (each.partition("=") for each in args.peer):
+        peers[peer] = BatchedBench(shlex.split(command), path, args.threads)
+    contenders = {"Treadle": Treadle(path, args.threads, mmap=args.mmap), **peers}
+
+    lines = [heading("Tokens per second", *contenders, *(f"Ratio to {peer}" for peer in peers))]
+    print(f"\n{name}, {path.stat().st_size / 1e6:,.0f} MB\n\n{lines[0]}")
+    results = {}
+    for index in args.work:
+        for measure, speeds in alternate(contenders, STANDARD_WORK[index], args.rounds).items():
+            results[measure] = {engine: median(each) for engine, each in speeds.items()}
+            cells = [f"{speed:,.1f}" for speed in results[measure].values()]
+            cells += [spread(ratios(speeds["Treadle"], speeds[peer])) for peer in peers]
+            lines.append(row(measure, *cells))
+            print(lines[-1], flush=True)
+    return lines, results
+
+
+def write(page, name, text):
+    """Replaces what stands between the page's two marks for this model."""
+    marked = re.compile(f"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
+    content, found = marked.subn(lambda match: f"{match[1]}{text}\n{match[2]}", page.read_text())
+    if not found:
+        raise SystemExit(f"{page} has no <!-- {name} --> mark")
+    page.write_text(content)
+
+
+def command_line():
+    """With a peer's program by its name alone."""
+    words = [re.sub(r"=\S*/", "=", word) for word in sys.argv[1:]]
+    return f"python -m benchmarks.speed {shlex.join(words)}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["1b-q4_k_m", "smol-q8_0"])
+    parser.add_argument("models", nargs="*", default=["1b-q4_k_m"], help="see benchmarks/models.py")
+    parser.add_argument("--peer", action="append", default=[])
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--work",
+        type=int,
+        nargs="+",
+        default=range(len(STANDARD_WORK)),
+        help="by its place in STANDARD_WORK",
+    )
     parser.add_argument("--mmap", action="store_true", help="run Treadle from the mapped file")
+    parser.add_argument(
+        "--write", type=Path, help="a page to put the table in, with a chart beside it"
+    )
     args = parser.parse_args()
-    print(f"Treadle: {instruction_set()}, {args.threads} threads")
+    machine = hardware(args.threads)
+    print(machine)
     print(
         f"llama-cpp-python {llama_cpp.__version__}: {llama_cpp.llama_print_system_info().decode()}"
     )
-    print(f"Memory bandwidth: {memory_bandwidth(args.threads) / 1e9:.1f} GB/s")
     for name in args.models:
-        compare(name, args.threads, args.rounds, args.mmap)
+        lines, results = compare(name, args)
+        if args.write:
+            method = f"{machine}; llama-cpp-python {llama_cpp.__version__}."
+            write(args.write, name, "\n".join([*lines, "", method, "", "```sh", command_line(), "```"]))
+            args.write.with_name(f"{name}.svg").write_text(
+                draw_chart(results, f"{name}: {machine}")
+            )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Drives the native program: one call for a step, however many layers the model has."""
 
+import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
@@ -36,6 +37,11 @@ class CpuBackend:
         matrices = prepare_matrices(self._cpu, trace, mmap, progress)
         self._program, arrays = lower(self._cpu, trace, matrices, self.caches, limits)
         self._embeddings, self._logits = arrays[trace.ops[0].outputs[0]], arrays[trace.result]
+        self.sampling_seconds = 0.0
+
+    def op_seconds(self) -> list[float]:
+        """The time that each op of the trace has taken so far."""
+        return self._program.seconds()
 
     def function(self, trace: Trace, max_rows: int) -> CpuFunction:
         return CpuFunction(trace, max_rows, cpu=self._cpu)
@@ -84,7 +90,9 @@ class CpuBackend:
             (d.logit_row, _sampling(d.sampling), d.history, d.prompt_length, d.allowed)
             for d in draws
         ]
+        started = time.perf_counter()
         tokens = self._cpu.sample(self._logits, lowered)
+        self.sampling_seconds += time.perf_counter() - started
         return [None if token == _native.NO_TOKEN else token for token in tokens]
 
     def logprobs(

@@ -1,9 +1,13 @@
 """Chooses the kernels and starts the threads."""
 
 import os
+import time
 from pathlib import Path
 
+import numpy as np
+
 from treadle import _native, machine
+from treadle.backends.cpu.memory import reserve
 from treadle.errors import InputError
 
 SLICE_SECONDS = 0.05  # how long the native loop runs before Python gets a say
@@ -26,3 +30,15 @@ def build_stamp() -> tuple[int, int]:
 
 def open_processor(threads: int | None) -> _native.Cpu:
     return _native.Cpu(instruction_set(), threads or machine.default_threads())
+
+
+def reading_times(threads: int, size: int, rounds: int) -> list[float]:
+    """The seconds that it takes to read `size` bytes, each time."""
+    cpu, values = open_processor(threads), reserve((size // 4,), np.float32, dense=True)
+    values[:] = 1
+    times = []
+    for _ in range(rounds):
+        started = time.perf_counter()
+        cpu.read(values)
+        times.append(time.perf_counter() - started)
+    return times

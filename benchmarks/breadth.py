@@ -1,0 +1,73 @@
+"""Looks for weak spots: every weight type, other architectures, AWQ, and Transformers.
+
+python -m benchmarks.breadth [types | models | awq | transformers ...]
+"""
+
+import argparse
+from statistics import median
+
+import treadle
+from benchmarks.contenders import LlamaCpp, Transformers, Treadle
+from benchmarks.models import model_file
+from benchmarks.rounds import alternate, hardware, heading, ratios, row, spread
+from treadle.machine import default_threads
+from treadle.measuring import DECODE, PREFILL, Work
+from treadle.weights import WEIGHT_TYPES
+
+THREADS = default_threads()
+
+
+def compare(label, ours, theirs, rounds, works=(PREFILL, DECODE)):
+    cells = []
+    for work in works:
+        [speeds] = alternate({"ours": ours, "theirs": theirs}, work, rounds).values()
+        cells += [" / ".join(f"{median(each):,.0f}" for each in speeds.values())]
+        cells += [spread(ratios(speeds["ours"], speeds["theirs"]))]
+    print(row(label, *cells), flush=True)
+
+
+def against_llama_cpp(label, name, *arguments):
+    path = model_file(name)
+    compare(label, Treadle(path, THREADS), LlamaCpp(path, THREADS), *arguments)
+
+
+def types(rounds):
+    for name in WEIGHT_TYPES:
+        if not name.startswith("AWQ"):
+            against_llama_cpp(name, f"slice-{name.lower()}", rounds, (PREFILL, Work(1, 16, 24)))
+
+
+def models(rounds):
+    for name in ("smol-q8_0", "qwen3.5-q4_k_m", "moe-q4_k_m"):
+        against_llama_cpp(name, name, rounds)
+
+
+def awq(rounds):
+    ours = Treadle(model_file("1b-awq"), THREADS)
+    for name in ("1b-q4_k_m", "1b-q4_k_m_f16"):
+        compare(f"AWQ / our {name}", ours, Treadle(model_file(name), THREADS), rounds)
+
+
+def transformers(rounds):
+    theirs = Transformers(treadle.DEFAULT_MODEL, THREADS)
+    compare("SmolLM2 BF16 / Transformers", Treadle(treadle.DEFAULT_MODEL, THREADS), theirs, rounds)
+    ours, work = Treadle(model_file("smol-q8_0"), THREADS), Work(16, 128, 63)
+    theirs.run_batch(work)
+    speedups = [theirs.run_batch(work) / sum(ours.run(work)) for _ in range(rounds)]
+    print(f"\nQ8_0 against generate_batch, 16 requests of 128 + 64 tokens: {spread(speedups)}")
+
+
+def main():
+    parts = {part.__name__: part for part in (types, models, awq, transformers)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=parts)
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    print(hardware(THREADS))
+    print(heading("Tokens per second", "Prefill, 512", "Ratio", "Decode, 1 stream", "Ratio"))
+    for name in args.parts:
+        parts[name](args.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+import pytest
+
+from tests.support.commands import json_lines, treadle_command
+from tests.support.tiny import tiny_llama
+from treadle.measuring import Work
+
+
+@pytest.fixture(scope="module")
+def long_tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("long")
+    return folder, tiny_llama(folder, max_position_embeddings=700)
+
+
+def test_bench_gives_every_measure_and_the_ceiling(long_tiny):
+    folder, reference = long_tiny
+    done = treadle_command("bench", "-m", folder, "--json", "--rounds", 1, "--depth", 600)
+    *speeds, ceiling = json_lines(done.stdout)
+    assert [each["work"] for each in speeds] == [
+        "Prefill, 512 tokens",
+        "Decode, 1 stream",
+        "Decode, 4 streams",
+        "Decode, 16 streams",
+        "Prefill, 600 tokens",
+        "Decode at depth 600",
+    ]
+    assert all(each["tokens_per_second"] > 0 for each in speeds)
+    matrices = [p for name, p in reference.named_parameters() if "proj" in name or "head" in name]
+    assert ceiling["bytes_per_token"] == 4 * sum(p.numel() for p in matrices)
+    assert ceiling["tokens_per_second"] == ceiling["bytes_per_second"] / ceiling["bytes_per_token"]
+
+
+def test_a_profile_names_the_ops_and_skips_what_the_context_cannot_hold(long_tiny):
+    done = treadle_command("bench", "-m", long_tiny[0], "--profile")
+    for part in ("Decode, 16 streams", "Linear 64 to 288, F32", "Attention", "Sampling", "Python"):
+        assert part in done.stdout
+    assert "too short for a prompt of 4,096" in done.stderr
+    assert "depth" not in done.stdout
+
+
+def test_a_shallow_depth_is_refused():
+    assert "--depth" in treadle_command("bench", "--depth", 5, status=1).stderr
+
+
+def test_speeds_count_every_stream_and_leave_the_first_token_to_the_prefill():
+    assert Work(4, 16, 10).speeds(1, 2) == {"Decode, 4 streams": 20}
+    speeds = {"Prefill, 1,000 tokens": 250, "Decode at depth 1,000": 5}
+    assert Work(1, 1000, 10).speeds(4, 2) == speeds
