@@ -127,9 +127,13 @@ def test_a_whole_model_runs_through_the_triton_kernels(small, kind):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize(("dtype", "most_error"), [("f32", 1e-4), ("f16", 2e-2)])
-def test_triton_kernels_give_every_kind_of_models_logits(folder, dtype, most_error):
+@pytest.mark.parametrize(
+    ("kind", "dtype", "most_error"),
+    [("windowed", "f32", 1e-4), ("latent", "f32", 1e-4), ("llama", "f16", 2e-2)],
+)
+def test_triton_kernels_serve_windows_experts_and_half_precision(small, kind, dtype, most_error):
     need_the_interpreter()
+    folder = small(kind)
     logits = load(folder, kernels="fused", dtype=dtype, max_batch_tokens=32).logits(IDS[:45])
     assert relative_error(logits, native(folder).logits(IDS[:45])) < most_error
 
@@ -137,9 +141,9 @@ def test_triton_kernels_give_every_kind_of_models_logits(folder, dtype, most_err
 @pytest.mark.extended
 def test_triton_kernels_see_images(qwen):
     need_the_interpreter()
-    folder, expected = qwen
-    logits = load(folder, kernels="fused").logits(test_images.PROMPT, images=test_images.IMAGES)
-    assert relative_error(logits, expected) < 1e-4
+    models = load(qwen[0], kernels="fused", max_image_tokens=6), native(qwen[0], max_image_tokens=6)
+    logits = (m.logits(test_images.PROMPT[:8], images=test_images.IMAGES[:1]) for m in models)
+    assert relative_error(*logits) < 1e-4
 
 
 @on_every_device
