@@ -1,4 +1,6 @@
 import os
+import re
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,11 +10,10 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-
-
-def pytest_configure(config):
-    """Triton's kernels run in its interpreter, on the CPU, except under `-m gpu`."""
-    os.environ["TRITON_INTERPRET"] = "0" if config.option.markexpr.strip() == "gpu" else "1"
+# Triton's kernels run in its interpreter, except under `-m gpu`. It reads this when imported, which
+# another conftest.py can cause before any hook runs. Workers inherit the choice.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["TRITON_INTERPRET"] = "0" if re.search(r" -m ?gpu\b", " ".join(sys.argv)) else "1"
 
 
 @pytest.fixture(scope="session")
