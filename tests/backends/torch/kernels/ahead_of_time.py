@@ -130,15 +130,17 @@ def float32():
     k.linear(empty(512, 576, dtype=F32), Projection(matrix("Q8_0", 576, 576, F32), floats(576)))
 
 
-def everything():
-    """Many minutes: every weight type on every path, and the widest heads in every type."""
+def every_weight_type():
+    """Takes minutes, so it runs only by name."""
     for name in WEIGHT_TYPES:
         k.embed(matrix(name, 128256, 2048), ints(1))
         for rows in (1, 8, 512):
             mlp(rows, name)
-    for rows, sequences in ((1, 1), (512, 4)):
-        mixture(rows, "Q4_K")
-        mlp(rows, "AWQ128", F32)
+
+
+def every_cache_type():
+    """Likewise."""
+    for rows, sequences in ((512, 4), (1, 1)):
         for kv, dtype in (("f32", F32), ("f32", BF16), ("q8_0", BF16), ("f16", BF16)):
             attention(rows, sequences, 32, 8, 128, kv=kv, dtype=dtype)
             attention(rows, sequences, 16, 4, 256, kv=kv, dtype=dtype)

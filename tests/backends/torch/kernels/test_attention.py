@@ -105,6 +105,7 @@ def test_decode(rig, case):
     check_attention(rig, op, heads, [(0, 1), (70, 1), (15, 1)], page_size, decode=True)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter merges padding rows too
 @pytest.mark.parametrize(
     ("op", "rows"),
     [

@@ -58,7 +58,9 @@ def check_mixture(rig, names, rows, decode):
 
 
 @pytest.mark.parametrize(("rows", "decode"), [(2, True), (4, True), (19, False)])
-@pytest.mark.parametrize("names", [("BF16",) * 3, ("Q4_0", "AWQ64", "Q8_0")])
+@pytest.mark.parametrize(
+    "names", [("BF16",) * 3, pytest.param(("Q4_0", "AWQ64", "Q8_0"), marks=pytest.mark.extended)]
+)
 def test_mixture(rig, names, rows, decode):
     check_mixture(rig, names, rows, decode)
 

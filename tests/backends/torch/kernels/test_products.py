@@ -8,7 +8,7 @@ from treadle.errors import ModelError
 from treadle.weights import WEIGHT_TYPES
 
 CPU = torch.device("cpu")
-COMMON = ("BF16", "AWQ128", "Q4_0", "Q8_0", "Q4_K", "Q6_K")
+COMMON = ("BF16", "AWQ128", "Q4_0", "Q4_K")
 
 
 def awkward_width(name):

@@ -75,6 +75,8 @@ def attention_kernel(
 ):  # fmt: skip
     """A latent key is read in two parts: the one that is also its value, and the rest."""
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    # For float32 alone. Its three products on the tensor cores leave no room for a wide head.
+    PRECISION: tl.constexpr = "tf32x3" if BLOCK_V <= 128 else "ieee"
     if DECODE:
         BLOCKS: tl.constexpr = (GROUP + BLOCK_M - 1) // BLOCK_M
         sequence, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
@@ -115,10 +117,10 @@ def attention_kernel(
         page = tl.load(page_table + at // PAGE, at < end, 0).to(tl.int64)
         vector, held = ((page * PAGE + at % PAGE) * KV_HEADS + kv_head)[:, None], at[:, None] < end
         k = _fetch(keys, vector, held, DIM, 0, VALUE_DIM, BLOCK_V).to(q.dtype)
-        scores = tl.dot(q, k.T, input_precision="tf32x3")
+        scores = tl.dot(q, k.T, input_precision=PRECISION)
         if DIM > VALUE_DIM:
             k_rest = _fetch(keys, vector, held, DIM, VALUE_DIM, DIM, BLOCK_R).to(q.dtype)
-            scores = tl.dot(q_rest, k_rest.T, scores, input_precision="tf32x3")
+            scores = tl.dot(q_rest, k_rest.T, scores, input_precision=PRECISION)
         scores *= scale * _LOG2_E
         position = at[None, :]
         if slopes is not None:
@@ -135,7 +137,7 @@ def attention_kernel(
             v = k
         else:
             v = _fetch(values, vector, held, VALUE_DIM, 0, VALUE_DIM, BLOCK_V).to(q.dtype)
-        mixed = tl.dot(weights.to(q.dtype), v, mixed * shrink, input_precision="tf32x3")
+        mixed = tl.dot(weights.to(q.dtype), v, mixed * shrink, input_precision=PRECISION)
 
     total = tl.maximum(total, 1e-30)
     result = (row * (KV_HEADS * GROUP) + head) * splits + split
@@ -168,7 +170,8 @@ def attend(
     few = step.decode or rows * group <= SMALLEST_DOT * sequences
     block_m = padded(group if few else 64, SMALLEST_DOT, padded(32768 // size, SMALLEST_DOT, 64))
     if query.element_size() == 4:
-        block_m, block_n = min(block_m, 32), min(block_n, 32)
+        most = 32 if block_v <= 128 else SMALLEST_DOT
+        block_m, block_n = min(block_m, most), min(block_n, most)
     blocks = (
         sequences * tiles(group, block_m) if step.decode else rows * group // block_m + sequences
     )
