@@ -212,8 +212,8 @@ def test_the_command_takes_images(qwen, model, tmp_path):
     for index, image in enumerate(IMAGES):
         (tmp_path / f"{index}.png").write_bytes(encoded(image))
         flags += ["--image", tmp_path / f"{index}.png"]
-    expected = model.chat([user("What?")], images=IMAGES, temperature=0, max_new_tokens=8).text
-    assert expected.strip()
-    assert treadle_command(*flags, "What?").stdout.strip() == expected.strip()
+    out = model.chat([user("What?")], images=IMAGES, temperature=0, max_new_tokens=8)
+    assert out.reasoning  # the template opens a thinking part, which these weights never close
+    assert treadle_command(*flags, "What?").stderr.endswith(f"\n{out.reasoning}\n\n")
     (tmp_path / "1.png").write_text("not a picture")
     assert "neither a JPEG nor a PNG" in treadle_command(*flags, "What?", status=1).stderr
