@@ -50,6 +50,15 @@ def test_the_openai_client_streams_from_two_replicas(server, tiny):
         server.logged(f"replica {replica}: POST {CHAT} 200")
 
 
+def test_nothing_listens_beyond_loopback(server, cluster):
+    replicas = workers_of(cluster.process, "ServeReplica")
+    assert len(replicas) == 2
+    processes = [*replicas, *workers_of(cluster.process, "ServeController")]
+    hosts = {each.laddr.ip for process in processes for each in process.net_connections()}
+    assert hosts
+    assert hosts <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+
+
 def test_a_common_prefix_finds_its_cache(server):
     systems = [{"role": "system", "content": f"Speak of {topic} alone. " * 3} for topic in "ab"]
     homes = [chat(server, system, user("?")).headers["x-replica"] for system in systems]

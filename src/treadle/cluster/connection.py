@@ -100,6 +100,15 @@ def _without_extras() -> Iterator[None]:
         yield
 
 
+def confine_replica() -> None:
+    """For a replica's constructor. Ray Serve next opens a port on all interfaces, on any node."""
+    ray = _import_ray()
+    if _is_loopback(ray.util.get_node_ip_address()):
+        module = ray.serve._private.replica
+        listen = module.add_port_to_grpc_server
+        module.add_port_to_grpc_server = lambda server, _: listen(server, "127.0.0.1:0")
+
+
 def _keep_on_loopback() -> None:
     # Despite its name, this holds on Linux too. Without it, Ray listens on every interface, and
     # learns its own address by connecting a socket to a public DNS server.

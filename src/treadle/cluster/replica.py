@@ -12,6 +12,7 @@ from typing import Any
 from starlette.types import Message, Scope
 
 import treadle
+from treadle.cluster.connection import confine_replica
 from treadle.cluster.workers import Workers
 from treadle.server import ServerSettings, create_app
 from treadle.server.errors import ApiError
@@ -21,6 +22,7 @@ _KEPT_LINES = 10_000  # of the log, between two calls of `news`
 
 class Replica:
     async def __init__(self, settings: ServerSettings, workers: Workers) -> None:  # type: ignore[misc]
+        confine_replica()
         self._lifespan, self._log = AsyncExitStack(), _KeptLog()
         self._answers: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
         logger = logging.getLogger("treadle.server")
