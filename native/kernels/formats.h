@@ -153,10 +153,21 @@ struct IQ4_NL : Scaled<WeightType::IQ4_NL> {
   static I32 quad(Panel p, int, int j) { return nonlinear(nibbles(p, 0, j)); }
 };
 
+// Each block has a zero point. Adding 16 less that to its bytes gives them all one offset.
 template <WeightType kType>
 struct Awq : Paired<kType> {
-  static I32 quad(Panel p, int g, int j) { return nibbles(p, 1 + 4 * g, j); }
-  static auto min(Panel p) { return splat(0) - Awq::scale(p) * Awq::second(p); }  // exact: 15 bits
+  static constexpr int kLargest = 31, kOffset = 16;
+  static constexpr bool kHasMin = false;
+  static void arrange(uint8_t* words) {
+    split_halves(words);
+    const auto zeros = load(reinterpret_cast<const uint16_t*>(words) + kLanes);
+    const I32 shifts = to_int(splat(16) - min(max(zeros, splat(0)), splat(16)));
+    store_shorts(words + 2 * kLanes, shifts | shifts << 8);
+  }
+  static I32 quad(Panel p, int g, int j) {
+    const I32 shifts = load_shorts(p.half(0, 1));
+    return nibbles(p, 1 + 4 * g, j) + (shifts | shifts << 16);
+  }
 };
 using AWQ32 = Awq<WeightType::AWQ32>;
 using AWQ64 = Awq<WeightType::AWQ64>;

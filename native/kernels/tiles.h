@@ -91,8 +91,51 @@ TREADLE_TILE void tile(const TileArgs<F, Span> a, Prefetcher ahead) {
     }
 }
 
+// The integer products of one group of 32, without the weights' offset.
 template <class F, int P, int T, class Span>
-  requires(F::kEncoding == Encoding::kInt8By32)
+inline void sum_group(const TileArgs<F, Span>& a, int g, I32 (&totals)[T][P]) {
+  TREADLE_EACH (t, T) {
+    constexpr unsigned kOffset = kDotOffset<F>;  // zero or a power of two
+    const I32 start =
+        kOffset ? splat_int(a.rows[t].negated_sums[g]) << std::countr_zero(kOffset) : splat_int(0);
+    TREADLE_EACH (p, P) totals[t][p] = start;
+  }
+  if constexpr (kWidePartials) {
+    dot_run(a, g, 0, totals);
+  } else {
+    add_scaled_group(a, g, totals, [](int) { return as_factor(splat_int(1)); });
+  }
+}
+
+// Where several groups share a scale, it is applied once to their sum.
+template <class F, int P, int T, class Span>
+  requires(F::kEncoding == Encoding::kInt8By32 && F::kSize > F::kGroup)
+TREADLE_TILE void tile(const TileArgs<F, Span> a, Prefetcher ahead) {
+  for (int first = 0; first < a.groups; first += F::kSize / F::kGroup) {
+    F32 sums[T][P];
+    TREADLE_EACH (t, T)
+      TREADLE_EACH (p, P) sums[t][p] = splat(0);
+#pragma GCC unroll 1
+    for (int g = first; g < first + F::kSize / F::kGroup; ++g) {
+      ahead.step();
+      I32 totals[T][P];
+      sum_group(a, g, totals);
+      TREADLE_EACH (t, T)
+        TREADLE_EACH (p, P)
+          sums[t][p] = fma(to_float(totals[t][p]), splat(a.rows[t].scales[g]), sums[t][p]);
+    }
+    TREADLE_EACH (p, P) {
+      const F32 scale = a.span.scale(a.first_panel + p, first);
+      TREADLE_EACH (t, T) {
+        F32& sum = a.sums[t][a.first_panel + p];
+        sum = fma(sums[t][p], scale, sum);
+      }
+    }
+  }
+}
+
+template <class F, int P, int T, class Span>
+  requires(F::kEncoding == Encoding::kInt8By32 && F::kSize == F::kGroup)
 TREADLE_TILE void tile(const TileArgs<F, Span> a, Prefetcher ahead) {
   F32 sums[T][P];
   TREADLE_EACH (t, T)
@@ -100,17 +143,7 @@ TREADLE_TILE void tile(const TileArgs<F, Span> a, Prefetcher ahead) {
   for (int g = 0; g < a.groups; ++g) {
     ahead.step();
     I32 totals[T][P];
-    TREADLE_EACH (t, T) {
-      constexpr unsigned kOffset = kDotOffset<F>;  // zero or a power of two
-      const I32 start = kOffset ? splat_int(a.rows[t].negated_sums[g]) << std::countr_zero(kOffset)
-                                : splat_int(0);
-      TREADLE_EACH (p, P) totals[t][p] = start;
-    }
-    if constexpr (kWidePartials) {
-      dot_run(a, g, 0, totals);
-    } else {
-      add_scaled_group(a, g, totals, [](int) { return as_factor(splat_int(1)); });
-    }
+    sum_group(a, g, totals);
     TREADLE_EACH (p, P) {
       const F32 scale = a.span.scale(a.first_panel + p, g);
       TREADLE_EACH (t, T) {

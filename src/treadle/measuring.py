@@ -1,9 +1,9 @@
 """Times a loaded model, for `treadle bench` and the benchmarks. None of this is public."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from treadle.backends.cpu import CpuBackend, reading_times
 from treadle.engine.model import Model
 from treadle.errors import InputError, TreadleError
 from treadle.graph import Trace, ops
+from treadle.scheduling import Batch
 
 _LONG_PROMPT = 512  # tokens. A shorter one only sets the stage for decoding
 
@@ -72,24 +73,32 @@ def bytes_per_step(model: Model) -> float:
 
 def profile(model: Model, work: Work) -> list[tuple[str, float]]:
     """Seconds by kind of op, longest first: for the prefill or, if it decodes, for one step."""
-    spent = _spent(model, work)
-    if work.decode_steps:
-        spent.subtract(_spent(model, work._replace(decode_steps=0)))
-    return [(name, total / 1e9 / max(work.decode_steps, 1)) for name, total in spent.most_common()]
-
-
-def _spent(model: Model, work: Work) -> Counter[str]:
-    """In nanoseconds."""
     backend = model._parts.engine.stepper.backend
     if not isinstance(backend, CpuBackend):
         raise InputError("only the native CPU back end can be profiled")
-    before, sampling_before = backend.op_seconds(), backend.sampling_seconds
-    total = sum(time_work(model, work))
-    spent = Counter({"Sampling": int((backend.sampling_seconds - sampling_before) * 1e9)})
-    for op, start, end in zip(_trace(model).ops, before, backend.op_seconds(), strict=True):
-        spent[_describe(op)] += int((end - start) * 1e9)
-    spent["Python"] = int(total * 1e9) - spent.total()
-    return spent
+    names = ["Python", "Sampling", *map(_describe, _trace(model).ops)]
+
+    def clocks() -> list[float]:
+        native = [backend.sampling_seconds, *backend.op_seconds()]
+        return [time.perf_counter() - sum(native), *native]
+
+    def forward(batch: Batch, *others: Any) -> bool:
+        nonlocal before
+        if batch.kind == "decode":  # the first such step starts the clocks anew
+            del backend.forward
+            before = clocks()
+        return CpuBackend.forward(backend, batch, *others)
+
+    vars(backend)["forward"] = forward
+    before = clocks()
+    try:
+        time_work(model, work)
+    finally:
+        vars(backend).pop("forward", None)
+    spent: defaultdict[str, float] = defaultdict(float)
+    for name, start, end in zip(names, before, clocks(), strict=True):
+        spent[name] += (end - start) / max(work.decode_steps, 1)
+    return sorted(spent.items(), key=lambda item: -item[1])
 
 
 def _trace(model: Model) -> Trace:
