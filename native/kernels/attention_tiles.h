@@ -41,8 +41,9 @@ TREADLE_TILE void score_tile(const float* queries, int dim, const Chunk& chunk,
     for (int k = 0; k < dim; ++k) {
       F32 keys[C];
       TREADLE_EACH (c, C) {
-        keys[c] = load(static_cast<const Element*>(chunk.keys[first + c]) + k * kLanes);
-        if (sizeof(Element) == 2) __builtin_prefetch(chunk.coming[first + c] + k * 64);
+        const Element* from = static_cast<const Element*>(chunk.keys[first + c]) + k * kLanes;
+        keys[c] = load(from);
+        if (sizeof(Element) == 2) __builtin_prefetch(from + chunk.to_next[first + c]);
       }
       TREADLE_EACH (r, R) {
         const F32 query = splat(queries[r * dim + k]);
@@ -103,9 +104,13 @@ TREADLE_TILE void blend_tile(const Chunk& chunk, const Blend& b, int feature) {
   for (int k = b.first; k < b.end;) {
     const Element* from =
         static_cast<const Element*>(chunk.values[k / kLanes]) + k % kLanes * b.width + feature;
+    const ptrdiff_t to_next = chunk.to_next[k / kLanes];
     for (const int end = std::min(b.end, round_up(k + 1, kLanes)); k < end; ++k, from += b.width) {
       F32 values[C];
-      TREADLE_EACH (c, C) values[c] = load(from + c * kLanes);
+      TREADLE_EACH (c, C) {
+        values[c] = load(from + c * kLanes);
+        if (sizeof(Element) == 2 && c % 2 == 0) __builtin_prefetch(from + c * kLanes + to_next);
+      }
       TREADLE_EACH (r, R) {
         const F32 weight = splat(b.weights[r][k]);
         TREADLE_EACH (c, C) sums[r][c] = fma(values[c], weight, sums[r][c]);

@@ -95,7 +95,9 @@ struct Chunk {
   int start;
   bool half_keys, half_values;
   const void *keys[kChunkTiles], *values[kChunkTiles];
-  const uint8_t* coming[kChunkTiles];  // the next chunk's tiles, to prefetch
+  // From each tile to the next chunk's, in f16s. Every load prefetches its counterpart there, so
+  // that memory is evenly busy.
+  ptrdiff_t to_next[kChunkTiles];
 };
 
 // One tile in float32. Keys are padded, since a latent's values are read from them by whole
@@ -137,7 +139,7 @@ struct History {
       const uint8_t* keys = tile(start + c * kLanes);
       chunk.keys[c] = keys;
       chunk.values[c] = keys + cache.values_offset();
-      chunk.coming[c] = tile(start + kChunk + c * kLanes);
+      chunk.to_next[c] = (tile(start + kChunk + c * kLanes) - keys) / 2;
     }
     return chunk;
   }
