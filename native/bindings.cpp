@@ -191,6 +191,12 @@ void bind_cpu(nb::module_& m) {
           },
           "source"_a, "to"_a.noconvert(), WithoutGil())
       .def(
+          "pack_all",
+          [](Cpu& cpu, const std::vector<std::pair<Matrix, Array<uint8_t, 1>>>& pairs) {
+            for (const auto& [source, to] : pairs) cpu.pack(source, {to.data(), to.size()});
+          },
+          "pairs"_a.noconvert(), WithoutGil())
+      .def(
           "read",
           [](Cpu& cpu, const Array<const float, 1>& values) {
             cpu.read({values.data(), values.size()});

@@ -43,7 +43,7 @@ TREADLE_TILE void score_tile(const float* queries, int dim, const Chunk& chunk,
       TREADLE_EACH (c, C) {
         const Element* from = static_cast<const Element*>(chunk.keys[first + c]) + k * kLanes;
         keys[c] = load(from);
-        if (sizeof(Element) == 2) __builtin_prefetch(from + chunk.to_next[first + c]);
+        if (sizeof(Element) == 2) prefetch(from + chunk.to_next[first + c]);
       }
       TREADLE_EACH (r, R) {
         const F32 query = splat(queries[r * dim + k]);
@@ -109,7 +109,7 @@ TREADLE_TILE void blend_tile(const Chunk& chunk, const Blend& b, int feature) {
       F32 values[C];
       TREADLE_EACH (c, C) {
         values[c] = load(from + c * kLanes);
-        if (sizeof(Element) == 2 && c % 2 == 0) __builtin_prefetch(from + c * kLanes + to_next);
+        if (sizeof(Element) == 2 && c % 2 == 0) prefetch(from + c * kLanes + to_next);
       }
       TREADLE_EACH (r, R) {
         const F32 weight = splat(b.weights[r][k]);

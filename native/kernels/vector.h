@@ -37,6 +37,9 @@ inline void with_constant(int count, const Body& body) {
   if constexpr (kMost > 1) with_constant<kMost - 1>(count, body);
 }
 
+// Into the second-level cache, which can wait for more lines at once than the first.
+inline void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }
+
 // A row's tail goes through the same vector code as its body, so it rounds the same.
 inline F32 load_first(const float* from, int count, float fill = 0) {
   if (count >= kLanes) [[likely]]

@@ -1,11 +1,15 @@
 """Makes a trace's matrices ready for the kernels."""
 
+from collections.abc import Iterator, Mapping
+
 import numpy as np
 
 from treadle import _native
 from treadle.backends.cpu.memory import packed_bytes, reserve
 from treadle.graph import Trace
 from treadle.weights import Progress, Tensor
+
+_SMALLEST_BATCH, _LARGEST_BATCH = 2**23, 2**28  # bytes
 
 
 def _in_place(tensor: Tensor) -> _native.Matrix:
@@ -22,12 +26,32 @@ def prepare_matrices(
     sizes = {tensor: packed_bytes(tensor) for tensor in trace.matrices()}
     arena = reserve((sum(sizes.values()),), np.uint8, dense=True)
     matrices, done = {}, 0
-    for tensor, size in sizes.items():
-        packed = arena[done : done + size]
-        cpu.pack(_in_place(tensor), packed)
-        tensor.release()
-        matrices[tensor] = _native.Matrix(packed, tensor.type.name, *tensor.shape, packed=True)
-        done += size
+    for batch in _batches(sizes):
+        pairs = []
+        for tensor in batch:
+            packed = arena[done : done + sizes[tensor]]
+            pairs.append((_in_place(tensor), packed))
+            matrices[tensor] = _native.Matrix(packed, tensor.type.name, *tensor.shape, packed=True)
+            done += packed.size
+        cpu.pack_all(pairs)
+        for tensor in batch:
+            tensor.release()
         if progress:
             progress("load", done, arena.size)
     return matrices
+
+
+def _batches(sizes: Mapping[Tensor, int]) -> Iterator[list[Tensor]]:
+    """Few calls leave the GIL to the tokenizer, which loads meanwhile.
+
+    A batch is in memory twice. Taking only half of what is left keeps that below the peak.
+    """
+    batch: list[Tensor] = []
+    left, size = sum(sizes.values()), 0
+    for tensor, more in sizes.items():
+        if size and size + more > min(max(left // 2, _SMALLEST_BATCH), _LARGEST_BATCH):
+            yield batch
+            left, batch, size = left - size, [], 0
+        batch.append(tensor)
+        size += more
+    yield batch
