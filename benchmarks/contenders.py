@@ -66,7 +66,8 @@ class LlamaCpp:
             api.llama_synchronize(context)
 
         try:
-            decode([p[:512] for p in prompts], 0)  # the first use of a context's buffers is slower
+            if not work.decode_steps:  # the first use of buffers would show in a short prefill
+                decode(prompts, 0)
             api.llama_memory_clear(api.llama_get_memory(context), False)
             start = time.perf_counter()
             decode(prompts, 0)
@@ -90,8 +91,8 @@ class BatchedBench:
     def run(self, work, flash_attention):
         steps = max(work.decode_steps, 1)
         context = work.streams * -(-(work.prompt_tokens + steps) // 256) * 256
-        # The first of two prompts warms the buffers up.
-        prompts = f"{min(work.prompt_tokens, 512)},{work.prompt_tokens}"
+        # A short prefill runs twice, as the first use of buffers would show in it.
+        prompts = ",".join([str(work.prompt_tokens)] * (1 if work.decode_steps else 2))
         line = [*self.command, "-fa", flash_attention, "-c", context]
         line += ["-npp", prompts, "-ntg", steps, "-npl", work.streams]
         output = self._output(line)

@@ -13,33 +13,30 @@ from treadle.measuring import memory_bandwidth
 def alternate(contenders, work, rounds):
     """{measure: {contender: its speed in each round}}, each contender at its best setting.
 
-    A first round, which is not counted, drops the settings that are clearly slower everywhere.
+    After the first round, settings that were clearly slower in every measure are dropped.
     """
-    entries = []
-    for name, each in contenders.items():
-        tried = {s: _speeds(each, work, s) for s in each.settings} if each.settings[1:] else {}
-        entries += [(name, s) for s in each.settings if not tried or _is_near_best(s, tried)]
-    results = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    settings = {name: each.settings for name, each in contenders.items()}
+    runs = defaultdict(list)
     for _ in range(rounds):
-        for name, setting in entries:
-            for measure, speed in _speeds(contenders[name], work, setting).items():
-                results[measure][name][setting].append(speed)
+        for name, contender in contenders.items():
+            for setting in settings[name]:
+                time.sleep(0.05)  # lets the other engine's threads fall asleep
+                runs[name, setting].append(work.speeds(*contender.run(work, setting)))
+            settings[name] = _near_best({s: runs[name, s][0] for s in settings[name]})
     return {
-        measure: {name: max(settings.values(), key=median) for name, settings in names.items()}
-        for measure, names in results.items()
+        measure: {
+            name: max(([run[measure] for run in runs[name, s]] for s in kept), key=median)
+            for name, kept in settings.items()
+        }
+        for measure in work.speeds(1, 1)
     }
 
 
-def _speeds(contender, work, setting):
-    time.sleep(0.1)  # lets the other engine's threads fall asleep
-    return work.speeds(*contender.run(work, setting))
+def _near_best(speeds):
+    def is_near(own):
+        return any(own[m] > 0.9 * max(other[m] for other in speeds.values()) for m in own)
 
-
-def _is_near_best(setting, tried):
-    return any(
-        speed > 0.9 * max(other[measure] for other in tried.values())
-        for measure, speed in tried[setting].items()
-    )
+    return [setting for setting, own in speeds.items() if is_near(own)]
 
 
 def ratios(ours, theirs):

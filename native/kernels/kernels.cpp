@@ -17,7 +17,7 @@ void run_op(const Op& op, const Step& step, const Workspace& workspace, ThreadPo
 float read_memory(std::span<const float> values) {
   F32 sum = splat(0);
   for (size_t i = 0; i + kLanes <= values.size(); i += kLanes) {
-    __builtin_prefetch(&values[i] + 1024);
+    prefetch(&values[i] + 6144);
     sum = sum + load(&values[i]);
   }
   return sum_lanes(sum);

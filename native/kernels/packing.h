@@ -22,7 +22,7 @@ TREADLE_TILE void pack_block(const uint8_t* rows, size_t stride, uint8_t* block,
     for (int next = 0; next < F::kWords; next += 4) {
       const int word = std::min(next, F::kWords - 4);  // the last four may overlap those before
       I32 words[4];
-      TREADLE_EACH (line, 4) __builtin_prefetch(coming + (panel * F::kWords + word + line) * 64);
+      TREADLE_EACH (line, 4) prefetch(coming + (panel * F::kWords + word + line) * 64);
       transpose(from + (F::kHalfFirst ? 2 : 0) + word * 4, stride, words);
       TREADLE_UNROLL
       for (int i = 0; i < 4; ++i) store_words(to + (word + i) * kWordStride, words[i]);

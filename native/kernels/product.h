@@ -94,11 +94,12 @@ void multiply_strip(const Matrix& matrix, int strip, const InputOf<F>* input, in
   const bool direct = rows <= Tiling<F>::kPackedRows;
   const int lines =
       ceil_div(kPackedSpanBytes<F> / 64, Tiling<F>::calls(rows) * Prefetcher::kStepsPerSpan);
-  // How far ahead weights are fetched. Rows in a file are read a whole strip abreast; for tiles
-  // that wait on memory, 12 KiB measured best.
+  // How far ahead weights are fetched. Rows in a file are read a whole strip abreast; for packed
+  // ones, 16 to 32 KiB measured best.
   const size_t strip_bytes =
       matrix.packed ? matrix.packed_strip_bytes() : kStrip * matrix.row_bytes();
-  const size_t distance = !matrix.packed ? strip_bytes : direct ? 12288 : kPackedSpanBytes<F>;
+  const size_t distance =
+      matrix.packed ? std::max<size_t>(24576, kPackedSpanBytes<F>) : strip_bytes;
 
   for (int row = 0; row < rows; ++row) std::fill_n(sums[row], kPanels, splat(0));
   for (int span = 0; span * kSpan < matrix.columns; ++span, input += rows) {

@@ -18,7 +18,7 @@ struct Prefetcher {
   int lines;  // per step
 
   void step() {
-    for (int line = 0; line < lines; ++line, next += 64) __builtin_prefetch(next);
+    for (int line = 0; line < lines; ++line, next += 64) prefetch(next);
   }
 };
 

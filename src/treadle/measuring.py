@@ -41,8 +41,8 @@ class Work(NamedTuple):
         return prompts
 
 
-PREFILL, DECODE = Work(1, 512, 0), Work(1, 16, 64)
-STANDARD_WORK = [PREFILL, DECODE, Work(4, 16, 48), Work(16, 16, 32), Work(1, 4096, 32)]
+PREFILL, DECODE = Work(1, 512, 0), Work(1, 16, 48)
+STANDARD_WORK = [PREFILL, DECODE, Work(4, 16, 24), Work(16, 16, 16), Work(1, 4096, 32)]
 
 
 def time_work(model: Model, work: Work) -> tuple[float, float]:

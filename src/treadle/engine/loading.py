@@ -1,7 +1,9 @@
 """From a source to a running model."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from treadle.backends import Backend, Footprint, Function
@@ -62,21 +64,24 @@ def load(
     files = locate(source, progress=progress)
     blueprint = Blueprint.open(files, setup, progress)
     config = blueprint.checkpoint.config
-    tokenizer = read_tokenizer(files) if setup.tokenizer is None else _own_tokenizer(setup, config)
-    chat = ChatFormat(tokenizer, setup.chat_template)
-    draft = _open_draft(setup, tokenizer, progress)
+    text = cache(partial(_open_text, blueprint))
+    draft = _open_draft(setup, text()[0], progress) if setup.speculate else None
 
     place, budget, draft_memory = choosing.fit(candidates, blueprint, draft)
     setup, blueprint = place.setup, replace(blueprint, setup=place.setup)
-    need, ends = place.footprint(blueprint), end_ids(config, tokenizer)
+    need = place.footprint(blueprint)
+    limits = _limits(blueprint, need, budget)
+    with ThreadPoolExecutor(1) as meanwhile:  # the weights load without the GIL
+        opening = meanwhile.submit(text)
+        backend = place.backend(blueprint, limits, budget.mmap, progress)
+    tokenizer, chat = opening.result()
+
+    ends = end_ids(config, tokenizer)
     config = replace(config, context=budget.context, kv_type=str(setup.kv_type), eos_token_ids=ends)
     try:
         reader = OptionReader(config, blueprint.checkpoint.generation)
     except InputError as error:
         raise ModelError(f"in the generation config of {files.name}, {error}") from None
-
-    limits = _limits(blueprint, need, budget)
-    backend = place.backend(blueprint, limits, budget.mmap, progress)
 
     def rebuild(new: Blueprint) -> Backend:
         return place.successor(engine.stepper.backend, new, limits, budget.mmap)
@@ -118,6 +123,15 @@ def load(
 
 def end_ids(config: ModelConfig, tokenizer: Tokenizer) -> tuple[int, ...]:
     return tuple(dict.fromkeys((*config.eos_token_ids, *tokenizer.eos_token_ids)))
+
+
+def _open_text(blueprint: Blueprint) -> tuple[Tokenizer, ChatFormat]:
+    setup = blueprint.setup
+    if setup.tokenizer is None:
+        tokenizer = read_tokenizer(blueprint.source)
+    else:
+        tokenizer = _own_tokenizer(setup, blueprint.checkpoint.config)
+    return tokenizer, ChatFormat(tokenizer, setup.chat_template)
 
 
 def _own_tokenizer(setup: Setup, config: ModelConfig) -> Tokenizer:
