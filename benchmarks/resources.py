@@ -4,6 +4,7 @@ python -m benchmarks.resources [start | memory | idle | sharing | growth ...]
 """
 
 import argparse
+import mmap
 import subprocess
 import sys
 import time
@@ -104,7 +105,7 @@ def growth(rounds):
     """On four of the 1B's layers."""
 
     def resident():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
     print(heading("Context", "Decode step, ms", "Memory added, MB", "KV in use, MB"))
     with treadle.load(model_file("slice-q4_k"), context=33_000) as model:

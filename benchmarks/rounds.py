@@ -13,16 +13,19 @@ from treadle.measuring import memory_bandwidth
 def alternate(contenders, work, rounds):
     """{measure: {contender: its speed in each round}}, each contender at its best setting.
 
-    After the first round, settings that were clearly slower in every measure are dropped.
+    A setting is dropped once it is clearly slower in every measure: by a fifth after one round, or
+    by a tenth over two.
     """
     settings = {name: each.settings for name, each in contenders.items()}
     runs = defaultdict(list)
-    for _ in range(rounds):
+    for done in range(rounds):
         for name, contender in contenders.items():
             for setting in settings[name]:
                 time.sleep(0.05)  # lets the other engine's threads fall asleep
                 runs[name, setting].append(work.speeds(*contender.run(work, setting)))
-            settings[name] = _near_best({s: runs[name, s][0] for s in settings[name]})
+            settings[name] = _near_best(
+                {s: runs[name, s] for s in settings[name]}, 0.9 if done else 0.8
+            )
     return {
         measure: {
             name: max(([run[measure] for run in runs[name, s]] for s in kept), key=median)
@@ -32,9 +35,11 @@ def alternate(contenders, work, rounds):
     }
 
 
-def _near_best(speeds):
+def _near_best(runs, share):
+    speeds = {s: {m: median(run[m] for run in own) for m in own[0]} for s, own in runs.items()}
+
     def is_near(own):
-        return any(own[m] > 0.9 * max(other[m] for other in speeds.values()) for m in own)
+        return any(own[m] > share * max(other[m] for other in speeds.values()) for m in own)
 
     return [setting for setting, own in speeds.items() if is_near(own)]
 

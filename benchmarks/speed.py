@@ -7,6 +7,7 @@ import argparse
 import re
 import shlex
 import sys
+import textwrap
 from pathlib import Path
 from statistics import median
 
@@ -75,14 +76,18 @@ def main():
     args = parser.parse_args()
     machine = hardware(args.threads)
     print(machine)
-    print(
-        f"llama-cpp-python {llama_cpp.__version__}: {llama_cpp.llama_print_system_info().decode()}"
-    )
+    features = re.findall(r"(\w+) = 1", llama_cpp.llama_print_system_info().decode())
+    peer = f"llama-cpp-python {llama_cpp.__version__} with {', '.join(features)}"
+    print(peer)
     for name in args.models:
         lines, results = compare(name, args)
         if args.write:
-            method = f"{machine}; llama-cpp-python {llama_cpp.__version__}."
-            write(args.write, name, "\n".join([*lines, "", method, "", "```sh", command_line(), "```"]))
+            method = textwrap.fill(f"{machine}; {peer}.", 100)
+            write(
+                args.write,
+                name,
+                "\n".join([*lines, "", method, "", "```sh", command_line(), "```"]),
+            )
             args.write.with_name(f"{name}.svg").write_text(
                 draw_chart(results, f"{name}: {machine}")
             )

@@ -114,9 +114,10 @@ int ThreadPool::run_share(int owner, int thread) {
 
 // The thread's own share, and those that follow it.
 void ThreadPool::run_shares(int thread, int count) {
-  int done = 0;
-  for (int i = 0; i < count; ++i) done += run_share((thread + i) % size_, thread);
-  if (done > 0) unfinished_.fetch_sub(done, std::memory_order_release);
+  for (int i = 0; i < count; ++i) {
+    const int done = run_share((thread + i) % size_, thread);
+    if (done > 0) unfinished_.fetch_sub(done, std::memory_order_release);
+  }
 }
 
 void ThreadPool::serve(int thread) {

@@ -10,8 +10,8 @@ namespace treadle {
 
 // Each thread starts on its own share of a loop, which streams memory in order and needs no counter
 // that all cores fight over. It then takes work from the ends of other shares, so fast cores
-// relieve slow ones. A loop ends when its items are done: a sleeping or descheduled thread holds
-// nobody up.
+// relieve slow ones. A loop ends when its items are done: a thread that has claimed none, asleep or
+// descheduled, holds nobody up.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);

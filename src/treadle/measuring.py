@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from treadle import machine
 from treadle.backends.cpu import CpuBackend, reading_times
 from treadle.engine.model import Model
 from treadle.errors import InputError, TreadleError
@@ -56,13 +57,13 @@ def time_work(model: Model, work: Work) -> tuple[float, float]:
     for reply in replies:
         if reply.error or reply.cached_tokens or len(reply.token_ids) <= work.decode_steps:
             raise TreadleError(reply.error or "a reply was cached or cut short")
-    prefill = max(reply.timings.time_to_first_token for reply in replies)
-    return prefill, seconds - prefill
+    decode = min(reply.timings.total - reply.timings.time_to_first_token for reply in replies)
+    return seconds - decode, decode
 
 
 def memory_bandwidth(threads: int) -> float:
     """Bytes per second, when these threads read an array that no cache can hold."""
-    size = 2**30
+    size = min(2**30, machine.available_memory() // 2) // 2**20 * 2**20
     return size / median(reading_times(threads, size, rounds=7))
 
 

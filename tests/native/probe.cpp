@@ -54,6 +54,13 @@ struct Probe {
         data[i] = (data[i] & 0x87) | 0x10;
       }
     }
+    if (std::string(info(type).name).starts_with("AWQ")) {  // a zero point is a whole number
+      for (size_t at = 2; at < data.size(); at += size) {
+        const uint32_t bits = std::bit_cast<uint32_t>(float(chance() % 16));
+        const uint16_t half = bits ? (bits >> 13) - (112 << 10) : 0;
+        data[at] = uint8_t(half), data[at + 1] = uint8_t(half >> 8);
+      }
+    }
     stored.data = data.data();
     if (!packed) return stored;
     cpu.pack(stored, bytes.emplace_back(stored.packed_bytes()));
@@ -135,6 +142,8 @@ struct Probe {
     for (const Activation function : {kSilu, kGelu, kGeluTanh, kRelu, kSigmoid}) {
       run("activation", ActivateOp{x, function, buffer(9, 88), out}, out);
     }
+    const auto head = [&] { return matrix(WeightType::F16, 44, 44); };
+    run("head products", HeadLinearOp{x, {head(), head()}, out}, out);
     run("norm", NormOp{x, {vector(22), {}, 1e-5f, false}, out}, out);
     run("angles", AnglesOp{vector(8), std::vector<int>(8), 1.1f, angles}, angles);
     for (const bool interleaved : {false, true})

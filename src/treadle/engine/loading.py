@@ -71,9 +71,16 @@ def load(
     setup, blueprint = place.setup, replace(blueprint, setup=place.setup)
     need = place.footprint(blueprint)
     limits = _limits(blueprint, need, budget)
+
+    def report(stage: str, done: int, total: int) -> None:
+        if opening.done():
+            opening.result()  # a bad tokenizer need not wait for the weights
+        if progress:
+            progress(stage, done, total)
+
     with ThreadPoolExecutor(1) as meanwhile:  # the weights load without the GIL
         opening = meanwhile.submit(text)
-        backend = place.backend(blueprint, limits, budget.mmap, progress)
+        backend = place.backend(blueprint, limits, budget.mmap, report)
     tokenizer, chat = opening.result()
 
     ends = end_ids(config, tokenizer)

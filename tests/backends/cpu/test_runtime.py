@@ -15,6 +15,7 @@ from tests.support.kernels import ISAS, attention_op, buffer, kv_cache, random_w
 from treadle import _native
 from treadle.backends import Sampling
 from treadle.backends.cpu.backend import _sampling
+from treadle.backends.cpu.matrices import _batches
 
 CPU = _native.Cpu(ISAS[0], 2)
 TABLE = _native.Matrix(random_weights("Q8_0", 10, 32)[0], "Q8_0", 10, 32, packed=False)
@@ -105,3 +106,14 @@ def test_the_same_build_gives_the_same_bits_on_older_processors(processor, kerne
     name, *results = run("qemu-x86_64", "-cpu", processor)
     assert (name, results) == (kernels, run()[1:])
     assert len(set(results)) > 10  # the tokens differ, so the values were not degenerate
+
+
+def test_packing_in_batches_never_holds_much_more_than_the_weights():
+    sizes = {f"layer {i}": 30 * 2**20 for i in range(100)} | {"head": 500 * 2**20}
+    batches, packed = list(_batches(sizes)), 0
+    assert sorted(name for batch in batches for name in batch) == sorted(sizes)
+    assert len(batches) < 25
+    for batch in batches:
+        size = sum(sizes[name] for name in batch)
+        packed += size
+        assert packed + size <= sum(sizes.values()) + 30 * 2**20  # the file's pages, and the copy

@@ -1,6 +1,7 @@
 """Makes a trace's matrices ready for the kernels."""
 
 from collections.abc import Iterator, Mapping
+from itertools import accumulate
 
 import numpy as np
 
@@ -25,11 +26,12 @@ def prepare_matrices(
         return {tensor: _in_place(tensor) for tensor in set(trace.matrices())}
     sizes = {tensor: packed_bytes(tensor) for tensor in trace.matrices()}
     arena = reserve((sum(sizes.values()),), np.uint8, dense=True)
+    starts = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
     matrices, done = {}, 0
     for batch in _batches(sizes):
         pairs = []
         for tensor in batch:
-            packed = arena[done : done + sizes[tensor]]
+            packed = arena[starts[tensor] :][: sizes[tensor]]
             pairs.append((_in_place(tensor), packed))
             matrices[tensor] = _native.Matrix(packed, tensor.type.name, *tensor.shape, packed=True)
             done += packed.size
@@ -44,11 +46,12 @@ def prepare_matrices(
 def _batches(sizes: Mapping[Tensor, int]) -> Iterator[list[Tensor]]:
     """Few calls leave the GIL to the tokenizer, which loads meanwhile.
 
-    A batch is in memory twice. Taking only half of what is left keeps that below the peak.
+    A batch is in memory twice. Starting with the largest matrices, and taking only half of what is
+    left, keeps that below the peak.
     """
     batch: list[Tensor] = []
     left, size = sum(sizes.values()), 0
-    for tensor, more in sizes.items():
+    for tensor, more in sorted(sizes.items(), key=lambda item: -item[1]):
         if size and size + more > min(max(left // 2, _SMALLEST_BATCH), _LARGEST_BATCH):
             yield batch
             left, batch, size = left - size, [], 0
