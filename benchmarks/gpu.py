@@ -207,7 +207,7 @@ def run(folder, device, seconds):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--seconds", type=float, default=480, help="no row starts after these")
+    parser.add_argument("--seconds", type=float, default=300, help="no row starts after these")
     options = parser.parse_args(arguments)
     if options.device != "cpu" and not torch.cuda.is_available():
         raise SystemExit("torch finds no CUDA GPU")

@@ -162,20 +162,24 @@ def _kernels(asked: str | None, device: str) -> str:
     from treadle.backends.torch import devices
 
     has_triton = find_spec("triton") is not None
-    if asked != "fused":
-        return asked or ("fused" if has_triton and devices.has_bf16(device) else "plain")
+    if asked == "plain" or not (asked or (has_triton and devices.has_bf16(device))):
+        return "plain"
     if device == "mps":
         raise InputError("kernels='fused' are Triton's, which has no Metal: use kernels='plain'")
     if not has_triton:
         raise InputError(f"kernels='fused' needs Triton, on Linux: {gpus.INSTALL}")
-    if device == "cpu":
-        from treadle.backends.torch.kernels import fused
+    from treadle.backends.torch.kernels import fused
 
-        if not fused.INTERPRETED:
-            raise InputError(
-                "kernels='fused' needs a CUDA device, or TRITON_INTERPRET=1 to try them on the CPU"
-            )
-    return asked
+    if device == "cpu" and not fused.INTERPRETED:
+        raise InputError(
+            "kernels='fused' needs a CUDA device, or TRITON_INTERPRET=1 to try them on the CPU"
+        )
+    if not (obstacle := fused.obstacle()):
+        return "fused"
+    if asked:
+        raise InputError(f"kernels='fused' cannot run. {obstacle}")
+    _warn(f"using kernels='plain', which are slower. {obstacle}")
+    return "plain"
 
 
 def _graphs(name: str, asked: bool | None, needs: dict[str, bool]) -> bool:
@@ -190,7 +194,11 @@ def _either(asked: _T | None, usual: _T) -> _T:
 
 
 def _say(message: str) -> None:
+    _warn(f"device='auto': {message}")
+
+
+def _warn(message: str) -> None:
     """Python shows a warning on standard error, unless the program handles its own logging."""
     import logging
 
-    logging.getLogger("treadle").warning("device='auto': %s", message)
+    logging.getLogger("treadle").warning(message)

@@ -1,5 +1,3 @@
-"""Nothing here may import Transformers, which loads Triton before TRITON_INTERPRET is set."""
-
 from functools import cache
 
 import pytest

@@ -137,6 +137,24 @@ def test_auto_shuns_a_gpu_that_is_full_or_leaves_no_useful_context(
     assert "cuda:0 ran out of memory" in caplog.text
 
 
+def test_without_a_c_compiler_the_default_is_plain_kernels(two_cards, tiny, caplog, monkeypatch):
+    triton = pytest.importorskip("triton")
+    from treadle.backends.torch.kernels import fused
+
+    def start(self):
+        raise RuntimeError("Failed to find C compiler.")
+
+    two_cards(8000)
+    assert choose(tiny.folder, device="cuda").place.settings.kernels == "fused"
+    monkeypatch.setattr(fused, "INTERPRETED", False)
+    monkeypatch.setattr(type(triton.runtime.driver), "active", property(start))
+    settings = choose(tiny.folder, device="cuda").place.settings
+    assert (settings.kernels, settings.prefill_graphs) == ("plain", False)
+    assert "using kernels='plain', which are slower" in caplog.text
+    with pytest.raises(treadle.InputError, match=r"cannot run.*Failed to find C compiler"):
+        choose(tiny.folder, device="cuda", kernels="fused")
+
+
 def test_the_pool_is_a_share_of_the_card_and_swap_is_the_hosts(two_cards, tiny, monkeypatch):
     monkeypatch.setattr(treadle.machine, "available_memory", lambda: 10_000 * MIB)
 

@@ -99,6 +99,14 @@ def test_closing_frees_the_weights_and_the_pool_at_once(small):
         gc.enable()
 
 
+@on_every_device
+def test_a_model_that_is_loaded_in_inference_mode_works_outside_it(small, device):
+    with torch.inference_mode():
+        model = load(small("hybrid"), device, warmup=True, max_active=2, max_batch_tokens=16)
+    outs = (each.generate(ids(9), **OPTIONS) for each in (model, native(small("hybrid"))))
+    assert_same_replies([next(outs)], [next(outs)])
+
+
 def test_a_reply_may_fill_the_context(small):
     model = load(small("llama"), context=32, **PADDED)
     out = model.generate(ids(9), **reply_options(model))

@@ -104,14 +104,18 @@ def test_the_padding_step_decides_the_sizes(small, monkeypatch):
 
 
 def test_a_capture_that_fails_is_reported_and_costs_only_speed(small, monkeypatch):
-    def refuse(self, work):
-        raise RuntimeError("operation not permitted when stream is capturing")
+    tapes = use_tapes(monkeypatch)
 
-    use_tapes(monkeypatch)
-    monkeypatch.setattr(graphs.CudaRecorder, "record", refuse)
+    def refuse_the_second(self, work):
+        if len(tapes) > 1:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        return tapes[0].replay
+
+    monkeypatch.setattr(graphs.CudaRecorder, "record", refuse_the_second)
     with pytest.warns(UserWarning, match="decode_graphs=False.*not permitted"):
         model = load(small("hybrid"), max_active=4, warmup=True)
     check_replies(model, small("hybrid"))
+    assert [tape.replays for tape in tapes] == [0, 0]
 
 
 @on_cuda

@@ -34,9 +34,9 @@ class Caches:
                 for op in trace.ops
                 if isinstance(op, ops.Convolve | ops.DeltaRule)
             ]
-        # All of it again, as [slots, bytes].
-        self._token_rows = [_bytes(each) for cache in self.kv for each in cache.tensors]
-        self._state_rows = [_bytes(each) for each in self.states]
+            # All of it again, as [slots, bytes].
+            self._token_rows = [_bytes(each) for cache in self.kv for each in cache.tensors]
+            self._state_rows = [_bytes(each) for each in self.states]
 
     def read_tokens(self, pages: Sequence[int], start: int, end: int) -> NDArray[np.uint8]:
         return self._read(self._token_rows, self._slots(pages, start, end))
@@ -48,8 +48,9 @@ class Caches:
 
     def copy_page(self, source: int, target: int, tokens: int) -> None:
         first, to = source * self._page_size, target * self._page_size
-        for rows in self._token_rows:
-            rows[to : to + tokens] = rows[first : first + tokens]
+        with working_on(self._device, *_COPYING):
+            for rows in self._token_rows:
+                rows[to : to + tokens] = rows[first : first + tokens]
 
     def read_state(self, slot: int) -> NDArray[np.uint8] | None:
         return self._read(self._state_rows, np.array([slot])) if self.states else None
@@ -58,8 +59,9 @@ class Caches:
         self._write(self._state_rows, np.array([slot]), data)
 
     def copy_state(self, source: int, target: int) -> None:
-        for states in self.states:
-            states[target] = states[source]
+        with working_on(self._device, *_COPYING):
+            for states in self.states:
+                states[target] = states[source]
 
     def _new_cache(self, op: ops.Attention, limits: Limits, settings: Settings) -> KvCache:
         sizes = op, settings.kv_types, limits.pages, limits.page_size
@@ -77,7 +79,7 @@ class Caches:
         """Into pinned memory, a layer at a time so that the device needs little room for it."""
         sizes, is_cuda = [len(slots) * t.shape[1] for t in tables], self._device.type == "cuda"
         with working_on(self._device, *_COPYING):
-            data = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=is_cuda)
+            data = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu", pin_memory=is_cuda)
             places = upload(slots, self._device)
             for table, part in zip(tables, data.split_with_sizes(sizes), strict=True):
                 part.copy_(table.index_select(0, places).flatten(), non_blocking=is_cuda)

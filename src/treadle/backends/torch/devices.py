@@ -1,7 +1,7 @@
 """Finds devices, and tells how much memory they have and when it runs out."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
@@ -92,9 +92,19 @@ def _usage(device: str) -> tuple[int, int]:
 
 @contextmanager
 def working_on(device: torch.device, what: str, remedy: str) -> Iterator[None]:
-    """Makes the device this thread's current one, and names the option to change if it fills up."""
-    current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-    with _naming_the_remedy(str(device), what, remedy), current:
+    """Makes the device this thread's current one, and names the option to change if it fills up.
+
+    The thread may be the caller's. What it makes or queues, the engine's thread must be able to
+    change, and in order: so no inference mode, and always the same stream.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(_naming_the_remedy(str(device), what, remedy))
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            if torch.cuda.current_stream() != (stream := torch.cuda.default_stream()):
+                stack.enter_context(torch.cuda.stream(stream))
         yield
 
 

@@ -59,7 +59,7 @@ def _without_collection() -> Iterator[None]:
 class Graphs:
     def __init__(self) -> None:
         self.replays: dict[Shape, Work] = {}
-        self._has_failed = False
+        self._is_off = False
 
     @cached_property
     def _recorder(self) -> CudaRecorder:
@@ -67,18 +67,25 @@ class Graphs:
 
     def run(self, shape: Shape, work: Work) -> None:
         """Does the work once. For one shape, it must always launch the same on the same memory."""
-        if shape in self.replays:
-            self.replays[shape]()
-        elif self._has_failed:
+        if replay := self.replays.get(shape):
+            replay()
+        elif self._is_off:
             work()
         else:
             self._recorder.rehearse(work)
             try:
                 self.replays[shape] = self._recorder.record(work)
             except RuntimeError as error:  # the step itself is done, and right
-                self._has_failed = True
+                # Freeing any graph frees the cuBLAS workspace that the others still point to.
+                self.release()
                 warnings.warn(
-                    "a CUDA graph could not be captured, so steps without one will be slower; "
+                    "a CUDA graph could not be captured, so steps go on without any, and slower; "
                     f"decode_graphs=False and prefill_graphs=False stop the attempt: {error}",
                     stacklevel=2,
                 )
+            if self._is_off:  # released during the capture
+                self.release()
+
+    def release(self) -> None:
+        """Frees them all, and captures no more. Any thread may call this."""
+        self._is_off, self.replays = True, {}

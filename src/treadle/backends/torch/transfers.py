@@ -29,7 +29,7 @@ def download_later(tensor: torch.Tensor) -> Callable[[], NDArray[Any]]:
     """Starts a copy into pinned memory. The function waits for that copy, and for no later work."""
     if not tensor.is_cuda:
         return tensor.to("cpu", copy=True).numpy
-    host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
     host.copy_(tensor, non_blocking=True)
     copied = torch.cuda.current_stream(tensor.device).record_event()
 

@@ -174,6 +174,7 @@ def main(capability, *workloads):
 
     def compile_only(self, *args, grid, warmup, **options):
         kernel = run(self, *args, grid=grid, warmup=True, **options)
+        assert not any(p.annotation_type or p.is_const for p in self.params), "a type is forced"
         assert min(grid) > 0
         assert max(grid[1:], default=0) < 1 << 16, "beyond CUDA's limit"
         if kernel.hash not in seen:

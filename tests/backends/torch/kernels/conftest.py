@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tests.backends.torch.kernels.rigs import Rig
+from treadle.backends.torch.devices import has_bf16
 
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
@@ -41,6 +42,8 @@ def _open(kernels, device, dtype):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     if kernels == "fused":
+        if device == "cuda" and not has_bf16(device):
+            pytest.skip("needs Ampere or later")
         pytest.importorskip("triton")
         from treadle.backends.torch.kernels.fused import INTERPRETED
 

@@ -8,6 +8,8 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -15,6 +17,7 @@ import psutil
 import pytest
 
 import treadle
+from tests.support.devices import backend_of
 from tests.support.families import IDS
 from tests.support.features import ids
 from tests.support.pictures import noise
@@ -30,8 +33,7 @@ extended = pytest.mark.extended
 
 
 def followers(model):
-    ranks = model._parts.engine.stepper.backend._ranks
-    return [psutil.Process(process.pid) for process in ranks._processes]
+    return [psutil.Process(process.pid) for process in backend_of(model)._ranks._processes]
 
 
 def has_ended(process):
@@ -48,6 +50,12 @@ def wait_for_end(processes):
         time.sleep(0.02)
 
 
+def thread_names():
+    for path in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # it has just ended
+            yield path.read_text()
+
+
 def tokens(outs):
     return [out.error or out.token_ids for out in outs]
 
@@ -58,6 +66,8 @@ def test_two_ranks_are_the_model_until_one_is_killed(tiny):
         expected = reference_greedy(tiny.reference, IDS, 12)
         assert model.generate(IDS, **GREEDY).token_ids == expected
 
+        graphs = backend_of(model)._own.graphs
+        graphs.replays["a shape"] = print  # NCCL could not end while a graph was left
         [follower] = followers(model)
         sockets = follower.net_connections() + psutil.Process().net_connections()
         assert follower.net_connections()
@@ -65,11 +75,16 @@ def test_two_ranks_are_the_model_until_one_is_killed(tiny):
 
         stream = model.stream(IDS, **ENDLESS)
         next(stream)
+        assert model.manager().is_running()
         follower.kill()
         with pytest.raises(treadle.TreadleError, match="rank 1 has died"):
             list(stream)
+        assert not model.manager().is_running()
         with pytest.raises(treadle.TreadleError, match=r"rank 1 has died.*load the model again"):
             model.generate(IDS)
+    assert not graphs.replays
+    # One of gloo's that was still there when Python exits could abort the process.
+    assert not any("gloo" in name for name in thread_names())
 
 
 @extended
@@ -214,7 +229,8 @@ def test_more_ranks_than_anything_divides_into_are_refused(tiny):
 
 
 @pytest.mark.gpu
-def test_two_gpus_over_nccl(tiny):
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_two_gpus_over_nccl(tiny, is_killed):
     import torch
 
     if torch.cuda.device_count() < 2:
@@ -223,6 +239,7 @@ def test_two_gpus_over_nccl(tiny):
         assert relative_error(model.logits(IDS), reference_logits(tiny.reference, IDS)) < 1e-4
         expected = reference_greedy(tiny.reference, IDS, 12)
         assert model.generate(IDS, **GREEDY).token_ids == expected
-        followers(model)[0].kill()
-        with pytest.raises(treadle.TreadleError, match="rank 1 has died"):
-            model.generate(IDS, **GREEDY)
+        if is_killed:
+            followers(model)[0].kill()
+            with pytest.raises(treadle.TreadleError, match="rank 1 has died"):
+                model.generate(IDS, **GREEDY)

@@ -52,12 +52,13 @@ class _Fields(NamedTuple):
 def spread(data: Tensor, bits: int, run: int = 1) -> Tensor:
     """One byte for each field of `bits`: the lowest field of `run` bytes, then their next one..."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)
-    return ((data.unflatten(-1, (-1, 1, run)) >> shifts[:, None]) & (1 << bits) - 1).flatten(-3)
+    runs = torch.unflatten(data, -1, (-1, 1, run))
+    return ((runs >> shifts[:, None]) & (1 << bits) - 1).flatten(-3)
 
 
 def _gather(fields: Tensor, bits: int) -> Tensor:
     """The opposite of `spread`, for the low bits of each byte."""
-    first, *rest = (fields & (1 << bits) - 1).unflatten(-1, (-1, 8 // bits)).unbind(-1)
+    first, *rest = torch.unflatten(fields & (1 << bits) - 1, -1, (-1, 8 // bits)).unbind(-1)
     for place, field in enumerate(rest, 1):
         first = first | field << place * bits
     return first
@@ -190,7 +191,7 @@ def to_floats(form: Format, planes: Planes, levels: Tensor | None) -> Tensor:
         return each[..., None]
 
     weights = codes.float().sub_(form.offset) if levels is None else levels[codes.int()]
-    weights = weights.unflatten(-1, (-1, form.block // form.group, form.group))
+    weights = torch.unflatten(weights, -1, (-1, form.block // form.group, form.group))
     if minimums is not None and form.zero_point:
         weights -= by_group(minimums, None)
     weights *= by_group(scales, factors)

@@ -45,6 +45,7 @@ class ParallelBackend:
                     collectives=ranks.collective,
                     caches=replaced._own.caches if replaced else None,
                 )
+                ranks.graphs.add(self._own.graphs)
             except ResourceError as error:
                 refusals.append(str(error))
         with ranks.together():
@@ -95,6 +96,10 @@ class ParallelBackend:
     def logits(self, rows: range) -> NDArray[np.float32]:
         with self._ranks.together():
             return self._own.logits(rows)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ranks.has_ended
 
     def close(self) -> None:
         self._ranks.close()

@@ -51,6 +51,7 @@ class Follower:
                 self._link.send(Failure(cause, is_ours))
             return cause
         if self._group:
+            self._group.abort()
             self._group.close()
         return None
 
@@ -89,6 +90,7 @@ class Follower:
             )
         except ResourceError as error:
             return str(error)
+        self._group.graphs.add(self._built.graphs)
         self._backend = self._backend or self._built
         return None
 

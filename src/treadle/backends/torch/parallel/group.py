@@ -1,12 +1,14 @@
 """The sums over ranks. The group is our own, so the caller's default one is left alone."""
 
 import os
+import weakref
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from treadle.backends.torch.graphs import Graphs
 from treadle.backends.torch.parallel.launch import Store
 from treadle.graph.ops import Op
 
@@ -17,6 +19,7 @@ class Group:
     ) -> None:
         """If the ranks are all on this machine, nothing listens beyond it."""
         self._device, self._is_cuda = device, device.startswith("cuda")
+        self.graphs = weakref.WeakSet[Graphs]()  # of every back end that uses this group
         make = _nccl if self._is_cuda else _gloo
         self._group = make(store, rank, size, timedelta(seconds=timeout), is_local)
 
@@ -40,6 +43,8 @@ class Group:
 
     def abort(self) -> None:
         """Ends NCCL's kernels, which would wait for a dead rank for ever. Gloo notices itself."""
+        for graphs in list(self.graphs):  # NCCL's abort waits until no graph refers to it
+            graphs.release()
         if self._is_cuda:
             self._group.abort()
 

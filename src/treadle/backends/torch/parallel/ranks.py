@@ -68,8 +68,12 @@ class Ranks:
             self.ask_each("join", [(path, r, self.size, self.timeout, is_local) for r in followers])
             self._group = Group(store, 0, self.size, settings.device, self.timeout, is_local)
             self._group.connect()
-            self.collective = self._group.collective
+            self.collective, self.graphs = self._group.collective, self._group.graphs
             self.answers()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._why is not None
 
     @contextmanager
     def together(self, seconds: float | None = None) -> Iterator[None]:

@@ -1,4 +1,8 @@
-"""The kernels in Triton. They run on the current CUDA device, and its current stream."""
+"""The kernels in Triton. They run on the current CUDA device, and its current stream.
+
+Inside a kernel, pointers and numbers are all `tl.tensor`. Annotating one as `int` or with a dtype
+would change how Triton specialises it. Unions are quoted, since Triton evaluates annotations.
+"""
 
 import triton
 
@@ -14,6 +18,17 @@ from treadle.backends.torch.kernels.fused import (
 from treadle.backends.torch.kernels.plain.attention import attend_whole
 
 INTERPRETED: bool = triton.knobs.runtime.interpret  # and so able to run on the CPU, slowly
+
+
+def obstacle() -> str | None:
+    """Why Triton cannot launch kernels here. It first builds a C module, as slim images cannot."""
+    try:
+        if not INTERPRETED:
+            _ = triton.runtime.driver.active
+    except Exception as error:  # a missing compiler, header or libcuda: each has its own type
+        cause = " ".join(str(error).split())
+        return f"Triton cannot start (it needs a C compiler and Python's headers): {cause}"
+    return None
 
 
 class FusedKernels:

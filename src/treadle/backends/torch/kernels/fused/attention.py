@@ -29,9 +29,9 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def _fetch(
-    pool, vector, held, DIM: tl.constexpr, FIRST: tl.constexpr, END: tl.constexpr,
-    BLOCK: tl.constexpr,
-):  # fmt: skip
+    pool: tl.tuple, vector: tl.tensor, held: tl.tensor, DIM: tl.constexpr, FIRST: tl.constexpr,
+    END: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """[positions, BLOCK]: the features from FIRST to END, and zeros beyond or where not held."""
     feature = FIRST + tl.arange(0, BLOCK)[None, :]
     tile = tl.load(pool.data + vector * DIM + feature, held & (feature < END), 0)
@@ -46,13 +46,15 @@ def _fetch(
 
 
 @triton.jit
-def _round_to_bf16(v):
+def _round_to_bf16(v: tl.tensor) -> tl.tensor:
     bits = v.to(tl.int32, bitcast=True)
     return ((bits + 0x7FFF + (bits >> 16 & 1)) & -65536).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _find_block(row_offsets, sequences, GROUP: tl.constexpr, BLOCK_M: tl.constexpr):
+def _find_block(
+    row_offsets: tl.tensor, sequences: tl.tensor, GROUP: tl.constexpr, BLOCK_M: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """This program's sequence, and which of its blocks.
 
     Sequence i starts at block offset * GROUP // BLOCK_M + i, which leaves room for any lengths.
@@ -67,12 +69,14 @@ def _find_block(row_offsets, sequences, GROUP: tl.constexpr, BLOCK_M: tl.constex
 
 @triton.jit(do_not_specialize=["table_stride", "sequences"])
 def attention_kernel(
-    query, query_stride, out, log_totals, keys, values,
-    row_offsets, starts, page_table, table_stride, sequences, scale, slopes, alibi_factor,
-    DECODE: tl.constexpr, CAUSAL: tl.constexpr, WINDOW: tl.constexpr, PAGE: tl.constexpr,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_R: tl.constexpr,
-):  # fmt: skip
+    query: tl.tensor, query_stride: tl.tensor, out: tl.tensor, log_totals: "tl.tensor | None",
+    keys: tl.tuple, values: "tl.tuple | None", row_offsets: tl.tensor, starts: tl.tensor,
+    page_table: tl.tensor, table_stride: tl.tensor, sequences: tl.tensor, scale: tl.tensor,
+    slopes: "tl.tensor | None", alibi_factor: tl.tensor, DECODE: tl.constexpr, CAUSAL: tl.constexpr,
+    WINDOW: tl.constexpr, PAGE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_V: tl.constexpr, BLOCK_R: tl.constexpr,
+) -> None:  # fmt: skip
     """A latent key is read in two parts: the one that is also its value, and the rest."""
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     # For float32 alone. Its three products on the tensor cores leave no room for a wide head.
@@ -148,8 +152,9 @@ def attention_kernel(
 
 @triton.jit(do_not_specialize=["splits"])
 def merge_kernel(
-    parts, log_totals, out, splits, DIM: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr
-):  # fmt: skip
+    parts: tl.tensor, log_totals: tl.tensor, out: tl.tensor, splits: tl.tensor, DIM: tl.constexpr,
+    BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
     query, split = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_S)[:, None]
     feature = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
     part, inside = query * splits + split, (split < splits) & (feature[None, :] < DIM)

@@ -15,7 +15,7 @@ _FEW_ROWS = 2  # which seldom share an expert, so that grouping them is not wort
 
 
 @triton.jit
-def _best(merits, free, AXIS: tl.constexpr):
+def _best(merits: tl.tensor, free: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Along an axis, the largest merit that is free and the lowest index that has it."""
     index = tl.expand_dims(tl.arange(0, merits.shape[AXIS]), 1 - AXIS)
     best = tl.max(tl.where(free, merits, float("-inf")), AXIS, keep_dims=True)
@@ -25,10 +25,10 @@ def _best(merits, free, AXIS: tl.constexpr):
 
 @triton.jit
 def route_kernel(
-    logits, stride, bias, out, scale,
-    SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, TOP_K: tl.constexpr, GROUPS: tl.constexpr,
-    TOP_GROUPS: tl.constexpr, RANKED_BY: tl.constexpr, SIZE: tl.constexpr,
-):  # fmt: skip
+    logits: tl.tensor, stride: tl.tensor, bias: "tl.tensor | None", out: tl.tensor,
+    scale: tl.tensor, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, TOP_K: tl.constexpr,
+    GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, RANKED_BY: tl.constexpr, SIZE: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     group = tl.arange(0, triton.next_power_of_2(GROUPS))[:, None]
     member = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
@@ -75,7 +75,10 @@ def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> Tensor:
 
 
 @triton.jit(do_not_specialize=["rows"])
-def group_kernel(routes, stride, pairs, counts, rows, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
+def group_kernel(
+    routes: tl.tensor, stride: tl.tensor, pairs: tl.tensor, counts: tl.tensor, rows: tl.tensor,
+    TOP_K: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """Lists one expert's pairs. A row chooses it at most once."""
     expert, count = tl.program_id(0), 0
     for first in range(0, rows * TOP_K, BLOCK):
@@ -90,8 +93,9 @@ def group_kernel(routes, stride, pairs, counts, rows, TOP_K: tl.constexpr, BLOCK
 
 @triton.jit
 def blend_kernel(
-    results, routes, stride, out, TOP_K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-):  # fmt: skip
+    results: tl.tensor, routes: tl.tensor, stride: tl.tensor, out: tl.tensor, TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)

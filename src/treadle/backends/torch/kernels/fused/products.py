@@ -38,7 +38,7 @@ class Choices(NamedTuple):
 
 
 @triton.jit
-def _run(x, starts, LENGTH: tl.constexpr, COLUMNS: tl.constexpr):
+def _run(x: tl.tensor, starts: tl.tensor, LENGTH: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     """[starts, LENGTH], put together from loads of 16 bytes."""
     if LENGTH * x.dtype.element_ty.primitive_bitwidth <= 128:
         k = starts[:, None] + tl.arange(0, LENGTH)[None, :]
@@ -51,13 +51,18 @@ def _run(x, starts, LENGTH: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def _features(x, first, RUN: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr):
+def _features(
+    x: tl.tensor, first: tl.tensor, RUN: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
     """BLOCK inputs. Each thread loads the run that its weights meet, so none waits on another."""
     return _run(x, first + tl.arange(0, BLOCK // RUN) * RUN, RUN, COLUMNS).reshape(BLOCK)
 
 
 @triton.jit
-def _row_sums(planes, FORM: tl.constexpr, rows, first, v, COLUMNS: tl.constexpr):
+def _row_sums(
+    planes: tl.tuple, FORM: tl.constexpr, rows: tl.tensor, first: tl.tensor, v: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Weights times `v`, summed only as far as a thread can by itself."""
     BLOCK: tl.constexpr = v.shape[0]
     if FORM is None:
@@ -72,12 +77,15 @@ def _row_sums(planes, FORM: tl.constexpr, rows, first, v, COLUMNS: tl.constexpr)
 
 
 @triton.jit
-def _no_sums(FORM: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+def _no_sums(FORM: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     return tl.zeros((ROWS, BLOCK // (8 if FORM is None else FORM.group)), tl.float32)
 
 
 @triton.jit
-def _finish(result, gated, bias, up_bias, outputs):
+def _finish(
+    result: tl.tensor, gated: "tl.tensor | None", bias: "tl.tensor | None",
+    up_bias: "tl.tensor | None", outputs: tl.tensor,
+) -> tl.tensor:  # fmt: skip
     if bias is not None:
         result += tl.load(bias + outputs)
     if gated is not None:
@@ -89,12 +97,13 @@ def _finish(result, gated, bias, up_bias, outputs):
 
 @triton.jit
 def row_product_kernel(
-    x, x_stride, out, residual, residual_stride,
-    planes, FORM: tl.constexpr, bias, up, UP_FORM: tl.constexpr, up_bias,
-    norm_weight, eps, routes, routes_stride, TOP_K: tl.constexpr, SHARING: tl.constexpr,
-    OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr,
-    RUN: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, x_stride: tl.tensor, out: tl.tensor, residual: "tl.tensor | None",
+    residual_stride: tl.tensor, planes: tl.tuple, FORM: tl.constexpr, bias: "tl.tensor | None",
+    up: "tl.tuple | None", UP_FORM: tl.constexpr, up_bias: "tl.tensor | None",
+    norm_weight: "tl.tensor | None", eps: tl.tensor, routes: "tl.tensor | None",
+    routes_stride: tl.tensor, TOP_K: tl.constexpr, SHARING: tl.constexpr, OUTPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr, RUN: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(1).to(tl.int64)
     outputs = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     held = tl.minimum(outputs, OUTPUTS - 1).to(tl.int64)
@@ -122,12 +131,13 @@ def row_product_kernel(
 
 @triton.jit(do_not_specialize=["count"])
 def tile_product_kernel(
-    x, x_stride, out, residual, residual_stride,
-    planes, FORM: tl.constexpr, bias, up, UP_FORM: tl.constexpr, up_bias,
-    count, pairs, counts, EXPERTS: tl.constexpr, SHARING: tl.constexpr,
-    OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, x_stride: tl.tensor, out: tl.tensor, residual: "tl.tensor | None",
+    residual_stride: tl.tensor, planes: tl.tuple, FORM: tl.constexpr, bias: "tl.tensor | None",
+    up: "tl.tuple | None", UP_FORM: tl.constexpr, up_bias: "tl.tensor | None", count: tl.tensor,
+    pairs: "tl.tensor | None", counts: "tl.tensor | None", EXPERTS: tl.constexpr,
+    SHARING: tl.constexpr, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
     block, head = tl.program_id(0), tl.program_id(2)
     if pairs is None:
         matrix = head

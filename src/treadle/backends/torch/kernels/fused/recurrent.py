@@ -11,7 +11,10 @@ from treadle.config import DeltaHeads
 
 
 @triton.jit
-def _inputs(x, stride, state, row, inside, start, PAST: tl.constexpr, CHANNELS: tl.constexpr):
+def _inputs(
+    x: tl.tensor, stride: tl.tensor, state: tl.tensor, row: tl.tensor, inside: tl.tensor,
+    start: tl.tensor, PAST: tl.constexpr, CHANNELS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Rows of a sequence, where those before its first come from the state."""
     new = tl.load(x + row.to(tl.int64) * stride, inside & (row >= 0), 0.0).to(tl.float32)
     remembered = inside & (row < 0) & (start + row >= 0)
@@ -20,10 +23,11 @@ def _inputs(x, stride, state, row, inside, start, PAST: tl.constexpr, CHANNELS: 
 
 @triton.jit
 def convolve_kernel(
-    x, stride, out, weight, weight_stride, tap_stride, states,
-    row_offsets, starts, state_slots, kept,
-    PAST: tl.constexpr, CHANNELS: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, stride: tl.tensor, out: tl.tensor, weight: tl.tensor, weight_stride: tl.tensor,
+    tap_stride: tl.tensor, states: tl.tensor, row_offsets: tl.tensor, starts: tl.tensor,
+    state_slots: tl.tensor, kept: tl.tensor, PAST: tl.constexpr, CHANNELS: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
+) -> None:  # fmt: skip
     sequence = tl.program_id(0)
     first_row = tl.load(row_offsets + sequence)
     count = tl.load(row_offsets + sequence + 1) - first_row
@@ -62,7 +66,7 @@ def convolve(x: Tensor, weight: Tensor, states: Tensor, step: Step) -> Tensor:
 
 
 @triton.jit
-def _softplus(v):
+def _softplus(v: tl.tensor) -> tl.tensor:
     small = tl.exp(-tl.abs(v))
     # 1 + small would lose most of a small number's digits.
     series = small * (1 - small * (0.5 - small / 3))
@@ -71,11 +75,13 @@ def _softplus(v):
 
 @triton.jit
 def delta_rule_kernel(
-    qkv, stride, a, a_stride, b, b_stride, out, decay_rate, decay_bias, states,
-    row_offsets, starts, state_slots, kept, query_scale,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr,
-    TILED: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
-):  # fmt: skip
+    qkv: tl.tensor, stride: tl.tensor, a: tl.tensor, a_stride: tl.tensor, b: tl.tensor,
+    b_stride: tl.tensor, out: tl.tensor, decay_rate: tl.tensor, decay_bias: tl.tensor,
+    states: tl.tensor, row_offsets: tl.tensor, starts: tl.tensor, state_slots: tl.tensor,
+    kept: tl.tensor, query_scale: tl.tensor, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr, DIM: tl.constexpr, TILED: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+) -> None:  # fmt: skip
     """Value features are independent, so a program keeps [keys, a few of them] in registers."""
     sequence, head = tl.program_id(0), tl.program_id(1)
     first_row = tl.load(row_offsets + sequence)

@@ -16,8 +16,9 @@ _F16_MAX = tl.constexpr(65504.0)
 
 @triton.jit(do_not_specialize=["axis_stride"])
 def angles_kernel(
-    positions, axis_stride, row_step, frequencies, axes, out, scale, PAIRS: tl.constexpr
-):  # fmt: skip
+    positions: tl.tensor, axis_stride: tl.tensor, row_step: tl.tensor, frequencies: tl.tensor,
+    axes: tl.tensor, out: tl.tensor, scale: tl.tensor, PAIRS: tl.constexpr,
+) -> None:  # fmt: skip
     row, pair = tl.program_id(0), tl.arange(0, triton.next_power_of_2(PAIRS))
     inside = pair < PAIRS
     position = tl.load(positions + tl.load(axes + pair, inside, 0) * axis_stride + row * row_step)
@@ -45,9 +46,10 @@ def angles(positions: Tensor, frequencies: Tensor, axes: Tensor, scale: float) -
 
 @triton.jit
 def _turned(
-    x, head, feature, inside, angles, row,
-    DIM: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, head: tl.tensor, feature: tl.tensor, inside: tl.tensor,
+    angles: "tl.tensor | None", row: tl.tensor, DIM: tl.constexpr, PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """[heads, features] of one row in float32, rotated if there are angles."""
     x += head * DIM
     v = tl.load(x + feature, inside, 0.0).to(tl.float32)
@@ -66,7 +68,10 @@ def _turned(
 
 
 @triton.jit
-def _store(pool, slot, v, head, feature, HEADS: tl.constexpr, DIM: tl.constexpr):
+def _store(
+    pool: tl.tuple, slot: tl.tensor, v: tl.tensor, head: tl.tensor, feature: tl.tensor,
+    HEADS: tl.constexpr, DIM: tl.constexpr,
+) -> None:  # fmt: skip
     vector = slot * HEADS + head
     if pool.scales is not None:
         blocks = v.reshape(v.shape[0], v.shape[1] // CACHE_BLOCK, CACHE_BLOCK)
@@ -83,10 +88,12 @@ def _store(pool, slot, v, head, feature, HEADS: tl.constexpr, DIM: tl.constexpr)
 
 @triton.jit
 def append_kernel(
-    query, query_stride, out, angles, key, key_stride, value, value_stride, keys, values, slots,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
-    INTERLEAVED: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
-):  # fmt: skip
+    query: tl.tensor, query_stride: tl.tensor, out: tl.tensor, angles: "tl.tensor | None",
+    key: "tl.tensor | None", key_stride: "tl.tensor | None", value: "tl.tensor | None",
+    value_stride: "tl.tensor | None", keys: "tl.tuple | None", values: "tl.tuple | None",
+    slots: "tl.tensor | None", HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
+    PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
     """A row's first programs rotate HEADS queries. The others store its keys and values."""
     row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     QUERY_PARTS: tl.constexpr = (HEADS + BLOCK_H - 1) // BLOCK_H

@@ -11,10 +11,11 @@ from treadle.graph import ops
 
 @triton.jit
 def norm_kernel(
-    x, x_stride, residual, residual_stride, total, out, weight, bias, eps,
-    CENTERED: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constexpr,
+    x: tl.tensor, x_stride: tl.tensor, residual: "tl.tensor | None", residual_stride: tl.tensor,
+    total: "tl.tensor | None", out: tl.tensor, weight: tl.tensor, bias: "tl.tensor | None",
+    eps: tl.tensor, CENTERED: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constexpr,
     RUNS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     feature = tl.arange(0, BLOCK)[None, :]
     column = (tl.program_id(1) * RUNS + tl.arange(0, RUNS))[:, None] * SIZE + feature
@@ -58,16 +59,17 @@ def row_stride(x: Tensor | None) -> int:
 
 
 @triton.jit
-def sigmoid(v):
+def sigmoid(v: tl.tensor) -> tl.tensor:
     small = tl.exp(-tl.abs(v))  # which cannot overflow
     return tl.where(v < 0, small, 1.0) / (1 + small)
 
 
 @triton.jit
 def activate_kernel(
-    x, x_stride, factor, factor_stride, out,
-    FUNCTION: tl.constexpr, X_STEP: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, x_stride: tl.tensor, factor: "tl.tensor | None", factor_stride: tl.tensor,
+    out: tl.tensor, FUNCTION: tl.constexpr, X_STEP: tl.constexpr, WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH

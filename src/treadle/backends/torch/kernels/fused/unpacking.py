@@ -17,8 +17,9 @@ _LOW_LEVELS, _HIGH_LEVELS = (
 
 @triton.jit
 def _load(
-    plane, rows, first, EACH: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr
-):  # fmt: skip
+    plane: tl.tensor, rows: tl.tensor, first: tl.tensor, EACH: tl.constexpr, COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """The elements for BLOCK columns from `first`, where an element serves EACH columns."""
     at = first // EACH + tl.arange(0, max(BLOCK // EACH, 1))
     if EACH > 1:
@@ -34,9 +35,9 @@ def _load(
 
 @triton.jit
 def _fields(
-    plane, rows, first, BITS: tl.constexpr, TO: tl.constexpr,
+    plane: tl.tensor, rows: tl.tensor, first: tl.tensor, BITS: tl.constexpr, TO: tl.constexpr,
     COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> tl.tensor:  # fmt: skip
     """Each weight's bits from a plane, moved up to bit TO."""
     words = plane.to(tl.pointer_type(tl.uint32))
     fields = _load(words, rows, first, 32 // BITS, COLUMNS, BLOCK)
@@ -47,7 +48,10 @@ def _fields(
 
 
 @triton.jit
-def fractions(planes, FORM: tl.constexpr, rows, first, COLUMNS: tl.constexpr, BLOCK: tl.constexpr):
+def fractions(
+    planes: tl.tuple, FORM: tl.constexpr, rows: tl.tensor, first: tl.tensor, COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """1 + code / 2**bits, as [rows, groups, group].
 
     A code is put straight into a float's mantissa, since converting an integer is far slower.
@@ -69,8 +73,9 @@ def fractions(planes, FORM: tl.constexpr, rows, first, COLUMNS: tl.constexpr, BL
 
 @triton.jit
 def _by_group(
-    plane, factors, FORM: tl.constexpr, rows, first, COLUMNS: tl.constexpr, BLOCK: tl.constexpr
-):  # fmt: skip
+    plane: tl.tensor, factors: "tl.tensor | None", FORM: tl.constexpr, rows: tl.tensor,
+    first: tl.tensor, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     if factors is None:
         values = _load(plane, rows, first, FORM.group, COLUMNS, BLOCK).to(tl.float32)
     else:
@@ -84,7 +89,10 @@ def _by_group(
 
 
 @triton.jit
-def lines(planes, FORM: tl.constexpr, rows, first, COLUMNS: tl.constexpr, BLOCK: tl.constexpr):
+def lines(
+    planes: tl.tuple, FORM: tl.constexpr, rows: tl.tensor, first: tl.tensor, COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """A slope and a base, [rows, groups], such that a weight is slope * fraction + base."""
     SPAN: tl.constexpr = 256 if FORM.levels else 1 << (FORM.low_bits + FORM.high_bits)
     OFFSET: tl.constexpr = 128 if FORM.levels else FORM.offset
@@ -97,7 +105,10 @@ def lines(planes, FORM: tl.constexpr, rows, first, COLUMNS: tl.constexpr, BLOCK:
 
 
 @triton.jit
-def weights(planes, FORM: tl.constexpr, rows, first, COLUMNS: tl.constexpr, BLOCK: tl.constexpr):
+def weights(
+    planes: tl.tuple, FORM: tl.constexpr, rows: tl.tensor, first: tl.tensor, COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """[rows, BLOCK], with zeros beyond the last column. The rows are int64, and must all exist."""
     if FORM is None:
         tile = _load(planes.low, rows, first, 1, COLUMNS, BLOCK)
@@ -110,9 +121,9 @@ def weights(planes, FORM: tl.constexpr, rows, first, COLUMNS: tl.constexpr, BLOC
 
 @triton.jit
 def embed_kernel(
-    planes, FORM: tl.constexpr, indices, out,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    planes: tl.tuple, FORM: tl.constexpr, indices: tl.tensor, out: tl.tensor, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     row, first = tl.program_id(0).to(tl.int64) + tl.arange(0, 1), tl.program_id(1) * BLOCK
     index = tl.minimum(tl.maximum(tl.load(indices + row), 0), ROWS - 1).to(tl.int64)
     column = first + tl.arange(0, BLOCK)[None, :]

@@ -1,8 +1,11 @@
 """Attention that gathers each sequence's history from its pages, a bounded amount at a time."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from treadle.backends.torch.kernels.caches import CACHE_BLOCK, KvCache, Pool
 from treadle.backends.torch.kernels.plain.rowwise import rotate
@@ -132,19 +135,27 @@ def _attend(
         bias = (rounded * positions.bfloat16()[:, None, None, None, :]).float() * op.alibi.factor
         mask = torch.where(mask, bias, -torch.inf)
     mask = mask.expand(-1, -1, queries.shape[2], -1, -1).flatten(2, 3)
-    mixed = functional.scaled_dot_product_attention(
-        queries.flatten(2, 3).to(dtype), keys, values, mask, scale=op.scale
-    )
-    mixed = mixed.unflatten(2, (-1, rows)).permute(0, 3, 1, 2, 4)
+    with _without_cudnn(query):
+        mixed = functional.scaled_dot_product_attention(
+            queries.flatten(2, 3).to(dtype), keys, values, mask, scale=op.scale
+        )
+    mixed = torch.unflatten(mixed, 2, (-1, rows)).permute(0, 3, 1, 2, 4)
     return mixed.flatten(2).flatten(0, 1).to(query.dtype)
 
 
 def attend_whole(query: Tensor, key: Tensor, value: Tensor, op: ops.Attention) -> Tensor:
     def by_head(x: Tensor) -> Tensor:
-        return x.unflatten(1, (-1, op.head_dim)).transpose(0, 1)[None]
+        return torch.unflatten(x, 1, (-1, op.head_dim)).transpose(0, 1)[None]
 
     shared = query.shape[1] != key.shape[1]
-    mixed = functional.scaled_dot_product_attention(
-        by_head(query), by_head(key), by_head(value), scale=op.scale, enable_gqa=shared
-    )
+    with _without_cudnn(query):
+        mixed = functional.scaled_dot_product_attention(
+            by_head(query), by_head(key), by_head(value), scale=op.scale, enable_gqa=shared
+        )
     return mixed[0].transpose(0, 1).flatten(1)
+
+
+def _without_cudnn(query: Tensor) -> AbstractContextManager[object]:
+    """Torch prefers it on recent cards, but it builds a plan for each new length, which is slow."""
+    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    return sdpa_kernel(others) if query.is_cuda else nullcontext()

@@ -41,7 +41,7 @@ def mixture(x: Tensor, routes: Tensor, experts: Experts, step: Step) -> Tensor:
         results = _by_choice(x, chosen, experts)
     else:
         return _by_every_expert(x, chosen, weights, experts)
-    return (results.unflatten(0, chosen.shape) * weights[..., None]).sum(1).to(x.dtype)
+    return (torch.unflatten(results, 0, chosen.shape) * weights[..., None]).sum(1).to(x.dtype)
 
 
 def _expert(x: Tensor, experts: Experts, number: int) -> Tensor:

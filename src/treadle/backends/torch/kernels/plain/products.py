@@ -15,8 +15,7 @@ def embed(table: Matrix, indices: Tensor) -> Tensor:
 
 
 def multiply(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
-    # Only CUDA has a product of 16-bit floats that keeps its sums in float32.
-    widen = dtype != x.dtype and not x.is_cuda
+    widen = dtype != x.dtype and not _has_float32_sums(x)
     slab = max(matrices.SLAB // matrix.columns, 1) if widen or matrix.format else matrix.rows
     parts = []
     for start in range(0, matrix.rows, slab):
@@ -26,6 +25,11 @@ def multiply(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
         else:
             parts.append(torch.mm(x, weights, out_dtype=dtype))
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+def _has_float32_sums(x: Tensor) -> bool:
+    """Only CUDA has such a product of 16-bit floats, and for bf16 only since Ampere."""
+    return x.is_cuda and (x.dtype == torch.float16 or torch.cuda.get_device_capability()[0] >= 8)
 
 
 def project(x: Tensor, projection: Projection, dtype: torch.dtype) -> Tensor:

@@ -98,7 +98,7 @@ def _advance(
     updates = beta * (value - since_start * (key @ state))
     if tokens > 1:
         overlap = beta * fade * (key @ key.mT)
-        system = overlap.tril(-1) + torch.eye(tokens, device=key.device)
+        system = overlap.tril(-1) + torch.eye(tokens, dtype=key.dtype, device=key.device)
         updates = torch.linalg.solve_triangular(system, updates, upper=False)
     outputs = since_start * (query @ state) + (fade * (query @ key.mT)) @ updates
     return outputs, state * since_start[..., -1:, :] + (key.mT * fade[..., -1:, :]) @ updates
