@@ -88,6 +88,23 @@ def test_a_late_system_message_leaves_the_prefix_alone(name, place, tokenizer):
     assert "Now in French." in chat.render([*CHAT[:place], note, *CHAT[place:]], True, TOOLS)
 
 
+@pytest.mark.parametrize("role", ["system", "developer"])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "{% if loop.first or m.role not in ('system', 'developer') %}",
+        "{{ 'Be kind.' if loop.first and 'system' not in messages | map(attribute='role') }}"
+        "{% if true %}",
+    ],
+)
+def test_a_late_message_is_neither_dropped_nor_taken_for_the_first(role, rule, tokenizer):
+    each = "<{{ m.role }}>{{ m.content }}{% endif %}{% endfor %}"
+    chat = ChatFormat(tokenizer, "{% for m in messages %}" + rule + each)
+    for before in ([CHAT[1], CHAT[5]], [CHAT[0], CHAT[1], CHAT[5]]):
+        after = chat.render([*before, said(role, "In French."), CHAT[6]])
+        assert re.match(re.escape(chat.render(before)) + ".*In French.*Thanks", after, re.S)
+
+
 def test_a_system_message_waits_for_the_results_of_calls(tokenizer):
     for place in (3, 4):
         messages = [*CHAT[:place], said("system", "Hurry."), *CHAT[place:]]

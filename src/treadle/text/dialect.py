@@ -74,7 +74,11 @@ class Dialect:
 
     @cached_property
     def takes_late_system(self) -> bool:
-        return self._shows("system", "user", "assistant", "system", "user", in_order=True)
+        return self._takes_late("system")
+
+    @cached_property
+    def takes_late_developer(self) -> bool:
+        return self._takes_late("developer")
 
     @cached_property
     def takes_two_users(self) -> bool:
@@ -97,6 +101,17 @@ class Dialect:
                 key=lambda name: abs(EFFORTS.index(name) - EFFORTS.index(effort)),
             )
         return arguments
+
+    def _takes_late(self, role: str) -> bool:
+        """Whether such a message stays in its place, and changes nothing before it."""
+        for lead in (("user",), ("system", "user")):
+            roles = (*lead, role, "assistant", role, "user")
+            start = _chat(*lead)
+            texts = [self._try(chat) or "" for chat in (start, _chat(*roles))]
+            beginnings = {text.partition(start[-1]["content"])[0] for text in texts}
+            if len(beginnings) > 1 or not self._shows(*roles, in_order=True):
+                return False
+        return True
 
     def _shows(self, *roles: str, in_order: bool = False) -> bool:
         chat = _chat(*roles)

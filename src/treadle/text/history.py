@@ -13,6 +13,7 @@ from treadle.text.tools import ID_LENGTH, call_id
 
 Tools = list[dict[str, Any]] | None
 
+_INSTRUCTIONS = ("system", "developer")
 _KEY = str(int.from_bytes(b"\1" + os.urandom(16)))  # which no text has
 _OPEN_END = f"({_KEY})"
 _RESPONSE_OPEN, _RESPONSE_CLOSE = "<tool_response>", "</tool_response>"
@@ -61,8 +62,7 @@ def with_plain_calls(messages: list[Message], dialect: Dialect) -> list[Message]
 
 def adapted(messages: list[Message], tools: Tools, dialect: Dialect) -> tuple[list[Message], Tools]:
     """The messages and tools to render. The text must then go through `finished`."""
-    if not dialect.takes_developer:
-        messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+    messages = [_with_known_role(message, i > 0, dialect) for i, message in enumerate(messages)]
     has_calls = any("tool_calls" in message for message in messages)
     lends_prompt = bool(tools) and not dialect.shows_tools
     if lends_prompt or (has_calls and not dialect.shows_calls):
@@ -93,6 +93,14 @@ def finished(text: str, is_left_open: bool) -> str:
         if not found:
             raise InputError("the chat template leaves out the message that is to be continued")
     return text.replace(_DISGUISE[0], "").replace(_DISGUISE[1], "")
+
+
+def _with_known_role(message: Message, is_late: bool, dialect: Dialect) -> Message:
+    """A template that names the `developer` role may still take it only at the start."""
+    if message["role"] != "developer":
+        return message
+    is_known = dialect.takes_developer and (not is_late or dialect.takes_late_developer)
+    return message if is_known else message | {"role": "system"}
 
 
 def _plain_call(call: dict[str, Any], where: str, dialect: Dialect) -> dict[str, Any]:
@@ -148,14 +156,14 @@ def _with_calls_as_text(messages: list[Message]) -> list[Message]:
 def _with_tool_prompt(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
     listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
     prompt = {"role": "system", "content": _TOOL_PROMPT.format(tools=listing)}
-    if messages[0]["role"] == "system":
+    if messages[0]["role"] in _INSTRUCTIONS:
         return [_joined(messages[0], prompt), *messages[1:]]
     return [prompt, *messages]
 
 
 def _without_late_system(messages: list[Message], dialect: Dialect) -> list[Message]:
     """Each stays where it is, as the user's words: moving it would change all that follows."""
-    leading = list(takewhile(lambda message: message["role"] == "system", messages))
+    leading = list(takewhile(lambda message: message["role"] in _INSTRUCTIONS, messages))
     result = leading[:1]
     for message in leading[1:]:
         result[0] = _joined(result[0], message)
