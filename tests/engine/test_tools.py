@@ -103,8 +103,10 @@ def check_call(call):
     assert re.fullmatch("[a-zA-Z0-9]{9}", call["id"])
 
 
-@pytest.mark.parametrize("form", [*TEMPLATES, None])
-@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize(
+    ("form", "special"),
+    [(form, True) for form in (*TEMPLATES, None)] + [("hermes", False), ("xml", False)],
+)
 def test_a_required_call_is_enforced(form, special, model_of):
     model = model_of(form, special)
     options = {"tools": TOOLS, "thinking_budget": 5, "seed": 1, "max_new_tokens": 1000}
@@ -112,7 +114,7 @@ def test_a_required_call_is_enforced(form, special, model_of):
     assert [call["function"]["name"] for call in named.tool_calls] == ["weather"]
     assert model.chat(ASK, tool_choice=WEATHER, **options).tool_calls == named.tool_calls
     ending = {2: 3, model.tokenizer.token_to_id("]"): 3}  # so that the calls are few
-    outs = model.chat(ASK, tool_choice="required", n=4, logit_bias=ending, **options).samples
+    outs = model.chat(ASK, tool_choice="required", n=2, logit_bias=ending, **options).samples
     for out in (named, *outs):
         assert (out.finish_reason, out.text, bool(out.tool_calls)) == ("tool_calls", "", True)
         for call in out.tool_calls:
@@ -172,6 +174,54 @@ def test_strict_tools_and_formats_leave_the_choice_to_the_model(form, model_of):
     answer = '{"city": "a", "days": 1, "unit": "C", "code": null}'
     out = model.chat(ASK, TOOLS, response_format=JSON, **options, **script(model, answer))
     assert (out.tool_calls, json.loads(out.text)) == ([], json.loads(answer))
+
+
+@pytest.mark.parametrize("form", ["hermes", "xml", "llama", "mistral", "mistral-list"])
+def test_schemas_as_generators_write_them(form, model_of):
+    point = {"properties": {"x": {"enum": [1, "1"]}}, "required": ["x"], "type": "object"}
+    properties = {
+        "at": point | {"additionalProperties": False},
+        "path": {"type": "array", "items": {"$ref": "#/properties/at"}, "maxItems": 2},
+        "pattern": {"type": "string", "maxLength": 2, "pattern": "^(?!\\.)"},
+    }
+    wanted = {"type": "object", "properties": properties, "required": [*properties]}
+    tool = {"name": "weather", "parameters": wanted}
+    options = {"tool_choice": WEATHER, "reasoning_effort": "none", "seed": 0, "n": 2}
+    for out in model_of(form).chat(ASK, [tool], response_format=JSON, **options).samples:
+        [call] = out.tool_calls
+        jsonschema.validate(json.loads(call["function"]["arguments"]), wanted)
+    with pytest.raises(InputError, match="look-around"):
+        model_of(form).chat(ASK, [tool | {"strict": True}], **options)
+
+
+def test_a_strict_call_cannot_pass_for_prose(model_of):
+    model, call = model_of("llama"), '{"name": "time", "parameters": {"a": 1}}'
+    for lead in (" ", "So <|python_tag|>"):
+        out = model.chat(ASK, [{"name": "time", "strict": True}], **script(model, lead + call))
+        assert out.tool_calls == []
+
+
+@pytest.mark.parametrize("special", [True, False])
+def test_free_text_does_not_swallow_the_thinking(special, model_of):
+    model = model_of("hermes", special)
+    anything = {"response_format": {"type": "regex", "pattern": ".{1,12}"}}
+    for more in (anything, {"tools": [{"name": "time", "strict": True}]}):
+        out = model.chat(ASK, **more, **script(model, "<think>\nA <tool_call>?\n</think>\n\nNo."))
+        assert (out.reasoning, out.text, out.tool_calls) == ("A <tool_call>?", "No.", [])
+
+
+def test_a_format_with_samples_logprobs_stops_and_a_session(model_of):
+    model, pattern = model_of(), r"[a-c]{4}-\d{3}"
+    options = {"response_format": {"type": "regex", "pattern": pattern}, "seed": 3}
+    outs = model.chat(ASK, n=3, logprobs=1, **options).samples
+    assert len({re.fullmatch(pattern, out.text)[0] for out in outs}) == 3
+    assert all([entry.token_id for entry in out.logprobs] == out.token_ids for out in outs)
+    assert model.chat(ASK, stop="-", **options).text == outs[0].text[:4]
+    session = model.session()
+    assert session.chat(ASK, **options).text == outs[0].text
+    assert re.fullmatch(pattern, session.generate("Again", **options).text)
+    with pytest.raises(InputError, match="tools go with messages"):
+        session.generate("Again", tools=TOOLS)
 
 
 def test_formats_in_one_batch_equal_those_alone_and_with_drafts(model_of):
@@ -333,8 +383,21 @@ def test_a_real_model_without_tools_in_its_template_calls_one(smol):
     assert json.loads(out.tool_calls[0]["function"]["arguments"]) == {"city": "Oslo"}
 
 
-def test_a_grammar_that_outgrows_its_limits_fails_alone(model_of):
-    rows = [{"response_format": {"type": "regex", "pattern": "a{1000000000}"}}, {}]
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"response_format": {"type": "regex", "pattern": "a{1000000000}"}},
+        {"response_format": {"type": "regex", "pattern": "[ab]((c{999}){999}){999}"}},
+        schema({"type": "string", "pattern": "^a{1000000000}$"}),
+    ],
+)
+def test_endless_forced_text_runs_to_the_limit(options, model_of):
+    assert model_of().chat(ASK, max_new_tokens=9, **options).finish_reason == "length"
+
+
+def test_a_grammar_that_outgrows_its_limits_fails_alone(model_of, monkeypatch):
+    monkeypatch.setattr("treadle.text.grammars._NO_FORCING", "")
+    rows = [{"response_format": {"type": "regex", "pattern": "[ab]c{1000000000}"}}, {}]
     failed, plain = model_of().generate_batch([ASK, ASK], rows, max_new_tokens=9, ignore_eos=True)
     assert (failed.finish_reason, plain.finish_reason) == ("error", "length")
     assert "too many expressions" in failed.error

@@ -17,6 +17,8 @@ PROPERTIES = {
     "items": {"$ref": "#/$defs/list"},
     "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
     "code": {"enum": ["1", "2"]},
+    "mixed": {"enum": ["1", 2]},
+    "same": {"$ref": "#/properties/maybe/anyOf/0"},
 }
 SCHEMA = {"type": "object", "properties": PROPERTIES, "$defs": {"list": {"type": "array"}}}
 TOOLS = read_tools([{"name": "f", "parameters": SCHEMA}, {"name": "g"}])
@@ -134,7 +136,12 @@ def test_any_split_of_any_output_gives_the_same_message():
         ("text", "", ""),
         ("text", "12", "12"),
         ("text", '{"a": true}', '{"a": true}'),
+        ("text", "a</parameter>b\n</parameter>", "a</parameter>b\n</parameter>"),
+        ("items", '["</parameter>"]', ["</parameter>"]),
         ("code", "1", "1"),
+        ("mixed", "1", "1"),
+        ("mixed", "2", 2),
+        ("same", "3", "3"),
         ("count", " 12 ", 12),
         ("count", "3.0", 3),
         ("count", "many", "many"),
@@ -151,7 +158,7 @@ def test_any_split_of_any_output_gives_the_same_message():
 )
 def test_xml_arguments_take_their_types_from_the_schema(key, written, value):
     output = XML_F.format(f"<parameter={key}>\n{written}\n</parameter>\n")
-    [(_, arguments)] = parse(shape_of("xml"), output)["calls"]
+    [(_, arguments)] = parse(shape_of("xml"), list(output))["calls"]
     assert repr(json.loads(arguments.encode())) == repr({key: value})
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,20 +11,23 @@ from numpy.typing import NDArray
 from treadle.config import ModelConfig
 from treadle.engine import checks
 from treadle.engine.options import Options
-from treadle.engine.replies import Reply
+from treadle.engine.replies import Reply, plain_replies
 from treadle.engine.requests import Context, Echo, Reading, Scoring
-from treadle.engine.shaping import Shaper
 from treadle.engine.vision import Illustrated, Vision
 from treadle.errors import InputError, TreadleError
 from treadle.scheduling import Limits
 from treadle.scheduling.prefix import common_length
 from treadle.text import ChatFormat, Tokenizer, gather_images
 
+if TYPE_CHECKING:
+    from treadle.engine.shaping import Shaper
+
 TokenIds = Sequence[int] | NDArray[np.integer]
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | TokenIds | Messages
 
 _RAW_REPLY_TOKENS = 128  # raw text may never reach an end token
+_TOOLS_NEED_MESSAGES = "tools go with messages, not with a raw prompt"
 
 
 class RequestBuilder:
@@ -36,7 +40,6 @@ class RequestBuilder:
         vision: Vision | None,
     ) -> None:
         self._config, self._tokenizer, self._chat, self.vision = config, tokenizer, chat, vision
-        self._shaper = Shaper(tokenizer, config.vocab_size)
         self._is_recurrent = limits.state_slots > 0
         self.max_length = min(config.context, limits.pool_tokens)
         self._limit = f"the context is {config.context} tokens"
@@ -78,8 +81,15 @@ class RequestBuilder:
             raise InputError(f"the prompt's {len(ids)} tokens leave none to reply: {self._limit}")
         if options.cache_salt is not None:
             context = replace(context, salt=options.cache_salt)
+        if options.tools and not is_chat:
+            raise InputError(_TOOLS_NEED_MESSAGES)
         dialect = self._chat.dialect(options.tools) if is_chat else None
-        return self._shaper.replies(context, options, room, dialect)
+        # An answer is a new text, with no leading space.
+        continued = () if is_chat and not options.continue_final_message else ids
+        has_demands = options.response_format or options.tool_choice.mode == "required"
+        if has_demands or options.tools or (dialect and dialect.thinking):
+            return self._shaper.replies(context, options, room, dialect, continued)
+        return plain_replies(context, options, room, self._tokenizer, continued)
 
     def reading(self, token_ids: object, images: object) -> Reading:
         ids = self.ids("token_ids", checks.items("token_ids", token_ids, "a list of token ids"))
@@ -153,10 +163,16 @@ class RequestBuilder:
         if length > self.max_length:
             raise InputError(f"{subject} {length} tokens, but {self._limit}")
 
+    @cached_property
+    def _shaper(self) -> "Shaper":
+        from treadle.engine.shaping import Shaper  # plain replies need no parser
+
+        return Shaper(self._tokenizer, self._config.vocab_size)
+
     def _chat_ids(self, messages: Any, options: Options, **more: Any) -> list[int]:
         tools = options.tools
         dialect = self._chat.dialect(tools)
-        if options.tool_choice.mode == "none" and self._shaper.opener_id(dialect) is None:
+        if tools and options.tool_choice.mode == "none" and self._shaper.opener_id(dialect) is None:
             tools = None  # calls cannot be banned, so the model must not hear of the tools
         thinking = dialect.thinking_arguments(options.reasoning_effort, options.thinking_budget)
         arguments = {**thinking, **options.chat_template_kwargs, **more}
@@ -189,5 +205,5 @@ def _is_chat(prompt: object) -> bool:
 def _raw_settings(options: Options) -> tuple[bool, bool]:
     """Whether raw text gets special tokens, and whether it can spell them."""
     if options.tools:
-        raise InputError("tools go with messages, not with a raw prompt")
+        raise InputError(_TOOLS_NEED_MESSAGES)
     return options.add_special_tokens, options.parse_special is not False

@@ -10,6 +10,7 @@ from treadle.backends import Draw, TokenLogprob
 from treadle.engine.options import Options
 from treadle.engine.requests import Context, Request
 from treadle.engine.results import Delta, FinishReason, Generation, Timings
+from treadle.text import TextStream, Tokenizer
 from treadle.text.pieces import ToolCallDelta
 
 
@@ -126,6 +127,17 @@ class Reply(Request):
             logprob=logprob,
             sample=self.sampling.sample,
         )
+
+
+def plain_replies(
+    context: Context, options: Options, room: int, tokenizer: Tokenizer, continued: Sequence[int]
+) -> list[Reply]:
+    """One for each sample. Their text goes on from the `continued` tokens."""
+
+    def text() -> TextStream:
+        return TextStream(tokenizer, continued, options.stop, options.skip_special_tokens)
+
+    return [Reply(context, options, sample, room, text()) for sample in range(options.n)]
 
 
 def gather(samples: Sequence[Generation]) -> Generation:

@@ -9,14 +9,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from treadle.engine.options import Options
-from treadle.engine.replies import Reply
+from treadle.engine.replies import Reply, plain_replies
 from treadle.engine.requests import Context
 from treadle.engine.shaped import Budget, MessageStream, ShapedReply
 from treadle.errors import InputError
 from treadle.text import TextStream, Tokenizer
 from treadle.text.dialect import Dialect
 from treadle.text.forms import MARKERS, CallForm
-from treadle.text.grammars import needs_grammar, write_grammar
 from treadle.text.parsing import MessageParser, Shape
 from treadle.text.tools import read_tools
 
@@ -35,22 +34,20 @@ class Shaper:
         self._lock = threading.Lock()
 
     def replies(
-        self, context: Context, options: Options, room: int, dialect: Dialect | None
+        self,
+        context: Context,
+        options: Options,
+        room: int,
+        dialect: Dialect | None,
+        continued: Sequence[int],
     ) -> list[Reply]:
         """One for each sample. A raw prompt has no dialect, and its replies are not parsed."""
-        ids = context.token_ids
-        shape = self._shape(ids, options, dialect)
-        # An answer is a new text, with no leading space.
-        continued = ids if dialect is None or options.continue_final_message else ()
+        shape = self._shape(context.token_ids, options, dialect)
         if dialect and options.tools and options.tool_choice.mode == "none":
             options = self._without_calls(options, dialect)
         if shape.thinking or shape.form or shape.format:
             return self._shaped(context, options, room, shape, continued)
-
-        def text() -> TextStream:
-            return TextStream(self._tokenizer, continued, options.stop, options.skip_special_tokens)
-
-        return [Reply(context, options, sample, room, text()) for sample in range(options.n)]
+        return plain_replies(context, options, room, self._tokenizer, continued)
 
     def opener_id(self, dialect: Dialect) -> int | None:
         """The token without which the model begins no call, if there is one."""
@@ -101,7 +98,9 @@ class Shaper:
         vocabulary, budget = None, self._budget(shape, options)
         guides: Sequence[Guide | None] = [None] * options.n
         markers = {*(shape.form.markers if shape.form else ()), *(shape.thinking or ())}
-        if needs_grammar(shape):
+        if shape.needs_grammar:
+            from treadle.text.grammars import write_grammar  # imports llguidance
+
             vocabulary, markers = self._grammar_vocabulary(), set(MARKERS)
             subjects = ["response_format"] * bool(shape.format) + ["tools"] * bool(shape.form)
             guides = vocabulary.guides(

@@ -9,10 +9,11 @@ from collections.abc import Callable, Mapping
 
 from treadle.text.cursor import Cursor, Reading, Sink
 from treadle.text.forms import ARGS, CALL_CLOSE, CALL_ID, CallForm
-from treadle.text.tools import Tool, typed_json
+from treadle.text.tools import Schema, Tool, typed_json, types_of
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _PARAMETER_ENDS = ("\n</parameter>", "</parameter>")
+_AFTER_PARAMETER = ("<parameter=", "</function>", CALL_CLOSE)
 _TAG_NAME = re.compile(r"[^<>\n]*")
 _WORD = re.compile(r"[\w.:/+-]*")
 _SEPARATORS = re.compile(r"[\s,]*")
@@ -129,24 +130,33 @@ class CallReader:
             if not (yield from cursor.take(">")):
                 return False
             self._write(f"{lead}{json.dumps(key, ensure_ascii=False)}: ")
-            if not (yield from self._xml_value(tool.types(key))):
+            if not (yield from self._xml_value(tool.branches(key))):
                 return False
             lead = ", "
         is_closed = (yield from cursor.take("</function>")) or (yield from cursor.take(CALL_CLOSE))
         return is_closed and self._end("}")
 
-    def _xml_value(self, types: set[str]) -> Reading[bool]:
+    def _xml_value(self, branches: list[Schema]) -> Reading[bool]:
         """One line break on each side belongs to the tags, and other whitespace to the value."""
         yield from self._cursor.take("\n")
-        if types == {"string"}:
+        if types_of(branches) == {"string"}:
             self._write('"')
-            end = yield from self._cursor.until(_PARAMETER_ENDS, self._write_escaped, is_due=True)
-            self._write('"' if end else "")
+            is_closed = yield from self._xml_text(self._write_escaped)
+            self._write('"' if is_closed else "")
         else:
             parts: list[str] = []
-            end = yield from self._cursor.until(_PARAMETER_ENDS, parts.append)
-            self._write(typed_json("".join(parts), types) if end else "")
-        return end is not None
+            is_closed = yield from self._xml_text(parts.append)
+            self._write(typed_json("".join(parts), branches) if is_closed else "")
+        return is_closed
+
+    def _xml_text(self, sink: Sink) -> Reading[bool]:
+        """Nothing is escaped, so an end tag counts only if the call's next tag follows it."""
+        while end := (yield from self._cursor.until(_PARAMETER_ENDS, sink, is_due=True)):
+            is_end = yield from self._cursor.comes(_AFTER_PARAMETER)
+            if is_end is not False:
+                return bool(is_end)
+            sink(end)
+        return False
 
     def _write_escaped(self, text: str) -> None:
         self._write(json.dumps(text, ensure_ascii=False)[1:-1])

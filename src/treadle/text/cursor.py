@@ -68,6 +68,16 @@ class Cursor:
         yield from self.spaces()
         return (yield from self.take(literal))
 
+    def comes(self, literals: tuple[str, ...]) -> Reading[bool | None]:
+        """Whether one follows any whitespace. Reads nothing. None if the text ends too soon."""
+        while not (text := self.ahead.lstrip()).startswith(literals):
+            if not any(literal.startswith(text) for literal in literals):
+                return False
+            if self.ended:
+                return None
+            yield
+        return True
+
     def until(
         self, markers: Sequence[str], sink: Sink, is_due: bool = False
     ) -> Reading[str | None]:

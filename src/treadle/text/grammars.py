@@ -4,27 +4,30 @@ Grammars describe text alone. A marker that is a control token counts as its spe
 """
 
 import json
+import re
 from typing import Any
 
 from treadle.errors import InputError
 from treadle.text.constraints import ResponseFormat
 from treadle.text.forms import ARGS, CALL_CLOSE, CALL_ID, CallForm
 from treadle.text.parsing import Shape
+from treadle.text.schemas import as_part, lark_regex, without_hard_patterns
 from treadle.text.tools import ID_LENGTH, Schema, Tool
 
 _ANY = "/(?s:.*)/"
-_ID = f"/[a-zA-Z0-9]{{{ID_LENGTH}}}/"
+_ID = f"/{'[a-zA-Z0-9]' * ID_LENGTH}/"
+# llguidance writes out all the text that a grammar forces, to give it its usual tokens. A count can
+# make that text endless, which would stall a step and then fail the reply.
+_COUNT = re.compile(r'\{\s*0*[1-9]|"minLength": [1-9]\d')
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
 # One line, since a small model that may write whitespace can fill a whole reply with it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 
 
-def needs_grammar(shape: Shape) -> bool:
-    return bool(shape.format or shape.must_call or any(t.strict for t in shape.tools.values()))
-
-
 def write_grammar(shape: Shape) -> str:
-    return _Writer(shape).text()
+    text = _Writer(shape).text()
+    return _NO_FORCING + text if _COUNT.search(text) else text
 
 
 class _Writer:
@@ -35,9 +38,10 @@ class _Writer:
     def text(self) -> str:
         start = self._answer()
         if form := self._shape.thinking:
-            thought = self._through(form.close) + (f" {_quoted(form.gap)}" if form.gap else "")
-            opened = thought if self._shape.is_thinking else f"({_quoted(form.open)} {thought})?"
-            start = f"{opened} ({start})"
+            is_open = self._shape.is_thinking
+            thought = f"{'' if is_open else _quoted(form.open)} {_ANY} {_quoted(form.close)}"
+            gap = _quoted(form.gap) if form.gap else ""
+            start = f"({self._shortest(thought)} {gap}){'' if is_open else '?'} ({start})"
         return "\n".join([f"start: {start}", *self._lines])
 
     def _define(self, body: str, kind: str = "rule", options: str = "") -> str:
@@ -46,9 +50,14 @@ class _Writer:
         self._lines.append(f"{name}{options}: {body}")
         return name
 
-    def _through(self, marker: str) -> str:
-        """Any text, to the end of the first such marker."""
-        return self._define(f"{_ANY} {_quoted(marker)}", options="[lazy]")
+    def _shortest(self, terminal: str) -> str:
+        return self._define(terminal, options="[lazy]")
+
+    def _free_text(self, terminal: str) -> str:
+        """Of the answer. The longest match wins, so it must not match a thinking part too."""
+        if (form := self._shape.thinking) and not self._shape.is_thinking:
+            terminal = rf"({terminal}) & ~(/\s*/ {_quoted(form.open)} {_ANY})"
+        return self._define(terminal, "TEXT")
 
     def _answer(self) -> str:
         shape, form = self._shape, self._shape.form
@@ -66,16 +75,17 @@ class _Writer:
         if shape.format:
             return f"{opener} {calls}{more} | {self._formatted(shape.format)}"
         if form is CallForm.LLAMA:
-            prose = self._define(f"/[^{{](?s:.*)/ & ~({opener} {_ANY})", "TEXT")
+            prose = self._free_text(rf"/\s*[^{{\s](?s:.*)/ & ~({_ANY} {opener} {_ANY})")
             return f"{opener}? {calls} | {prose}"
-        return f"({self._through(form.opener)} {calls})* {self._define(_ANY, 'TEXT')}"
+        through_opener = self._shortest(self._free_text(f"{_ANY} {opener}"))
+        return f"({through_opener} {calls})* {self._free_text(_ANY)}"
 
     def _formatted(self, wanted: ResponseFormat) -> str:
         if wanted.kind == "json":
             return self._json(wanted.value, strict=True)
         if wanted.kind == "choice":
-            return self._define(" | ".join(map(_quoted, wanted.value)), "CHOICE")
-        return self._define(_regex(wanted.value), "PATTERN")
+            return self._free_text(" | ".join(map(_quoted, wanted.value)))
+        return self._free_text(lark_regex(wanted.value))
 
     def _json(self, schema: Any, *, strict: bool) -> str:
         """Unless `strict`, keywords that cannot be enforced are passed over."""
@@ -94,6 +104,8 @@ class _Writer:
         return call
 
     def _call(self, form: CallForm, tool: Tool) -> str:
+        if not tool.strict:
+            tool = tool._replace(parameters=without_hard_patterns(tool.parameters))
         if form is CallForm.XML:
             parameters = " ".join(self._xml_parameter(tool, key) for key in tool.properties)
             head = _quoted(f"<function={tool.name}>\n")
@@ -115,8 +127,8 @@ class _Writer:
         texts += ['"True" | "False"'] * ({"type": "boolean"} in map(_constraints, branches))
         values = [self._define(f"({' | '.join(texts)}) {end}", "VALUE")] if texts else []
         if others := [b for b in branches if b.get("type", "string") != "string"]:
-            shared = {k: v for k, v in tool.parameters.items() if k in ("$defs", "definitions")}
-            values.append(f"{self._json({'anyOf': others, **shared}, strict=tool.strict)} {end}")
+            schema = as_part({"anyOf": others}, tool.parameters)
+            values.append(f"{self._json(schema, strict=tool.strict)} {end}")
         head = _quoted(f"<parameter={key}>\n")
         return f"({head} ({' | '.join(values)}))" + ("" if key in tool.required else "?")
 
@@ -146,14 +158,8 @@ def _bare_string(schema: Schema) -> str:
     rules = [f"/(?s:.{{{least},{most}}})/", f'~({_ANY} "</parameter>" {_ANY})']
     if isinstance(pattern := schema.get("pattern"), str):  # which need only match a part
         before = "" if pattern.startswith("^") else _ANY
-        rules.append(f"({before} {_regex(pattern)} {'' if pattern.endswith('$') else _ANY})")
+        rules.append(f"({before} {lark_regex(pattern)} {'' if pattern.endswith('$') else _ANY})")
     return f"({' & '.join(rules)})"
-
-
-def _regex(pattern: str) -> str:
-    from llguidance import regex_to_lark
-
-    return f"/{regex_to_lark(pattern, 'dw') or '(?:)'}/"  # \d and \w are ASCII, as in a schema
 
 
 def _quoted(text: str) -> str:

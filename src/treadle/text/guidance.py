@@ -1,5 +1,6 @@
 """Runs grammars in llguidance: which tokens may come next."""
 
+import copy
 import re
 from collections.abc import Sequence
 
@@ -43,9 +44,10 @@ class GrammarVocabulary:
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         try:
-            return [Guide(matcher.deep_copy(), self._size, end_ids) for _ in range(count)]
+            first = Guide(matcher, self._size, end_ids)
         except InputError as error:
             raise InputError(f"{subject} cannot be compiled: {error}") from None
+        return [first, *(first.fork() for _ in range(count - 1))]
 
 
 class Guide:
@@ -56,6 +58,11 @@ class Guide:
         self._ends = mask_of(end_ids, size)
         self._others = mask_of(slice(size), size) & ~self._ends
         self._look_ahead()
+
+    def fork(self) -> "Guide":
+        other = copy.copy(self)  # masks are replaced, never changed
+        other._matcher = self._matcher.deep_copy()
+        return other
 
     def advance(self, token: int) -> None:
         """Raises if the grammar turns out to be beyond llguidance's limits."""

@@ -27,6 +27,10 @@ class Shape:
     parallel: bool = True
     format: ResponseFormat | None = None
 
+    @property
+    def needs_grammar(self) -> bool:
+        return bool(self.format or self.must_call or any(t.strict for t in self.tools.values()))
+
 
 class MessageParser:
     """The pieces add up to the same message, however the text is cut."""
@@ -99,7 +103,8 @@ class MessageParser:
 
     def _answer_with_calls(self, form: CallForm) -> Reading[None]:
         cursor, calls = self._cursor, self._calls
-        if self._shape.format:  # which may hold a marker as text, so calls come first or never
+        if self._shape.format and not self._shape.must_call:
+            # A format may hold a marker as text, so calls come first or never.
             if not (yield from cursor.take(form.opener)) or not (yield from self._call(form)):
                 yield from cursor.until((), self._add_text)
                 return

@@ -4,6 +4,7 @@ import hashlib
 import json
 import string
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from treadle.errors import InputError
 from treadle.text.messages import checked_tools
@@ -22,6 +23,7 @@ _TYPE_NAMES = {
     list: "array",
     dict: "object",
 }
+_IMPLIED_TYPES = {"properties": "object", "items": "array"}
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -54,12 +56,10 @@ class Tool(NamedTuple):
             elif values:
                 found += [{"type": _TYPE_NAMES.get(type(v)), "const": v} for v in values]
             else:
-                found += [schema | {"type": kind} for kind in _listed(schema.get("type"))] or [{}]
+                implied = [kind for word, kind in _IMPLIED_TYPES.items() if word in schema]
+                kinds = _listed(schema.get("type")) or implied
+                found += [schema | {"type": kind} for kind in kinds] or [{}]
         return [*found, {}]
-
-    def types(self, key: str) -> set[str]:
-        """The JSON types that an argument may have. "any" stands for a schema that names none."""
-        return {str(branch.get("type", "any")) for branch in self.branches(key)}
 
     def _resolved(self, schema: Any) -> Schema:
         """Follows references within the tool's own schema, and an `allOf` of one."""
@@ -68,10 +68,8 @@ class Tool(NamedTuple):
                 break
             if len(_listed(schema.get("allOf"))) == 1:
                 key, target = "allOf", _listed(schema["allOf"])[0]
-            elif str(schema.get("$ref")).startswith("#/"):
-                key, target = "$ref", self.parameters
-                for step in schema["$ref"].split("/")[1:]:
-                    target = target.get(step) if isinstance(target, dict) else None
+            elif str(schema.get("$ref")).partition("/")[0] == "#":
+                key, target = "$ref", _pointed_at(schema["$ref"], self.parameters)
             else:
                 return schema
             if not isinstance(target, dict):
@@ -97,9 +95,16 @@ def read_tools(given: object) -> dict[str, Tool]:
     return tools
 
 
-def typed_json(text: str, types: set[str]) -> str:
+def types_of(branches: list[Schema]) -> set[str]:
+    """The JSON types that an argument may have. "any" stands for a schema that names none."""
+    return {str(branch.get("type", "any")) for branch in branches}
+
+
+def typed_json(text: str, branches: list[Schema]) -> str:
     """The JSON for an argument that was written bare. What fits no other type is a string."""
-    bare = text.strip()
+    bare, types = text.strip(), types_of(branches)
+    if any(branch.get("const") == text for branch in branches):
+        return json.dumps(text, ensure_ascii=False)
     try:
         value = json.loads(_PYTHON_WORDS.get(bare, bare))
         if isinstance(value, float) and value.is_integer() and "number" not in types:
@@ -117,6 +122,15 @@ def typed_json(text: str, types: set[str]) -> str:
 def call_id(origin: bytes) -> str:
     digest = hashlib.sha256(origin).digest()
     return "".join(_ID_ALPHABET[byte % len(_ID_ALPHABET)] for byte in digest[:ID_LENGTH])
+
+
+def _pointed_at(reference: str, target: Any) -> Any:
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(target, list | tuple):
+            target = {str(index): item for index, item in enumerate(target)}
+        name = step.replace("~1", "/").replace("~0", "~")
+        target = target.get(name) if isinstance(target, dict) else None
+    return target
 
 
 def _listed(value: Any) -> list[Any]:
