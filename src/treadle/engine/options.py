@@ -13,12 +13,12 @@ from treadle.backends import Sampling
 from treadle.config import ModelConfig
 from treadle.engine import checks
 from treadle.text.constraints import (
+    EFFORTS,
     ResponseFormat,
     ToolChoice,
     read_response_format,
     read_tool_choice,
 )
-from treadle.text.dialect import EFFORTS
 
 _LARGEST = 1e6  # of a temperature, penalty or bias: beyond any use, and safe in float32
 _MAX_SAMPLES = 4096

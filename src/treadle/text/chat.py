@@ -3,15 +3,16 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle.errors import InputError, ModelError, TreadleError
 from treadle.text.checks import checked_text, one_line
-from treadle.text.dialect import Dialect
 from treadle.text.escaping import ControlEscaper
-from treadle.text.history import adapted, finished, left_open, with_plain_calls
 from treadle.text.messages import checked_messages, checked_tools, plain_data
 from treadle.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:  # dialects and histories are imported by the first chat
+    from treadle.text.dialect import Dialect
 
 TEMPLATE_NAMES = ("llama-2", "llama-3", "mistral", "chatml")
 _NAMES = ", ".join(TEMPLATE_NAMES)
@@ -75,8 +76,10 @@ class ChatFormat:
             return codec.encode_parts(self._escaper.split(text))
         return codec.encode(text)
 
-    def dialect(self, tools: object = None) -> Dialect:
+    def dialect(self, tools: object = None) -> "Dialect":
         """Of the template for a chat with these tools."""
+        from treadle.text.dialect import Dialect
+
         template = self._select(tools)
         if template not in self._dialects:
             # Not a method, which would make a cycle and keep the tokenizer in memory.
@@ -115,7 +118,9 @@ class ChatFormat:
             f"{_NAMES} or to a template's text, or continue plain text with generate() or --raw"
         )
 
-    def _prompt(self, dialect: Dialect, variables: dict[str, Any], continues: bool) -> str:
+    def _prompt(self, dialect: "Dialect", variables: dict[str, Any], continues: bool) -> str:
+        from treadle.text.history import adapted, finished, left_open
+
         messages, tools = adapted(variables["messages"], variables["tools"], dialect)
         variables = {**self._tokenizer._named_tokens, **variables, "tools": tools}
         if continues:
@@ -146,7 +151,9 @@ def _trial(template: str, named_tokens: Mapping[str, str], messages: object, too
     return _render(template, variables, ModelError)
 
 
-def _variables(dialect: Dialect, messages: Any, tools: Any, template_args: Any) -> dict[str, Any]:
+def _variables(dialect: "Dialect", messages: Any, tools: Any, template_args: Any) -> dict[str, Any]:
+    from treadle.text.history import with_plain_calls
+
     arguments = {} if template_args is None else plain_data(template_args, "the template arguments")
     if not isinstance(arguments, dict) or not all(isinstance(name, str) for name in arguments):
         raise InputError("the template arguments must be a dict with strings for keys")

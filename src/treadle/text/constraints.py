@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 from treadle.errors import InputError
 from treadle.text.messages import plain_data
 
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _FORMATS = "text, json_object, json_schema, regex or choice"
 
 

@@ -6,13 +6,13 @@ from functools import cached_property
 from typing import Any
 
 from treadle.errors import TreadleError
+from treadle.text.constraints import EFFORTS
 from treadle.text.forms import CallForm, call_form_of, thinking_of
 from treadle.text.messages import is_quoted
 
 Message = dict[str, Any]
 Render = Callable[[list[Message], list[dict[str, Any]] | None], str]
 
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _CALLED = "called8160"
 _TOOL = {
     "type": "function",
