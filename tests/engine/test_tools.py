@@ -299,7 +299,7 @@ def test_sessions_and_managers_carry_calls(model_of):
     session = model.session()
     first = session.chat("Weather?", TOOLS, **script(model, text))
     result = {"role": "tool", "content": "Rain", "tool_call_id": first.tool_calls[0]["id"]}
-    second = session.chat(result, TOOLS, max_new_tokens=1)
+    second = session.chat(result, TOOLS, **script(model, ""))
     assert text in model.tokenizer.decode(session.token_ids)
     assert second.cached_tokens > first.prompt_tokens
     with model.manager() as manager:
