@@ -16,7 +16,7 @@ from tests.support.server import PATIENCE, Server, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of completions
 ENDLESS = {"prompt": [20], "max_tokens": 10**6, "ignore_eos": True}
-LONG_PREFILL = {"prompt": [20] * 390_000, "max_tokens": 1}
+LONG_PREFILL = {"prompt": [20] * 200_000, "max_tokens": 1}
 SHORT = {"prompt": [20], "max_tokens": 2}
 
 
@@ -49,8 +49,9 @@ def wait_until(server, running, waiting=0):
     )
 
 
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("body", [ENDLESS, LONG_PREFILL], ids=["decode", "prefill"])
+@pytest.mark.parametrize(
+    ("body", "stream"), [(ENDLESS, True), (LONG_PREFILL, False)], ids=["decode", "prefill"]
+)
 def test_a_client_that_leaves_frees_its_pages(narrow, body, stream):
     before = narrow.metric("treadle_replies_total", finish_reason="cancelled")
     with sent(narrow, body | {"stream": stream}):

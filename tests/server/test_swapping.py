@@ -1,7 +1,9 @@
 import asyncio
+import os
 import random
 import shutil
 import signal
+import sys
 
 import openai
 import pytest
@@ -44,13 +46,16 @@ def test_a_watched_file_is_swapped_in_only_once_it_is_whole(endless_folder, othe
         "-m", path, "--watch", "--kv-cache-mib", 128, env={"TMPDIR": str(scratch)}
     ) as server:
         endless = {"prompt": [20], "max_tokens": 10**6, "ignore_eos": True, "stream": True}
-        with server.http.stream("POST", "/v1/completions", json=endless), path.open("wb") as file:
-            file.write(data[: len(data) // 2])
-            file.flush()
-            server.logged(f"live stays at version 1: {path} is cut off")
-            assert answer(server) == old_answer
-            file.write(data[len(data) // 2 :])
-            file.flush()
+        with server.http.stream("POST", "/v1/completions", json=endless):
+            path.write_bytes(data[: len(data) // 2])
+            assert f"{path} is cut off" in refusal(server.http.post("/admin/reload"), 409)
+            os.truncate(path, len(data))
+            server.logged(f"live stays at version 1: {path} is unfinished")
+            with path.open("r+b", buffering=0) as file:
+                file.write(data)
+                if sys.platform == "linux":
+                    assert "being written" in refusal(server.http.post("/admin/reload"), 409)
+                    assert answer(server) == old_answer
             server.logged("live is now at version 2")
             assert answer(server) == new_answer
             assert server.metric("treadle_versions_loaded") == 2
@@ -67,7 +72,7 @@ def test_a_reload_checks_the_weights_and_leaves_no_conversions(
     flags = "--quantize", "f16", "--kv-cache-mib", 1
     with Server("-m", folder, *flags, env={"TREADLE_CACHE": str(cache)}) as server:
         before, weights = answer(server), load_file(other_folder / WEIGHTS)
-        weights["lm_head.weight"] = weights["lm_head.weight"] * 0
+        weights["model.norm.weight"] = weights["model.norm.weight"] * 0
         save_file(weights, folder / WEIGHTS)
         assert "damaged" in refusal(server.http.post("/admin/reload"), 409)
         assert answer(server) == before
@@ -149,6 +154,7 @@ def test_64_clients_get_their_own_answers_across_a_swap(endless_folder, other_fo
         assert server.metric("treadle_replies_total", finish_reason="error") == 0
 
 
+@pytest.mark.extended
 def test_a_watched_link_can_be_pointed_at_another_folder(endless_folder, other_folder, tmp_path):
     link, new_link = tmp_path / "current", tmp_path / "next"
     link.symlink_to(endless_folder)

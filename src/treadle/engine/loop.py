@@ -43,6 +43,12 @@ class Engine:
         return self._closed is not None
 
     @property
+    def is_alive(self) -> bool:
+        """Not closed, and its back end has lost none of its processes."""
+        backend = getattr(self.stepper, "backend", None)  # which a close takes away
+        return not (self.is_closed or getattr(backend, "has_ended", False))
+
+    @property
     def is_current_thread(self) -> bool:
         return threading.current_thread() is self._thread
 

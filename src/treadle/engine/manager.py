@@ -167,7 +167,7 @@ class Manager:
 
     def is_running(self) -> bool:
         """Whether it accepts requests, or is still finishing some."""
-        return (self._is_accepting and not self._parts.engine.is_closed) or bool(self._pending)
+        return (self._is_accepting and self._parts.engine.is_alive) or bool(self._pending)
 
     def join(self, timeout: float | None = None) -> bool:
         """Waits until every request has ended. False if the time ran out first."""

@@ -14,6 +14,7 @@ import treadle
 
 _log = logging.getLogger("treadle.server")
 _TOO_LONG = re.compile(r"the context is \d+")
+_BAD_GRAMMAR = "the reply's grammar cannot be followed"
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -72,6 +73,11 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(str(error), 500)
     _log.error("a request failed unexpectedly", exc_info=error)
     return ApiError("the server failed: its log has the cause", 500)
+
+
+def failed_reply(message: str) -> ApiError:
+    """Some grammars compile, and show their fault only when a reply reaches it."""
+    return ApiError(message, 400 if message.startswith(_BAD_GRAMMAR) else 500)
 
 
 def unsupported(param: str, reason: str) -> ApiError:

@@ -28,6 +28,8 @@ class Version:
     ) -> None:
         self.number, self.created = number, int(time.time())
         self.users = 0
+        self.is_suspect = False  # a reply has failed, and no probe has succeeded since
+        self.fault: str | None = None  # why the last probe failed
         # Reading a mapping of a file that has been cut short kills the process.
         options = {**settings.load_options, "mmap": bool(settings.load_options.get("mmap"))}
         may_change = settings.watch or number > 1
@@ -95,6 +97,8 @@ class Served:
                 new = await asyncio.to_thread(Version, self.source, self._settings, old.number + 1)
             except Exception as error:  # a broken file can fail in any way
                 self.failed_reloads += 1
+                if isinstance(error, model_files.UnsettledError):
+                    self.tried = {}
                 message = f"{self.name} stays at version {old.number}: {error}"
                 _log.warning("%s", message)
                 raise ApiError(message, 409, code="reload_failed") from None

@@ -11,7 +11,7 @@ from typing import Any
 import treadle
 from treadle.server.asks import Ask
 from treadle.server.conversations import Conversations
-from treadle.server.errors import ApiError
+from treadle.server.errors import ApiError, failed_reply
 from treadle.server.flushing import Flusher
 from treadle.server.hosting import Host, Version
 from treadle.server.metrics import Metrics
@@ -122,14 +122,15 @@ class Job:
         ids += await asyncio.to_thread(manager.add_requests, ask.engine_prompts(), **options)
         self._service.unqueued.discard(self)
         for number, request_id in enumerate(ids):
-            manager.register_result_handler(request_id, partial(self._accept, number * ask.samples))
+            accept = partial(self._accept, version, number * ask.samples)
+            manager.register_result_handler(request_id, accept)
         self._news.set()
         if self._is_abandoned:
             cancel()
         await self._all_ended.wait()
         self._cancel_in_engine = None
 
-    def _accept(self, first: int, delta: treadle.Delta) -> None:
+    def _accept(self, version: Version, first: int, delta: treadle.Delta) -> None:
         self._unread.append((first + delta.sample, delta))
         if delta.result is None and self._has_spoken:
             self._service.flusher.set_soon(self._news)
@@ -141,7 +142,9 @@ class Job:
         self._results[first + delta.sample] = result
         self._service.metrics.count_reply(self.served.name, result, self._arrived)
         if result.error:
-            self.abandon(ApiError(result.error, 500))
+            error = failed_reply(result.error)
+            version.is_suspect |= error.status == 500
+            self.abandon(error)
         if len(self._results) == self._replies:
             self._all_ended.set()
 

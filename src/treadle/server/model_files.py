@@ -3,8 +3,9 @@
 import os
 import re
 import shutil
+import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -13,8 +14,14 @@ from treadle.conversion.cache import forget
 from treadle.server.settings import local_path
 
 Signature = dict[Path, tuple[int, ...]]
-_SUFFIXES = (".safetensors", ".gguf", ".pth", ".json", ".model", ".jinja", ".txt", ".tiktoken")
+_WEIGHTS = (".safetensors", ".gguf", ".pth", ".bin")
+_SUFFIXES = (".safetensors", ".gguf", ".pth", ".json", ".model", ".jinja", ".tiktoken")
+_SLICES = 32  # of a file: the zeros that pad a vocabulary are far less than one
 _PART = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
+
+
+class UnsettledError(ModelError):
+    """The same files may be fine once their writer has closed them."""
 
 
 def folder_of(path: Path) -> Path:
@@ -29,6 +36,21 @@ def signature(source: str) -> Signature:
             status = file.stat()
             found[file] = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     return found
+
+
+def writer_of(files: Iterable[Path]) -> int | None:
+    """A process that has any weights open for writing. Only Linux tells, and only of our user's."""
+    weights = {os.path.realpath(file) for file in files if file.suffix in _WEIGHTS}
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # it has ended, or is another user's
+            for link in (process / "fd").iterdir():
+                with suppress(OSError):
+                    if (
+                        os.fspath(link.readlink()) in weights
+                        and link.lstat().st_mode & stat.S_IWUSR
+                    ):
+                        return int(process.name)
+    return None
 
 
 @contextmanager
@@ -47,8 +69,10 @@ def private_copy(source: str) -> Iterator[str]:
             copy = folder / file.relative_to(original)
             copy.parent.mkdir(exist_ok=True)
             shutil.copy2(file, copy)
-        if signature(source) != before:
-            raise ModelError(f"{path.name} is still being written")
+            if file.suffix in _WEIGHTS and _has_blank_slice(copy):
+                raise ModelError(f"{file} is unfinished: a long stretch of it is all zeros")
+        if writer_of(before) or signature(source) != before:
+            raise UnsettledError(f"{path.name} is still being written")
         try:
             yield f"{folder / path.relative_to(original)}{tag}"
         except ModelError as error:
@@ -56,6 +80,19 @@ def private_copy(source: str) -> Iterator[str]:
         finally:
             for origin in (folder, *folder.glob("*")):  # `quantize` would leave one file a load
                 forget(origin)
+
+
+def _has_blank_slice(path: Path) -> bool:
+    """As when a writer made the file at its full length, and then stopped."""
+    size = path.stat().st_size // _SLICES
+    with path.open("rb") as file:
+
+        def is_blank(start: int) -> bool:
+            file.seek(start)
+            chunks = (file.read(min(2**16, size - done)) for done in range(0, size, 2**16))
+            return all(chunk.count(0) == len(chunk) for chunk in chunks)
+
+        return size > 0 and any(is_blank(number * size) for number in range(_SLICES))
 
 
 def _files(path: Path) -> list[Path]:

@@ -1,19 +1,16 @@
 """The routes for those who run the server: models, health, metrics and reloading."""
 
-import asyncio
 from datetime import UTC, datetime
 from typing import Any
 
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-import treadle
 from treadle.server.bodies import Body
-from treadle.server.hosting import PROBE_SALT, Served
+from treadle.server.health import Health
+from treadle.server.hosting import Served
 from treadle.server.jobs import Service
 from treadle.server.routing import json_response
-
-_DEEP_SECONDS = 30
 
 
 class ReloadBody(Body):
@@ -29,7 +26,7 @@ async def reload(service: Service, body: ReloadBody) -> dict[str, Any]:
 
 def routes(service: Service) -> APIRouter:
     router, host = APIRouter(), service.host
-    probe: asyncio.Task[str | None] | None = None
+    checks = Health(host)
 
     @router.get("/v1/models")
     async def list_models() -> Response:
@@ -45,12 +42,8 @@ def routes(service: Service) -> APIRouter:
     @router.get("/health")
     async def health(deep: bool = False) -> Response:
         """Answers at once. With `deep`, every model generates a token first."""
-        nonlocal probe
-        if deep:
-            if probe is None or probe.done():  # it needs no key, so callers share one
-                probe = asyncio.create_task(_probe(service))
-            if problem := await asyncio.shield(probe):
-                return json_response({"status": "error", "error": problem}, 503)
+        if problem := (await checks.deep() if deep else checks.glance()):
+            return json_response({"status": "error", "error": problem}, 503)
         return json_response({"status": "ok"})
 
     @router.get("/metrics")
@@ -59,19 +52,6 @@ def routes(service: Service) -> APIRouter:
         return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     return router
-
-
-async def _probe(service: Service) -> str | None:
-    try:
-        async with asyncio.timeout(_DEEP_SECONDS):
-            for served in service.host:
-                with served.use() as version:
-                    await version.model.agenerate([0], max_new_tokens=1, cache_salt=PROBE_SALT)
-    except TimeoutError:
-        return f"no token came in {_DEEP_SECONDS} seconds"
-    except treadle.TreadleError as error:
-        return str(error)
-    return None
 
 
 def _card(served: Served) -> dict[str, Any]:

@@ -40,6 +40,8 @@ async def _reload_if_changed(served: Served) -> None:
     if not seen or seen == served.tried:
         return
     await asyncio.sleep(_SETTLE_SECONDS)
+    if await asyncio.to_thread(model_files.writer_of, seen):
+        return  # the next look may find the same files closed
     if model_files.signature(served.source) == seen != served.tried:
         with suppress(ApiError):  # it has been logged, and the next change is tried anew
             await served.reload()
