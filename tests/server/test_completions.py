@@ -47,6 +47,18 @@ def test_echo_scores_the_prompt_as_transformers_does(guarded, tiny, max_tokens):
     assert reply.usage.completion_tokens == 2 * max_tokens
 
 
+def test_a_harness_finds_its_last_logprob_even_at_the_end_token(guarded, model):
+    bias = {str(model.config.eos_token_ids[0]): 100}
+    reply = create(guarded, PROMPTS[0], echo=True, logprobs=1, max_tokens=1, logit_bias=bias)
+    assert len(reply.choices[0].logprobs.token_logprobs) == len(PROMPTS[0]) + 1
+
+
+def test_other_servers_names_for_parameters(guarded, model):
+    theirs = {"max_new_tokens": 5, "repeat_penalty": 3.0}
+    out = model.generate("a", max_new_tokens=5, repetition_penalty=3, seed=1)
+    assert create(guarded, "a", extra_body=theirs).choices[0].text == out.text
+
+
 def test_offsets_point_into_the_text(guarded, model):
     bias = {str(model.tokenizer.token_to_id("ll")): 100}
     reply = create(guarded, "in the é", echo=True, logprobs=0, max_tokens=2, logit_bias=bias)

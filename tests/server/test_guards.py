@@ -2,6 +2,7 @@ import copy
 import json
 import pickle
 import socket
+from unittest.mock import Mock
 
 import anthropic
 import httpx
@@ -13,7 +14,7 @@ from tests.support.exchanges import HELLO, WEATHER, WEATHER_TOOL, refusal, valid
 from tests.support.pictures import data_url, encoded, noise
 from treadle import InputError
 from treadle.cli.serve import ServerFlags
-from treadle.server import ServerSettings
+from treadle.server import ServerSettings, running
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of completions
 CHAT = "/v1/chat/completions"
@@ -116,6 +117,7 @@ def picture(url):
         ({"messages": [user([{"type": "text", "text": "x" * 2**19}] * 3)]}, "characters"),
         ({"messages": [{"role": "assistant", "function_call": {}}]}, "function_call"),
         ({"temperature": -1}, "temperature"),
+        ({"seed": 1, "random_seed": 2}, "another name"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -258,10 +260,18 @@ def test_the_flags_have_the_defaults_of_the_settings():
     assert pickle.loads(pickle.dumps(settings)) == ServerSettings(sources=("a",))
 
 
-def test_a_port_in_use_is_one_line(tiny):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        done = treadle_command(
-            "serve", "-m", tiny.folder, "--port", taken.getsockname()[1], status=1
-        )
+def test_a_port_may_be_taken_before_or_during_the_load(monkeypatch):
+    monkeypatch.setattr(running, "signal", Mock())
+    monkeypatch.setattr(running, "logging", Mock(INFO=running._log.level))
+    with running._bind("127.0.0.1", 0) as rival:
+        settings = ServerSettings(sources=("a",), port=rival.getsockname()[1])
+        for _ in ("during", "before"):
+            with pytest.raises(InputError, match=f"cannot listen on .* {settings.port}"):
+                running.serve(settings, lambda settings: rival.listen())
+
+
+def test_a_model_that_does_not_load_is_one_line(tmp_path):
+    (path := tmp_path / "model.gguf").write_bytes(b"GGUF")
+    done = treadle_command("serve", "-m", path, "--port", 0, "--watch", status=1)
     assert done.stderr.count("\n") == 1
-    assert "cannot listen" in done.stderr
+    assert str(path) in done.stderr

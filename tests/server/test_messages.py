@@ -120,6 +120,7 @@ def test_a_request_shaped_like_claude_codes(served, thinker):
         ],
         "tools": [TOOL | cached],
         "metadata": {"user_id": "someone"},
+        "fallbacks": "default",
         "thinking": {"type": "adaptive"},
         "output_config": {"effort": "medium"},
         "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
@@ -156,12 +157,22 @@ def test_a_request_shaped_like_claude_codes(served, thinker):
         {"tools": [{"type": "web_search_20250305", "name": "web_search"}]},
         {"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}},
         {"container": "box"},
+        {"output_config": {"task_budget": {"type": "tokens", "total": 9}}},
     ],
     ids=lambda parameter: next(iter(parameter)),
 )
 def test_what_cannot_be_honoured_is_refused_by_name(served, parameter):
     response = served.http.post("/v1/messages", json={"messages": HELLO, **parameter})
     assert next(iter(parameter)) in refusal(response)
+
+
+def test_a_tools_examples_join_its_description(served):
+    def count(**tool):
+        counted = served.anthropic.messages.count_tokens
+        return counted(model="m", messages=HELLO, tools=[TOOL | tool]).input_tokens
+
+    shown = count(description='Rain.\nExample: {"city": "Oslo"}')
+    assert count(description="Rain.", input_examples=[{"city": "Oslo"}]) == shown
 
 
 def test_an_overlong_prompt_is_refused_but_counted(served):

@@ -124,6 +124,7 @@ def test_a_request_shaped_like_codexs(served):
     [
         {"previous_response_id": "resp_1"},
         {"background": True},
+        {"reasoning": {"mode": "pro"}},
         {"truncation": "auto"},
         {"tools": [{"type": "web_search"}]},
         {"tools": [TOOL, {"type": "code_interpreter"}]},

@@ -40,12 +40,16 @@ class Body(Part):
     notes: ClassVar[frozenset[str]] = frozenset()  # parameters that change no result
     # Those that we cannot honour: why not, and then the values that ask for nothing.
     refused: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    aliases: ClassVar[dict[str, str]] = {}  # what other servers' clients call our parameters
 
     model: str | None = None
 
     @classmethod
     def wanted(cls, given: dict[str, Any]) -> dict[str, Any]:
         given = super().wanted(given)
+        for alias, name in cls.aliases.items():
+            if alias in given and given.setdefault(name, given[alias]) != given.pop(alias):
+                raise ApiError(f"{alias} is another name for {name}, but they differ", param=alias)
         for name, (reason, *harmless) in cls.refused.items():
             if name in given and given.pop(name) not in harmless:
                 raise unsupported(name, reason)

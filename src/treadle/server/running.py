@@ -5,7 +5,8 @@ import logging
 import math
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -39,6 +40,8 @@ def serve(
             timeout_keep_alive=_IDLE_SECONDS,
             timeout_graceful_shutdown=math.ceil(settings.drain_seconds),
         )
+        with _port_errors(settings.host, settings.port):
+            listener.listen()  # a server that was loading too may have come first
         if not (settings.api_key or is_loopback(settings.host)):
             _log.warning("there is no --api-key, so anyone who can reach this port can use it")
         gc.freeze()  # a full collection would otherwise walk every import, while streams wait
@@ -62,18 +65,22 @@ def _exit(*signal_and_frame: object) -> None:
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    listener = None
-    try:
+    with _port_errors(host, port), ExitStack() as on_failure:
         # IPv4 first, so that `localhost` is 127.0.0.1.
         family, kind, protocol, _, address = min(
             socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
         )
-        listener = socket.socket(family, kind, protocol)
+        listener = on_failure.enter_context(socket.socket(family, kind, protocol))
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
+        on_failure.pop_all()
+    return listener
+
+
+@contextmanager
+def _port_errors(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
     except (OSError, UnicodeError) as error:
-        if listener:
-            listener.close()
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"cannot listen on {host} port {port}: {reason}") from None
-    return listener

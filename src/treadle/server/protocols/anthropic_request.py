@@ -1,5 +1,6 @@
 """The body of `/v1/messages`."""
 
+import json
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
@@ -132,7 +133,13 @@ class AnthropicTool(Part):
     name: str
     description: str | None = None
     input_schema: dict[str, Any]
+    input_examples: list[dict[str, Any]] = Field(default_factory=list)
     strict: bool | None = None
+
+    def rebuilt(self) -> dict[str, Any]:
+        examples = [f"Example: {json.dumps(e, ensure_ascii=False)}" for e in self.input_examples]
+        description = "\n".join(filter(None, [self.description, *examples])) or self.description
+        return common.function_tool(self.name, description, self.input_schema, self.strict)
 
 
 class ToolChoice(Part):
@@ -153,6 +160,7 @@ class OutputFormat(Part):
 class OutputConfig(Part):
     effort: str | None = None
     format: OutputFormat | None = None
+    task_budget: None = None  # to drop it would change the reply
 
 
 class ContextEdit(Part):
@@ -166,10 +174,21 @@ class ContextManagement(Part):
 
 class MessagesBody(common.Sampled):
     notes = frozenset(
-        {"cache_control", "diagnostics", "inference_geo", "metadata", "service_tier", "speed"}
+        {
+            "billing_policy",
+            "cache_control",
+            "diagnostics",
+            "fallback_credit_token",
+            "fallbacks",  # for a refusal, which no reply of ours is
+            "inference_geo",
+            "metadata",
+            "service_tier",
+            "speed",
+        }
     )
     refused: ClassVar = {
         "container": ("the server runs no code",),
+        "resumption": ("no reply is stored", {"type": "disabled"}),
         "mcp_servers": ("the server calls no other", []),
     }
 
@@ -193,10 +212,7 @@ class MessagesBody(common.Sampled):
                 raise unsupported("context_management", "the server never edits a history")
         messages = [message for turn in self.messages for message in turn.rebuilt()]
         is_prefilled = messages[-1]["role"] == "assistant"
-        tools = [
-            common.function_tool(t.name, t.description, t.input_schema, t.strict)
-            for t in self.tools
-        ]
+        tools = [tool.rebuilt() for tool in self.tools]
         choice, shape = self.tool_choice, self.output_config.format or self.output_format
         return Ask(
             model=self.model,

@@ -120,7 +120,8 @@ class ChatReasoning(Part):
 
 
 class ChatBody(common.Sampled):
-    notes = common.OPENAI_NOTES | {"include", "include_reasoning", "reasoningSummary"}
+    notes = common.OPENAI_NOTES | {"include", "reasoningSummary"}
+    aliases: ClassVar = common.Sampled.aliases | {"textVerbosity": "verbosity"}
     refused: ClassVar = {
         "audio": ("replies are text",),
         "modalities": ("replies are text", ["text"]),
@@ -128,6 +129,7 @@ class ChatBody(common.Sampled):
         "function_call": ("use tool_choice", "none"),
         "moderation": ("there is no moderation model",),
         "web_search_options": ("the server searches nothing",),
+        "include_reasoning": ("reasoning is always sent, in its own field", True),
         "best_of": ("use n", 1),
     }
 

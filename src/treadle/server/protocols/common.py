@@ -3,7 +3,7 @@
 import base64
 import secrets
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -39,6 +39,7 @@ OPENAI_NOTES = frozenset(
     {
         "cache_control",
         "cache_prompt",
+        "keep_alive",
         "metadata",
         "prediction",
         "prompt_cache_key",
@@ -56,6 +57,12 @@ OPENAI_NOTES = frozenset(
 
 class Sampled(Body):
     """These are generation options, under the same names."""
+
+    aliases: ClassVar[dict[str, str]] = {
+        "max_new_tokens": "max_tokens",  # in many tasks of lm-evaluation-harness
+        "random_seed": "seed",
+        "repeat_penalty": "repetition_penalty",
+    }
 
     temperature: float | None = None
     top_p: Annotated[float, AfterValidator(lambda p: p or _ONLY_THE_BEST)] | None = None

@@ -23,6 +23,7 @@ Ids = Annotated[list[int], Field(fail_fast=True)]
 
 class CompletionBody(common.Sampled):
     notes = common.OPENAI_NOTES
+    aliases: ClassVar = common.Sampled.aliases | {"max_completion_tokens": "max_tokens"}
     refused: ClassVar = {"suffix": ("put it in the prompt, in the model's own form", "")}
 
     prompt: (

@@ -1,7 +1,7 @@
 """`/generate`, `/tokenize` and `/detokenize`."""
 
 import asyncio
-from typing import Any
+from typing import Any, ClassVar
 
 import treadle
 from treadle.server.asks import Ask
@@ -21,15 +21,11 @@ class GenerateBody(Sampled):
 
 
 class TokenizeBody(Body):
+    aliases: ClassVar = {"text": "prompt", "content": "prompt"}
+
     prompt: str
     add_special_tokens: bool = True
     parse_special: bool = True
-
-    @classmethod
-    def wanted(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Other servers' clients have other names for the prompt."""
-        renamed = {"prompt" if k in ("text", "content") else k: v for k, v in given.items()}
-        return super().wanted(renamed)
 
 
 class DetokenizeBody(Body):

@@ -26,6 +26,7 @@ class AllowedNames(Part):
 
 class Reasoning(Part):
     effort: str | None = None
+    mode: Literal["standard"] | None = None
 
 
 class TextConfig(Part):
@@ -40,11 +41,13 @@ class TextConfig(Part):
 
 class ResponsesBody(common.Sampled):
     notes = (common.OPENAI_NOTES - {"metadata"}) | {
+        "access_programs",
         "client_metadata",
         "max_tool_calls",  # of the server's own tools
         "storage_routing",
         "stream_options",
     }
+    aliases: ClassVar = common.Sampled.aliases | {"max_new_tokens": "max_output_tokens"}
     refused: ClassVar = {
         "previous_response_id": ("no response is stored: send the history, or use a conversation",),
         "background": ("no response is stored", False),
