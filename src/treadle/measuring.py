@@ -83,6 +83,8 @@ def profile(model: Model, work: Work) -> list[tuple[str, float]]:
         native = [backend.sampling_seconds, *backend.op_seconds()]
         return [time.perf_counter() - sum(native), *native]
 
+    before = clocks()
+
     def forward(batch: Batch, *others: Any) -> bool:
         nonlocal before
         if batch.kind == "decode":  # the first such step starts the clocks anew
@@ -91,7 +93,6 @@ def profile(model: Model, work: Work) -> list[tuple[str, float]]:
         return CpuBackend.forward(backend, batch, *others)
 
     vars(backend)["forward"] = forward
-    before = clocks()
     try:
         time_work(model, work)
     finally:
