@@ -36,13 +36,13 @@ async def until(condition):
     await asyncio.to_thread(wait_for, condition)
 
 
-def begin(app, body):
+def begin(app, body, send=None):
     """Gives a function that makes the client leave."""
     received = asyncio.Queue()
     received.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
     scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b""}
     scope["headers"] = [(b"host", b"localhost")]
-    answering = asyncio.create_task(app(scope, received.get, asyncio.Queue().put))
+    answering = asyncio.create_task(app(scope, received.get, send or asyncio.Queue().put))
 
     async def leave():
         received.put_nowait({"type": "http.disconnect"})
@@ -72,6 +72,25 @@ def test_a_client_that_leaves_is_dropped_before_the_next_step(app, stream):
                 assert stats().steps == before.steps
 
     asyncio.run(main())
+
+
+def test_a_reader_that_stalls_holds_no_page_and_loses_nothing(app):
+    stats = version_of(app).model.stats
+
+    async def main():
+        sent, before = asyncio.Queue(1), stats().steps  # the headers fill it
+        leave = begin(app, ENDLESS | {"max_tokens": 300, "stream": True, "logprobs": 0}, sent.put)
+        await until(lambda: stats().steps >= before + 300)
+        await until(lambda: stats().free_pages == stats().pool_pages)
+        async with client_of(app) as client:
+            assert (await client.post("/generate", json=SHORT)).status_code == 200
+        stream = b""
+        while not stream.endswith(b"data: [DONE]\n\n"):
+            stream += (await sent.get()).get("body", b"")
+        await leave()
+        return stream
+
+    assert asyncio.run(main()).count(b'"top_logprobs"') == 300
 
 
 def test_health_follows_an_engine_that_breaks_and_mends(app, monkeypatch):

@@ -105,6 +105,7 @@ def test_a_long_prefill_sends_keep_alives_and_health_answers(narrow, path, field
     assert narrow.metric("treadle_generated_tokens_total") == before  # all of it was in the prefill
 
 
+@pytest.mark.extended  # on real sockets; test_app.py has the quick form
 def test_a_slow_reader_holds_nobody_up(narrow):
     """Its reply is several times what the sockets can hold."""
     body = {"messages": HELLO, "max_tokens": 5000, "ignore_eos": True, "stream": True, "n": 2}
