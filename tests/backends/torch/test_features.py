@@ -55,17 +55,19 @@ def check(source, device, names, tmp_path, **more):
 
 
 @on_every_device
-@pytest.mark.parametrize(
-    ("names", "more"),
-    [
-        (("prefix cache", "swap", "chunks"), PADDED),
-        (("disk cache", "n-grams"), {"persistent_buffers": False}),
-        (("prefix cache", "swap", "draft model"), {"gpu_layers": 1}),
-    ],
-    ids=["overlapped", "disk", "split"],
-)
-def test_features_together(folder, device, names, more, tmp_path):
-    check(folder, device, names, tmp_path, **more)
+def test_features_together_with_overlap(folder, device, tmp_path):
+    check(folder, device, ("prefix cache", "swap", "chunks"), tmp_path, **PADDED)
+
+
+@on_every_device
+def test_the_disk_cache_and_drafts_without_persistent_buffers(small, device, tmp_path):
+    check(small("hybrid"), device, ("disk cache", "n-grams"), tmp_path, persistent_buffers=False)
+
+
+@on_every_device
+@pytest.mark.parametrize("kind", ["hybrid", "windowed"])
+def test_features_together_on_a_split(small, kind, device, tmp_path):
+    check(small(kind), device, ("prefix cache", "swap", "draft model"), tmp_path, gpu_layers=1)
 
 
 @pytest.mark.extended

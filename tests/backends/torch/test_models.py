@@ -37,7 +37,10 @@ def need_the_interpreter():
 
 @on_every_device
 @pytest.mark.parametrize(("dtype", "most_kl"), [("f32", 1e-8), ("f16", 1e-4), ("bf16", 5e-3)])
-def test_each_dtype_is_near_the_native_logits(folder, device, dtype, most_kl):
+@pytest.mark.parametrize("kind", ["llama", "hybrid", "windowed", "every-expert"])
+def test_each_dtype_is_near_the_native_logits(small, kind, device, dtype, most_kl):
+    """Where a router must choose, any rounding can tip a near tie. So this one takes them all."""
+    folder = small(kind)
     expected = native(folder).logits(IDS)
     model = load(folder, device, dtype=dtype, max_batch_tokens=32)
     logits = model.logits(IDS)
