@@ -57,10 +57,22 @@ def tab(browser, url, key=None, **options):
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda line: "Security Policy" in line.text and faults.append(line))
         page.on("request", lambda r: r.url.startswith((url, "data:")) or faults.append(r))
-        page.goto(url)
-        page.wait_for_selector("#toggle-engine[aria-pressed]")  # the last part to start
+        _visit(page, url)
         yield page
     assert not faults
+
+
+def start_afresh(page, url):
+    """As on a first visit."""
+    page.unroute_all(behavior="ignoreErrors")
+    page.goto(f"{url}/health")  # the page saves its chat as it is left
+    page.evaluate("() => { localStorage.clear(); sessionStorage.clear(); }")
+    _visit(page, url)
+
+
+def _visit(page, url):
+    page.goto(url)
+    page.wait_for_selector("#toggle-engine[aria-pressed]")  # the last part to start
 
 
 def say(page, text):

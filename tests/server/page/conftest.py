@@ -24,9 +24,17 @@ def browser():
         yield browser
 
 
-@pytest.fixture
-def page(browser, server):
+@pytest.fixture(scope="module")  # a new one takes seconds
+def shared_tab(browser, server):
     from tests.support.browser import tab
 
     with tab(browser, server.url, server.key) as page:
         yield page
+
+
+@pytest.fixture
+def page(shared_tab, server):
+    from tests.support.browser import start_afresh
+
+    start_afresh(shared_tab, server.url)
+    return shared_tab
