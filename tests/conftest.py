@@ -10,6 +10,7 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the cores are for pytest's workers
 # Triton's kernels run in its interpreter, except under `-m gpu`. It reads this when imported, which
 # another conftest.py can cause before any hook runs. Workers inherit the choice.
 if "PYTEST_XDIST_WORKER" not in os.environ:

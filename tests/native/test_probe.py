@@ -16,7 +16,6 @@ RUNTIME = [path for path in NATIVE.glob("runtime/*.cpp") if path.stem != "instru
 
 pytestmark = [
     pytest.mark.extended,
-    pytest.mark.xdist_group("probe"),
     pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulation is set up for x86-64"),
 ]
 

@@ -13,8 +13,9 @@ KV_TYPES = {"f16": gguf.GGMLQuantizationType.F16, "f32": gguf.GGMLQuantizationTy
 def open_peer(path, context=64, **options):
     import llama_cpp
 
+    # Its threads spin on each other, which is very slow beside other tests.
     return llama_cpp.Llama(
-        str(path), n_ctx=context, n_threads=2, n_threads_batch=2, verbose=False, **options
+        str(path), n_ctx=context, n_threads=1, n_threads_batch=1, verbose=False, **options
     )
 
 

@@ -41,7 +41,7 @@ def bench(
                 _show_profile(model, work, as_json)
             else:
                 _show_speeds(model, work, rounds, as_json)
-        if not profile and loading.device == "cpu":
+        if not profile and model.stats().backend == "native":
             _show_ceiling(model, as_json)
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import treadle
-from tests.support.families import IDS, check_refused, edit_config, edit_tensors, logits_of
+from tests.support.families import TEXT_IDS, check_refused, edit_config, edit_tensors, logits_of
 from tests.support.qwen3_5 import TEXT_DEFAULTS, tiny_qwen3_5
 from tests.support.references import reference_logits, relative_error
 from treadle.checkpoints import locate, open_checkpoint, safetensors_file
@@ -106,7 +106,7 @@ def test_either_level_of_the_config_ties_the_head(copy, level):
 
 def test_the_tower_and_the_predictor_are_never_read(copy, originals, monkeypatch):
     folder, read_tensors = copy("multimodal"), safetensors_file.read_tensors
-    expected = logits_of(originals / "multimodal")
+    expected = logits_of(originals / "multimodal", TEXT_IDS)
     edit_tensors(folder, lambda found: found | {"mtp.fc.weight": torch.ones(96, 192)})
     text_bytes = 0
 
@@ -121,7 +121,7 @@ def test_the_tower_and_the_predictor_are_never_read(copy, originals, monkeypatch
 
     monkeypatch.setattr(safetensors_file, "read_tensors", guarded)
     assert config_of(folder).weight_types == {"F32": text_bytes}
-    np.testing.assert_array_equal(logits_of(folder), expected)
+    np.testing.assert_array_equal(logits_of(folder, TEXT_IDS), expected)
 
 
 @pytest.mark.parametrize("moe", [False, True])
@@ -133,8 +133,9 @@ def test_bfloat16_with_experts_stacked_as_published(tmp_path, moe):
     assert moe == any(name.endswith("experts.gate_up_proj") for name in stored)
     edit_tensors(tmp_path / "model", lambda _: stored)
     path = treadle.convert(tmp_path / "model", tmp_path / "model.gguf", "bf16")
+    expected = reference_logits(reference, TEXT_IDS)
     for source in (tmp_path / "model", path):
-        assert relative_error(logits_of(source), reference_logits(reference, IDS)) < 1e-4
+        assert relative_error(logits_of(source, TEXT_IDS), expected) < 1e-4
 
 
 @pytest.mark.parametrize(
