@@ -148,7 +148,14 @@ class Transformers:
 
         prompts, steps = work.prompts(self.model.config.vocab_size), work.decode_steps + 1
         options = transformers.GenerationConfig(max_new_tokens=steps, eos_token_id=-1)
+        # Sized for the work. By default it would spend time on setting most of the memory aside.
+        pages = work.streams * -(-(work.prompt_tokens + steps) // 32)
+        sizes = transformers.ContinuousBatchingConfig(
+            page_size=32, num_blocks=2 * pages, max_batch_tokens=512
+        )
         start = time.perf_counter()
-        replies = self.model.generate_batch(prompts, generation_config=options, progress_bar=False)
+        replies = self.model.generate_batch(
+            prompts, options, continuous_batching_config=sizes, progress_bar=False
+        )
         assert [len(each.generated_tokens) for each in replies.values()] == [steps] * work.streams
         return time.perf_counter() - start
