@@ -3,7 +3,7 @@ from dataclasses import fields
 from pathlib import Path
 
 import treadle
-from treadle.engine.setup import Setup
+from treadle.engine.loading.setup import Setup
 
 
 def test_the_python_page_names_every_option():

@@ -4,15 +4,15 @@ from treadle import ops
 from treadle.backends import TokenLogprob
 from treadle.config import ModelConfig
 from treadle.conversion import convert
-from treadle.engine.describing import Description, describe
-from treadle.engine.loading import DEFAULT_MODEL, load
-from treadle.engine.manager import Manager
+from treadle.engine.loading.describe import Description, describe
+from treadle.engine.loading.load import DEFAULT_MODEL, load
+from treadle.engine.managing.manager import Manager
 from treadle.engine.model import Model
-from treadle.engine.options import GenerationOptions
+from treadle.engine.requests.options import GenerationOptions
 from treadle.engine.results import Delta, Generation, Stats, Timings
 from treadle.engine.session import Session
 from treadle.engine.view import EngineView
-from treadle.engine.vision import (
+from treadle.engine.vision.attaching import (
     ImageProcessor,
     VisionEncoder,
     load_image_processor,

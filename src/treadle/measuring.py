@@ -74,7 +74,7 @@ def bytes_per_step(model: Model) -> float:
 
 def profile(model: Model, work: Work) -> list[tuple[str, float]]:
     """Seconds by kind of op, longest first: for the prefill or, if it decodes, for one step."""
-    backend = model._parts.engine.stepper.backend
+    backend = model._core.engine.stepper.backend
     if not isinstance(backend, CpuBackend):
         raise InputError("only the native CPU back end can be profiled")
     names = ["Python", "Sampling", *map(_describe, _trace(model).ops)]
@@ -104,7 +104,7 @@ def profile(model: Model, work: Work) -> list[tuple[str, float]]:
 
 
 def _trace(model: Model) -> Trace:
-    return model._parts.blueprint.trace
+    return model._core.blueprint.trace
 
 
 def _bytes_read(op: ops.Op) -> float:

@@ -20,7 +20,7 @@ def model(tiny):
 
 
 def wait_until_idle(model):
-    if thread := model._parts.engine._thread:
+    if thread := model._core.engine._thread:
         thread.join(60)
         assert not thread.is_alive()
     assert model.stats().free_pages == model.stats().pool_pages
@@ -83,7 +83,7 @@ def test_a_dropped_model_is_freed(tiny):
     model = treadle.load(tiny.folder)
     model.generate([5])
     wait_until_idle(model)
-    native = weakref.ref(model._parts.engine.stepper.backend)
+    native = weakref.ref(model._core.engine.stepper.backend)
     del model
     gc.collect()
     assert native() is None

@@ -207,9 +207,9 @@ def test_a_failed_step_fails_only_its_batch(tiny, alone, monkeypatch, where):
     model = treadle.load(tiny.folder, max_active=1)
     model.generate(PROMPT, **OPTIONS)
     target = (
-        (model._parts.engine.stepper.backend, "forward")
+        (model._core.engine.stepper.backend, "forward")
         if where == "forward"
-        else (model._parts.engine.stepper.backend.caches, "write_tokens")
+        else (model._core.engine.stepper.backend.caches, "write_tokens")
     )
 
     def fail_once(*arguments):

@@ -63,7 +63,7 @@ def test_swap_is_clamped_to_half_of_what_is_left(long_model, limit):
     limit(1100)
     for asked, granted in [(100, 100), (10**6, 400)]:
         model = treadle.load(long_model, kv_cache_mib=185, swap_mib=asked)
-        assert model._parts.engine.stepper.scheduler.limits.swap_pages / 8 == pytest.approx(
+        assert model._core.engine.stepper.scheduler.limits.swap_pages / 8 == pytest.approx(
             granted, rel=0.03
         )
 

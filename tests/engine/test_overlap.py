@@ -8,8 +8,8 @@ import pytest
 import treadle
 from tests.support.features import cold, essence, ids
 from treadle.backends.cpu import CpuBackend
-from treadle.engine import loading
-from treadle.engine.stepper import Stepper
+from treadle.engine.loading import load as loading
+from treadle.engine.stepping.stepper import Stepper
 
 OPTIONS = {"max_new_tokens": 24, "ignore_eos": True, "seed": 5}
 PROMPTS = [ids(length, seed) for seed, length in enumerate((40, 3, 17, 64, 1))]
@@ -58,7 +58,7 @@ def overlapped(source, overlap=True, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loading, "Stepper", stepper)
         model = treadle.load(source, threads=1, **options)
-    return model, model._parts.engine.stepper.backend
+    return model, model._core.engine.stepper.backend
 
 
 def answers(model, prompts=PROMPTS, **options):
@@ -139,7 +139,7 @@ def test_a_pause_leaves_no_step_half_done_and_a_cancel_keeps_the_tokens(tiny):
     def hold_until_paused():
         if device.ahead == 3:
             running.set()
-            engine = model._parts.engine
+            engine = model._core.engine
             while not engine._pauses:
                 threading.Event().wait(0.001)
 

@@ -3,7 +3,7 @@ import types
 import treadle
 from tests.support.features import ids
 from treadle.backends.cpu import CpuBackend
-from treadle.engine import stepper
+from treadle.engine.stepping import stepper
 
 
 def chunks_beside_a_stream(small, monkeypatch, seconds_per_token, **options):

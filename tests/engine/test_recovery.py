@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 import treadle
 from tests.support.features import OPTIONS, cold, essence, ids
 from treadle.backends.cpu import CpuBackend
-from treadle.engine import session_file
-from treadle.engine.blueprint import Blueprint
-from treadle.engine.disk_cache import DiskCache
+from treadle.engine.loading.blueprint import Blueprint
+from treadle.engine.saving import session_file
+from treadle.engine.saving.disk_cache import DiskCache
 from treadle.scheduling import Scheduler
 
 PROMPT = ids(100)
@@ -67,7 +67,7 @@ def test_logits_that_span_an_update_are_all_new(small, other_weights, monkeypatc
     def update_after_this_step(*arguments):
         monkeypatch.undo()
         updater.start()
-        while not model._parts.engine._pauses:
+        while not model._core.engine._pauses:
             time.sleep(0.001)
         return forward(*arguments)
 
@@ -108,7 +108,7 @@ def test_reading_a_stream_inside_ones_own_pause_is_refused(small, permits):
 def test_a_failing_disk_or_draft_model_costs_no_reply(small, tmp_path, monkeypatch):
     model = treadle.load(small("llama"), cache_dir=tmp_path, speculate=small("llama"))
     monkeypatch.setattr(DiskCache, "_queue", fail)
-    monkeypatch.setattr(model._parts.engine.stepper.speculation._drafter._backend, "forward", fail)
+    monkeypatch.setattr(model._core.engine.stepper.speculation._drafter._backend, "forward", fail)
     assert_works(model, small("llama"))
 
 

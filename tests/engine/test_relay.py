@@ -3,7 +3,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from treadle.engine.relay import Relay
+from treadle.engine.managing.relay import Relay
 
 
 def test_many_calls_wake_the_loop_once_and_a_failure_loses_no_other():

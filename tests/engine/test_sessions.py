@@ -10,7 +10,7 @@ import treadle
 from tests.support.commands import user
 from tests.support.features import OPTIONS, cold, essence, ids
 from tests.support.qwen3_5 import tiny_qwen3_5
-from treadle.engine import session_file
+from treadle.engine.saving import session_file
 
 HISTORY = ids(70)
 ROOT = Path(__file__).parents[2]

@@ -37,7 +37,7 @@ def test_running_requests_are_recomputed_with_the_new_weights(small):
         """Holds the fourth token's step until the pause has been asked for."""
         if len(token_ids) == len(PROMPT) + 3:
             reached.set()
-            while not model._parts.engine._pauses:
+            while not model._core.engine._pauses:
                 time.sleep(0.001)
 
     manager, greedy = model.manager(), OPTIONS | {"temperature": 0}

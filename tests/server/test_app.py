@@ -102,7 +102,7 @@ def test_health_follows_an_engine_that_breaks_and_mends(app, monkeypatch):
     async def main():
         async with client_of(app) as client:
             with monkeypatch.context() as broken:
-                broken.setattr(type(version.model._parts.engine.stepper.backend), "forward", fail)
+                broken.setattr(type(version.model._core.engine.stepper.backend), "forward", fail)
                 assert "is lost" in refusal(await client.post("/generate", json=SHORT), 500)
                 await client.get("/health")
                 await until(lambda: version.fault)

@@ -33,11 +33,11 @@ def native(source, **options):
 
 def reply_options(model):
     """A step that must give logprobs is never overlapped."""
-    return OPTIONS | {"logprobs": None} if model._parts.blueprint.setup.overlap else OPTIONS
+    return OPTIONS | {"logprobs": None} if model._core.blueprint.setup.overlap else OPTIONS
 
 
 def backend_of(model):
-    return model._parts.engine.stepper.backend
+    return model._core.engine.stepper.backend
 
 
 def assert_same_replies(outs, expected):

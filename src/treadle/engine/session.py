@@ -16,13 +16,14 @@ from typing import Any, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.engine import checks, session_file
-from treadle.engine.options import Options, ReplyOptions, Tools
-from treadle.engine.parts import Parts
-from treadle.engine.prompts import TokenIds
-from treadle.engine.requests import Context, Export, Reading
+from treadle.engine import checks
+from treadle.engine.core import Core
+from treadle.engine.requests.builder import TokenIds
+from treadle.engine.requests.options import Options, ReplyOptions, Tools
+from treadle.engine.requests.request import Context, Export, Reading
 from treadle.engine.results import Delta, Generation
-from treadle.engine.vision import Illustrated
+from treadle.engine.saving import session_file
+from treadle.engine.vision.attaching import Illustrated
 from treadle.errors import InputError
 from treadle.text import gather_images
 from treadle.text.messages import plain_data
@@ -33,10 +34,10 @@ OnToken = Callable[[Delta], object]
 class Session:
     """Made by `model.session()`. For one thread at a time. A call that fails changes nothing."""
 
-    def __init__(self, parts: Parts, vocab_size: int, cache_salt: str | None) -> None:
-        self._parts, self._vocab_size = parts, vocab_size
-        self._salt = parts.options.read({"cache_salt": cache_salt}).cache_salt
-        if not parts.engine.stepper.scheduler.limits.prefix_cache:
+    def __init__(self, core: Core, vocab_size: int, cache_salt: str | None) -> None:
+        self._core, self._vocab_size = core, vocab_size
+        self._salt = core.options.read({"cache_salt": cache_salt}).cache_salt
+        if not core.engine.stepper.scheduler.limits.prefix_cache:
             self._salt = uuid.uuid4().hex  # it still keeps its own work, but shares none
         self.reset()
 
@@ -59,7 +60,7 @@ class Session:
         """Adds tokens, and gives the logits for the token after them."""
         ids = self._with(token_ids, add_special=True, parse_special=True)
         request = Reading(self._context(ids), len(ids) - 1, self._vocab_size)
-        self._parts.wait([request])
+        self._core.wait([request])
         self._history = self._history._replace(token_ids=ids, is_chat=False)
         logits: NDArray[np.float32] = request.values[0]
         return logits
@@ -107,7 +108,7 @@ class Session:
             *plain_data([*map(_without_images, added)], "messages"),
         ]
         images = [*self._history.images, *map(_image_file, found)]
-        context = self._parts.build.chat_context(messages, replace(read, images=images))
+        context = self._core.build.chat_context(messages, replace(read, images=images))
         out = self._answer(
             replace(context, cache=True, salt=self._salt), read, on_token, is_chat=True
         )
@@ -120,22 +121,22 @@ class Session:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the history and what was computed for it. The file appears whole or not at all."""
-        file, parts, stored = checks.path("the session's path", path), self._parts, None
-        numerics = parts.numerics()
+        file, core, stored = checks.path("the session's path", path), self._core, None
+        numerics = core.numerics()
         if len(self._history.token_ids) > 1:
-            export = Export(self._context(self.token_ids), parts.engine.stepper.scheduler.limits)
-            parts.wait([export])
-            stored = export.exported if parts.numerics() == numerics else None
-        session_file.write(file, self._history, parts.identity, numerics, stored)
+            export = Export(self._context(self.token_ids), core.engine.stepper.scheduler.limits)
+            core.wait([export])
+            stored = export.exported if core.numerics() == numerics else None
+        session_file.write(file, self._history, core.identity, numerics, stored)
 
     def _load(self, path: Path) -> None:
-        parts = self._parts
+        core = self._core
         history, stored = session_file.read(
             path,
-            parts.identity,
-            parts.numerics(),
-            parts.sizes,
-            parts.engine.stepper.scheduler.limits,
+            core.identity,
+            core.numerics(),
+            core.sizes,
+            core.engine.stepper.scheduler.limits,
         )
         ids = checks.token_ids(f"the session in {path}", history.token_ids, self._vocab_size)
         illustrated = None
@@ -144,21 +145,21 @@ class Session:
             prompt = ids[:end]
             for start, count in reversed(history.image_spans):
                 del prompt[start + 1 : start + count]
-            context = parts.build.context(prompt, history.images)
+            context = core.build.context(prompt, history.images)
             ids, illustrated = context.token_ids + ids[end:], context.illustrated
-        parts.build.check_length(f"the session in {path} has", len(ids))
+        core.build.check_length(f"the session in {path} has", len(ids))
         self._remember(illustrated, history._replace(token_ids=ids))
         if stored and ids == history.token_ids:
             request = Reading(self._context(ids), stored.end, self._vocab_size)
             request.stored = stored
-            parts.wait([request])
+            core.wait([request])
 
     def _remember(self, illustrated: Illustrated | None, history: session_file.History) -> None:
-        spans = [(p.start, p.count) for p in illustrated.pictures] if illustrated else []
+        spans = [(p.start, p.count) for p in illustrated.images] if illustrated else []
         self._illustrated, self._history = illustrated, history._replace(image_spans=spans)
 
     def _options(self, given: Mapping[str, Any]) -> Options:
-        options = self._parts.options.read(given)
+        options = self._core.options.read(given)
         if options.n != 1 or options.cache_salt is not None:
             raise InputError(
                 "a session has one history and one cache_salt: use fork() in place of n"
@@ -167,10 +168,10 @@ class Session:
 
     def _with(self, given: object, add_special: bool, parse_special: bool) -> list[int]:
         known = self.token_ids
-        ids = known + self._parts.build.ids(
+        ids = known + self._core.build.ids(
             "the prompt", given, add_special and not known, parse_special
         )
-        self._parts.build.check_length("the session would have", len(ids))
+        self._core.build.check_length("the session would have", len(ids))
         return ids
 
     def _context(self, ids: list[int], *, is_reading: bool = True) -> Context:
@@ -182,9 +183,9 @@ class Session:
     def _answer(
         self, context: Context, options: Options, on_token: OnToken | None, *, is_chat: bool
     ) -> Generation:
-        [reply] = self._parts.build.replies_to(context, options, is_chat=is_chat)
+        [reply] = self._core.build.replies_to(context, options, is_chat=is_chat)
         reply.on_token = on_token
-        return self._parts.answer([reply])
+        return self._core.answer([reply])
 
 
 def _message(reply: Generation, begun: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, cast
 
 import numpy as np
 
-from treadle.engine.loop import Engine
+from treadle.engine.stepping.loop import Engine
 from treadle.scheduling import Batch, Scheduler
 
 FREE, CACHED, SHARED = -1, -2, -3  # a cell that is none of these holds a request's id

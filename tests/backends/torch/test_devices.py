@@ -13,10 +13,10 @@ from tests.support.devices import load
 from treadle import gpus
 from treadle.backends.torch import caches, devices, weights
 from treadle.cli.flags import LoadFlags
-from treadle.engine import choosing
-from treadle.engine.blueprint import Blueprint
-from treadle.engine.placement import TorchPlacement
-from treadle.engine.setup import Setup
+from treadle.engine.loading import device_choice
+from treadle.engine.loading.blueprint import Blueprint
+from treadle.engine.loading.placement import TorchPlacement
+from treadle.engine.loading.setup import Setup
 
 MIB = 2**20
 TORCH = {"backend": "torch"}
@@ -41,7 +41,7 @@ def two_cards(monkeypatch):
 def choose(folder, **options):
     setup = Setup.read(options)
     blueprint = Blueprint.open(treadle.checkpoints.locate(folder), setup)
-    return choosing.fit(choosing.candidates(setup, has_batch_size=False), blueprint, None)
+    return device_choice.fit(device_choice.candidates(setup, has_batch_size=False), blueprint, None)
 
 
 @pytest.mark.parametrize(

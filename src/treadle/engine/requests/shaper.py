@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from treadle.engine.options import Options
-from treadle.engine.replies import Reply, plain_replies
-from treadle.engine.requests import Context
-from treadle.engine.shaped import Budget, MessageStream, ShapedReply
+from treadle.engine.requests.options import Options
+from treadle.engine.requests.reply import Reply, plain_replies
+from treadle.engine.requests.request import Context
+from treadle.engine.requests.shaped_reply import Budget, MessageStream, ShapedReply
 from treadle.errors import InputError
 from treadle.text import TextStream, Tokenizer
 from treadle.text.dialect import Dialect

@@ -8,10 +8,10 @@ from treadle import machine
 from treadle.backends.cpu import footprint, instruction_set
 from treadle.checkpoints import locate
 from treadle.config import ModelConfig
-from treadle.engine.blueprint import Blueprint
-from treadle.engine.budget import working_bytes
-from treadle.engine.loading import end_ids
-from treadle.engine.setup import DEFAULT_BATCH_TOKENS, Setup
+from treadle.engine.loading.blueprint import Blueprint
+from treadle.engine.loading.budget import working_bytes
+from treadle.engine.loading.load import end_ids
+from treadle.engine.loading.setup import DEFAULT_BATCH_TOKENS, Setup
 from treadle.text import read_tokenizer
 from treadle.weights import Progress
 

@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from treadle.engine.loop import Event
-from treadle.engine.replies import Reply, gather
+from treadle.engine.requests.reply import Reply, gather
 from treadle.engine.results import Delta, Generation
+from treadle.engine.stepping.loop import Event
 
 
 @dataclass(eq=False)

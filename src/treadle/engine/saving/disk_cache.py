@@ -19,8 +19,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends import Footprint, Storage
-from treadle.engine.records import DamagedError, read_header, read_parts, write_record
-from treadle.engine.requests import Request, Segment, Stored
+from treadle.engine.requests.request import Request, Segment, Stored
+from treadle.engine.saving.records import DamagedError, read_header, read_parts, write_record
 from treadle.errors import InputError
 from treadle.scheduling import Row
 

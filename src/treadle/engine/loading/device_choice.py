@@ -7,10 +7,10 @@ from typing import NamedTuple, TypeVar
 from treadle import gpus, machine
 from treadle.backends.split import count_layers
 from treadle.backends.torch.settings import Settings
-from treadle.engine.blueprint import Blueprint
-from treadle.engine.budget import USEFUL_CONTEXT, Budget, working_bytes
-from treadle.engine.placement import Placement, SplitPlacement, TorchPlacement
-from treadle.engine.setup import Setup
+from treadle.engine.loading.blueprint import Blueprint
+from treadle.engine.loading.budget import USEFUL_CONTEXT, Budget, working_bytes
+from treadle.engine.loading.placement import Placement, SplitPlacement, TorchPlacement
+from treadle.engine.loading.setup import Setup
 from treadle.errors import InputError, ResourceError
 
 _CUDA_BATCH_TOKENS = 2048
@@ -113,7 +113,7 @@ def _place(setup: Setup, has_batch_size: bool) -> Placement:
 
         devices.use_threads(setup.threads)
     if setup.tensor_parallel > 1:
-        from treadle.engine.ranks import RankPlacement
+        from treadle.engine.loading.rank_placement import RankPlacement
 
         return RankPlacement(setup, settings)
     return TorchPlacement(setup, settings)

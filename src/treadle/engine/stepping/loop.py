@@ -12,9 +12,9 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from treadle.engine.requests import Request
+from treadle.engine.requests.request import Request
 from treadle.engine.results import Delta
-from treadle.engine.stepper import CLOSED, Stepper
+from treadle.engine.stepping.stepper import CLOSED, Stepper
 from treadle.errors import TreadleError, caused_by
 
 Event = Request | Delta  # a streamed token, or a request that has ended

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Protocol
 
 from treadle.backends import Backend
-from treadle.engine.moves import apply_moves
-from treadle.engine.replies import Reply
+from treadle.engine.requests.reply import Reply
+from treadle.engine.stepping.moves import apply_moves
 from treadle.scheduling import Limits, Scheduler
 
 # Up to about this many rows, a step waits on memory and more rows cost little. Beyond, it is full.

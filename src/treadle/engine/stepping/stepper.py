@@ -13,14 +13,14 @@ from dataclasses import asdict
 from typing import Any, cast
 
 from treadle.backends import Backend, DeviceBackend
-from treadle.engine.disk_cache import DiskCache
-from treadle.engine.moves import apply_moves
-from treadle.engine.pacing import Pacer
-from treadle.engine.pictures import PictureQueue
-from treadle.engine.replies import Reply
-from treadle.engine.requests import Request
-from treadle.engine.speculation import Speculation
-from treadle.engine.step import Step
+from treadle.engine.requests.reply import Reply
+from treadle.engine.requests.request import Request
+from treadle.engine.saving.disk_cache import DiskCache
+from treadle.engine.stepping.image_queue import ImageQueue
+from treadle.engine.stepping.moves import apply_moves
+from treadle.engine.stepping.pacing import Pacer
+from treadle.engine.stepping.speculation import Speculation
+from treadle.engine.stepping.step import Step
 from treadle.errors import TreadleError, caused_by
 from treadle.scheduling import Batch, Limits, Scheduler
 
@@ -51,7 +51,7 @@ class Stepper:
     def _begin(self, limits: Limits) -> None:
         restore: Any = weakref.WeakMethod(self._restore)  # so a dropped model is freed at once
         self.scheduler = Scheduler(**asdict(limits), restore=lambda *args: restore()(*args))
-        self._pictures = PictureQueue()
+        self._images = ImageQueue()
         self._decoding: list[Reply] = []
         self.pending: Step | None = None  # whose tokens are still on the device
 
@@ -60,7 +60,7 @@ class Stepper:
         for request in requests:
             if request.stored and request.stored.numerics != self.numerics:
                 request.stored = None  # the weights have changed since it was read
-            (self._pictures.add if request.context.illustrated else self._submit)(request)
+            (self._images.add if request.context.illustrated else self._submit)(request)
 
     def drop(self, request: Request, error: TreadleError | None) -> None:
         """Ends a request between steps, if it has not ended."""
@@ -69,7 +69,7 @@ class Stepper:
             return
         request.error = error
         if not self.scheduler.cancel(request.id):
-            self._pictures.discard(request)
+            self._images.discard(request)
             self._retire(request)
         self._retire_finished()
 
@@ -97,7 +97,7 @@ class Stepper:
             self.disk.rekey(numerics)
 
     def step(self, closing: Callable[[], bool]) -> None:
-        if ready := self._pictures.work():
+        if ready := self._images.work():
             (self._retire if ready.error else self._submit)(ready)
         replies = [reply for reply in self._decoding if reply.id in self.requests]
         drafts = self.speculation.drafts(replies) if self.speculation else None

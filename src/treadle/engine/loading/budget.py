@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from treadle.backends import Footprint
-from treadle.engine.setup import Setup
+from treadle.engine.loading.setup import Setup
 from treadle.errors import InputError, ResourceError
 
 MIB = 2**20

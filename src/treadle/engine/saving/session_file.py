@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from treadle.backends import Footprint
-from treadle.conversion.atomic import atomic_file
-from treadle.engine.records import DamagedError, read_header, read_parts, write_record
-from treadle.engine.requests import Segment, Stored, first_needed
+from treadle.atomic import atomic_file
+from treadle.engine.requests.request import Segment, Stored, first_needed
+from treadle.engine.saving.records import DamagedError, read_header, read_parts, write_record
 from treadle.errors import InputError
 from treadle.scheduling import Limits
 from treadle.text.messages import plain_data

@@ -15,7 +15,7 @@ from treadle.errors import TreadleError
 from treadle.scheduling import Limits, Row
 
 if TYPE_CHECKING:
-    from treadle.engine.vision import Illustrated
+    from treadle.engine.vision.attaching import Illustrated
 
 _ids = itertools.count()
 
@@ -61,7 +61,7 @@ class Context:
 
     def __post_init__(self) -> None:
         keys = list(self.token_ids)
-        for p in self.illustrated.pictures if self.illustrated else ():
+        for p in self.illustrated.images if self.illustrated else ():
             keys[p.start : p.start + p.count] = [-1 - int.from_bytes(p.digest)] * p.count
         object.__setattr__(self, "keys", keys)
 

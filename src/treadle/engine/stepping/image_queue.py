@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends import Media
-from treadle.engine.requests import Request
+from treadle.engine.requests.request import Request
 from treadle.errors import TreadleError, caused_by
 
 _REMEMBERED_BYTES = 128 * 2**20  # of features, so that a chat encodes each image once
 _MAX_AHEAD = 8  # requests that hold features while they wait for the scheduler
 
 
-class PictureQueue:
+class ImageQueue:
     def __init__(self) -> None:
         self._waiting: deque[tuple[Request, Generator[None]]] = deque()
         self._ahead: list[Request] = []
@@ -46,15 +46,15 @@ class PictureQueue:
     def _encode(self, request: Request) -> Generator[None]:
         illustrated, embeddings = request.context.illustrated, {}
         assert illustrated
-        for picture in illustrated.pictures:
-            if picture.digest not in self._features:
-                for features in picture.encode():
+        for image in illustrated.images:
+            if image.digest not in self._features:
+                for features in image.encode():
                     if features is None:
                         yield
                     else:
-                        self._features[picture.digest] = features
-            self._features.move_to_end(picture.digest)
-            embeddings[picture.start] = self._features[picture.digest]
+                        self._features[image.digest] = features
+            self._features.move_to_end(image.digest)
+            embeddings[image.start] = self._features[image.digest]
             while sum(each.nbytes for each in self._features.values()) > _REMEMBERED_BYTES:
                 self._features.popitem(last=False)
         request.media = Media(illustrated.positions, embeddings)

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Protocol
 
 from treadle.backends import Draw, TokenLogprob
-from treadle.engine.options import Options
-from treadle.engine.requests import Context, Request
+from treadle.engine.requests.options import Options
+from treadle.engine.requests.request import Context, Request
 from treadle.engine.results import Delta, FinishReason, Generation, Timings
 from treadle.text import TextStream, Tokenizer
 from treadle.text.pieces import ToolCallDelta

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from treadle.backends import Backend, DeviceBackend, Draw, TokenLogprob
-from treadle.engine.replies import Reply
+from treadle.engine.requests.reply import Reply
 from treadle.errors import TreadleError, caused_by
 
 

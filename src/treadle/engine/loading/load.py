@@ -9,21 +9,22 @@ from typing import Any
 from treadle.backends import Backend, Footprint, Function
 from treadle.checkpoints import locate
 from treadle.config import ModelConfig
-from treadle.engine import checks, choosing
-from treadle.engine.blueprint import Blueprint
-from treadle.engine.budget import MIB, Budget, plan
-from treadle.engine.disk_cache import BLOCK, DiskCache
-from treadle.engine.loop import Engine
+from treadle.engine import checks
+from treadle.engine.core import Core
+from treadle.engine.loading import device_choice
+from treadle.engine.loading.blueprint import Blueprint
+from treadle.engine.loading.budget import MIB, Budget, plan
+from treadle.engine.loading.placement import Placement, warm_up
+from treadle.engine.loading.setup import Setup, Source
 from treadle.engine.model import Model
-from treadle.engine.options import OptionReader
-from treadle.engine.pacing import Pacer
-from treadle.engine.parts import Parts
-from treadle.engine.placement import Placement, warm_up
-from treadle.engine.prompts import RequestBuilder
-from treadle.engine.setup import Setup, Source
-from treadle.engine.speculation import Drafter, ModelDrafter, NgramDrafter, Speculation
-from treadle.engine.stepper import Stepper
-from treadle.engine.vision import open_vision
+from treadle.engine.requests.builder import RequestBuilder
+from treadle.engine.requests.options import OptionReader
+from treadle.engine.saving.disk_cache import BLOCK, DiskCache
+from treadle.engine.stepping.loop import Engine
+from treadle.engine.stepping.pacing import Pacer
+from treadle.engine.stepping.speculation import Drafter, ModelDrafter, NgramDrafter, Speculation
+from treadle.engine.stepping.stepper import Stepper
+from treadle.engine.vision.attaching import open_vision
 from treadle.errors import InputError, ModelError
 from treadle.graph import Trace, ops
 from treadle.scheduling import Limits
@@ -59,7 +60,7 @@ def load(
     setup = Setup.read(named | options)
     if progress is not None:
         checks.function("progress", progress)
-    candidates = choosing.candidates(setup, has_batch_size=max_batch_tokens is not None)
+    candidates = device_choice.candidates(setup, has_batch_size=max_batch_tokens is not None)
 
     files = locate(source, progress=progress)
     blueprint = Blueprint.open(files, setup, progress)
@@ -67,7 +68,7 @@ def load(
     text = cache(partial(_open_text, blueprint))
     draft = _open_draft(setup, text()[0], progress) if setup.speculate else None
 
-    place, budget, draft_memory = choosing.fit(candidates, blueprint, draft)
+    place, budget, draft_memory = device_choice.fit(candidates, blueprint, draft)
     setup, blueprint = place.setup, replace(blueprint, setup=place.setup)
     need = place.footprint(blueprint)
     limits = _limits(blueprint, need, budget)
@@ -124,8 +125,8 @@ def load(
     pool_bytes = limits.pool_tokens * need.per_cached_token + limits.state_slots * need.per_state
     facts = place.facts() | {"mmap": budget.mmap, "pool_mib": pool_bytes / MIB}
     builder = RequestBuilder(config, limits, tokenizer, chat, vision)
-    parts = Parts(engine, reader, builder, blueprint, need, stamps, rebuild, place.gauges)
-    return Model(config, tokenizer, chat, parts, facts)
+    core = Core(engine, reader, builder, blueprint, need, stamps, rebuild, place.gauges)
+    return Model(config, tokenizer, chat, core, facts)
 
 
 def end_ids(config: ModelConfig, tokenizer: Tokenizer) -> tuple[int, ...]:

@@ -5,9 +5,9 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from treadle.engine import checks
-from treadle.engine.parts import Parts
-from treadle.engine.replies import Reply, gather
-from treadle.engine.requests import Request
+from treadle.engine.core import Core
+from treadle.engine.requests.reply import Reply, gather
+from treadle.engine.requests.request import Request
 from treadle.engine.results import Generation
 from treadle.errors import InputError, TreadleError
 
@@ -15,14 +15,14 @@ OnResult = Callable[[int, Generation], None]
 
 
 def generate_batch(
-    parts: Parts,
+    core: Core,
     prompts: object,
     per_prompt: object,
     options: Mapping[str, Any],
     on_result: OnResult | None,
     progress_bar: bool,
 ) -> list[Generation]:
-    parts.options.read(options)  # a bad shared option is no single row's fault
+    core.options.read(options)  # a bad shared option is no single row's fault
     rows = checks.items("prompts", prompts)
     own = [None] * len(rows) if per_prompt is None else checks.items("per_prompt", per_prompt)
     if len(own) != len(rows):
@@ -30,7 +30,7 @@ def generate_batch(
     results: dict[int, Generation] = {}
     with (
         _bar(len(rows), progress_bar) as advance,
-        closing(_results(parts, rows, own, options)) as ready,
+        closing(_results(core, rows, own, options)) as ready,
     ):
         for index, result in ready:
             results[index] = result
@@ -41,18 +41,18 @@ def generate_batch(
 
 
 def _results(
-    parts: Parts, prompts: list[object], own: list[Any], options: Mapping[str, Any]
+    core: Core, prompts: list[object], own: list[Any], options: Mapping[str, Any]
 ) -> Generator[tuple[int, Generation]]:
     groups: dict[int, list[Reply]] = {}
     for index, (prompt, overrides) in enumerate(zip(prompts, own, strict=True)):
         try:
-            groups[index] = parts.build.replies(prompt, parts.options.read(options, overrides))
+            groups[index] = core.build.replies(prompt, core.options.read(options, overrides))
         except TreadleError as error:
             yield index, Generation(finish_reason="error", error=str(error))
     index_of = {reply.id: index for index, group in groups.items() for reply in group}
     pending = {index: len(group) for index, group in groups.items()}
     with closing(
-        parts.engine.run([reply for group in groups.values() for reply in group])
+        core.engine.run([reply for group in groups.values() for reply in group])
     ) as events:
         for index in (index_of[event.id] for event in events if isinstance(event, Request)):
             pending[index] -= 1

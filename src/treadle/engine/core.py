@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.backends import Backend, Footprint
-from treadle.engine.blueprint import Blueprint
-from treadle.engine.loop import Engine, Event
-from treadle.engine.options import OptionReader
-from treadle.engine.placement import warm_up
-from treadle.engine.prompts import RequestBuilder
-from treadle.engine.replies import Reply, gather
-from treadle.engine.requests import Request
+from treadle.engine.loading.blueprint import Blueprint
+from treadle.engine.loading.placement import warm_up
+from treadle.engine.requests.builder import RequestBuilder
+from treadle.engine.requests.options import OptionReader
+from treadle.engine.requests.reply import Reply, gather
+from treadle.engine.requests.request import Request
 from treadle.engine.results import Delta, Generation
+from treadle.engine.stepping.loop import Engine, Event
 
 
 @dataclass
-class Parts:
+class Core:
     engine: Engine
     options: OptionReader
     build: RequestBuilder

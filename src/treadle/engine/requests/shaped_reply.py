@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from treadle.backends import Draw, TokenLogprob
-from treadle.engine.options import Options
-from treadle.engine.replies import Reply
-from treadle.engine.requests import Context
+from treadle.engine.requests.options import Options
+from treadle.engine.requests.reply import Reply
+from treadle.engine.requests.request import Context
 from treadle.engine.results import Delta, FinishReason, Generation
 from treadle.errors import InputError
 from treadle.text import TextStream

@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 
 from treadle.config import ModelConfig
 from treadle.engine import checks
-from treadle.engine.options import Options
-from treadle.engine.replies import Reply, plain_replies
-from treadle.engine.requests import Context, Echo, Reading, Scoring
-from treadle.engine.vision import Illustrated, Vision
+from treadle.engine.requests.options import Options
+from treadle.engine.requests.reply import Reply, plain_replies
+from treadle.engine.requests.request import Context, Echo, Reading, Scoring
+from treadle.engine.vision.attaching import Illustrated, Vision
 from treadle.errors import InputError, TreadleError
 from treadle.scheduling import Limits
 from treadle.scheduling.prefix import common_length
 from treadle.text import ChatFormat, Tokenizer, gather_images
 
 if TYPE_CHECKING:
-    from treadle.engine.shaping import Shaper
+    from treadle.engine.requests.shaper import Shaper
 
 TokenIds = Sequence[int] | NDArray[np.integer]
 Messages = Sequence[Mapping[str, Any]]
@@ -165,7 +165,7 @@ class RequestBuilder:
 
     @cached_property
     def _shaper(self) -> "Shaper":
-        from treadle.engine.shaping import Shaper  # plain replies need no parser
+        from treadle.engine.requests.shaper import Shaper  # plain replies need no parser
 
         return Shaper(self._tokenizer, self._config.vocab_size)
 

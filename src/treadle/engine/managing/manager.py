@@ -9,17 +9,17 @@ from functools import partial
 from typing import TYPE_CHECKING, Self, Unpack
 
 from treadle.engine import checks
-from treadle.engine.loop import Event
-from treadle.engine.mailbox import Mailbox
-from treadle.engine.options import GenerationOptions
-from treadle.engine.parts import Parts
-from treadle.engine.prompts import Prompt
-from treadle.engine.requests import Context
+from treadle.engine.core import Core
+from treadle.engine.managing.mailbox import Mailbox
+from treadle.engine.requests.builder import Prompt
+from treadle.engine.requests.options import GenerationOptions
+from treadle.engine.requests.request import Context
 from treadle.engine.results import Delta, Generation
+from treadle.engine.stepping.loop import Event
 from treadle.errors import InputError, QueueFullError, TreadleError
 
 if TYPE_CHECKING:
-    from treadle.engine.relay import Relay
+    from treadle.engine.managing.relay import Relay
 
 
 class Manager:
@@ -28,8 +28,8 @@ class Manager:
     Stopping it concerns its own requests only. A result is kept until it is collected, once.
     """
 
-    def __init__(self, parts: Parts, max_queue_size: int | None) -> None:
-        self._parts, self._max_queue_size = parts, max_queue_size
+    def __init__(self, core: Core, max_queue_size: int | None) -> None:
+        self._core, self._max_queue_size = core, max_queue_size
         self._lock = threading.RLock()  # entered directly, as the engine's is
         self._changed = threading.Condition(self._lock)
         self._open: dict[str, Mailbox] = {}  # not yet collected
@@ -61,7 +61,7 @@ class Manager:
         **options: Unpack[GenerationOptions],
     ) -> list[str]:
         """Queues all of them, or none."""
-        build, read = self._parts.build, self._parts.options.read
+        build, read = self._core.build, self._core.options.read
         groups = [
             build.replies(p, read(options), streaming=streaming)
             for p in checks.items("prompts", prompts)
@@ -83,7 +83,7 @@ class Manager:
             for box in boxes:
                 for reply in box.replies:
                     reply.notify = partial(self._deliver, box)
-            self._parts.engine.submit([reply for group in groups for reply in group])
+            self._core.engine.submit([reply for group in groups for reply in group])
             self._open.update(zip(ids, boxes, strict=True))
             self._pending.update(boxes)
         return ids
@@ -94,7 +94,7 @@ class Manager:
             box = self._open.get(request_id)
             if box is None or box.is_done:
                 return False
-            self._parts.engine.cancel(box.replies)
+            self._core.engine.cancel(box.replies)
             return True
 
     def get_result(
@@ -126,7 +126,7 @@ class Manager:
         """Collects a reply by calling `handler` with each delta, on the running event loop."""
         import asyncio  # slow to import, and the caller has it already
 
-        from treadle.engine.relay import Relay
+        from treadle.engine.managing.relay import Relay
 
         try:
             loop = asyncio.get_running_loop()
@@ -154,20 +154,20 @@ class Manager:
 
     def warmup(self) -> None:
         """Runs a full step and a decode, so that the first request finds the memory ready."""
-        self._parts.warmup()
-        build = self._parts.build
+        self._core.warmup()
+        build = self._core.build
         length = min(
-            self._parts.engine.stepper.scheduler.limits.max_batch_tokens, build.max_length - 1
+            self._core.engine.stepper.scheduler.limits.max_batch_tokens, build.max_length - 1
         )
-        options = replace(self._parts.options.read({"ignore_eos": True}), max_new_tokens=2)
+        options = replace(self._core.options.read({"ignore_eos": True}), max_new_tokens=2)
         if length > 0:
-            self._parts.wait(
+            self._core.wait(
                 build.replies_to(Context([0] * length, cache=False), options, is_chat=False)
             )
 
     def is_running(self) -> bool:
         """Whether it accepts requests, or is still finishing some."""
-        return (self._is_accepting and self._parts.engine.is_alive) or bool(self._pending)
+        return (self._is_accepting and self._core.engine.is_alive) or bool(self._pending)
 
     def join(self, timeout: float | None = None) -> bool:
         """Waits until every request has ended. False if the time ran out first."""
@@ -183,9 +183,9 @@ class Manager:
             if not hard_stop:
                 return self.join(timeout if block else 0)
             pending = [reply for box in self._pending for reply in box.replies]
-            self._parts.engine.cancel(pending, TreadleError("the manager was stopped"))
+            self._core.engine.cancel(pending, TreadleError("the manager was stopped"))
             # Cancels go through even in a pause, but not while a callback waits for them.
-            block = block and not self._parts.engine.is_current_thread
+            block = block and not self._core.engine.is_current_thread
             return self._changed.wait_for(lambda: not self._pending, timeout if block else 0)
 
     def destroy(self) -> None:
@@ -195,7 +195,7 @@ class Manager:
 
     def pause(self) -> AbstractContextManager[None]:
         """No step of the model runs while any thread is inside this block, and nothing is lost."""
-        return self._parts.engine.pause()
+        return self._core.engine.pause()
 
     def __enter__(self) -> Self:
         self.start()
@@ -226,7 +226,7 @@ class Manager:
         if timeout is not None:
             timeout = checks.number("timeout", timeout, 0, threading.TIMEOUT_MAX)
         elif not is_ready():
-            self._parts.engine.check_may_wait()
+            self._core.engine.check_may_wait()
         return bool(self._changed.wait_for(is_ready, timeout))
 
     def _deliver(self, box: Mailbox, event: Event) -> None:

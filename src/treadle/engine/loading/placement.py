@@ -8,9 +8,9 @@ from treadle.backends import Backend, Footprint
 from treadle.backends.cpu import CpuBackend, footprint, instruction_set
 from treadle.backends.split import SplitBackend, split_trace
 from treadle.backends.torch.settings import Settings
-from treadle.engine.blueprint import Blueprint
-from treadle.engine.budget import DEFAULT_SHARE, Budget, Device, plan
-from treadle.engine.setup import Setup
+from treadle.engine.loading.blueprint import Blueprint
+from treadle.engine.loading.budget import DEFAULT_SHARE, Budget, Device, plan
+from treadle.engine.loading.setup import Setup
 from treadle.graph import Trace
 from treadle.scheduling import Limits
 from treadle.weights import Progress

@@ -11,10 +11,10 @@ from treadle.backends.torch.parallel.backend import ParallelBackend
 from treadle.backends.torch.parallel.follower import Follower, device_of
 from treadle.backends.torch.parallel.ranks import LEAST_STARTUP, Ranks
 from treadle.backends.torch.settings import Settings
-from treadle.engine.blueprint import Blueprint
-from treadle.engine.budget import Budget
-from treadle.engine.placement import TorchPlacement
-from treadle.engine.setup import Setup
+from treadle.engine.loading.blueprint import Blueprint
+from treadle.engine.loading.budget import Budget
+from treadle.engine.loading.placement import TorchPlacement
+from treadle.engine.loading.setup import Setup
 from treadle.errors import InputError, TreadleError
 from treadle.graph import Trace, ops
 from treadle.graph.sharding import shard

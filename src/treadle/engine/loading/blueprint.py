@@ -21,7 +21,7 @@ from treadle.conversion.cache import QUANTIZER_VERSION, cache_folder, source_ide
 from treadle.conversion.converter import convert_files
 from treadle.conversion.recipes import find_recipe
 from treadle.engine import checks
-from treadle.engine.setup import Setup
+from treadle.engine.loading.setup import Setup
 from treadle.errors import InputError, ModelError
 from treadle.graph import Trace, fuse
 from treadle.weights import WEIGHT_TYPES, Progress, Tensor

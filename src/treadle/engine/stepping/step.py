@@ -3,11 +3,11 @@
 from collections.abc import Callable, Hashable, Mapping
 
 from treadle.backends import Backend, DeviceBackend, Media
-from treadle.engine import drawing
-from treadle.engine.disk_cache import DiskCache
-from treadle.engine.drawing import Turn
-from treadle.engine.replies import Reply
-from treadle.engine.requests import Reading, Request
+from treadle.engine.requests.reply import Reply
+from treadle.engine.requests.request import Reading, Request
+from treadle.engine.saving.disk_cache import DiskCache
+from treadle.engine.stepping import drawing
+from treadle.engine.stepping.drawing import Turn
 from treadle.errors import TreadleError
 from treadle.scheduling import Batch
 

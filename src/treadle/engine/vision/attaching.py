@@ -15,7 +15,7 @@ from treadle.checkpoints import ModelFiles
 from treadle.checkpoints.settings import Settings
 from treadle.checkpoints.vision import find_tower, read_vision_config, tower_paths
 from treadle.config import ModelConfig
-from treadle.engine.vision_encoder import (
+from treadle.engine.vision.encoder import (
     FilePath,
     MakeFunction,
     Slices,
@@ -34,7 +34,7 @@ __all__ = [
     "Illustrated",
     "ImagePatches",
     "ImageProcessor",
-    "Picture",
+    "PromptImage",
     "Vision",
     "VisionEncoder",
     "load_image_processor",
@@ -46,7 +46,7 @@ _IMAGE_TOKEN, _VIDEO_TOKEN = "<|image_pad|>", "<|video_pad|>"
 
 
 @dataclass(frozen=True)
-class Picture:
+class PromptImage:
     start: int  # the index of its first token
     count: int
     digest: bytes  # equal only where the patches and the grid are
@@ -55,9 +55,9 @@ class Picture:
 
 
 class Illustrated(NamedTuple):
-    token_ids: list[int]  # with each placeholder repeated for its picture's tokens
+    token_ids: list[int]  # with each placeholder repeated for its image's tokens
     positions: NDArray[np.int32]  # [3, tokens]: time, row and column
-    pictures: list[Picture]
+    images: list[PromptImage]
 
 
 def open_vision(
@@ -154,7 +154,7 @@ class Vision:
     ) -> Illustrated:
         patching = encoder._config.patching
         ids: list[int] = []
-        positions, pictures = [], []
+        positions, placed = [], []
         done = position = 0
         for number, (place, image) in enumerate(zip(places, images, strict=True), start=1):
             ids += token_ids[done:place]
@@ -168,7 +168,7 @@ class Vision:
             digest = hashlib.sha256(ascii((patching, rows, columns)).encode())
             digest.update(pixels.data)
             encode = partial(_encode, encoder, pixels)
-            pictures.append(Picture(len(ids), rows * columns, digest.digest(), encode))
+            placed.append(PromptImage(len(ids), rows * columns, digest.digest(), encode))
             ids += [token_ids[place]] * (rows * columns)
             positions.append(position + np.indices((1, rows, columns)).reshape(3, -1))
             position += max(rows, columns)
@@ -179,7 +179,7 @@ class Vision:
                 )
         ids += token_ids[done:]
         positions.append(_text_positions(position, len(token_ids) - done))
-        return Illustrated(ids, np.hstack(positions).astype(np.int32), pictures)
+        return Illustrated(ids, np.hstack(positions).astype(np.int32), placed)
 
 
 def _encode(encoder: VisionEncoder, pixels: NDArray[np.uint8]) -> Slices:

@@ -1,0 +1,1 @@
+"""Requests by id, behind `model.manager()`."""

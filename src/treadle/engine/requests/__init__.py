@@ -1,0 +1,1 @@
+"""What callers ask for: `builder.py` turns a prompt and its options into requests."""

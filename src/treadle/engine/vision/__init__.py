@@ -1,0 +1,1 @@
+"""Images in prompts, and the vision tower that encodes them."""
