@@ -8,7 +8,7 @@ import pytest
 import treadle
 from tests.support.commands import command_line, json_lines, treadle_command, user
 from tests.support.tiny import tiny_llama
-from treadle.cli.batch_input import read_entries
+from treadle.cli.batch.entries import read_entries
 from treadle.cli.flags import PromptFlags
 
 OPTIONS = {"seed": 1, "max_new_tokens": 12, "ignore_eos": True}

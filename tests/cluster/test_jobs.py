@@ -6,8 +6,9 @@ from contextlib import suppress
 
 import pytest
 
-from tests.support.cluster import wait_until, workers_of
+from tests.support.cluster import workers_of
 from tests.support.commands import command_line, json_lines, treadle_command, user
+from tests.support.server import wait_for
 
 psutil = pytest.importorskip("psutil")
 pytestmark = pytest.mark.extended
@@ -46,7 +47,7 @@ def test_a_job_that_loses_one_of_two_workers_gives_the_local_file(tiny, cluster,
             busy = workers_of(cluster.process, WORKER)
             return rows_in(output) > 0 and len(busy) == 2 and busy
 
-        wait_until(both_at_work)[0].kill()
+        wait_for(both_at_work)[0].kill()
         assert rows_in(output) < 1000
         errors = process.communicate(timeout=300)[1]
     assert process.returncode == 0, errors
@@ -72,7 +73,7 @@ def test_a_chunk_that_kills_every_worker_ends_the_job(tiny, cluster, tmp_path):
                         worker.kill()
             return process.poll() is not None
 
-        wait_until(kill_whoever_works)
+        wait_for(kill_whoever_works)
         errors = process.stderr.read()
     assert process.returncode == 1
     assert errors.splitlines()[-1].startswith("treadle: 3 workers died over rows 0 to 0")
@@ -118,14 +119,14 @@ def test_a_private_cluster_resumes_a_local_job_and_stays_on_loopback(tiny, tmp_p
                         hosts.update(end.ip for end in (socket.laddr, socket.raddr) if end)
             return process.poll() is not None
 
-        wait_until(watch)
+        wait_for(watch)
     assert process.returncode == 0
     assert (tmp_path / "out.jsonl").read_bytes() == b"".join(rows)
     assert hosts
     assert hosts <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert any(word.endswith("raylet") for word in commands)
     assert not any(word.endswith("dashboard.py") for word in commands)  # it asks clouds who we are
-    wait_until(lambda: not any(map(is_alive, seen)))
+    wait_for(lambda: not any(map(is_alive, seen)))
 
 
 def is_alive(process):

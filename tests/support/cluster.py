@@ -4,7 +4,6 @@ import os
 import secrets
 import subprocess
 import sys
-import time
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
@@ -35,14 +34,6 @@ def workers_of(process, title):
             if " ".join(child.cmdline()).startswith(f"ray::{title}"):
                 found.append(child)
     return found
-
-
-def wait_until(condition, seconds=300):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.1)
-    return result
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ def private_cluster(cpus: int) -> Iterator[None]:
     parent = os.environ.get("RAY_TMPDIR", "/tmp")
     with tempfile.TemporaryDirectory(prefix="ray", dir=parent, ignore_cleanup_errors=True) as logs:
         try:
-            with _without_extras(), _one_line("start Ray"):
+            with _without_extras(), _trying_to("start Ray"):
                 ray.init(
                     LOCAL,
                     num_cpus=cpus,
@@ -68,7 +68,7 @@ def joined_cluster(address: str) -> Iterator[None]:
         _keep_on_loopback()
     ray = _import_ray()
     try:
-        with _one_line(f"join Ray at {address} (run this on one of the cluster's nodes)"):
+        with _trying_to(f"join Ray at {address} (run this on one of the cluster's nodes)"):
             ray.init(address, **_QUIET)
         yield
     finally:
@@ -156,7 +156,7 @@ def _check_answers(address: str) -> None:
 
 
 @contextmanager
-def _one_line(action: str) -> Iterator[None]:
+def _trying_to(action: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Ray raises many kinds, and plain Exception too

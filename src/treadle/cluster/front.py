@@ -13,12 +13,13 @@ from starlette.types import Message, Receive, Scope, Send
 from treadle.cluster import summaries
 from treadle.cluster.links import Link, ReplicaLostError
 from treadle.cluster.routing import Router
-from treadle.server import Guards, ServerSettings
-from treadle.server.bodies import parse_json
+from treadle.server import ServerSettings
+from treadle.server.bodies import INLINE_BYTES, parse_json
 from treadle.server.errors import ApiError
+from treadle.server.guards import Guards
+from treadle.server.replying import departure
 
 _CONVERSATION_PATH = re.compile(r"/v1/conversations/([^/]+)")
-_INLINE = 2**17  # bytes: a larger body is parsed on a thread, so that streams keep flowing
 
 
 class _Client:
@@ -69,7 +70,7 @@ class Front:
             return
         client = _Client(scope, send, self._settings)
         working = asyncio.create_task(self._answer(client, body, is_admitted))
-        leaving = asyncio.create_task(_departure(receive))
+        leaving = asyncio.create_task(departure(receive))
         try:
             await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
             if working.done():
@@ -128,8 +129,8 @@ class Front:
         return None
 
     async def _from_one(self, client: _Client, body: bytes, is_admitted: bool) -> None:
-        scope = client.scope
-        request = await asyncio.to_thread(_fields, body) if len(body) > _INLINE else _fields(body)
+        scope, is_large = client.scope, len(body) > INLINE_BYTES
+        request = await asyncio.to_thread(_fields, body) if is_large else _fields(body)
         conversation = _conversation(scope["path"], request) if is_admitted else None
         for _ in self._links:
             link = await self._holder(conversation) if conversation else None
@@ -192,8 +193,3 @@ async def _discard(message: Message) -> None:
 
 async def _never() -> Message:
     return await asyncio.Future[Message]()
-
-
-async def _departure(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

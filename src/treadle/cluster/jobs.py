@@ -45,7 +45,7 @@ class Job:
 
         # `max_calls` ends the process, and so returns the model's memory.
         task = ray.remote(max_calls=1, max_retries=0, **self.workers.ray_options())(_identify)
-        with _one_line("opening the model"), reserved(self.workers) as group:
+        with _explaining("opening the model"), reserved(self.workers) as group:
             nodes = placement_group_table(group)["bundles_to_node_id"]
             places = [
                 PlacementGroupSchedulingStrategy(group, bundle)
@@ -75,7 +75,7 @@ class Job:
             max_concurrent_calls_per_actor=_CHUNKS_AT_ONCE,
             enable_true_multi_threading=True,
         )
-        with _one_line("the job"):
+        with _explaining("the job"):
             answers = ray.data.from_items(chunks, override_num_blocks=len(chunks)).map(
                 BatchWorker,
                 fn_constructor_args=[self, _start_attempts()],
@@ -155,7 +155,7 @@ def _quieten(context: Any) -> None:
 
 
 @contextmanager
-def _one_line(what: str) -> Iterator[None]:
+def _explaining(what: str) -> Iterator[None]:
     from ray.data.exceptions import ExecutionTimeoutError
     from ray.exceptions import RayError
 

@@ -1,8 +1,7 @@
 """The HTTP server. It reaches the engine through the public interface alone."""
 
 from treadle.server.app import create_app
-from treadle.server.guards import Guards
 from treadle.server.running import serve
 from treadle.server.settings import ServerSettings
 
-__all__ = ["Guards", "ServerSettings", "create_app", "serve"]
+__all__ = ["ServerSettings", "create_app", "serve"]

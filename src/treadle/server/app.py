@@ -9,14 +9,14 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 import treadle
-from treadle.server import live, operations
+from treadle.server import operations, page_routes
 from treadle.server.access_log import AccessLog
+from treadle.server.api import Api, Handler
 from treadle.server.errors import ApiError, as_api_error
 from treadle.server.guards import Guards
 from treadle.server.hosting import Host
-from treadle.server.jobs import Service
 from treadle.server.protocols import anthropic, chat, completions, conversations, plain, responses
-from treadle.server.routing import Api, Handler
+from treadle.server.service import Service
 from treadle.server.settings import ServerSettings, local_path
 from treadle.server.watching import watch
 from treadle.weights import Progress
@@ -59,7 +59,7 @@ def create_app(settings: ServerSettings, progress: Progress | None = None) -> Fa
         app.add_post(path, handler)
     app.include_router(conversations.routes(service))
     app.include_router(operations.routes(service))
-    app.include_router(live.routes(lambda name: service.host.find(name).current.model))
+    app.include_router(page_routes.routes(lambda name: service.host.find(name).current.model))
     for kind in (treadle.TreadleError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _error_response)
     app.add_middleware(Guards, settings=settings)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import treadle
-from treadle.server.conversations import Message
 from treadle.server.errors import ApiError
 from treadle.server.settings import MAX_IMAGES
 
+Message = dict[str, Any]
 _ALWAYS_TOKENIZED = 2**20  # characters
 _LONGEST_MEAN_TOKEN = 32  # characters: real text has about four
 

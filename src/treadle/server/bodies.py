@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from treadle.server.errors import ApiError, unsupported
 from treadle.server.settings import MAX_JSON_DEPTH, ServerSettings
 
-_INLINE_BYTES = 2**17  # a larger body is parsed on a thread, so that streams keep flowing
+INLINE_BYTES = 2**17  # a larger body is parsed on a thread, so that streams keep flowing
 _T = TypeVar("_T")
 # A lone value stands for a list of one.
 OneOrMany = Annotated[list[_T], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
@@ -73,7 +73,7 @@ async def read_body(request: Request, kind: type[_B], settings: ServerSettings) 
                 raise too_large
     except ClientDisconnect:
         raise ApiError("the client left before its body was whole", 499) from None
-    if len(data) > _INLINE_BYTES:
+    if len(data) > INLINE_BYTES:
         return await asyncio.to_thread(_parse, data, kind)
     return _parse(data, kind)
 

@@ -98,21 +98,21 @@ class _EngineCollector(Collector):
         self._host = host
 
     def collect(self) -> Iterator[Metric]:
-        served = [self._host.find(name) for name in self._host.names]
+        served = list(self._host)
         stats = {each.name: each.current.model.stats() for each in served}
         for kind, rows in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTS)):
             for name, field, factor, meaning in rows:
                 family = kind(f"treadle_{name}", meaning, labels=["model"])
-                for model, each in stats.items():
-                    if (value := getattr(each, field)) is not None:
+                for model, values in stats.items():
+                    if (value := getattr(values, field)) is not None:
                         family.add_metric([model], value * factor)
                 yield family
 
         version = GaugeMetricFamily("treadle_model_version", "Counts from 1.", labels=["model"])
         loaded = GaugeMetricFamily("treadle_versions_loaded", "In memory.", labels=["model"])
         failed = CounterMetricFamily("treadle_failed_reloads", "Refused files.", labels=["model"])
-        for model_ in served:
-            version.add_metric([model_.name], model_.current.number)
-            loaded.add_metric([model_.name], model_.versions_loaded)
-            failed.add_metric([model_.name], model_.failed_reloads)
+        for each in served:
+            version.add_metric([each.name], each.current.number)
+            loaded.add_metric([each.name], each.versions_loaded)
+            failed.add_metric([each.name], each.failed_reloads)
         yield from (version, loaded, failed)

@@ -6,11 +6,10 @@ from typing import Any
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from treadle.server.api import json_response
 from treadle.server.bodies import Body
-from treadle.server.health import Health
 from treadle.server.hosting import Served
-from treadle.server.jobs import Service
-from treadle.server.routing import json_response
+from treadle.server.service import Service
 
 
 class ReloadBody(Body):
@@ -25,8 +24,7 @@ async def reload(service: Service, body: ReloadBody) -> dict[str, Any]:
 
 
 def routes(service: Service) -> APIRouter:
-    router, host = APIRouter(), service.host
-    checks = Health(host)
+    router, host, checks = APIRouter(), service.host, service.health
 
     @router.get("/v1/models")
     async def list_models() -> Response:

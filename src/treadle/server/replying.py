@@ -1,9 +1,7 @@
-"""Sends a job's replies to a client, whole or as server-sent events, for as long as it listens."""
+"""Sends an exchange's replies to a client, whole or as server-sent events, while it listens."""
 
 import asyncio
-import json
 import time
-from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -12,46 +10,16 @@ import treadle
 from treadle.server.access_log import note
 from treadle.server.asks import Ask
 from treadle.server.errors import ApiError, as_api_error
-from treadle.server.jobs import Job, Service
+from treadle.server.exchanges import Exchange
+from treadle.server.service import Service
+from treadle.server.writer import Writer, to_json
 
 _LAST_WORDS_SECONDS = 0.05
-to_json = json.JSONEncoder(separators=(",", ":")).encode
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # asks nginx not to hold events back
 ]
-
-
-class Writer:
-    """How a protocol spells one request's replies. The methods of a stream give its events."""
-
-    model: str
-    tokenizer: treadle.Tokenizer
-
-    async def prepare(self, name: str, model: treadle.Model, ask: Ask) -> None:
-        """It must not keep the model, which a swap frees."""
-        self.model, self.tokenizer = name, model.tokenizer
-
-    def whole(self, results: list[treadle.Generation]) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def begin(self) -> str:
-        return ""
-
-    def write(self, index: int, delta: treadle.Delta) -> str:
-        """Called for every token, so it must be quick."""
-        raise NotImplementedError
-
-    def end(self, results: list[treadle.Generation]) -> str:
-        return "data: [DONE]\n\n"
-
-    def keep_alive(self) -> str:
-        """It may come before `prepare`."""
-        return ": keep-alive\n\n"
-
-    def fail(self, error: ApiError) -> str:
-        return f"data: {to_json(error.for_openai())}\n\n"
 
 
 class Answer(Response):
@@ -64,9 +32,9 @@ class Answer(Response):
         self._last_sent = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        job = Job(self._service, self._ask, self._writer.prepare)
-        working = asyncio.create_task(self._answer(job, scope, receive, send))
-        leaving = asyncio.create_task(_departure(receive))
+        exchange = Exchange(self._service, self._ask, self._writer.prepare)
+        working = asyncio.create_task(self._answer(exchange, scope, receive, send))
+        leaving = asyncio.create_task(departure(receive))
         try:
             while not (working.done() or leaving.done()):
                 await asyncio.wait(
@@ -79,20 +47,20 @@ class Answer(Response):
             else:
                 note(scope, finish="cancelled")
         except asyncio.CancelledError:  # the time to drain has run out
-            job.abandon(ApiError("the server is shutting down", 503))
+            exchange.abandon(ApiError("the server is shutting down", 503))
             await asyncio.wait([working], timeout=_LAST_WORDS_SECONDS)
         finally:
-            job.abandon()
+            exchange.abandon()
             working.cancel()
             leaving.cancel()
-            note(scope, model=job.served.name)
+            note(scope, model=exchange.served.name)
 
-    async def _answer(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if self._ask.stream:
-                await self._stream(job, send)
+                await self._stream(exchange, send)
             else:
-                body = await self._whole(await job.finish())
+                body = await self._whole(await exchange.finish())
                 await Response(body, media_type="application/json")(scope, receive, send)
         except OSError:  # how some ASGI servers say that the client has left
             note(scope, finish="cancelled")
@@ -104,23 +72,23 @@ class Answer(Response):
             else:
                 await error.response(scope)(scope, receive, send)
         else:
-            _note_results(scope, job.results, self._ask.samples)
+            _note_results(scope, exchange.results, self._ask.samples)
 
     async def _whole(self, results: list[treadle.Generation]) -> str:
         if self._ask.options.get("logprobs") is None:
             return to_json(self._writer.whole(results))
         return to_json(await asyncio.to_thread(self._writer.whole, results))  # it may be megabytes
 
-    async def _stream(self, job: Job, send: Send) -> None:
-        deltas = await job.take()
+    async def _stream(self, exchange: Exchange, send: Send) -> None:
+        deltas = await exchange.take()
         text, write = self._writer.begin(), self._writer.write
         while deltas is not None:
             for index, delta in deltas:  # there are several when the reader lags
                 text += write(index, delta)
             if text:
                 await self._send(send, text)
-            text, deltas = "", await job.take()
-        await self._send(send, text + self._writer.end(job.results), more=False)
+            text, deltas = "", await exchange.take()
+        await self._send(send, text + self._writer.end(exchange.results), more=False)
 
     async def _keep_alive(self, send: Send) -> float:
         """Sends one if it is due, and gives the seconds until the next may be."""
@@ -140,7 +108,7 @@ class Answer(Response):
         self._is_sending, self._last_sent = not more, time.monotonic()
 
 
-async def _departure(receive: Receive) -> None:
+async def departure(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 

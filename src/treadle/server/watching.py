@@ -11,6 +11,7 @@ from treadle.server.errors import ApiError
 from treadle.server.hosting import Served
 from treadle.server.settings import local_path
 
+_log = logging.getLogger("treadle.server")
 _SETTLE_SECONDS = 1.0  # for which the files must stay as they are
 _LOOK_MS = 2000  # no event comes from a network drive, nor when a link is pointed elsewhere
 
@@ -29,7 +30,7 @@ async def watch(served: Served, stop: asyncio.Event) -> None:
                 ):
                     await _reload_if_changed(served)
             except (OSError, RuntimeError) as error:  # the folder has gone, or there are no watches
-                logging.getLogger("treadle.server").debug("cannot watch %s: %s", served.name, error)
+                _log.debug("cannot watch %s: %s", served.name, error)
                 await _reload_if_changed(served)
         with suppress(TimeoutError):
             await asyncio.wait_for(stop.wait(), _LOOK_MS / 1000)

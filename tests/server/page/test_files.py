@@ -1,13 +1,13 @@
-"""The routes of live.py, without a browser."""
+"""The routes of page_routes.py, without a browser."""
 
 import re
 from pathlib import Path
 
 import httpx
 
-from treadle.server import live
+from treadle.server import page_routes
 
-FILES = sorted(Path(live.__file__).with_name("page").iterdir())
+FILES = sorted(Path(page_routes.__file__).with_name("page").iterdir())
 TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg"}
 
 
@@ -24,7 +24,7 @@ def test_the_files_need_no_key_and_the_view_does(server):
 
 
 def test_only_the_pages_files_are_served(server):
-    for name in ("missing.js", "live.py", "..%2Flive.py", "%2E%2E", "%00"):
+    for name in ("missing.js", "page_routes.py", "..%2Flive.py", "%2E%2E", "%00"):
         assert server.http.get(f"/page/{name}").status_code == 404
 
 

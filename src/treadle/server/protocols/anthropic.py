@@ -8,11 +8,12 @@ import treadle
 from treadle.server.asks import Ask
 from treadle.server.bodies import parse_json
 from treadle.server.errors import ApiError
-from treadle.server.jobs import Service
 from treadle.server.protocols.anthropic_request import MessagesBody
 from treadle.server.protocols.blocks import Block, BlockWriter, blocks_of, named_event
 from treadle.server.protocols.common import new_id
-from treadle.server.replying import Answer, Writer, to_json
+from treadle.server.replying import Answer
+from treadle.server.service import Service
+from treadle.server.writer import Writer, to_json
 
 _SIGNATURE = "unsigned"  # some clients drop a thinking block that has none
 _DELTAS = {

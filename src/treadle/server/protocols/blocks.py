@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import treadle
-from treadle.server.replying import Writer, to_json
+from treadle.server.writer import Writer, to_json
 
 Kind = Literal["reasoning", "text", "call"]
 

@@ -5,11 +5,12 @@ from typing import Any
 
 import treadle
 from treadle.server.asks import assistant_message
-from treadle.server.jobs import Service
 from treadle.server.protocols.chat_request import ChatBody
 from treadle.server.protocols.chunks import ChunkWriter
 from treadle.server.protocols.common import logprob_entries
-from treadle.server.replying import Answer, to_json
+from treadle.server.replying import Answer
+from treadle.server.service import Service
+from treadle.server.writer import to_json
 
 
 async def create_chat_completion(service: Service, body: ChatBody) -> Answer:

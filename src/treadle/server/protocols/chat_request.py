@@ -4,9 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from treadle.server.asks import Ask
+from treadle.server.asks import Ask, Message
 from treadle.server.bodies import Part
-from treadle.server.conversations import Message
 from treadle.server.errors import ApiError
 from treadle.server.protocols import common
 from treadle.server.protocols.common import Count, Reference, Samples, Stops, TopLogprobs

@@ -6,7 +6,7 @@ from typing import Any
 import treadle
 from treadle.server.asks import Ask
 from treadle.server.protocols.common import StreamOptions, new_id, openai_usage
-from treadle.server.replying import Writer, to_json
+from treadle.server.writer import Writer, to_json
 
 
 class ChunkWriter(Writer):

@@ -11,11 +11,12 @@ from pydantic import Field
 import treadle
 from treadle.server.asks import Ask
 from treadle.server.errors import ApiError
-from treadle.server.jobs import Service
 from treadle.server.protocols import common
 from treadle.server.protocols.chunks import ChunkWriter
 from treadle.server.protocols.common import Samples, Stops, TopLogprobs
-from treadle.server.replying import Answer, to_json
+from treadle.server.replying import Answer
+from treadle.server.service import Service
+from treadle.server.writer import to_json
 
 _DEFAULT_TOKENS = 16  # OpenAI's
 Ids = Annotated[list[int], Field(fail_fast=True)]

@@ -5,11 +5,11 @@ from typing import Any
 from fastapi import APIRouter, Response
 from pydantic import Field
 
+from treadle.server.api import json_response
 from treadle.server.bodies import Body
-from treadle.server.conversations import Conversation
-from treadle.server.jobs import Service
+from treadle.server.conversation_store import Conversation
 from treadle.server.protocols.responses_items import Item, messages_of
-from treadle.server.routing import json_response
+from treadle.server.service import Service
 
 
 class ConversationBody(Body):

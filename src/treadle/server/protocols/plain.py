@@ -7,11 +7,12 @@ import treadle
 from treadle.server.asks import Ask
 from treadle.server.bodies import Body
 from treadle.server.errors import ApiError
-from treadle.server.jobs import Service
 from treadle.server.protocols.common import Count, Sampled, Stops
 from treadle.server.protocols.completions import Ids
-from treadle.server.replying import Answer, Writer
+from treadle.server.replying import Answer
+from treadle.server.service import Service
 from treadle.server.settings import MAX_TOKENIZED_CHARACTERS
+from treadle.server.writer import Writer
 
 
 class GenerateBody(Sampled):

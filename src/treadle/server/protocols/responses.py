@@ -9,12 +9,13 @@ from pydantic_core import from_json
 
 import treadle
 from treadle.server.errors import ApiError
-from treadle.server.jobs import Service
 from treadle.server.protocols.blocks import Block, BlockWriter, blocks_of, named_event
 from treadle.server.protocols.common import logprob_entries, new_id
 from treadle.server.protocols.responses_request import ResponsesBody
 from treadle.server.protocols.responses_tools import offered
-from treadle.server.replying import Answer, to_json
+from treadle.server.replying import Answer
+from treadle.server.service import Service
+from treadle.server.writer import to_json
 
 # By the type of an item: how the names of its events begin, and the field that grows.
 _STREAMS = {

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from treadle.server.asks import Message
 from treadle.server.bodies import Part
-from treadle.server.conversations import Message
 from treadle.server.protocols import common
 from treadle.server.protocols.chat_request import RefusalPart
 from treadle.server.protocols.responses_tools import flat_name

@@ -10,31 +10,17 @@ from typing import Any
 
 import treadle
 from treadle.server.asks import Ask
-from treadle.server.conversations import Conversations
 from treadle.server.errors import ApiError, failed_reply
-from treadle.server.flushing import Flusher
-from treadle.server.hosting import Host, Version
-from treadle.server.metrics import Metrics
-from treadle.server.settings import MAX_REPLIES, ServerSettings
+from treadle.server.hosting import Version
+from treadle.server.service import Service
+from treadle.server.settings import MAX_REPLIES
 
 _MOST_AT_ONCE = 256  # deltas
 # Sees the model that will answer, and the request with its history, before anything is queued.
 Prepare = Callable[[str, treadle.Model, Ask], Awaitable[None]]
 
 
-class Service:
-    """What all requests share."""
-
-    def __init__(self, settings: ServerSettings, host: Host) -> None:
-        self.settings, self.host = settings, host
-        self.metrics = Metrics(self.host)
-        self.conversations = Conversations(settings)
-        self.flusher = Flusher()
-        self.unqueued: set[Job] = set()  # waiting for their turn or for the tokenizer
-        self.tasks: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
-
-
-class Job:
+class Exchange:
     """Runs at the engine's pace whatever its reader does, so a slow one holds nothing up.
 
     Replies are numbered by prompt, and then by sample.
@@ -53,7 +39,7 @@ class Job:
         self._is_abandoned = self._has_spoken = self._has_backlog = False
         self._error: Exception | None = None
         self._task = asyncio.create_task(self._run())
-        service.unqueued.add(self)
+        service.unqueued.add(self._task)
         service.tasks.add(self._task)
         self._task.add_done_callback(self._on_done)
 
@@ -120,7 +106,7 @@ class Job:
         self._cancel_in_engine = cancel
         options: dict[str, Any] = ask.options | {"streaming": ask.stream, "record_timestamps": True}
         ids += await asyncio.to_thread(manager.add_requests, ask.engine_prompts(), **options)
-        self._service.unqueued.discard(self)
+        self._service.unqueued.discard(self._task)
         for number, request_id in enumerate(ids):
             accept = partial(self._accept, version, number * ask.samples)
             manager.register_result_handler(request_id, accept)
@@ -149,7 +135,7 @@ class Job:
             self._all_ended.set()
 
     def _on_done(self, task: asyncio.Task[None]) -> None:
-        self._service.unqueued.discard(self)
+        self._service.unqueued.discard(task)
         self._service.tasks.discard(task)
         self._news.set()
 

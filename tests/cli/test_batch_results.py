@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.commands import json_lines
 from treadle import InputError
-from treadle.cli.batch_output import check_output, open_results
+from treadle.cli.batch.results import check_output, open_results
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ from fastapi import FastAPI, Request, Response
 from pydantic.json_schema import models_json_schema
 
 from treadle.server.bodies import Body, read_body
-from treadle.server.jobs import Service
-from treadle.server.replying import to_json
+from treadle.server.service import Service
+from treadle.server.writer import to_json
 
 Handler = Callable[[Service, Any], Awaitable[Any]]
 _SCHEMAS = "#/components/schemas/"

@@ -7,28 +7,30 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
-
 import treadle
-from treadle.cli.batch_input import Entry, read_entries
-from treadle.cli.batch_output import Results, check_output, open_results
-from treadle.cli.batch_runners import ClusterFlags, Runner, open_runner
-from treadle.cli.flags import LoadFlags, PromptFlags, ReplyFlags, Source, with_flag_groups
+from treadle.cli.batch.entries import Entry, read_entries
+from treadle.cli.batch.results import Results, check_output, open_results
+from treadle.cli.batch.runners import ClusterFlags, Runner, open_runner
+from treadle.cli.declaring import Argument, Flag
+from treadle.cli.flags import LoadFlags, PromptFlags, ReplyFlags, Source
 from treadle.cli.records import reply_record
 from treadle.cli.terminal import progress_bars, say
 
 
-@with_flag_groups
 def batch(
-    path: Annotated[Path, Argument(metavar="INPUT", help="JSON Lines, or a prompt on each line.")],
-    output: Annotated[Path, Option("--output", "-o", help="JSON Lines, in the input's order.")],
+    path: Annotated[Path, Argument("INPUT")],
+    output: Annotated[Path, Flag("JSON Lines, in the input's order.", ("--output", "-o"))],
     form: PromptFlags,
     reply: ReplyFlags,
     loading: LoadFlags,
     cluster: ClusterFlags,
     source: Source = treadle.DEFAULT_MODEL,
 ) -> None:
-    """Answer a file of prompts. Run again, it computes only what is missing or changed."""
+    """Answer a file of prompts.
+
+    INPUT is JSON Lines, or has a prompt on each line. Run again, it computes only what is missing
+    or changed.
+    """
     entries, options = read_entries(path, form), reply.options()
     if output.exists() and output.samefile(path):
         raise treadle.InputError(f"--output must be a file of its own, which {output} is not")

@@ -4,32 +4,29 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, NamedTuple
-
-from typer import Option
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import treadle
+from treadle.cli.declaring import Flag, FlagGroup
 from treadle.cli.flags import LoadFlags
 from treadle.cli.terminal import say
 
-Request = tuple[int, Any, Any]  # a row's index, its prompt and its own options
-OnReply = Callable[[int, treadle.Generation], None]
+if TYPE_CHECKING:
+    from treadle.cluster.jobs import OnReply, Request
 
 _WINDOW = 2048  # requests handed to the engine at a time, which bounds a long job's memory
 
-
-def _flag(help: str, **more: Any) -> Any:
-    return Option(help=help, rich_help_panel="Cluster", **more)
+_flag = partial(Flag, section="Cluster")
 
 
 @dataclass(frozen=True)
-class ClusterFlags:
+class ClusterFlags(FlagGroup):
     ray: Annotated[
         str | None,
-        _flag("Run on Ray: HOST:PORT, or local.", metavar="ADDRESS", envvar="TREADLE_RAY"),
+        _flag("Run on Ray: HOST:PORT, or local.", metavar="ADDRESS", variable=True),
     ] = None
     workers: Annotated[
-        int | None, _flag("Copies of the model. By default, one a node or a GPU.", min=1)
+        int | None, _flag("Copies of the model. By default, one a node or a GPU.", least=1)
     ] = None
 
     def __post_init__(self) -> None:
@@ -40,7 +37,7 @@ class ClusterFlags:
 class Runner(NamedTuple):
     fingerprint: str
     chat_template: str | None
-    answer: Callable[[Sequence[Request], OnReply], None]
+    answer: "Callable[[Sequence[Request], OnReply], None]"
 
 
 @contextmanager
@@ -68,8 +65,8 @@ def open_runner(
 def _answer_here(
     model: treadle.Model,
     options: treadle.GenerationOptions,
-    requests: Sequence[Request],
-    on_reply: OnReply,
+    requests: "Sequence[Request]",
+    on_reply: "OnReply",
 ) -> None:
     def record(indices: Sequence[int], place: int, reply: treadle.Generation) -> None:
         on_reply(indices[place], reply)

@@ -6,12 +6,10 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
+from treadle.server.asks import Message
 from treadle.server.errors import ApiError
 from treadle.server.settings import MAX_CONVERSATION_BYTES, ServerSettings
-
-Message = dict[str, Any]
 
 
 @dataclass(eq=False)
@@ -30,7 +28,7 @@ class Conversation:
         self.size += _size(messages)
 
 
-class Conversations:
+class ConversationStore:
     def __init__(self, settings: ServerSettings) -> None:
         self._most, self._seconds = settings.max_conversations, settings.conversation_seconds
         self._kept: dict[str, Conversation] = {}
