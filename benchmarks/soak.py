@@ -1,52 +1,105 @@
 """Keeps a server under mixed load, with cancels and reloads. Fails on any error or leak.
 
-python -m benchmarks.soak [SOURCE] --minutes 60    (Linux: it reads /proc)
+python -m benchmarks.soak --minutes 30    (Linux: it reads /proc)
+
+The model is tiny and random, since a leak grows with the number of requests, not with their cost.
 """
 
 import argparse
 import itertools
 import random
 import re
+import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
-import treadle
-from tests.support.server import Server, wait_for
-from treadle.machine import default_threads
+import httpx
 
-ROUTES = {  # the fields of the prompt and of the reply's length
-    "/v1/chat/completions": ("messages", "max_tokens"),
-    "/v1/messages": ("messages", "max_tokens"),
-    "/v1/responses": ("input", "max_output_tokens"),
-    "/v1/completions": ("prompt", "max_tokens"),
+from tests.support.exchanges import WEATHER, WEATHER_FUNCTION, WEATHER_TOOL
+from tests.support.pictures import data_url, noise
+from tests.support.qwen3_5 import tiny_qwen3_5
+from tests.support.server import Server, wait_for
+
+CLIENTS, ROUND = 16, 64  # a round of requests has one reload in its midst
+ALLOWED_GROWTH = {"MiB": 8, "threads": 2, "descriptors": 4}  # from the second quarter to the last
+MODELS = KEPT, RELOADED = "kept", "reloaded"  # a reload would hide a leak inside one engine
+CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
+COMPLETIONS, GENERATE = "/v1/completions", "/generate"
+LAST_EVENTS = {
+    CHAT: "data: [DONE]",
+    COMPLETIONS: "data: [DONE]",
+    MESSAGES: "event: message_stop",
+    RESPONSES: ("event: response.completed", "event: response.incomplete"),
 }
 FAILURES = ('data: {"error"', "event: error", "event: response.failed")
-# From the first half of the run to the second. Thread pools and kept connections vary a little.
-ALLOWED_GROWTH = {"MiB": 50, "threads": 4, "descriptors": 16}
+TOOLS = {
+    CHAT: {"tools": [WEATHER_TOOL], "tool_choice": "required"},
+    MESSAGES: {
+        "tools": [{"name": "weather", "input_schema": WEATHER}],
+        "tool_choice": {"type": "any"},
+    },
+    RESPONSES: {"tools": [{"type": "function", **WEATHER_FUNCTION}], "tool_choice": "required"},
+}
+
+
+def json_reply(route, schema):
+    shape = {"type": "json_schema", "name": "reply", "schema": schema}
+    return {
+        CHAT: {"response_format": {"type": "json_schema", "json_schema": shape}},
+        MESSAGES: {"output_config": {"format": shape}},
+        RESPONSES: {"text": {"format": shape}},
+    }[route]
+
+
+def body_for(server, route, seed, chance):
+    text = "Tell me about looms. " * chance.randrange(1, 12) + str(seed)  # a shared prefix
+    length = chance.randrange(1, 48)
+    if route in (COMPLETIONS, GENERATE):
+        return {"prompt": text, "max_tokens": length}
+    if route == CHAT and chance.random() < 0.2:
+        picture = {"type": "image_url", "image_url": {"url": data_url(noise(64, 64, seed))}}
+        text = [picture, {"type": "text", "text": text}]
+    said = [{"role": "user", "content": text}]
+    if route == RESPONSES:
+        body = {"input": said, "max_output_tokens": length, "thinking_budget": 4}
+    else:
+        body = {"messages": said, "max_tokens": length}
+    if chance.random() < 0.2:  # it is left to expire
+        body["conversation"] = server.http.post("/v1/conversations").json()["id"]
+    # Every schema differs, so that a cache of grammars without a bound would show.
+    return body | chance.choice([{}, {}, TOOLS[route], json_reply(route, {"enum": [seed, "a"]})])
 
 
 def request(server, seed):
+    """Sends one, and gives how it ended. Any failure is raised."""
     chance = random.Random(seed)
-    route = chance.choice(list(ROUTES))
-    prompt, length = ROUTES[route]
-    text = "Tell me about looms. " * chance.randrange(1, 12) + str(seed)
-    body = {
-        prompt: text if prompt == "prompt" else [{"role": "user", "content": text}],
-        length: chance.randrange(1, 48),
-        "stream": chance.random() < 0.7,
-    }
-    if prompt == "messages" and chance.random() < 0.2:
-        body["conversation"] = server.http.post("/v1/conversations").json()["id"]
-    if route == "/v1/chat/completions" and chance.random() < 0.2:
-        body["response_format"] = {"type": "json_object"}
-    lines = chance.randrange(20) if chance.random() < 0.25 else None  # after which it leaves
-    with server.http.stream("POST", route, json=body) as response:
-        response.raise_for_status()
-        for line in itertools.islice(response.iter_lines(), lines):
-            if line.startswith(FAILURES):
-                raise SystemExit(f"request {seed} failed: {line}")
+    route = chance.choice([*LAST_EVENTS, GENERATE])
+    body = body_for(server, route, seed, chance) | {"model": chance.choice(MODELS)}
+    leaves = chance.random() < 0.25
+    if route == GENERATE or chance.random() < 0.3:
+        timeout = httpx.Timeout(server.http.timeout.read, **{"read": 0.02} if leaves else {})
+        try:
+            response = server.http.post(route, json=body, timeout=timeout)
+        except httpx.ReadTimeout:
+            if leaves:
+                return "left"
+            raise
+        check(response.status_code == 200, seed, response.text)
+        return "whole"
+    with server.http.stream("POST", route, json=body | {"stream": True}) as response:
+        check(response.status_code == 200, seed, response.status_code)
+        lines = [*itertools.islice(response.iter_lines(), chance.randrange(9) if leaves else None)]
+    check(not any(line.startswith(FAILURES) for line in lines), seed, lines)
+    check(leaves or any(line.startswith(LAST_EVENTS[route]) for line in lines), seed, lines)
+    return "left" if leaves else "streamed"
+
+
+def check(is_fine, seed, answer):
+    if not is_fine:
+        raise SystemExit(f"request {seed} failed: {answer}")
 
 
 def footprint(pid):
@@ -58,33 +111,45 @@ def footprint(pid):
     }
 
 
+def judge(samples):
+    """Compares medians. The first quarter is left out, since pools and caches fill in it."""
+    quarter, grown = len(samples) // 4, []
+    for name, allowed in ALLOWED_GROWTH.items():
+        values = [sample[name] for sample in samples]
+        early, late = median(values[quarter : 2 * quarter]), median(values[-quarter:])
+        print(f"{name}: {early:g} in the second quarter, {late:g} in the last")
+        grown += [name] if late - early > allowed else []
+    if grown:
+        raise SystemExit(f"These grew: {', '.join(grown)}")
+
+
+def soak(server, minutes, rest):
+    seeds, endings, samples = itertools.count(), Counter(), []
+    deadline = time.monotonic() + 60 * minutes
+    with ThreadPoolExecutor(CLIENTS) as clients:
+        while len(samples) < 4 or time.monotonic() < deadline:
+            requests = [clients.submit(request, server, next(seeds)) for _ in range(ROUND)]
+            server.http.post("/admin/reload", json={"model": RELOADED}).raise_for_status()
+            endings.update(each.result() for each in requests)
+            server.wait_until_idle()
+            wait_for(lambda: server.metric("treadle_versions_loaded") == len(MODELS))
+            samples.append(footprint(server.process.pid))
+            print(f"{len(samples)} reloads, {dict(endings)}: {samples[-1]}", flush=True)
+            time.sleep(rest)
+    return samples
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source", nargs="?", default=treadle.DEFAULT_MODEL)
-    parser.add_argument("--minutes", type=float, default=10)
-    parser.add_argument("--threads", type=int, default=default_threads())
+    parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--rest", type=float, default=0, help="seconds between rounds")
     args = parser.parse_args()
-    flags = "--threads", args.threads, "--kv-cache-mib", 32, "--conversation-seconds", 30
-    seeds, samples = itertools.count(), []
-    with Server("-m", args.source, *flags) as server, ThreadPoolExecutor(16) as clients:
-        deadline = time.monotonic() + 60 * args.minutes
-        while len(samples) < 5 or time.monotonic() < deadline:
-            requests = [clients.submit(request, server, next(seeds)) for _ in range(64)]
-            server.http.post("/admin/reload").raise_for_status()
-            for each in requests:
-                each.result()
-            server.wait_until_idle()
-            wait_for(lambda: server.metric("treadle_versions_loaded") == 1)
-            samples.append(footprint(server.process.pid))
-            print(
-                f"{64 * len(samples)} requests, {len(samples)} reloads: {samples[-1]}", flush=True
-            )
-    settled = samples[1:]
-    halves = settled[: len(settled) // 2], settled[len(settled) // 2 :]
-    for name, allowed in ALLOWED_GROWTH.items():
-        early, late = (median(sample[name] for sample in half) for half in halves)
-        if late - early > allowed:
-            raise SystemExit(f"{name} grew from {early} to {late}")
+    with tempfile.TemporaryDirectory() as folder:
+        tiny_qwen3_5(folder, vision=True)
+        flags = [flag for name in MODELS for flag in ("-m", folder, "--name", name)]
+        with Server(*flags, "--kv-cache-mib", 32, "--conversation-seconds", 60) as server:
+            samples = soak(server, args.minutes, args.rest)
+    judge(samples)
     print("No request failed, and nothing grew.")
 
 
