@@ -1,8 +1,11 @@
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   bindings.cpp runtime/checks.cpp runtime/cpu.cpp runtime/instruction_sets.cpp runtime/kv_cache.cpp
   runtime/program.cpp runtime/thread_pool.cpp)
 target_include_directories(_native PRIVATE .)
 target_link_libraries(_native PRIVATE Threads::Threads)
+if(TARGET nanobind-static-abi3) # it counts on Python.h for stdio.h, which the stable ABI leaves out
+  target_compile_options(nanobind-static-abi3 PUBLIC -includestdio.h)
+endif()
 
 # Compiles the one kernel source for an instruction set. Add the oldest set first: of an inline
 # library function that several objects define, the linker keeps the first copy.
@@ -15,12 +18,17 @@ function(add_kernels isa)
   target_link_libraries(_native PRIVATE kernels_${isa})
 endfunction()
 
+# Ask the compiler: a Mac may be building for the other kind of processor.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" TREADLE_X86)
+check_cxx_symbol_exists(__aarch64__ "" TREADLE_ARM)
+
 add_kernels(portable)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(TREADLE_X86)
   add_kernels(avx2 -mavx2 -mfma -mf16c)
   add_kernels(avxvnni -mavx2 -mavxvnni -mfma -mf16c)
   add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+elseif(TREADLE_ARM)
   add_kernels(neon -march=armv8.2-a+dotprod)
 endif()
 
