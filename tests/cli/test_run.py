@@ -64,6 +64,14 @@ def test_raw_prompts_and_stats(tiny, model):
     }
 
 
+def test_a_dash_stands_for_standard_input(tiny):
+    piped = "\ufefftwö\nlines\n".encode()
+    done = treadle_command("run", "-m", tiny.folder, "--json", "one", "-", input=piped)
+    assert [reply["prompt"] for reply in json_lines(done.stdout)[1:]] == ["one", "twö\nlines"]
+    done = treadle_command("run", "-m", tiny.folder, "-", input=b"\xff", status=1)
+    assert "surrogate" in done.stderr
+
+
 def test_static_batching(tiny):
     flags = "--raw --static --max-active 2 --json --stats --no-prefix-cache --logit-bias"
     arguments = ["run", "-m", tiny.folder, *"abc", *flags.split(), '{"2": 5}', "--seed", 1]
@@ -88,7 +96,7 @@ def test_static_batching(tiny):
 )
 def test_a_mistake_is_one_line(tiny, arguments, status, cause):
     done = treadle_command("run", "-m", tiny.folder, *arguments, status=status)
-    [line] = [line for line in done.stderr.splitlines() if "threads, " not in line]
+    [line] = [line for line in done.stderr.splitlines() if ": context " not in line]
     assert line.startswith("treadle: ")
     assert cause in line
     assert done.stdout == ""

@@ -5,23 +5,21 @@ from dataclasses import replace
 from statistics import median
 from typing import Annotated
 
-from typer import Option
-
 import treadle
 from treadle import measuring
-from treadle.cli.flags import LoadFlags, Source, with_flag_groups
+from treadle.cli.declaring import Flag
+from treadle.cli.flags import JsonLines, LoadFlags, Source
 from treadle.cli.records import json_line
 from treadle.cli.terminal import say
 
 
-@with_flag_groups
 def bench(
     loading: LoadFlags,
     source: Source = treadle.DEFAULT_MODEL,
-    rounds: Annotated[int, Option(min=1, help="The median of this many is shown.")] = 3,
-    depth: Annotated[int, Option(min=0, help="The long prompt's tokens; 0 skips it.")] = 4096,
-    profile: Annotated[bool, Option("--profile", help="Show the time of each op instead.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print JSON lines.")] = False,
+    rounds: Annotated[int, Flag("The median of this many is shown.", least=1)] = 3,
+    depth: Annotated[int, Flag("The long prompt's tokens; 0 skips it.", least=0)] = 4096,
+    profile: Annotated[bool, Flag("Show the time of each op instead.")] = False,
+    as_json: JsonLines = False,
 ) -> None:
     """Measure prefill and decode, beside the ceiling that memory sets.
 

@@ -2,28 +2,27 @@
 
 import contextlib
 import sys
-from typing import Annotated
-
-import typer
 
 import treadle
 from treadle.cli.chat_input import is_command, read_turns
-from treadle.cli.flags import LoadFlags, ReplyFlags, Source, system_messages, with_flag_groups
+from treadle.cli.flags import LoadFlags, ReplyFlags, Source, System, system_messages
 from treadle.cli.printing import ReplyPrinter
-from treadle.cli.terminal import say
+from treadle.cli.terminal import complain, say
 from treadle.textfiles import is_damaged
 
 _HELP = "Ctrl-C cuts a reply short, /reset starts afresh, and /exit, /quit or Ctrl-D leaves."
 
 
-@with_flag_groups
 def chat(
     reply: ReplyFlags,
     loading: LoadFlags,
     source: Source = treadle.DEFAULT_MODEL,
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    system: System = None,
 ) -> None:
-    """Talk with a model. Ctrl-C cuts a reply short, /reset starts afresh, and /exit leaves."""
+    """Talk with a model.
+
+    Ctrl-C cuts a reply short, /reset starts afresh, and /exit leaves.
+    """
     if reply.n not in (None, 1):
         raise treadle.InputError("a conversation takes one reply at a time: leave --n out")
     options = reply.options()
@@ -42,9 +41,9 @@ def chat(
                 case "/help" | "/?":
                     say(_HELP)
                 case str(unknown):
-                    say(f"treadle: {unknown} is not a command. {_HELP}")
+                    complain(f"{unknown} is not a command. {_HELP}")
                 case None if is_damaged(text):
-                    say(f"treadle: that message is not valid {sys.stdin.encoding} text")
+                    complain(f"that message is not valid {sys.stdin.encoding} text")
                 case None:
                     history += _exchange(model, history, text, options)
 
@@ -68,11 +67,11 @@ def _exchange(
                 result = delta.result
                 printer.show(delta)
     except treadle.InputError as error:
-        say(f"treadle: {error}; /reset starts afresh")
+        complain(f"{error}; /reset starts afresh")
         return []
     print(flush=True)
     if result and result.finish_reason == "length":
-        say(f"treadle: the reply was cut short: {_limit(result, model.config.context)}")
+        complain(f"the reply was cut short: {_limit(result, model.config.context)}")
     return [asked, {"role": "assistant", "content": "".join(pieces)}]
 
 

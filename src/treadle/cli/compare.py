@@ -1,39 +1,34 @@
 """`treadle compare`: how far models are from the first of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
-from numpy.typing import NDArray
-from typer import Argument, Option
-
 import treadle
-from treadle.cli.flags import SOURCE_HELP, LoadFlags, PromptFlags, ReplyFlags, with_flag_groups
-from treadle.cli.records import json_line
-from treadle.cli.terminal import progress_bars, say
+from treadle.cli.declaring import Argument, Flag
+from treadle.cli.divergence import measure
+from treadle.cli.flags import SOURCE_HELP, JsonLines, LoadFlags, PromptFlags, ReplyFlags, model_flag
+from treadle.cli.records import print_event
 from treadle.textfiles import read_text
 
 _COLUMNS = {"perplexity": "{:.4f}", "kl": "{:.6f}", "top_token_agreement": "{:.2%}"}
-_SLICE = 32  # positions that are held in float64 at a time
 
 
-@with_flag_groups
 def compare(
-    sources: Annotated[list[str], Option("--model", "-m", help=f"Twice or more. {SOURCE_HELP}")],
+    sources: Annotated[list[str], model_flag(f"Twice or more. {SOURCE_HELP}")],
     form: PromptFlags,
     reply: ReplyFlags,
     loading: LoadFlags,
-    prompts: Annotated[list[str] | None, Argument(metavar="[PROMPT]...")] = None,
-    text: Annotated[Path | None, Option(help="A text file to measure on.")] = None,
-    window: Annotated[int, Option(min=2, help="Tokens of the text that are read at a time.")] = 512,
-    as_json: Annotated[bool, Option("--json", help="Print JSON lines.")] = False,
+    prompts: Annotated[list[str] | None, Argument("[PROMPT]...")] = None,
+    text: Annotated[Path | None, Flag("A text file to measure on.")] = None,
+    window: Annotated[int, Flag("Tokens of the text that are read at a time.", least=2)] = 512,
+    as_json: JsonLines = False,
 ) -> None:
-    """Measure models against the first on a text, and show their replies side by side.
+    """Measure models against the first, on a text or on prompts.
 
-    --quantize applies to all but the first. Replies are greedy by default.
+    --quantize applies to all but the first. Replies are side by side, and greedy by default.
     """
     if len(sources) < 2:
         raise treadle.InputError("compare needs at least two models: -m A -m B")
@@ -47,7 +42,7 @@ def compare(
         models = [stack.enter_context(replace(loading, quantize=None).load(sources[0]))]
         models += [stack.enter_context(loading.load(source)) for source in sources[1:]]
         if content is not None:
-            _show_measures(names, _measure(models, content, window), as_json)
+            _show_measures(names, measure(models, content, window), as_json)
         if prompts:
             inputs = [form.prompt(prompt) for prompt in prompts]
             columns = [model.generate_batch(inputs, **options) for model in models]
@@ -55,70 +50,11 @@ def compare(
                 _show_replies(names, prompt, replies, as_json)
 
 
-def _measure(models: list[treadle.Model], text: str, window: int) -> list[dict[str, Any]]:
-    """Models with another vocabulary than the first get only a perplexity, on their own tokens."""
-    window = min(window, *(model.config.context for model in models))
-    windows = [_windows(model.tokenizer, text, window) for model in models]
-    readings = [(model.config.vocab_size, own) for model, own in zip(models, windows, strict=True)]
-    alike = [index for index, reading in enumerate(readings) if reading == readings[0]]
-    results = dict(zip(alike, _means([models[i] for i in alike], windows[0]), strict=True))
-    for index in sorted(set(range(len(models))) - set(alike)):
-        say(f"treadle: model {index + 1} has other tokens than the first, so no KL or agreement")
-        [alone] = _means([models[index]], windows[index])
-        results[index] = alone | {"kl": None, "top_token_agreement": None}
-    return [results[index] for index in range(len(models))]
-
-
-def _windows(tokenizer: treadle.Tokenizer, text: str, size: int) -> list[list[int]]:
-    """Consecutive parts of the text, each after a BOS if the model expects one."""
-    start = [i for i in tokenizer.encode("") if i == tokenizer.bos_token_id][:1]
-    ids = tokenizer.encode(text, add_special_tokens=False, parse_special=False)
-    step = max(1, size - len(start))
-    windows = [start + ids[at : at + step] for at in range(0, len(ids), step)]
-    windows = [window for window in windows if len(window) > 1]
-    if not windows:
-        raise treadle.InputError(f"the text has {len(ids)} tokens, too few to predict any")
-    return windows
-
-
-def _means(models: list[treadle.Model], windows: list[list[int]]) -> list[dict[str, Any]]:
-    sums = np.zeros((len(models), 3))
-    with progress_bars(in_bytes=False) as progress:
-        for done, ids in enumerate(windows):
-            progress("Measuring", done, len(windows))
-            reference = models[0].logits(ids[:-1])
-            for index, model in enumerate(models):
-                logits = model.logits(ids[:-1]) if index else reference
-                sums[index] += np.sum([*_sums(reference, logits, ids[1:])], axis=0)
-        progress("Measuring", len(windows), len(windows))
-    count = sum(len(ids) - 1 for ids in windows)
-    return [
-        {"tokens": count, "perplexity": np.exp(loss), "kl": kl, "top_token_agreement": agreement}
-        for loss, kl, agreement in sums / count
-    ]
-
-
-def _sums(
-    reference: NDArray[np.float32], logits: NDArray[np.float32], targets: list[int]
-) -> Iterator[tuple[float, float, float]]:
-    """The loss, the KL divergence from the reference, and the agreements, slice by slice."""
-    for at in range(0, len(targets), _SLICE):
-        p, q = _log_softmax(reference[at : at + _SLICE]), _log_softmax(logits[at : at + _SLICE])
-        loss = -q[np.arange(len(q)), targets[at : at + _SLICE]].sum()
-        yield loss, (np.exp(p) * (p - q)).sum(), (p.argmax(-1) == q.argmax(-1)).sum()
-
-
-def _log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
-    shifted: NDArray[np.float64] = logits.astype(np.float64) - logits.max(-1, keepdims=True)
-    shifted -= np.log(np.exp(shifted).sum(-1, keepdims=True))
-    return shifted
-
-
 def _show_measures(names: list[str], results: list[dict[str, Any]], as_json: bool) -> None:
     rows = []
     for name, result in zip(names, results, strict=True):
         if as_json:
-            print(json_line({"event": "measures", "model": name, **result}))
+            print_event("measures", model=name, **result)
         cells = (
             "-" if result[k] is None else form.format(result[k]) for k, form in _COLUMNS.items()
         )
@@ -135,8 +71,7 @@ def _show_replies(
     rows = [*zip(*([sample.text for sample in reply.samples] for reply in replies), strict=True)]
     if as_json:
         for sample, texts in enumerate(rows):
-            fields = {"prompt": prompt, "sample": sample, "models": names, "texts": texts}
-            print(json_line({"event": "replies", **fields}))
+            print_event("replies", prompt=prompt, sample=sample, models=names, texts=texts)
     else:
         _print_table(prompt, names, rows)
 

@@ -2,9 +2,8 @@
 
 from typing import Annotated
 
-from typer import Option
-
 import treadle
+from treadle.cli.declaring import Flag
 from treadle.cli.flags import Source, Threads
 from treadle.cli.terminal import progress_bars
 from treadle.conversion import RECIPES, own_mmproj
@@ -12,14 +11,14 @@ from treadle.conversion import RECIPES, own_mmproj
 
 def convert(
     source: Source,
-    recipe: Annotated[str, Option("--type", help=f"One of {', '.join(RECIPES)}.")],
-    output: Annotated[str, Option("--output", "-o", help="The GGUF file to write.")],
-    context: Annotated[int | None, Option(help="The length that the file declares.")] = None,
+    recipe: Annotated[str, Flag(f"One of {', '.join(RECIPES)}.", ("--type",), metavar="RECIPE")],
+    output: Annotated[str, Flag("The GGUF file to write.", ("--output", "-o"), metavar="FILE")],
+    context: Annotated[int | None, Flag("The length that the file declares.")] = None,
     threads: Threads = None,
 ) -> None:
-    """Write a float checkpoint as a standard GGUF file, quantised or not.
+    """Write a model as a standard GGUF file, quantised or not.
 
-    A vision tower goes beside it, as mmproj-NAME.gguf.
+    The source must be in floats. A vision tower goes beside it, as mmproj-NAME.gguf.
     """
     with progress_bars() as progress:
         path = treadle.convert(

@@ -3,9 +3,8 @@
 from dataclasses import asdict
 from typing import Annotated
 
-from typer import Option
-
 import treadle
+from treadle.cli.declaring import Flag
 from treadle.cli.flags import Context, KvType, Source
 from treadle.cli.records import json_line
 from treadle.cli.terminal import progress_bars
@@ -15,9 +14,9 @@ def inspect(
     source: Source = treadle.DEFAULT_MODEL,
     context: Context = None,
     kv_type: KvType = "f16",
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    as_json: Annotated[bool, Flag("Print one JSON object.", ("--json",))] = False,
 ) -> None:
-    """Show a model's architecture, sizes, types, template and memory, without loading it."""
+    """Show what a model is, and the memory that it needs."""
     with progress_bars() as progress:
         found = treadle.describe(source, context=context, kv_type=kv_type, progress=progress)
     if as_json:

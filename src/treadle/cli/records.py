@@ -26,6 +26,10 @@ def reply_record(reply: treadle.Generation) -> dict[str, Any]:
     return record
 
 
+def print_event(kind: str, **fields: Any) -> None:
+    print(json_line({"event": kind, **fields}), flush=True)
+
+
 def json_line(record: Mapping[str, Any]) -> str:
     """Readable text, except for what UTF-8 cannot hold or some readers take for a line's end."""
     try:

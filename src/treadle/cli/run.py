@@ -1,47 +1,51 @@
 """`treadle run`: answers prompts given on the command line."""
 
-import json
+import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Annotated
 
 import treadle
-from treadle.cli.flags import LoadFlags, PromptFlags, ReplyFlags, Source, with_flag_groups
+from treadle.cli.declaring import Argument, Flag
+from treadle.cli.flags import JsonLines, LoadFlags, PromptFlags, ReplyFlags, Source, parse_json
 from treadle.cli.printing import ReplyPrinter
-from treadle.cli.records import json_line, reply_record
-from treadle.cli.terminal import say
+from treadle.cli.records import print_event, reply_record
+from treadle.cli.terminal import complain, say
 from treadle.textfiles import read_json
 
 
-@with_flag_groups
 def run(
-    prompts: Annotated[list[str], typer.Argument(metavar="PROMPT...")],
+    prompts: Annotated[list[str], Argument("PROMPT...")],
     form: PromptFlags,
     reply: ReplyFlags,
     loading: LoadFlags,
     source: Source = treadle.DEFAULT_MODEL,
     images: Annotated[
         list[str] | None,
-        typer.Option("--image", help="A JPEG or PNG file for every prompt. Repeatable."),
+        Flag("A JPEG or PNG for every prompt. Repeatable.", ("--image",), metavar="FILE"),
     ] = None,
     json_schema: Annotated[
-        str | None, typer.Option(help="A JSON schema that replies must fit, or its file.")
+        str | None, Flag("A JSON schema that replies must fit, or its file.")
     ] = None,
-    runs: Annotated[int, typer.Option(min=1, help="Answer all the prompts this often.")] = 1,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON lines.")] = False,
-    stats: Annotated[bool, typer.Option("--stats", help="Report on pages and speed.")] = False,
+    runs: Annotated[int, Flag("Answer all the prompts this often.", least=1)] = 1,
+    as_json: JsonLines = False,
+    stats: Annotated[bool, Flag("Report on pages and speed.")] = False,
 ) -> None:
-    """Answer each prompt as a user message, in one batch, with up to 128 tokens by default."""
+    """Answer prompts, and exit.
+
+    Each is a user message, and gets up to 128 tokens by default. - stands for standard input.
+    """
+    if "-" in prompts:
+        piped = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
+        prompts = [piped if text == "-" else text for text in prompts]
     options = reply.options(max_new_tokens=128, images=images)
     if json_schema is not None:
         options["response_format"] = {"type": "json_schema", "schema": _schema(json_schema)}
     started = time.perf_counter()
     with loading.load(source) as model:
         if as_json:
-            _event("load", model=source, seconds=time.perf_counter() - started, **_setup(model))
+            _print_load(model, source, time.perf_counter() - started)
         inputs = [form.prompt(text) for text in prompts]
         replies: list[treadle.Generation] = []
         started = time.perf_counter()
@@ -53,20 +57,21 @@ def run(
                 continue
             results = model.generate_batch(inputs, **options)
             replies += (sample for result in results for sample in result.samples)
-            (_print_events if as_json else _print_texts)(prompts, results, number)
+            _report_errors(results)
+            if as_json:
+                _print_events(prompts, results, number)
+            else:
+                _print_texts(prompts, results)
         if stats:
-            _report(model.stats(), replies, time.perf_counter() - started, as_json)
+            _report_stats(model.stats(), replies, time.perf_counter() - started, as_json)
     if any(each.error for each in replies):
-        raise typer.Exit(1)
+        sys.exit(1)
 
 
 def _schema(given: str) -> object:
-    if not given.lstrip().startswith("{"):
-        return read_json(Path(given), error=treadle.InputError)
-    try:
-        return json.loads(given)
-    except (ValueError, RecursionError) as error:
-        raise treadle.InputError(f"--json-schema is not valid JSON: {error}") from None
+    if given.lstrip().startswith("{"):
+        return parse_json("--json-schema", given)
+    return read_json(Path(given), error=treadle.InputError)
 
 
 def _stream(
@@ -80,10 +85,9 @@ def _stream(
     return delta.result
 
 
-def _print_texts(prompts: list[str], results: list[treadle.Generation], run: int) -> None:
+def _print_texts(prompts: list[str], results: list[treadle.Generation]) -> None:
     blocks = []
-    for index, (prompt, result) in enumerate(zip(prompts, results, strict=True)):
-        _report_error(index, result)
+    for prompt, result in zip(prompts, results, strict=True):
         for reasoning in filter(None, (sample.reasoning for sample in result.samples)):
             say(f"{reasoning}\n")
         heading = f"> {prompt}\n" if len(prompts) > 1 else ""
@@ -94,39 +98,42 @@ def _print_texts(prompts: list[str], results: list[treadle.Generation], run: int
 
 def _print_events(prompts: list[str], results: list[treadle.Generation], run: int) -> None:
     for index, (prompt, result) in enumerate(zip(prompts, results, strict=True)):
-        _report_error(index, result)
         for number, sample in enumerate(result.samples):
             origin = {"run": run, "request": index, "sample": number, "prompt": prompt}
-            _event("generation", **origin, **reply_record(sample), timings=asdict(sample.timings))
+            print_event(
+                "generation", **origin, **reply_record(sample), timings=asdict(sample.timings)
+            )
 
 
-def _report_error(index: int, result: treadle.Generation) -> None:
-    if error := next((sample.error for sample in result.samples if sample.error), None):
-        say(f"treadle: prompt {index + 1}: {error}")
+def _report_errors(results: list[treadle.Generation]) -> None:
+    for number, result in enumerate(results, 1):
+        if error := next((sample.error for sample in result.samples if sample.error), None):
+            complain(f"prompt {number}: {error}")
 
 
-def _event(kind: str, **fields: Any) -> None:
-    print(json_line({"event": kind, **fields}), flush=True)
-
-
-def _setup(model: treadle.Model) -> dict[str, Any]:
+def _print_load(model: treadle.Model, source: str, seconds: float) -> None:
     config, stats = model.config, model.stats()
-    return {
-        "architecture": config.architecture,
-        "context": config.context,
-        "threads": stats.threads,
-        "kernels": stats.kernels,
-    }
+    print_event(
+        "load",
+        model=source,
+        seconds=seconds,
+        architecture=config.architecture,
+        context=config.context,
+        threads=stats.threads,
+        kernels=stats.kernels,
+    )
 
 
-def _report(
+def _report_stats(
     stats: treadle.Stats, replies: list[treadle.Generation], seconds: float, as_json: bool
 ) -> None:
     waits = [reply.timings.time_to_first_token for reply in replies if reply.token_ids]
     first_token = sum(waits) / max(len(waits), 1)
     speed = sum(len(reply.token_ids) for reply in replies) / seconds
     if as_json:
-        _event("stats", **asdict(stats), time_to_first_token=first_token, tokens_per_second=speed)
+        print_event(
+            "stats", **asdict(stats), time_to_first_token=first_token, tokens_per_second=speed
+        )
         return
     pool = f"{stats.pool_pages} pages of {stats.page_size} tokens ({stats.pool_mib:,.1f} MiB)"
     lines = {

@@ -4,21 +4,19 @@ import os
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any
 
-from typer import Option
-
 import treadle
-from treadle.cli.flags import SOURCE_HELP, LoadFlags, with_flag_groups
+from treadle.cli.declaring import Flag, FlagGroup
+from treadle.cli.flags import SOURCE_HELP, LoadFlags, model_flag
 from treadle.cli.terminal import progress_bars
 from treadle.errors import InputError
 
 
-def _flag(name: str, help: str) -> Any:
-    variable = f"TREADLE_{name.upper().replace('-', '_')}"
-    return Option(f"--{name}", envvar=variable, help=help, rich_help_panel="Serving")
+def _flag(name: str, help: str) -> Flag:
+    return Flag(help, (f"--{name}",), section="Serving", variable=True)
 
 
 @dataclass(frozen=True)
-class ServerFlags:
+class ServerFlags(FlagGroup):
     host: Annotated[str, _flag("host", "The address to listen on.")] = "127.0.0.1"
     port: Annotated[int, _flag("port", "0 takes a free one, and logs it.")] = 8000
     names: Annotated[list[str] | None, _flag("name", "What clients call each model.")] = None
@@ -48,13 +46,12 @@ class ServerFlags:
         return {name: tuple(v) if isinstance(v, list) else v for name, v in given.items()}
 
 
-@with_flag_groups
 def serve(
     server: ServerFlags,
     loading: LoadFlags,
     sources: Annotated[
         list[str] | None,
-        Option("--model", "-m", help=f"{SOURCE_HELP} Repeatable. By default, TREADLE_MODEL."),
+        model_flag(f"{SOURCE_HELP} Repeatable. By default, TREADLE_MODEL."),
     ] = None,
     ray: Annotated[str | None, _flag("ray", "Run on the Ray cluster at this address.")] = None,
     replicas: Annotated[int | None, _flag("replicas", "Copies of the server on Ray.")] = None,
@@ -64,7 +61,7 @@ def serve(
         raise InputError("--replicas needs --ray")
     from treadle import server as http  # slow to import
 
-    # Typer would split the variable at spaces, which a path may have.
+    # Click would split the variable at spaces, which a path may have.
     sources = sources or [os.environ.get("TREADLE_MODEL") or treadle.DEFAULT_MODEL]
     settings = http.ServerSettings(
         sources=tuple(sources), load_options=loading.options(), **server.settings()

@@ -19,6 +19,10 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def complain(message: str) -> None:
+    say(f"treadle: {' '.join(message.splitlines())}")
+
+
 @contextmanager
 def progress_bars(*, in_bytes: bool = True) -> Iterator[Progress]:
     """Gives a progress callback that shows one bar for each stage."""
@@ -28,7 +32,8 @@ def progress_bars(*, in_bytes: bool = True) -> Iterator[Progress]:
 
     def update(stage: str, done: int, total: int) -> None:
         nonlocal display
-        if stage == "load" and time.monotonic() - started < _QUIET_SECONDS:
+        is_awaited = sys.stderr.isatty() and time.monotonic() - started > _QUIET_SECONDS
+        if stage == "load" and not is_awaited:
             return
         display = display or _start_display(in_bytes)
         if stage not in bars:
