@@ -1,7 +1,9 @@
 import os
+import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,9 +11,11 @@ from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from tests.checkpoints.helpers import assert_same_weights, open_model, write_gguf
 from tests.checkpoints.mock_hub import REPO, MockHub
+from tests.support.limits import file_size_limit
 from tests.support.tiny import tiny_llama
 from treadle.checkpoints import locate
-from treadle.errors import ModelError
+from treadle.checkpoints.hub_client import remove_abandoned
+from treadle.errors import ModelError, ResourceError
 
 EXTRAS = ["README.md", "onnx/model.onnx", "pytorch_model.bin", "original/consolidated.00.pth"]
 EXTRAS += ["consolidated.safetensors", "tokenizer.model", "m-Q8_0.gguf"]
@@ -100,6 +104,46 @@ def test_an_interrupted_download_is_finished_later(hub, tmp_path):
     hub.down, hub.downloads = False, []
     assert_same_weights(open_model(REPO).tensors, model.state_dict())
     assert hub.downloads == [last_shard]
+
+
+def test_a_killed_download_keeps_whole_files_and_its_litter_goes(hub, folder, model):
+    publish(hub, folder)
+    script = f"""if True:
+        import sys
+        from huggingface_hub import constants
+        from treadle.checkpoints import locate
+        constants.DOWNLOAD_CHUNK_SIZE = 1 << 15
+        def wait(stage, done, total):
+            if done > total / 2:
+                print(flush=True)
+                sys.stdin.read()
+        locate({REPO!r}, progress=wait)
+    """
+    cache, pipe = Path(constants.HF_HUB_CACHE), subprocess.PIPE
+    env = os.environ | {"HF_HUB_CACHE": str(cache), "HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0"}
+    env["HF_HUB_DISABLE_IMPLICIT_TOKEN"] = "1"
+    with subprocess.Popen(
+        [sys.executable, "-c", script], env=env, stdin=pipe, stdout=pipe
+    ) as first:
+        assert first.stdout.readline()
+        remove_abandoned(next(cache.glob("models--*")))  # it is still alive
+        first.send_signal(signal.SIGKILL)
+    assert len(list(cache.rglob("*.incomplete"))) == 1
+    hub.downloads = []
+    assert_same_weights(open_model(REPO).tensors, model.state_dict())
+    assert (hub.downloads, list(cache.rglob("*.incomplete"))) == (["model.safetensors"], [])
+
+
+@pytest.mark.parametrize("weights", [True, False])
+def test_a_full_disk_keeps_what_was_downloaded_before(hub, tmp_path, weights):
+    data = write_gguf(tmp_path / "m.gguf", {}, {"w": np.ones(32, np.float32)}).read_bytes()
+    hub.files = {"m-Q4_0.gguf": data, "m-Q8_0.gguf": data + b"other"}
+    files = locate(f"{REPO}:Q4_0")
+    with file_size_limit(10), pytest.raises(ResourceError, match=r"no room|too large"):
+        locate(f"{REPO}:Q8_0", weights=weights)
+    hub.down = True
+    assert locate(f"{REPO}:Q4_0") == files
+    assert not {".incomplete", ".partial"} & {path.suffix for path in tmp_path.rglob("*")}
 
 
 def test_another_programs_download_opens_with_the_hub_down(hub, folder, model):

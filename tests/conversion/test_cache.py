@@ -1,17 +1,21 @@
 import hashlib
 import os
+import signal
 import subprocess
 import sys
+import tempfile
 
 import numpy as np
 import pytest
 
 import treadle
+from tests.support.families import logits_of, tiny_model
+from tests.support.limits import file_size_limit
 from tests.support.tiny import tiny_llama
 from treadle._quantize import quantize
 from treadle.checkpoints import locate, open_checkpoint
 from treadle.conversion import cache, cached_conversion, convert
-from treadle.errors import InputError
+from treadle.errors import ResourceError
 
 SCRIPT = """
 import sys
@@ -140,7 +144,48 @@ def test_the_folder_follows_the_environment(tmp_path, monkeypatch):
     assert cache.cache_folder() == tmp_path / ".cache" / "treadle"
 
 
-def test_an_unusable_folder_points_to_the_variable(source, cache_folder):
+@pytest.mark.parametrize("has_temporary_folder", [True, False])
+def test_a_model_loads_without_a_cache(has_temporary_folder, source, cache_folder, monkeypatch):
+    if not has_temporary_folder and not hasattr(os, "memfd_create"):
+        pytest.skip("needs Linux")
+    path = convert(source, source.with_name("model.gguf"), "q8_0")
     cache_folder.write_text("a file is in the way")
-    with pytest.raises(InputError, match="TREADLE_CACHE"):
-        fetch(source)
+    temporary = source.with_name("temporary")
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    if has_temporary_folder:
+        temporary.mkdir()
+    with pytest.warns(UserWarning, match="every load converts.*TREADLE_CACHE"):
+        model = treadle.load(source, quantize="q8_0", threads=1, mmap=True)
+    with model, treadle.load(path, threads=1) as converted:
+        np.testing.assert_array_equal(model.logits([5, 6, 7]), converted.logits([5, 6, 7]))
+    assert list(temporary.glob("*")) == []
+
+
+def test_rearranged_weights_are_mapped_without_a_cache(tmp_path, cache_folder):
+    folder = tiny_model(tmp_path / "gpt2", "gpt2").folder  # stores its matrices transposed
+    cache_folder.write_text("a file is in the way")
+    with pytest.warns(UserWarning, match="TREADLE_CACHE"):
+        mapped = logits_of(folder, mmap=True)
+    np.testing.assert_array_equal(mapped, logits_of(folder))
+
+
+def test_a_full_disk_keeps_the_other_entries(source, cache_folder):
+    path, _ = fetch(source)
+    with file_size_limit(20_000), pytest.raises(ResourceError, match="TREADLE_CACHE"):
+        fetch(source, "f16")
+    assert [file for file in path.parent.iterdir() if file.suffix != ".lock"] == [path]
+    assert fetch(source) == (path, False)
+
+
+def test_a_killed_writer_leaves_no_lock_and_in_the_end_no_litter(source):
+    kept, _ = fetch(source, "q4_0")
+    script = "import os; vars(os).pop('O_TMPFILE', None)" + SCRIPT.replace("done == 0", "done")
+    command = [sys.executable, "-c", script, source]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
+        assert [writer.stdout.readline() for _ in range(2)] == [b"starting\n", b"converting\n"]
+        writer.send_signal(signal.SIGKILL)
+    assert len(list(kept.parent.glob(".*.partial"))) == 1
+    path, made = fetch(source)
+    assert made
+    assert {file for file in path.parent.iterdir() if file.suffix != ".lock"} == {kept, path}
+    assert fetch(source, "q4_0") == (kept, False)

@@ -1,7 +1,6 @@
 """A conversion takes little memory, and whatever stops it, no file is harmed or left behind."""
 
 import os
-import resource
 import shutil
 import signal
 import subprocess
@@ -11,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support.limits import file_size_limit
 from treadle.conversion import convert
 from treadle.errors import InputError, ResourceError
 
@@ -49,13 +49,8 @@ def test_ctrl_c_leaves_the_old_file_and_no_thread(source, old_output):
 
 
 def test_running_out_of_room_leaves_the_old_file(source, old_output):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
-    try:
-        with pytest.raises(ResourceError, match=r"cannot write .*model\.gguf"):
-            convert(source, old_output, "f16")
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with file_size_limit(50_000), pytest.raises(ResourceError, match=r"cannot write .*model\.gguf"):
+        convert(source, old_output, "f16")
     assert contents(old_output.parent) == {"model.gguf": b"old"}
 
 
@@ -66,11 +61,12 @@ def test_a_disk_that_is_too_small_is_refused_at_once(source, output, monkeypatch
 
 
 @linux_only
-def test_a_killed_process_leaves_nothing(source, output):
+def test_a_killed_process_leaves_only_the_old_file(source, output):
     try:
         os.close(os.open(output.parent, os.O_TMPFILE | os.O_WRONLY))
     except OSError:
         pytest.skip("this file system has no unnamed files")
+    output.write_bytes(b"old")
     script = """if True:
         import signal, sys
         from treadle.conversion import convert
@@ -82,7 +78,7 @@ def test_a_killed_process_leaves_nothing(source, output):
     assert subprocess.run([sys.executable, "-c", script, source, output]).returncode == (
         -signal.SIGKILL
     )
-    assert contents(output.parent) == {}
+    assert contents(output.parent) == {"model.gguf": b"old"}
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])

@@ -6,7 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from treadle.checkpoints import layout
 from treadle.checkpoints.gguf_file import Header, read_header
+from treadle.errors import ModelError
 from treadle.weights import Tensor
 
 
@@ -18,6 +20,7 @@ class ModelFiles:
     mmproj: Path | None = None
     # Tensors that stand in for those that the files have under the same names.
     replacements: Mapping[str, Tensor] = field(default_factory=dict)
+    is_temporary: bool = False  # the file has no name, and lasts only as the mapping in `header`
 
     @cached_property
     def header(self) -> Header:
@@ -28,3 +31,21 @@ class ModelFiles:
     def metadata(self) -> Mapping[str, Any]:
         """The GGUF keys; none for a Hugging Face folder."""
         return self.header.metadata if self.gguf else {}
+
+    def paths(self) -> list[Path]:
+        """Every file that may hold a part of the model: its weights, settings and tokenizer."""
+        if self.gguf:
+            return [*self.gguf, *([self.mmproj] if self.mmproj else [])]
+        listing = layout.list_folder(self.folder)
+        names = layout.weight_files(self.folder, listing)
+        names += sorted(name for name in listing if name.endswith((".json", ".jinja", ".model")))
+        templates = sorted(self.folder.glob("additional_chat_templates/*.jinja"))
+        return [self.folder / name for name in names] + templates
+
+    def identity(self) -> list[tuple[str, int, int, int]]:
+        """Changes whenever a file does. Hashing the weights would outlast loading them."""
+        try:
+            stats = {path.name: path.stat() for path in self.paths()}
+        except OSError as cause:
+            raise ModelError(f"cannot read {cause.filename}: {cause.strerror}") from cause
+        return [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()]

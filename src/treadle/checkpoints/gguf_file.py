@@ -46,6 +46,7 @@ class _Descriptor(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Header:
+    file: MappedFile  # kept, so that the tensors are this header's even if the path is replaced
     metadata: Mapping[str, Any]
     descriptors: list[_Descriptor]
     size: int  # bytes, before padding
@@ -56,26 +57,26 @@ def read_metadata(path: str | os.PathLike[str]) -> Mapping[str, Any]:
     return read_header(Path(path)).metadata
 
 
-def read_header(path: Path) -> Header:
-    return _Parser(MappedFile(path)).header()
+def read_header(path: Path, data: bytes | None = None) -> Header:
+    """`data` stands in for the beginning of a file that is not on this machine."""
+    return _Parser(MappedFile(path, data)).header()
 
 
 def read_tensors(parts: Sequence[Path], first: Header) -> dict[str, Tensor]:
     """The tensors of a model by their names in the file. `first` is the header of `parts[0]`."""
     tensors: list[Tensor] = []
     for index, path in enumerate(parts):
-        file = MappedFile(path)
-        header = _Parser(file).header() if index else first
-        number = _count(header, "split.no", 0, file)
-        count = _count(header, "split.count", 1, file) or 1  # a merged file says zero
+        header = read_header(path) if index else first
+        number = _count(header, "split.no", 0)
+        count = _count(header, "split.count", 1) or 1  # a merged file says zero
         if (number, count) != (index, len(parts)):
             raise ModelError(
                 f"{path} says that it is part {number + 1} of {count}, but its name makes it part "
                 f"{index + 1} of {len(parts)}: parts are named NAME-00001-of-{count:05}.gguf"
             )
         if index == 0:
-            expected = _count(header, "split.tensors.count", None, file)
-        tensors += file.tensors(_placements(header, file))
+            expected = _count(header, "split.tensors.count", None)
+        tensors += header.file.tensors(_placements(header))
     if expected is not None and expected != len(tensors):
         raise ModelError(
             f"{parts[0]} says that the model has {expected} tensors, "
@@ -84,15 +85,15 @@ def read_tensors(parts: Sequence[Path], first: Header) -> dict[str, Tensor]:
     return by_name(tensors, parts[0])
 
 
-def _count(header: Header, key: str, default: int | None, file: MappedFile) -> Any:
+def _count(header: Header, key: str, default: int | None) -> Any:
     value = header.metadata.get(key, default)
     if value is not None and (type(value) is not int or value < 0):
-        raise file.corrupt(f"{key} is not a whole number")
+        raise header.file.corrupt(f"{key} is not a whole number")
     return value
 
 
-def _placements(header: Header, file: MappedFile) -> Iterator[Placement]:
-    alignment = _count(header, "general.alignment", 32, file)
+def _placements(header: Header) -> Iterator[Placement]:
+    file, alignment = header.file, _count(header, "general.alignment", 32)
     if alignment.bit_count() != 1:
         raise file.corrupt(f"its alignment, {alignment}, is not a power of two")
     data_start = header.size + -header.size % alignment
@@ -139,7 +140,8 @@ class _Parser:
                 raise self._file.corrupt(f"key {key} appears twice")
             metadata[key] = self._value(key)
         descriptors = [self._descriptor() for _ in range(tensor_count)]
-        return Header(metadata, descriptors, self._position)
+        self._file.release(0, self._position)
+        return Header(self._file, metadata, descriptors, self._position)
 
     def _check_version(self) -> None:
         path, magic = self._file.path, self._file.data[:4]

@@ -12,9 +12,10 @@ from pathlib import Path, PurePosixPath
 
 from huggingface_hub import constants
 
+from treadle.atomic import atomic_file
 from treadle.checkpoints import layout
 from treadle.checkpoints.files import ModelFiles
-from treadle.errors import ModelError
+from treadle.errors import InputError, ModelError, ResourceError
 from treadle.textfiles import read_json
 from treadle.weights import Progress
 
@@ -121,16 +122,15 @@ def _download(request: _Request, progress: Progress | None) -> ModelFiles:
         parts, missing = request.gguf(sizes), request.missing(commit, sizes)
         if absent := [name for name in missing if name not in sizes]:
             raise ModelError(f"{request.repo} lacks {absent[0]}, which is a part of the model")
-        with suppress(OSError):  # a read-only cache may still hold the whole model
-            request.records.mkdir(parents=True, exist_ok=True)
-            (request.records / f"{commit}.json").write_text(json.dumps(sizes))
+        hub_client.remove_abandoned(request.cache)
+        with suppress(OSError, InputError, ResourceError):  # the whole model may be here already
+            _save(request.records / f"{commit}.json", json.dumps(sizes).encode())
             # Files are fetched by commit, so that they agree. Other programs look for this name.
-            (request.cache / "refs").mkdir(exist_ok=True)
-            (request.cache / "refs" / "main").write_text(commit)
+            _save(request.cache / "refs" / "main", commit.encode())
 
         if missing and parts and not request.weights:
-            target = request.header_copy(commit, parts[0])
-            hub_client.download_gguf_header(request.repo, commit, parts[0], target, progress)
+            header = hub_client.download_gguf_header(request.repo, commit, parts[0], progress)
+            _save(request.header_copy(commit, parts[0]), header)
         else:
             # An index comes first and uncounted, since the total depends on what it lists.
             indexes = {name: sizes[name] for name in missing if name.endswith(layout.INDEX_SUFFIX)}
@@ -141,6 +141,12 @@ def _download(request: _Request, progress: Progress | None) -> ModelFiles:
     if files is None:
         raise ModelError(f"files of {request.repo} are missing from {request.cache}: try again")
     return files
+
+
+def _save(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_file(path, len(data)) as file:
+        file.write(data)
 
 
 def _cached_by_others(request: _Request) -> ModelFiles | None:

@@ -1,6 +1,5 @@
 """Everything that talks to the hub. It prints nothing, and its failures say what to do."""
 
-import errno
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -10,9 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_download, hf_hub_url
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    WeakFileLock,
+    build_hf_headers,
+    hf_raise_for_status,
+)
 from huggingface_hub.utils.tqdm import tqdm
 
+from treadle.atomic import NO_ROOM
 from treadle.checkpoints import gguf_file
 from treadle.errors import ModelError, ResourceError, TreadleError
 from treadle.weights import Progress
@@ -49,12 +53,8 @@ def download(
         report()
 
 
-def download_gguf_header(
-    repo: str, commit: str, name: str, target: Path, progress: Progress | None
-) -> None:
-    """Saves just enough of a GGUF file to hold its metadata."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = target.with_name(f"{target.name}.{os.getpid()}.incomplete")
+def download_gguf_header(repo: str, commit: str, name: str, progress: Progress | None) -> bytes:
+    """Just enough of a GGUF file to hold its metadata."""
     request = get_session().stream(
         "GET",
         hf_hub_url(repo, name, revision=commit),
@@ -62,23 +62,28 @@ def download_gguf_header(
         follow_redirects=True,
         timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
     )
-    try:
-        with request as response, unfinished.open("wb", buffering=0) as file:
-            hf_raise_for_status(response)
-            for chunk in response.iter_bytes(4 << 20):
-                file.write(chunk)
-                with suppress(ModelError):  # cut off, so far
-                    gguf_file.read_header(unfinished)
-                    break
-                if file.tell() > gguf_file.MAX_HEADER_BYTES:
-                    break
-        size = gguf_file.read_header(unfinished).size
-        os.truncate(unfinished, size)
-        unfinished.replace(target)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    path, data = Path(repo, name), b""
+    with request as response:
+        hf_raise_for_status(response)
+        for chunk in response.iter_bytes(4 << 20):
+            data += chunk
+            with suppress(ModelError):  # cut off, so far
+                gguf_file.read_header(path, data)
+                break
+            if len(data) > gguf_file.MAX_HEADER_BYTES:
+                break
+    size = gguf_file.read_header(path, data).size
     if progress:
         progress("download", size, size)
+    return data[:size]
+
+
+def remove_abandoned(cache: Path) -> None:
+    """Removes a repository's killed downloads, which the client neither resumes nor removes."""
+    for path in cache.glob("blobs/*.????????.incomplete"):
+        lock = cache.parent / ".locks" / cache.name / f"{path.name.partition('.')[0]}.lock"
+        with suppress(OSError), WeakFileLock(lock, timeout=0.1):  # a live download holds it
+            path.unlink()
 
 
 @contextmanager
@@ -111,7 +116,7 @@ def _explain(repo: str, cause: Exception) -> TreadleError:
             f"{repo} is neither a file or folder nor a model that the hub gives out "
             f"(HTTP {status}): check the spelling, and if it is private, {log_in}"
         )
-    if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
+    if any(os.strerror(code) in str(cause) for code in NO_ROOM):  # Xet's errors have no number
         return ResourceError(
             f"there is no room for {repo} in {constants.HF_HUB_CACHE}: free some, or set HF_HOME"
         )

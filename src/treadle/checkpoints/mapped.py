@@ -29,20 +29,21 @@ class Placement(NamedTuple):
 class MappedFile:
     """The mapping lasts as long as this object, or any tensor or array taken from it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, data: bytes | None = None) -> None:
+        """`data` stands in for a file that is not on this machine."""
         self.path = path
-        try:
-            with path.open("rb") as file:
-                self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        except OSError as cause:
-            raise ModelError(f"cannot read {path}: {cause.strerror}") from cause
-        except ValueError as cause:
-            raise ModelError(f"{path} is empty") from cause
+        self.data = _map(path) if data is None else data
         if self.data[:23] == b"version https://git-lfs":
             raise ModelError(f"{path} is only a Git LFS pointer: run `git lfs pull` in its folder")
 
     def corrupt(self, reason: str) -> ModelError:
         return ModelError(f"{self.path} is corrupt: {reason}")
+
+    def release(self, start: int, end: int) -> None:
+        # A page shared with a neighbour is simply mapped again when the neighbour reads it.
+        if isinstance(self.data, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED") and end > start:
+            start -= start % mmap.PAGESIZE
+            self.data.madvise(mmap.MADV_DONTNEED, start, end - start)
 
     def tensors(self, placements: Iterable[Placement]) -> list[Tensor]:
         """The tensors in file order, once each is known to have bytes of its own in the file."""
@@ -59,7 +60,10 @@ class MappedFile:
                     f"tensor {place.name} starts at byte {place.start:,}, "
                     f"overlapping {previous.name}, which ends at {previous.end:,}"
                 )
-            read, release = partial(self._read, place), partial(self._release, place)
+            read, release = (
+                partial(self._read, place),
+                partial(self.release, place.start, place.end),
+            )
             tensors.append(Tensor(place.name, place.type, place.shape, read, release))
             previous = place
         return tensors
@@ -72,11 +76,15 @@ class MappedFile:
             data.flags.writeable = False
         return data
 
-    def _release(self, place: Placement) -> None:
-        # A page shared with a neighbour is simply mapped again when the neighbour reads it.
-        if hasattr(mmap, "MADV_DONTNEED") and place.end > place.start:
-            start = place.start - place.start % mmap.PAGESIZE
-            self.data.madvise(mmap.MADV_DONTNEED, start, place.end - start)
+
+def _map(path: Path) -> mmap.mmap:
+    try:
+        with path.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as cause:
+        raise ModelError(f"cannot read {path}: {cause.strerror}") from cause
+    except ValueError as cause:
+        raise ModelError(f"{path} is empty") from cause
 
 
 def by_name(tensors: Iterable[Tensor], where: Path) -> dict[str, Tensor]:

@@ -5,27 +5,30 @@ import hashlib
 import os
 import re
 import shutil
+import tempfile
+import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
+from treadle.atomic import Destination, atomic_file, write_error
 from treadle.checkpoints import families
 from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.gguf_file import read_tensors
 from treadle.checkpoints.mapped import MappedFile, Placement
-from treadle.conversion.atomic import atomic_file, write_error
-from treadle.conversion.converter import convert_files, source_paths
+from treadle.conversion.converter import convert_files
 from treadle.conversion.recipes import find_recipe
-from treadle.errors import ModelError
+from treadle.errors import ModelError, ResourceError
 from treadle.weights import Progress, Tensor
 
 # Raise this with any change to the bytes that a conversion writes.
 QUANTIZER_VERSION = 2
 
 _T = TypeVar("_T")
+_DESCRIPTORS = Path("/dev/fd")  # the only path to a file without a name
+_ADVICE = "TREADLE_CACHE chooses another folder"
 
 
 def cached_conversion(
@@ -37,9 +40,9 @@ def cached_conversion(
     """
     chosen = find_recipe(recipe)
 
-    def write(path: Path) -> None:
+    def write(destination: Destination) -> None:
         convert_files(
-            files, path, chosen, threads=threads, progress=progress, needs_vocabulary=False
+            files, destination, chosen, threads=threads, progress=progress, needs_vocabulary=False
         )
 
     return _cached(files, chosen.name, ".gguf", partial(_open_gguf, files), write)
@@ -57,8 +60,8 @@ def cached_rearrangement(
     if not places:
         return dict(tensors)
 
-    def write(path: Path) -> None:
-        with atomic_file(path, size) as file:
+    def write(destination: Destination) -> None:
+        with destination(size) as file:
             for key, place in places.items():
                 file.seek(place.start)
                 file.write(tensors[key].read().data)
@@ -77,23 +80,56 @@ def _cached(
     kind: str,
     suffix: str,
     read: Callable[[Path], _T],
-    write: Callable[[Path], None],
+    write: Callable[[Destination], None],
 ) -> _T:
     """Reads an entry, after writing it if `read` finds it absent or cut off."""
+    if files.replacements or files.is_temporary:  # no later load could use it
+        return _uncached(read, write)
     label = re.sub(r"[^\w.-]+", "-", files.name, flags=re.ASCII)[-64:].lstrip(".-")
     origin = files.gguf[0] if files.gguf else files.folder
     folder = cache_folder() / "quantized" / f"{label}-{_digest(str(origin.resolve()))}"
-    version = (QUANTIZER_VERSION, families.revision(files), source_identity(files))
+    version = (QUANTIZER_VERSION, families.revision(files), files.identity())
     path = folder / f"{kind}-{_digest(version)}{suffix}"
     with suppress(ModelError):
         return read(path)
-    with _locked(folder / f"{kind}.lock"):
-        with suppress(ModelError):  # another process may have written it meanwhile
+    try:
+        with _locked(folder / f"{kind}.lock"):
+            with suppress(ModelError):  # another process may have written it meanwhile
+                return read(path)
+            for outdated in folder.glob(f"{kind}-*{suffix}"):
+                outdated.unlink(missing_ok=True)
+            write(partial(atomic_file, path))
             return read(path)
-        for outdated in folder.glob(f"{kind}-*{suffix}"):
-            outdated.unlink(missing_ok=True)
-        write(path)
-        return read(path)
+    except (OSError, ResourceError) as cause:
+        error = write_error(folder, cause) if isinstance(cause, OSError) else cause
+        if isinstance(error, ResourceError):
+            raise ResourceError(f"{error} ({_ADVICE})") from cause
+        warnings.warn(f"{error}, so every load converts the model again ({_ADVICE})", stacklevel=2)
+    return _uncached(read, write)
+
+
+def _uncached(read: Callable[[Path], _T], write: Callable[[Destination], None]) -> _T:
+    """Through a file without a name, which lasts as long as `read` keeps it mapped."""
+    try:
+        with _temporary_file() as file:
+            write(lambda _: nullcontext(file))
+            file.flush()
+            return read(_DESCRIPTORS / str(file.fileno()))
+    except OSError as cause:
+        raise ResourceError(
+            f"cannot write a temporary copy of the model: {cause.strerror} ({_ADVICE})"
+        ) from cause
+
+
+def _temporary_file() -> BinaryIO:
+    with suppress(OSError):
+        return tempfile.TemporaryFile(dir=cache_folder())
+    try:
+        return tempfile.TemporaryFile()
+    except OSError:  # the whole file system is read-only
+        if not hasattr(os, "memfd_create"):
+            raise
+        return os.fdopen(os.memfd_create("treadle"), "w+b")
 
 
 def forget(origin: Path) -> None:
@@ -106,16 +142,9 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("TREADLE_CACHE"):
         return Path(chosen).expanduser().absolute()
     base = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    return (base if base.is_absolute() else Path.home() / ".cache") / "treadle"
-
-
-def source_identity(files: ModelFiles) -> list[tuple[str, int, int, int]]:
-    """Changes whenever a source file does. Hashing the weights would outlast loading them."""
-    try:
-        stats = {path.name: path.stat() for path in source_paths(files)}
-    except OSError as cause:
-        raise ModelError(f"cannot read {cause.filename}: {cause.strerror}") from cause
-    return [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()]
+    home = Path(os.path.expanduser("~"))  # noqa: PTH111 (Path's raises for a user without one)
+    base = base if base.is_absolute() else (home if home.is_absolute() else Path("/")) / ".cache"
+    return base / "treadle"
 
 
 def _digest(value: object) -> str:
@@ -124,7 +153,8 @@ def _digest(value: object) -> str:
 
 def _open_gguf(source: ModelFiles, path: Path) -> ModelFiles:
     """Checks that the file is whole. The load that follows reuses the parsed header."""
-    files = replace(source, folder=path.parent, gguf=(path,))
+    is_temporary = path.parent == _DESCRIPTORS
+    files = ModelFiles(source.name, path.parent, (path,), source.mmproj, is_temporary=is_temporary)
     read_tensors(files.gguf, files.header)
     return files
 
@@ -132,13 +162,11 @@ def _open_gguf(source: ModelFiles, path: Path) -> ModelFiles:
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
     """Makes a second process wait for the first one's result."""
-    try:
-        # The copies are as private as their sources may be.
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with path.open("a") as lock:
-            with suppress(OSError):  # without locks, work is repeated but still atomic
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
-    except OSError as cause:
-        error = write_error(path.parent, cause)
-        raise type(error)(f"{error} (TREADLE_CACHE chooses another folder)") from cause
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # as private as a source may be
+    tempfile.TemporaryFile(
+        dir=path.parent
+    ).close()  # a lock may be writable where its folder is not
+    with path.open("a") as lock:
+        with suppress(OSError):  # without locks, work is repeated but still atomic
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

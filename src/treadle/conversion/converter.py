@@ -3,13 +3,14 @@
 import os
 import warnings
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from treadle.architectures import trace
-from treadle.checkpoints import Checkpoint, ModelFiles, layout, locate, open_checkpoint
+from treadle.atomic import Destination, atomic_file, write_error
+from treadle.checkpoints import Checkpoint, ModelFiles, locate, open_checkpoint
 from treadle.checkpoints.settings import MAX_INTEGER
 from treadle.config import ModelConfig
-from treadle.conversion.atomic import write_error
 from treadle.conversion.recipes import Recipe, find_recipe
 from treadle.errors import InputError, ModelError
 from treadle.machine import default_threads
@@ -39,10 +40,13 @@ def convert(
     _check_count("context", context)
     _check_count("threads", threads)
     files = locate(source, progress=progress)
-    if path.exists() and any(map(path.samefile, source_paths(files))):
+    if path.exists() and any(map(path.samefile, files.paths())):
         raise InputError(f"{path} is a file of the model being converted: choose another output")
     write_mmproj = plan_mmproj(files, path, threads or default_threads())
-    config = convert_files(files, path, chosen, context=context, threads=threads, progress=progress)
+    destination = partial(atomic_file, path)
+    config = convert_files(
+        files, destination, chosen, context=context, threads=threads, progress=progress
+    )
     if write_mmproj:
         write_mmproj()
     if ignored := ignored_by_llama_cpp(config):
@@ -56,7 +60,7 @@ def convert(
 
 def convert_files(
     files: ModelFiles,
-    path: Path,
+    destination: Destination,
     recipe: Recipe,
     *,
     context: int | None = None,
@@ -81,19 +85,8 @@ def convert_files(
         vocabulary = {}
     metadata = gguf_metadata(files, checkpoint, vocabulary, recipe)
     exports = plan_exports(checkpoint, recipe)
-    write_gguf(path, metadata, exports, threads or default_threads(), progress)
+    write_gguf(destination, metadata, exports, threads or default_threads(), progress)
     return checkpoint.config
-
-
-def source_paths(files: ModelFiles) -> list[Path]:
-    """Every file that may hold a part of the model: its weights, settings and tokenizer."""
-    if files.gguf:
-        return [*files.gguf, *([files.mmproj] if files.mmproj else [])]
-    listing = layout.list_folder(files.folder)
-    names = layout.weight_files(files.folder, listing)
-    names += sorted(name for name in listing if name.endswith((".json", ".jinja", ".model")))
-    templates = sorted(files.folder.glob("additional_chat_templates/*.jinja"))
-    return [files.folder / name for name in names] + templates
 
 
 def _open_floats(files: ModelFiles) -> Checkpoint:

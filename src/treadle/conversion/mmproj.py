@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from treadle.architectures.qwen3_5_vision import trace_tower
+from treadle.atomic import atomic_file
 from treadle.checkpoints import ModelFiles, layout, vision
 from treadle.checkpoints.gguf_file import read_metadata
 from treadle.config.vision import CHANNELS, VisionConfig
-from treadle.conversion.atomic import atomic_file
 from treadle.conversion.encoding import Export
 from treadle.conversion.recipes import RECIPES
 from treadle.errors import InputError, ModelError
@@ -52,7 +52,7 @@ def plan_mmproj(files: ModelFiles, output: Path, threads: int) -> Callable[[], N
         "general.file_type": RECIPES[tensors["merger_up"].type.name.lower()].file_type,
         _OWNER_KEY: output.name,
     }
-    return partial(write_gguf, path, metadata, exports, threads, None)
+    return partial(write_gguf, partial(atomic_file, path), metadata, exports, threads, None)
 
 
 def _check_replaceable(path: Path, output: Path) -> None:

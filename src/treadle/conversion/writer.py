@@ -1,14 +1,13 @@
 """Writes keys and tensors as a GGUF file. Importing this imports the gguf package."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import gguf
 import numpy as np
 from gguf import GGUFValueType as ValueType
 
-from treadle.conversion.atomic import atomic_file
+from treadle.atomic import Destination
 from treadle.conversion.encoding import Export, encoded_chunks
 from treadle.weights import Progress
 
@@ -41,7 +40,7 @@ class _StreamWriter(gguf.GGUFWriter):
 
 
 def write_gguf(
-    path: Path,
+    destination: Destination,
     metadata: Mapping[str, Any],
     exports: Sequence[Export],
     threads: int,
@@ -56,7 +55,7 @@ def write_gguf(
 
     done, total = 0, sum(part.nbytes for export in exports for part in export.parts)
     size = sum(export.nbytes for export in exports)
-    with atomic_file(path, size) as file, encoded_chunks(exports, threads) as chunks:
+    with destination(size) as file, encoded_chunks(exports, threads) as chunks:
         if progress:
             progress("quantize", done, total)
         writer.write_header(file)

@@ -1,0 +1,38 @@
+"""tests/conversion has the writers that are killed, or that run out of room."""
+
+import os
+import stat
+
+from treadle.atomic import atomic_file
+
+
+def test_only_the_files_of_dead_writers_are_removed(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+    with atomic_file(tmp_path / "slow", 1) as slow:
+        slow.write(b"a")
+        slow.flush()
+        (tmp_path / ".treadle-dead.partial").write_bytes(b"dead")
+        for name in (".treadle-just-made.partial", ".treadle-old.partial", "other.partial"):
+            (tmp_path / name).touch()
+        os.utime(tmp_path / ".treadle-old.partial", (0, 0))
+        with atomic_file(tmp_path / "quick", 1) as quick:
+            quick.write(b"b")
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {
+        "slow": b"a",
+        "quick": b"b",
+        ".treadle-just-made.partial": b"",
+        "other.partial": b"",
+    }
+
+
+def test_the_bytes_reach_the_disk_before_the_name_and_then_the_name(tmp_path, monkeypatch):
+    synced, path = [], tmp_path / "file"
+
+    def fsync(descriptor):
+        status = os.fstat(descriptor)
+        synced.append(("folder" if stat.S_ISDIR(status.st_mode) else status.st_size, path.exists()))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with atomic_file(path, 3) as file:
+        file.write(b"abc")
+    assert synced == [(3, False), ("folder", True)]
