@@ -19,7 +19,7 @@ struct Rounded {
 
   Rounded(const float* from, int count, CacheType type) {
     const int padded = round_up(count, kCacheBlock);
-    float values[kMaxHeadDim], steps[std::size(scales)] = {};
+    float values[kMaxHeadDim], steps[std::extent_v<decltype(scales)>] = {};
     std::fill(std::copy_n(from, count, values), values + padded, 0.0f);
     const auto to_f16 = [](uint16_t* to, F32 v) {
       store(to, min(splat(65504), max(splat(-65504), v)));

@@ -48,7 +48,7 @@ FixedFloatMode::FixedFloatMode() {
 FixedFloatMode::~FixedFloatMode() { asm volatile("msr fpcr, %0" : : "r"(saved_) : "memory"); }
 #else
 FixedFloatMode::FixedFloatMode() {}
-FixedFloatMode::~FixedFloatMode() {}
+FixedFloatMode::~FixedFloatMode() { static_cast<void>(saved_); }
 #endif
 
 ThreadPool::ThreadPool(int threads) : shares_(threads), size_(threads), owner_process_(getpid()) {

@@ -70,7 +70,7 @@ class FixedFloatMode {
   ~FixedFloatMode();
 
  private:
-  [[maybe_unused]] uint64_t saved_ = 0;
+  uint64_t saved_ = 0;
 };
 
 }  // namespace treadle
