@@ -54,9 +54,11 @@ class SwapIn(_Swap):
 
 
 Move = CopyPage | CopyState | SwapOut | SwapIn
+Kind = Literal["prefill", "decode", "mixed"]
+Reason = Literal["stop", "length", "cancelled", "error"]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # a frozen one costs each step five more calls
 class Batch:
     """An executor applies the moves in order, even if the rest then fails, and computes the rows.
 
@@ -66,7 +68,7 @@ class Batch:
     rows: tuple[Row, ...]
     moves: tuple[Move, ...] = ()
     id: int = 0
-    kind: Literal["prefill", "decode", "mixed"] = "prefill"
+    kind: Kind = "prefill"
     prompt_tokens: int = 0  # how many of its tokens are prefill
 
     def token_ids(self) -> "array[int]":
@@ -96,6 +98,6 @@ class Batch:
 
 class Finished(NamedTuple):
     request_id: Hashable
-    finish_reason: Literal["stop", "length", "cancelled", "error"]
+    finish_reason: Reason
     token_ids: list[int]  # the reply
     cached_tokens: int

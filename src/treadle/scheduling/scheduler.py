@@ -5,29 +5,16 @@ closing the gaps. A prompt is a large gap, a decode a small one, and a preempted
 whose computed tokens went back to what the cache still has.
 """
 
-import operator
 from collections.abc import Collection, Hashable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from treadle.errors import InputError, TreadleError
 from treadle.scheduling.admission import Admission, Restore
-from treadle.scheduling.batch import Batch, Finished, Row, SwapIn, SwapOut
+from treadle.scheduling.batch import Batch, Finished, Reason
 from treadle.scheduling.limits import Limits, check_integer
 from treadle.scheduling.memory import Memory
-from treadle.scheduling.sequence import Reason, Sequence
-
-MIN_PREFILL_TOKENS = 16
-
-
-@dataclass
-class Counts:
-    steps: int = 0
-    peak_active: int = 0
-    largest_decode_batch: int = 0
-    preemptions: int = 0
-    swaps: int = 0
-    cached_tokens: int = 0
+from treadle.scheduling.planner import Planner
+from treadle.scheduling.sequence import Sequence
 
 
 class Scheduler:
@@ -37,9 +24,9 @@ class Scheduler:
         self.limits = Limits(**limits)
         self._memory = Memory(self.limits)
         self._admission = Admission(self.limits, self._memory, restore)
-        self._counts = Counts()
+        self._planner = Planner(self.limits, self._memory, self._admission)
+        self._active, self._counts = self._planner.active, self._planner.counts
         self._sequences: dict[Hashable, Sequence] = {}
-        self._active: dict[Hashable, Sequence] = {}  # oldest first
         self._flights: dict[int, Batch] = {}
         self._finished: list[Finished] = []
         self._awaited: list[Sequence] = []  # whose last token is a stand-in
@@ -130,31 +117,8 @@ class Scheduler:
             raise TreadleError(
                 f"max_in_flight is {self.limits.max_in_flight}: complete or fail a batch first"
             )
-        preemptions = -1
-        chosen: list[Sequence] = []
-        while not chosen and preemptions != self._counts.preemptions:
-            preemptions = self._counts.preemptions
-            self._plan(prefill_tokens)
-            chosen = [s for s in self._active.values() if s.planned]
-        moves = self._memory.moves
-        if not chosen and not any(isinstance(move, SwapIn | SwapOut) for move in moves):
-            return None
-
-        rows = self._rows(chosen, drafts or {})
-        decodes = sum([s.decoding for s in chosen])
-        prompt_tokens = sum(
-            [len(r.tokens) for r, s in zip(rows, chosen, strict=True) if not s.decoding]
-        )
-        kind: Literal["prefill", "decode", "mixed"]
-        kind = "prefill" if not decodes else "mixed" if prompt_tokens else "decode"
-        counts = self._counts
-        counts.steps += 1
-        counts.peak_active = max(counts.peak_active, len(self._active))
-        counts.largest_decode_batch = max(counts.largest_decode_batch, decodes)
-        batch = self._flights[counts.steps] = Batch(
-            tuple(rows), tuple(moves), counts.steps, kind, prompt_tokens
-        )
-        moves.clear()
+        if batch := self._planner.next_batch(prefill_tokens, drafts):
+            self._flights[batch.id] = batch
         return batch
 
     def complete_batch(self, batch: Batch, tokens: Mapping[Any, int | list[int]]) -> None:
@@ -164,19 +128,16 @@ class Scheduler:
         """
         if self._awaited:
             raise TreadleError("fill in the last batch's tokens before completing another")
-        sequences = self._in_flight(batch)
-        drawn = [_drawn(s, row, tokens) for s, row in zip(sequences, batch.rows, strict=True)]
+        self._check_in_flight(batch)
+        gains = []
+        for row in batch.rows:  # all are checked before anything changes
+            s = self._active[row.request_id]
+            gains.append((s, row, s.gain(row, tokens.get(row.request_id))))
         del self._flights[batch.id]
         size, recurrent = self.limits.page_size, self.limits.state_slots > 0
-        for s, row, new in zip(sequences, batch.rows, drawn, strict=True):
-            was_decoding, s.in_flight = s.decoding, False
-            s.computed += len(row.tokens) - row.drafts
-            if new:
-                self._extend(s, new, recurrent)
-            elif s.computed == s.max_length:
-                s.ending = s.ending or "length"
-            elif s.logits_from < s.computed:
-                s.logits_from = s.computed
+        for s, row, new in gains:
+            was_decoding = s.decoding
+            s.land(row, new, recurrent)
             if s.ending:
                 self._finish(s, s.ending)
             elif s.computed in s.checkpoints:
@@ -189,7 +150,8 @@ class Scheduler:
 
         Until `fill_in`, the token of `request_ids[i]` is `~i`, in the next batch's rows too.
         """
-        drawing = {s.request_id: s for s in self._in_flight(batch)}
+        self._check_in_flight(batch)
+        drawing = {row.request_id: self._active[row.request_id] for row in batch.rows}
         if strangers := [each for each in request_ids if each not in drawing]:
             raise InputError(f"batch {batch.id} has no request {strangers[0]!r}")
         self.complete_batch(batch, {each: ~i for i, each in enumerate(request_ids)})
@@ -215,7 +177,9 @@ class Scheduler:
 
     def fail_batch(self, batch: Batch) -> None:
         """Ends a batch's requests with `error`. Their pages return; earlier steps stay cached."""
-        for s in self._in_flight(batch):
+        self._check_in_flight(batch)
+        for row in batch.rows:
+            s = self._active[row.request_id]
             self._finish(s, s.ending or "error", state_is_sound=False)
         del self._flights[batch.id]
 
@@ -227,114 +191,15 @@ class Scheduler:
             self._memory.drop_swap(s)
             s.computed = s.first_page = 0
         for s in reversed(list(self._active.values())):
-            self._set_aside(s)
+            self._planner.set_aside(s)
         for s in self._sequences.values():
             if len(s.tokens) == s.prompt_length:  # logits that were already given are outdated too
                 s.logits_from = s.first_logits
         self._memory.clear()
 
-    def _plan(self, prefill_tokens: int | None) -> None:
-        """Sets `planned` of the requests that will run, and gives them the pages for it."""
-        ready = [s for s in self._active.values() if not s.in_flight]
-        decodes, budget = [s for s in ready if s.decoding], self.limits.max_batch_tokens
-        if self.limits.policy == "prefill_first":
-            if self._plan_prompts(ready, budget, may_admit=True) == budget:
-                self._plan_each(decodes, budget)
-            return
-        preemptions = self._counts.preemptions
-        budget = self._plan_each(decodes, budget)
-        if decodes and prefill_tokens is not None:
-            budget = min(budget, max(prefill_tokens, MIN_PREFILL_TOKENS))
-        self._plan_prompts(ready, budget, may_admit=preemptions == self._counts.preemptions)
-
-    def _plan_prompts(self, ready: list[Sequence], budget: int, *, may_admit: bool) -> int:
-        prompts = [s for s in ready if not s.decoding and s.request_id in self._active]
-        wanted = sum(s.gap for s in prompts)
-        while may_admit and wanted < budget and (s := self._admission.next(self._active.values())):
-            self._active[s.request_id] = s
-            prompts.append(s)
-            wanted += s.gap
-        return self._plan_each(prompts, budget)
-
-    def _plan_each(self, sequences: list[Sequence], budget: int) -> int:
-        size, active = self.limits.page_size, self._active
-        for s in sequences:
-            end = len(s.tokens)
-            if end > s.computed + budget:  # `min` is a call, and this runs for every request
-                end = s.computed + budget
-            if s.checkpoints:
-                end = min([end, *(at for at in s.checkpoints if at > s.computed)])
-            if s.request_id in active and (end <= len(s.pages) * size or self._make_room(s, end)):
-                s.planned = end - s.computed
-                budget -= s.planned
-        return budget
-
-    def _make_room(self, s: Sequence, length: int) -> bool:
-        """Grows a request. If the pool is full the youngest make way, which may mean itself."""
-        while self._memory.shortfall(s, length) > self._memory.pages.free:
-            youngest = next(reversed(self._active.values()))
-            if youngest.in_flight:
-                return False
-            self._counts.preemptions += 1
-            self._counts.swaps += self._memory.try_swap_out(youngest)
-            self._set_aside(youngest)
-            if youngest is s:
-                return False
-        self._memory.grow(s, length)
-        return True
-
-    def _set_aside(self, s: Sequence) -> None:
-        self._memory.release(self._active.pop(s.request_id))
-        s.planned, s.decoding = 0, False
-        self._admission.waiting.appendleft(s)
-
-    def _rows(self, chosen: list[Sequence], drafts: Mapping[Any, list[int]]) -> list[Row]:
-        spare = self.limits.max_batch_tokens - sum([s.planned for s in chosen])
-        rows = []
-        for s in chosen:
-            start, end = s.computed, s.computed + s.planned
-            tokens, guesses = s.tokens[start:end], 0
-            if drafts and s.decoding and end == len(s.tokens):
-                # A guess is never worth a preemption.
-                room = (len(s.pages) + self._memory.pages.free) * self.limits.page_size - end
-                guess = drafts.get(s.request_id, [])[: min(spare, room, s.max_length - end - 1)]
-                self._memory.grow(s, end + len(guess))
-                tokens, guesses, spare = tokens + guess, len(guess), spare - len(guess)
-            logits = end - (s.logits_from if s.logits_from > start else start)
-            logits = logits + guesses if logits > 0 else 0
-            rows.append(
-                Row(
-                    s.request_id,
-                    tokens,
-                    start,
-                    s.pages,
-                    logits,
-                    s.state_slot,
-                    guesses,
-                    end in s.checkpoints,
-                )
-            )
-            s.planned, s.in_flight = 0, True
-        return rows
-
-    def _in_flight(self, batch: Batch) -> list[Sequence]:
+    def _check_in_flight(self, batch: Batch) -> None:
         if self._flights.get(batch.id) is not batch:
             raise TreadleError(f"batch {batch.id} is not in flight")
-        return [self._active[row.request_id] for row in batch.rows]
-
-    def _extend(self, s: Sequence, new: list[int], recurrent: bool) -> None:
-        for token in new:
-            s.tokens.append(token)
-            if s.keys is not s.tokens:
-                s.keys.append(token)
-            if token in s.eos_token_ids:
-                s.ending = s.ending or "stop"
-                break
-        s.logits_from, s.decoding = len(s.tokens) - 1, True
-        if not recurrent:  # a state has not seen the drafts, so the next step feeds them again
-            s.computed = s.logits_from
-        if len(s.tokens) == s.max_length:
-            s.ending = s.ending or "length"
 
     def _end(self, s: Sequence, reason: Reason) -> None:
         if s.in_flight:
@@ -352,18 +217,3 @@ class Scheduler:
         self._counts.cached_tokens += s.cached_tokens or 0
         reply = s.tokens[s.prompt_length :]
         self._finished.append(Finished(s.request_id, reason, reply, s.cached_tokens or 0))
-
-
-def _drawn(s: Sequence, row: Row, tokens: Mapping[Any, int | list[int]]) -> list[int]:
-    """The tokens that a row gains, checked before anything changes."""
-    known = len(row.tokens) - row.drafts
-    if s.ending or not row.start + known == len(s.tokens) < s.max_length:
-        return []
-    new = tokens.get(s.request_id, [])
-    if not isinstance(new, list):
-        return [operator.index(new)]
-    if len(new) != 1 and not (new and new[:-1] == row.tokens[known : known + len(new) - 1]):
-        raise InputError(
-            f"request {s.request_id!r} needs its right drafts and one token, not {new}"
-        )
-    return new

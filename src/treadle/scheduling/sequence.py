@@ -1,12 +1,12 @@
 """The scheduler's record of one request."""
 
+import operator
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
-from typing import Literal
 
+from treadle.errors import InputError
+from treadle.scheduling.batch import Reason, Row
 from treadle.scheduling.prefix import Node
-
-Reason = Literal["stop", "length", "cancelled", "error"]
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -41,3 +41,61 @@ class Sequence:
     @property
     def gap(self) -> int:
         return len(self.tokens) - self.computed
+
+    def next_stop(self, end: int) -> int:
+        """A step that would pass a checkpoint on its way to `end` stops there."""
+        return min([end, *(at for at in self.checkpoints if at > self.computed)])
+
+    def take_off(self, guesses: list[int]) -> Row:
+        """Its planned tokens, and these after them, are now in flight."""
+        start, drafts = self.computed, len(guesses)
+        end = start + self.planned
+        logits = end - (self.logits_from if self.logits_from > start else start)
+        self.planned, self.in_flight = 0, True
+        return Row(
+            self.request_id,
+            self.tokens[start:end] + guesses,
+            start,
+            self.pages,
+            logits + drafts if logits > 0 else 0,
+            self.state_slot,
+            drafts,
+            end in self.checkpoints,
+        )
+
+    def gain(self, row: Row, given: int | list[int] | None) -> list[int]:
+        """The tokens that it would gain from a row, checked. Nothing changes."""
+        known = len(row.tokens) - row.drafts
+        if self.ending or not row.start + known == len(self.tokens) < self.max_length:
+            return []
+        if not isinstance(given, list):
+            if given is not None:
+                return [operator.index(given)]
+        elif len(given) == 1 or (given and given[:-1] == row.tokens[known:][: len(given) - 1]):
+            return given
+        raise InputError(
+            f"request {self.request_id!r} needs its right drafts and one token, not {given}"
+        )
+
+    def land(self, row: Row, new: list[int], recurrent: bool) -> None:
+        """Its row has been computed, and it has gained these tokens."""
+        self.in_flight = False
+        self.computed += len(row.tokens) - row.drafts
+        if not new:
+            if self.computed == self.max_length:
+                self.ending = self.ending or "length"
+            elif self.logits_from < self.computed:
+                self.logits_from = self.computed
+            return
+        for token in new:
+            self.tokens.append(token)
+            if self.keys is not self.tokens:
+                self.keys.append(token)
+            if token in self.eos_token_ids:
+                self.ending = "stop"
+                break
+        self.logits_from, self.decoding = len(self.tokens) - 1, True
+        if not recurrent:  # a state has not seen the drafts, so the next step feeds them again
+            self.computed = self.logits_from
+        if len(self.tokens) == self.max_length:
+            self.ending = self.ending or "length"

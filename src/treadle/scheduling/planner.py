@@ -1,0 +1,141 @@
+"""Spends a step's budget of tokens: who runs, how far, and who makes way when the pool is full."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from treadle.scheduling.admission import Admission
+from treadle.scheduling.batch import Batch, Kind, SwapIn, SwapOut
+from treadle.scheduling.limits import Limits
+from treadle.scheduling.memory import Memory
+from treadle.scheduling.sequence import Sequence
+
+MIN_PREFILL_TOKENS = 16
+
+
+@dataclass
+class Counts:
+    """Since the scheduler was made."""
+
+    steps: int = 0
+    peak_active: int = 0
+    largest_decode_batch: int = 0
+    preemptions: int = 0
+    swaps: int = 0
+    cached_tokens: int = 0
+
+
+class Planner:
+    def __init__(self, limits: Limits, memory: Memory, admission: Admission) -> None:
+        self._limits, self._memory, self._admission = limits, memory, admission
+        self.active: dict[Hashable, Sequence] = {}  # those that hold pages, oldest first
+        self.counts = Counts()
+
+    def next_batch(
+        self, prefill_tokens: int | None, drafts: Mapping[Any, list[int]] | None
+    ) -> Batch | None:
+        counts, moves = self.counts, self._memory.moves
+        preemptions = counts.preemptions
+        self._plan(prefill_tokens)
+        while preemptions != counts.preemptions and not self._planned_tokens():
+            preemptions = counts.preemptions  # they have made room, so plan again
+            self._plan(prefill_tokens)
+
+        spare = self._limits.max_batch_tokens - self._planned_tokens() if drafts else 0
+        rows, decodes, prompt_tokens = [], 0, 0
+        for s in self.active.values():
+            if not s.planned:
+                continue
+            guesses: list[int] = []
+            if not s.decoding:
+                prompt_tokens += s.planned
+            else:
+                decodes += 1
+                if drafts and s.planned == s.gap:
+                    guesses = self._fit_guesses(s, drafts.get(s.request_id, [])[:spare])
+                    spare -= len(guesses)
+            rows.append(s.take_off(guesses))
+        if not rows and not any(isinstance(move, SwapIn | SwapOut) for move in moves):
+            return None
+
+        counts.steps += 1
+        if len(self.active) > counts.peak_active:
+            counts.peak_active = len(self.active)
+        if decodes > counts.largest_decode_batch:
+            counts.largest_decode_batch = decodes
+        kind: Kind = "prefill" if not decodes else "mixed" if prompt_tokens else "decode"
+        self._memory.moves = []
+        return Batch(tuple(rows), tuple(moves), counts.steps, kind, prompt_tokens)
+
+    def set_aside(self, s: Sequence) -> None:
+        self._memory.release(self.active.pop(s.request_id))
+        s.planned, s.decoding = 0, False
+        self._admission.waiting.appendleft(s)
+
+    def _planned_tokens(self) -> int:
+        return sum(s.planned for s in self.active.values())
+
+    def _plan(self, prefill_tokens: int | None) -> None:
+        """Sets `planned` of the requests that will run, and gives them the pages for it."""
+        decodes: list[Sequence] = []
+        prompts: list[Sequence] = []
+        for s in self.active.values():
+            if not s.in_flight:
+                (decodes if s.decoding else prompts).append(s)
+        budget = self._limits.max_batch_tokens
+        if not (prompts or self._admission.waiting):
+            self._plan_each(decodes, budget)
+        elif self._limits.policy == "prefill_first":
+            if self._plan_prompts(prompts, budget, may_admit=True) == budget:
+                self._plan_each(decodes, budget)
+        else:
+            preemptions = self.counts.preemptions
+            budget = self._plan_each(decodes, budget)
+            if decodes and prefill_tokens is not None:
+                budget = min(budget, max(prefill_tokens, MIN_PREFILL_TOKENS))
+            self._plan_prompts(prompts, budget, may_admit=preemptions == self.counts.preemptions)
+
+    def _plan_prompts(self, prompts: list[Sequence], budget: int, *, may_admit: bool) -> int:
+        wanted = sum(s.gap for s in prompts)
+        while may_admit and wanted < budget and (s := self._admission.next(self.active.values())):
+            self.active[s.request_id] = s
+            prompts.append(s)
+            wanted += s.gap
+        return self._plan_each(prompts, budget)
+
+    def _plan_each(self, sequences: list[Sequence], budget: int) -> int:
+        """Gives what is left of the budget. Some may have been preempted since they were listed."""
+        for s in sequences:
+            end = len(s.tokens)
+            if end > s.computed + budget:  # `min` is a call, and this runs for every request
+                end = s.computed + budget
+            if s.checkpoints:
+                end = s.next_stop(end)
+            if s.request_id in self.active and (
+                end <= len(s.pages) * self._limits.page_size or self._make_room(s, end)
+            ):
+                s.planned = end - s.computed
+                budget -= s.planned
+        return budget
+
+    def _make_room(self, s: Sequence, length: int) -> bool:
+        """Grows a request. If the pool is full the youngest make way, which may mean itself."""
+        while self._memory.shortfall(s, length) > self._memory.pages.free:
+            youngest = next(reversed(self.active.values()))
+            if youngest.in_flight:
+                return False
+            self.counts.preemptions += 1
+            self.counts.swaps += self._memory.try_swap_out(youngest)
+            self.set_aside(youngest)
+            if youngest is s:
+                return False
+        self._memory.grow(s, length)
+        return True
+
+    def _fit_guesses(self, s: Sequence, draft: list[int]) -> list[int]:
+        """As much of a draft as the free pages hold: a guess is never worth a preemption."""
+        end = len(s.tokens)
+        room = (len(s.pages) + self._memory.pages.free) * self._limits.page_size - end
+        guesses = draft[: min(room, s.max_length - end - 1)]
+        self._memory.grow(s, end + len(guesses))
+        return guesses
