@@ -185,12 +185,6 @@ void bind_cpu(nb::module_& m) {
   nb::class_<Cpu>(m, "Cpu")
       .def(nb::init<const std::string&, int>())
       .def(
-          "pack",
-          [](Cpu& cpu, const Matrix& source, const Array<uint8_t, 1>& to) {
-            cpu.pack(source, {to.data(), to.size()});
-          },
-          "source"_a, "to"_a.noconvert(), WithoutGil())
-      .def(
           "pack_all",
           [](Cpu& cpu, const std::vector<std::pair<Matrix, Array<uint8_t, 1>>>& pairs) {
             for (const auto& [source, to] : pairs) cpu.pack(source, {to.data(), to.size()});

@@ -48,7 +48,7 @@ def matrix(cpu, name, data, shape, mmap=False):
     if mmap:
         return stored
     packed = np.empty(_native.packed_bytes(name, *shape), np.uint8)
-    cpu.pack(stored, packed)
+    cpu.pack_all([(stored, packed)])
     return _native.Matrix(packed, name, *shape, packed=True)
 
 

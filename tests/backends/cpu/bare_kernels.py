@@ -29,7 +29,7 @@ def matrix(kind, block_size, block_bytes):
         random.randrange(4, 32) for _ in range(WIDTH * WIDTH // block_size * block_bytes)
     )
     packed = bytearray(native.packed_bytes(kind, WIDTH, WIDTH))
-    cpu.pack(native.Matrix(stored, kind, WIDTH, WIDTH, packed=False), packed)
+    cpu.pack_all([(native.Matrix(stored, kind, WIDTH, WIDTH, packed=False), packed)])
     return native.Matrix(packed, kind, WIDTH, WIDTH, packed=True)
 
 
