@@ -1,6 +1,7 @@
 """Treadle's quantisers and recipes beside llama.cpp's, on real models.
 
 python -m benchmarks.quantization recipes [RECIPE ...]   size and KL divergence, on SmolLM2
+python -m benchmarks.quantization speed [RECIPE ...]     prefill and decode, on SmolLM2
 python -m benchmarks.quantization types                  error and speed, on gpt2 and SmolLM2
 """
 
@@ -10,6 +11,7 @@ import time
 import timeit
 from pathlib import Path
 from pydoc_data.topics import topics
+from statistics import median
 
 import gguf
 import llama_cpp
@@ -19,10 +21,13 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from safetensors import safe_open
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import treadle
+from benchmarks.rounds import hardware, heading, row
 from tests.support.peer import peer_quantize, peer_quantize_matrix
 from tests.support.references import restore_weights
 from treadle._quantize import quantize
 from treadle.conversion import RECIPES, convert
+from treadle.measuring import DECODE, PREFILL, time_work
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Chapters of Python's language reference that are mostly prose. Each gives its first 512 tokens.
@@ -80,6 +85,27 @@ def compare_recipes(folder, recipes, text):
             print(f"| {recipe} | {sizes} | {our_kl:.5f} | {their_kl:.5f} | {ratio} |", flush=True)
 
 
+def time_recipes(folder, recipes, rounds=5):
+    """The recipes take turns, since a machine's speed drifts."""
+    models, sizes = {}, {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for recipe in recipes:
+            path = convert(folder, Path(scratch, "ours.gguf"), recipe)
+            sizes[recipe] = path.stat().st_size
+            models[recipe] = treadle.load(path, mmap=False, prefix_cache=False, kv_cache_mib=64)
+            models[recipe].warmup()
+    speeds = {(recipe, work): [] for recipe in recipes for work in (PREFILL, DECODE)}
+    for _ in range(rounds):
+        for (recipe, work), each in speeds.items():
+            time.sleep(0.05)  # lets the last model's threads fall asleep
+            each += work.speeds(*time_work(models[recipe], work)).values()
+    print(heading("Recipe", "MB", "Prefill, 512", "Decode, 1 stream"))
+    for recipe in recipes:
+        cells = (f"{median(speeds[recipe, work]):,.0f}" for work in (PREFILL, DECODE))
+        print(row(f"`{recipe}`", f"{sizes[recipe] / 1e6:.1f}", *cells))
+    print(f"\n{hardware(models[recipe].stats().threads)}.")
+
+
 def sample_matrices(folder):
     """The first 256 outputs of every matrix in three layers of each model, and of embeddings."""
     gpt2 = hf_hub_download("openai-community/gpt2", "model.safetensors")
@@ -122,16 +148,18 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("table", nargs="?", choices=("recipes", "types"))
+    parser.add_argument("table", choices=("recipes", "speed", "types"))
     parser.add_argument("recipes", nargs="*", default=list(RECIPES))
     parser.add_argument("--text", type=Path, help="measure KL on the start of this file instead")
     arguments = parser.parse_args()
     torch.set_grad_enabled(False)
     folder = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
-    if arguments.table != "recipes":
-        compare_types(folder)
-    if arguments.table != "types":
+    if arguments.table == "recipes":
         compare_recipes(folder, arguments.recipes, arguments.text)
+    elif arguments.table == "speed":
+        time_recipes(folder, arguments.recipes)
+    else:
+        compare_types(folder)
 
 
 if __name__ == "__main__":
