@@ -56,7 +56,7 @@ def test_flags_win_over_variables_and_switches_have_three_states(monkeypatch):
 
 
 def started_with(code, *arguments):
-    code += "; import runpy; runpy.run_module('treadle', run_name='__main__')"
+    code += "\nimport runpy; runpy.run_module('treadle', run_name='__main__')"
     line = [sys.executable, "-c", code, *map(str, arguments)]
     return subprocess.run(line, capture_output=True, text=True, timeout=300)
 
@@ -66,6 +66,17 @@ def test_run_imports_nothing_heavy_that_it_does_not_use(tiny):
     code = f"import sys; sys.modules.update(dict.fromkeys({heavy}))"
     done = started_with(code, "run", "-m", tiny.folder, "Hi")
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(("command", "module"), [("chat", "numpy"), ("serve", "fastapi")])
+def test_ctrl_c_during_an_import_is_quiet(command, module, tmp_path):
+    code = f"""import signal, sys
+def interrupt(event, details):
+    if event == "import" and details[0] == {module!r}:
+        signal.raise_signal(signal.SIGINT)
+sys.addaudithook(interrupt)"""
+    done = started_with(code, command, "-m", tmp_path / "absent")
+    assert (done.returncode, done.stderr.strip()) == (130, "")
 
 
 def test_numbers_that_json_lacks_become_null():
