@@ -1,0 +1,1 @@
+"""Fuzzers for the parsers that Treadle has of its own. See README.md here."""

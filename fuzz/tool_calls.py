@@ -1,0 +1,62 @@
+"""Replies with reasoning and tool calls in every form. Whole and in pieces, they must agree.
+
+An input is a byte for the form, one of options, one that seeds the cuts, and the text.
+"""
+
+import json
+import random
+
+import atheris
+
+from fuzz._running import run
+from tests.text.test_parsing import TOOLS, TWO_CALLS, parse
+from treadle.text.forms import MARKERS, THINKING_FORMS, CallForm
+from treadle.text.replies.parsing import Shape
+
+_FORMS = [*CallForm, None]
+_WORDS = [*sorted(MARKERS), "<function=f>", "</function>", "</parameter>", "\\ud800", "\n", "\\"]
+_WORDS += [f"<parameter={key}>" for key in TOOLS["f"].properties]
+_WORDS += ['"name": "f"', '"arguments": ', "null", "1e999", "9" * 50, *'{}[]",:;']
+
+
+def check(data):
+    if len(data) < 3:
+        return
+    form, text = _FORMS[data[0] % len(_FORMS)], data[3:].decode(errors="replace")
+    single, must_call, has_format, is_thinking, is_cut, stops, *thinking = (
+        bool(data[1] >> bit & 1) for bit in range(8)
+    )
+    shape = Shape(
+        thinking=None if thinking[0] else THINKING_FORMS[thinking[1]],
+        is_thinking=is_thinking and not thinking[0],
+        form=form,
+        tools=TOOLS,
+        parallel=not single,
+        must_call=must_call,
+        format=object() if has_format else None,  # the parser asks only whether there is one
+    )
+    stop = ["i \n<", "é", "[TO"] if stops else []
+    whole = parse(shape, text, is_cut, stop)
+    cuts = sorted(random.Random(data[2]).choices(range(len(text) + 1), k=len(text) // 6))
+    pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+    assert parse(shape, pieces if data[2] % 4 else list(text), is_cut, stop) == whole
+    json.dumps(whole, ensure_ascii=False).encode()  # a lone surrogate could not be sent
+
+
+def mutate(data, max_size, seed):
+    chance = random.Random(seed)
+    if len(data) < 3 or chance.random() < 0.5:
+        return atheris.Mutate(data, max_size)
+    place = chance.randint(3, len(data))
+    rest = data[place + chance.choice([0, 0, 1, 10]) :]
+    return (data[:place] + chance.choice(_WORDS).encode() + rest)[:max_size]
+
+
+def _seeds():
+    for form, text in TWO_CALLS:
+        for lead in ("", "<think>a\n</think>\n\nHi \n"):
+            yield bytes([_FORMS.index(CallForm(form)), 0, 1]) + (lead + text).encode()
+
+
+if __name__ == "__main__":
+    run("tool_calls", check, _seeds, mutate)
