@@ -32,7 +32,6 @@ def test_real_model(smol):
         eos_token_ids=(2,),
         weight_types={"BF16": 2 * 134_515_008},
     )
-    assert checkpoint.paths == (smol / "model.safetensors",)
     expected = load_file(smol / "model.safetensors")["model.layers.29.mlp.down_proj.weight"]
     np.testing.assert_array_equal(checkpoint.tensors["layers.29.down"].floats(), expected.float())
 
@@ -44,7 +43,7 @@ def test_weights_equal_transformers(tmp_path, dtype, max_shard_size):
     model = tiny_llama(tmp_path, dtype=dtype, max_shard_size=max_shard_size, **options)
     checkpoint = open_model(tmp_path)
     assert_same_weights(checkpoint.tensors, model.state_dict())
-    assert (len(checkpoint.paths) > 1) == bool(max_shard_size)
+    assert (len(list(tmp_path.glob("*.safetensors"))) > 1) == bool(max_shard_size)
     assert (checkpoint.config.head_dim, checkpoint.config.tied_head) == (24, False)
 
 
@@ -110,7 +109,7 @@ def test_buffers_are_dropped_and_unknown_tensors_kept(folder):
         ({"model.embed_tokens.weight": None}, "no tensor model.embed_tokens.weight"),
         ({"model.norm.weight": torch.ones(64, dtype=torch.int32)}, "has type I32"),
         ({"model.layers.1.mlp.up_proj.bias": torch.ones(96)}, "mlp_bias is false"),
-        ({"final_norm": torch.ones(64)}, "are the same weight"),
+        ({"final_norm": torch.ones(64)}, "both hold final_norm"),
     ],
 )
 def test_bad_tensors(folder, changes, message):

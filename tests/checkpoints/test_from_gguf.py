@@ -30,7 +30,7 @@ def test_gguf_gives_what_the_folder_gives(write, folder, model):
     path = write({"tokenizer.ggml.eos_token_id": 2})
     checkpoint, expected = open_model(path), open_model(folder).config
     assert checkpoint.config == replace(expected, rope=replace(expected.rope, interleaved=True))
-    assert (checkpoint.generation, checkpoint.paths) == ({}, (path,))
+    assert checkpoint.generation == {}
     assert_same_weights(checkpoint.tensors, model.state_dict())
     assert all(GGUF.stored_name(name) == tensor.name for name, tensor in checkpoint.tensors.items())
 
@@ -129,3 +129,16 @@ def test_wrong_architecture(write):
         open_model(write(architecture="rwkv6"))
     with pytest.raises(ModelError, match="is 'llama', but 'phi2' was expected"):
         open_model(write(), architecture="phi2")
+
+
+def test_a_huge_name_is_refused_in_a_short_line(write):
+    with pytest.raises(ModelError, match=r"^architecture 'x{79} is not supported"):
+        open_model(write(architecture="x" * 10**5))
+
+
+def test_the_tensors_are_the_headers_own_though_the_file_is_replaced(write, model):
+    files = locate(write())
+    assert files.metadata
+    files.gguf[0].unlink()
+    files.gguf[0].write_bytes(b"another")
+    assert len(open_checkpoint(files).tensors) == len(model.state_dict())

@@ -118,5 +118,12 @@ def test_a_forked_child_can_use_the_model(tiny):
 
 def test_the_product_imports_neither_torch_nor_transformers(tiny):
     script = "model.chat([{'role': 'user', 'content': 'a'}]); print(*sys.modules, sep='\\n')"
-    unneeded = {"torch", "transformers", "llama_cpp", "gguf", "llguidance", "treadle.text.parsing"}
+    unneeded = {
+        "torch",
+        "transformers",
+        "llama_cpp",
+        "gguf",
+        "llguidance",
+        "treadle.text.replies.parsing",
+    }
     assert not unneeded & set(run_script(tiny, script))

@@ -396,7 +396,7 @@ def test_endless_forced_text_runs_to_the_limit(options, model_of):
 
 
 def test_a_grammar_that_outgrows_its_limits_fails_alone(model_of, monkeypatch):
-    monkeypatch.setattr("treadle.text.grammars._NO_FORCING", "")
+    monkeypatch.setattr("treadle.text.constraining.grammars._NO_FORCING", "")
     rows = [{"response_format": {"type": "regex", "pattern": "[ab]c{1000000000}"}}, {}]
     failed, plain = model_of().generate_batch([ASK, ASK], rows, max_new_tokens=9, ignore_eos=True)
     assert (failed.finish_reason, plain.finish_reason) == ("error", "length")

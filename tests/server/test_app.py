@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import tempfile
 
 import httpx
 import pytest
@@ -10,7 +11,7 @@ import treadle
 from tests.support.exchanges import HELLO, refusal
 from tests.support.server import wait_for
 from treadle.server import ServerSettings, create_app
-from treadle.text.guidance import Guide
+from treadle.text.constraining.guidance import Guide
 
 ENDLESS = {"prompt": [20], "max_tokens": 10**6, "ignore_eos": True}
 SHORT = {"prompt": [20], "max_tokens": 1}
@@ -118,6 +119,17 @@ def test_health_follows_an_engine_that_breaks_and_mends(app, monkeypatch):
             assert "has stopped" in (await client.get("/health")).json()["error"]
             assert (await client.post("/admin/reload")).status_code == 200
             assert (await client.get("/health")).status_code == 200
+
+    asyncio.run(main())
+
+
+def test_a_reload_with_nowhere_to_write_says_so_and_the_model_stays(app, monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+
+    async def main():
+        async with client_of(app) as client:
+            assert "TMPDIR" in refusal(await client.post("/admin/reload"), 409)
+            assert (await client.post("/generate", json=SHORT)).status_code == 200
 
     asyncio.run(main())
 

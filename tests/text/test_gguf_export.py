@@ -19,7 +19,7 @@ from tests.support.vocabularies import (
 from treadle.checkpoints.sources import locate
 from treadle.errors import ModelError
 from treadle.text import TextStream, load_tokenizer
-from treadle.text.gguf_export import gguf_vocabulary
+from treadle.text.tokenizing.gguf_export import gguf_vocabulary
 
 # As the models' own tokenizer.json files spell them.
 LLAMA3 = (

@@ -8,9 +8,9 @@ from tests.support.vocabularies import SHARED_VOCAB, corpus, peer_encoder, write
 from treadle.checkpoints.sources import locate
 from treadle.errors import ModelError
 from treadle.text import load_tokenizer
-from treadle.text.gguf_export import gguf_vocabulary
-from treadle.text.gguf_import import tokenizer_from_gguf
-from treadle.text.splitting import SPLITTINGS
+from treadle.text.tokenizing.gguf_export import gguf_vocabulary
+from treadle.text.tokenizing.gguf_import import tokenizer_from_gguf
+from treadle.text.tokenizing.splitting import SPLITTINGS
 
 needs_shared = pytest.mark.skipif(not SHARED_VOCAB.is_dir(), reason="needs llama.cpp's test sets")
 
@@ -113,3 +113,19 @@ def test_end_ids_come_from_keys_and_from_names(bpe_keys):
 def test_corrupt_metadata_is_refused(change, message, bpe_keys):
     with pytest.raises(ModelError, match=message):
         tokenizer_from_gguf(prefixed(bpe_keys | change))
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"model": "x" * 10**6}, "of the kind 'xxx"),
+        ({"model": "gpt2", "pre": "x" * 10**6}, "splitting rule 'xxx"),
+        ({"metaspace.prepend_scheme": "x" * 10**6}, "no variant 'xxx"),
+        ({"tokens": ["x" * 2000] * 2}, "'xxx.* twice"),
+        ({"tokens": ["a", "x" * 10**6]}, "a token has 1,000,000 characters"),
+    ],
+)
+def test_a_huge_string_is_refused_in_a_short_line(keys, message):
+    with pytest.raises(ModelError, match=message) as caught:
+        tokenizer_from_gguf(prefixed({"model": "llama", "tokens": ["a"]} | keys))
+    assert len(str(caught.value)) < 300

@@ -7,10 +7,10 @@ import pytest
 import tokenizers
 
 from treadle.text import as_tokenizer, load_tokenizer
-from treadle.text.constraints import ResponseFormat
-from treadle.text.grammars import write_grammar
-from treadle.text.guidance import GrammarVocabulary
-from treadle.text.parsing import Shape
+from treadle.text.constraining.constraints import ResponseFormat
+from treadle.text.constraining.grammars import write_grammar
+from treadle.text.constraining.guidance import GrammarVocabulary
+from treadle.text.replies.parsing import Shape
 
 CHOICES = [" the naïve мир", "the 🙂 World", "12\n"]
 

@@ -48,7 +48,7 @@ def tokenizer(tiny):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_form_is_detected(name, tokenizer):
-    assert ChatFormat(tokenizer, TEMPLATES[name]).dialect().form.value == name
+    assert ChatFormat(tokenizer, TEMPLATES[name]).traits().form.value == name
 
 
 @pytest.mark.parametrize("name", EVERY)
@@ -149,6 +149,6 @@ def test_a_final_message_is_left_open(name, tokenizer):
 
 
 def test_efforts_are_those_that_a_template_names(tokenizer):
-    dialect = ChatFormat(tokenizer, "{{ reasoning_effort in ('low', 'high') }}").dialect()
-    efforts = [dialect.thinking_arguments(e, None)["reasoning_effort"] for e in ("minimal", "max")]
+    traits = ChatFormat(tokenizer, "{{ reasoning_effort in ('low', 'high') }}").traits()
+    efforts = [traits.thinking_arguments(e, None)["reasoning_effort"] for e in ("minimal", "max")]
     assert efforts == ["low", "high"]

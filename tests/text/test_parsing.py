@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from treadle.text.forms import MARKERS, THINKING_FORMS, CallForm
-from treadle.text.parsing import MessageParser, Shape
-from treadle.text.pieces import joined_calls
+from treadle.text.replies.parsing import MessageParser, Shape
+from treadle.text.replies.pieces import joined_calls
 from treadle.text.tools import read_tools
 
 PROPERTIES = {

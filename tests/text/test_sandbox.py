@@ -1,5 +1,6 @@
 """A template comes with a model's files, from anyone."""
 
+import itertools
 import tracemalloc
 
 import pytest
@@ -7,10 +8,12 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tests.support.tool_templates import TEMPLATES
 from treadle.errors import InputError
-from treadle.text import ChatFormat, load_tokenizer, metering
+from treadle.text import ChatFormat, load_tokenizer
+from treadle.text.prompts.sandbox import metering
 
 HI = [{"role": "user", "content": "Hi"}]
 BIG = "{% set big = 'x' * 500000 %}"
+ONE_HASH = "{% set pairs = range(0, 60000 * (2**61 - 1), 2**61 - 1) | batch(2) %}"
 FOREVER = "{% for a in range(99999) %}{% for b in range(99999) %}BODY{% endfor %}{% endfor %}"
 
 
@@ -34,7 +37,14 @@ def tokenizer(tiny):
         "{{ f(50) }}",
         "{% set all = range(99999) | list %}{{ all | reject('in', all) | list }}",
         "{{ ([[1]] * 60000) | sum(start=[]) | length }}",
+        ONE_HASH + "{{ dict(pairs) | length }}",
+        ONE_HASH + "{{ namespace(pairs) }}",
+        "{{ (['a'] * 9000) | sort(attribute='0.' * 200000 + '0') }}",
+        "{% set t, d = (1,) * 120000, {} %}"
+        + ("{% if d[t]" + " or d[t]" * 30 + " %}{% endif %}") * 20,
+        "{% set a, b = [1] * 99999, [1] * 99999 %}{{ a" + " == b == a" * 500 + " }}",
     ],
+    ids=itertools.count(),
 )
 def test_time_is_bounded(template, tokenizer, monkeypatch):
     monkeypatch.setattr(metering, "SECONDS", 0.1)
@@ -67,6 +77,9 @@ def test_time_is_bounded(template, tokenizer, monkeypatch):
         BIG + "{{ big.join('y' * 200) }}",
         BIG + "{{ range(200) | join(big) }}",
         BIG + "{{ range(200) | map(attribute='a', default=big) | sort }}",
+        BIG + "{{ range(200) | groupby('a', default=big) | length }}",
+        BIG + "{{ ('{0.v}' * 200).format(namespace(v=big)) }}",
+        BIG + "{{ [(big | safe).upper] * 200 }}",
         BIG + "{% for i in range(200) %}{{ big }}{% endfor %}",
         BIG + "{% set x %}{% for i in range(200) %}{{ big }}{% endfor %}{% endset %}",
         doubling("'x'", "n.v ~ n.v"),
@@ -91,9 +104,49 @@ def test_memory_is_bounded(template, tokenizer):
         tracemalloc.stop()
 
 
-def test_many_values_add_up(tokenizer):
+@pytest.mark.parametrize(
+    "template",
+    [
+        FOREVER.replace("BODY", "{% set c = big[1:] %}"),
+        "{{ ([namespace(v=big)] * 400) | join(attribute='v') }}",
+        "{{ ([cycler(big)] * 400) | min(attribute='current') }}",
+    ],
+)
+def test_many_values_add_up(template, tokenizer):
     with pytest.raises(InputError, match="too much memory"):
-        ChatFormat(tokenizer, BIG + FOREVER.replace("BODY", "{% set c = big[1:] %}")).render(HI)
+        ChatFormat(tokenizer, BIG + template).render(HI)
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ a }}" + " " * 2**18, "longer than"),
+        ("{{a}}" * 6000, "names, values and signs"),
+        (f"{{% for {'x' * 50000} in a %}}{'{% include a %}' * 99}{{% endfor %}}", "compiles to"),
+        ("{{ " + "(" * 5000 + " }}", "recursion"),
+    ],
+    ids=itertools.count(),
+)
+def test_compiling_is_bounded(template, message, tokenizer):
+    with pytest.raises(InputError, match=message):
+        ChatFormat(tokenizer, template).render(HI)
+
+
+def test_a_long_chain_of_lazy_filters_is_freed(tokenizer, monkeypatch):
+    """From Python 3.12 on, this overflowed the C stack."""
+    monkeypatch.setattr(metering, "SECONDS", 100)
+    template = (
+        "{% set n = namespace(v={}) %}{% for i in range(9000) %}{% set n.v = n.v"
+        + " | items" * 8
+        + " %}{% endfor %}{% set n.v = 'freed' %}{{ n.v }}"
+    )
+    assert ChatFormat(tokenizer, template).render(HI) == "freed"
+
+
+def test_a_class_cannot_be_reached_by_subscript(tokenizer):
+    """`dict['a']` was a type alias: it had every method, and doubled unseen when nested."""
+    with pytest.raises(InputError, match="has no attribute 'a'"):
+        ChatFormat(tokenizer, "{{ dict['a'].clear(messages[0]) }}").render(HI)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +157,9 @@ def test_many_values_add_up(tokenizer):
         "'{0.__class__.__mro__}'.format(1)",
         "('' | attr('__class__')).mro()",
         "self._TemplateReference__context.environment",
-        "dict.fromkeys('a')",
+        "{}.keys().mapping.copy()",
+        "([1] | map('abs')).throw(1)",
+        "[1] - {}.keys()",
     ],
 )
 def test_python_is_out_of_reach(expression, tokenizer):
@@ -122,6 +177,9 @@ def test_ordinary_templates_render_as_in_plain_jinja(tokenizer):
     {% for x in [[1, [2]]] recursive %}{{ loop(x) if x is iterable else x }}{% endfor %}
     {% macro f() %}{{ varargs }}{{ caller() }}{% endmacro %}{% call f(1) %}a{% endcall %}
     {% filter upper %}{{ messages | map(attribute='role') | unique | join('-') }}{% endfilter %}
+    {% for g in messages | groupby('role') %}{{ g.grouper }}{{ g.list }}{% endfor %}{{ 1 < 2 < 3 }}
+    {% set n, c = namespace({'a': 1}, b=dict([(1, 2)], c=3)), cycler(4, 5) %}{{ n.a }}{{ n['b'] }}
+    {{ c.next() }}{{ c.current }}{{ '{{a.b}} {:.1f}'.format(2) }}{{ f.name }}
     {% for x in [] %}{% else %}{{ [1, 2] | sum }}{{ {'a': 1}.get('a') }}{% endfor %}
     """
     plain = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)

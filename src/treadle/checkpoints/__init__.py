@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from treadle.checkpoints.checkpoint import Checkpoint
+from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.from_folder import open_folder
 from treadle.checkpoints.from_gguf import open_gguf
-from treadle.checkpoints.sources import ModelFiles, locate
+from treadle.checkpoints.sources import locate
 
 __all__ = ["Checkpoint", "ModelFiles", "locate", "open_checkpoint"]
 

@@ -24,11 +24,11 @@ def read_group_size(settings: Settings, method: str | None = None) -> int:
     method = settings.text("quant_method", method).lower()
     if method != "awq":
         raise ModelError(
-            f"quantisation method {method!r} is not supported: use an AWQ, GGUF or float model"
+            f"quantisation method {method!r:.80} is not supported: use an AWQ, GGUF or float model"
         )
     for key in ("version", "format"):
         if (variant := settings.text(key, "gemm").lower()) != "gemm":
-            raise ModelError(f"AWQ's {variant!r} layout is not supported, only 'gemm'")
+            raise ModelError(f"AWQ's {variant!r:.80} layout is not supported, only 'gemm'")
     if settings.text("backend", "").lower() == "llm-awq":
         raise ModelError("AWQ's 'llm-awq' layout is not supported, only 'gemm'")
     settings.require("bits", (4,))
@@ -61,6 +61,8 @@ def merge_linears(stored: Mapping[str, Tensor], group_size: int) -> dict[str, Te
 
 @dataclass(frozen=True)
 class _Linear:
+    """The three tensors that AWQ stores for one matrix."""
+
     weights: Tensor
     zeros: Tensor
     scales: Tensor

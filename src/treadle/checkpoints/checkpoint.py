@@ -2,14 +2,12 @@
 
 import re
 import warnings
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from treadle.checkpoints import layers, rope
-from treadle.checkpoints.family import Dialect
+from treadle.checkpoints.family import Dialect, add_once, bytes_by_type
 from treadle.checkpoints.settings import Settings
 from treadle.config import ModelConfig, Rope
 from treadle.errors import InputError, ModelError
@@ -20,10 +18,11 @@ MAX_HEAD_DIM = 4096
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model as its files give it, whatever their format."""
+
     config: ModelConfig
     tensors: Mapping[str, Tensor]  # by canonical name, or by their own if they have none
     generation: Mapping[str, Any]  # the sampling options that the model itself sets
-    paths: tuple[Path, ...]  # the weight files
 
 
 def rename(stored: Mapping[str, Tensor], dialect: Dialect) -> dict[str, Tensor]:
@@ -36,9 +35,7 @@ def rename(stored: Mapping[str, Tensor], dialect: Dialect) -> dict[str, Tensor]:
                 f"tensor {name} has type {tensor.type.name}, which is not supported "
                 "(supported: F32, F16, BF16)"
             )
-        other = tensors.setdefault(dialect.canonical_name(name), tensor)
-        if other is not tensor:
-            raise ModelError(f"tensors {other.name} and {name} are the same weight")
+        add_once(tensors, dialect.canonical_name(name), tensor)
     return tensors
 
 
@@ -89,9 +86,6 @@ def build_config(
     rotary, context = rope.fix_factors(rotary, wanted_context, context)
     windows = layers.read_windows(dialect, settings, num_layers, max(context, trained_context))
 
-    weight_types: Counter[str] = Counter()
-    for tensor in tensors.values():
-        weight_types[tensor.type.name] += tensor.nbytes
     config = ModelConfig(
         architecture=architecture,
         vocab_size=vocab_size,
@@ -107,7 +101,7 @@ def build_config(
         trained_context=trained_context,
         context=context,
         eos_token_ids=_usable_ids(eos_token_ids, vocab_size),
-        weight_types=dict(weight_types.most_common()),
+        weight_types=bytes_by_type(tensors),
         windows=windows,
         block=block,
     )

@@ -12,6 +12,7 @@ tables name the result. Hooks read no weights; they wrap them, with `transforms`
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -111,6 +112,19 @@ class Family:
 
 def without(table: Mapping[str, _T], *names: str) -> dict[str, _T]:
     return {name: value for name, value in table.items() if name not in names}
+
+
+def bytes_by_type(tensors: Tensors) -> dict[str, int]:
+    """The commonest first."""
+    sizes: Counter[str] = Counter()
+    for tensor in tensors.values():
+        sizes[tensor.type.name] += tensor.nbytes
+    return dict(sizes.most_common())
+
+
+def add_once(tensors: Tensors, name: str, tensor: Tensor) -> None:
+    if (other := tensors.setdefault(name, tensor)) is not tensor:
+        raise ModelError(f"tensors {other.name} and {tensor.name} both hold {name}")
 
 
 def in_layers(names: Names, stored: str) -> dict[str, tuple[str, ...]]:

@@ -14,6 +14,8 @@ from treadle.weights import Tensor
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """A Hugging Face folder, or the parts of a GGUF model."""
+
     name: str  # for people: a hub id, or the name of the folder or file
     folder: Path
     gguf: tuple[Path, ...] = ()  # the parts in order; empty for a Hugging Face folder

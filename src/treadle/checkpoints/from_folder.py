@@ -1,6 +1,6 @@
 """Opens a folder: Hugging Face's with a config.json, or Meta's with a params.json."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,6 @@ from treadle.checkpoints.mapped import by_name
 from treadle.checkpoints.settings import Settings
 from treadle.config import Rope
 from treadle.errors import ModelError
-from treadle.textfiles import read_json
 from treadle.weights import Tensor
 
 _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -30,7 +29,7 @@ def open_folder(
 ) -> checkpoint.Checkpoint:
     folder = files.folder
     listing = layout.list_folder(folder)
-    paths = tuple(folder / name for name in layout.weight_files(folder, listing))
+    paths = [folder / name for name in layout.weight_files(folder, listing)]
     if not paths:
         raise ModelError(f"{folder} needs a config.json and safetensors or PyTorch weights")
     is_meta = "params.json" in listing and (
@@ -38,16 +37,16 @@ def open_folder(
     )
     if is_meta:
         meta.refuse_shards(paths)
-        found, settings = "llama", _read_settings(folder / "params.json")
+        found, settings = "llama", Settings.read(folder / "params.json")
     else:
-        settings = _read_settings(folder / "config.json")
+        settings = Settings.read(folder / "config.json")
         found = settings.text("model_type")
     family = find_family(found, architecture)
     dialect = meta.DIALECT if is_meta else family.folder
     outer, settings = settings, checkpoint.prepare(dialect, settings)
 
     group_size = _awq_group_size(folder, outer)
-    stored = by_name((tensor for path in paths for tensor in _read_tensors(path)), folder)
+    stored = read_weight_files(paths)
     if group_size is not None:
         stored = awq.merge_linears(stored, group_size)
     tensors = checkpoint.rename(stored, dialect) | checkpoint.rename(files.replacements, dialect)
@@ -55,7 +54,7 @@ def open_folder(
 
     generation = Settings({}, "")
     if "generation_config.json" in listing:
-        generation = _read_settings(folder / "generation_config.json")
+        generation = Settings.read(folder / "generation_config.json")
     config = checkpoint.build_config(
         family.name,
         dialect,
@@ -70,26 +69,27 @@ def open_folder(
     options = checkpoint.sampling_options(generation, {name: name for name in _SAMPLING_OPTIONS})
     if not generation.flag("do_sample", True):
         options["temperature"] = 0.0
-    return checkpoint.Checkpoint(config, dialect.adapt(tensors, config), options, paths)
+    return checkpoint.Checkpoint(config, dialect.adapt(tensors, config), options)
 
 
-def _read_settings(path: Path) -> Settings:
-    return Settings(read_json(path, error=ModelError), str(path))
+def read_weight_files(paths: Sequence[Path]) -> dict[str, Tensor]:
+    """The tensors of one folder's safetensors or PyTorch files, by their names there."""
+    tensors: list[Tensor] = []
+    for path in paths:
+        if path.suffix == ".safetensors":
+            tensors += safetensors_file.read_tensors(path)
+        else:
+            from treadle.checkpoints import torch_file
 
-
-def _read_tensors(path: Path) -> list[Tensor]:
-    if path.suffix == ".safetensors":
-        return safetensors_file.read_tensors(path)
-    from treadle.checkpoints import torch_file
-
-    return torch_file.read_tensors(path)
+            tensors += torch_file.read_tensors(path)
+    return by_name(tensors, paths[0].parent) if paths else {}
 
 
 def _awq_group_size(folder: Path, settings: Settings) -> int | None:
     if "quantization_config" in settings:
         return awq.read_group_size(settings.section("quantization_config"))
     if (early_config := folder / "quant_config.json").is_file():
-        return awq.read_group_size(_read_settings(early_config), method="awq")
+        return awq.read_group_size(Settings.read(early_config), method="awq")
     return None
 
 

@@ -17,9 +17,9 @@ from treadle.config import Rope
 from treadle.errors import ModelError
 from treadle.weights import Tensor
 
-_END_KEYS = [f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom")]
-_END_KEYS.append("tokenizer.ggml.eos_token_ids")  # ours, for a model with more than three
-_SAMPLING_KEYS = {
+END_KEYS = [f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom")]
+ALL_ENDS_KEY = "tokenizer.ggml.eos_token_ids"  # ours, for a model with more than three
+SAMPLING_KEYS = {
     "temperature": "general.sampling.temp",
     "top_k": "general.sampling.top_k",
     "top_p": "general.sampling.top_p",
@@ -60,10 +60,12 @@ def open_gguf(
         read_rope=partial(_read_rope, dialect, settings, divisors),
         rope_scaling=rope_scaling,
         wanted_context=context,
-        eos_token_ids=[token for key in _END_KEYS for token in checkpoint.token_ids(general, key)],
+        eos_token_ids=[
+            i for key in (*END_KEYS, ALL_ENDS_KEY) for i in checkpoint.token_ids(general, key)
+        ],
     )
-    generation = checkpoint.sampling_options(general, _SAMPLING_KEYS)
-    return checkpoint.Checkpoint(config, dialect.adapt(tensors, config), generation, files.gguf)
+    generation = checkpoint.sampling_options(general, SAMPLING_KEYS)
+    return checkpoint.Checkpoint(config, dialect.adapt(tensors, config), generation)
 
 
 def _plain(value: Any) -> Any:

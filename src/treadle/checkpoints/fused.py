@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from treadle.checkpoints.family import Exports, Tensors
+from treadle.checkpoints.family import Exports, Tensors, add_once
 from treadle.checkpoints.transforms import Stack, check_rows, gather_rows, joined, split_rows
 from treadle.config import ModelConfig
-from treadle.errors import ModelError
 from treadle.weights import Tensor
 
 _QKV = ("query", "key", "value")
@@ -28,9 +27,7 @@ def split(tensors: Tensors, whole: str, rows: Mapping[str, int], groups: int = 1
                 shares = np.split(runs, np.cumsum(sizes[:-1]) // groups, axis=1)
                 tensor = gather_rows(tensor, np.concatenate([share.ravel() for share in shares]))
             for part, piece in zip(rows, split_rows(tensor, sizes), strict=True):
-                other = result.setdefault(part.join(place), piece)
-                if other is not piece:
-                    raise ModelError(f"tensors {other.name} and {tensor.name} hold the same weight")
+                add_once(result, part.join(place), piece)
     return result
 
 

@@ -46,6 +46,8 @@ class _Descriptor(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Header:
+    """All that comes before the tensors' data."""
+
     file: MappedFile  # kept, so that the tensors are this header's even if the path is replaced
     metadata: Mapping[str, Any]
     descriptors: list[_Descriptor]

@@ -1,6 +1,6 @@
 """The settings of a model's layers: how many there are, their arrangement, biases and windows."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -25,16 +25,28 @@ def check_stored(
     if num_layers > stored:
         raise settings.invalid(dialect.keys["num_layers"], f"the number of layers stored, {stored}")
     for flag, modules in dialect.bias_flags.items():
-        wanted = settings.flag(flag, dialect.defaults.get(flag, False))
-        for name in (f"layers.{n}.{module}.bias" for n in range(num_layers) for module in modules):
-            if (name in tensors) != wanted:
-                raise ModelError(
-                    f"{flag} is {str(wanted).lower()} in {settings.origin}, but the model has "
-                    f"{'no' if wanted else 'the'} tensor {dialect.stored_name(name)}"
-                )
+        check_biases(dialect, settings, tensors, flag, range(num_layers), modules)
     for name in tensors:
         if name.rpartition(".")[2] in dialect.biased and f"{name}.bias" not in tensors:
             raise ModelError(f"the model has no tensor {dialect.stored_name(f'{name}.bias')}")
+
+
+def check_biases(
+    dialect: Dialect,
+    settings: Settings,
+    tensors: Mapping[str, Tensor],
+    flag: str,
+    layers: Iterable[int],
+    modules: tuple[str, ...],
+) -> None:
+    """These modules of these layers have biases if the flag is set, and only then."""
+    wanted = settings.flag(flag, dialect.defaults.get(flag, False))
+    for name in (f"layers.{layer}.{module}.bias" for layer in layers for module in modules):
+        if (name in tensors) != wanted:
+            raise ModelError(
+                f"{flag} is {str(wanted).lower()} in {settings.origin}, but the model has "
+                f"{'no' if wanted else 'the'} tensor {dialect.stored_name(name)}"
+            )
 
 
 def read_block(dialect: Dialect, settings: Settings) -> Block:

@@ -48,7 +48,7 @@ def weight_files(folder: Path, names: Collection[str]) -> list[str]:
     files = sorted(set(shards.values()))
     for name in files:
         if name not in names:
-            raise ModelError(f"{index} lists the shard {name!r}, which is not in its folder")
+            raise ModelError(f"{index} lists the shard {name!r:.80}, which is not in its folder")
     return files
 
 

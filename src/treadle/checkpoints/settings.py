@@ -5,9 +5,11 @@ import reprlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from treadle.errors import ModelError, TreadleError
+from treadle.textfiles import read_json
 
 MAX_INTEGER = 2**31 - 1
 
@@ -20,6 +22,10 @@ class Settings:
     origin: str  # for messages
     prefix: str = ""  # comes before every key
     error: type[TreadleError] = ModelError
+
+    @staticmethod
+    def read(path: Path) -> "Settings":
+        return Settings(read_json(path, error=ModelError), str(path))
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(self.prefix + key)

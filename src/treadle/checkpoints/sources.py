@@ -9,8 +9,6 @@ from treadle.checkpoints.files import ModelFiles
 from treadle.errors import InputError, ModelError
 from treadle.weights import Progress
 
-__all__ = ["ModelFiles", "locate"]
-
 _HUB_SOURCE = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(:\w.*)?", re.ASCII)
 _FOLDER_FILE_SUFFIXES = (".safetensors", ".pth", ".json", ".model")
 _FILE_SUFFIXES = (".gguf", ".bin", *_FOLDER_FILE_SUFFIXES)

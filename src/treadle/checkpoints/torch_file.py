@@ -49,7 +49,7 @@ def read_tensors(path: Path) -> list[Tensor]:
     for name, value in state.items():
         is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
         if not (isinstance(name, str) and is_dense and value.is_cpu):
-            raise ModelError(f"entry {name!r} of {path} is not a plain tensor")
+            raise ModelError(f"entry {name!r:.80} of {path} is not a plain tensor")
         if value.nbytes > value.untyped_storage().nbytes():
             raise ModelError(
                 f"{path} is corrupt: tensor {name} of shape {list(value.shape)} needs "

@@ -14,6 +14,8 @@ __all__ = ["Block", "DeltaHeads", "Experts", "Hybrid", "Latent", "ModelConfig", 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
+    """A model's sizes, types, context and end ids."""
+
     architecture: str
     vocab_size: int
     hidden_size: int

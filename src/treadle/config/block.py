@@ -8,6 +8,8 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 @dataclass(frozen=True, kw_only=True)
 class Block:
+    """The defaults are Llama's."""
+
     activation: Activation = "silu"
     parallel: bool = False  # the MLP reads the layer's input, and not attention's result
     shared_norm: bool = False  # attention and a parallel MLP have one norm between them

@@ -18,6 +18,8 @@ class Routing:
 
 @dataclass(frozen=True, kw_only=True)
 class Experts:
+    """Small MLPs, of which a router chooses a few for each token."""
+
     count: int
     size: int  # one expert's hidden features
     routing: Routing

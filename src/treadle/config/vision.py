@@ -7,6 +7,8 @@ CHANNELS = 3
 
 @dataclass(frozen=True, kw_only=True)
 class Patching:
+    """How a picture is scaled, normalised and cut into patches."""
+
     patch_size: int  # pixels on a side
     merge_size: int  # patches on a side of the square that becomes one token
     frames: int  # in a patch. A still image is repeated
@@ -22,6 +24,8 @@ class Patching:
 
 @dataclass(frozen=True, kw_only=True)
 class VisionConfig:
+    """The sizes of the transformer that turns patches into tokens."""
+
     patching: Patching
     hidden_size: int
     intermediate_size: int

@@ -9,21 +9,13 @@ import numpy as np
 from treadle.checkpoints import Checkpoint, ModelFiles
 from treadle.checkpoints.families import FAMILY_KEY, find_family
 from treadle.checkpoints.family import Family
+from treadle.checkpoints.from_gguf import ALL_ENDS_KEY, END_KEYS, SAMPLING_KEYS
 from treadle.config import ModelConfig
 from treadle.conversion import rope_keys
 from treadle.conversion.recipes import Recipe
-from treadle.text.gguf_export import gguf_vocabulary
-from treadle.text.tokenizer import UNMISTAKABLE_END_NAMES
+from treadle.text.tokenizing.gguf_export import gguf_vocabulary
+from treadle.text.tokenizing.tokenizer import UNMISTAKABLE_END_NAMES
 
-_SAMPLING_KEYS = {
-    "temperature": ("temp", np.float32),
-    "top_k": ("top_k", np.int32),
-    "top_p": ("top_p", np.float32),
-    "min_p": ("min_p", np.float32),
-    "repetition_penalty": ("penalty_repeat", np.float32),
-}
-_END_KEYS = [f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom")]
-_ALL_ENDS_KEY = "tokenizer.ggml.eos_token_ids"  # our own, since the standard keys hold three
 _BLOCK_LAYOUT_VERSION = 2
 _PHI_3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 
@@ -52,9 +44,8 @@ def gguf_metadata(
         "general.file_type": recipe.file_type,
         "general.quantization_version": _BLOCK_LAYOUT_VERSION,
         **{
-            f"general.sampling.{key}": kind(checkpoint.generation[option])
-            for option, (key, kind) in _SAMPLING_KEYS.items()
-            if option in checkpoint.generation
+            SAMPLING_KEYS[option]: np.int32(value) if option == "top_k" else np.float32(value)
+            for option, value in checkpoint.generation.items()
         },
         **{f"{architecture}.{key}": value for key, value in _model_keys(family, config).items()},
         FAMILY_KEY: family.name,
@@ -85,15 +76,15 @@ def _model_keys(family: Family, config: ModelConfig) -> dict[str, Any]:
 def _end_keys(end_ids: tuple[int, ...], vocabulary: Mapping[str, Any]) -> dict[str, Any]:
     """Gives a key to each end id that has none and that readers would not know by its name."""
     tokens = vocabulary.get("tokenizer.ggml.tokens", [])
-    keys = {key: vocabulary[key] for key in _END_KEYS if key in vocabulary}
+    keys = {key: vocabulary[key] for key in END_KEYS if key in vocabulary}
 
     def is_known(token_id: int) -> bool:
         return token_id < len(tokens) and tokens[token_id] in UNMISTAKABLE_END_NAMES
 
-    spare = [key for key in _END_KEYS if key not in keys]
-    spare += [key for key in _END_KEYS[1:] if key in keys and is_known(keys[key])]
+    spare = [key for key in END_KEYS if key not in keys]
+    spare += [key for key in END_KEYS[1:] if key in keys and is_known(keys[key])]
     unknown = [i for i in end_ids if i not in keys.values() and not is_known(i)]
     keys |= zip(spare, unknown, strict=False)
     if not set(end_ids) <= set(keys.values()):
-        keys[_ALL_ENDS_KEY] = np.array(end_ids, np.int32)
+        keys[ALL_ENDS_KEY] = np.array(end_ids, np.int32)
     return keys

@@ -35,12 +35,14 @@ class Value:
 
 @dataclass(frozen=True)
 class Projection:
+    """A matrix of [outputs, inputs], and a bias for each output."""
+
     matrix: Tensor
     bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
-class Scaling:
+class Normalization:
     """An RMS norm or, if centred, a layer norm, of each run of features as long as `weight`."""
 
     weight: Tensor
@@ -67,6 +69,8 @@ class Alibi:
 
 @dataclass(frozen=True, eq=False)
 class Op:
+    """One step of a trace. It reads its inputs, and makes its outputs."""
+
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
 
@@ -91,7 +95,9 @@ class Embed(Op):
 
 @dataclass(frozen=True, eq=False)
 class Norm(Op):
-    norm: Scaling
+    """The input, normalised."""
+
+    norm: Normalization
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +105,7 @@ class Linear(Op):
     """Products of the first input, one output for each. A second input is added to the output."""
 
     projections: tuple[Projection, ...]  # their types may differ
-    norm: Scaling | None = None  # applied to the input first
+    norm: Normalization | None = None  # applied to the input first
     gated: bool = False  # two projections give one output, silu(first) * second
 
     def matrices(self) -> Iterator[Tensor]:

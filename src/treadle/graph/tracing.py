@@ -34,10 +34,10 @@ class Graph:
 
     def rms_norm(self, x: Value, weight: Tensor, eps: float) -> Value:
         """A weight that is narrower than `x` normalises each head by itself."""
-        return self._norm(x, ops.Scaling(weight, eps))
+        return self._norm(x, ops.Normalization(weight, eps))
 
     def layer_norm(self, x: Value, weight: Tensor, bias: Tensor | None, eps: float) -> Value:
-        return self._norm(x, ops.Scaling(weight, eps, bias, centered=True))
+        return self._norm(x, ops.Normalization(weight, eps, bias, centered=True))
 
     def linear(self, x: Value, projection: Projection) -> Value:
         rows, columns = projection.matrix.shape
@@ -156,7 +156,7 @@ class Graph:
         last = next(i for i, op in enumerate(self._ops) if result in op.outputs)
         return Trace(tuple(self._ops[: last + 1]))
 
-    def _norm(self, x: Value, norm: ops.Scaling) -> Value:
+    def _norm(self, x: Value, norm: ops.Normalization) -> Value:
         _require(
             x.width % norm.weight.shape[0] == 0,
             f"{norm.weight.name} does not fit {x.width} features",

@@ -1,10 +1,10 @@
 """Text to token ids and back: tokenizers, chat templates and stream decoding."""
 
-from treadle.text.chat import ChatFormat
-from treadle.text.loading import as_tokenizer, load_tokenizer, read_tokenizer
-from treadle.text.messages import gather_images
-from treadle.text.stream import TextStream
-from treadle.text.tokenizer import Tokenizer
+from treadle.text.prompts.chat import ChatFormat
+from treadle.text.prompts.messages import gather_images
+from treadle.text.replies.stream import TextStream
+from treadle.text.tokenizing.loading import as_tokenizer, load_tokenizer, read_tokenizer
+from treadle.text.tokenizing.tokenizer import Tokenizer
 
 __all__ = [
     "ChatFormat",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from treadle.errors import InputError
-from treadle.text.messages import checked_tools
+from treadle.text.prompts.messages import checked_tools
 
 Schema = dict[str, Any]
 

@@ -131,5 +131,5 @@ def _vector(tensor: Tensor | None) -> _native.Floats:
     return _floats(tensor.floats()) if tensor else _native.Floats()
 
 
-def _norm(norm: ops.Scaling) -> _native.Norm:
+def _norm(norm: ops.Normalization) -> _native.Norm:
     return _native.Norm(_vector(norm.weight), _vector(norm.bias), norm.eps, norm.centered)

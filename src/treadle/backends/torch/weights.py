@@ -38,7 +38,7 @@ class Uploader:
         biases = [p.bias.floats() if p.bias else np.zeros(p.matrix.shape[0]) for p in parts]
         return Projection(matrix, self.array(np.concatenate(biases)))
 
-    def norm(self, norm: ops.Scaling) -> Norm:
+    def norm(self, norm: ops.Normalization) -> Norm:
         bias = self.floats(norm.bias) if norm.bias else None
         return Norm(self.floats(norm.weight), norm.eps, bias, norm.centered)
 

@@ -95,4 +95,4 @@ def _as_expected(family: Family, expected: str | None) -> Family:
 
 def _unsupported(found: str, known: Iterable[str]) -> ModelError:
     supported = ", ".join(sorted(name for name in {*known, *_REGISTERED} if name.islower()))
-    return ModelError(f"architecture {found!r} is not supported (supported: {supported})")
+    return ModelError(f"architecture {found!r:.80} is not supported (supported: {supported})")

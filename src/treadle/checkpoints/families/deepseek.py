@@ -2,13 +2,20 @@
 
 import math
 import re
-from collections import Counter
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from treadle.checkpoints.families import experts, latent, llama
-from treadle.checkpoints.family import Dialect, Exports, Family, Tensors, in_layers
+from treadle.checkpoints.family import (
+    Dialect,
+    Exports,
+    Family,
+    Tensors,
+    bytes_by_type,
+    in_layers,
+    without,
+)
 from treadle.checkpoints.settings import Settings
 from treadle.config import Experts, Latent, ModelConfig, Rope
 
@@ -42,18 +49,17 @@ def _sharpness(rope: Rope) -> float:
     return (1 + growth * scaling.number("mscale_all_dim", 0, zero=True)) ** 2
 
 
-def _without_drafts(
+def _without_predictors(
     config: ModelConfig, settings: Settings, tensors: Tensors, key: str, default: int
 ) -> ModelConfig:
     """Removes the layers, stored after the model's own, that predict further tokens."""
-    drafts = range(config.num_layers, config.num_layers + settings.integer(key, default, least=0))
-    weight_types = Counter(config.weight_types)
+    count = settings.integer(key, default, least=0)
+    predictors = range(config.num_layers, config.num_layers + count)
     for name in list(tensors):
         layer = re.match(r"(?:model\.layers|layers|blk)\.([0-9]{1,9})\.", name)
-        if layer and int(layer[1]) in drafts:
-            tensor = tensors.pop(name)
-            weight_types[tensor.type.name] -= tensor.nbytes
-    return replace(config, weight_types=dict((+weight_types).most_common()))
+        if layer and int(layer[1]) in predictors:
+            del tensors[name]
+    return replace(config, weight_types=bytes_by_type(tensors))
 
 
 def _adapt(tensors: Tensors, config: ModelConfig) -> Tensors:
@@ -92,7 +98,7 @@ def _folder_experts(settings: Settings, num_layers: int, is_v3: bool) -> Experts
 def _complete_folder(
     config: ModelConfig, settings: Settings, tensors: Tensors, *, is_v3: bool
 ) -> ModelConfig:
-    config = _without_drafts(config, settings, tensors, "num_nextn_predict_layers", int(is_v3))
+    config = _without_predictors(config, settings, tensors, "num_nextn_predict_layers", int(is_v3))
     return replace(
         config,
         head_dim=settings.integer("qk_nope_head_dim") + config.rope.dims,
@@ -128,8 +134,8 @@ def _prepare_gguf(settings: Settings) -> Settings:
     changes: dict[str, Any] = {"attention.head_count_kv": 1}
     for key in ("attention.key_length", "attention.value_length"):
         changes[key] = settings.integer(f"{key}_mla", 0, least=0) or settings.integer(key)
-    drafts = settings.integer("nextn_predict_layers", 0, least=0)
-    changes["block_count"] = settings.integer("block_count", least=drafts + 1) - drafts
+    predictors = settings.integer("nextn_predict_layers", 0, least=0)
+    changes["block_count"] = settings.integer("block_count", least=predictors + 1) - predictors
     return settings.updated(changes | _read_yarn(settings))
 
 
@@ -165,7 +171,7 @@ def _yarn_keys(rope: Rope) -> dict[str, Any]:
 def _complete_gguf(config: ModelConfig, settings: Settings, tensors: Tensors) -> ModelConfig:
     if config.rope.dims == config.head_dim:
         raise settings.invalid("rope.dimension_count", f"below the head size, {config.head_dim}")
-    config = _without_drafts(config, settings, tensors, "nextn_predict_layers", 0)
+    config = _without_predictors(config, settings, tensors, "nextn_predict_layers", 0)
     return replace(
         experts.read_gguf(config, settings, tensors, normalize=False),
         rope=replace(config.rope, interleaved=True),
@@ -198,11 +204,9 @@ GGUF = replace(
     llama.GGUF,
     tensors={**llama.GGUF.tensors, **in_layers(_GGUF_LAYER, "blk")},
     parameters=in_layers({"choice_bias": "exp_probs_b.bias"}, "blk"),
-    keys={name: key for name, key in llama.GGUF.keys.items() if name != "value_dim"},
+    keys=without(llama.GGUF.keys, "value_dim"),
     fixed={
-        **{
-            k: v for k, v in experts.allow_experts(llama.GGUF.fixed).items() if k != _LOG_MULTIPLIER
-        },
+        **without(experts.allow_experts(llama.GGUF.fixed), _LOG_MULTIPLIER),
         "attention.temperature_scale": (0,),
     },
     interleaved_rope=False,  # pairs are adjacent, but end a head, so `_export` orders them itself

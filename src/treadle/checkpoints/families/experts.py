@@ -9,11 +9,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from treadle.checkpoints.family import Names, Tensors
+from treadle.checkpoints.family import Names, Tensors, add_once, without
 from treadle.checkpoints.settings import Settings
 from treadle.checkpoints.transforms import Stack, split_rows, stacked, unstack
 from treadle.config import Experts, ModelConfig, Routing
-from treadle.errors import ModelError
 from treadle.weights import Tensor
 
 _ROLES = ("gate", "up", "down")
@@ -45,7 +44,7 @@ SOFTMAX, SIGMOID = 1, 2  # GGUF's `expert_gating_func`
 
 def allow_experts(fixed: Mapping[str, tuple[Any, ...]]) -> dict[str, tuple[Any, ...]]:
     """A dense dialect's `fixed`, less the keys by which it refuses experts."""
-    return {key: only for key, only in fixed.items() if key not in (*_COUNT_KEYS, "expert_count")}
+    return without(fixed, *_COUNT_KEYS, "expert_count")
 
 
 def read_folder(settings: Settings, size_key: str, *, normalize: bool) -> Experts:
@@ -155,11 +154,6 @@ def stack_experts(tensors: Tensors, config: ModelConfig) -> dict[str, Tensor | S
     for name, parts in stacks.items():
         exports[name] = stacked([parts[index] for index in sorted(parts)])
     return exports
-
-
-def add_once(tensors: Tensors, name: str, tensor: Tensor) -> None:
-    if (other := tensors.setdefault(name, tensor)) is not tensor:
-        raise ModelError(f"tensors {other.name} and {tensor.name} both hold {name}")
 
 
 def _at_most(settings: Settings, key: str, most: int) -> int:

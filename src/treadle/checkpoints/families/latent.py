@@ -11,8 +11,7 @@ from itertools import count
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.checkpoints.families.experts import add_once
-from treadle.checkpoints.family import Tensors
+from treadle.checkpoints.family import Tensors, add_once
 from treadle.checkpoints.transforms import gather_rows, split_rows, transposed, unstack
 from treadle.config import ModelConfig
 from treadle.weights import WEIGHT_TYPES, Tensor, Weights

@@ -1,14 +1,22 @@
 """Qwen3.5's text model, dense or with experts, by itself or inside the multimodal checkpoint."""
 
 import re
-from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from treadle.checkpoints.families import delta_net, experts, llama, qwen2
-from treadle.checkpoints.family import Dialect, Exports, Family, Names, Tensors, in_layers
+from treadle.checkpoints.families import delta_net, experts, llama, qwen2, qwen3
+from treadle.checkpoints.family import (
+    Dialect,
+    Exports,
+    Family,
+    Names,
+    Tensors,
+    bytes_by_type,
+    in_layers,
+)
+from treadle.checkpoints.layers import check_biases
 from treadle.checkpoints.settings import Settings
 from treadle.checkpoints.transforms import computed
 from treadle.config import ModelConfig, Rope
@@ -46,15 +54,9 @@ def _prepare_folder(outer: Settings) -> Settings:
 
 def _complete_folder(config: ModelConfig, settings: Settings, tensors: Tensors) -> ModelConfig:
     hybrid = delta_net.read_folder(settings, config.num_layers)
-    biased = settings.flag("attention_bias", False)
     attending = [layer for layer, recurrent in enumerate(hybrid.recurrent) if not recurrent]
-    parts = llama.FOLDER.bias_flags["attention_bias"]
-    for name in (f"layers.{layer}.{part}.bias" for layer in attending for part in parts):
-        if (name in tensors) != biased:
-            raise ModelError(
-                f"attention_bias is {str(biased).lower()} in {settings.origin}, but the model has "
-                f"{'no' if biased else 'the'} tensor {FOLDER.stored_name(name)}"
-            )
+    modules = llama.FOLDER.bias_flags["attention_bias"]
+    check_biases(FOLDER, settings, tensors, "attention_bias", attending, modules)
     return replace(config, hybrid=hybrid, rope=_with_axes(config.rope, settings, "mrope_section"))
 
 
@@ -78,7 +80,7 @@ def _prepare_gguf(settings: Settings) -> Settings:
     layers = settings.integer("block_count") - _predictors(settings)
     if layers < 1:
         raise settings.invalid("nextn_predict_layers", "less than the count of blocks")
-    return replace(settings, values={**settings.values, f"{settings.prefix}block_count": layers})
+    return settings.updated({"block_count": layers})
 
 
 def _predictors(settings: Settings) -> int:
@@ -94,14 +96,11 @@ def _without_predictors(tensors: Tensors, num_layers: int) -> Tensors:
 
 def _complete_gguf(config: ModelConfig, settings: Settings, tensors: Tensors) -> ModelConfig:
     layers = config.num_layers
-    weight_types: Counter[str] = Counter()
-    for tensor in _without_predictors(tensors, layers).values():
-        weight_types[tensor.type.name] += tensor.nbytes
     return replace(
         config,
         hybrid=delta_net.read_gguf(settings, layers, layers + _predictors(settings)),
         rope=_with_axes(config.rope, settings, "rope.dimension_sections"),
-        weight_types=dict(weight_types.most_common()),
+        weight_types=bytes_by_type(_without_predictors(tensors, layers)),
     )
 
 
@@ -125,9 +124,7 @@ def _export(tensors: Tensors, config: ModelConfig) -> Exports:
     return experts.stack_experts(delta_net.tile_value_heads(tensors, config), config)
 
 
-_FOLDER_LAYER = {"query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"}
-_GGUF_LAYER = {"query_norm": "attn_q_norm", "key_norm": "attn_k_norm"}
-_GGUF_LAYER |= {"mlp_norm": "post_attention_norm"}
+_GGUF_LAYER = qwen3.GGUF_NORMS | {"mlp_norm": "post_attention_norm"}
 _ROOTS = ("model.", "model.language_model.")  # in a text-only export, and beside the vision tower
 
 
@@ -150,7 +147,7 @@ FOLDER = replace(
     tensors=_under_either_root(
         {
             **llama.FOLDER.tensors,
-            **in_layers(_FOLDER_LAYER | delta_net.FOLDER_TENSORS, "model.layers"),
+            **in_layers(qwen3.FOLDER_NORMS | delta_net.FOLDER_TENSORS, "model.layers"),
             **in_layers(experts.FOLDER_TENSORS, "model.layers"),
         }
     ),

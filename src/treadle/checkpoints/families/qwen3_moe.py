@@ -2,13 +2,10 @@
 
 from dataclasses import replace
 
-from treadle.checkpoints.families import experts, llama, qwen2
+from treadle.checkpoints.families import experts, llama, qwen2, qwen3
 from treadle.checkpoints.family import Family, Tensors, in_layers
 from treadle.checkpoints.settings import Settings
 from treadle.config import ModelConfig
-
-_FOLDER_LAYER = {"query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"}
-_GGUF_LAYER = {"query_norm": "attn_q_norm", "key_norm": "attn_k_norm"}
 
 
 def _complete(config: ModelConfig, settings: Settings, tensors: Tensors) -> ModelConfig:
@@ -24,10 +21,7 @@ def _complete(config: ModelConfig, settings: Settings, tensors: Tensors) -> Mode
 
 FOLDER = replace(
     llama.FOLDER,
-    tensors={
-        **llama.FOLDER.tensors,
-        **in_layers({**_FOLDER_LAYER, **experts.FOLDER_TENSORS}, "model.layers"),
-    },
+    tensors={**qwen3.FOLDER.tensors, **in_layers(experts.FOLDER_TENSORS, "model.layers")},
     parameters=in_layers(experts.FOLDER_PARAMETERS, "model.layers"),
     defaults={
         **llama.FOLDER.defaults,
@@ -45,7 +39,7 @@ FOLDER = replace(
 
 GGUF = replace(
     llama.GGUF,
-    tensors={**llama.GGUF.tensors, **in_layers({**_GGUF_LAYER, **experts.GGUF_TENSORS}, "blk")},
+    tensors={**qwen3.GGUF.tensors, **in_layers(experts.GGUF_TENSORS, "blk")},
     fixed=experts.allow_experts(llama.GGUF.fixed),
     interleaved_rope=False,
     windowed=True,

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from treadle.backends import Sampling
 from treadle.config import ModelConfig
 from treadle.engine import checks
-from treadle.text.constraints import (
+from treadle.text.constraining.constraints import (
     EFFORTS,
     ResponseFormat,
     ToolChoice,

@@ -11,12 +11,12 @@ from treadle.engine.requests.request import Context
 from treadle.engine.results import Delta, FinishReason, Generation
 from treadle.errors import InputError
 from treadle.text import TextStream
-from treadle.text.masks import Mask, has_token, mask_of
-from treadle.text.parsing import MessageParser
-from treadle.text.pieces import ToolCallDelta, joined_calls
+from treadle.text.constraining.masks import Mask, has_token, mask_of
+from treadle.text.replies.parsing import MessageParser
+from treadle.text.replies.pieces import ToolCallDelta, joined_calls
 
 if TYPE_CHECKING:
-    from treadle.text.guidance import Guide
+    from treadle.text.constraining.guidance import Guide
 
 _LOOKAHEAD = 32  # more tokens than drafts or overlapped steps ever run ahead of the host
 

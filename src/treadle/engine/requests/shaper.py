@@ -14,13 +14,13 @@ from treadle.engine.requests.request import Context
 from treadle.engine.requests.shaped_reply import Budget, MessageStream, ShapedReply
 from treadle.errors import InputError
 from treadle.text import TextStream, Tokenizer
-from treadle.text.dialect import Dialect
 from treadle.text.forms import MARKERS, CallForm
-from treadle.text.parsing import MessageParser, Shape
+from treadle.text.prompts.traits import Traits
+from treadle.text.replies.parsing import MessageParser, Shape
 from treadle.text.tools import read_tools
 
 if TYPE_CHECKING:
-    from treadle.text.guidance import GrammarVocabulary, Guide
+    from treadle.text.constraining.guidance import GrammarVocabulary, Guide
 
 _TAIL = 16  # tokens at a prompt's end, enough to hold a marker that is spelled byte by byte
 
@@ -38,31 +38,31 @@ class Shaper:
         context: Context,
         options: Options,
         room: int,
-        dialect: Dialect | None,
+        traits: Traits | None,
         continued: Sequence[int],
     ) -> list[Reply]:
-        """One for each sample. A raw prompt has no dialect, and its replies are not parsed."""
-        shape = self._shape(context.token_ids, options, dialect)
-        if dialect and options.tools and options.tool_choice.mode == "none":
-            options = self._without_calls(options, dialect)
+        """One for each sample. A raw prompt has no traits, and its replies are not parsed."""
+        shape = self._shape(context.token_ids, options, traits)
+        if traits and options.tools and options.tool_choice.mode == "none":
+            options = self._without_calls(options, traits)
         if shape.thinking or shape.form or shape.format:
             return self._shaped(context, options, room, shape, continued)
         return plain_replies(context, options, room, self._tokenizer, continued)
 
-    def opener_id(self, dialect: Dialect) -> int | None:
+    def opener_id(self, traits: Traits) -> int | None:
         """The token without which the model begins no call, if there is one."""
-        if dialect.form is CallForm.LLAMA:
+        if traits.form is CallForm.LLAMA:
             return None
-        token = self._tokenizer.token_to_id(dialect.form.opener)
+        token = self._tokenizer.token_to_id(traits.form.opener)
         return token if token is not None and token < self._vocab_size else None
 
-    def _without_calls(self, options: Options, dialect: Dialect) -> Options:
-        if (opener := self.opener_id(dialect)) is None:
+    def _without_calls(self, options: Options, traits: Traits) -> Options:
+        if (opener := self.opener_id(traits)) is None:
             return options
         bias = dict(options.sampling.logit_bias) | {opener: -math.inf}
         return replace(options, sampling=replace(options.sampling, logit_bias=list(bias.items())))
 
-    def _shape(self, ids: list[int], options: Options, dialect: Dialect | None) -> Shape:
+    def _shape(self, ids: list[int], options: Options, traits: Traits | None) -> Shape:
         tools, (mode, name) = read_tools(options.tools), options.tool_choice
         if mode == "required" and not tools:
             raise InputError("tool_choice requires a call, but there are no tools")
@@ -73,17 +73,17 @@ class Shaper:
                 "continue_final_message cannot go with response_format or a required tool call"
             )
         shape = Shape(format=options.response_format)
-        if dialect and tools and mode != "none":
+        if traits and tools and mode != "none":
             # A model that never learnt to call tools does not know when to stop calling them.
-            is_single = name is not None or (mode == "required" and not dialect.shows_tools)
+            is_single = name is not None or (mode == "required" and not traits.shows_tools)
             shape = replace(
                 shape,
-                form=dialect.form,
+                form=traits.form,
                 tools=tools if name is None else {name: tools[name]},
                 must_call=mode == "required",
                 parallel=options.parallel_tool_calls and not is_single,
             )
-        if dialect and (thinking := dialect.thinking):
+        if traits and (thinking := traits.thinking):
             known = [i for i in ids[-_TAIL:] if i < self._tokenizer.vocab_size]
             tail = self._tokenizer.decode(known).rstrip()
             if tail.endswith(thinking.open):
@@ -99,7 +99,7 @@ class Shaper:
         guides: Sequence[Guide | None] = [None] * options.n
         markers = {*(shape.form.markers if shape.form else ()), *(shape.thinking or ())}
         if shape.needs_grammar:
-            from treadle.text.grammars import write_grammar  # imports llguidance
+            from treadle.text.constraining.grammars import write_grammar  # imports llguidance
 
             vocabulary, markers = self._grammar_vocabulary(), set(MARKERS)
             subjects = ["response_format"] * bool(shape.format) + ["tools"] * bool(shape.form)
@@ -129,7 +129,7 @@ class Shaper:
         return Budget(options.thinking_budget, ids, self._vocab_size)
 
     def _grammar_vocabulary(self) -> "GrammarVocabulary":
-        from treadle.text.guidance import GrammarVocabulary  # imports llguidance
+        from treadle.text.constraining.guidance import GrammarVocabulary  # imports llguidance
 
         with self._lock:
             if self._vocabulary is None:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.errors import InputError, ModelError, TreadleError
 from treadle.text.checks import checked_text, one_line
-from treadle.text.escaping import ControlEscaper
-from treadle.text.messages import checked_messages, checked_tools, plain_data
-from treadle.text.tokenizer import Tokenizer
+from treadle.text.prompts.escaping import ControlEscaper
+from treadle.text.prompts.messages import checked_messages, checked_tools, plain_data
+from treadle.text.tokenizing.tokenizer import Tokenizer
 
-if TYPE_CHECKING:  # dialects and histories are imported by the first chat
-    from treadle.text.dialect import Dialect
+if TYPE_CHECKING:  # traits and histories are imported by the first chat
+    from treadle.text.prompts.traits import Traits
 
 TEMPLATE_NAMES = ("llama-2", "llama-3", "mistral", "chatml")
 _NAMES = ", ".join(TEMPLATE_NAMES)
@@ -27,7 +27,7 @@ class ChatFormat:
         self._tokenizer = tokenizer
         self._is_override = template is not None
         self._templates = tokenizer._templates
-        self._dialects: dict[str, Dialect] = {}  # by template
+        self._traits: dict[str, Traits] = {}  # by template
         if template is not None:
             self._templates = {"default": self._resolve(checked_text(template, "chat_template"))}
 
@@ -44,10 +44,10 @@ class ChatFormat:
         **template_args: Any,
     ) -> str:
         """The prompt's text, as Transformers gives it if the template can express the messages."""
-        dialect = self.dialect(tools)
+        traits = self.traits(tools)
         template_args["add_generation_prompt"] = add_generation_prompt
         continues = template_args.pop("continue_final_message", False)
-        return self._prompt(dialect, _variables(dialect, messages, tools, template_args), continues)
+        return self._prompt(traits, _variables(traits, messages, tools, template_args), continues)
 
     def encode(
         self,
@@ -61,31 +61,31 @@ class ChatFormat:
 
         If it `continues`, the prompt ends inside the last message, for the reply to go on with.
         """
-        dialect = self.dialect(tools)
-        variables = _variables(dialect, messages, tools, template_args)
+        traits = self.traits(tools)
+        variables = _variables(traits, messages, tools, template_args)
         codec = self._tokenizer._codec
         if parse_special:
-            return codec.encode(self._prompt(dialect, variables, continues))
+            return codec.encode(self._prompt(traits, variables, continues))
         escaped = {
             # Arguments such as `bos_token` are there to spell a control token.
             name: value if name.endswith("_token") else self._escaper.escape(value)
             for name, value in variables.items()
         }
-        text = self._prompt(dialect, escaped, continues)
+        text = self._prompt(traits, escaped, continues)
         if self._escaper.is_escaped(text):
             return codec.encode_parts(self._escaper.split(text))
         return codec.encode(text)
 
-    def dialect(self, tools: object = None) -> "Dialect":
+    def traits(self, tools: object = None) -> "Traits":
         """Of the template for a chat with these tools."""
-        from treadle.text.dialect import Dialect
+        from treadle.text.prompts.traits import Traits
 
         template = self._select(tools)
-        if template not in self._dialects:
+        if template not in self._traits:
             # Not a method, which would make a cycle and keep the tokenizer in memory.
             render = partial(_trial, template, self._tokenizer._named_tokens)
-            self._dialects[template] = Dialect(template, render)
-        return self._dialects[template]
+            self._traits[template] = Traits(template, render)
+        return self._traits[template]
 
     @cached_property
     def _escaper(self) -> ControlEscaper:
@@ -118,21 +118,21 @@ class ChatFormat:
             f"{_NAMES} or to a template's text, or continue plain text with generate() or --raw"
         )
 
-    def _prompt(self, dialect: "Dialect", variables: dict[str, Any], continues: bool) -> str:
-        from treadle.text.history import adapted, finished, left_open
+    def _prompt(self, traits: "Traits", variables: dict[str, Any], continues: bool) -> str:
+        from treadle.text.prompts.history import adapted, finished, left_open
 
-        messages, tools = adapted(variables["messages"], variables["tools"], dialect)
+        messages, tools = adapted(variables["messages"], variables["tools"], traits)
         variables = {**self._tokenizer._named_tokens, **variables, "tools": tools}
         if continues:
             messages, variables["add_generation_prompt"] = left_open(messages), False
         fault = InputError if self._is_override else ModelError
-        text = _render(dialect.template, variables | {"messages": messages}, fault)
+        text = _render(traits.template, variables | {"messages": messages}, fault)
         return finished(text, continues)
 
 
 def _render(template: str, variables: dict[str, Any], fault: type[TreadleError]) -> str:
     """`fault` is raised for a template that is wrong whatever the messages are."""
-    from treadle.text.sandbox import compile_template, render  # Jinja is slow to import
+    from treadle.text.prompts.sandbox import compile_template, render  # Jinja is slow to import
 
     try:
         compiled = compile_template(template)
@@ -151,8 +151,8 @@ def _trial(template: str, named_tokens: Mapping[str, str], messages: object, too
     return _render(template, variables, ModelError)
 
 
-def _variables(dialect: "Dialect", messages: Any, tools: Any, template_args: Any) -> dict[str, Any]:
-    from treadle.text.history import with_plain_calls
+def _variables(traits: "Traits", messages: Any, tools: Any, template_args: Any) -> dict[str, Any]:
+    from treadle.text.prompts.history import with_plain_calls
 
     arguments = {} if template_args is None else plain_data(template_args, "the template arguments")
     if not isinstance(arguments, dict) or not all(isinstance(name, str) for name in arguments):
@@ -163,6 +163,6 @@ def _variables(dialect: "Dialect", messages: Any, tools: Any, template_args: Any
     return {
         **_DEFAULTS,
         **arguments,
-        "messages": with_plain_calls(checked_messages(messages, dialect.template), dialect),
+        "messages": with_plain_calls(checked_messages(messages, traits.template), traits),
         "tools": checked_tools(tools),
     }

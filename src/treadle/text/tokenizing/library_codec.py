@@ -10,8 +10,8 @@ import tokenizers
 
 from treadle.errors import InputError
 from treadle.text.checks import one_line
-from treadle.text.codec import Decoder, Frame
-from treadle.text.decoders import (
+from treadle.text.tokenizing.codec import Decoder, Frame
+from treadle.text.tokenizing.decoders import (
     BYTE_PIECE,
     SPACE_MARK,
     ByteDecoder,

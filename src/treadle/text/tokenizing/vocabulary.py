@@ -8,10 +8,11 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 
 from treadle.errors import ModelError
 from treadle.text.checks import one_line
-from treadle.text.decoders import SPACE_MARK
-from treadle.text.splitting import Splitting
+from treadle.text.tokenizing.decoders import SPACE_MARK
+from treadle.text.tokenizing.splitting import Splitting
 
 Merges = list[Any]  # pairs of tokens, the first to be applied first
+_LONGEST_PIECE = 4096  # finding its merges takes time as the square of this
 
 
 class TokenType(IntEnum):
@@ -55,6 +56,8 @@ def merges_by_score(scores: dict[str, float]) -> Merges:
     Of equal scores SentencePiece merges the leftmost. Putting long left halves first does the same
     where ties occur: in runs of spaces.
     """
+    if (longest := max(map(len, scores), default=0)) > _LONGEST_PIECE:
+        raise ModelError(f"a token has {longest:,} characters; the limit is {_LONGEST_PIECE:,}")
     ranked = sorted(
         (-score, -cut, -len(piece), piece[:cut], piece[cut:])
         for piece, score in scores.items()
@@ -117,7 +120,7 @@ def _bpe(tokens: Sequence[str], merges: Merges, **options: Any) -> models.Model:
     if len(ids) < len(tokens):
         first = next(i for i, token in enumerate(tokens) if ids[token] != i)
         token = tokens[first]
-        raise ModelError(f"the vocabulary has {token!r} twice, as ids {first} and {ids[token]}")
+        raise ModelError(f"the vocabulary has {token!r:.80} twice, as ids {first} and {ids[token]}")
     try:
         return models.BPE(ids, merges, **{k: v for k, v in options.items() if v is not None})
     except Exception as error:  # the library raises no narrower type

@@ -6,9 +6,9 @@ from itertools import takewhile
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.text.dialect import Dialect, Message
 from treadle.text.forms import CALL_CLOSE, CALL_OPEN, TOOL_CALLS, CallForm
-from treadle.text.messages import plain_data
+from treadle.text.prompts.messages import plain_data
+from treadle.text.prompts.traits import Message, Traits
 from treadle.text.tools import ID_LENGTH, call_id
 
 Tools = list[dict[str, Any]] | None
@@ -32,17 +32,17 @@ To call one, write its name and arguments like this, and then wait for its resul
 If no function is needed, answer in the usual way."""
 
 
-def with_plain_calls(messages: list[Message], dialect: Dialect) -> list[Message]:
+def with_plain_calls(messages: list[Message], traits: Traits) -> list[Message]:
     """Gives tool calls and results the types and fields that the template expects."""
     if not any("tool_calls" in message or message["role"] == "tool" for message in messages):
         return messages
-    form = dialect.own_form
+    form = traits.own_form
     has_short_ids = form is not None and form.opener == TOOL_CALLS
     result = []
     for index, given in enumerate(messages):
         message = dict(given)
         calls = [
-            _plain_call(call, f"messages[{index}].tool_calls", dialect)
+            _plain_call(call, f"messages[{index}].tool_calls", traits)
             for call in message.get("tool_calls", ())
         ]
         if has_short_ids:
@@ -60,19 +60,19 @@ def with_plain_calls(messages: list[Message], dialect: Dialect) -> list[Message]
     return result
 
 
-def adapted(messages: list[Message], tools: Tools, dialect: Dialect) -> tuple[list[Message], Tools]:
+def adapted(messages: list[Message], tools: Tools, traits: Traits) -> tuple[list[Message], Tools]:
     """The messages and tools to render. The text must then go through `finished`."""
-    messages = [_with_known_role(message, i > 0, dialect) for i, message in enumerate(messages)]
+    messages = [_with_known_role(message, i > 0, traits) for i, message in enumerate(messages)]
     has_calls = any("tool_calls" in message for message in messages)
-    lends_prompt = bool(tools) and not dialect.shows_tools
-    if lends_prompt or (has_calls and not dialect.shows_calls):
+    lends_prompt = bool(tools) and not traits.shows_tools
+    if lends_prompt or (has_calls and not traits.shows_calls):
         messages = _with_calls_as_text(messages)
     if tools and lends_prompt:
         messages, tools = _with_tool_prompt(messages, tools), None
-    if any(m["role"] == "system" for m in messages[1:]) and not dialect.takes_late_system:
-        messages = _without_late_system(messages, dialect)
+    if any(m["role"] == "system" for m in messages[1:]) and not traits.takes_late_system:
+        messages = _without_late_system(messages, traits)
     if messages[0]["role"] == "system" and (
-        dialect.refuses_system or (lends_prompt and not dialect.shows_system)
+        traits.refuses_system or (lends_prompt and not traits.shows_system)
     ):
         first, rest = messages[0] | {"role": "user"}, messages[1:]
         is_question = rest and rest[0]["role"] == "user"
@@ -95,20 +95,20 @@ def finished(text: str, is_left_open: bool) -> str:
     return text.replace(_DISGUISE[0], "").replace(_DISGUISE[1], "")
 
 
-def _with_known_role(message: Message, is_late: bool, dialect: Dialect) -> Message:
+def _with_known_role(message: Message, is_late: bool, traits: Traits) -> Message:
     """A template that names the `developer` role may still take it only at the start."""
     if message["role"] != "developer":
         return message
-    is_known = dialect.takes_developer and (not is_late or dialect.takes_late_developer)
+    is_known = traits.takes_developer and (not is_late or traits.takes_late_developer)
     return message if is_known else message | {"role": "system"}
 
 
-def _plain_call(call: dict[str, Any], where: str, dialect: Dialect) -> dict[str, Any]:
+def _plain_call(call: dict[str, Any], where: str, traits: Traits) -> dict[str, Any]:
     function = call.get("function", call)
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise InputError(f"each call in {where} must have a function with a name")
     arguments = function.get("arguments")
-    if dialect.wants_argument_text:
+    if traits.wants_argument_text:
         if not isinstance(arguments, str):
             arguments = json.dumps(arguments or {}, ensure_ascii=False)
     elif isinstance(arguments, str | None):
@@ -161,21 +161,21 @@ def _with_tool_prompt(messages: list[Message], tools: list[dict[str, Any]]) -> l
     return [prompt, *messages]
 
 
-def _without_late_system(messages: list[Message], dialect: Dialect) -> list[Message]:
+def _without_late_system(messages: list[Message], traits: Traits) -> list[Message]:
     """Each stays where it is, as the user's words: moving it would change all that follows."""
     leading = list(takewhile(lambda message: message["role"] in _INSTRUCTIONS, messages))
     result = leading[:1]
     for message in leading[1:]:
         result[0] = _joined(result[0], message)
-    may_disguise = "startswith" in dialect.template and _RESPONSE_OPEN in dialect.template
+    may_disguise = "startswith" in traits.template and _RESPONSE_OPEN in traits.template
     follows_note = False
     for message in _after_results(messages[len(leading) :]):
         is_note = message["role"] == "system"
         if is_note:
             message = _as_user(message, "<system>\n", "\n</system>")
-        if is_note and dialect.thinking and not may_disguise and result[-1]["role"] == "tool":
+        if is_note and traits.thinking and not may_disguise and result[-1]["role"] == "tool":
             result.append(_joined(result.pop(), message))  # a user's turn could drop the reasoning
-        elif dialect.takes_two_users:
+        elif traits.takes_two_users:
             result.append(_as_user(message, *_DISGUISE) if is_note and may_disguise else message)
         elif message["role"] == "user" and (is_note or follows_note):
             is_new_turn = result[-1]["role"] == "assistant"

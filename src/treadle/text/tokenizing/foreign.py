@@ -11,11 +11,16 @@ import tokenizers
 
 from treadle.errors import InputError
 from treadle.text.checks import one_line
-from treadle.text.codec import Codec, Decoder, Frame
-from treadle.text.decoders import BYTE_PIECE, WindowDecoder, bytes_by_trial, sentencepiece_bytes
-from treadle.text.folder import templates_by_name
-from treadle.text.library_codec import LibraryCodec
-from treadle.text.tokenizer import Tokenizer
+from treadle.text.tokenizing.codec import Codec, Decoder, Frame
+from treadle.text.tokenizing.decoders import (
+    BYTE_PIECE,
+    WindowDecoder,
+    bytes_by_trial,
+    sentencepiece_bytes,
+)
+from treadle.text.tokenizing.folder import templates_by_name
+from treadle.text.tokenizing.library_codec import LibraryCodec
+from treadle.text.tokenizing.tokenizer import Tokenizer
 
 _ANY_ID = 2**31 - 1  # the size of a vocabulary whose size nobody tells
 

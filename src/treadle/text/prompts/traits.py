@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from treadle.errors import TreadleError
-from treadle.text.constraints import EFFORTS
+from treadle.text.constraining.constraints import EFFORTS
 from treadle.text.forms import CallForm, call_form_of, thinking_of
-from treadle.text.messages import is_quoted
+from treadle.text.prompts.messages import is_quoted
 
 Message = dict[str, Any]
 Render = Callable[[list[Message], list[dict[str, Any]] | None], str]
@@ -28,7 +28,7 @@ _TOOL = {
 }
 
 
-class Dialect:
+class Traits:
     """Each trial is made when it is first needed, so a plain chat needs few or none."""
 
     def __init__(self, template: str, render: Render) -> None:

@@ -8,10 +8,10 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from treadle.errors import InputError
-from treadle.text.codec import Codec
-from treadle.text.decoders import ByteDecoder
+from treadle.text.constraining.masks import Mask, mask_of
 from treadle.text.forms import MARKERS
-from treadle.text.masks import Mask, mask_of
+from treadle.text.tokenizing.codec import Codec
+from treadle.text.tokenizing.decoders import ByteDecoder
 
 _NO_TEXT = b"\xff<none>"  # llguidance takes this first byte to mean a special token
 _PLACE = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*|<non-verbose/>.*", re.DOTALL)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from treadle.text.checks import checked_id, checked_ids, checked_text
-from treadle.text.codec import Codec
+from treadle.text.tokenizing.codec import Codec
 
 # A model declares one end token but often has several, so control tokens count by name too.
 END_OF_TURN = (

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence, Set
 
-from treadle.text.codec import Decoder
-from treadle.text.stops import StopScanner
-from treadle.text.tokenizer import Tokenizer
+from treadle.text.replies.stops import StopScanner
+from treadle.text.tokenizing.codec import Decoder
+from treadle.text.tokenizing.tokenizer import Tokenizer
 
 _CONTEXT = 4  # prompt tokens that can bear on the reply's text
 

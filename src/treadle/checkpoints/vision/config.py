@@ -1,21 +1,17 @@
-"""A vision tower's settings and weights, from a multimodal checkpoint or an mmproj GGUF file."""
+"""A vision tower's settings, from a multimodal checkpoint or an mmproj GGUF file."""
 
 import math
-import re
-from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from treadle.checkpoints import gguf_file, layout, safetensors_file
+from treadle.checkpoints import gguf_file
 from treadle.checkpoints.files import ModelFiles
-from treadle.checkpoints.mapped import by_name
 from treadle.checkpoints.settings import Settings
+from treadle.checkpoints.vision.tensors import MMPROJ_FRAMES
 from treadle.config.vision import CHANNELS, Patching, VisionConfig
 from treadle.errors import ModelError
-from treadle.textfiles import read_json
-from treadle.weights import Tensor
 
 PROJECTOR = "qwen3vl_merger"
 # The fields of a VisionConfig that an mmproj file holds as they are, under "clip.vision.".
@@ -27,24 +23,6 @@ MMPROJ_SIZES = {
     "output_size": "projection_dim",
 }
 _MODEL_TYPES = ("qwen3_5", "qwen3_5_moe")
-_FOLDER, _MMPROJ = 0, 1
-# Each module's name in a folder, and in an mmproj file. "#" is a layer's number.
-_NAMES = {
-    "patches": ("patch_embed.proj", "v.patch_embd"),
-    "positions": ("pos_embed", "v.position_embd"),
-    "layers.#.attention_norm": ("blocks.#.norm1", "v.blk.#.ln1"),
-    "layers.#.qkv": ("blocks.#.attn.qkv", "v.blk.#.attn_qkv"),
-    "layers.#.attention_output": ("blocks.#.attn.proj", "v.blk.#.attn_out"),
-    "layers.#.mlp_norm": ("blocks.#.norm2", "v.blk.#.ln2"),
-    "layers.#.up": ("blocks.#.mlp.linear_fc1", "v.blk.#.ffn_up"),
-    "layers.#.down": ("blocks.#.mlp.linear_fc2", "v.blk.#.ffn_down"),
-    "merger_norm": ("merger.norm", "v.post_ln"),
-    "merger_up": ("merger.linear_fc1", "mm.0"),
-    "merger_down": ("merger.linear_fc2", "mm.2"),
-}
-# The patch convolution has a tensor for each of two frames there.
-MMPROJ_FRAMES = ("v.patch_embd.weight", "v.patch_embd.weight.1")
-_FOLDER_PREFIX = re.compile(r"(model\.)?visual\.")
 _NORM_EPS = 1e-6
 
 # What Qwen3.5 is published with, for files that say nothing of their processor.
@@ -67,17 +45,10 @@ def find_tower(files: ModelFiles) -> Path | None:
         is_mmproj = files.metadata.get("general.architecture") == "clip"
         return files.gguf[0] if is_mmproj else files.mmproj
     if (files.folder / "config.json").is_file():
-        config = _read_settings(files.folder / "config.json")
+        config = Settings.read(files.folder / "config.json")
         if config.get("model_type") in _MODEL_TYPES and "vision_config" in config:
             return files.folder
     return None
-
-
-def tower_paths(tower: Path) -> list[Path]:
-    """The files that hold a tower's weights."""
-    if not tower.is_dir():
-        return [tower]
-    return [tower / name for name in layout.weight_files(tower, layout.list_folder(tower))]
 
 
 def read_vision_config(tower: Path) -> VisionConfig:
@@ -90,64 +61,8 @@ def read_vision_config(tower: Path) -> VisionConfig:
     return config
 
 
-def read_vision_tensors(tower: Path, config: VisionConfig) -> dict[str, Tensor]:
-    """By canonical name, with the patch convolution as a matrix. A folder may have none."""
-    p = config.patching
-    shape = (config.hidden_size, CHANNELS, p.frames, p.patch_size, p.patch_size)
-    if tower.is_dir():
-        found = by_name(_folder_tensors(tower), tower).items()
-        stored = {name[m.end() :]: t for name, t in found if (m := _FOLDER_PREFIX.match(name))}
-        tensors = _canonical(stored, _FOLDER)
-    else:
-        stored = gguf_file.read_tensors([tower], gguf_file.read_header(tower))
-        stored[MMPROJ_FRAMES[0]] = _joined_frames(stored, shape, tower)
-        tensors = _canonical(stored, _MMPROJ)
-    if "patches" in tensors and tensors["patches"].shape == shape:
-        tensors["patches"] = tensors["patches"].reshaped(config.hidden_size, p.patch_width)
-    return tensors
-
-
-def mmproj_name(name: str) -> str:
-    """How an mmproj file spells a canonical name."""
-    module = name.removesuffix(".bias")
-    stored = _translate(module, {ours: theirs[_MMPROJ] for ours, theirs in _NAMES.items()})
-    return f"{stored}.weight" if module == name else f"{stored}.bias"
-
-
-def _canonical(stored: Mapping[str, Tensor], spelling: int) -> dict[str, Tensor]:
-    """A name that we do not know is kept apart, to be refused as unused."""
-    modules = {theirs[spelling]: ours for ours, theirs in _NAMES.items()}
-    tensors = {}
-    for name, tensor in stored.items():
-        module, _, kind = name.rpartition(".")
-        ours = _translate(module, modules) or f"?{module}"
-        tensors[ours if kind == "weight" else f"{ours}.{kind}"] = tensor
-    return tensors
-
-
-def _translate(module: str, table: Mapping[str, str]) -> str | None:
-    layer = re.fullmatch(r"(.+\.)(\d+)(\..+)", module)
-    if layer is None:
-        return table.get(module)
-    return table.get(f"{layer[1]}#{layer[3]}", "").replace("#", layer[2]) or None
-
-
-def _read_settings(path: Path) -> Settings:
-    return Settings(read_json(path, error=ModelError), str(path))
-
-
-def _folder_tensors(folder: Path) -> Iterable[Tensor]:
-    for path in tower_paths(folder):
-        if path.suffix == ".safetensors":
-            yield from safetensors_file.read_tensors(path)
-        else:
-            from treadle.checkpoints import torch_file
-
-            yield from torch_file.read_tensors(path)
-
-
 def _folder_config(folder: Path) -> VisionConfig:
-    tower = _read_settings(folder / "config.json").section("vision_config")
+    tower = Settings.read(folder / "config.json").section("vision_config")
     tower.require("hidden_act", ("gelu_pytorch_tanh", "gelu_new"))
     tower.require("in_channels", (CHANNELS,))
     tower.require("deepstack_visual_indexes", ())
@@ -169,9 +84,9 @@ def _folder_config(folder: Path) -> VisionConfig:
 def _processor_settings(folder: Path) -> Settings:
     """Transformers 5 nests them in the whole processor's file. Before, they had their own."""
     whole, own = folder / "processor_config.json", folder / "preprocessor_config.json"
-    if whole.is_file() and "image_processor" in (settings := _read_settings(whole)):
+    if whole.is_file() and "image_processor" in (settings := Settings.read(whole)):
         return settings.section("image_processor")
-    return _read_settings(own) if own.is_file() else Settings(_PUBLISHED, "the defaults")
+    return Settings.read(own) if own.is_file() else Settings(_PUBLISHED, "the defaults")
 
 
 def _folder_patching(tower: Settings, processor: Settings) -> Patching:
@@ -244,13 +159,3 @@ def _mmproj_config(path: Path) -> VisionConfig:
         norm_eps=tower.number("attention.layer_norm_epsilon", _NORM_EPS),
         **{field: tower.integer(key) for field, key in MMPROJ_SIZES.items()},
     )
-
-
-def _joined_frames(stored: dict[str, Tensor], shape: tuple[int, ...], path: Path) -> Tensor:
-    """Takes the frames' tensors out of `stored`, and gives the convolution that they were."""
-    frames, wanted = [], (*shape[:2], *shape[3:])
-    for name in MMPROJ_FRAMES:
-        if name not in stored or stored[name].shape != wanted:
-            raise ModelError(f"{path} needs a tensor {name} of shape {list(wanted)}")
-        frames.append(stored.pop(name).floats())
-    return Tensor.of(np.stack(frames, axis=2), MMPROJ_FRAMES[0])

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, ValuesView
-from contextlib import contextmanager
 from contextvars import ContextVar
+from types import MethodType
 from typing import Any
 
+from jinja2 import Template
 from jinja2.exceptions import SecurityError
 
 SECONDS = 2.0  # of the thread's own CPU time, so load does not count; and 2 more per MiB of input
@@ -22,12 +23,13 @@ class Meter:
         self._left = _VALUES * self._largest
         self._seconds = SECONDS * (1 + input_size / 2**20)
         self._deadline = time.thread_time() + self._seconds
-        self._ticks = 0
+        self._next_look = 0.0
 
     def tick(self) -> None:
-        self._ticks += 1
-        if self._ticks % 8 == 0 and time.thread_time() > self._deadline:
-            raise SecurityError(f"it ran for more than {self._seconds:.1f} s")
+        if (now := time.monotonic()) > self._next_look:  # the thread's own clock is slow to read
+            if time.thread_time() > self._deadline:
+                raise SecurityError(f"it ran for more than {self._seconds:.1f} s")
+            self._next_look = now + 0.001
 
     def allow(self, size: int) -> None:
         """To be asked before making a value that may be large."""
@@ -52,8 +54,12 @@ class Meter:
         return value
 
     def each(self, items: Iterable[Any], are_new: bool = False) -> Iterator[Any]:
+        # Freeing a long chain of bare generators overflows the C stack. Lists are freed in turns.
+        return self._each([items], are_new)
+
+    def _each(self, held: list[Iterable[Any]], are_new: bool) -> Iterator[Any]:
         total = 0
-        for item in items:
+        for item in held[0]:
             self.tick()
             if are_new:  # whoever takes them may keep them all
                 total += _PER_ITEM + self.size(item)
@@ -62,14 +68,13 @@ class Meter:
 
 
 _meter: ContextVar[Meter] = ContextVar("meter")
-meter = _meter.get  # outside `metered` it raises, which also keeps Jinja from folding constants
+meter = _meter.get  # outside `render` it raises, which also keeps Jinja from folding constants
 
 
-@contextmanager
-def metered(inputs: object) -> Iterator[None]:
-    token = _meter.set(Meter(size_of(inputs, 2**40)))
+def render(template: Template, variables: dict[str, Any]) -> str:
+    token = _meter.set(Meter(size_of(variables, 2**40)))
     try:
-        yield
+        return template.render(variables)
     finally:
         _meter.reset(token)
 
@@ -89,4 +94,6 @@ def size_of(value: Any, enough: int) -> int:
             pending += item
         elif isinstance(item, range):
             total += _PER_ITEM * len(item)
+        elif isinstance(item, MethodType):  # which prints its object
+            pending.append(item.__self__)
     return total

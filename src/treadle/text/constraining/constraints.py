@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from treadle.errors import InputError
-from treadle.text.messages import plain_data
+from treadle.text.prompts.messages import plain_data
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _FORMATS = "text, json_object, json_schema, regex or choice"

@@ -1,12 +1,12 @@
 """Checks made before an operation whose result, or work, can be far larger than its operands."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 from jinja2.exceptions import SecurityError
 
-from treadle.text.metering import LONGEST_INTEGER, meter
+from treadle.text.prompts.sandbox.metering import LONGEST_INTEGER, meter
 
 _WIDEST = 999  # of padding and precision, and of a text to search for or to strip
 _WIDE_FIELD = {
@@ -15,6 +15,7 @@ _WIDE_FIELD = {
     ),
     "{": re.compile(r"\{[^{}:]*:[^{}]*(\{|\d{4})"),
 }
+_LOOKUP_FIELD = re.compile(r"\{[^{}:]*[.\[]")
 
 
 def operation(operator: str, left: Any, right: Any) -> None:
@@ -25,6 +26,8 @@ def operation(operator: str, left: Any, right: Any) -> None:
     elif operator == "**" and isinstance(left, int) and isinstance(right, int):
         if (left.bit_length() - 1) * right > LONGEST_INTEGER:
             raise SecurityError(f"it makes a number of more than {LONGEST_INTEGER} bits")
+    elif operator == "-" and (isinstance(left, Set) or isinstance(right, Set)):
+        raise SecurityError("a difference of sets is unsafe")  # they can take quadratic time
     elif operator == "%" and isinstance(left, str):
         _formatting("%", left, right)
 
@@ -60,6 +63,8 @@ def _percent(pattern: Any, *values: Any, **named: Any) -> None:
 
 def _braces(pattern: str, *values: Any, **named: Any) -> None:
     _formatting("{", pattern, (values, named))
+    if _LOOKUP_FIELD.search(pattern.replace("{{", "")):
+        raise SecurityError("a field that looks into its value is unsafe")
 
 
 def _plain(*arguments: Any, **named: Any) -> None:
@@ -74,10 +79,10 @@ def _table(
 
 # Each is called with the operation's own arguments. What is not listed cannot be used.
 FILTERS = _table(
-    "abs attr capitalize count d default dictsort e escape first float forceescape groupby int "
+    "abs attr capitalize count d default dictsort e escape first float forceescape int "
     "items last length list lower map max min random reject rejectattr reverse safe select "
     "selectattr sort string sum title tojson truncate unique upper urlencode wordcount",
-    "batch center round slice trim",
+    "batch center groupby round slice trim",
     format=_percent,
     indent=_indent,
     join=_join,

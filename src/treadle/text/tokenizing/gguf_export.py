@@ -9,16 +9,16 @@ import numpy as np
 import tokenizers
 from tokenizers import pre_tokenizers
 
-from treadle.checkpoints.sources import ModelFiles
+from treadle.checkpoints import ModelFiles
 from treadle.errors import ModelError
-from treadle.text.decoders import BYTE_PIECE, SPACE_MARK
-from treadle.text.folder import read_settings
-from treadle.text.gguf_import import ROLE_KEYS, STRIP_KEYS, TEMPLATE_KEY
-from treadle.text.library_codec import LibraryCodec, steps_of
-from treadle.text.loading import read_tokenizer
-from treadle.text.splitting import SPLITTINGS
-from treadle.text.tokenizer import END_OF_MESSAGE, END_OF_TURN, Tokenizer
-from treadle.text.vocabulary import Merges, TokenType, padding_token
+from treadle.text.tokenizing.decoders import BYTE_PIECE, SPACE_MARK
+from treadle.text.tokenizing.folder import read_optional
+from treadle.text.tokenizing.gguf_import import ROLE_KEYS, STRIP_KEYS, TEMPLATE_KEY
+from treadle.text.tokenizing.library_codec import LibraryCodec, steps_of
+from treadle.text.tokenizing.loading import read_tokenizer
+from treadle.text.tokenizing.splitting import SPLITTINGS
+from treadle.text.tokenizing.tokenizer import END_OF_MESSAGE, END_OF_TURN, Tokenizer
+from treadle.text.tokenizing.vocabulary import Merges, TokenType, padding_token
 
 # Joined at random, these make a text on which any two splitting rules in use differ.
 _PROBE_FRAGMENTS = (
@@ -178,7 +178,7 @@ def _special_keys(tokenizer: Tokenizer, codec: LibraryCodec) -> dict[str, Any]:
 
 def _end_keys(tokenizer: Tokenizer, files: ModelFiles) -> dict[str, int]:
     """Fills the two spare keys, first with the end ids that no reader would know by name."""
-    declared = read_settings(files.folder / "generation_config.json").get("eos_token_id")
+    declared = read_optional(files.folder / "generation_config.json").get("eos_token_id")
     ids = [
         i
         for i in (declared if isinstance(declared, list) else [declared])

@@ -1,73 +1,59 @@
-"""The Jinja environment that chat templates are written for, that of Transformers, with limits.
-
-Jinja's sandbox keeps a template from running code. Here each loop, call and new value is also
-metered, so that a template can neither hang nor fill the memory.
-"""
+"""The Jinja environment that chat templates are written for, that of Transformers, guarded."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
-from functools import lru_cache, wraps
+from functools import wraps
+from types import NoneType
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError, nodes
-from jinja2.exceptions import SecurityError
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2 import TemplateError
+from jinja2.ext import Extension
+from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace
-from jinja2.visitor import NodeTransformer
+from jinja2.utils import Cycler, Namespace
 
-from treadle.text import guards
-from treadle.text.metering import meter, metered
+from treadle.text.prompts.sandbox import guards
+from treadle.text.prompts.sandbox.metering import meter
 
-_LONGEST_TEMPLATE = 2**18  # characters
-_COUNTED, _EACH = "counted value", "each item"  # filters that no template can spell
-_DATA = (str, int, float, list, tuple, dict, set, range)
+_DATA = (str, int, float, list, tuple, dict, range, NoneType)
+_HOLDERS = (Namespace, LoopContext, Cycler, Macro)  # Jinja's own, which the meter cannot see into
 
 
-@lru_cache(maxsize=32)
-def compile_template(text: str) -> Template:
-    if len(text) > _LONGEST_TEMPLATE:
-        raise SecurityError(f"it is longer than {_LONGEST_TEMPLATE:,} characters")
-    environment = _Environment()
-    tree = _Metering().visit(environment.parse(text))
-    return environment.from_string(tree.set_environment(environment))
-
-
-def render(template: Template, variables: dict[str, Any]) -> str:
-    with metered(variables):
-        return template.render(variables)
-
-
-class _Environment(ImmutableSandboxedEnvironment):
+class Environment(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(("+", "-", "*", "**", "%"))
 
-    def __init__(self) -> None:
-        extensions = [_GenerationTag, loopcontrols]
+    def __init__(self, extensions: list[type[Extension]]) -> None:
         super().__init__(
             trim_blocks=True, lstrip_blocks=True, extensions=extensions, optimized=False
         )
         self.concat = _concat  # type: ignore[method-assign]
         offered = self.filters | {"tojson": _to_json}
         self.filters = {name: _guarded(name, offered[name]) for name in guards.FILTERS}
-        self.filters[_COUNTED] = lambda value: meter().counted(value)
-        self.filters[_EACH] = lambda items: meter().each(items)
         self.tests["divisibleby"] = lambda value, num: _remainder(value, num) == 0
         self.tests["even"] = lambda value: _remainder(value, 2) == 0
         self.tests["odd"] = lambda value: _remainder(value, 2) == 1
         del self.globals["lipsum"]
         self.globals.update(
-            namespace=_Namespace, raise_exception=_raise_exception, strftime_now=_strftime_now
+            dict=_dict,
+            namespace=lambda *items, **named: _Namespace(_dict(*items, **named)),
+            raise_exception=_raise_exception,
+            strftime_now=_strftime_now,
         )
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        if isinstance(obj, (*_DATA, type)):
+        if isinstance(obj, _DATA):
             allowed = guards.STRING_METHODS if isinstance(obj, str) else guards.OTHER_METHODS
-            if attr not in allowed or isinstance(obj, type):
-                return False
-        return super().is_safe_attribute(obj, attr, value)
+            is_offered = attr in allowed or attr in getattr(obj, "_fields", ())  # of `groupby`
+        else:
+            is_offered = isinstance(obj, _HOLDERS)
+        return is_offered and super().is_safe_attribute(obj, attr, value)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        """Filters come here for each step of an `attribute`, and may copy what they find."""
+        meter().tick()
+        value = super().getitem(obj, argument)
+        return meter().counted(value) if isinstance(obj, _HOLDERS) else value
 
     def call(__self, __context: Context, __obj: Any, *args: Any, **kwargs: Any) -> Any:  # noqa: N805
         method = getattr(__obj, "__wrapped__", __obj)  # the sandbox wraps `format`
@@ -86,36 +72,6 @@ class _Environment(ImmutableSandboxedEnvironment):
     def call_test(self, *args: Any, **kwargs: Any) -> Any:
         meter().tick()  # for each item that `select` and its kin look at
         return super().call_test(*args, **kwargs)
-
-
-class _Metering(NodeTransformer):
-    """Sends through the meter what the environment has no hook for."""
-
-    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
-        node = super().generic_visit(node)
-        if isinstance(node, nodes.For):
-            node.iter = _through(_EACH, node.iter)
-        elif isinstance(node, nodes.Output):
-            node.nodes = [_through(_COUNTED, child) for child in node.nodes]
-        elif isinstance(node, nodes.Concat):
-            return _through("join", _through(_COUNTED, nodes.List(node.nodes)))
-        elif isinstance(node, nodes.Expr) and _makes_or_scans(node):
-            return _through(_COUNTED, node)
-        return node
-
-
-def _makes_or_scans(node: nodes.Expr) -> bool:
-    if getattr(node, "ctx", "load") != "load":
-        return False
-    if isinstance(node, nodes.Name):
-        return node.name in ("varargs", "kwargs")
-    if isinstance(node, nodes.Getitem):
-        return isinstance(node.arg, nodes.Slice)
-    return isinstance(node, nodes.List | nodes.Tuple | nodes.Dict | nodes.Compare | nodes.Test)
-
-
-def _through(name: str, node: nodes.Node) -> nodes.Filter:
-    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
 def _guarded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -143,6 +99,11 @@ def _concat(pieces: Iterable[str]) -> str:
     return "".join(kept)
 
 
+def _dict(items: Any = (), /, **named: Any) -> dict[Any, Any]:
+    """Pair by pair, since keys of one hash take time as the square of their number."""
+    return dict(items if isinstance(items, dict) else meter().each(items), **named)
+
+
 def _remainder(value: Any, divisor: Any) -> Any:
     guards.operation("%", value, divisor)
     return value % divisor
@@ -151,17 +112,6 @@ def _remainder(value: Any, divisor: Any) -> Any:
 class _Namespace(Namespace):
     def __repr__(self) -> str:
         return "<Namespace>"  # its contents are beyond the meter's sight
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training, and here only emits its body."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return nodes.Scope(body, lineno=line)
 
 
 def _to_json(

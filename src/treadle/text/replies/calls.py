@@ -7,8 +7,8 @@ import json
 import re
 from collections.abc import Callable, Mapping
 
-from treadle.text.cursor import Cursor, Reading, Sink
 from treadle.text.forms import ARGS, CALL_CLOSE, CALL_ID, CallForm
+from treadle.text.replies.cursor import Cursor, Reading, Sink
 from treadle.text.tools import Schema, Tool, typed_json, types_of
 
 _ARGUMENT_KEYS = ("arguments", "parameters")

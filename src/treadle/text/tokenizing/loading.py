@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
-from treadle.checkpoints.sources import ModelFiles, locate
+from treadle.checkpoints import ModelFiles, locate
 from treadle.errors import ModelError
-from treadle.text.folder import tokenizer_from_file, vocabulary_file
-from treadle.text.foreign import wrap_tokenizer
-from treadle.text.gguf_import import tokenizer_from_gguf
-from treadle.text.tokenizer import Tokenizer
+from treadle.text.tokenizing.folder import tokenizer_from_file, vocabulary_file
+from treadle.text.tokenizing.foreign import wrap_tokenizer
+from treadle.text.tokenizing.gguf_import import tokenizer_from_gguf
+from treadle.text.tokenizing.tokenizer import Tokenizer
 
 
 def read_tokenizer(files: ModelFiles) -> Tokenizer:

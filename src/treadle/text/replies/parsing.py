@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from treadle.text.calls import CallReader
-from treadle.text.constraints import ResponseFormat
-from treadle.text.cursor import Cursor, Reading
+from treadle.text.constraining.constraints import ResponseFormat
 from treadle.text.forms import CallForm, Thinking
-from treadle.text.pieces import Piece, ToolCallDelta
-from treadle.text.stops import StopScanner
+from treadle.text.replies.calls import CallReader
+from treadle.text.replies.cursor import Cursor, Reading
+from treadle.text.replies.pieces import Piece, ToolCallDelta
+from treadle.text.replies.stops import StopScanner
 from treadle.text.tools import Tool, call_id
 
 _BETWEEN_BARE_CALLS = re.compile(r"[\s;]*")

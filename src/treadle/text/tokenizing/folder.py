@@ -8,11 +8,11 @@ import tokenizers
 
 from treadle.errors import ModelError
 from treadle.text.checks import one_line
-from treadle.text.codec import Frame
-from treadle.text.library_codec import LibraryCodec
-from treadle.text.model_file import read_model_file
-from treadle.text.tokenizer import UNMISTAKABLE_END_NAMES, Tokenizer
-from treadle.text.vocabulary import padding_token
+from treadle.text.tokenizing.codec import Frame
+from treadle.text.tokenizing.library_codec import LibraryCodec
+from treadle.text.tokenizing.tokenizer import UNMISTAKABLE_END_NAMES, Tokenizer
+from treadle.text.tokenizing.tokenizer_model import read_tokenizer_model
+from treadle.text.tokenizing.vocabulary import padding_token
 from treadle.textfiles import read_json, read_text
 
 _TOKEN_FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
@@ -32,9 +32,9 @@ def vocabulary_file(folder: Path) -> Path:
 def tokenizer_from_file(path: Path) -> Tokenizer:
     """Reads a `tokenizer.json` or `tokenizer.model`, with the settings and templates beside it."""
     folder = path.parent
-    config = read_settings(folder / "tokenizer_config.json")
+    config = read_optional(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in config:  # the older layout, in which this file wins
-        config |= read_settings(folder / "special_tokens_map.json")
+        config |= read_optional(folder / "special_tokens_map.json")
     is_json = path.suffix == ".json"
     backend, named_tokens = (_read_json(path), {}) if is_json else _read_model(path, config)
     padding = _add_listed_tokens(backend, folder, config)
@@ -50,8 +50,8 @@ def tokenizer_from_file(path: Path) -> Tokenizer:
     return Tokenizer(codec, named_tokens, _read_templates(folder, config))
 
 
-def read_settings(path: Path) -> dict[str, Any]:
-    """An optional JSON object."""
+def read_optional(path: Path) -> dict[str, Any]:
+    """A JSON object, which is empty if there is no such file."""
     return read_json(path, error=ModelError) if path.is_file() else {}
 
 
@@ -78,7 +78,7 @@ def _read_json(path: Path) -> tokenizers.Tokenizer:
 
 def _read_model(path: Path, config: dict[str, Any]) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
     try:
-        return read_model_file(path.read_bytes(), config)
+        return read_tokenizer_model(path.read_bytes(), config)
     except (OSError, ModelError) as error:
         raise ModelError(f"cannot read {path}: {one_line(error)}") from error
 
@@ -88,12 +88,12 @@ def _add_listed_tokens(
 ) -> list[int]:
     """Adds the tokens that the settings list by id, and returns the ids that had to be filled."""
     listed = config.get("added_tokens_decoder") or {
-        i: {"content": token} for token, i in read_settings(folder / "added_tokens.json").items()
+        i: {"content": token} for token, i in read_optional(folder / "added_tokens.json").items()
     }
     try:
         tokens = {int(i): _added_token(entry) for i, entry in listed.items()}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ModelError(f"the added tokens in {folder} are malformed: {error!r}") from error
+        raise ModelError(f"the added tokens in {folder} are malformed: {error!r:.80}") from error
     present = backend.get_added_tokens_decoder()
     next_id = max(backend.get_vocab_size(False), max(present, default=-1) + 1)
     padding: list[int] = []
@@ -119,7 +119,7 @@ def _added_token(entry: Mapping[str, Any]) -> tokenizers.AddedToken:
 
 def _ids_in_model_config(backend: tokenizers.Tokenizer, folder: Path) -> dict[str, str]:
     """For tokenizers that name no tokens themselves, as GPT-2's does not."""
-    config = read_settings(folder / "config.json")
+    config = read_optional(folder / "config.json")
     added = backend.get_added_tokens_decoder()
     ids = {role: config.get(f"{role}_id") for role in ("bos_token", "eos_token")}
     return {role: added[i].content for role, i in ids.items() if isinstance(i, int) and i in added}
@@ -154,5 +154,5 @@ def _read_templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
         return {name: read_text(path, error=ModelError) for name, path in paths.items()}
     value = config.get("chat_template")
     return templates_by_name(
-        value or read_settings(folder / "chat_template.json").get("chat_template")
+        value or read_optional(folder / "chat_template.json").get("chat_template")
     )

@@ -11,9 +11,9 @@ from tokenizers import Regex, Tokenizer, models, normalizers
 
 from treadle.errors import ModelError
 from treadle.text.checks import one_line
-from treadle.text.decoders import byte_level_token
-from treadle.text.splitting import SPLITTINGS
-from treadle.text.vocabulary import (
+from treadle.text.tokenizing.decoders import byte_level_token
+from treadle.text.tokenizing.splitting import SPLITTINGS
+from treadle.text.tokenizing.vocabulary import (
     TokenType,
     add_typed_tokens,
     byte_level_backend,
@@ -42,7 +42,7 @@ class BareTokenizer(NamedTuple):
     named_tokens: dict[str, str]
 
 
-def read_model_file(data: bytes, config: Mapping[str, Any]) -> BareTokenizer:
+def read_tokenizer_model(data: bytes, config: Mapping[str, Any]) -> BareTokenizer:
     """`config` is the `tokenizer_config.json` beside the file, or empty."""
     try:
         if re.match(rb"[A-Za-z0-9+/=]+ \d+\r?\n", data):

@@ -8,10 +8,10 @@ import re
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.text.constraints import ResponseFormat
+from treadle.text.constraining.constraints import ResponseFormat
+from treadle.text.constraining.schemas import as_part, lark_regex, without_hard_patterns
 from treadle.text.forms import ARGS, CALL_CLOSE, CALL_ID, CallForm
-from treadle.text.parsing import Shape
-from treadle.text.schemas import as_part, lark_regex, without_hard_patterns
+from treadle.text.replies.parsing import Shape
 from treadle.text.tools import ID_LENGTH, Schema, Tool
 
 _ANY = "/(?s:.*)/"

@@ -8,11 +8,11 @@ import numpy as np
 import tokenizers
 
 from treadle.errors import ModelError
-from treadle.text.codec import Frame
-from treadle.text.library_codec import LibraryCodec
-from treadle.text.splitting import SPLITTINGS, Splitting
-from treadle.text.tokenizer import UNMISTAKABLE_END_NAMES, Tokenizer
-from treadle.text.vocabulary import (
+from treadle.text.tokenizing.codec import Frame
+from treadle.text.tokenizing.library_codec import LibraryCodec
+from treadle.text.tokenizing.splitting import SPLITTINGS, Splitting
+from treadle.text.tokenizing.tokenizer import UNMISTAKABLE_END_NAMES, Tokenizer
+from treadle.text.tokenizing.vocabulary import (
     TokenType,
     add_typed_tokens,
     byte_level_backend,
@@ -41,7 +41,7 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     keys = _Keys(metadata)
     kind = keys.scalar("model", "")
     if kind not in ("gpt2", "llama"):
-        found = f"has a tokenizer of the kind {kind!r}" if kind else "holds no tokenizer"
+        found = f"has a tokenizer of the kind {kind!r:.80}" if kind else "holds no tokenizer"
         raise ModelError(
             f"the file {found}; Treadle reads 'gpt2' (byte-level BPE) and 'llama' (SentencePiece), "
             "or takes another through tokenizer="
@@ -135,7 +135,7 @@ def _splitting(keys: _Keys) -> Splitting:
     name = keys.scalar("pre", "") or "default"
     if name not in SPLITTINGS:
         raise ModelError(
-            f"the tokenizer's splitting rule {name!r} (tokenizer.ggml.pre) is not supported; "
+            f"the tokenizer's splitting rule {name!r:.80} (tokenizer.ggml.pre) is not supported; "
             "pass the model's tokenizer.json through tokenizer="
         )
     return replace(SPLITTINGS[name], nfc=keys.scalar("normalizer.nfc", SPLITTINGS[name].nfc))
@@ -149,7 +149,7 @@ def _byte_level(keys: _Keys, tokens: list[str], splitting: Splitting) -> tokeniz
 def _sentencepiece(keys: _Keys, tokens: list[str], types: list[int]) -> tokenizers.Tokenizer:
     scheme = keys.scalar("metaspace.prepend_scheme", "")
     if scheme not in ("", "first", "always", "never"):
-        raise ModelError(f"tokenizer.ggml.metaspace.prepend_scheme has no variant {scheme!r}")
+        raise ModelError(f"tokenizer.ggml.metaspace.prepend_scheme has no variant {scheme!r:.80}")
     model = sentencepiece_bpe(tokens, keys.numbers("scores", len(tokens), 0).tolist(), types)
     return sentencepiece_backend(model, keys.scalar("add_space_prefix", True), scheme)
 

@@ -7,6 +7,7 @@ through a template's `tojson`, `trim` and `upper`, and begin with a random key t
 
 import os
 import re
+from bisect import bisect
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +18,7 @@ class ControlEscaper:
     def __init__(self, controls: Mapping[str, int]) -> None:
         self._controls = controls
         self._initials = {spelling[0] for spelling in controls}
-        self._beginnings = {s[:length] for s in controls for length in range(1, len(s))}
+        self._sorted = sorted(controls)
         self._longest = max(map(len, controls), default=0)
         spellings = "|".join(map(re.escape, sorted(controls, key=len, reverse=True)))
         self._spelling = re.compile(f"({spellings or '(?!)'})")
@@ -54,10 +55,15 @@ class ControlEscaper:
         # Whatever the template puts next could finish a spelling that the text only begins.
         end = len(text.rstrip())
         for start in range(max(end - self._longest, 0), end):
-            if text[start] in self._initials and text[start:end] in self._beginnings:
+            if text[start] in self._initials and self._is_beginning(text[start:end]):
                 starts.add(start)
         pieces, done = [], 0
         for start in sorted(starts):
             pieces += [text[done:start], f"{self._key}{ord(text[start]):0{_DIGITS}}"]
             done = start + 1
         return "".join(pieces) + text[done:]
+
+    def _is_beginning(self, text: str) -> bool:
+        """Of a longer spelling."""
+        after = bisect(self._sorted, text)
+        return after < len(self._sorted) and self._sorted[after].startswith(text)
