@@ -50,8 +50,10 @@ class Media:
                 yield max(first - start, 0), rows[max(start - first, 0) : start + count - first]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Sampling:
+    """One object lasts a whole reply, so a back end may keep what it makes of it."""
+
     temperature: float = 0.8  # 0 is greedy
     top_k: int = 0
     top_p: float = 1.0

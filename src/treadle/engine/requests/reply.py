@@ -11,7 +11,7 @@ from treadle.engine.requests.options import Options
 from treadle.engine.requests.request import Context, Request
 from treadle.engine.results import Delta, FinishReason, Generation, Timings
 from treadle.text import TextStream, Tokenizer
-from treadle.text.pieces import ToolCallDelta
+from treadle.text.replies.pieces import ToolCallDelta
 
 
 class ReplyText(Protocol):
@@ -37,6 +37,7 @@ class Reply(Request):
         self.options, self.max_new_tokens = options, room
         self.sampling = replace(options.sampling, sample=sample)
         self.prompt_length = len(self.tokens)
+        self.needs_logits = options.logits_processor is not None or options.logprobs is not None
         self.streaming = False
         self.on_token: Callable[[Delta], object] | None = None  # False from it halts the reply
         self.reason: FinishReason | None = None  # once a token has ended it
@@ -54,6 +55,10 @@ class Reply(Request):
     def draw(self, logit_row: int, guessed: Sequence[int] = ()) -> Draw:
         history = self.tokens + array("i", guessed) if guessed else self.tokens
         return Draw(logit_row, self.sampling, history, self.prompt_length)
+
+    def draws_after(self, logit_row: int, drafts: list[int]) -> list[Draw]:
+        """One for each of the drafts that follow a row, as if it and those before it stood."""
+        return [self.draw(logit_row + n, drafts[:n]) for n in range(1, len(drafts) + 1)]
 
     def accept(self, token: int, logprob: TokenLogprob | None) -> None:
         self._last_token = time.perf_counter()

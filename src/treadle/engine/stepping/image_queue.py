@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Generator
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,32 +17,32 @@ _MAX_AHEAD = 8  # requests that hold features while they wait for the scheduler
 
 class ImageQueue:
     def __init__(self) -> None:
-        self._waiting: deque[tuple[Request, Generator[None]]] = deque()
-        self._ahead: list[Request] = []
+        self.waiting: deque[tuple[Request, Generator[None]]] = deque()
+        self._ahead: WeakSet[Request] = WeakSet()  # weak, as it is pruned only while some wait
         self._features: OrderedDict[bytes, NDArray[np.float32]] = OrderedDict()
 
     def add(self, request: Request) -> None:
-        self._waiting.append((request, self._encode(request)))
+        self.waiting.append((request, self._encode(request)))
 
     def discard(self, request: Request) -> None:
-        self._waiting = deque(entry for entry in self._waiting if entry[0] is not request)
+        self.waiting = deque(entry for entry in self.waiting if entry[0] is not request)
 
     def work(self) -> Request | None:
-        """Does one slice. Gives the first request once it is ready, or has its `error`."""
-        self._ahead = [each for each in self._ahead if each.media and not each.started]
-        if not self._waiting or len(self._ahead) >= _MAX_AHEAD:
+        """Does a slice for the first that waits. Gives it once it is ready, or has its `error`."""
+        self._ahead = WeakSet(each for each in self._ahead if each.media and not each.started)
+        if len(self._ahead) >= _MAX_AHEAD:
             return None
-        request, slices = self._waiting[0]
+        request, slices = self.waiting[0]
         try:
             next(slices)
             return None
         except StopIteration:
-            self._ahead.append(request)
+            self._ahead.add(request)
         except Exception as error:
             request.error = (
                 error if isinstance(error, TreadleError) else caused_by("encoding an image", error)
             )
-        return self._waiting.popleft()[0]
+        return self.waiting.popleft()[0]
 
     def _encode(self, request: Request) -> Generator[None]:
         illustrated, embeddings = request.context.illustrated, {}

@@ -168,10 +168,10 @@ class Engine:
             raise TreadleError("a callback runs inside a step, so it cannot wait for the engine")
 
     def _serve(self) -> None:
-        stepper = self.stepper
+        stepper, me = self.stepper, threading.current_thread()
         while True:
             with self._lock:
-                if not self.is_current_thread:  # its start was interrupted, and another took over
+                if self._thread is not me:  # its start was interrupted, and another took over
                     return
                 while (
                     self._pauses
@@ -197,7 +197,8 @@ class Engine:
 
     def _turn(self, stepper: Stepper, arrivals: list[Request], cancels: list[Request]) -> None:
         try:
-            stepper.add(arrivals)
+            if arrivals:
+                stepper.add(arrivals)
             for request in cancels:
                 stepper.drop(request, request.cancel_error)
             if self._closed:

@@ -7,6 +7,7 @@ from typing import Protocol
 from treadle.backends import Backend
 from treadle.engine.requests.reply import Reply
 from treadle.engine.stepping.moves import apply_moves
+from treadle.engine.stepping.step import Step
 from treadle.scheduling import Limits, Scheduler
 
 # Up to about this many rows, a step waits on memory and more rows cost little. Beyond, it is full.
@@ -34,12 +35,13 @@ class Speculation:
     def __init__(self, drafter: Drafter) -> None:
         self._drafter = drafter
         self._records: dict[Reply, _Record] = {}
+        self._decoding: dict[Reply, None] = {}  # those that drew in the last step
         self.drafted = self.accepted = 0
 
-    def drafts(self, replies: list[Reply]) -> dict[int, list[int]]:
-        share = _CHEAP_ROWS // max(len(replies), 1) - 1
+    def drafts(self) -> dict[int, list[int]]:
+        share = _CHEAP_ROWS // max(len(self._decoding), 1) - 1
         wanted = {}
-        for reply in replies if share > 0 else ():
+        for reply in self._decoding if share > 0 else ():
             record = self._records.get(reply) or self._records.setdefault(reply, _Record())
             if record.rest:
                 record.rest -= 1
@@ -47,7 +49,21 @@ class Speculation:
                 wanted[reply] = min(record.length, share)
         return self._drafter.draft(wanted) if wanted else {}
 
-    def record(self, reply: Reply, drafted: int, accepted: int) -> None:
+    def record(self, step: Step) -> None:
+        self._decoding = dict.fromkeys(step.replies)
+        for row, request in step.rows:
+            if row.drafts and isinstance(request, Reply) and request.id in step.gained:
+                self._judge(request, row.drafts, len(step.gained[request.id]) - 1)
+
+    def forget(self, reply: Reply) -> None:
+        self._records.pop(reply, None)
+        self._decoding.pop(reply, None)
+        self._drafter.forget(reply)
+
+    def close(self) -> None:
+        del self._drafter
+
+    def _judge(self, reply: Reply, drafted: int, accepted: int) -> None:
         self.drafted += drafted
         self.accepted += accepted
         record = self._records[reply]
@@ -58,13 +74,6 @@ class Speculation:
         )
         record.misses = 0 if accepted else record.misses + 1
         record.rest = min(2**record.misses - 1, 64)
-
-    def forget(self, reply: Reply) -> None:
-        self._records.pop(reply, None)
-        self._drafter.forget(reply)
-
-    def close(self) -> None:
-        del self._drafter
 
 
 @dataclass

@@ -1,74 +1,86 @@
 """One batch on its way through a back end: its requests, their logits and their new tokens."""
 
 from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING, cast
 
-from treadle.backends import Backend, DeviceBackend, Media
+from treadle.backends import Backend, DeviceBackend, Draw, Media
 from treadle.engine.requests.reply import Reply
-from treadle.engine.requests.request import Reading, Request
-from treadle.engine.saving.disk_cache import DiskCache
+from treadle.engine.requests.request import Export, Reading, Request
 from treadle.engine.stepping import drawing
-from treadle.engine.stepping.drawing import Turn
 from treadle.errors import TreadleError
-from treadle.scheduling import Batch
+from treadle.scheduling import Batch, Row
+
+if TYPE_CHECKING:
+    from treadle.engine.saving.disk_cache import DiskCache
 
 
 class Step:
     def __init__(self, batch: Batch, requests: Mapping[Hashable, Request]) -> None:
         self.batch = batch
-        self.requests = [requests[row.request_id] for row in batch.rows]
-        self.turns: list[Turn] = []
+        self.rows: list[tuple[Row, Request]] = []
+        self.media: dict[Hashable, Media] = {}
+        for row in batch.rows:
+            request = requests[row.request_id]
+            self.rows.append((row, request))
+            if request.media:
+                self.media[request.id] = request.media
+        self.replies: list[Reply] = []  # one for each draw
         self.gained: dict[int, list[int]] = {}  # new tokens, by request id
-        self._fetch: Callable[[], list[int | None]] | None = None
-
-    @property
-    def is_pending(self) -> bool:
-        """Whether its tokens are still on the device."""
-        return self._fetch is not None
+        self.fetch: Callable[[], list[int | None]] | None = None  # while they are on the device
 
     def forward(self, backend: Backend, closing: Callable[[], bool], *, recurrent: bool) -> bool:
         """False if nobody wanted the step any more."""
 
         def unwanted() -> bool:
             # Half a step would ruin a recurrent state, which a retry could otherwise resume from.
-            return closing() or (not recurrent and all(r.cancelled for r in self.requests))
+            return closing() or (not recurrent and all(r.cancelled for _, r in self.rows))
 
-        for row, request in zip(self.batch.rows, self.requests, strict=True):
-            request.before_step(backend.caches, row)
-        media: dict[Hashable, Media] = {r.id: r.media for r in self.requests if r.media}
-        return backend.forward(self.batch, media, unwanted)
+        for row, request in self.rows:
+            request.started = True
+            if isinstance(request, Export):
+                request.before_step(backend.caches, row)
+        return backend.forward(self.batch, self.media, unwanted)
 
-    def draw(self, backend: Backend, later: DeviceBackend | None) -> None:
-        """Uses the logits. With `later`, tokens that nothing here needs are left for `collect`."""
-        first = 0
-        for row, request in zip(self.batch.rows, self.requests, strict=True):
-            if row.logit_count and isinstance(request, Reply):
-                if not (request.reason or request.error):  # else it ended while this step ran
-                    drafts = row.tokens[len(row.tokens) - row.drafts :]
-                    self.turns.append(Turn(request, first, drafts))
-            elif row.logit_count and isinstance(request, Reading):
-                request.read(backend, row, range(first, first + row.logit_count))
+    def draw(self, backend: Backend, overlap: bool) -> None:
+        """Uses the logits. With `overlap`, tokens that nothing here needs wait for `collect`."""
+        draws: list[Draw] = []
+        first, needs_logits = 0, False  # for more than a draw, before the next step replaces them
+        for row, request in self.rows:
+            if not row.logit_count:
+                continue
+            if not isinstance(request, Reply):
+                cast(Reading, request).read(backend, row, range(first, first + row.logit_count))
+            elif not (request.reason or request.error):  # else it ended while this step ran
+                self.replies.append(request)
+                draws.append(request.draw(first))
+                needs_logits |= request.needs_logits
+                if row.drafts:
+                    self.replies += [request] * row.drafts
+                    draws += request.draws_after(first, row.tokens[-row.drafts :])
+                    needs_logits = True
             first += row.logit_count
-        if later and self.turns and not any(map(drawing.needs_logits, self.turns)):
-            self._fetch = later.start_sampling(drawing.draws_of(self.turns))
+        if needs_logits:
+            self.gained = drawing.draw_in_full(backend, self.replies, draws)
+        elif overlap and draws:
+            self.fetch = cast(DeviceBackend, backend).start_sampling(draws)
         else:
-            self.gained = drawing.advance(backend, self.turns)
+            self.gained = drawing.hand_over(self.replies, backend.sample(draws), {})
 
     def collect(self) -> list[int | None]:
         """Waits for the tokens, and gives them to the replies."""
-        fetch, self._fetch = self._fetch, None
+        fetch, self.fetch = self.fetch, None
         assert fetch
         tokens = fetch()
-        kept = [(t.reply, t.first_row, token) for t, token in zip(self.turns, tokens, strict=True)]
-        self.gained = drawing.hand_over(kept, {})
+        self.gained = drawing.hand_over(self.replies, tokens, {})
         return tokens
 
     def fail(self, error: TreadleError) -> None:
-        for request in self.requests:
+        for _, request in self.rows:
             if not (isinstance(request, Reply) and request.reason):  # ended by the step before
                 request.error = request.error or error
 
-    def save(self, backend: Backend, disk: DiskCache, *, recurrent: bool) -> None:
-        for row, request in zip(self.batch.rows, self.requests, strict=True):
+    def save(self, backend: Backend, disk: "DiskCache", *, recurrent: bool) -> None:
+        for row, request in self.rows:
             if request.error or request.context.cache is False:
                 continue
             end = row.context_length - row.drafts

@@ -10,19 +10,21 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any
 
 from treadle.backends import Backend, DeviceBackend
 from treadle.engine.requests.reply import Reply
 from treadle.engine.requests.request import Request
-from treadle.engine.saving.disk_cache import DiskCache
 from treadle.engine.stepping.image_queue import ImageQueue
 from treadle.engine.stepping.moves import apply_moves
 from treadle.engine.stepping.pacing import Pacer
-from treadle.engine.stepping.speculation import Speculation
 from treadle.engine.stepping.step import Step
 from treadle.errors import TreadleError, caused_by
 from treadle.scheduling import Batch, Limits, Scheduler
+
+if TYPE_CHECKING:
+    from treadle.engine.saving.disk_cache import DiskCache
+    from treadle.engine.stepping.speculation import Speculation
 
 CLOSED = "the model has been closed"
 RECENT_STEPS = 128
@@ -34,8 +36,8 @@ class Stepper:
         backend: Backend,
         limits: Limits,
         pacer: Pacer,
-        speculation: Speculation | None,
-        disk: DiskCache | None,
+        speculation: "Speculation | None",
+        disk: "DiskCache | None",
         numerics: str,
         overlap: bool = False,
     ) -> None:
@@ -43,7 +45,7 @@ class Stepper:
         self.numerics = numerics  # names what the back end computes
         self.requests: dict[Hashable, Request] = {}
         self.recent: deque[Batch] = deque(maxlen=RECENT_STEPS)  # for those who watch the engine
-        self._pacer = pacer
+        self._pacer, self._is_recurrent = pacer, limits.state_slots > 0
         # A drafter must see each token, and the disk must read pages before they are used again.
         self._overlap = overlap and isinstance(backend, DeviceBackend) and not (speculation or disk)
         self._begin(limits)
@@ -52,7 +54,6 @@ class Stepper:
         restore: Any = weakref.WeakMethod(self._restore)  # so a dropped model is freed at once
         self.scheduler = Scheduler(**asdict(limits), restore=lambda *args: restore()(*args))
         self._images = ImageQueue()
-        self._decoding: list[Reply] = []
         self.pending: Step | None = None  # whose tokens are still on the device
 
     def add(self, requests: list[Request]) -> None:
@@ -97,10 +98,9 @@ class Stepper:
             self.disk.rekey(numerics)
 
     def step(self, closing: Callable[[], bool]) -> None:
-        if ready := self._images.work():
+        if self._images.waiting and (ready := self._images.work()):
             (self._retire if ready.error else self._submit)(ready)
-        replies = [reply for reply in self._decoding if reply.id in self.requests]
-        drafts = self.speculation.drafts(replies) if self.speculation else None
+        drafts = self.speculation.drafts() if self.speculation else None
         batch = self.scheduler.schedule(self._pacer.prefill_tokens, drafts)
         if batch is None:
             self.settle()
@@ -109,15 +109,16 @@ class Stepper:
         step = Step(batch, self.requests)
         is_sound = is_done = False
         try:
-            apply_moves(batch, self.backend.caches, self.requests)
+            if batch.moves:
+                apply_moves(batch, self.backend.caches, self.requests)
             is_sound, started = True, time.perf_counter()
             has_logits = step.forward(self.backend, closing, recurrent=self._is_recurrent)
-            if lost := self._collect():
+            if self.pending and (lost := self._collect()):
                 is_sound = False
                 step.fail(lost)
             elif has_logits:
                 self._pacer.record(batch, time.perf_counter() - started)
-                step.draw(self.backend, self._device)
+                step.draw(self.backend, self._overlap)
                 is_done = True
         except BaseException as error:
             is_sound &= not self._collect()
@@ -136,14 +137,6 @@ class Stepper:
             if self._collect():
                 self._start_over()
             self._retire_finished()
-
-    @property
-    def _is_recurrent(self) -> bool:
-        return self.scheduler.limits.state_slots > 0
-
-    @property
-    def _device(self) -> DeviceBackend | None:
-        return cast(DeviceBackend, self.backend) if self._overlap else None
 
     def _submit(self, request: Request) -> None:
         context = request.context
@@ -168,15 +161,14 @@ class Stepper:
 
     def _complete(self, step: Step) -> None:
         self._cancel_failed(step)
-        if step.is_pending:
-            self.scheduler.complete_ahead(step.batch, [turn.reply.id for turn in step.turns])
+        if step.fetch:
+            self.scheduler.complete_ahead(step.batch, [reply.id for reply in step.replies])
             self.pending = step
             return
         self.scheduler.complete_batch(step.batch, step.gained)
-        self._decoding = [turn.reply for turn in step.turns]
-        for reply, _, drafts in step.turns:
-            if drafts and self.speculation and reply.id in step.gained:
-                self.speculation.record(reply, len(drafts), len(step.gained[reply.id]) - 1)
+        if self.speculation:
+            self.speculation.record(step)
+        for reply in step.replies:
             if reply.reason:
                 self.scheduler.cancel(reply.id)
         if self.disk:  # pages that were just released keep their contents until the next step
@@ -191,18 +183,18 @@ class Stepper:
         try:
             tokens = step.collect()
         except BaseException as error:
-            tokens = [None] * len(step.turns)
-            step.requests = [r for r in step.requests if r.id in self.requests]
+            tokens = [None] * len(step.replies)
+            step.rows = [(row, r) for row, r in step.rows if r.id in self.requests]
             step.fail(failure := _as_failure(error))
         self.scheduler.fill_in([token or 0 for token in tokens])
         self._cancel_failed(step)
-        for turn in step.turns:
-            if turn.reply.reason:
-                self.scheduler.cancel(turn.reply.id)
+        for reply in step.replies:
+            if reply.reason:
+                self.scheduler.cancel(reply.id)
         return failure
 
     def _cancel_failed(self, step: Step) -> None:
-        for request in step.requests:
+        for _, request in step.rows:
             if request.error:
                 self.scheduler.cancel(request.id)
 
