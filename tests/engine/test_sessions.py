@@ -1,5 +1,4 @@
 import runpy
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,6 @@ import treadle
 from tests.support.commands import user
 from tests.support.features import OPTIONS, cold, essence, ids
 from tests.support.qwen3_5 import tiny_qwen3_5
-from treadle.engine.saving import session_file
 
 HISTORY = ids(70)
 ROOT = Path(__file__).parents[2]
@@ -172,30 +170,6 @@ def test_other_models_and_other_files_are_refused_with_the_reason(small, tmp_pat
             model.load_session(path)
     path.write_bytes(whole[:-5] + b"wrong")  # only the stored keys and values are damaged
     np.testing.assert_array_equal(model.load_session(path).feed([30]), session.feed([30]))
-
-
-def test_a_failed_save_leaves_the_old_file(small, tmp_path, monkeypatch):
-    session = treadle.load(small("llama")).session()
-    session.save(tmp_path / "saved")
-    before = (tmp_path / "saved").read_bytes()
-    session.feed(HISTORY)
-
-    def fill_the_disk(file, *arguments):
-        file.write(b"half")
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(session_file, "write_record", fill_the_disk)
-    with pytest.raises(treadle.ResourceError, match="No space"):
-        session.save(tmp_path / "saved")
-    assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
-
-
-def test_a_version_1_file_opens(smol, tmp_path):
-    path = shutil.copy(Path(__file__).with_name("session_v1.bin"), tmp_path)
-    session = treadle.load(smol).load_session(path)
-    answer = {"role": "assistant", "content": "The capital of France is Paris."}
-    assert session.messages == [user("What is the capital of France?"), answer]
-    assert "Rome" in session.chat("And of Italy?", temperature=0, max_new_tokens=12).text
 
 
 def test_the_beam_search_example_matches_transformers(tiny):

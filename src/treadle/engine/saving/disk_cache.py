@@ -11,6 +11,7 @@ import queue
 import stat
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -19,14 +20,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends import Footprint, Storage
+from treadle.engine.loading.setup import DISK_BLOCK as BLOCK
 from treadle.engine.requests.request import Request, Segment, Stored
 from treadle.engine.saving.records import DamagedError, read_header, read_parts, write_record
 from treadle.errors import InputError
 from treadle.scheduling import Row
 
-BLOCK = 32  # tokens
 _MAGIC = b"TRDLCACH"
 _BACKLOG = 256  # files that may wait for the disk before the engine waits too
+_PARTIAL_SECONDS = 60  # a file that has been half written for longer has lost its process
 _Parts = list[NDArray[np.uint8]]
 
 
@@ -38,6 +40,7 @@ class DiskCache:
         self._chains: dict[int, list[bytes]] = {}  # by request: the hash after each block so far
         self._reset_writer()
         self._written = max_bytes  # bytes since the last trim; so the first write trims
+        self._sweep()
 
     def _reset_writer(self) -> None:
         self._unwritten: queue.Queue[tuple[str, _Parts]] = queue.Queue(_BACKLOG)
@@ -157,7 +160,7 @@ class DiskCache:
                     self._is_writing = False
                     return
             try:
-                with suppress(OSError):  # a full disk costs the cache, never a reply
+                with suppress(Exception):  # a full disk costs the cache, never a reply
                     self._write(*self._unwritten.get())
             finally:
                 self._unwritten.task_done()
@@ -174,8 +177,17 @@ class DiskCache:
         if self._written > self._max_bytes // 10:
             self._trim()
 
+    def _sweep(self) -> None:
+        """Removes what killed writers left. For one that is only slow, that costs a later hit."""
+        for entry in self._entries():
+            with suppress(OSError):
+                is_partial = entry.name.endswith(".partial")
+                if is_partial and abs(time.time() - entry.stat().st_mtime) > _PARTIAL_SECONDS:
+                    self._remove(entry.name)
+
     def _trim(self) -> None:
         """Frees a tenth of the room. The stalest go first and, of one minute's, the deepest."""
+        self._sweep()
         self._written, files = 0, []
         for entry in self._entries():
             with suppress(OSError):

@@ -5,17 +5,18 @@ keys and values, and any recurrent state. They are used only where `numerics` is
 """
 
 import base64
+import reprlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from treadle.backends import Footprint
 from treadle.atomic import atomic_file
+from treadle.backends import Footprint
 from treadle.engine.requests.request import Segment, Stored, first_needed
 from treadle.engine.saving.records import DamagedError, read_header, read_parts, write_record
 from treadle.errors import InputError
 from treadle.scheduling import Limits
-from treadle.text.messages import plain_data
+from treadle.text.prompts.messages import plain_data
 
 _MAGIC, _VERSION = b"TRDLSESS", 1
 
@@ -60,7 +61,8 @@ def read(
             for fact, value in model.items():
                 if (theirs := header["model"].get(fact, value)) != value:
                     raise InputError(
-                        f"{path} is from another model: its {fact} is {theirs}, not {value}"
+                        f"{path} is from another model: its {fact} is {reprlib.repr(theirs)}, "
+                        f"not {value!r}"
                     )
             end = len(history.token_ids) - 1
             start = first_needed(end, limits)
