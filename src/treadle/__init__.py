@@ -1,28 +1,32 @@
-"""Treadle: a fast, exact and readable LLM inference engine."""
+"""Treadle: a fast, exact and readable LLM inference engine.
 
-from treadle import ops
-from treadle.backends import TokenLogprob
-from treadle.config import ModelConfig
-from treadle.conversion import convert
-from treadle.engine.loading.describe import Description, describe
-from treadle.engine.loading.load import DEFAULT_MODEL, load
-from treadle.engine.managing.manager import Manager
-from treadle.engine.model import Model
-from treadle.engine.requests.options import GenerationOptions
-from treadle.engine.results import Delta, Generation, Stats, Timings
-from treadle.engine.session import Session
-from treadle.engine.view import EngineView
-from treadle.engine.vision.attaching import (
-    ImageProcessor,
-    VisionEncoder,
-    load_image_processor,
-    load_vision_encoder,
-)
-from treadle.errors import InputError, ModelError, QueueFullError, ResourceError, TreadleError
-from treadle.extending import register_architecture
-from treadle.scheduling import Scheduler
-from treadle.text import Tokenizer, load_tokenizer
-from treadle.text.pieces import ToolCallDelta
+A name is imported when it is first used, so a program pays only for what it needs.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+_HOMES = {
+    "backends": ["TokenLogprob"],
+    "config": ["ModelConfig"],
+    "conversion": ["convert"],
+    "engine.loading.describe": ["Description", "describe"],
+    "engine.loading.load": ["DEFAULT_MODEL", "load"],
+    "engine.managing.manager": ["Manager"],
+    "engine.model": ["Model"],
+    "engine.requests.options": ["GenerationOptions"],
+    "engine.results": ["Delta", "Generation", "Stats", "Timings"],
+    "engine.session": ["Session"],
+    "engine.view": ["EngineView"],
+    "engine.vision.encoder": ["VisionEncoder", "load_image_processor", "load_vision_encoder"],
+    "errors": ["InputError", "ModelError", "QueueFullError", "ResourceError", "TreadleError"],
+    "extending": ["register_architecture"],
+    "images.processor": ["ImageProcessor"],
+    "scheduling": ["Scheduler"],
+    "text": ["Tokenizer", "load_tokenizer"],
+    "text.replies.pieces": ["ToolCallDelta"],
+}
+_SUBMODULES = ["architectures", "backends", "graph", "ops", "scheduling", "weights"]
 
 __all__ = [
     "DEFAULT_MODEL",
@@ -57,3 +61,40 @@ __all__ = [
     "ops",
     "register_architecture",
 ]
+
+if TYPE_CHECKING:
+    from treadle import ops
+    from treadle.backends import TokenLogprob
+    from treadle.config import ModelConfig
+    from treadle.conversion import convert
+    from treadle.engine.loading.describe import Description, describe
+    from treadle.engine.loading.load import DEFAULT_MODEL, load
+    from treadle.engine.managing.manager import Manager
+    from treadle.engine.model import Model
+    from treadle.engine.requests.options import GenerationOptions
+    from treadle.engine.results import Delta, Generation, Stats, Timings
+    from treadle.engine.session import Session
+    from treadle.engine.view import EngineView
+    from treadle.engine.vision.encoder import (
+        VisionEncoder,
+        load_image_processor,
+        load_vision_encoder,
+    )
+    from treadle.errors import InputError, ModelError, QueueFullError, ResourceError, TreadleError
+    from treadle.extending import register_architecture
+    from treadle.images.processor import ImageProcessor
+    from treadle.scheduling import Scheduler
+    from treadle.text import Tokenizer, load_tokenizer
+    from treadle.text.replies.pieces import ToolCallDelta
+else:
+
+    def __getattr__(name):
+        if name in _SUBMODULES:
+            return import_module(f"treadle.{name}")
+        for home, names in _HOMES.items():
+            if name in names:
+                return globals().setdefault(name, getattr(import_module(f"treadle.{home}"), name))
+        raise AttributeError(f"module 'treadle' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*__all__, *_SUBMODULES})

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from treadle import _native
 from treadle.backends.cpu import CpuFunction
 from treadle.config import Routing
+from treadle.engine import checks
 from treadle.errors import InputError, ModelError
 from treadle.graph import Expert, Graph, Value
 from treadle.weights import Tensor
@@ -20,7 +21,6 @@ from treadle.weights import Tensor
 __all__ = ["attention", "experts", "latent_attention", "route"]
 
 _Floats = NDArray[np.float32]
-_NUMBERS = (int, float, np.integer, np.floating)
 _MAX_THREADS = 1024
 _MAX_COUNT = 2**31 - 1
 
@@ -47,7 +47,7 @@ def attention(
     v = _array("value", value, tokens=tokens, kv_heads=k.shape[1], dim=dim)
     if heads % k.shape[1]:
         raise InputError(f"{heads} query heads cannot share {k.shape[1]} KV heads equally")
-    causal = _flag("causal", causal)
+    causal = checks.flag("causal", causal)
     if window is not None:
         window = _count("window", window)
         if not causal:
@@ -107,11 +107,11 @@ def route(
     top_groups = groups if top_groups is None else _count("top_groups", top_groups, groups)
     routing = Routing(
         top_k=_count("top_k", top_k, count // groups * top_groups),
-        sigmoid=_flag("sigmoid", sigmoid),
+        sigmoid=checks.flag("sigmoid", sigmoid),
         groups=groups,
         top_groups=top_groups,
         ranked_by=_count("ranked_by", ranked_by, count // groups),
-        normalize=_flag("normalize", normalize),
+        normalize=checks.flag("normalize", normalize),
         scale=_number("scale", scale),
     )
     shift = None if bias is None else Tensor.of(_array("bias", bias, experts=count))
@@ -182,22 +182,8 @@ def _array(name: str, given: ArrayLike, /, **axes: int | None) -> _Floats:
 
 
 def _count(name: str, value: object, most: int = _MAX_COUNT) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, int | np.integer)
-        or not 1 <= int(value) <= most
-    ):
-        raise InputError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}")
-    return int(value)
+    return checks.integer(name, value, 1, most)
 
 
 def _number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, _NUMBERS) or not -1e38 < value < 1e38:
-        raise InputError(f"{name} must be a finite number, not {value!r}")
-    return float(value)
-
-
-def _flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise InputError(f"{name} must be True or False, not {value!r}")
-    return bool(value)
+    return checks.number(name, value, -1e38, 1e38)  # finite in float32

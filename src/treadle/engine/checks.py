@@ -1,6 +1,5 @@
 """Checks of what callers pass. Each gives the value in its plain form, or names the fault."""
 
-import difflib
 import math
 import numbers
 import os
@@ -15,6 +14,13 @@ import numpy as np
 from treadle.backends import KV_TYPES, KvTypes
 from treadle.errors import InputError
 
+# Options of other engines, whose likeness to ours would mislead or be missed.
+_ELSEWHERE: dict[object, str] = {
+    "stream": "use model.stream()",
+    "do_sample": "temperature=0 is greedy, and any other samples",
+    "n_ctx": "load() takes context",
+}
+
 
 def refuse(name: str, wanted: str, value: object) -> InputError:
     try:
@@ -27,9 +33,11 @@ def refuse(name: str, wanted: str, value: object) -> InputError:
 def known_names(given: Iterable[object], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
+            import difflib
+
             close = difflib.get_close_matches(str(name), known, n=1)
-            hint = f"did you mean {close[0]}?" if close else f"use {', '.join(known)}"
-            raise InputError(f"unknown option {name!r}; {hint}")
+            hint = f"did you mean {close[0]}?" if close else "docs/python.md lists them"
+            raise InputError(f"unknown option {name!r}; {_ELSEWHERE.get(name, hint)}")
 
 
 def text(name: str, value: object) -> str:
@@ -73,8 +81,8 @@ def number(name: str, value: object, low: float, high: float, *, above: bool = F
 
 
 def flag(name: str, value: object) -> bool:
-    if isinstance(value, bool):
-        return value
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
     raise refuse(name, "True or False", value)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.backends import Backend, Footprint
@@ -12,9 +12,10 @@ from treadle.engine.loading.placement import warm_up
 from treadle.engine.requests.builder import RequestBuilder
 from treadle.engine.requests.options import OptionReader
 from treadle.engine.requests.reply import Reply, gather
-from treadle.engine.requests.request import Request
+from treadle.engine.requests.request import Context, Request
 from treadle.engine.results import Delta, Generation
 from treadle.engine.stepping.loop import Engine, Event
+from treadle.scheduling import Limits
 
 
 @dataclass
@@ -31,12 +32,21 @@ class Core:
     def __post_init__(self) -> None:
         self.identity = self.blueprint.identity()  # read now, as the files may change
 
+    @property
+    def limits(self) -> Limits:
+        return self.engine.stepper.scheduler.limits
+
     def numerics(self) -> str:
         return self.engine.stepper.numerics
 
     def warmup(self) -> None:
         with self.engine.exclusive() as stepper:
             warm_up(stepper.backend)
+        length = min(self.limits.max_batch_tokens, self.build.max_length - 1)
+        options = replace(self.options.read({"ignore_eos": True}), max_new_tokens=2)
+        if length > 0:
+            context = Context([0] * length, cache=False)
+            self.wait(self.build.replies_to(context, options, is_chat=False))
 
     def update_weights(self, arrays: object) -> None:
         with self.engine.exclusive() as stepper:

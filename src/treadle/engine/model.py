@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing
-from typing import Any, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,16 +13,18 @@ from treadle.backends import TokenLogprob
 from treadle.config import ModelConfig
 from treadle.engine import checks, many_prompts
 from treadle.engine.core import Core, deltas_of
-from treadle.engine.managing.manager import Manager
 from treadle.engine.requests.builder import Messages, Prompt, TokenIds
 from treadle.engine.requests.options import GenerationOptions, ReplyOptions, Tools
 from treadle.engine.requests.reply import Reply, gather
 from treadle.engine.requests.request import Request
 from treadle.engine.results import Delta, Generation, Stats
-from treadle.engine.session import Session
-from treadle.engine.view import EngineView, view_of
 from treadle.errors import InputError
 from treadle.text import ChatFormat, Tokenizer
+
+if TYPE_CHECKING:  # a plain run needs none of these, so each waits for its method
+    from treadle.engine.managing.manager import Manager
+    from treadle.engine.session import Session
+    from treadle.engine.view import EngineView
 
 _Built = TypeVar("_Built")
 
@@ -151,19 +153,23 @@ class Model:
         """The text that the model's chat template makes of the messages."""
         return self._chat.render(messages, add_generation_prompt, tools, **template_args)
 
-    def session(self, *, cache_salt: str | None = None) -> Session:
+    def session(self, *, cache_salt: str | None = None) -> "Session":
         """A history that can be continued, forked and saved."""
+        from treadle.engine.session import Session
+
         return Session(self._core, self.config.vocab_size, cache_salt)
 
     def load_session(
         self, path: str | os.PathLike[str], *, cache_salt: str | None = None
-    ) -> Session:
+    ) -> "Session":
         session = self.session(cache_salt=cache_salt)
         session._load(checks.path("the session's path", path))
         return session
 
-    def manager(self, *, max_queue_size: int | None = None) -> Manager:
+    def manager(self, *, max_queue_size: int | None = None) -> "Manager":
         """A running manager, for requests by id. It shares the engine with this model's methods."""
+        from treadle.engine.managing.manager import Manager
+
         if max_queue_size is None:
             return Manager(self._core, self._core.blueprint.setup.max_queue_size)
         return Manager(self._core, checks.integer("max_queue_size", max_queue_size, 1))
@@ -184,10 +190,8 @@ class Model:
         ).hexdigest()[:32]
 
     def stats(self) -> Stats:
-        scheduler, speculation = (
-            self._core.engine.stepper.scheduler,
-            self._core.engine.stepper.speculation,
-        )
+        stepper = self._core.engine.stepper
+        scheduler, speculation = stepper.scheduler, stepper.speculation
         return Stats(
             **self._facts,
             **scheduler.stats(),
@@ -200,17 +204,23 @@ class Model:
         )
 
     def warmup(self) -> None:
-        """Compiles kernels and captures CUDA graphs now, so that no request waits for it."""
+        """Prepares any GPU and runs a full step now, so that the first request need not."""
         self._core.warmup()
 
-    def view(self) -> EngineView:
+    def view(self) -> "EngineView":
         """Who holds each page, and what the latest steps computed."""
+        from treadle.engine.view import view_of
+
         return view_of(self._core.engine)
 
     def close(self) -> None:
         """Frees the weights and the cache. Requests that are still running fail."""
         self._core.engine.close()
         self._core.build.vision = None
+
+    def __repr__(self) -> str:
+        name, device = self._core.blueprint.source.name, self._facts.get("device", "cpu")
+        return f"<treadle.Model {name!r}, context {self.config.context}, on {device}>"
 
     def __enter__(self) -> Self:
         return self

@@ -20,13 +20,12 @@ from treadle.engine import checks
 from treadle.engine.core import Core
 from treadle.engine.requests.builder import TokenIds
 from treadle.engine.requests.options import Options, ReplyOptions, Tools
-from treadle.engine.requests.request import Context, Export, Reading
+from treadle.engine.requests.request import Context, Export, Illustrated, Reading
 from treadle.engine.results import Delta, Generation
 from treadle.engine.saving import session_file
-from treadle.engine.vision.attaching import Illustrated
 from treadle.errors import InputError
 from treadle.text import gather_images
-from treadle.text.messages import plain_data
+from treadle.text.prompts.messages import plain_data
 
 OnToken = Callable[[Delta], object]
 
@@ -37,7 +36,7 @@ class Session:
     def __init__(self, core: Core, vocab_size: int, cache_salt: str | None) -> None:
         self._core, self._vocab_size = core, vocab_size
         self._salt = core.options.read({"cache_salt": cache_salt}).cache_salt
-        if not core.engine.stepper.scheduler.limits.prefix_cache:
+        if not core.limits.prefix_cache:
             self._salt = uuid.uuid4().hex  # it still keeps its own work, but shares none
         self.reset()
 
@@ -124,7 +123,7 @@ class Session:
         file, core, stored = checks.path("the session's path", path), self._core, None
         numerics = core.numerics()
         if len(self._history.token_ids) > 1:
-            export = Export(self._context(self.token_ids), core.engine.stepper.scheduler.limits)
+            export = Export(self._context(self.token_ids), core.limits)
             core.wait([export])
             stored = export.exported if core.numerics() == numerics else None
         session_file.write(file, self._history, core.identity, numerics, stored)
@@ -136,7 +135,7 @@ class Session:
             core.identity,
             core.numerics(),
             core.sizes,
-            core.engine.stepper.scheduler.limits,
+            core.limits,
         )
         ids = checks.token_ids(f"the session in {path}", history.token_ids, self._vocab_size)
         illustrated = None
@@ -155,7 +154,7 @@ class Session:
             core.wait([request])
 
     def _remember(self, illustrated: Illustrated | None, history: session_file.History) -> None:
-        spans = [(p.start, p.count) for p in illustrated.images] if illustrated else []
+        spans = [(p.start, p.tokens) for p in illustrated.images] if illustrated else []
         self._illustrated, self._history = illustrated, history._replace(image_spans=spans)
 
     def _options(self, given: Mapping[str, Any]) -> Options:

@@ -15,8 +15,8 @@ from treadle.backends.torch import caches, devices, weights
 from treadle.cli.flags import LoadFlags
 from treadle.engine.loading import device_choice
 from treadle.engine.loading.blueprint import Blueprint
-from treadle.engine.loading.placement import TorchPlacement
 from treadle.engine.loading.setup import Setup
+from treadle.engine.loading.torch_placement import TorchPlacement
 
 MIB = 2**20
 TORCH = {"backend": "torch"}

@@ -4,9 +4,6 @@ from dataclasses import dataclass
 
 from treadle.backends import KvTypes
 
-DTYPES = ("bf16", "f16", "f32")
-KERNELS = ("fused", "plain")
-
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:

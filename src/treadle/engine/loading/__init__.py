@@ -1,8 +1,10 @@
 """From a source to a running model. `load.py` calls the others in this order.
 
 setup           the options of `load`, checked
-device_choice   which device and back end they mean
+device_choice   the device that they mean; `torch_choice` has the settings for a GPU
 blueprint       the files, opened and traced
-placement       what the model needs there, and how its back end is built; `rank_placement` too
+placement       what the model needs there, and how its back end is built; also `torch_placement`
+                and `rank_placement`
 budget          how the memory is divided
+drafting        a draft model, for `speculate`
 """

@@ -2,28 +2,25 @@
 
 import hashlib
 import math
-import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from treadle.architectures import trace
+from treadle.backends import Footprint
 from treadle.backends.cpu import build_stamp
 from treadle.checkpoints import Checkpoint, ModelFiles, open_checkpoint
 from treadle.checkpoints.families import revision
 from treadle.config import ModelConfig
-from treadle.conversion import cached_conversion, cached_rearrangement
-from treadle.conversion.cache import QUANTIZER_VERSION, cache_folder, source_identity
-from treadle.conversion.converter import convert_files
-from treadle.conversion.recipes import find_recipe
 from treadle.engine import checks
-from treadle.engine.loading.setup import Setup
+from treadle.engine.loading.budget import Budget
+from treadle.engine.loading.setup import DISK_BLOCK, Setup
 from treadle.errors import InputError, ModelError
-from treadle.graph import Trace, fuse
+from treadle.graph import Trace, fuse, ops
+from treadle.scheduling import Limits
 from treadle.weights import WEIGHT_TYPES, Progress, Tensor
 
 
@@ -40,13 +37,11 @@ class Blueprint:
     def open(source: ModelFiles, setup: Setup, progress: Progress | None = None) -> "Blueprint":
         files = source
         if setup.quantize is not None:
+            from treadle.conversion import cached_conversion
+
             files = cached_conversion(
                 source, setup.quantize, threads=setup.threads, progress=progress
             )
-        return Blueprint._from(source, files, setup)
-
-    @staticmethod
-    def _from(source: ModelFiles, files: ModelFiles, setup: Setup) -> "Blueprint":
         checkpoint = open_checkpoint(
             files,
             architecture=setup.architecture,
@@ -61,8 +56,26 @@ class Blueprint:
         """For `mmap`: the same trace, with all its matrices in files."""
         if self.source.replacements:
             return self.trace
+        from treadle.conversion import cached_rearrangement
+
         mapped = cached_rearrangement(self.files, self.checkpoint.tensors, progress)
         return fuse(trace(self.checkpoint.config, mapped))
+
+    def limits(self, need: Footprint, budget: Budget) -> Limits:
+        setup = self.setup
+        # A page holds every layer, so it can go only once all of them have left it behind.
+        windows = [op.window or 0 for op in self.trace.ops if isinstance(op, ops.Attention)]
+        window = max(windows) if windows and all(windows) else None
+        if window and setup.cache_dir:
+            window += DISK_BLOCK  # the disk takes and gives whole blocks
+        return setup.limits(
+            pages=budget.pages,
+            max_sequence_length=budget.context,
+            window=window,
+            state_slots=budget.state_slots,
+            swap_pages=budget.swap_pages,
+            state_pages=-(-need.per_state // (max(need.per_cached_token, 1) * setup.page_size)),
+        )
 
     def identity(self) -> dict[str, Any]:
         """What tells this model from others, whatever its format, quantisation or machine."""
@@ -82,10 +95,7 @@ class Blueprint:
     def fingerprint(self) -> str:
         """Equal only where two loads compute the same, on this machine."""
         config = self.checkpoint.config
-        facts = (
-            self.stamps,
-            self.setup.quantize and (self.setup.quantize.lower(), QUANTIZER_VERSION),
-        )
+        facts = self.stamps, self.setup.quantize and _recipe_stamp(self.setup.quantize)
         rope = vars(config.rope) if config.rope else None
         digest = hashlib.sha256(ascii((facts, rope, config.windows, self.setup.kv_type)).encode())
         if (s := self.setup).backend == "torch":
@@ -121,14 +131,7 @@ class Blueprint:
                 f"the files of {self.source.name} have changed since loading: pass every weight"
             )
         source = replace(self.source, replacements={**self.source.replacements, **new})
-        if self.setup.quantize is None:
-            return Blueprint._from(source, source, self.setup)
-        with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:  # a mapping outlives it
-            path, recipe = Path(folder, "updated.gguf"), find_recipe(self.setup.quantize)
-            convert_files(source, path, recipe, threads=self.setup.threads, needs_vocabulary=False)
-            return Blueprint._from(
-                source, ModelFiles(source.name, path.parent, (path,)), self.setup
-            )
+        return Blueprint.open(source, self.setup)
 
 
 def _check_context(context: int | None, config: ModelConfig) -> None:
@@ -141,8 +144,14 @@ def _check_context(context: int | None, config: ModelConfig) -> None:
         )
 
 
+def _recipe_stamp(recipe: str) -> tuple[str, int]:
+    from treadle.conversion.cache import QUANTIZER_VERSION
+
+    return recipe.lower(), QUANTIZER_VERSION
+
+
 def _stamps(files: ModelFiles) -> str:
-    return ascii((source_identity(files), revision(files)))
+    return ascii((files.identity(), revision(files)))
 
 
 def _tensor(pair: Any) -> tuple[str, Tensor]:

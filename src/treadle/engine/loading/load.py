@@ -6,28 +6,24 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from treadle.backends import Backend, Footprint, Function
+from treadle.backends import Backend, Function
 from treadle.checkpoints import locate
 from treadle.config import ModelConfig
 from treadle.engine import checks
 from treadle.engine.core import Core
 from treadle.engine.loading import device_choice
 from treadle.engine.loading.blueprint import Blueprint
-from treadle.engine.loading.budget import MIB, Budget, plan
-from treadle.engine.loading.placement import Placement, warm_up
+from treadle.engine.loading.budget import MIB
+from treadle.engine.loading.placement import warm_up
 from treadle.engine.loading.setup import Setup, Source
 from treadle.engine.model import Model
 from treadle.engine.requests.builder import RequestBuilder
 from treadle.engine.requests.options import OptionReader
-from treadle.engine.saving.disk_cache import BLOCK, DiskCache
 from treadle.engine.stepping.loop import Engine
 from treadle.engine.stepping.pacing import Pacer
-from treadle.engine.stepping.speculation import Drafter, ModelDrafter, NgramDrafter, Speculation
 from treadle.engine.stepping.stepper import Stepper
-from treadle.engine.vision.attaching import open_vision
 from treadle.errors import InputError, ModelError
-from treadle.graph import Trace, ops
-from treadle.scheduling import Limits
+from treadle.graph import Trace
 from treadle.text import ChatFormat, Tokenizer, as_tokenizer, read_tokenizer
 from treadle.weights import Progress
 
@@ -66,12 +62,16 @@ def load(
     blueprint = Blueprint.open(files, setup, progress)
     config = blueprint.checkpoint.config
     text = cache(partial(_open_text, blueprint))
-    draft = _open_draft(setup, text()[0], progress) if setup.speculate else None
+    draft = None
+    if setup.speculate:
+        from treadle.engine.loading import drafting
+
+        draft = drafting.open_draft(setup, text()[0], progress)
 
     place, budget, draft_memory = device_choice.fit(candidates, blueprint, draft)
     setup, blueprint = place.setup, replace(blueprint, setup=place.setup)
     need = place.footprint(blueprint)
-    limits = _limits(blueprint, need, budget)
+    limits = blueprint.limits(need, budget)
 
     def report(stage: str, done: int, total: int) -> None:
         if opening.done():
@@ -98,26 +98,24 @@ def load(
         engine.check_open()
         return engine.stepper.backend.function(trace, max_rows)
 
-    vision = open_vision(
-        files,
-        config,
-        tokenizer,
-        make_function,
-        mmproj=setup.mmproj,
-        max_image_tokens=setup.max_image_tokens,
-    )
+    vision = None
+    if config.hybrid or setup.mmproj is not None or setup.max_image_tokens is not None:
+        from treadle.engine.vision.attaching import open_vision
+
+        vision = open_vision(files, config, tokenizer, make_function, setup)
     stamps = (*place.stamps(), *([vision.identity()] if vision else []))
     disk, numerics = None, blueprint.numerics(*stamps)
     if setup.cache_dir:
+        from treadle.engine.saving.disk_cache import DiskCache
+
         disk = DiskCache(setup.cache_dir, int(setup.cache_dir_mib * MIB), numerics, need)
-    drafter: Drafter | None = NgramDrafter() if setup.speculate else None
-    if draft:
-        drafter = _model_drafter(
-            draft, place.for_draft(backend), draft_memory, config, limits, progress
-        )
+    speculation = None
+    if setup.speculate:
+        beside = place.for_draft(backend)
+        speculation = drafting.speculation(draft, beside, draft_memory, config, limits, progress)
     if setup.warmup:
         warm_up(backend)
-    speculation, pacer = Speculation(drafter) if drafter else None, Pacer(setup.prefill_ms / 1000)
+    pacer = Pacer(setup.prefill_ms / 1000)
     engine = Engine(
         Stepper(backend, limits, pacer, speculation, disk, numerics, overlap=bool(setup.overlap))
     )
@@ -149,56 +147,3 @@ def _own_tokenizer(setup: Setup, config: ModelConfig) -> Tokenizer:
             f"the tokenizer has {tokenizer.vocab_size} tokens, and the model {config.vocab_size}"
         )
     return tokenizer
-
-
-def _limits(blueprint: Blueprint, need: Footprint, budget: Budget) -> Limits:
-    setup = blueprint.setup
-    # A page holds every layer, so it can go only once all of them have left it behind.
-    windows = [op.window or 0 for op in blueprint.trace.ops if isinstance(op, ops.Attention)]
-    window = max(windows) if windows and all(windows) else None
-    if window and setup.cache_dir:
-        window += BLOCK  # the disk takes and gives whole blocks
-    return setup.limits(
-        pages=budget.pages,
-        max_sequence_length=budget.context,
-        window=window,
-        state_slots=budget.state_slots,
-        swap_pages=budget.swap_pages,
-        state_pages=-(-need.per_state // (max(need.per_cached_token, 1) * setup.page_size)),
-    )
-
-
-def _open_draft(setup: Setup, tokenizer: Tokenizer, progress: Progress | None) -> Blueprint | None:
-    if setup.speculate in (None, "ngram"):
-        return None
-    files = locate(setup.speculate or "", progress=progress)
-    own = read_tokenizer(files)
-    # Vocabularies of one family often differ in their last few, special, tokens.
-    common = min(own.vocab_size, tokenizer.vocab_size)
-    sample = range(0, common, max(1, common // 200))
-    if sum(own.decode([i]) != tokenizer.decode([i]) for i in sample) > len(sample) / 10:
-        raise ModelError(f"{files.name} cannot draft for this model, as its vocabulary is another")
-    own_setup = Setup(kv_type=setup.kv_type, max_batch_tokens=setup.max_batch_tokens, max_active=8)
-    return Blueprint.open(files, own_setup, progress)
-
-
-def _model_drafter(
-    draft: Blueprint,
-    place: Placement,
-    memory: int,
-    target: ModelConfig,
-    target_limits: Limits,
-    progress: Progress | None,
-) -> ModelDrafter:
-    config, need = draft.checkpoint.config, place.footprint(draft)
-    setup = replace(draft.setup, kv_cache_share=1, mmap=False)
-    budget = plan(need, setup, min(config.context, target.context), memory)
-    limits = _limits(
-        draft,
-        need,
-        budget._replace(pages=min(budget.pages, target_limits.pool_tokens // setup.page_size + 1)),
-    )
-    backend = place.backend(draft, limits, False, progress)
-    if place.setup.warmup:
-        warm_up(backend)
-    return ModelDrafter(backend, limits, min(config.vocab_size, target.vocab_size))

@@ -13,8 +13,8 @@ from treadle.backends.torch.parallel.ranks import LEAST_STARTUP, Ranks
 from treadle.backends.torch.settings import Settings
 from treadle.engine.loading.blueprint import Blueprint
 from treadle.engine.loading.budget import Budget
-from treadle.engine.loading.placement import TorchPlacement
 from treadle.engine.loading.setup import Setup
+from treadle.engine.loading.torch_placement import TorchPlacement
 from treadle.errors import InputError, TreadleError
 from treadle.graph import Trace, ops
 from treadle.graph.sharding import shard

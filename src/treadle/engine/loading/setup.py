@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from treadle.backends import KvTypes
-from treadle.backends.torch.settings import DTYPES, KERNELS
 from treadle.engine import checks
 from treadle.errors import InputError
 from treadle.scheduling import Limits
 
 DEFAULT_BATCH_TOKENS = 512
+DISK_BLOCK = 32  # tokens in each entry of the disk cache
 Source = str | os.PathLike[str]
 
 
@@ -117,8 +117,8 @@ _small_count = partial(checks.integer, low=1, high=2**16)
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "device": checks.device,
     "backend": partial(checks.choice, choices=["native", "torch"]),
-    "dtype": partial(checks.choice, choices=DTYPES),
-    "kernels": partial(checks.choice, choices=KERNELS),
+    "dtype": partial(checks.choice, choices=["bf16", "f16", "f32"]),
+    "kernels": partial(checks.choice, choices=["fused", "plain"]),
     "gpu_layers": partial(checks.integer, low=0),
     "tensor_parallel": partial(checks.integer, low=1, high=64),
     "rank_timeout": partial(checks.number, low=0, high=10**6, above=True),

@@ -4,7 +4,6 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Self, Unpack
 
@@ -13,7 +12,6 @@ from treadle.engine.core import Core
 from treadle.engine.managing.mailbox import Mailbox
 from treadle.engine.requests.builder import Prompt
 from treadle.engine.requests.options import GenerationOptions
-from treadle.engine.requests.request import Context
 from treadle.engine.results import Delta, Generation
 from treadle.engine.stepping.loop import Event
 from treadle.errors import InputError, QueueFullError, TreadleError
@@ -153,17 +151,8 @@ class Manager:
             self._is_accepting = True
 
     def warmup(self) -> None:
-        """Runs a full step and a decode, so that the first request finds the memory ready."""
+        """The model's `warmup`."""
         self._core.warmup()
-        build = self._core.build
-        length = min(
-            self._core.engine.stepper.scheduler.limits.max_batch_tokens, build.max_length - 1
-        )
-        options = replace(self._core.options.read({"ignore_eos": True}), max_new_tokens=2)
-        if length > 0:
-            self._core.wait(
-                build.replies_to(Context([0] * length, cache=False), options, is_chat=False)
-            )
 
     def is_running(self) -> bool:
         """Whether it accepts requests, or is still finishing some."""

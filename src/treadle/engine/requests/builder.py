@@ -12,8 +12,7 @@ from treadle.config import ModelConfig
 from treadle.engine import checks
 from treadle.engine.requests.options import Options
 from treadle.engine.requests.reply import Reply, plain_replies
-from treadle.engine.requests.request import Context, Echo, Reading, Scoring
-from treadle.engine.vision.attaching import Illustrated, Vision
+from treadle.engine.requests.request import Context, Echo, Illustrated, Reading, Scoring
 from treadle.errors import InputError, TreadleError
 from treadle.scheduling import Limits
 from treadle.scheduling.prefix import common_length
@@ -21,6 +20,7 @@ from treadle.text import ChatFormat, Tokenizer, gather_images
 
 if TYPE_CHECKING:
     from treadle.engine.requests.shaper import Shaper
+    from treadle.engine.vision.attaching import Vision
 
 TokenIds = Sequence[int] | NDArray[np.integer]
 Messages = Sequence[Mapping[str, Any]]
@@ -37,7 +37,7 @@ class RequestBuilder:
         limits: Limits,
         tokenizer: Tokenizer,
         chat: ChatFormat,
-        vision: Vision | None,
+        vision: "Vision | None",
     ) -> None:
         self._config, self._tokenizer, self._chat, self.vision = config, tokenizer, chat, vision
         self._is_recurrent = limits.state_slots > 0
@@ -51,6 +51,10 @@ class RequestBuilder:
         """One request for each sample, from text, token ids or messages."""
         if _is_chat(prompt):
             replies = self.chat_replies(prompt, options)
+        elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list):
+            raise InputError(
+                "the prompt must be text, token ids or messages: for several, use generate_batch"
+            )
         else:
             ids = self.ids("the prompt", prompt, *_raw_settings(options))
             replies = self.replies_to(self.context(ids, options.images), options, is_chat=False)
@@ -83,12 +87,12 @@ class RequestBuilder:
             context = replace(context, salt=options.cache_salt)
         if options.tools and not is_chat:
             raise InputError(_TOOLS_NEED_MESSAGES)
-        dialect = self._chat.dialect(options.tools) if is_chat else None
+        traits = self._chat.traits(options.tools) if is_chat else None
         # An answer is a new text, with no leading space.
         continued = () if is_chat and not options.continue_final_message else ids
         has_demands = options.response_format or options.tool_choice.mode == "required"
-        if has_demands or options.tools or (dialect and dialect.thinking):
-            return self._shaper.replies(context, options, room, dialect, continued)
+        if has_demands or options.tools or (traits and traits.thinking):
+            return self._shaper.replies(context, options, room, traits, continued)
         return plain_replies(context, options, room, self._tokenizer, continued)
 
     def reading(self, token_ids: object, images: object) -> Reading:
@@ -171,10 +175,10 @@ class RequestBuilder:
 
     def _chat_ids(self, messages: Any, options: Options, **more: Any) -> list[int]:
         tools = options.tools
-        dialect = self._chat.dialect(tools)
-        if tools and options.tool_choice.mode == "none" and self._shaper.opener_id(dialect) is None:
+        traits = self._chat.traits(tools)
+        if tools and options.tool_choice.mode == "none" and self._shaper.opener_id(traits) is None:
             tools = None  # calls cannot be banned, so the model must not hear of the tools
-        thinking = dialect.thinking_arguments(options.reasoning_effort, options.thinking_budget)
+        thinking = traits.thinking_arguments(options.reasoning_effort, options.thinking_budget)
         arguments = {**thinking, **options.chat_template_kwargs, **more}
         return self._chat.encode(
             messages, tools, arguments, bool(options.parse_special), options.continue_final_message

@@ -2,9 +2,9 @@
 
 import itertools
 from array import array
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +13,6 @@ from treadle.backends import Backend, Media, Storage, TokenLogprob
 from treadle.engine.results import Delta
 from treadle.errors import TreadleError
 from treadle.scheduling import Limits, Row
-
-if TYPE_CHECKING:
-    from treadle.engine.vision.attaching import Illustrated
 
 _ids = itertools.count()
 
@@ -48,12 +45,26 @@ class Stored:
             storage.write_state(state_slot, self.state)
 
 
+class PromptImage(NamedTuple):
+    start: int  # the index of its first token
+    tokens: int
+    digest: bytes  # equal only where the patches and the grid are
+    # Yields None after each slice of work, and last the [tokens, hidden] features.
+    encode: Callable[[], Generator[NDArray[np.float32] | None]]
+
+
+class Illustrated(NamedTuple):
+    token_ids: list[int]  # with each placeholder repeated for its image's tokens
+    positions: NDArray[np.int32]  # [3, tokens]: time, row and column
+    images: list[PromptImage]
+
+
 @dataclass(frozen=True)
 class Context:
     """A checked prompt, and how the prefix cache treats it."""
 
     token_ids: list[int]
-    illustrated: "Illustrated | None" = None
+    illustrated: Illustrated | None = None
     checkpoints: Sequence[int] = ()  # lengths at which later prompts are likely to diverge
     cache: bool | None = None  # None follows the model's setting
     salt: Hashable = None
@@ -62,7 +73,7 @@ class Context:
     def __post_init__(self) -> None:
         keys = list(self.token_ids)
         for p in self.illustrated.images if self.illustrated else ():
-            keys[p.start : p.start + p.count] = [-1 - int.from_bytes(p.digest)] * p.count
+            keys[p.start : p.start + p.tokens] = [-1 - int.from_bytes(p.digest)] * p.tokens
         object.__setattr__(self, "keys", keys)
 
 
@@ -83,9 +94,6 @@ class Request:
         self.cached_tokens = 0
         self.error: TreadleError | None = None
         self.notify: Callable[[Request | Delta], None] = lambda event: None
-
-    def before_step(self, storage: Storage, row: Row) -> None:
-        self.started = True
 
     def keys(self, start: int, end: int) -> list[int]:
         prompt = self.context.keys
@@ -149,7 +157,6 @@ class Export(Reading):
         self._first = first_needed(self.logits_from, limits)
 
     def before_step(self, storage: Storage, row: Row) -> None:
-        super().before_step(storage, row)
         if 0 < row.start == self.logits_from:
             self.exported.state = storage.read_state(row.state_slot)
 

@@ -2,11 +2,9 @@
 
 import hashlib
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,49 +13,21 @@ from treadle.checkpoints import ModelFiles
 from treadle.checkpoints.settings import Settings
 from treadle.checkpoints.vision import find_tower, read_vision_config, tower_paths
 from treadle.config import ModelConfig
+from treadle.engine.loading.setup import Setup
+from treadle.engine.requests.request import Illustrated, PromptImage
 from treadle.engine.vision.encoder import (
-    FilePath,
     MakeFunction,
     Slices,
     VisionEncoder,
     checked_mmproj,
-    load_image_processor,
-    load_vision_encoder,
     no_tower,
 )
 from treadle.errors import InputError, ModelError
-from treadle.images.processor import ImagePatches, ImageProcessor, checked_token_limit
+from treadle.images.processor import checked_token_limit
 from treadle.text import Tokenizer
 from treadle.textfiles import read_json
 
-__all__ = [
-    "Illustrated",
-    "ImagePatches",
-    "ImageProcessor",
-    "PromptImage",
-    "Vision",
-    "VisionEncoder",
-    "load_image_processor",
-    "load_vision_encoder",
-    "open_vision",
-]
-
 _IMAGE_TOKEN, _VIDEO_TOKEN = "<|image_pad|>", "<|video_pad|>"
-
-
-@dataclass(frozen=True)
-class PromptImage:
-    start: int  # the index of its first token
-    count: int
-    digest: bytes  # equal only where the patches and the grid are
-    # Yields None after each slice of work, and last the [count, hidden] features.
-    encode: Callable[[], Slices]
-
-
-class Illustrated(NamedTuple):
-    token_ids: list[int]  # with each placeholder repeated for its image's tokens
-    positions: NDArray[np.int32]  # [3, tokens]: time, row and column
-    images: list[PromptImage]
 
 
 def open_vision(
@@ -65,12 +35,10 @@ def open_vision(
     config: ModelConfig,
     tokenizer: Tokenizer,
     make_function: MakeFunction,
-    *,
-    mmproj: FilePath | None,
-    max_image_tokens: int | None,
+    setup: Setup,
 ) -> "Vision | None":
     """None for a family that takes no images. The tower is not read until one comes."""
-    limit = checked_token_limit(max_image_tokens)
+    mmproj, limit = setup.mmproj, checked_token_limit(setup.max_image_tokens)
     if config.hybrid is None:
         if mmproj is not None:
             raise InputError(f"mmproj was given, but a {config.architecture} model takes no images")

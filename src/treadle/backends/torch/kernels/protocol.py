@@ -76,10 +76,8 @@ class Kernels(Protocol):
 
     Results are new tensors, and only caches and states are changed in place. No shape depends on
     data and nothing is read back to the host, so a CUDA graph can capture every op. The exception
-    is a step that is not `decode`, where `captures_prefill` is false.
+    is a step that is not `decode`, with the plain kernels.
     """
-
-    captures_prefill: bool
 
     def embed(self, table: Matrix, indices: Tensor) -> Tensor:
         """Indices are clamped to the table, so the caller may overwrite rows that are supplied."""

@@ -32,8 +32,6 @@ def obstacle() -> str | None:
 
 
 class FusedKernels:
-    captures_prefill = True
-
     embed = staticmethod(unpacking.embed)
     linear = staticmethod(products.linear)
     head_linear = staticmethod(products.head_linear)

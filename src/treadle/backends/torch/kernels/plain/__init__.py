@@ -4,8 +4,6 @@ from treadle.backends.torch.kernels.plain import attention, experts, products, r
 
 
 class PlainKernels:
-    captures_prefill = False
-
     embed = staticmethod(products.embed)
     linear = staticmethod(products.linear)
     head_linear = staticmethod(products.head_linear)

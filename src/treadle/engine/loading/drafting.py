@@ -1,0 +1,50 @@
+"""Loads what `speculate` asks for: a smaller model beside the main one, or n-grams."""
+
+from dataclasses import replace
+
+from treadle.checkpoints import locate
+from treadle.config import ModelConfig
+from treadle.engine.loading.blueprint import Blueprint
+from treadle.engine.loading.budget import plan
+from treadle.engine.loading.placement import Placement, warm_up
+from treadle.engine.loading.setup import Setup
+from treadle.engine.stepping.speculation import ModelDrafter, NgramDrafter, Speculation
+from treadle.errors import ModelError
+from treadle.scheduling import Limits
+from treadle.text import Tokenizer, read_tokenizer
+from treadle.weights import Progress
+
+
+def open_draft(setup: Setup, tokenizer: Tokenizer, progress: Progress | None) -> Blueprint | None:
+    if setup.speculate == "ngram":
+        return None
+    files = locate(setup.speculate or "", progress=progress)
+    own = read_tokenizer(files)
+    # Vocabularies of one family often differ in their last few, special, tokens.
+    common = min(own.vocab_size, tokenizer.vocab_size)
+    sample = range(0, common, max(1, common // 200))
+    if sum(own.decode([i]) != tokenizer.decode([i]) for i in sample) > len(sample) / 10:
+        raise ModelError(f"{files.name} cannot draft for this model, as its vocabulary is another")
+    own_setup = Setup(kv_type=setup.kv_type, max_batch_tokens=setup.max_batch_tokens, max_active=8)
+    return Blueprint.open(files, own_setup, progress)
+
+
+def speculation(
+    draft: Blueprint | None,
+    place: Placement,
+    memory: int,
+    target: ModelConfig,
+    target_limits: Limits,
+    progress: Progress | None,
+) -> Speculation:
+    if draft is None:
+        return Speculation(NgramDrafter())
+    config, need = draft.checkpoint.config, place.footprint(draft)
+    setup = replace(draft.setup, kv_cache_share=1, mmap=False)
+    budget = plan(need, setup, min(config.context, target.context), memory)
+    pages = min(budget.pages, target_limits.pool_tokens // setup.page_size + 1)
+    limits = draft.limits(need, budget._replace(pages=pages))
+    backend = place.backend(draft, limits, False, progress)
+    if place.setup.warmup:
+        warm_up(backend)
+    return Speculation(ModelDrafter(backend, limits, min(config.vocab_size, target.vocab_size)))
