@@ -1,23 +1,14 @@
 import threading
-from functools import cache
 
 import pytest
 
-from tests.support.features import BUILDERS
+from tests.support.features import BUILDERS, small_models
 from treadle.backends.cpu import CpuBackend
 
 
 @pytest.fixture(scope="session")
 def small(tmp_path_factory):
-    """Gives the folder of a small model of a kind."""
-
-    @cache
-    def build(kind, seed=0):
-        folder = tmp_path_factory.mktemp(kind)
-        BUILDERS[kind](folder, seed=seed)
-        return folder
-
-    return build
+    return small_models(tmp_path_factory)
 
 
 @pytest.fixture(params=BUILDERS)

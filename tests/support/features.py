@@ -1,5 +1,7 @@
 """Small models of each kind of cache, and the runs that features are compared with."""
 
+from functools import cache
+
 import treadle
 from tests.support.families import tiny_model
 from tests.support.qwen3_5 import tiny_qwen3_5
@@ -31,6 +33,18 @@ BUILDERS = {
     "latent": lambda folder, seed=0: tiny_model(folder, "deepseek_v3", seed=seed, **LATENT),
 }
 OPTIONS = {"max_new_tokens": 24, "ignore_eos": True, "seed": 5, "logprobs": 1}
+
+
+def small_models(tmp_path_factory, builders=BUILDERS):
+    """A function that gives the folder of a small model of a kind, and builds each once."""
+
+    @cache
+    def build(kind, seed=0):
+        folder = tmp_path_factory.mktemp(kind)
+        builders[kind](folder, seed=seed)
+        return folder
+
+    return build
 
 
 def ids(count, seed=0):

@@ -1,26 +1,19 @@
-from functools import cache
-
 import pytest
 
 
 @pytest.fixture(scope="session")
 def small(tmp_path_factory):
-    """Gives the folder of a small model of a kind."""
     from tests.support.families import tiny_model
-    from tests.support.features import BUILDERS, LATENT
+    from tests.support.features import BUILDERS, LATENT, small_models
 
-    every = LATENT | {"num_experts_per_tok": LATENT["n_routed_experts"]}
-    builders = BUILDERS | {
-        "every-expert": lambda folder, seed: tiny_model(folder, "deepseek_v3", seed=seed, **every)
+    def latent(**changes):
+        return lambda folder, seed: tiny_model(folder, "deepseek_v3", seed=seed, **LATENT | changes)
+
+    untippable = {
+        "latent-every-expert": latent(num_experts_per_tok=LATENT["n_routed_experts"]),
+        "latent-dense": latent(first_k_dense_replace=99, q_lora_rank=32),
     }
-
-    @cache
-    def build(kind, seed=0):
-        folder = tmp_path_factory.mktemp(kind)
-        builders[kind](folder, seed=seed)
-        return folder
-
-    return build
+    return small_models(tmp_path_factory, BUILDERS | untippable)
 
 
 @pytest.fixture(params=["llama", "hybrid", "windowed", "latent"])

@@ -37,14 +37,17 @@ def need_the_interpreter():
 
 @on_every_device
 @pytest.mark.parametrize(("dtype", "most_kl"), [("f32", 1e-8), ("f16", 1e-4), ("bf16", 5e-3)])
-@pytest.mark.parametrize("kind", ["llama", "hybrid", "windowed", "every-expert"])
+@pytest.mark.parametrize(
+    "kind", ["llama", "hybrid", "windowed", "latent-every-expert", "latent-dense"]
+)
 def test_each_dtype_is_near_the_native_logits(small, kind, device, dtype, most_kl):
-    """Where a router must choose, any rounding can tip a near tie. So this one takes them all."""
+    """Where a router must choose, any rounding can tip a near tie. So none of these has to."""
     folder = small(kind)
     expected = native(folder).logits(IDS)
     model = load(folder, device, dtype=dtype, max_batch_tokens=32)
     logits = model.logits(IDS)
     assert mean_kl(expected, logits) < most_kl
+    assert bool(model.config.latent) == kind.startswith("latent")
     assert (model.stats().dtype, model.stats().backend) == (dtype, "torch")
     # The last product keeps its sums in float32.
     assert (torch.tensor(logits).bfloat16().float().numpy() != logits).mean() > 0.9
