@@ -7,13 +7,39 @@ import json
 import random
 import struct
 import zlib
+from contextlib import contextmanager
+from pathlib import Path
 
 import atheris
 import numpy as np
 
+KEPT = Path(__file__).parents[1] / "tests" / "engine" / "kept"
+
 _NUMBERS = [-1, 0, 1, 2, 5, 31, 32, 299, 300, 4096, 2**31, -(2**31), 2**63, 10**30, 0.5]
 _ODD = [*_NUMBERS, None, True, "", "\ud800", float("inf"), float("nan"), [], {}, [[]], [0, 0]]
 _MOST_BYTES = 2**20
+
+
+def load(source, **options):
+    with atheris.instrument_imports(include=["treadle.engine"]):
+        from treadle.engine import session  # noqa: F401 (or it would be imported unwatched)
+        from treadle.engine.loading.load import load
+
+        return load(source, **options)
+
+
+@contextmanager
+def never_failing():
+    """The engine wraps what goes wrong in a step as a bare TreadleError. That is a finding."""
+    from treadle import TreadleError
+
+    try:
+        yield
+    except TreadleError as error:
+        if type(error) is not TreadleError:
+            raise
+        if "not finite" not in str(error):  # stored keys may be any bits, NaN among them
+            raise AssertionError(error) from error
 
 
 def as_input(record):

@@ -1,50 +1,42 @@
 """Entries of the disk cache: each takes the place of a real one, and a tiny model restores it."""
 
-import sys
 import tempfile
 from pathlib import Path
 
-import atheris
-
-from fuzz._records import as_input, as_record, mutate
-
-with atheris.instrument_imports(include=["treadle.engine"]):
-    import treadle
+from fuzz._records import KEPT, as_input, as_record, load, mutate, never_failing
+from fuzz._running import run
 
 MAGIC = b"TRDLCACH"
+OURS = b"@name"  # in an input, stands for the entry's name, less its suffix
+PROMPT = list(range(30, 70))
 
 
-def main(work):
-    from tests.support.features import BUILDERS, ids
-
-    BUILDERS["hybrid"](work / "model")  # it has both kinds of entry
-    model, prompt = treadle.load(work / "model", threads=1, cache_dir=work / "cache"), ids(40)
+def main(cache):
+    model = load(KEPT / "model", threads=1, cache_dir=cache)  # it has both kinds of entry
     stepper = model._core.engine.stepper
-    model.generate(prompt[:-1], max_new_tokens=1)
+    model.generate(PROMPT[:-1], max_new_tokens=1)
     stepper.disk.flush()
     stepper.disk.save = lambda *arguments, **options: None  # no writer may race the harness
-    entries = {path: path.read_bytes() for path in sorted(work.glob("cache/*/*"))}
-    (seeds := work / "seeds").mkdir()
-    for path, record in entries.items():
-        (seeds / path.name).write_bytes(as_input(record))
-    (seeds / "whole").write_bytes(as_record(MAGIC, b"{}"))
+    entries = {path: path.read_bytes() for path in cache.glob("*/*")}
 
-    def run(data):
+    def seeds():
+        yield as_record(MAGIC, b"{}")
+        for path, record in entries.items():
+            yield as_input(record).replace(path.stem.encode(), OURS)
+
+    def check(data):
         for path, record in entries.items():
             is_target = path.suffix == (".state" if b".state" in data else ".kv")
-            path.write_bytes(as_record(MAGIC, data) if is_target else record)
+            own = data.replace(OURS, path.stem.encode())
+            path.write_bytes(as_record(MAGIC, own) if is_target else record)
         with model._core.engine.exclusive():
             stepper.scheduler.clear_cache()
-        try:
-            assert model.generate(prompt, max_new_tokens=1).cached_tokens in (0, 39)
-        except treadle.TreadleError as error:  # stored keys may be any bits, NaN among them
-            if "not finite" not in str(error):
-                raise
+        with never_failing():
+            assert model.generate(PROMPT, max_new_tokens=1).cached_tokens in (0, 39)
 
-    atheris.Setup([*sys.argv, str(seeds)], run, custom_mutator=mutate)
-    atheris.Fuzz()
+    run("cache_entry", check, seeds, mutate)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(Path(folder))
+    with tempfile.TemporaryDirectory() as work:
+        main(Path(work))
