@@ -21,19 +21,23 @@ with atheris.instrument_imports(include=["treadle"]):  # so no harness may impor
 HOME = Path(tempfile.gettempdir()) / "treadle-fuzz"
 
 
-def run(name, check, seeds, mutate=None):
-    """`seeds` is called for the first inputs, if there is no corpus yet."""
+def run(name, check, seeds, mutate):
+    def mutate_any(data, max_size, number):
+        """A corpus drifts towards short, broken inputs, so a third start from a valid one again."""
+        start = seeds[number // 3 % len(seeds)] if number % 3 == 0 else data
+        return mutate(start, max_size, number)
+
     corpus = HOME / name / "corpus"
     corpus.mkdir(parents=True, exist_ok=True)
-    if not any(corpus.iterdir()):
-        for index, seed in enumerate(seeds()):
-            (corpus / f"seed-{index}").write_bytes(seed)
+    for index, seed in enumerate(seeds):
+        (corpus / f"seed-{index}").write_bytes(seed)
     warnings.simplefilter("ignore", UserWarning)  # ours
     warnings.simplefilter("error", RuntimeWarning)  # NumPy's, of an overflow or a NaN
     limits = ["-timeout=20", "-rss_limit_mb=1024", "-print_final_stats=1"]
+    limits.append(f"-max_len={2 * max(map(len, seeds))}")
     inputs = [] if any(not word.startswith("-") for word in sys.argv[1:]) else [str(corpus)]
     flags = [*limits, f"-artifact_prefix={corpus.parent}/", *sys.argv[1:], *inputs]
-    atheris.Setup([sys.argv[0], *flags], check, **{"custom_mutator": mutate} if mutate else {})
+    atheris.Setup([sys.argv[0], *flags], check, custom_mutator=mutate_any)
     atheris.Fuzz()
 
 

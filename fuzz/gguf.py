@@ -140,4 +140,4 @@ def _seeds():
 
 
 if __name__ == "__main__":
-    run("gguf", check, _seeds, mutate)
+    run("gguf", check, list(_seeds()), mutate)

@@ -56,4 +56,4 @@ def _seeds():
 
 
 if __name__ == "__main__":
-    run("safetensors", check, _seeds, mutate)
+    run("safetensors", check, list(_seeds()), mutate)

@@ -59,4 +59,4 @@ def _seeds():
 
 
 if __name__ == "__main__":
-    run("tool_calls", check, _seeds, mutate)
+    run("tool_calls", check, list(_seeds()), mutate)

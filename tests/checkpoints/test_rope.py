@@ -7,7 +7,7 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from tests.checkpoints.helpers import edit_json, open_model
-from treadle.errors import InputError
+from treadle.errors import InputError, ModelError
 
 ORIGINAL = "original_max_position_embeddings"
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -90,3 +90,9 @@ def test_the_callers_scaling_replaces_the_models(folder, scaling, context):
 def test_bad_scaling(folder, scaling, message):
     with pytest.raises(InputError, match=message):
         open_model(folder, rope_scaling=scaling)
+
+
+def test_an_unknown_key_is_named_in_one_short_line(folder):
+    edit_json(folder / "config.json", rope_scaling={"a\n" + "b" * 1000: 2})
+    with pytest.raises(ModelError, match=r"^a\\nb{77} = 2 in rope_scaling"):
+        open_model(folder)

@@ -31,3 +31,9 @@ def test_misshapen_or_quantised_tensors_are_refused():
         transforms.split_rows(tensor, [30, 6])
     with pytest.raises(ModelError, match=r"w is Q8_0 .* floats"):
         transforms.transposed(replace(tensor, type=WEIGHT_TYPES["Q8_0"]))
+
+
+def test_a_quantised_vector_is_not_cut_into_rows():
+    bias = Tensor("qkv.bias", WEIGHT_TYPES["Q4_1"], (96,), lambda: np.zeros(60, np.uint8))
+    with pytest.raises(ModelError, match=r"qkv\.bias is Q4_1, but must be a float type"):
+        transforms.split_rows(bias, [32, 32, 32])

@@ -33,7 +33,8 @@ def scale(rope: Rope, scaling: Settings, trained_context: int) -> tuple[Rope, in
     kind = scaling.text(type_key, None if "factor" in scaling else "default")
     scaling.require(type_key, ("default", "none", "longrope", *_SCALINGS))
     for key in scaling.values.keys() - _KNOWN_KEYS:
-        scaling.require(str(key), ())
+        name = ascii(str(key))[1:-1][:80]  # the message must stay one line
+        scaling.updated({name: scaling.values[key]}).require(name, ())
     theta = scaling.number("rope_theta", rope.theta)
     if theta <= 1:
         raise scaling.error(f"the RoPE base in {scaling.origin} is {theta}, but must be above 1")

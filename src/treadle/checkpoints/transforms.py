@@ -112,3 +112,5 @@ def check_rows(tensor: Tensor, rows: int, rank: int = 1) -> None:
             f"tensor {tensor.name} has shape {list(tensor.shape)}, "
             f"but the model's config calls for [{rows}, ...]"
         )
+    if len(tensor.shape) == 1 and not tensor.type.is_float:  # its blocks would be cut up
+        raise ModelError(f"tensor {tensor.name} is {tensor.type.name}, but must be a float type")
