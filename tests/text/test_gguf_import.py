@@ -129,3 +129,13 @@ def test_a_huge_string_is_refused_in_a_short_line(keys, message):
     with pytest.raises(ModelError, match=message) as caught:
         tokenizer_from_gguf(prefixed({"model": "llama", "tokens": ["a"]} | keys))
     assert len(str(caught.value)) < 300
+
+
+def test_a_files_control_characters_stay_out_of_messages():
+    with pytest.raises(ModelError, match=r"merges do not fit.*`\\x1b\[2J`"):
+        tokenizer_from_gguf(prefixed({"model": "gpt2", "tokens": ["a"], "merges": ["a \x1b[2J"]}))
+
+
+def test_a_panic_in_the_library_is_a_model_error():
+    with pytest.raises(ModelError, match="merges do not fit"):
+        tokenizer_from_gguf(prefixed({"model": "gpt2", "tokens": ["aa"], "merges": ["aa aa"]}))

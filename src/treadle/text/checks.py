@@ -1,7 +1,8 @@
 """Checks on what callers pass, and the wording of other people's errors."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from treadle.errors import InputError
@@ -11,7 +12,20 @@ _LONGEST_QUOTE = 300  # characters
 
 def one_line(error: BaseException) -> str:
     text = " ".join(str(error).split()) or type(error).__name__
-    return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
+    # It may quote a stranger's file, whose control characters must not reach a terminal.
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:_LONGEST_QUOTE])
+    return shown if len(text) <= _LONGEST_QUOTE else shown + "..."
+
+
+@contextmanager
+def library_errors(kind: type[Exception], lead: str) -> Iterator[None]:
+    """`tokenizers` raises a bare Exception or, when Rust panics, not even that."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise kind(f"{lead}: {one_line(error)}") from error
 
 
 def checked_text(text: object, what: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import tokenizers
 
 from treadle.errors import ModelError
-from treadle.text.checks import one_line
+from treadle.text.checks import library_errors, one_line
 from treadle.text.tokenizing.codec import Frame
 from treadle.text.tokenizing.library_codec import LibraryCodec
 from treadle.text.tokenizing.tokenizer import UNMISTAKABLE_END_NAMES, Tokenizer
@@ -67,10 +67,8 @@ def templates_by_name(value: Any) -> dict[str, str]:
 
 def _read_json(path: Path) -> tokenizers.Tokenizer:
     text = read_text(path, error=ModelError)
-    try:
+    with library_errors(ModelError, f"{path} is not a valid tokenizer"):
         backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises no narrower type
-        raise ModelError(f"{path} is not a valid tokenizer: {one_line(error)}") from error
     if backend.get_vocab_size(False) == 0:
         raise ModelError(f"{path} has an empty vocabulary")
     return backend

@@ -10,7 +10,7 @@ from typing import Any
 import tokenizers
 
 from treadle.errors import InputError
-from treadle.text.checks import one_line
+from treadle.text.checks import library_errors, one_line
 from treadle.text.tokenizing.codec import Codec, Decoder, Frame
 from treadle.text.tokenizing.decoders import (
     BYTE_PIECE,
@@ -135,10 +135,8 @@ class ForeignCodec:
 
 def _copy(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     """Its owner may go on changing the original, as Transformers does to truncate."""
-    try:
+    with library_errors(InputError, "the tokenizer cannot be copied"):
         copy: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(backend.to_str())
-    except Exception as error:  # the library raises no narrower type
-        raise InputError(f"the tokenizer cannot be copied: {one_line(error)}") from error
     if copy.get_vocab_size(False) == 0:
         raise InputError("the tokenizer has an empty vocabulary")
     return copy

@@ -9,7 +9,7 @@ from typing import Any
 import tokenizers
 
 from treadle.errors import InputError
-from treadle.text.checks import one_line
+from treadle.text.checks import library_errors
 from treadle.text.tokenizing.codec import Decoder, Frame
 from treadle.text.tokenizing.decoders import (
     BYTE_PIECE,
@@ -157,7 +157,5 @@ class _LiteralEncoder:
 
 
 def _encode(backend: tokenizers.Tokenizer, text: str) -> tokenizers.Encoding:
-    try:
+    with library_errors(InputError, "the tokenizer cannot encode this text"):
         return backend.encode(text, add_special_tokens=False)
-    except Exception as error:  # the library raises no narrower type
-        raise InputError(f"the tokenizer cannot encode this text: {one_line(error)}") from error

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tokenizers import Regex, Tokenizer, models, normalizers
 
 from treadle.errors import ModelError
-from treadle.text.checks import one_line
+from treadle.text.checks import library_errors, one_line
 from treadle.text.tokenizing.decoders import byte_level_token
 from treadle.text.tokenizing.splitting import SPLITTINGS
 from treadle.text.tokenizing.vocabulary import (
@@ -112,10 +112,8 @@ def _read_sentencepiece(data: bytes, config: Mapping[str, Any]) -> BareTokenizer
 def _cleaning(normalizer: dict[int, Any]) -> list[normalizers.Normalizer]:
     steps: list[normalizers.Normalizer] = []
     if character_map := normalizer.get(_CHARACTER_MAP):
-        try:
+        with library_errors(ValueError, "its character map is corrupt"):
             steps.append(normalizers.Precompiled(character_map))
-        except Exception as error:  # the library raises no narrower type
-            raise ValueError("its character map is corrupt") from error
     if normalizer.get(_SQUEEZE_SPACES, True):
         steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
     return steps

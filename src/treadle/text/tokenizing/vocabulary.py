@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from treadle.errors import ModelError
-from treadle.text.checks import one_line
+from treadle.text.checks import library_errors
 from treadle.text.tokenizing.decoders import SPACE_MARK
 from treadle.text.tokenizing.splitting import Splitting
 
@@ -121,7 +121,5 @@ def _bpe(tokens: Sequence[str], merges: Merges, **options: Any) -> models.Model:
         first = next(i for i, token in enumerate(tokens) if ids[token] != i)
         token = tokens[first]
         raise ModelError(f"the vocabulary has {token!r:.80} twice, as ids {first} and {ids[token]}")
-    try:
+    with library_errors(ModelError, "the merges do not fit the vocabulary"):
         return models.BPE(ids, merges, **{k: v for k, v in options.items() if v is not None})
-    except Exception as error:  # the library raises no narrower type
-        raise ModelError(f"the merges do not fit the vocabulary: {one_line(error)}") from error
