@@ -105,8 +105,25 @@ def test_the_interpreter_can_exit_in_mid_reply(tiny):
     assert run_script(tiny, script) == ["0"]
 
 
+def test_warming_up_runs_a_full_step_and_a_decode_and_caches_nothing(tiny, computed):
+    model = treadle.load(tiny.folder, max_batch_tokens=40)
+    for owner in (model, model.manager()):
+        owner.warmup()
+    assert [len(row.tokens) for row in computed] == [40, 1, 40, 1]
+    assert model.stats().cached_pages == 0
+
+
+def test_a_model_says_what_it_is(tiny):
+    shown = f"<treadle.Model {tiny.folder.name!r}, context 64, on cpu>"
+    assert repr(treadle.load(tiny.folder, context=64)) == shown
+
+
 def test_a_forked_child_can_use_the_model(tiny):
     script = (
+        "import time\n"  # the engine's thread lingers after its answer, as on a busy machine
+        "stepper = model._core.engine.stepper\n"
+        "retire = stepper._retire\n"
+        "stepper._retire = lambda request: (retire(request), time.sleep(0.1))\n"
         "show = lambda: print(model.generate([5] * 99, seed=1).token_ids, flush=True)\n"
         "show()\n"
         "if os.fork(): sys.exit(os.wait()[1])\n"

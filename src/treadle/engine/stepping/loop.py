@@ -157,6 +157,13 @@ class Engine:
             with self._stepping:
                 self.stepper.close()
 
+    def before_fork(self) -> None:
+        """The last caller gets its answer a moment before the thread ends: that counts as idle."""
+        while (thread := self._thread) and thread.is_alive() and not self.is_current_thread:
+            if self._arrivals or self._pauses or self.stepper.requests:
+                return
+            thread.join(0.01)
+
     def after_fork(self) -> None:
         """The child has no engine thread, and what that thread was doing is left half done."""
         if self._thread or self._stepping.locked():
@@ -215,12 +222,17 @@ class Engine:
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
+def _before_fork() -> None:
+    for engine in list(_engines):
+        engine.before_fork()
+
+
 def _after_fork() -> None:
     for engine in _engines:
         engine.after_fork()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 
 
 @atexit.register
