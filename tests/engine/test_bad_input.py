@@ -24,8 +24,9 @@ def model(tiny):
         ([1, 288], "index 1 .* 0 to 287, not 288"),
         ([-1], "0 to 287, not -1"),
         ([1.5], "not 1.5"),
-        ([[1]], r"not \[1\]"),
-        (["a", "b"], "not 'a'"),
+        ([1, [1]], r"not \[1\]"),
+        ([[1]], "use generate_batch"),
+        (["a", "b"], "use generate_batch"),
         (None, "text or a list of token ids"),
         (b"hi", "text or a list of token ids"),
         ([1] * 65, "65 tokens, but the context is 64"),
@@ -60,6 +61,8 @@ def test_other_methods_check_their_input_too(model):
         (lambda: model.generate_batch(["a"], [{}, {}]), "1 prompts, but options for 2"),
         (lambda: model.generate_batch(["a"], top_p=2), "top_p"),
         (lambda: model.generate("a", max_tokens=1), "did you mean max_new_tokens"),
+        (lambda: model.generate("a", stream=True), "use model.stream"),
+        (lambda: model.generate("a", zzz=1), "'zzz'; docs/python.md lists them$"),
     ]:
         with pytest.raises(treadle.InputError, match=message):
             call()

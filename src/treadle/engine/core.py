@@ -24,7 +24,7 @@ class Core:
     options: OptionReader
     build: RequestBuilder
     blueprint: Blueprint
-    sizes: Footprint
+    footprint: Footprint
     stamps: tuple[str, ...]  # what identifies the back end and any vision tower
     make_backend: Callable[[Blueprint], Backend]
     gauges: Callable[[], dict[str, Any]] = dict  # the device's state, as fields of `Stats`

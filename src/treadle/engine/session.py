@@ -134,7 +134,7 @@ class Session:
             path,
             core.identity,
             core.numerics(),
-            core.sizes,
+            core.footprint,
             core.limits,
         )
         ids = checks.token_ids(f"the session in {path}", history.token_ids, self._vocab_size)

@@ -81,7 +81,7 @@ def test_stored_tokens_fit_other_pages_bit_for_bit(small, kv_type):
     model, other = (load(small("llama"), kv_type=kv_type, page_size=n) for n in (16, 5))
     model.logits(ids(30))
     data = backend_of(model).caches.read_tokens([0, 1], 3, 29)
-    assert len(data) == 26 * model._core.sizes.per_cached_token
+    assert len(data) == 26 * model._core.footprint.per_cached_token
     assert np.count_nonzero(data) > 0.9 * len(data)
     storage, pages = backend_of(other).caches, [7, 2, 9, 4, 0, 3]
     storage.write_tokens(pages, 3, 29, data)

@@ -84,7 +84,7 @@ def test_warming_up_changes_no_page_and_no_state(small, monkeypatch):
         )
 
     before = contents()
-    model.warmup()
+    backend_of(model).warmup()
     assert len(tapes) == 3
     np.testing.assert_array_equal(contents(), before)
 

@@ -62,7 +62,7 @@ def test_a_quantised_file_runs_its_own_weights_and_they_stay_packed(tmp_path, de
     expected = reference_logits(restore_weights(reference, path), IDS)
     model = load(path, device)
     assert relative_error(model.logits(IDS), expected) < 1e-4
-    assert model._core.sizes.weights < 1.1 * path.stat().st_size
+    assert model._core.footprint.weights < 1.1 * path.stat().st_size
 
 
 @on_every_device
@@ -92,7 +92,7 @@ def test_the_weights_reach_the_device_without_a_copy_on_the_host(tmp_path):
         model, (_, peak) = load(tmp_path), tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert peak < 2 * 64 * 2**14 < model._core.sizes.weights  # less than one matrix
+    assert peak < 2 * 64 * 2**14 < model._core.footprint.weights  # less than one matrix
 
 
 def test_the_files_are_not_read_again(tmp_path):

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _LOOKAHEAD = 32  # more tokens than drafts or overlapped steps ever run ahead of the host
 
 
-class Budget(NamedTuple):
+class ThinkingBudget(NamedTuple):
     tokens: int
     closing: Sequence[int]  # the tokens that end the thinking part
     vocab_size: int
@@ -31,7 +31,11 @@ class MessageStream:
     """Follows a reply's tokens: what they say, and which may come next."""
 
     def __init__(
-        self, text: TextStream, parser: MessageParser, guide: "Guide | None", budget: Budget | None
+        self,
+        text: TextStream,
+        parser: MessageParser,
+        guide: "Guide | None",
+        budget: ThinkingBudget | None,
     ) -> None:
         self.parser, self._text, self._guide, self._budget = parser, text, guide, budget
         self.stopped = False

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from treadle.engine.requests.options import Options
 from treadle.engine.requests.reply import Reply, plain_replies
 from treadle.engine.requests.request import Context
-from treadle.engine.requests.shaped_reply import Budget, MessageStream, ShapedReply
+from treadle.engine.requests.shaped_reply import MessageStream, ShapedReply, ThinkingBudget
 from treadle.errors import InputError
 from treadle.text import TextStream, Tokenizer
 from treadle.text.forms import MARKERS, CallForm
@@ -120,13 +120,13 @@ class Shaper:
 
         return [ShapedReply(context, options, i, room, stream(i)) for i in range(options.n)]
 
-    def _budget(self, shape: Shape, options: Options) -> Budget | None:
+    def _budget(self, shape: Shape, options: Options) -> ThinkingBudget | None:
         if shape.thinking is None or options.thinking_budget is None:
             return None
         close = shape.thinking.close
         token = self._tokenizer.token_to_id(close)
         ids = self._grammar_vocabulary().spell(close) if token is None else [token]
-        return Budget(options.thinking_budget, ids, self._vocab_size)
+        return ThinkingBudget(options.thinking_budget, ids, self._vocab_size)
 
     def _grammar_vocabulary(self) -> "GrammarVocabulary":
         from treadle.text.constraining.guidance import GrammarVocabulary  # imports llguidance

@@ -33,9 +33,9 @@ _Parts = list[NDArray[np.uint8]]
 
 
 class DiskCache:
-    def __init__(self, parent: Path, max_bytes: int, numerics: str, sizes: Footprint) -> None:
+    def __init__(self, parent: Path, max_bytes: int, numerics: str, footprint: Footprint) -> None:
         self._folder = _private_folder(parent)
-        self._max_bytes, self._sizes = max_bytes, sizes
+        self._max_bytes, self._footprint = max_bytes, footprint
         self.numerics = numerics
         self._chains: dict[int, list[bytes]] = {}  # by request: the hash after each block so far
         self._reset_writer()
@@ -50,18 +50,18 @@ class DiskCache:
     def restore(self, request: Request, have: int) -> Stored | None:
         """As much more of a prompt as the disk has, for a request that has `have` tokens."""
         most, segments = request.logits_from, []
-        ends = self._state_ends(request, have) if self._sizes.per_state else [most]
+        ends = self._state_ends(request, have) if self._footprint.per_state else [most]
         for start in range(have // BLOCK * BLOCK, max(ends, default=0) - BLOCK + 1, BLOCK):
             parts = self._read(self._name(request, start + BLOCK, "kv"), BLOCK)
             if not parts:
                 break
             segments.append(Segment(start, start + BLOCK, parts[0]))
         reach = segments[-1].end if segments else have // BLOCK * BLOCK
-        if not self._sizes.per_state:
+        if not self._footprint.per_state:
             return Stored(reach, segments) if segments else None
         for end in sorted((end for end in ends if end < reach + BLOCK), reverse=True):
             if parts := self._read(
-                self._name(request, end, "state"), end % BLOCK, self._sizes.per_state
+                self._name(request, end, "state"), end % BLOCK, self._footprint.per_state
             ):
                 tail = Segment(end - end % BLOCK, end, parts[0])
                 return Stored(end, [*(s for s in segments if s.end <= end), tail], parts[1])
@@ -117,7 +117,7 @@ class DiskCache:
                 if header.get("name") != name:
                     raise DamagedError("it belongs under another name")
                 parts = read_parts(
-                    file, header, [tokens * self._sizes.per_cached_token, *other_sizes]
+                    file, header, [tokens * self._footprint.per_cached_token, *other_sizes]
                 )
         except DamagedError:
             self._remove(name)  # so that it is written again

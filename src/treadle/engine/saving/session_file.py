@@ -52,7 +52,7 @@ def write(
 
 
 def read(
-    path: Path, model: Mapping[str, Any], numerics: str, sizes: Footprint, limits: Limits
+    path: Path, model: Mapping[str, Any], numerics: str, footprint: Footprint, limits: Limits
 ) -> tuple[History, Stored | None]:
     try:
         with path.open("rb") as file:
@@ -69,8 +69,8 @@ def read(
             if (header.get("numerics"), header.get("first_stored")) != (numerics, start):
                 return history, None
             expected = [
-                (end - start) * sizes.per_cached_token,
-                *[sizes.per_state] * bool(sizes.per_state),
+                (end - start) * footprint.per_cached_token,
+                *[footprint.per_state] * bool(footprint.per_state),
             ]
             try:
                 data, *state = read_parts(file, header, expected)

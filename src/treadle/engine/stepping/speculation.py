@@ -77,7 +77,7 @@ class Speculation:
 
 
 @dataclass
-class _Echo:
+class _Passage:
     """Follows the earlier passage, if any, that a sequence's end repeats."""
 
     after: dict[tuple[int, ...], int] = field(default_factory=dict)  # an n-gram's latest end
@@ -99,23 +99,25 @@ class NgramDrafter:
     """Guesses that a repeated passage goes on as before. The longer the match, the bolder."""
 
     def __init__(self) -> None:
-        self._echoes: dict[Reply, tuple[_Echo, list[int]]] = {}
+        self._passages: dict[Reply, tuple[_Passage, list[int]]] = {}
 
     def draft(self, wanted: Mapping[Reply, int]) -> dict[int, list[int]]:
         drafts = {}
         for reply, most in wanted.items():
-            if reply not in self._echoes:
-                self._echoes[reply] = _Echo(), []
-            echo, tokens = self._echoes[reply]
+            if reply not in self._passages:
+                self._passages[reply] = _Passage(), []
+            passage, tokens = self._passages[reply]
             known = len(tokens)
             tokens += reply.tokens[known:]
-            echo.catch_up(tokens, known)
-            if echo.run > _NGRAM:
-                drafts[reply.id] = tokens[echo.source : echo.source + min(most, echo.run - 2)]
+            passage.catch_up(tokens, known)
+            if passage.run > _NGRAM:
+                drafts[reply.id] = tokens[
+                    passage.source : passage.source + min(most, passage.run - 2)
+                ]
         return drafts
 
     def forget(self, reply: Reply) -> None:
-        self._echoes.pop(reply, None)
+        self._passages.pop(reply, None)
 
 
 class ModelDrafter:
