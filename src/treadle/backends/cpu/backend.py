@@ -37,6 +37,7 @@ class CpuBackend:
         matrices = prepare_matrices(self._cpu, trace, mmap, progress)
         self._program, arrays = lower(self._cpu, trace, matrices, self.caches, limits)
         self._embeddings, self._logits = arrays[trace.ops[0].outputs[0]], arrays[trace.result]
+        self._samplings: dict[Sampling, _native.Sampling] = {}  # those of the last step
         self.sampling_seconds = 0.0
 
     def op_seconds(self) -> list[float]:
@@ -86,10 +87,10 @@ class CpuBackend:
         return flat
 
     def sample(self, draws: Sequence[Draw]) -> list[int | None]:
-        lowered = [
-            (d.logit_row, _sampling(d.sampling), d.history, d.prompt_length, d.allowed)
-            for d in draws
-        ]
+        known, self._samplings, lowered = self._samplings, {}, []
+        for row, sampling, history, prompt_length, allowed in draws:
+            native = self._samplings[sampling] = known.get(sampling) or _sampling(sampling)
+            lowered.append((row, native, history, prompt_length, allowed))
         started = time.perf_counter()
         tokens = self._cpu.sample(self._logits, lowered)
         self.sampling_seconds += time.perf_counter() - started
