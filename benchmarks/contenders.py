@@ -17,7 +17,7 @@ class Treadle:
 
     def __init__(self, path, threads, **options):
         self.model = treadle.load(path, threads=threads, prefix_cache=False, **options)
-        self.model.manager().warmup()
+        self.model.warmup()
 
     def run(self, work, setting=None):
         return time_work(self.model, work)

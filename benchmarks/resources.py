@@ -109,7 +109,7 @@ def growth(rounds):
 
     print(heading("Context", "Decode step, ms", "Memory added, MB", "KV in use, MB"))
     with treadle.load(model_file("slice-q4_k"), context=33_000) as model:
-        model.manager().warmup()
+        model.warmup()
         before = resident()
         for depth in (16, 4096, 8192, 16_384, 32_768):
             prompt = [100 + i % 9000 for i in range(depth)]  # each continues the one before

@@ -31,7 +31,7 @@ def bench(
     if depth:
         works.append(deep._replace(prompt_tokens=depth))
     with replace(loading, prefix_cache=False, cache_dir=None, speculate=None).load(source) as model:
-        model.manager().warmup()
+        model.warmup()
         for work in works:
             if work.prompt_tokens + work.decode_steps >= model.config.context:
                 say(f"The context is too short for a prompt of {work.prompt_tokens:,} tokens.")
