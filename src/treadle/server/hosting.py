@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 
 import treadle
 from treadle.server import model_files
+from treadle.server.allocator import release_free_memory
 from treadle.server.errors import ApiError
 from treadle.server.settings import ServerSettings
 from treadle.weights import Progress
@@ -113,6 +114,7 @@ class Served:
 
     async def _free(self, version: Version) -> None:
         await asyncio.to_thread(version.close)
+        await asyncio.to_thread(release_free_memory)
         self._retired.discard(version)
         _log.info("%s version %d is freed", self.name, version.number)
 

@@ -12,6 +12,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from treadle import InputError
+from treadle.server.allocator import share_one_heap
 from treadle.server.app import create_app
 from treadle.server.guards import is_loopback
 from treadle.server.settings import ServerSettings
@@ -24,6 +25,7 @@ def serve(
     settings: ServerSettings, make_app: Callable[[ServerSettings], ASGIApp] = create_app
 ) -> None:
     """For the main thread. It logs the address once the port takes connections."""
+    share_one_heap()
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S")
     _log.setLevel(logging.INFO)
     # While loading it ends the process in order. Uvicorn raises it again once it has drained.
