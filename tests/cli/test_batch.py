@@ -1,4 +1,6 @@
 import json
+import re
+import resource
 import shutil
 import subprocess
 import time
@@ -30,9 +32,10 @@ def job(tiny, tmp_path):
     """Runs the command on tmp_path/in.jsonl, and gives the bytes of its output."""
     (tmp_path / "in.jsonl").write_text("\n".join(LINES), encoding="utf-8")
 
-    def run(*extra, output="out.jsonl", status=0):
+    def run(*extra, output="out.jsonl", status=0, **options):
         arguments = ["-m", tiny.folder, tmp_path / "in.jsonl", "--output", tmp_path / output]
-        run.stderr = treadle_command("batch", *arguments, *FLAGS, *extra, status=status).stderr
+        done = treadle_command("batch", *arguments, *FLAGS, *extra, status=status, **options)
+        run.stderr = done.stderr
         return (tmp_path / output).read_bytes()
 
     return run
@@ -76,12 +79,27 @@ def test_a_killed_job_resumes_to_the_same_file(tiny, tmp_path):
         while process.poll() is None and not (output.exists() and output.stat().st_size):
             time.sleep(0.005)
         process.kill()
-    assert 0 < output.read_bytes().count(b"\n") < 2500
-    treadle_command(*arguments, output)
+    written = output.read_bytes().count(b"\n")
+    assert 0 < written < 2500
+    kept = re.search(r"already has (\d+)", treadle_command(*arguments, output).stderr)
+    assert int(kept[1]) >= written
     treadle_command(*arguments, tmp_path / "whole.jsonl")
     assert output.read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
     last = json_lines(output.read_text())[-1]
     assert last["text"] == treadle.load(tiny.folder).generate("prompt 2499", **OPTIONS).text
+
+
+def test_a_job_that_runs_out_of_room_says_so_and_resumes(job, tmp_path):
+    whole = job(output="whole.jsonl")
+    room = whole.index(b"\n") + 600
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+
+    assert job("--max-active", 1, status=1, preexec_fn=limit) == whole[:room]
+    assert f"treadle: cannot write {tmp_path / 'out.jsonl'}: File too large" in job.stderr
+    assert job() == whole
+    assert "already has" in job.stderr
 
 
 def test_only_new_and_corrected_lines_are_computed(job, tmp_path):

@@ -1,7 +1,10 @@
+import resource
+from contextlib import contextmanager
+
 import pytest
 
 from tests.support.commands import json_lines
-from treadle import InputError
+from treadle import InputError, ResourceError
 from treadle.cli.batch.results import check_output, open_results
 
 
@@ -53,6 +56,34 @@ def test_either_file_may_be_cut_anywhere(path, name):
         assert len(work(path, "abcdef", only=[5])) == 2 + lost
         assert len(work(path, "abcdef")) == 1 + lost
         assert texts(path) == "ABCDEF"
+
+
+@contextmanager
+def room_for(size):
+    """The system cuts short a write that takes any file beyond `size`, and fails the next."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@pytest.mark.usefixtures("capsys")  # or messages would go to a file, which has the limit too
+def test_no_answer_is_lost_wherever_the_room_ends(path):
+    work(path, "abcdefg", only=[0, 1, 2, 3, 5])
+    before, refused = contents(path), set()
+    for size in range(0, 7 * len(before[f"{path.name}.pending"]) - 1, 5):
+        for each in path.parent.iterdir():
+            each.unlink()
+        for name, data in before.items():
+            path.with_name(name).write_bytes(data)
+        with pytest.raises(ResourceError, match="cannot write") as failure, room_for(size):
+            work(path, "axdcefg")  # an edit, so that rows move between all three files
+        refused.add(str(failure.value).partition(": ")[0].rpartition(".")[2])
+        assert set(work(path, "axdcefg")) <= {1, 4, 6}
+        assert (texts(path), texts(path.with_suffix(".jsonl.superseded"))) == ("AXDCEFG", "B")
+    assert refused == {"jsonl", "pending", "superseded"}
 
 
 def test_edits_reuse_rows_and_keep_the_answers_that_they_displace(path):

@@ -2,18 +2,20 @@
 
 The output always holds the job's first rows, in order. Rows that are ready before their turn wait
 in OUTPUT.pending, and answers to lines that have left the input go to OUTPUT.superseded. A row is
-on disk in its new place before it leaves its old one, so a job may be killed at any moment.
+on disk in its new place before it leaves its old one, so a job may be killed, or its disk may
+fill, at any moment.
 """
 
 import fcntl
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from treadle.atomic import write_error
 from treadle.cli.records import json_line
 from treadle.cli.terminal import say
 from treadle.errors import InputError
@@ -40,7 +42,7 @@ def check_output(path: Path) -> None:
 def open_results(path: Path, digests: Sequence[str]) -> Iterator["Results"]:
     """`digests` names what each row answers. No two are equal."""
     with ExitStack() as files:
-        output = files.enter_context(path.open("ab"))
+        output = files.enter_context(_open(path))
         try:
             fcntl.flock(output, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -71,8 +73,7 @@ class Results:
         self._early[index] = json_line(row).encode() + b"\n"
         self.failed += "error" in row
         if index != self._written and "error" not in row:
-            self._side_file(self._pending).write(self._early[index])
-            self._side_file(self._pending).flush()
+            _append(self._side_file(self._pending), self._early[index])
         self._write_ready()
 
     def _resume(self, path: Path) -> None:
@@ -94,36 +95,48 @@ class Results:
             self._written += 1
         if unwanted := [line for digest, line in answers.items() if digest not in positions]:
             saved = {row.line for row in _read_rows(self._superseded)}
-            self._save(self._superseded, (line for line in unwanted if line not in saved))
+            unsaved = b"".join(line for line in unwanted if line not in saved)
+            _append(self._side_file(self._superseded), unsaved, sync=True)
             say(f"answers to changed or removed lines are in {self._superseded}: {len(unwanted)}")
         for digest, line in answers.items():
             if (index := positions.get(digest, -1)) >= self._written:
                 self._early[index] = _numbered(line, index)
         if moved := [row.line for row in rows[self._written :] if not row.failed]:
-            self._save(self._pending, moved)
+            _append(self._side_file(self._pending), b"".join(moved), sync=True)
         _keep_only(self._output, rows[: self._written])
 
     def _write_ready(self) -> None:
         while self._written in self._early:
-            self._output.write(self._early.pop(self._written))
+            _append(self._output, self._early.pop(self._written))
             self._written += 1
-        self._output.flush()
         if self._written == len(self._digests):
-            os.fsync(self._output.fileno())
+            _append(self._output, b"", sync=True)
             self._pending.unlink(missing_ok=True)
-
-    def _save(self, path: Path, lines: Iterable[bytes]) -> None:
-        file = self._side_file(path)
-        file.writelines(lines)
-        file.flush()
-        os.fsync(file.fileno())
 
     def _side_file(self, path: Path) -> BinaryIO:
         if path not in self._opened:
             rows = list(_read_rows(path))
-            self._opened[path] = self._files.enter_context(path.open("ab"))
+            self._opened[path] = self._files.enter_context(_open(path))
             _keep_only(self._opened[path], rows)
         return self._opened[path]
+
+
+def _open(path: Path) -> BinaryIO:
+    """With no buffer, whose rest would be tried again on closing, after a write has failed."""
+    try:
+        return path.open("ab", buffering=0)
+    except OSError as cause:
+        raise write_error(path, cause) from cause
+
+
+def _append(file: BinaryIO, data: bytes, *, sync: bool = False) -> None:
+    try:
+        while data:  # a write may take only a part
+            data = data[file.write(data) :]
+        if sync:
+            os.fsync(file.fileno())
+    except OSError as cause:
+        raise write_error(Path(file.name), cause) from cause
 
 
 def _side_files(path: Path) -> tuple[Path, Path]:
@@ -165,4 +178,4 @@ def _keep_only(file: BinaryIO, rows: Sequence[_Row]) -> None:
     if present > size:
         file.truncate(size)
     elif present < size:
-        file.write(b"\n")
+        _append(file, b"\n")
