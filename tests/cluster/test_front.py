@@ -4,6 +4,7 @@ import asyncio
 import json
 from types import SimpleNamespace
 
+import httpx
 import pytest
 
 pytestmark = pytest.mark.extended
@@ -45,6 +46,17 @@ class Handle:
         if step == HANG:
             await asyncio.Future()
         return [dict(message) for message in step]
+
+
+class Direct:
+    """A handle that calls a real replica, in this process."""
+
+    def __init__(self, replica):
+        self.news = SimpleNamespace(remote=replica.news)
+        self.respond = SimpleNamespace(remote=replica.respond)
+
+    def options(self, stream):
+        return self
 
 
 def front_of(*handles):
@@ -89,6 +101,54 @@ def test_with_no_replica_left_requests_and_health_fail_and_metrics_say_why():
     status, body = ask(front, "GET", "/metrics")
     assert status == 200
     assert b'treadle_replica_up{replica="1"} 0.0' in body
+
+
+def test_a_replica_whose_engine_has_died_is_unhealthy_and_idle_until_a_reload(tiny, monkeypatch):
+    pytest.importorskip("ray")
+    from treadle.cluster import replica
+    from treadle.cluster.workers import Workers
+    from treadle.server import ServerSettings
+
+    monkeypatch.setattr(replica, "confine_replica", lambda: None)
+    settings = ServerSettings(sources=(str(tiny.folder),), load_options={"kv_cache_mib": 8})
+
+    class InProcess(replica.Replica):
+        def __init__(self):  # Ray Serve would await these two
+            pass
+
+        def __del__(self):
+            pass
+
+    async def main():
+        replicas = [InProcess(), InProcess()]
+        for each in replicas:
+            await replica.Replica.__init__(each, settings, Workers(2, 1, 0))
+        front = front_of(*map(Direct, replicas))
+        client = httpx.AsyncClient(
+            transport=httpx.ASGITransport(front), base_url="http://localhost"
+        )
+
+        async def health():
+            await asyncio.gather(*(link.poll() for link in front._links))
+            response = await client.get("/health")
+            return response.status_code, response.json()["ready"], response.json().get("error")
+
+        assert await health() == (200, 2, None)
+        replicas[0]._app.service.host.find(None).current.model.close()
+        assert await health() == (200, 1, None)
+        for prompt in "ab":
+            answer = await client.post("/generate", json={"prompt": prompt, "max_tokens": 1})
+            assert (answer.status_code, answer.headers["x-replica"]) == (200, "1")
+        replicas[1]._app.service.host.find(None).current.model.close()
+        status, ready, error = await health()
+        assert (status, ready) == (503, 0)
+        assert "has stopped" in error
+        assert (await client.post("/admin/reload")).status_code == 200
+        assert await health() == (200, 2, None)
+        for each in replicas:
+            await replica.Replica.__del__(each)
+
+    asyncio.run(main())
 
 
 def test_a_stream_that_outlasts_the_drain_ends_with_an_error_and_is_cancelled():

@@ -119,7 +119,7 @@ class Front:
 
         match scope["method"], scope["path"]:
             case "GET" | "HEAD", "/health" if not scope["query_string"]:
-                return summaries.health(len(self._up()), len(self._links))
+                return summaries.health([link.fault for link in self._up()], len(self._links))
             case "GET" | "HEAD", "/health":
                 return summaries.deep_health(await ask(), len(self._links))
             case "GET", "/metrics":
@@ -158,6 +158,8 @@ class Front:
     def _choose(self, scope: Scope, request: dict[str, Any]) -> Link:
         if not (links := self._up()):
             raise summaries.no_replica()
+        # If all have a fault, one says what it is, or answers with another of its models.
+        links = [link for link in links if not link.fault] or links
         if scope["method"] != "POST":  # the page's view must not flit between engines
             return links[0]
         return self._links[self._router.choose(request, [link.number for link in links])]

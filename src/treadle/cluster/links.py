@@ -32,6 +32,7 @@ class Whole(NamedTuple):
 class Link:
     def __init__(self, number: int, handle: Any) -> None:
         self.number, self._handle = number, handle
+        self.fault: str | None = None  # why it cannot generate, as of the last poll
         self._down = asyncio.Event()
 
     @property
@@ -44,10 +45,10 @@ class Link:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def poll(self) -> None:
-        """Copies the replica's log to ours, which also shows whether it answers."""
+        """Copies the replica's log to ours, and learns whether it answers and can generate."""
         call = self._handle.news.remote()
         try:
-            lines = await asyncio.wait_for(call, _SILENT_SECONDS)
+            fault, lines = await asyncio.wait_for(call, _SILENT_SECONDS)
         except (TimeoutError, RayError, RayServeException):
             call.cancel()
             self._lose()
@@ -55,6 +56,9 @@ class Link:
         if not self.is_up:
             _log.info("replica %d is back", self.number)
             self._down.clear()
+        if fault and not self.fault:
+            _log.warning("replica %d gets no new requests: %s", self.number, fault)
+        self.fault = fault
         for level, line in lines:
             _log.log(level, "replica %d: %s", self.number, line)
 

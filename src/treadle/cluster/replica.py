@@ -38,10 +38,10 @@ class Replica:
     async def __del__(self) -> None:  # Ray Serve awaits it
         await self._lifespan.aclose()
 
-    async def news(self) -> list[tuple[int, str]]:
-        """The levels and lines of the log since the last call."""
+    async def news(self) -> tuple[str | None, list[tuple[int, str]]]:
+        """What `/health` finds wrong, and the levels and lines of the log since the last call."""
         lines = self._log.lines
-        return [lines.popleft() for _ in range(len(lines))]
+        return self._app.service.health.glance(), [lines.popleft() for _ in range(len(lines))]
 
     async def holds(self, conversation: str) -> bool:
         try:

@@ -1,6 +1,6 @@
 """One response from those of all the replicas."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -17,16 +17,20 @@ def no_replica() -> ApiError:
     return ApiError("no replica answers: Ray starts new ones when it has room", 503)
 
 
-def health(ready: int, replicas: int) -> Response:
-    """Healthy while any replica is, or a load balancer would take them all away for one."""
-    counts = {"replicas": replicas, "ready": ready}
-    if ready:
+def health(faults: Sequence[str | None], replicas: int) -> Response:
+    """Healthy while any replica is, or a load balancer would take them all away for one.
+
+    `faults` has an entry for each replica that answers.
+    """
+    counts = {"replicas": replicas, "ready": faults.count(None)}
+    if counts["ready"]:
         return JSONResponse({"status": "ok", **counts})
-    return JSONResponse({"status": "error", "error": str(no_replica()), **counts}, 503)
+    error = faults[0] if faults else str(no_replica())
+    return JSONResponse({"status": "error", "error": error, **counts}, 503)
 
 
 def deep_health(answers: Answers, replicas: int) -> Response:
-    ready = sum(answer.status == 200 for answer in answers.values())
+    ready = [None for answer in answers.values() if answer.status == 200]
     return worst(answers) if answers and not ready else health(ready, replicas)
 
 
