@@ -6,6 +6,7 @@ from unittest.mock import Mock
 
 import anthropic
 import httpx
+import jsonschema
 import openai
 import pytest
 
@@ -158,7 +159,8 @@ def test_a_large_body_is_refused_with_or_without_its_length(served):
 
 
 def test_routing_errors_have_the_protocols_shape(served):
-    refusal(served.http.get("/v1/nothing"), 404)
+    assert "/v1/nothing" in refusal(served.http.get("/v1/nothing"), 404)
+    assert f"mean {CHAT}?" in refusal(served.http.post("/chat/completions"), 404)
     refusal(served.http.get("/v1/messages"), 405)
     assert "deep" in refusal(served.http.get("/health?deep=perhaps"))
 
@@ -237,6 +239,26 @@ def test_openapi_describes_each_body(served):
         name = content["application/json"]["schema"]["$ref"].rpartition("/")[2]
         assert body.keys() <= document["components"]["schemas"][name]["properties"].keys()
     assert served.http.get("/docs").status_code == 200
+
+
+def test_answers_keep_to_the_openapi_description(served):
+    document = served.http.get("/openapi.json").json()
+    chat = SOUND[CHAT] | {"stop": "x", "store": False, "random_seed": 1}
+    jsonschema.validate(chat, document | {"$ref": "#/components/schemas/ChatBody"})
+    for response in (
+        served.http.post(CHAT, json=chat),
+        served.http.post(CHAT, json=chat | {"stream": True}),
+        served.http.post("/v1/messages", json={}),
+        served.http.get("/health?deep=perhaps"),
+        served.http.get("/metrics"),
+    ):
+        answers = document["paths"][response.url.path][response.request.method.lower()]["responses"]
+        assert "422" not in answers  # FastAPI's own, which we never send
+        described = answers["200" if response.is_success else "4XX"]["content"]
+        kind = response.headers["content-type"].partition(";")[0]
+        assert kind in described
+        if kind == "application/json":
+            jsonschema.validate(response.json(), described[kind]["schema"])
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,29 @@ from treadle.server.writer import to_json
 
 Handler = Callable[[Service, Any], Awaitable[Any]]
 _SCHEMAS = "#/components/schemas/"
+_ERROR = {
+    "type": "object",
+    "required": ["error"],
+    "properties": {
+        "error": {
+            "type": "object",
+            "required": ["type", "message"],
+            "properties": {"type": {"type": "string"}, "message": {"type": "string"}},
+        }
+    },
+}
+_FAILURE = {
+    "description": "An error, in the shape of the route's protocol.",
+    "content": {"application/json": {"schema": _ERROR}},
+}
 
 
 class Api(FastAPI):
     def __init__(self, service: Service, **options: Any) -> None:
-        super().__init__(title="Treadle", version="1", redoc_url=None, **options)
+        failures: dict[int | str, Any] = {"4XX": _FAILURE, "5XX": _FAILURE}
+        super().__init__(
+            title="Treadle", version="1", redoc_url=None, responses=failures, **options
+        )
         self.service = service
         self._bodies: list[type[Body]] = []
 
@@ -31,10 +49,12 @@ class Api(FastAPI):
             return result if isinstance(result, Response) else json_response(result)
 
         content = {"application/json": {"schema": {"$ref": _SCHEMAS + kind.__name__}}}
+        stream = {"content": {"text/event-stream": {}}} if "stream" in kind.model_fields else {}
         self.post(
             path,
             name=handler.__name__,
             description=handler.__doc__,
+            responses={200: stream},
             openapi_extra={"requestBody": {"content": content}},
         )(endpoint)
 

@@ -3,18 +3,15 @@
 import asyncio
 import json
 import math
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from starlette.requests import ClientDisconnect, Request
 
 from treadle.server.errors import ApiError, unsupported
 from treadle.server.settings import MAX_JSON_DEPTH, ServerSettings
 
 INLINE_BYTES = 2**17  # a larger body is parsed on a thread, so that streams keep flowing
-_T = TypeVar("_T")
-# A lone value stands for a list of one.
-OneOrMany = Annotated[list[_T], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
 
 
 class Part(BaseModel):
@@ -33,10 +30,20 @@ class Part(BaseModel):
         return {name: value for name, value in given.items() if value is not None}
 
 
+def _describe_the_rest(schema: dict[str, Any], kind: type["Body"]) -> None:
+    """Adds to OpenAPI the parameters that are accepted without being fields."""
+    meanings = {
+        **dict.fromkeys(sorted(kind.notes), "Accepted, and changes nothing."),
+        **{alias: f"Another name for {name}." for alias, name in kind.aliases.items()},
+        **{name: f"Not supported: {reason}." for name, (reason, *_) in kind.refused.items()},
+    }
+    schema["properties"] |= {name: {"description": text} for name, text in meanings.items()}
+
+
 class Body(Part):
     """An unknown parameter might have changed the result, so it is refused."""
 
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", json_schema_extra=_describe_the_rest)
     notes: ClassVar[frozenset[str]] = frozenset()  # parameters that change no result
     # Those that we cannot honour: why not, and then the values that ask for nothing.
     refused: ClassVar[dict[str, tuple[Any, ...]]] = {}

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from treadle import ModelError
+from treadle import ModelError, ResourceError
 from treadle.conversion.cache import forget
 from treadle.server.settings import local_path
 
@@ -61,7 +61,7 @@ def private_copy(source: str) -> Iterator[str]:
         yield source  # the hub's cache never rewrites a file
         return
     (path, tag), before = local, signature(source)
-    with tempfile.TemporaryDirectory(prefix="treadle-") as temporary:
+    with _temporary_folder() as temporary:
         original = folder_of(path)
         folder = Path(temporary, original.name)
         folder.mkdir(exist_ok=True)
@@ -80,6 +80,15 @@ def private_copy(source: str) -> Iterator[str]:
         finally:
             for origin in (folder, *folder.glob("*")):  # `quantize` would leave one file a load
                 forget(origin)
+
+
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    try:
+        return tempfile.TemporaryDirectory(prefix="treadle-")
+    except OSError as cause:
+        raise ResourceError(
+            "a watched or reloaded model is loaded from a copy: set TMPDIR to a writable folder"
+        ) from cause
 
 
 def _has_blank_slice(path: Path) -> bool:

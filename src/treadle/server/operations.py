@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from fastapi import APIRouter, Response
+from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from treadle.server.api import json_response
@@ -37,14 +38,14 @@ def routes(service: Service) -> APIRouter:
         return json_response(_card(host.find(name)))
 
     @router.head("/health", include_in_schema=False)
-    @router.get("/health")
+    @router.get("/health", responses={503: {"description": "A model cannot generate."}})
     async def health(deep: bool = False) -> Response:
         """Answers at once. With `deep`, every model generates a token first."""
         if problem := (await checks.deep() if deep else checks.glance()):
             return json_response({"status": "error", "error": problem}, 503)
         return json_response({"status": "ok"})
 
-    @router.get("/metrics")
+    @router.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         """In Prometheus's text format."""
         return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)

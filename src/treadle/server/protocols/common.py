@@ -5,10 +5,10 @@ import secrets
 from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 import treadle
-from treadle.server.bodies import Body, OneOrMany, Part
+from treadle.server.bodies import Body, Part
 from treadle.server.errors import ApiError
 from treadle.server.settings import (
     MAX_SAMPLES,
@@ -31,7 +31,11 @@ def _check_stops(stops: list[str]) -> list[str]:
     return [stop for stop in stops if stop]
 
 
-Stops = Annotated[OneOrMany[str], AfterValidator(_check_stops)]
+Stops = Annotated[
+    list[str],
+    BeforeValidator(lambda v: v if isinstance(v, list) else [v], str | list[str]),
+    AfterValidator(_check_stops),
+]
 Count = Annotated[int, Field(ge=1)]
 Samples = Annotated[int, Field(ge=1, le=MAX_SAMPLES)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]

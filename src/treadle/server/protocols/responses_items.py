@@ -32,7 +32,7 @@ Content = str | list[Annotated[InputText | InputImage | RefusalPart, Field(discr
 
 
 class MessageItem(Part):
-    type: Literal["message"]
+    type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
 
