@@ -150,7 +150,7 @@ def main():
         with Server(*flags, "--kv-cache-mib", 32, "--conversation-seconds", 60) as server:
             samples = soak(server, args.minutes, args.rest)
     judge(samples)
-    print("No request failed, and nothing grew.")
+    print("No request failed, and nothing grew by more than is allowed.")
 
 
 if __name__ == "__main__":

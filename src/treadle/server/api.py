@@ -49,12 +49,12 @@ class Api(FastAPI):
             return result if isinstance(result, Response) else json_response(result)
 
         content = {"application/json": {"schema": {"$ref": _SCHEMAS + kind.__name__}}}
-        stream = {"content": {"text/event-stream": {}}} if "stream" in kind.model_fields else {}
+        events: dict[str, Any] = {"content": {"text/event-stream": {}}}
         self.post(
             path,
             name=handler.__name__,
             description=handler.__doc__,
-            responses={200: stream},
+            responses={200: events if "stream" in kind.model_fields else {}},
             openapi_extra={"requestBody": {"content": content}},
         )(endpoint)
 
