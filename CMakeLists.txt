@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.20)
 project(treadle LANGUAGES NONE)
 
 option(TREADLE_WERROR "Treat compiler warnings as errors" OFF)
-option(TREADLE_SANITIZE "Build for AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+set(TREADLE_SANITIZE "" CACHE STRING "Build with sanitizers, for this list of instruction sets")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

@@ -15,6 +15,9 @@ function(add_kernels isa)
   target_compile_definitions(kernels_${isa} PRIVATE TREADLE_ISA=${isa}
     TREADLE_LAYER="kernels/vector/${isa}.h")
   target_compile_options(kernels_${isa} PRIVATE -fno-math-errno ${ARGN})
+  if(TREADLE_SANITIZE AND NOT isa IN_LIST TREADLE_SANITIZE) # it has only to link
+    target_compile_options(kernels_${isa} PRIVATE -O0 -fno-sanitize=all)
+  endif()
   target_link_libraries(_native PRIVATE kernels_${isa})
 endfunction()
 
