@@ -98,7 +98,7 @@ def test_weights_that_do_not_fit_stay_in_their_file(long_model, limit):
 
 def private_mib(*steps):
     """The anonymous memory that a new process has gained after each step."""
-    script = "import treadle\n"
+    script = "import treadle; treadle.load\n"  # its imports come with its first use
     used = "open('/proc/self/status').read().split('RssAnon:')[1].split()[0]"
     script += "".join(f"{step}\nprint({used})\n" for step in ("", *steps))
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
