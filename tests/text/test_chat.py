@@ -197,7 +197,7 @@ def test_parts_objects_and_a_templates_own_roles(smol_tokenizer):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"messages": "Hi"}, "must be a list, not str"),
+        ({"messages": "Hi"}, "must be a list like .*role.*, not str"),
         ({"messages": []}, "is empty"),
         ({"messages": ["Hi"]}, r"messages\[0\] must be a dict"),
         ({"messages": [{"content": "Hi"}]}, "role must be one of"),

@@ -18,7 +18,8 @@ _DEEPEST = 64  # levels of nesting
 def checked_messages(messages: Any, template: str) -> list[dict[str, Any]]:
     """Copies of the messages, without null fields. Content is one string, unless it has images."""
     if not isinstance(messages, list | tuple):
-        raise InputError(f"messages must be a list, not {type(messages).__name__}")
+        example = '[{"role": "user", "content": "Hello"}]'
+        raise InputError(f"messages must be a list like {example}, not {type(messages).__name__}")
     if not messages:
         raise InputError("messages is empty: a chat needs at least one")
     return [_message(message, f"messages[{i}]", template) for i, message in enumerate(messages)]
