@@ -54,6 +54,8 @@ class LibraryCodec:
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = False
+        if resize_cache := getattr(backend.model, "_resize_cache", None):
+            resize_cache(0)  # cached words would outlive us, in every thread that encoded them
         self.backend = backend
         self.added = backend.get_added_tokens_decoder()
         self.controls = {token.content: i for i, token in self.added.items() if token.special}
