@@ -17,7 +17,8 @@ void run_op(const Op& op, const Step& step, const Workspace& workspace, ThreadPo
 float read_memory(std::span<const float> values) {
   F32 sum = splat(0);
   for (size_t i = 0; i + kLanes <= values.size(); i += kLanes) {
-    prefetch(&values[i] + 6144);
+    prefetch(&values[i] + kFarAhead / sizeof(float));
+    prefetch_near(&values[i] + kNearAhead / sizeof(float));
     sum = sum + load(&values[i]);
   }
   return sum_lanes(sum);

@@ -18,6 +18,7 @@ struct Workspace {
   float* shared;                 // as much again, for results that threads hand to each other
   uint8_t* encoded[kEncodings];  // a product's input rows
   int* integers;                 // for an op to plan its work in
+  Streams next_weights;          // those of the product after this op
 
   template <class T>
   T& scratch_as(int thread) const {

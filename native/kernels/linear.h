@@ -39,6 +39,7 @@ inline void run(const LinearOp& op, const Step& step, const Workspace& workspace
   int strips = 0;
   for (const Buffer& output : op.outputs) strips += ceil_div(output.width, kStrip);
   const int block_rows = block_rows_for(rows);
+  pool.expect(workspace.next_weights);
   pool.for_each(ceil_div(rows, block_rows) * strips, 1, [&](int item, int thread) {
     int output = 0, strip = item % strips;
     while (strip * kStrip >= op.outputs[output].width)

@@ -94,19 +94,18 @@ void multiply_strip(const Matrix& matrix, int strip, const InputOf<F>* input, in
   const bool direct = rows <= Tiling<F>::kPackedRows;
   const int lines =
       ceil_div(kPackedSpanBytes<F> / 64, Tiling<F>::calls(rows) * Prefetcher::kStepsPerSpan);
-  // How far ahead weights are fetched. Rows in a file are read a whole strip abreast; for packed
-  // ones, 16 to 32 KiB measured best.
+  // Rows in a file are read a whole strip abreast, so they are fetched a strip ahead.
   const size_t strip_bytes =
       matrix.packed ? matrix.packed_strip_bytes() : kStrip * matrix.row_bytes();
-  const size_t distance =
-      matrix.packed ? std::max<size_t>(24576, kPackedSpanBytes<F>) : strip_bytes;
+  const size_t distance = matrix.packed ? std::max(kFarAhead, kPackedSpanBytes<F>) : strip_bytes;
+  const bool twice = direct && matrix.packed && F::kEncoding != Encoding::kFloat;
 
   for (int row = 0; row < rows; ++row) std::fill_n(sums[row], kPanels, splat(0));
   for (int span = 0; span * kSpan < matrix.columns; ++span, input += rows) {
     const int groups = ceil_div(std::min(kSpan, matrix.columns - span * kSpan), F::kGroup);
     const PackedSpan<F> packed{packed_span<F>(matrix, strip, span, scratch.packed)};
     const Prefetcher ahead{
-        matrix.data + strip * strip_bytes + span * kPackedSpanBytes<F> + distance, lines};
+        matrix.data + strip * strip_bytes + span * kPackedSpanBytes<F> + distance, lines, twice};
     if (direct) {
       run_tiles<F, Tiling<F>::kPackedRows, PackedSpan<F>>({packed, groups, 0, input, sums}, rows,
                                                           ahead);

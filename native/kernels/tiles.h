@@ -15,10 +15,14 @@ namespace treadle::TREADLE_ISA {
 struct Prefetcher {
   static constexpr int kStepsPerSpan = kSpan / 32;
   const uint8_t* next;
-  int lines;  // per step
+  int lines;   // per step
+  bool twice;  // only if `next` is kFarAhead of a tile that reads the lines in order
 
   void step() {
-    for (int line = 0; line < lines; ++line, next += 64) prefetch(next);
+    for (int line = 0; line < lines; ++line, next += 64) {
+      prefetch(next);
+      if (twice) prefetch_near(next - (kFarAhead - kNearAhead));
+    }
   }
 };
 

@@ -39,6 +39,12 @@ inline void with_constant(int count, const Body& body) {
 
 // Into the second-level cache, which can wait for more lines at once than the first.
 inline void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }
+// Into the first-level cache.
+inline void prefetch_near(const void* line) { __builtin_prefetch(line, 0, 3); }
+
+// How many bytes ahead a stream asks for each of the two. These measured best, and asking twice
+// measured an eighth faster than asking once.
+constexpr size_t kFarAhead = 24576, kNearAhead = 2048;
 
 // A row's tail goes through the same vector code as its body, so it rounds the same.
 inline F32 load_first(const float* from, int count, float fill = 0) {

@@ -7,6 +7,18 @@
 #include "runtime/require.h"
 
 namespace treadle {
+namespace {
+
+// Projections that are not gated lie one after another, as a rule.
+Streams weights_of(const LinearOp& op) {
+  const auto address = [&](int i) { return uintptr_t(op.projections[i].matrix.data); };
+  if (op.gated) return {address(0), address(1), op.projections[0].matrix.packed_bytes()};
+  size_t bytes = 0;
+  for (const Projection& each : op.projections) bytes += each.matrix.packed_bytes();
+  return {address(0), 0, bytes};
+}
+
+}  // namespace
 
 // Never written here, so the system provides a page only when a step first uses it.
 uint8_t* Program::Memory::at_least(size_t bytes) {
@@ -39,6 +51,8 @@ void Program::add(Op op) {
   }
   integers_.resize(needs_.integers);
   workspace_.integers = integers_.data();
+  if (const auto* product = std::get_if<LinearOp>(&op)) products_.push_back(weights_of(*product));
+  products_so_far_.push_back(products_.size());
   ops_.push_back(std::move(op));
   seconds_.push_back(0);
 }
@@ -84,6 +98,8 @@ bool Program::resume(double seconds) {
   auto now = Clock::now();
   const auto deadline = now + std::chrono::duration<double>(seconds);
   while (next_op_ < ops_.size()) {
+    if (!products_.empty())  // the next step's first product follows this step's last
+      workspace_.next_weights = products_[products_so_far_[next_op_] % products_.size()];
     cpu_.run(ops_[next_op_], step_, workspace_);
     const auto started = std::exchange(now, Clock::now());
     seconds_[next_op_++] += std::chrono::duration<double>(now - started).count();

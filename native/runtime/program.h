@@ -38,6 +38,8 @@ class Program {
   const int max_rows_, pages_;
   Requirements needs_;
   std::vector<Op> ops_;
+  std::vector<Streams> products_;        // the weights of each LinearOp
+  std::vector<size_t> products_so_far_;  // for each op, itself included
   std::vector<double> seconds_;
   size_t next_op_ = 0;
   Step step_;

@@ -91,7 +91,10 @@ void ThreadPool::share(Loop loop, const void* closure, int count, int grain) {
   ++loops_started_;
   if (sleepers_ > 0) wake_sleepers();
   run_shares(0, int(owners));  // the caller looks at every share, so that none is left
-  while (!spin_until([this] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
+  const auto finished = [this] { return unfinished_.load(std::memory_order_acquire) == 0; };
+  for (ReadAhead ahead(0, size_); !finished() && ahead.step(forecast_.get());) {
+  }
+  while (!spin_until(finished)) {
   }
 }
 
@@ -123,10 +126,13 @@ void ThreadPool::run_shares(int thread, int count) {
 void ThreadPool::serve(int thread) {
   using Clock = std::chrono::steady_clock;
   const FixedFloatMode float_mode;
+  ReadAhead ahead(thread, size_);
   while (!closing_) {
     const unsigned seen = loops_started_;
     const auto needed = [&] { return loops_started_ != seen || closing_; };
     run_shares(thread, size_);
+    while (!needed() && ahead.step(forecast_.get())) {
+    }
     const Clock::time_point bedtime = Clock::now() + kStayAwake;
     while (!spin_until(needed)) {
       if (Clock::now() < bedtime) continue;

@@ -6,6 +6,8 @@
 #include <thread>
 #include <vector>
 
+#include "runtime/read_ahead.h"
+
 namespace treadle {
 
 // Each thread starts on its own share of a loop, which streams memory in order and needs no counter
@@ -30,6 +32,9 @@ class ThreadPool {
     share(loop, &body, count, grain);
   }
 
+  // Says what a later loop will read, for threads to fetch whenever they wait.
+  void expect(Streams streams) { forecast_.set(streams); }
+
  private:
   using Loop = void (*)(const void* closure, int begin, int end, int thread);
 
@@ -51,6 +56,7 @@ class ThreadPool {
   const void* closure_ = nullptr;
   std::atomic<int> grain_{1};
   std::atomic<unsigned> loops_started_{0};
+  Forecast forecast_;
 
   alignas(128) std::atomic<int> unfinished_{0};
   alignas(128) std::atomic<int> sleepers_{0};
