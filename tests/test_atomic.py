@@ -8,19 +8,22 @@ from treadle.atomic import atomic_file
 
 def test_only_the_files_of_dead_writers_are_removed(tmp_path, monkeypatch):
     monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+    dead, just_made, old = (f".treadle-{digit * 16}.partial" for digit in "09f")
     with atomic_file(tmp_path / "slow", 1) as slow:
         slow.write(b"a")
         slow.flush()
-        (tmp_path / ".treadle-dead.partial").write_bytes(b"dead")
-        for name in (".treadle-just-made.partial", ".treadle-old.partial", "other.partial"):
+        (tmp_path / dead).write_bytes(b"dead")
+        (tmp_path / ".treadle-notes.partial").write_bytes(b"a user's")
+        for name in (just_made, old, "other.partial"):
             (tmp_path / name).touch()
-        os.utime(tmp_path / ".treadle-old.partial", (0, 0))
+        os.utime(tmp_path / old, (0, 0))
         with atomic_file(tmp_path / "quick", 1) as quick:
             quick.write(b"b")
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {
         "slow": b"a",
         "quick": b"b",
-        ".treadle-just-made.partial": b"",
+        just_made: b"",
+        ".treadle-notes.partial": b"a user's",
         "other.partial": b"",
     }
 

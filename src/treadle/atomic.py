@@ -53,7 +53,7 @@ def write_error(path: Path, cause: OSError) -> InputError | ResourceError:
 
 def _remove_abandoned(folder: Path) -> None:
     """What killed writers have left, where a file cannot do without a name."""
-    for path in folder.glob(_PARTIAL.format("*")):
+    for path in folder.glob(_PARTIAL.format("[0-9a-f]" * 16)):
         with suppress(OSError), path.open("r+b") as file:
             status = path.stat()
             if status.st_size or time.time() - status.st_mtime > 60:  # or its lock may yet come
