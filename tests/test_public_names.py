@@ -55,6 +55,14 @@ def test_type_checkers_see_what_programs_get():
     assert not hasattr(treadle, "no_such_name")
 
 
+def test_public_modules_need_no_import_of_their_own():
+    names = {path.split(".")[1] for path in public_names.MODULES if "." in path}
+    assert "server" in names
+    assert names <= set(dir(treadle))
+    script = "import treadle; treadle.server.create_app"
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
+
+
 def test_a_plain_run_imports_only_what_it_uses(tiny):
     script = (
         "import sys, treadle\n"

@@ -26,7 +26,7 @@ _HOMES = {
     "text": ["Tokenizer", "load_tokenizer"],
     "text.replies.pieces": ["ToolCallDelta"],
 }
-_SUBMODULES = ["architectures", "backends", "graph", "ops", "scheduling", "weights"]
+_SUBMODULES = ["architectures", "backends", "graph", "ops", "scheduling", "server", "weights"]
 
 __all__ = [
     "DEFAULT_MODEL",
