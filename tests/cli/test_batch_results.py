@@ -1,9 +1,7 @@
-import resource
-from contextlib import contextmanager
-
 import pytest
 
 from tests.support.commands import json_lines
+from tests.support.limits import file_size_limit
 from treadle import InputError, ResourceError
 from treadle.cli.batch.results import check_output, open_results
 
@@ -58,17 +56,6 @@ def test_either_file_may_be_cut_anywhere(path, name):
         assert texts(path) == "ABCDEF"
 
 
-@contextmanager
-def room_for(size):
-    """The system cuts short a write that takes any file beyond `size`, and fails the next."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
-
-
 @pytest.mark.usefixtures("capsys")  # or messages would go to a file, which has the limit too
 def test_no_answer_is_lost_wherever_the_room_ends(path):
     work(path, "abcdefg", only=[0, 1, 2, 3, 5])
@@ -78,7 +65,7 @@ def test_no_answer_is_lost_wherever_the_room_ends(path):
             each.unlink()
         for name, data in before.items():
             path.with_name(name).write_bytes(data)
-        with pytest.raises(ResourceError, match="cannot write") as failure, room_for(size):
+        with pytest.raises(ResourceError, match="cannot write") as failure, file_size_limit(size):
             work(path, "axdcefg")  # an edit, so that rows move between all three files
         refused.add(str(failure.value).partition(": ")[0].rpartition(".")[2])
         assert set(work(path, "axdcefg")) <= {1, 4, 6}
