@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import weakref
 
 import pytest
@@ -55,6 +56,44 @@ def test_an_interrupt_abandons_the_step_in_hand(model, monkeypatch):
         wait_until_idle(model)
     assert completed == [False]
     assert model.generate([5], seed=1).token_ids == expected
+
+
+def with_a_manager(wait):
+    def waiting(model):
+        manager = model.manager()
+        try:
+            wait(manager, manager.add_request([5]))
+        finally:
+            manager.stop(block=False, hard_stop=True)
+
+    return waiting
+
+
+WAITS = {
+    "generate": lambda model: model.generate([5]),
+    "get_result": with_a_manager(lambda manager, name: manager.get_result(name)),
+    "request_id_iter": with_a_manager(lambda manager, name: list(manager.request_id_iter(name))),
+    "join": with_a_manager(lambda manager, _: manager.join(timeout=600)),
+}
+
+
+@pytest.mark.parametrize("wait", WAITS.values(), ids=WAITS)
+def test_an_interrupt_that_does_not_wake_the_caller_ends_its_wait(model, monkeypatch, wait):
+    interrupted, in_time, forward = threading.Event(), [], CpuBackend.forward
+
+    def interrupting(*args):
+        if not in_time:
+            time.sleep(0.25)  # a caller that is still awake would see the signal anyway
+            signal.raise_signal(signal.SIGINT)  # at this thread
+            in_time.append(interrupted.wait(60))
+        return forward(*args)
+
+    monkeypatch.setattr(CpuBackend, "forward", interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        wait(model)
+    interrupted.set()
+    wait_until_idle(model)
+    assert in_time == [True]
 
 
 def test_a_failed_step_fails_its_requests_and_the_engine_goes_on(model, monkeypatch):

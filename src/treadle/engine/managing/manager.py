@@ -14,6 +14,7 @@ from treadle.engine.requests.builder import Prompt
 from treadle.engine.requests.options import GenerationOptions
 from treadle.engine.results import Delta, Generation
 from treadle.engine.stepping.loop import Event
+from treadle.engine.stepping.waiting import wait_for
 from treadle.errors import InputError, QueueFullError, TreadleError
 
 if TYPE_CHECKING:
@@ -175,7 +176,7 @@ class Manager:
             self._core.engine.cancel(pending, TreadleError("the manager was stopped"))
             # Cancels go through even in a pause, but not while a callback waits for them.
             block = block and not self._core.engine.is_current_thread
-            return self._changed.wait_for(lambda: not self._pending, timeout if block else 0)
+            return wait_for(self._changed, lambda: not self._pending, timeout if block else 0)
 
     def destroy(self) -> None:
         """Stops at once and for good. The model itself stays open."""
@@ -216,7 +217,7 @@ class Manager:
             timeout = checks.number("timeout", timeout, 0, threading.TIMEOUT_MAX)
         elif not is_ready():
             self._core.engine.check_may_wait()
-        return bool(self._changed.wait_for(is_ready, timeout))
+        return wait_for(self._changed, is_ready, timeout)
 
     def _deliver(self, box: Mailbox, event: Event) -> None:
         with self._lock:

@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from treadle.engine.requests.request import Request
 from treadle.engine.results import Delta
 from treadle.engine.stepping.stepper import CLOSED, Stepper
+from treadle.engine.stepping.waiting import take
 from treadle.errors import TreadleError, caused_by
 
 Event = Request | Delta  # a streamed token, or a request that has ended
@@ -90,7 +91,7 @@ class Engine:
             while pending:
                 if events.empty():
                     self.check_may_wait()
-                event = events.get()
+                event = take(events)
                 if isinstance(event, Request):
                     pending.remove(event)
                 yield event
