@@ -163,9 +163,8 @@ def _open_gguf(source: ModelFiles, path: Path) -> ModelFiles:
 def _locked(path: Path) -> Iterator[None]:
     """Makes a second process wait for the first one's result."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # as private as a source may be
-    tempfile.TemporaryFile(
-        dir=path.parent
-    ).close()  # a lock may be writable where its folder is not
+    # A lock may be writable where its folder is not.
+    tempfile.TemporaryFile(dir=path.parent).close()
     with path.open("a") as lock:
         with suppress(OSError):  # without locks, work is repeated but still atomic
             fcntl.flock(lock, fcntl.LOCK_EX)
