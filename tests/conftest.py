@@ -1,3 +1,4 @@
+import io
 import os
 import re
 import signal
@@ -6,9 +7,15 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],  # like a deadline, it times the machine
+)
 settings.load_profile("seeded")
 # A background job starts with Ctrl-C ignored, and would pass that on to the commands under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -18,6 +25,14 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # the cores are for pytest's work
 # another conftest.py can cause before any hook runs. Workers inherit the choice.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["TRITON_INTERPRET"] = "0" if re.search(r" -m ?gpu\b", " ".join(sys.argv)) else "1"
+
+
+def pytest_unconfigure():
+    """llama-cpp-python opens /dev/null twice as it is imported, and never closes it."""
+    if utilities := sys.modules.get("llama_cpp._utils"):
+        for value in vars(utilities).values():
+            if isinstance(value, io.TextIOWrapper) and value.name == os.devnull:
+                value.close()
 
 
 @pytest.fixture(scope="session")

@@ -5,10 +5,12 @@ import signal
 import subprocess
 from contextlib import contextmanager
 
+import psutil
 import pytest
 
 import treadle
 from tests.support.commands import command_line, treadle_command, user
+from tests.support.server import wait_for
 
 FLAGS = ["--temperature", 0, "--max-new-tokens", 6, "--ignore-eos"]
 OPTIONS = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
@@ -98,8 +100,8 @@ def test_keys_at_the_prompt_with_the_output_redirected(tiny, model, tmp_path):
         terminal.type(b"half")
         terminal.until(b"half")
         # Python's line editor sees a signal only while it waits for a key.
-        while not select.select([terminal.descriptor], [], [], 0.2)[0]:
-            terminal.process.send_signal(signal.SIGINT)
+        wait_for(lambda: psutil.Process(terminal.process.pid).status() == psutil.STATUS_SLEEPING)
+        terminal.process.send_signal(signal.SIGINT)
         terminal.until(b"> ")
         terminal.type(b"one\r")
         terminal.until(b"> ")

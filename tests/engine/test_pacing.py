@@ -2,6 +2,7 @@ import types
 
 import treadle
 from tests.support.features import ids
+from tests.support.server import wait_for
 from treadle.backends.cpu import CpuBackend
 from treadle.engine.stepping import stepper
 
@@ -11,6 +12,8 @@ def chunks_beside_a_stream(small, monkeypatch, seconds_per_token, **options):
     clock, chunks, forward = [0.0], [], CpuBackend.forward
 
     def costly(backend, batch, *arguments):
+        if batch.kind == "decode" and not chunks:  # the stream must not end before the prompt comes
+            wait_for(lambda: model._core.engine._arrivals)
         added = batch.prompt_tokens * seconds_per_token * (1 + batch.rows[-1].start / 4000)
         clock[0] += 0.02 + added
         if batch.kind == "mixed":

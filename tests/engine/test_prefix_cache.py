@@ -10,6 +10,7 @@ import treadle
 from tests.support.commands import user
 from tests.support.features import OPTIONS, cold, essence, ids
 from tests.support.qwen3_5 import THINK_END, tiny_qwen3_5
+from treadle.backends.cpu import backend
 
 PREFIX = ids(100)
 BRIEF = OPTIONS | {"max_new_tokens": 3}
@@ -45,7 +46,8 @@ def test_it_can_be_turned_off(folder):
     assert [model.generate(PREFIX, **BRIEF).cached_tokens for _ in range(2)] == [0, 0]
 
 
-def test_a_cancelled_prefill_resumes(folder, permits):
+def test_a_cancelled_prefill_resumes(folder, permits, monkeypatch):
+    monkeypatch.setattr(backend, "SLICE_SECONDS", 600)  # or a slow third step would be abandoned
     model = treadle.load(folder, max_batch_tokens=30)
     manager = model.manager()
     request = manager.add_request(PREFIX)

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import treadle
 from tests.support.features import OPTIONS, cold, essence, ids
+from tests.support.server import wait_for
 from treadle.backends.cpu import CpuBackend
 from treadle.engine.loading.blueprint import Blueprint
 from treadle.engine.saving import session_file
@@ -100,7 +101,13 @@ def test_reading_a_stream_inside_ones_own_pause_is_refused(small, permits):
     stream = model.stream(PROMPT, ignore_eos=True)
     permits.release()
     next(stream)
-    threading.Timer(0.2, permits.release).start()
+
+    def end_the_step_in_hand():
+        wait_for(lambda: model._core.engine._pauses)
+        permits.release()
+
+    wait_for(lambda: model.stats().steps == 2)
+    threading.Thread(target=end_the_step_in_hand).start()
     with model.manager().pause(), pytest.raises(treadle.TreadleError, match="paused"):
         list(stream)
 
@@ -129,7 +136,7 @@ def run_script(folder, text):
 
 def test_a_child_forked_in_mid_reply_gets_an_error(small):
     script = """
-stream = model.stream([30], n=99, ignore_eos=True, max_new_tokens=400)
+stream = model.stream([30], n=999, ignore_eos=True, max_new_tokens=400)
 next(stream)
 if os.fork():
     sys.exit(os.wait()[1])

@@ -13,6 +13,7 @@ import pytest
 from tests.support.commands import treadle_command, user
 from tests.support.exchanges import HELLO, WEATHER, WEATHER_TOOL, refusal, valid
 from tests.support.pictures import data_url, encoded, noise
+from tests.support.server import PATIENCE
 from treadle import InputError
 from treadle.cli.serve import ServerFlags
 from treadle.server import ServerSettings, running
@@ -22,7 +23,7 @@ CHAT = "/v1/chat/completions"
 
 
 def test_the_key_guards_all_but_health_and_the_page(guarded):
-    with httpx.Client(base_url=guarded.url, trust_env=False) as stranger:
+    with httpx.Client(base_url=guarded.url, trust_env=False, timeout=PATIENCE) as stranger:
         for path in ("/health", "/", "/page/index.html"):
             assert stranger.get(path).status_code == 200
         paths = guarded.http.get("/openapi.json").json()["paths"]
@@ -72,7 +73,7 @@ def test_no_host_or_origin_is_allowed_by_default(served):
 
 def test_an_allowed_origin_passes_its_preflight_without_a_key(guarded):
     headers = {"Origin": "https://friend.test", "Access-Control-Request-Method": "POST"}
-    response = httpx.options(guarded.url + CHAT, headers=headers, trust_env=False)
+    response = httpx.options(guarded.url + CHAT, headers=headers, trust_env=False, timeout=PATIENCE)
     assert response.status_code == 200
     assert response.headers["access-control-allow-origin"] == "https://friend.test"
 
@@ -284,6 +285,7 @@ def test_the_flags_have_the_defaults_of_the_settings():
 
 def test_a_port_may_be_taken_before_or_during_the_load(monkeypatch):
     monkeypatch.setattr(running, "signal", Mock())
+    monkeypatch.setattr(running, "share_one_heap", Mock())
     monkeypatch.setattr(running, "logging", Mock(INFO=running._log.level))
     with running._bind("127.0.0.1", 0) as rival:
         settings = ServerSettings(sources=("a",), port=rival.getsockname()[1])

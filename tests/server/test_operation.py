@@ -21,12 +21,20 @@ SHORT = {"prompt": [20], "max_tokens": 2}
 
 
 @pytest.fixture(scope="module")
-def narrow(endless_folder):
+def narrow_server(endless_folder):
     """Two requests run, and two wait."""
     flags = "--max-active", 2, "--max-queue-size", 2, "--kv-cache-mib", 256
     flags += "--keep-alive-seconds", 0.05, "--max-conversations", 2
     with Server("-m", endless_folder, *flags) as server:
         yield server
+
+
+@pytest.fixture
+def narrow(narrow_server):
+    """With nothing of earlier tests left to count. Replies are counted in the order they end."""
+    narrow_server.wait_until_idle()
+    narrow_server.http.post("/generate", json=SHORT).raise_for_status()
+    return narrow_server
 
 
 @contextmanager

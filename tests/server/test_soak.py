@@ -1,6 +1,7 @@
 """The soak's verdict, and the leak that it found."""
 
 import platform
+import re
 from pathlib import Path
 
 import pytest
@@ -21,10 +22,14 @@ def test_steady_growth_fails_and_warming_up_does_not(name):
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's allocator")
 def test_reloads_make_no_more_heaps(tiny):
     def heaps():
-        """A thread's heap is a mapping without a file, at a multiple of 64 MiB."""
-        lines = Path(f"/proc/{server.process.pid}/maps").read_text().splitlines()
-        starts = [line.partition("-")[0] for line in lines if len(line.split()) == 5]
-        return sum(int(start, 16) % 2**26 == 0 for start in starts)
+        """A thread's heap is 64 MiB at a multiple of that: a used part, and then a barred one.
+
+        The place alone would not tell, since the kernel aligns other large mappings too.
+        """
+        maps = Path(f"/proc/{server.process.pid}/maps").read_text()
+        pairs = re.findall(r"^(\w+)-(\w+) rw-p 0+ 00:00 0 *\n\2-(\w+) ---p", maps, re.MULTILINE)
+        spans = [(int(start, 16), int(end, 16)) for start, _, end in pairs]
+        return sum(start % 2**26 == 0 and end - start >= 2**26 for start, end in spans)
 
     with Server(
         "-m", tiny.folder, "--kv-cache-mib", 8, env={"OPENBLAS_NUM_THREADS": "1"}
@@ -32,4 +37,4 @@ def test_reloads_make_no_more_heaps(tiny):
         for _ in range(3):
             server.http.post("/admin/reload").raise_for_status()
             server.http.post("/generate", json={"prompt": "a", "max_tokens": 1}).raise_for_status()
-        assert heaps() <= 2  # other mappings may lie at such places by chance
+        assert heaps() == 0

@@ -1,7 +1,9 @@
 """Makes writes fail for real."""
 
 import resource
+import sys
 from contextlib import contextmanager
+from unittest.mock import patch
 
 
 @contextmanager
@@ -10,6 +12,8 @@ def file_size_limit(size):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
-        yield
+        # An import would leave a cut-off .pyc, which fails every later import of that module.
+        with patch.object(sys, "dont_write_bytecode", True):
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -22,8 +22,12 @@ def sent(page, text):
 
 def copied(page, label):
     button = page.get_by_label(label).last
+    button.evaluate(  # the word shows only for a moment
+        """(button) => new MutationObserver(() => (button.dataset.said ??= button.textContent))
+          .observe(button, { childList: true, subtree: true })"""
+    )
     button.click()
-    expect(button).to_have_text("Copied")
+    expect(button).to_have_attribute("data-said", "Copied")
     return page.evaluate("navigator.clipboard.readText()")
 
 
@@ -208,6 +212,7 @@ def test_the_view_follows_a_reply_unless_one_scrolls_up(page, scrolls_up):
     script = Script(page)
     say(page, "Count")
     script.delta(content="line\n\n" * 60)
+    expect(page.locator(".reply p")).to_have_count(60)
     expect(page.locator(".facts")).to_be_in_viewport()
     if scrolls_up:
         page.evaluate("scroller.scrollTop = 0")
