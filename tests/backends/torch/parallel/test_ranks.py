@@ -127,12 +127,16 @@ def test_weights_are_updated_on_every_rank_or_on_none(tiny, tmp_path, monkeypatc
     def no_room(*arguments, **options):
         raise treadle.ResourceError("no room")
 
-    with monkeypatch.context() as patch:
-        patch.setattr(backend, "TorchBackend", no_room)
-        with pytest.raises(treadle.ResourceError, match="no room"):
-            model.update_weights(other.state_dict())
+    def refuse(model, weights):
+        with monkeypatch.context() as patch:
+            patch.setattr(backend, "TorchBackend", no_room)
+            with pytest.raises(treadle.ResourceError, match="no room"):
+                model.update_weights(weights)
+
+    refuse(model, other.state_dict())
     assert relative_error(model.logits(IDS), reference_logits(tiny.reference, IDS)) < 1e-4
     model.update_weights(other.state_dict())
+    refuse(model, tiny.reference.state_dict())  # before any step has used the last update
     assert relative_error(model.logits(IDS), reference_logits(other, IDS)) < 1e-4
 
     processes = followers(model)

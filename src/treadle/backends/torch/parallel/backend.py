@@ -35,6 +35,8 @@ class ParallelBackend:
         traces, ranks.offered = map(list, zip(*map(pack, shards[1:]), strict=True))
         refusals: list[str | None] = []
         with ranks.together(math.inf):  # the driver's own loading waits for nobody
+            if replaced:  # a follower holds only one set of weights that wait
+                replaced._commit()
             ranks.ask_each("build", [(trace, limits) for trace in traces])
             try:
                 self._own: TorchBackend = TorchBackend(
