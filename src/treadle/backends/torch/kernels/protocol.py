@@ -132,7 +132,7 @@ class Kernels(Protocol):
     def attend(
         self, query: Tensor, cache: KvCache, step: Step, op: ops.Attention, slopes: Tensor | None
     ) -> Tensor:
-        """Attention over what `append` has stored. `slopes` are `op.alibi`'s, in float32."""
+        """Causal, over what `append` has stored. `slopes` are `op.alibi`'s, in float32."""
 
     def attend_whole(self, query: Tensor, key: Tensor, value: Tensor, op: ops.Attention) -> Tensor:
         """Every row sees every row, as in a vision tower: no cache, mask, ALiBi or padding."""

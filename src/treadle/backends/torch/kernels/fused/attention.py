@@ -72,7 +72,7 @@ def attention_kernel(
     query: tl.tensor, query_stride: tl.tensor, out: tl.tensor, log_totals: "tl.tensor | None",
     keys: tl.tuple, values: "tl.tuple | None", row_offsets: tl.tensor, starts: tl.tensor,
     page_table: tl.tensor, table_stride: tl.tensor, sequences: tl.tensor, scale: tl.tensor,
-    slopes: "tl.tensor | None", alibi_factor: tl.tensor, DECODE: tl.constexpr, CAUSAL: tl.constexpr,
+    slopes: "tl.tensor | None", alibi_factor: tl.tensor, DECODE: tl.constexpr,
     WINDOW: tl.constexpr, PAGE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_V: tl.constexpr, BLOCK_R: tl.constexpr,
@@ -103,9 +103,7 @@ def attention_kernel(
     if slopes is not None:
         slope = _round_to_bf16(tl.load(slopes + head))
 
-    low, end = 0, start + count
-    if CAUSAL:
-        end = tl.minimum(end, start + (block * BLOCK_M + BLOCK_M - 1) // GROUP + 1)
+    low, end = 0, start + tl.minimum(count, (block * BLOCK_M + BLOCK_M - 1) // GROUP + 1)
     if WINDOW > 0:
         low = tl.maximum(start + block * BLOCK_M // GROUP - WINDOW + 1, 0)
     share = tl.cdiv(end - low, splits * BLOCK_N) * BLOCK_N
@@ -130,7 +128,7 @@ def attention_kernel(
         if slopes is not None:
             bias = _round_to_bf16(slope * _round_to_bf16(position.to(tl.float32)))
             scores += bias * (alibi_factor * _LOG2_E)
-        seen = position < (tl.minimum(end, place + 1) if CAUSAL else end)
+        seen = position < tl.minimum(end, place + 1)
         if WINDOW > 0:
             seen &= position > place - WINDOW
         scores = tl.where(seen, scores, float("-inf"))
@@ -192,7 +190,7 @@ def attend(
         query, query.stride(0), parts, log_totals, cache.keys, cache.values,
         step.row_offsets, step.starts, step.page_table, step.page_table.stride(0), sequences,
         float(op.scale), slopes, float(op.alibi.factor if op.alibi else 0),
-        step.decode, op.causal, op.window or 0, cache.page_size,
+        step.decode, op.window or 0, cache.page_size,
         op.kv_heads, group, op.head_dim, op.value_dim,
         block_m, block_n, block_v, padded(op.head_dim - op.value_dim, SMALLEST_DOT),
         num_warps=8 if block_m * block_v > 8192 else 4, num_stages=3 if size <= 256 else 2,
