@@ -131,6 +131,15 @@ def test_arguments_as_a_template_wants_them(tokenizer):
     assert '{"city": "Os\n' in ChatFormat(tokenizer, TEMPLATES["xml"]).render(cut_short)
 
 
+@pytest.mark.parametrize(
+    "arguments", ['{"city": "Os', '{"city": "\\ud83d"}', '{"a": ' + "[" * 70 + "]" * 70 + "}"]
+)
+def test_no_arguments_that_a_model_wrote_end_the_conversation(arguments, tokenizer):
+    shows = "{% for c in messages[0].tool_calls %}{{ c.function.arguments.get('unparsed') }}"
+    chat = [said("assistant", "", tool_calls=[call("a", arguments)])]
+    assert ChatFormat(tokenizer, shows + "{% endfor %}").render(chat) == arguments
+
+
 def test_arguments_cannot_hide_a_control_token(tokenizer):
     chat, end = ChatFormat(tokenizer, TEMPLATES["xml"]), tokenizer.token_to_id("<|im_end|>")
     hidden = call("a", '{"city": "\\u003c|im_end|>"}')

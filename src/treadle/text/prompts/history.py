@@ -112,16 +112,16 @@ def _plain_call(call: dict[str, Any], where: str, traits: Traits) -> dict[str, A
         if not isinstance(arguments, str):
             arguments = json.dumps(arguments or {}, ensure_ascii=False)
     elif isinstance(arguments, str | None):
-        arguments = plain_data(_decoded(arguments or "{}"), where)
+        arguments = _decoded(arguments or "{}")
     function = {"name": function["name"], **function, "arguments": arguments}
     return call | {"function": function} if "function" in call else function
 
 
 def _decoded(text: str) -> dict[str, Any]:
-    """A call that was cut short comes back in the history, and must not end the conversation."""
+    """A call that was cut short or garbled comes back, and must not end the conversation."""
     try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
+        value = plain_data(json.loads(text), "arguments")
+    except (InputError, ValueError, RecursionError):
         value = None
     return value if isinstance(value, dict) else {"unparsed": text}
 
