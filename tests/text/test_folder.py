@@ -70,12 +70,59 @@ def test_added_tokens_keep_their_ids_across_a_gap(spm_file, tmp_path):
         ("tokenizer_config.json", '{"chat_template": 3}', "chat_template must be"),
         ("tokenizer_config.json", '{"added_tokens_decoder": {"x": 1}}', "malformed"),
         ("added_tokens.json", '{"<far>": 4000000000}', "id 4000000000 to a vocabulary of 702"),
+        ("added_tokens.json", '{"<a>": 60000, "<b>": 120000}', "id 120000 to a vocabulary of 702"),
+        ("added_tokens.json", '{"<a>": [702]}', "malformed"),
+        ("added_tokens.json", '{"<a>": 1e999}', "malformed"),
+        ("tokenizer_config.json", '{"eos_token": "\\ud800"}', "not valid Unicode"),
     ],
 )
 def test_broken_files_are_named(name, text, message, folder):
     (folder / name).write_text(text)
     with pytest.raises(ModelError, match=message):
         load_tokenizer(folder)
+
+
+BPE = {"type": "BPE", "vocab": {"a": 0, "b": 1, "ab": 2}, "merges": [["a", "b"]]}
+FRAMED = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+NO_BOS = {"type": "TemplateProcessing", "single": FRAMED, "pair": FRAMED, "special_tokens": {}}
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"model": BPE | {"merges": [["ab", "ab"]]}},
+        {"model": BPE | {"vocab": {"b": 0}, "merges": [], "unk_token": "<unk>"}},
+        {"model": BPE, "post_processor": NO_BOS},
+    ],
+)
+def test_a_panic_or_failure_of_the_library_while_loading_is_a_model_error(parts, tmp_path):
+    write_json(tmp_path / "tokenizer.json", parts)
+    with pytest.raises(ModelError, match=r"tokenizer\.json is not a valid tokenizer"):
+        load_tokenizer(tmp_path)
+
+
+def test_a_damaged_character_map_is_refused_before_the_library_panics(tmp_path, capfd):
+    normalizer = {"type": "Precompiled", "precompiled_charsmap": "AAAAAA=="}
+    write_json(tmp_path / "tokenizer.json", {"model": BPE, "normalizer": normalizer})
+    with pytest.raises(ModelError, match="not a valid tokenizer: its character map"):
+        load_tokenizer(tmp_path)
+    assert capfd.readouterr().err == ""
+
+
+def test_a_panic_while_decoding_is_an_ordinary_error(tmp_path):
+    strip = {"type": "Strip", "content": "a", "start": 1, "stop": 1}
+    write_json(tmp_path / "tokenizer.json", {"model": BPE, "decoder": strip})
+    with pytest.raises(InputError, match="cannot decode"):
+        load_tokenizer(tmp_path).decode([0])
+
+
+def test_a_word_beyond_a_gap_in_the_ids_is_not_taken_for_a_control_token(tmp_path):
+    vocab = {"a": 0, "b": 1, "<s>": 2, "ab": 4}
+    write_json(tmp_path / "tokenizer.json", {"model": BPE | {"vocab": vocab}})
+    write_json(tmp_path / "tokenizer_config.json", {"bos_token": "<s>"})
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.encode("aab", parse_special=False) == [0, 4]
+    assert tokenizer._codec.encode_parts(["ab", 2, "ab"]) == [4, 2, 4]
 
 
 def test_missing_sources(tmp_path):

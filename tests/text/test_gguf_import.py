@@ -100,7 +100,7 @@ def test_end_ids_come_from_keys_and_from_names(bpe_keys):
         ({"pre": 3}, "pre must be of type str"),
         ({"tokens": None}, "tokens is missing"),
         ({"tokens": np.arange(3)}, "not a list of strings"),
-        ({"tokens": ["a"] * 2503}, "'a' twice, as ids 0 and 2502"),
+        ({"tokens": ["a"] * 2503, "merges": []}, "'a' twice, as ids 0 and 2502"),
         ({"merges": None}, "merges is missing"),
         ({"merges": ["a"]}, "merges do not fit"),
         ({"merges": ["a nowhere"]}, "merges do not fit"),
@@ -132,10 +132,20 @@ def test_a_huge_string_is_refused_in_a_short_line(keys, message):
 
 
 def test_a_files_control_characters_stay_out_of_messages():
-    with pytest.raises(ModelError, match=r"merges do not fit.*`\\x1b\[2J`"):
-        tokenizer_from_gguf(prefixed({"model": "gpt2", "tokens": ["a"], "merges": ["a \x1b[2J"]}))
+    for tokens in (["a"], ["a", "b" * 99]):  # refused by our own check, and by the library
+        keys = {"model": "gpt2", "tokens": tokens, "merges": ["a \x1b[2J"]}
+        with pytest.raises(ModelError, match=r"merges do not fit.*\\x1b\[2J"):
+            tokenizer_from_gguf(prefixed(keys))
 
 
-def test_a_panic_in_the_library_is_a_model_error():
+@pytest.mark.parametrize(("tokens", "merge"), [(["aa"], "aa aa"), (["🙂", "abcdefg"], "🙂 🙂")])
+def test_a_merge_longer_than_any_token_is_refused_before_the_library_panics(tokens, merge, capfd):
     with pytest.raises(ModelError, match="merges do not fit"):
-        tokenizer_from_gguf(prefixed({"model": "gpt2", "tokens": ["aa"], "merges": ["aa aa"]}))
+        tokenizer_from_gguf(prefixed({"model": "gpt2", "tokens": tokens, "merges": [merge]}))
+    assert capfd.readouterr().err == ""
+
+
+def test_pieces_with_gigabytes_of_merges_are_refused():
+    tokens = ["a" * length for length in range(1, 1000)]
+    with pytest.raises(ModelError, match="too many long tokens"):
+        tokenizer_from_gguf(prefixed({"model": "llama", "tokens": tokens}))

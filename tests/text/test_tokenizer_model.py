@@ -6,6 +6,7 @@ import pytest
 import tiktoken
 from hypothesis import given
 from sentencepiece import SentencePieceProcessor
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from tests.support.vocabularies import any_text, corpus, ordinary_text, write_json
 from treadle.errors import ModelError
@@ -101,6 +102,61 @@ def test_a_damaged_file_works_or_is_refused(spm_file, tmp_path):
         except ModelError:
             refused += 1
     assert 0 < refused < 100
+
+
+def with_character_map(spm_file, path, units, texts=b"\xc3\xa9\0", size=1024):
+    """`units` are the trie's that are not empty, by place."""
+    trie = b"".join(units.get(place, 1 << 31).to_bytes(4, "little") for place in range(256))
+    model = ModelProto.FromString(spm_file.read_bytes())
+    model.normalizer_spec.precompiled_charsmap = size.to_bytes(4, "little") + trie + texts
+    path.write_bytes(model.SerializeToString())
+    return path
+
+
+def x_becomes(start, base=1):
+    """A trie whose one key is "x", with a value that says where its text starts."""
+    place = ord("x")
+    return {0: 0, place: (place ^ base) << 10 | 1 << 8 | place, 1: 1 << 31 | start}
+
+
+def test_a_character_map_is_applied(spm_file, tmp_path):
+    ours = load_tokenizer(with_character_map(spm_file, tmp_path / "a.model", x_becomes(0)))
+    assert ours.decode(ours.encode("axb"), skip_special_tokens=True) == "aéb"
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        ({"size": 0}, "claims a trie of 0"),
+        ({"size": 2**32 - 1024}, "claims a trie of 4,294,966,272"),
+        ({"size": 400}, "claims a trie of 400"),
+        ({"units": {0: 1 << 31}}, "outside its trie"),
+        ({"units": x_becomes(0, base=256)}, "outside its trie"),
+        ({"units": x_becomes(4)}, "outside its texts"),
+        ({"units": x_becomes(1)}, "into a character"),
+        ({"texts": b"\xff\0"}, "is corrupt"),
+    ],
+)
+def test_a_damaged_character_map_is_refused_at_once(damage, message, spm_file, tmp_path, capfd):
+    path = with_character_map(spm_file, tmp_path / "a.model", **{"units": x_becomes(0)} | damage)
+    with pytest.raises(ModelError, match=f"character map.*{message}"):
+        load_tokenizer(path)
+    assert capfd.readouterr().err == ""  # where a panic would be printed
+
+
+@pytest.mark.parametrize("algorithm", ["UNIGRAM", "BPE"])
+@pytest.mark.parametrize(
+    ("piece", "message"),
+    [("x" * 5000, "a token has 5,000 characters"), ("<s>", "'<s>' twice")],
+    ids=["long", "repeated"],
+)
+def test_both_algorithms_refuse_bad_pieces(algorithm, piece, message, spm_file, tmp_path):
+    model = ModelProto.FromString(spm_file.read_bytes())
+    model.trainer_spec.model_type = algorithm
+    model.pieces.add(piece=piece)
+    (tmp_path / "tokenizer.model").write_bytes(model.SerializeToString())
+    with pytest.raises(ModelError, match=message):
+        load_tokenizer(tmp_path)
 
 
 def test_other_sentencepiece_algorithms_are_refused(train_sentencepiece):

@@ -1,5 +1,6 @@
 """A tokenizer from the files of a Hugging Face folder."""
 
+import base64
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,15 +9,16 @@ import tokenizers
 
 from treadle.errors import ModelError
 from treadle.text.checks import library_errors, one_line
+from treadle.text.tokenizing.character_map import check_character_map
 from treadle.text.tokenizing.codec import Frame
-from treadle.text.tokenizing.library_codec import LibraryCodec
+from treadle.text.tokenizing.library_codec import LibraryCodec, steps_of
 from treadle.text.tokenizing.tokenizer import UNMISTAKABLE_END_NAMES, Tokenizer
 from treadle.text.tokenizing.tokenizer_model import read_tokenizer_model
 from treadle.text.tokenizing.vocabulary import padding_token
-from treadle.textfiles import read_json, read_text
+from treadle.textfiles import is_damaged, read_json, read_text
 
 _TOKEN_FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
-_WIDEST_GAP = 65_536  # unused ids before an added token; more means a corrupt file
+_MOST_PADDING = 65_536  # unused ids before and among the added tokens; more means a corrupt file
 
 
 def vocabulary_file(folder: Path) -> Path:
@@ -46,7 +48,8 @@ def tokenizer_from_file(path: Path) -> Tokenizer:
         return (token_id,) if config.get(f"add_{role}", default) and token_id is not None else ()
 
     frame = None if is_json else Frame(framing("bos_token", True), framing("eos_token", False))
-    codec = LibraryCodec(backend, frame, padding)
+    with library_errors(ModelError, f"{path} is not a valid tokenizer"):  # it tries a text
+        codec = LibraryCodec(backend, frame, padding)
     return Tokenizer(codec, named_tokens, _read_templates(folder, config))
 
 
@@ -69,6 +72,9 @@ def _read_json(path: Path) -> tokenizers.Tokenizer:
     text = read_text(path, error=ModelError)
     with library_errors(ModelError, f"{path} is not a valid tokenizer"):
         backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(text)
+        for step in steps_of(backend.normalizer):
+            if step["type"] == "Precompiled":
+                check_character_map(base64.b64decode(step["precompiled_charsmap"]))
     if backend.get_vocab_size(False) == 0:
         raise ModelError(f"{path} has an empty vocabulary")
     return backend
@@ -85,21 +91,21 @@ def _add_listed_tokens(
     backend: tokenizers.Tokenizer, folder: Path, config: Mapping[str, Any]
 ) -> list[int]:
     """Adds the tokens that the settings list by id, and returns the ids that had to be filled."""
-    listed = config.get("added_tokens_decoder") or {
-        i: {"content": token} for token, i in read_optional(folder / "added_tokens.json").items()
-    }
     try:
+        listed = config.get("added_tokens_decoder") or {
+            i: {"content": text} for text, i in read_optional(folder / "added_tokens.json").items()
+        }
         tokens = {int(i): _added_token(entry) for i, entry in listed.items()}
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
         raise ModelError(f"the added tokens in {folder} are malformed: {error!r:.80}") from error
     present = backend.get_added_tokens_decoder()
-    next_id = max(backend.get_vocab_size(False), max(present, default=-1) + 1)
+    size = next_id = max(backend.get_vocab_size(False), max(present, default=-1) + 1)
     padding: list[int] = []
     new: list[tokenizers.AddedToken | str] = []
     for i, token in sorted(tokens.items()):
         known_id = backend.token_to_id(token.content)
-        if not 0 <= i <= next_id + _WIDEST_GAP:
-            raise ModelError(f"{folder} adds a token with id {i} to a vocabulary of {next_id}")
+        if not 0 <= i <= next_id + _MOST_PADDING - len(padding):
+            raise ModelError(f"{folder} adds a token with id {i} to a vocabulary of {size}")
         if known_id is None and i >= next_id:
             padding += range(next_id, i)
             new += [*map(padding_token, range(next_id, i)), token]
@@ -139,6 +145,8 @@ def _add_named_tokens(
     present = {token.content: token for token in backend.get_added_tokens_decoder().values()}
     ends = [name for name in UNMISTAKABLE_END_NAMES if name in present]
     for text in filter(None, [*named.values(), *unnamed, *ends]):
+        if is_damaged(text):
+            raise ModelError(f"the special token {text!a:.80} is not valid Unicode")
         if text not in present or not present[text].special:
             backend.add_special_tokens([present.get(text, text)])
     return named

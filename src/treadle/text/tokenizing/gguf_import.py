@@ -142,8 +142,18 @@ def _splitting(keys: _Keys) -> Splitting:
 
 
 def _byte_level(keys: _Keys, tokens: list[str], splitting: Splitting) -> tokenizers.Tokenizer:
-    merges = [tuple(merge.split(" ")) for merge in keys.strings("merges", may_be_empty=True)]
-    return byte_level_backend(tokens, merges, splitting)
+    merges = keys.strings("merges", may_be_empty=True)
+    _check_long_merges(merges, tokens)
+    return byte_level_backend(tokens, [tuple(merge.split(" ")) for merge in merges], splitting)
+
+
+def _check_long_merges(merges: list[str], tokens: list[str]) -> None:
+    """The library checks the others, but panics on one with more bytes than any token."""
+    room = len(max(tokens, key=len).encode()) + 1  # with the space between a merge's halves
+    short = room // 4  # characters, of four bytes at most
+    made = {m.replace(" ", "") for m in merges if len(m) > short and len(m.encode()) > room}
+    if made and (missing := made.difference(tokens)):
+        raise ModelError(f"the merges do not fit the vocabulary, which lacks {min(missing)!r:.80}")
 
 
 def _sentencepiece(keys: _Keys, tokens: list[str], types: list[int]) -> tokenizers.Tokenizer:

@@ -62,7 +62,9 @@ class LibraryCodec:
         self.size = max(backend.get_vocab_size(False), max(self.added, default=-1) + 1)
         if backend.id_to_token(self.size) or not backend.id_to_token(self.size - 1):
             self.size = max(backend.get_vocab().values()) + 1  # the ids have gaps
-        self.frame = frame or Frame.between(self.encode("a"), backend.encode("a").ids)
+        self.frame = frame or Frame.between(
+            self.encode("a"), _encode(backend, "a", framed=True).ids
+        )
 
         steps = steps_of(backend.decoder)
         self._strips_space = steps == [*_RESTORE_BYTES, _STRIP_SPACE]
@@ -82,7 +84,8 @@ class LibraryCodec:
 
     def decode(self, token_ids: list[int]) -> str:
         if self._spell is None:
-            return str(self.backend.decode(token_ids, skip_special_tokens=False))
+            with library_errors(InputError, "the tokenizer cannot decode these ids"):
+                return str(self.backend.decode(token_ids, skip_special_tokens=False))
         text = b"".join(map(self._bytes_of, token_ids)).decode(errors="replace")
         return text.removeprefix(" ") if self._strips_space else text
 
@@ -139,7 +142,8 @@ class _LiteralEncoder:
         for i, alias in self._aliases.items():
             lstrip, rstrip = tokens[i].lstrip, tokens[i].rstrip
             tokens[i] = tokenizers.AddedToken(alias, lstrip=lstrip, rstrip=rstrip, normalized=False)
-        self._twin.add_tokens(list(tokens.values()))
+        fillers = [f"<{secret}/{i}>" for i in _ids_to_skip(self._twin, len(tokens))]
+        self._twin.add_tokens([*fillers, *tokens.values()])
         self._true_ids = {self._twin.token_to_id(token.content): i for i, token in tokens.items()}
 
     def encode(self, parts: Sequence[str | int]) -> list[int]:
@@ -158,6 +162,16 @@ class _LiteralEncoder:
         return ids
 
 
-def _encode(backend: tokenizers.Tokenizer, text: str) -> tokenizers.Encoding:
+def _ids_to_skip(bare: tokenizers.Tokenizer, count: int) -> range:
+    """New ids count on from the number of words. Where ids have gaps, words have some of those."""
+    first = free = unseen = bare.get_vocab_size(False)
+    while unseen < free + count:
+        if bare.id_to_token(unseen) is not None:
+            free = unseen + 1
+        unseen += 1
+    return range(first, free)
+
+
+def _encode(backend: tokenizers.Tokenizer, text: str, framed: bool = False) -> tokenizers.Encoding:
     with library_errors(InputError, "the tokenizer cannot encode this text"):
-        return backend.encode(text, add_special_tokens=False)
+        return backend.encode(text, add_special_tokens=framed)

@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tokenizers import Regex, Tokenizer, models, normalizers
+from tokenizers import Regex, Tokenizer, normalizers
 
 from treadle.errors import ModelError
 from treadle.text.checks import library_errors, one_line
+from treadle.text.tokenizing.character_map import check_character_map
 from treadle.text.tokenizing.decoders import byte_level_token
 from treadle.text.tokenizing.splitting import SPLITTINGS
 from treadle.text.tokenizing.vocabulary import (
@@ -20,6 +21,7 @@ from treadle.text.tokenizing.vocabulary import (
     merges_by_score,
     sentencepiece_backend,
     sentencepiece_bpe,
+    sentencepiece_unigram,
 )
 
 # The ranks file leaves out the 256 control tokens that follow it. These are Llama 3.1's names.
@@ -84,15 +86,8 @@ def _read_sentencepiece(data: bytes, config: Mapping[str, Any]) -> BareTokenizer
     algorithm = trainer.get(_ALGORITHM, _UNIGRAM)
     if algorithm not in (_UNIGRAM, _BPE) or trainer.get(_SPACE_AS_SUFFIX):
         raise ModelError("only BPE and unigram models whose spaces begin words are supported")
-    if algorithm == _BPE:
-        model = sentencepiece_bpe(tokens, scores, types)
-    else:
-        lowest = min(scores)  # the file gives pieces that are not words the best score, 0
-        scores = [
-            s if t == TokenType.NORMAL else lowest for s, t in zip(scores, types, strict=True)
-        ]
-        entries = list(zip(tokens, scores, strict=True))
-        model = models.Unigram(entries, types.index(TokenType.UNKNOWN), TokenType.BYTE in types)
+    build = sentencepiece_bpe if algorithm == _BPE else sentencepiece_unigram
+    model = build(tokens, scores, types)
 
     space_prefix = bool(normalizer.get(_SPACE_PREFIX, True))
     scheme = None
@@ -112,7 +107,8 @@ def _read_sentencepiece(data: bytes, config: Mapping[str, Any]) -> BareTokenizer
 def _cleaning(normalizer: dict[int, Any]) -> list[normalizers.Normalizer]:
     steps: list[normalizers.Normalizer] = []
     if character_map := normalizer.get(_CHARACTER_MAP):
-        with library_errors(ValueError, "its character map is corrupt"):
+        check_character_map(character_map)
+        with library_errors(ModelError, "its character map is corrupt"):
             steps.append(normalizers.Precompiled(character_map))
     if normalizer.get(_SQUEEZE_SPACES, True):
         steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))

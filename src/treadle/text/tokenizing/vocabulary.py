@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from enum import IntEnum
 from typing import Any
 
+import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from treadle.errors import ModelError
@@ -12,7 +13,8 @@ from treadle.text.tokenizing.decoders import SPACE_MARK
 from treadle.text.tokenizing.splitting import Splitting
 
 Merges = list[Any]  # pairs of tokens, the first to be applied first
-_LONGEST_PIECE = 4096  # finding its merges takes time as the square of this
+_LONGEST_PIECE = 4096  # characters. The library frees a unigram piece by recursion over them
+_MOST_SQUARES = 2**28  # a piece's merges take time and memory as the square of its length
 
 
 class TokenType(IntEnum):
@@ -50,14 +52,23 @@ def sentencepiece_bpe(
     return _bpe(tokens, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
 
 
+def sentencepiece_unigram(
+    tokens: Sequence[str], scores: Sequence[float], types: Sequence[int]
+) -> models.Model:
+    _check_lengths(_ids(tokens))
+    lowest = min(scores)  # the file gives pieces that are not words the best score, 0
+    entries = zip(tokens, scores, types, strict=True)
+    pieces = [(token, s if kind == TokenType.NORMAL else lowest) for token, s, kind in entries]
+    return models.Unigram(pieces, types.index(TokenType.UNKNOWN), TokenType.BYTE in types)
+
+
 def merges_by_score(scores: dict[str, float]) -> Merges:
     """Every way to make a piece from two others, the best-scored piece first.
 
     Of equal scores SentencePiece merges the leftmost. Putting long left halves first does the same
     where ties occur: in runs of spaces.
     """
-    if (longest := max(map(len, scores), default=0)) > _LONGEST_PIECE:
-        raise ModelError(f"a token has {longest:,} characters; the limit is {_LONGEST_PIECE:,}")
+    _check_lengths(scores)
     ranked = sorted(
         (-score, -cut, -len(piece), piece[:cut], piece[cut:])
         for piece, score in scores.items()
@@ -115,11 +126,26 @@ def add_typed_tokens(
     )
 
 
-def _bpe(tokens: Sequence[str], merges: Merges, **options: Any) -> models.Model:
+def _check_lengths(pieces: Collection[str]) -> None:
+    lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
+    if (longest := lengths.max(initial=0)) > _LONGEST_PIECE:
+        raise ModelError(f"a token has {longest:,} characters; the limit is {_LONGEST_PIECE:,}")
+    if lengths @ lengths > _MOST_SQUARES:
+        raise ModelError(
+            f"the vocabulary has too many long tokens, of up to {longest:,} characters"
+        )
+
+
+def _ids(tokens: Sequence[str]) -> dict[str, int]:
     ids = dict(zip(tokens, range(len(tokens)), strict=True))
     if len(ids) < len(tokens):
         first = next(i for i, token in enumerate(tokens) if ids[token] != i)
         token = tokens[first]
         raise ModelError(f"the vocabulary has {token!r:.80} twice, as ids {first} and {ids[token]}")
+    return ids
+
+
+def _bpe(tokens: Sequence[str], merges: Merges, **options: Any) -> models.Model:
+    ids = _ids(tokens)
     with library_errors(ModelError, "the merges do not fit the vocabulary"):
         return models.BPE(ids, merges, **{k: v for k, v in options.items() if v is not None})
