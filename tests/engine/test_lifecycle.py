@@ -12,6 +12,7 @@ import weakref
 import pytest
 
 import treadle
+from tests.support.server import wait_for
 from treadle.backends.cpu import CpuBackend, backend
 
 
@@ -109,7 +110,13 @@ def test_a_closed_model_fails_what_runs_and_what_comes(model, permits):
     stream = model.stream([5], ignore_eos=True)
     permits.release()
     next(stream)
-    threading.Timer(0.2, permits.release).start()
+    engine = model._core.engine
+
+    def permit_once_closed():
+        wait_for(lambda: engine.is_closed)
+        permits.release()
+
+    threading.Thread(target=permit_once_closed).start()
     with model:
         pass
     model.close()
