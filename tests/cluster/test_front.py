@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
+import treadle
+
 pytestmark = pytest.mark.extended
 
 START = {"type": "http.response.start", "status": 200, "headers": []}
@@ -136,6 +138,9 @@ def test_a_replica_whose_engine_has_died_is_unhealthy_and_idle_until_a_reload(ti
         assert await health() == (200, 2, None)
         replicas[0]._app.service.host.find(None).current.model.close()
         assert await health() == (200, 1, None)
+        with pytest.raises(treadle.TreadleError, match="has stopped"):  # so Ray would replace it
+            await replicas[0].check_health()
+        await replicas[1].check_health()
         for prompt in "ab":
             answer = await client.post("/generate", json={"prompt": prompt, "max_tokens": 1})
             assert (answer.status_code, answer.headers["x-replica"]) == (200, "1")
@@ -146,6 +151,7 @@ def test_a_replica_whose_engine_has_died_is_unhealthy_and_idle_until_a_reload(ti
         assert (await client.post("/admin/reload")).status_code == 200
         assert await health() == (200, 2, None)
         for each in replicas:
+            await each.check_health()
             await replica.Replica.__del__(each)
 
     asyncio.run(main())

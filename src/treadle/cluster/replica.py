@@ -38,6 +38,11 @@ class Replica:
     async def __del__(self) -> None:  # Ray Serve awaits it
         await self._lifespan.aclose()
 
+    async def check_health(self) -> None:
+        """Ray Serve calls it, and replaces the replica after three failures in a row."""
+        if fault := self._app.service.health.glance():
+            raise treadle.TreadleError(fault)
+
     async def news(self) -> tuple[str | None, list[tuple[int, str]]]:
         """What `/health` finds wrong, and the levels and lines of the log since the last call."""
         lines = self._log.lines
