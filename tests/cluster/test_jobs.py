@@ -36,7 +36,7 @@ def rows_in(path):
 
 
 def test_a_job_that_loses_one_of_two_workers_gives_the_local_file(tiny, cluster, tmp_path):
-    job = ["batch", "-m", tiny.folder, write_job(tmp_path, 1500), *FLAGS, "--output"]
+    job = ["batch", "-m", tiny.folder, write_job(tmp_path, 2500), *FLAGS, "--output"]
     treadle_command(*job, tmp_path / "here.jsonl")
     output = tmp_path / "ray.jsonl"
     command = command_line(*job, output, "--ray", cluster.address, "--workers", 2)
@@ -48,7 +48,7 @@ def test_a_job_that_loses_one_of_two_workers_gives_the_local_file(tiny, cluster,
             return rows_in(output) > 0 and len(busy) == 2 and busy
 
         wait_for(both_at_work)[0].kill()
-        assert rows_in(output) < 1000
+        assert rows_in(output) < 2000
         errors = process.communicate(timeout=300)[1]
     assert process.returncode == 0, errors
     assert output.read_bytes() == (tmp_path / "here.jsonl").read_bytes()

@@ -15,7 +15,7 @@ openai = pytest.importorskip("openai")
 
 CHAT = "/v1/chat/completions"
 GREEDY = {"temperature": 0, "max_tokens": 8}
-ENDLESS = {"n": 128, "max_tokens": 200, "ignore_eos": True}  # with one active reply at a time
+ENDLESS = {"n": 128, "max_tokens": 450, "ignore_eos": True}  # with one active reply at a time
 
 
 @pytest.fixture(scope="module")
@@ -143,10 +143,10 @@ def test_a_dead_replica_ends_its_streams_and_is_replaced(server, cluster):
 
 def test_sigterm_lets_streams_finish_and_takes_the_replicas_away(server, cluster):
     stream = server.openai.chat.completions.create(
-        model="any", messages=[user("Go")], stream=True, extra_body=ENDLESS | {"n": 16}
+        model="any", messages=[user("Go")], stream=True, extra_body=ENDLESS | {"n": 8}
     )
     server.process.send_signal(signal.SIGTERM)
-    assert [c.finish_reason for chunk in stream for c in chunk.choices].count("length") == 16
+    assert [c.finish_reason for chunk in stream for c in chunk.choices].count("length") == 8
     assert server.process.wait(180) == 0
     wait_for(lambda: not workers_of(cluster.process, "Serve"))
     assert all(re.match(r"\d{4}-\d\d-\d\dT", line) for line in server.log)  # none is Ray's
