@@ -50,3 +50,6 @@ def may_refuse():
         message = str(error)
         assert message.isprintable(), ascii(message[:200])
         assert len(message) < 1500, message[:200]
+        cause = error
+        while cause := cause.__cause__:  # Rust has printed a panic's text by now
+            assert type(cause).__name__ != "PanicException", message
