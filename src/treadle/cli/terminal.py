@@ -25,33 +25,45 @@ def complain(message: str) -> None:
 
 @contextmanager
 def progress_bars(*, in_bytes: bool = True) -> Iterator[Progress]:
-    """Gives a progress callback that shows one bar for each stage."""
+    """Gives a progress callback that shows one bar for each stage.
+
+    A bar ends as soon as it is full, or it would garble the next line that the server logs.
+    """
     started = time.monotonic()
     display: rich.progress.Progress | None = None
-    bars: dict[str, rich.progress.TaskID] = {}
+    shown = None
 
     def update(stage: str, done: int, total: int) -> None:
+        nonlocal display, shown
+        if stage != shown:
+            finish()
+        if display is None:
+            is_awaited = sys.stderr.isatty() and time.monotonic() - started > _QUIET_SECONDS
+            if done >= total or (stage == "load" and not is_awaited):
+                return
+            display, shown = _start_display(in_bytes), stage
+            display.add_task(_LABELS.get(stage, stage), completed=done, total=total)
+        display.update(display.task_ids[0], completed=done, total=total)
+        if done >= total:
+            finish()
+
+    def finish() -> None:
         nonlocal display
-        is_awaited = sys.stderr.isatty() and time.monotonic() - started > _QUIET_SECONDS
-        if stage == "load" and not is_awaited:
-            return
-        display = display or _start_display(in_bytes)
-        if stage not in bars:
-            bars[stage] = display.add_task(_LABELS.get(stage, stage), completed=done)
-        display.update(bars[stage], completed=done, total=total)
+        if display:
+            display.stop()
+        display = None
 
     try:
         yield update
     finally:
-        if display:
-            display.stop()
+        finish()
 
 
 def _start_display(in_bytes: bool) -> "rich.progress.Progress":
     from rich import console, progress
 
     display = progress.Progress(
-        "{task.description}",
+        "{task.description:<11}",
         progress.BarColumn(),
         progress.DownloadColumn() if in_bytes else progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
