@@ -33,6 +33,10 @@ def test_help_spells_out_every_flag(name, capsys, monkeypatch):
     [
         ("rn hi", "Did you mean 'run'?"),
         ("run hi --temp 0", "Did you mean --temperature?"),
+        ("run hi -n 5", "Did you mean --max-new-tokens?"),
+        ("run hi --max-tokens 5", "Did you mean --max-new-tokens?"),
+        ("convert -m x --quantize q8_0 -o y", "Did you mean --type?"),
+        ("inspect --quantize q8_0", "See `treadle inspect --help`."),
         ("run hi --runs 0", "x>=1"),
         ("run hi -m", "'-m' requires an argument"),
         ("chat gpt2", "A model goes after -m. See `treadle chat --help`."),

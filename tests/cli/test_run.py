@@ -6,6 +6,7 @@ import pytest
 
 import treadle
 from tests.support.commands import command_line, json_lines, treadle_command, user
+from treadle.cli.dispatch import dispatch
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +63,30 @@ def test_raw_prompts_and_stats(tiny, model):
         "accepted drafts": "0",
         "free pages at the end": "1024",
     }
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_told"),
+    [("", True), ("again", True), ("--max-new-tokens 128", False), ("--context 64", False)],
+)
+def test_it_says_when_its_own_limit_cut_a_reply(tiny, flags, is_told, capsys):
+    assert dispatch(["run", "-m", str(tiny.folder), "--ignore-eos", "Hi", *flags.split()]) == 0
+    assert capsys.readouterr().err.count("cut at 128 tokens: --max-new-tokens") == is_told
+
+
+@pytest.mark.parametrize(
+    ("text", "is_told"),
+    [
+        ("a.gguf", True),
+        ("owner/repo-1.5B:Q4_K_M", True),
+        ("/models/llama/", True),
+        ("Hello", False),
+        ("What is 1/2 of a.gguf", False),
+    ],
+)
+def test_a_model_in_the_place_of_a_prompt_is_pointed_out(text, is_told, capsys):
+    assert dispatch(["run", text, "Hi", "--json-schema", "{"]) == 1  # fails before any load
+    assert ("A model goes after -m" in capsys.readouterr().err) == is_told
 
 
 def test_a_dash_stands_for_standard_input(tiny):

@@ -9,6 +9,15 @@ from treadle.cli import INTERRUPTED, batch, bench, chat, compare, convert, inspe
 from treadle.cli.declaring import Command
 from treadle.cli.terminal import complain
 
+# Flags that users know from other programs, or from another command. Click finds only misspellings.
+_KNOWN_AS = {
+    "-n": "--max-new-tokens",
+    "--max-tokens": "--max-new-tokens",
+    "-c": "--context",
+    "-t": "--threads",
+    "--quantize": "--type",
+}
+
 
 def _show_version(ctx: click.Context, _: click.Parameter, asked: bool) -> None:
     if asked:
@@ -73,8 +82,9 @@ def _with_advice(error: click.UsageError) -> str:
         return error.format_message()
     if isinstance(error, click.NoSuchOption):  # Click would not think of --temperature for --temp
         flags = (flag for parameter in error.ctx.command.params for flag in parameter.opts)
-        if longer := [flag for flag in flags if flag.startswith(error.option_name)]:
-            return f"No such option {error.option_name!r}. Did you mean {' or '.join(longer)}?"
+        given = error.option_name
+        if meant := [f for f in flags if f.startswith(given) or f == _KNOWN_AS.get(given)]:
+            return f"No such option {given!r}. Did you mean {' or '.join(meant)}?"
     message = error.format_message()
     if message.startswith("Got unexpected extra argument"):
         message += ". A model goes after -m."

@@ -40,7 +40,7 @@ def inspect(
         "KV cache": f"{_mib(found.kv_bytes)} for {c.context} tokens in {c.kv_type}",
         "working memory": f"up to {_mib(found.working_bytes)}",
         "memory in all": f"{_mib(total)}, of {_mib(found.available_bytes)} available",
-        "kernels": f"{found.kernels} on {found.threads} threads",
+        "kernels": f"{found.kernels} on {found.threads} thread{'s' * (found.threads > 1)}",
         "chat template": found.chat_template or "none: use --chat-template or --raw",
     }
     for label, value in lines.items():

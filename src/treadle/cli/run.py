@@ -1,5 +1,6 @@
 """`treadle run`: answers prompts given on the command line."""
 
+import re
 import sys
 import time
 from dataclasses import asdict
@@ -13,6 +14,8 @@ from treadle.cli.printing import ReplyPrinter
 from treadle.cli.records import print_event, reply_record
 from treadle.cli.terminal import complain, say
 from treadle.textfiles import read_json
+
+_DEFAULT_TOKENS = 128
 
 
 def run(
@@ -36,10 +39,12 @@ def run(
 
     Each is a user message, and gets up to 128 tokens by default. - stands for standard input.
     """
+    if source == treadle.DEFAULT_MODEL and _looks_like_a_model(prompts[0]):
+        complain(f"{prompts[0]} is taken as a prompt. A model goes after -m.")
     if "-" in prompts:
         piped = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
         prompts = [piped if text == "-" else text for text in prompts]
-    options = reply.options(max_new_tokens=128, images=images)
+    options = reply.options(max_new_tokens=_DEFAULT_TOKENS, images=images)
     if json_schema is not None:
         options["response_format"] = {"type": "json_schema", "schema": _schema(json_schema)}
     started = time.perf_counter()
@@ -62,10 +67,21 @@ def run(
                 _print_events(prompts, results, number)
             else:
                 _print_texts(prompts, results)
+        if reply.max_new_tokens is None and not as_json and any(map(_met_default_limit, replies)):
+            complain(f"a reply was cut at {_DEFAULT_TOKENS} tokens: --max-new-tokens allows more")
         if stats:
             _report_stats(model.stats(), replies, time.perf_counter() - started, as_json)
     if any(each.error for each in replies):
         sys.exit(1)
+
+
+def _looks_like_a_model(text: str) -> bool:
+    """A hub id or a path: other programs take the model as their first argument."""
+    return bool(re.fullmatch(r"[\w.~-]*(/[\w.-]+)+/?(:[\w.-]+)?|\S+\.gguf", text))
+
+
+def _met_default_limit(reply: treadle.Generation) -> bool:
+    return reply.finish_reason == "length" and len(reply.token_ids) == _DEFAULT_TOKENS
 
 
 def _schema(given: str) -> object:
