@@ -161,6 +161,15 @@ def test_a_pause_may_outlast_the_timeout_but_a_stuck_rank_may_not(tiny):
         wait_for_end([follower])
 
 
+@extended
+def test_a_timeout_is_named_even_if_gloo_notices_it_first(tiny, monkeypatch):
+    monkeypatch.setattr(backend.Ranks, "_watch", lambda ranks: None)
+    with treadle.load(tiny.folder, rank_timeout=4, **TWO) as model:
+        followers(model)[0].send_signal(signal.SIGSTOP)
+        with pytest.raises(treadle.TreadleError, match=r"within 4 s.*rank_timeout"):
+            model.generate(IDS, **GREEDY)
+
+
 DRIVER = """
 import json, os, sys, treadle
 model = treadle.load(sys.argv[1], **json.loads(sys.argv[2]))

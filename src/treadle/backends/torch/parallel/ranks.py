@@ -84,8 +84,9 @@ class Ranks:
         try:
             yield
         except BaseException as error:
-            # A follower's own account of it is better, and follows at once.
-            if isinstance(error, RuntimeError | OSError) and self._ended.wait(1):
+            if isinstance(error, RuntimeError | OSError):
+                self._end_if_late()  # gloo may time out before the watcher has looked
+                self._ended.wait(1)  # a follower's own account of it is better, and follows at once
                 self._check(error)
             self._end(TreadleError, f"rank 0 failed ({type(error).__name__}: {error})")
             raise
@@ -151,11 +152,14 @@ class Ranks:
         self._last_supply = time.monotonic()
 
     def _watch(self) -> None:
-        """Loading is not late for as long as weights keep moving."""
         while not self._ended.wait(min(self.timeout / 8, 1)):
-            if time.monotonic() > max(self._deadline, self._last_supply + self.timeout):
-                late = f"the ranks did not finish within {self._allowed:g} s"
-                self._end(TreadleError, f"{late}: one is stuck, or rank_timeout is too short")
+            self._end_if_late()
+
+    def _end_if_late(self) -> None:
+        """Loading is not late for as long as weights keep moving."""
+        if time.monotonic() > max(self._deadline, self._last_supply + self.timeout):
+            late = f"the ranks did not finish within {self._allowed:g} s"
+            self._end(TreadleError, f"{late}: one is stuck, or rank_timeout is too short")
 
     def _end(self, kind: type[TreadleError], why: str, *, is_orderly: bool = False) -> None:
         """The first cause stands. Whoever waits for a follower wakes, and finds it."""
