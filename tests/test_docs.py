@@ -83,7 +83,7 @@ def check_shell(code):
             assert find_spec(words[2]), words
         if words[0] == "torchrun" and "treadle" in words:
             words = words[words.index("treadle") :]
-        if words[0] == "treadle" and words[1] != "--version":
+        if words[0] == "treadle" and words[1] not in ("--version", "--help"):
             commands.commands[words[1]].make_context(words[1], words[2:])
 
 
