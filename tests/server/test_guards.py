@@ -65,6 +65,10 @@ def test_hosts_and_origins(guarded, headers, status):
     assert guarded.http.get("/v1/models", headers=headers).status_code == status
 
 
+def test_the_log_describes_the_model(served):
+    assert "thinker: context 4096, 1 thread, " in "".join(served.log)
+
+
 def test_no_host_or_origin_is_allowed_by_default(served):
     assert served.url.startswith("http://127.0.0.1:")
     for headers in ({"Host": "models.test"}, {"Origin": "https://friend.test"}):
@@ -162,6 +166,7 @@ def test_a_large_body_is_refused_with_or_without_its_length(served):
 def test_routing_errors_have_the_protocols_shape(served):
     assert "/v1/nothing" in refusal(served.http.get("/v1/nothing"), 404)
     assert f"mean {CHAT}?" in refusal(served.http.post("/chat/completions"), 404)
+    assert "mean /v1/messages?" in refusal(served.http.post("/v1/v1/messages"), 404)
     refusal(served.http.get("/v1/messages"), 405)
     assert "deep" in refusal(served.http.get("/health?deep=perhaps"))
 

@@ -73,6 +73,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
         error = ApiError(f"{problem['loc'][-1]}: {problem['msg']}")
     elif isinstance(error, HTTPException) and error.detail == "Not Found":
         path = request.scope["path"]
-        hint = f"did you mean /v1{path}?" if f"/v1{path}" in _POSTS else "see /docs"
+        meant = _POSTS.keys() & {f"/v1{path}", path.removeprefix("/v1")}  # a slip in a base URL
+        hint = f"did you mean {meant.pop()}?" if meant else "see /docs"
         error = ApiError(f"there is no route {path!r:.100}: {hint}", 404)
     return as_api_error(error).response(request.scope)

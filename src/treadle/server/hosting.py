@@ -135,9 +135,8 @@ class Host:
                 version = self._served[name].current
                 on_failure.callback(version.close)
                 stats, context = version.model.stats(), version.model.config.context
-                _log.info(
-                    "%s: context %d, %d threads, %s", name, context, stats.threads, stats.kernels
-                )
+                threads = f"{stats.threads} thread{'' if stats.threads == 1 else 's'}"
+                _log.info("%s: context %d, %s, %s", name, context, threads, stats.kernels)
             on_failure.pop_all()
         self.names = list(self._served)
 
