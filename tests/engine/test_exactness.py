@@ -19,6 +19,7 @@ SETUPS = [
     {"page_size": 1, "threads": 5},
     {"page_size": 7, "max_batch_tokens": 64},
     {"page_size": 256, "max_active": 2},
+    {"threads": 64},
     {"mmap": True},
     {"kv_cache_mib": 0.4, "max_batch_tokens": 50},
 ]
