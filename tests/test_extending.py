@@ -12,6 +12,7 @@ from treadle import architectures
 from treadle.architectures import gpt2
 from treadle.checkpoints import families as registry
 from treadle.extending import register_architecture
+from treadle.graph import Alibi, Graph
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "examples" / "custom_architecture.py"
@@ -94,3 +95,12 @@ def test_a_changed_registration_does_not_reuse_a_cached_conversion(tmp_path):
 def test_bad_registrations(arguments, message):
     with pytest.raises(treadle.InputError, match=message):
         register_architecture(**{"model_type": "mine", "logits": gpt2.logits} | arguments)
+
+
+@pytest.mark.parametrize("option", [{"window": 4}, {"alibi": Alibi((0.5,))}])
+def test_attention_without_a_mask_refuses_what_it_would_ignore(option):
+    graph = Graph()
+    x = graph.input(16)
+    assert graph.attention(x, x, x, 16, **option).width == 16
+    with pytest.raises(treadle.ModelError, match="needs causal attention"):
+        graph.attention(x, x, x, 16, causal=False, **option)

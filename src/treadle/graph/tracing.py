@@ -106,6 +106,7 @@ class Graph:
         fits = key.width % head_dim == query.width % key.width == 0 and key.width == value.width
         widths = f"{query.width}, {key.width} and {value.width}"
         _require(fits, f"queries, keys and values of widths {widths} are no heads of {head_dim}")
+        _require(causal or not (window or alibi), "a window or ALiBi needs causal attention")
         sizes = key.width // head_dim, head_dim, head_dim
         scale = head_dim**-0.5 if scale is None else scale
         inputs, output = (query, key, value), self._output(query.width)
