@@ -48,7 +48,7 @@ def test_type_checkers_see_what_programs_get():
     tree = ast.parse(Path(treadle.__file__).read_text("utf-8"))
     [typed] = [node.body for node in tree.body if isinstance(node, ast.If)]
     homes = {alias.name: node.module for node in typed for alias in node.names}
-    assert sorted(homes) == sorted(treadle.__all__)
+    assert sorted(homes) == dir(treadle)
     assert set(treadle.__all__) <= set(dir(treadle))
     for name, home in homes.items():
         assert getattr(treadle, name) is getattr(sys.modules[home], name)

@@ -63,7 +63,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from treadle import ops
+    from treadle import architectures as architectures
+    from treadle import backends as backends
+    from treadle import graph as graph
+    from treadle import ops as ops
+    from treadle import scheduling as scheduling
+    from treadle import server as server
+    from treadle import weights as weights
     from treadle.backends import TokenLogprob
     from treadle.config import ModelConfig
     from treadle.conversion import convert
