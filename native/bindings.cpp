@@ -192,8 +192,8 @@ void bind_cpu(nb::module_& m) {
           "pairs"_a.noconvert(), WithoutGil())
       .def(
           "read",
-          [](Cpu& cpu, const Array<const float, 1>& values) {
-            cpu.read({values.data(), values.size()});
+          [](Cpu& cpu, const Array<const float, 1>& values, bool prefetching) {
+            cpu.read({values.data(), values.size()}, prefetching);
           },
           WithoutGil())
       .def(

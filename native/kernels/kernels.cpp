@@ -14,11 +14,13 @@ void run_op(const Op& op, const Step& step, const Workspace& workspace, ThreadPo
   std::visit([&](const auto& each) { run(each, step, workspace, pool); }, op);
 }
 
-float read_memory(std::span<const float> values) {
+float read_memory(std::span<const float> values, bool prefetching) {
   F32 sum = splat(0);
   for (size_t i = 0; i + kLanes <= values.size(); i += kLanes) {
-    prefetch(&values[i] + kFarAhead / sizeof(float));
-    prefetch_near(&values[i] + kNearAhead / sizeof(float));
+    if (prefetching) {
+      prefetch(&values[i] + kFarAhead / sizeof(float));
+      prefetch_near(&values[i] + kNearAhead / sizeof(float));
+    }
     sum = sum + load(&values[i]);
   }
   return sum_lanes(sum);

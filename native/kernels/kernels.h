@@ -59,7 +59,8 @@ struct Kernels {
   void (*run)(const Op&, const Step&, const Workspace&, ThreadPool&);
   int (*sample)(std::span<const float> logits, const Draw&);
   Logprobs (*logprobs)(std::span<const float> logits, int token, int top);
-  float (*read)(std::span<const float>);  // a sum at the speed of memory, to measure that speed
+  // A sum at the speed of memory, to measure that speed.
+  float (*read)(std::span<const float>, bool prefetching);
 };
 
 struct InstructionSet {

@@ -73,11 +73,12 @@ std::vector<Logprobs> Cpu::logprobs(LogitRows logits, const std::vector<int>& ro
   return results;
 }
 
-void Cpu::read(std::span<const float> values) {
+void Cpu::read(std::span<const float> values, bool prefetching) {
   constexpr size_t kPart = 1 << 18;
   const Turn turn(mutex_);
-  pool_.for_each(int(values.size() / kPart), 1,
-                 [&](int part, int) { kernels_.read(values.subspan(part * kPart, kPart)); });
+  pool_.for_each(int(values.size() / kPart), 1, [&](int part, int) {
+    kernels_.read(values.subspan(part * kPart, kPart), prefetching);
+  });
 }
 
 }  // namespace treadle

@@ -28,7 +28,7 @@ class Cpu {
                           const std::vector<Draw>& draws);
   std::vector<Logprobs> logprobs(LogitRows logits, const std::vector<int>& rows,
                                  const std::vector<int>& tokens, const std::vector<int>& top);
-  void read(std::span<const float> values);
+  void read(std::span<const float> values, bool prefetching);
 
  private:
   // One caller's turn with the pool.

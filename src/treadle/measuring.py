@@ -64,7 +64,7 @@ def time_work(model: Model, work: Work) -> tuple[float, float]:
 def memory_bandwidth(threads: int) -> float:
     """Bytes per second, when these threads read an array that no cache can hold."""
     size = min(2**30, machine.available_memory() // 2) // 2**20 * 2**20
-    return size / median(reading_times(threads, size, rounds=7))
+    return size / min(map(median, reading_times(threads, size, rounds=7)))
 
 
 def bytes_per_step(model: Model) -> float:

@@ -32,13 +32,16 @@ def open_processor(threads: int | None) -> _native.Cpu:
     return _native.Cpu(instruction_set(), threads or machine.default_threads())
 
 
-def reading_times(threads: int, size: int, rounds: int) -> list[float]:
-    """The seconds that it takes to read `size` bytes, each time."""
+def reading_times(threads: int, size: int, rounds: int) -> list[list[float]]:
+    """The seconds to read `size` bytes each time, without our prefetching and with it.
+
+    On so plain a loop, the processor's own prefetching can be a quarter faster than ours.
+    """
     cpu, values = open_processor(threads), reserve((size // 4,), np.float32, dense=True)
     values[:] = 1
-    times = []
-    for _ in range(rounds):
+    times: list[list[float]] = [[], []]
+    for prefetching in (False, True) * rounds:
         started = time.perf_counter()
-        cpu.read(values)
-        times.append(time.perf_counter() - started)
+        cpu.read(values, prefetching)
+        times[prefetching].append(time.perf_counter() - started)
     return times
