@@ -7,7 +7,7 @@ import argparse
 from statistics import median
 
 import treadle
-from benchmarks.contenders import LlamaCpp, Transformers, Treadle
+from benchmarks.contenders import LlamaCpp, Transformers, Treadle, give_peers_huge_pages
 from benchmarks.models import model_file
 from benchmarks.rounds import alternate, hardware, heading, ratios, row, spread
 from treadle.machine import default_threads
@@ -70,4 +70,5 @@ def main():
 
 
 if __name__ == "__main__":
+    give_peers_huge_pages()
     main()

@@ -3,11 +3,23 @@
 A contender has a list of `settings`, of which the benchmark finds the fastest for each measure.
 """
 
+import os
 import subprocess
+import sys
 import time
 
 import treadle
 from treadle.measuring import time_work
+
+_HUGE_PAGES = "glibc.malloc.hugetlb=1"
+
+
+def give_peers_huge_pages():
+    """Treadle asks for them itself. Peers use malloc, which is told as a process starts."""
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    if _HUGE_PAGES not in tunables:
+        os.environ["GLIBC_TUNABLES"] = f"{tunables}:{_HUGE_PAGES}".lstrip(":")
+        os.execv(sys.executable, sys.orig_argv)
 
 
 class Treadle:
@@ -34,6 +46,7 @@ class LlamaCpp:
         llama_cpp._logger.set_verbose(False)
         llama_cpp.llama_backend_init()
         params = llama_cpp.llama_model_default_params()
+        params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE  # a mapped file gets no huge pages
         self.model = llama_cpp.llama_model_load_from_file(bytes(path), params)
         self.api, self.threads = llama_cpp, threads
 

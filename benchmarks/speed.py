@@ -14,7 +14,7 @@ from statistics import median
 import llama_cpp
 
 from benchmarks.chart import draw_chart
-from benchmarks.contenders import BatchedBench, LlamaCpp, Treadle
+from benchmarks.contenders import BatchedBench, LlamaCpp, Treadle, give_peers_huge_pages
 from benchmarks.models import model_file
 from benchmarks.rounds import alternate, hardware, heading, ratios, row, spread
 from treadle.machine import default_threads
@@ -94,4 +94,5 @@ def main():
 
 
 if __name__ == "__main__":
+    give_peers_huge_pages()
     main()

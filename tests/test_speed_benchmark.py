@@ -1,12 +1,17 @@
 """The benchmark that writes the table and the chart of docs/performance.md."""
 
+import os
+import subprocess
 import sys
+from pathlib import Path
+from unittest.mock import Mock
 from xml.etree import ElementTree
 
 import pytest
 
 import treadle
 from benchmarks.contenders import BatchedBench
+from treadle import measuring
 from treadle.measuring import Work
 
 # It prints llama-batched-bench's table, and decodes faster without flash attention.
@@ -65,3 +70,22 @@ def test_it_writes_the_table_chart_command_and_hardware(
     assert float(ratio.split()[0]) == pytest.approx(float(ours.replace(",", "")) / 20, abs=0.01)
     labels = {node.text for node in ElementTree.parse(tmp_path / "tiny.svg").iter()}
     assert {"Treadle", "llama.cpp", "ik", "Decode, 1 stream", "20"} <= labels
+
+
+def test_peers_inherit_huge_pages_beside_other_tunables():
+    script = (
+        "import os; from benchmarks.contenders import give_peers_huge_pages\n"
+        "give_peers_huge_pages(); os.system('echo $GLIBC_TUNABLES')"
+    )
+    variables = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.arena_max=2"}
+    root = Path(__file__).parents[1]
+    seen = subprocess.check_output([sys.executable, "-c", script], cwd=root, env=variables)
+    assert seen == b"glibc.malloc.arena_max=2:glibc.malloc.hugetlb=1\n"
+
+
+def test_the_ceiling_is_the_faster_way_of_reading(monkeypatch):
+    assert [len(times) for times in measuring.reading_times(1, 2**20, rounds=3)] == [3, 3]
+    monkeypatch.setattr(measuring.machine, "available_memory", lambda: 2**21)
+    for times in ([[1, 2, 9], [3, 4, 5]], [[3, 4, 5], [1, 2, 9]]):
+        monkeypatch.setattr(measuring, "reading_times", Mock(return_value=times))
+        assert measuring.memory_bandwidth(1) == 2**20 / 2
