@@ -6,6 +6,7 @@ import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 
@@ -25,6 +26,9 @@ def heap_memory(descriptor, size, flags):
 
 def pytest_configure():
     sys.meta_path.insert(0, SanitizedModules())
+    from treadle import _native
     from treadle.backends.cpu import memory
 
+    with mock.patch.object(_native, "instruction_sets", lambda: [os.environ["SANITIZED_ISA"]]):
+        importlib.import_module("tests.support.kernels")  # whose list the tests go through
     memory.mmap = SimpleNamespace(**vars(mmap) | {"mmap": heap_memory})

@@ -2,6 +2,8 @@
 
 The sanitizer sees the ends of buffers, caches and states. It does not see where one matrix ends in
 the weights' arena or in a mapped file; the tests of single products give each its own array.
+
+Instrumenting takes minutes for each instruction set, so this takes the best, or TREADLE_ISA's.
 """
 
 import os
@@ -12,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from treadle import _native
+from treadle.backends.cpu import instruction_set
 
 ROOT = Path(__file__).parents[2]
 SUITES = "tests/backends/cpu", "tests/test_ops.py", "tests/conversion/test_quantizers.py"
@@ -37,7 +39,7 @@ def sanitized(tmp_path_factory):
     """Runs Python with the sanitized modules at hand."""
     nanobind, build = pytest.importorskip("nanobind"), tmp_path_factory.mktemp("sanitized")
     settings = {
-        "TREADLE_SANITIZE": ";".join(_native.instruction_sets()),
+        "TREADLE_SANITIZE": instruction_set(),
         "CMAKE_CXX_COMPILER": "g++",
         "Python_EXECUTABLE": sys.executable,
         "nanobind_DIR": nanobind.cmake_dir(),
@@ -47,6 +49,7 @@ def sanitized(tmp_path_factory):
     subprocess.run(["cmake", "--build", build, "--parallel", "2"], check=True)
     variables = {
         "SANITIZED_BUILD": str(build),
+        "SANITIZED_ISA": instruction_set(),
         # Python is not linked with either, and the sanitizer must find C++'s `throw` as it starts.
         "LD_PRELOAD": f"{library('libasan.so')} {library('libstdc++.so')}",
         "ASAN_OPTIONS": "detect_leaks=0",  # Python does not free everything as it exits
@@ -87,7 +90,7 @@ from treadle.backends.cpu.memory import reserve
 x, short = np.ones((2, 64), np.float32), reserve((2, 63), np.float32, dense=False)
 out = np.lib.stride_tricks.as_strided(short, x.shape, x.strides)
 op = _native.AddOp(*map(kernels.buffer, (x, x, out)))
-kernels.run_op(_native.Cpu("portable", 1), op, [0, 0])
+kernels.run_op(_native.Cpu(kernels.ISAS[0], 1), op, [0, 0])
 """,
     )
     assert done.returncode != 0
