@@ -29,6 +29,6 @@ def pytest_configure():
     from treadle import _native
     from treadle.backends.cpu import memory
 
-    with mock.patch.object(_native, "instruction_sets", lambda: [os.environ["SANITIZED_ISA"]]):
+    with mock.patch.object(_native, "instruction_sets", return_value=[os.environ["SANITIZED_ISA"]]):
         importlib.import_module("tests.support.kernels")  # whose list the tests go through
     memory.mmap = SimpleNamespace(**vars(mmap) | {"mmap": heap_memory})
