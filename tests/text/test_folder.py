@@ -101,6 +101,18 @@ def test_a_panic_or_failure_of_the_library_while_loading_is_a_model_error(parts,
         load_tokenizer(tmp_path)
 
 
+@pytest.mark.parametrize("named", [{"type": "Unigram"}, {}])
+def test_a_unigram_piece_that_would_overflow_the_librarys_stack_is_refused(named, tmp_path):
+    def load(length):
+        model = named | {"unk_id": 0, "vocab": [["<unk>", 0], ["a", -1], ["a" * length, -1]]}
+        write_json(tmp_path / "tokenizer.json", {"model": model})
+        return load_tokenizer(tmp_path)
+
+    assert load(4096).encode("a" * 4097) in ([1, 2], [2, 1])
+    with pytest.raises(ModelError, match="300,000 characters; the limit is 4,096"):
+        load(300_000)
+
+
 def test_a_damaged_character_map_is_refused_before_the_library_panics(tmp_path, capfd):
     normalizer = {"type": "Precompiled", "precompiled_charsmap": "AAAAAA=="}
     write_json(tmp_path / "tokenizer.json", {"model": BPE, "normalizer": normalizer})

@@ -1,6 +1,8 @@
 """A tokenizer from the files of a Hugging Face folder."""
 
 import base64
+import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,11 +16,12 @@ from treadle.text.tokenizing.codec import Frame
 from treadle.text.tokenizing.library_codec import LibraryCodec, steps_of
 from treadle.text.tokenizing.tokenizer import UNMISTAKABLE_END_NAMES, Tokenizer
 from treadle.text.tokenizing.tokenizer_model import read_tokenizer_model
-from treadle.text.tokenizing.vocabulary import padding_token
+from treadle.text.tokenizing.vocabulary import check_lengths, padding_token
 from treadle.textfiles import is_damaged, read_json, read_text
 
 _TOKEN_FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
 _MOST_PADDING = 65_536  # unused ids before and among the added tokens; more means a corrupt file
+_UNIGRAM_VOCABULARY = re.compile(r'"vocab"\s*:\s*\[')  # the other models' are objects
 
 
 def vocabulary_file(folder: Path) -> Path:
@@ -71,6 +74,8 @@ def templates_by_name(value: Any) -> dict[str, str]:
 def _read_json(path: Path) -> tokenizers.Tokenizer:
     text = read_text(path, error=ModelError)
     with library_errors(ModelError, f"{path} is not a valid tokenizer"):
+        if _UNIGRAM_VOCABULARY.search(text):  # parsing every file twice would delay the start
+            check_lengths([piece for piece, _ in json.loads(text)["model"]["vocab"]])
         backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(text)
         for step in steps_of(backend.normalizer):
             if step["type"] == "Precompiled":

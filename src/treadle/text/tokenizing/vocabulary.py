@@ -55,7 +55,7 @@ def sentencepiece_bpe(
 def sentencepiece_unigram(
     tokens: Sequence[str], scores: Sequence[float], types: Sequence[int]
 ) -> models.Model:
-    _check_lengths(_ids(tokens))
+    check_lengths(_ids(tokens))
     lowest = min(scores)  # the file gives pieces that are not words the best score, 0
     entries = zip(tokens, scores, types, strict=True)
     pieces = [(token, s if kind == TokenType.NORMAL else lowest) for token, s, kind in entries]
@@ -68,7 +68,7 @@ def merges_by_score(scores: dict[str, float]) -> Merges:
     Of equal scores SentencePiece merges the leftmost. Putting long left halves first does the same
     where ties occur: in runs of spaces.
     """
-    _check_lengths(scores)
+    check_lengths(scores)
     ranked = sorted(
         (-score, -cut, -len(piece), piece[:cut], piece[cut:])
         for piece, score in scores.items()
@@ -126,7 +126,7 @@ def add_typed_tokens(
     )
 
 
-def _check_lengths(pieces: Collection[str]) -> None:
+def check_lengths(pieces: Collection[str]) -> None:
     lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
     if (longest := lengths.max(initial=0)) > _LONGEST_PIECE:
         raise ModelError(f"a token has {longest:,} characters; the limit is {_LONGEST_PIECE:,}")
