@@ -14,6 +14,7 @@ namespace treadle {
   extern const Kernels kKernels; \
   }
 TREADLE_DECLARE(avx512)
+TREADLE_DECLARE(avx512bw)
 TREADLE_DECLARE(avxvnni)
 TREADLE_DECLARE(avx2)
 TREADLE_DECLARE(neon)
@@ -24,9 +25,9 @@ std::vector<InstructionSet> usable_instruction_sets() {
 #if defined(__x86_64__)
 #define HAS(feature) __builtin_cpu_supports(feature)
   if (HAS("avx2") && HAS("fma")) {  // every CPU with these has F16C too
-    if (HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") &&
-        HAS("avx512vnni")) {
-      usable.push_back({"avx512", &avx512::kKernels});
+    if (HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl")) {
+      if (HAS("avx512vnni")) usable.push_back({"avx512", &avx512::kKernels});
+      usable.push_back({"avx512bw", &avx512bw::kKernels});
     }
     unsigned eax = 0, unused = 0;  // not every compiler's builtin knows AVX-VNNI
     __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused);

@@ -54,3 +54,5 @@ inline simde__m256i narrow_floats(simde__m512 v) {
 #define _mm512_cvtph_ps emulated::widen_halves
 #define _mm512_cvtps_ph(v, rounding) emulated::narrow_floats(v)
 #define _mm512_extractf32x8_ps emulated::half<__m256>
+#undef _mm512_madd_epi16  // its alias there has the wrong arguments
+#define _mm512_madd_epi16 simde_mm512_madd_epi16

@@ -62,7 +62,7 @@ def expected(runtime, tmp_path_factory):
     return lines
 
 
-@pytest.mark.parametrize("isa", ["avxvnni", "avx512"])
+@pytest.mark.parametrize("isa", ["avxvnni", "avx512bw", "avx512"])
 def test_x86_kernels_through_simde(isa, runtime, expected, tmp_path):
     if not Path("/usr/include/simde").exists():
         pytest.skip("needs libsimde-dev")
