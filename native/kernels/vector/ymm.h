@@ -9,12 +9,22 @@ namespace treadle::TREADLE_ISA {
 constexpr int kIntTile = 4;  // partial sums take 8 of the 16 registers; whole sums stay in memory
 constexpr int kFloatTile = 6;
 
-struct F32 {
-  __m256 lo, hi;
-};
-struct I32 {
-  __m256i lo, hi;
-};
+// Left to itself, GCC copies such a struct through the stack in 16-byte pieces, and the wider load
+// that follows has to wait for them.
+#define TREADLE_TWO_REGISTERS(Name, Register)               \
+  struct Name {                                             \
+    Register lo, hi;                                        \
+    Name() = default;                                       \
+    Name(Register lo, Register hi) : lo(lo), hi(hi) {}      \
+    Name(const Name& other) : lo(other.lo), hi(other.hi) {} \
+    Name& operator=(const Name& other) {                    \
+      lo = other.lo, hi = other.hi;                         \
+      return *this;                                         \
+    }                                                       \
+  }
+TREADLE_TWO_REGISTERS(F32, __m256);
+TREADLE_TWO_REGISTERS(I32, __m256i);
+#undef TREADLE_TWO_REGISTERS
 
 #define TREADLE_BOTH(op, a, b) \
   return { op(a.lo, b.lo), op(a.hi, b.hi) }
