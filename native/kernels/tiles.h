@@ -24,6 +24,12 @@ struct Prefetcher {
       if (twice) prefetch_near(next - (kFarAhead - kNearAhead));
     }
   }
+  // Part of a step, for float weights: their step has so many lines that it would stall the tile.
+  template <int kLines>
+  void ask() {
+    TREADLE_EACH (line, kLines) prefetch(next + line * 64);
+    next += kLines * 64;
+  }
 };
 
 using StripSums = F32[kPanels];  // one input row's results
@@ -54,6 +60,24 @@ inline void dot_run(const TileArgs<F, Span>& a, int g, int first, I32 (&partials
   }
 }
 
+// A partial sum that holds only one quad is added at once, which leaves registers for the totals.
+template <class F, int P, int T, class Span>
+  requires(kRun<F> == 1)
+inline void add_scaled_group(const TileArgs<F, Span>& a, int g, I32 (&totals)[T][P],
+                             const auto& factor_of) {
+  TREADLE_EACH (j, F::kGroup / 4) {
+    I32 weights[P];
+    TREADLE_EACH (p, P) weights[p] = a.span.quad(a.first_panel + p, g, j);
+    TREADLE_EACH (t, T) {
+      const I32 input = splat_word(a.rows[t].quants + g * F::kGroup + 4 * j);
+      TREADLE_EACH (p, P) {
+        const I32 partial = dot<F::kSigned>(splat_int(0), weights[p], input);
+        totals[t][p] = add_partial(totals[t][p], partial, factor_of(a.first_panel + p));
+      }
+    }
+  }
+}
+
 template <class F, int P, int T, class Span>
 inline void add_scaled_group(const TileArgs<F, Span>& a, int g, I32 (&totals)[T][P],
                              const auto& factor_of) {
@@ -76,8 +100,9 @@ TREADLE_TILE void tile(const TileArgs<F, Span> a, Prefetcher ahead) {
   TREADLE_EACH (t, T)
     TREADLE_EACH (p, P) sums[t][p] = splat(0);
   for (int g = 0; g < a.groups; ++g) {
-    ahead.step();
+    if constexpr (!Span::kPacked) ahead.step();
     for (int pair = 0; pair < F::kGroup / 2; ++pair) {
+      if constexpr (Span::kPacked) ahead.ask<2 * F::kBytes / F::kSize * P * kLanes / 64>();
       TREADLE_EACH (half, 2) {
         const int k = 2 * pair + half;
         F32 weights[P];
