@@ -71,7 +71,11 @@ def smol_draft(smol, tmp_path_factory):
     return treadle.convert(smol, tmp_path_factory.mktemp("draft") / "draft.gguf", "q4_0")
 
 
-@pytest.mark.parametrize("names", SETS, ids="+".join)
+@pytest.mark.parametrize(
+    "names",
+    [pytest.param(each, marks=pytest.mark.extended) if len(each) == 2 else each for each in SETS],
+    ids="+".join,
+)
 def test_on_smollm2(smol, smol_draft, names, tmp_path):
     check(smol, names, tmp_path, "q8_0", smol_draft)
 
