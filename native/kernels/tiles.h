@@ -225,11 +225,16 @@ TREADLE_TILE void tile(const TileArgs<F, Span> a, Prefetcher ahead) {
   };
 
   clear();
-  if constexpr (Span::kPacked) {
-    TREADLE_EACH (g, kSpan / F::kGroup) add_group(g);  // unrolled, the shifts are constants
-  } else {
+  constexpr int kGroups = kSpan / F::kGroup;
+  if constexpr (!Span::kPacked) {
 #pragma GCC unroll 1
-    for (int g = 0; g < kSpan / F::kGroup; ++g) add_group(g);
+    for (int g = 0; g < kGroups; ++g) add_group(g);
+  } else if constexpr (kIntTile >= 12) {
+    TREADLE_EACH (g, kGroups) add_group(g);  // unrolled, the shifts are constants
+  } else {
+    // With few registers, the words that the compiler keeps for later groups would be spilled.
+#pragma GCC unroll 1
+    for (unsigned g = 0; g < kGroups; g += 2) add_group(g), add_group(g + 1);
   }
   if constexpr (kDotOffset<F> != 0) add_group_sums(a, totals);
   add_to_sums([&](int p) { return a.span.scale(p, 0); });
