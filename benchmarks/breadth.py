@@ -1,9 +1,10 @@
-"""Looks for weak spots: every weight type, other architectures, AWQ, and Transformers.
+"""Looks for weak spots: every weight type, other architectures, AWQ, depth, and Transformers.
 
-python -m benchmarks.breadth [types | models | awq | transformers ...]
+python -m benchmarks.breadth [types | models | awq | depth | transformers ...]
 """
 
 import argparse
+import time
 from statistics import median
 
 import treadle
@@ -11,7 +12,7 @@ from benchmarks.contenders import LlamaCpp, Transformers, Treadle, give_peers_hu
 from benchmarks.models import model_file
 from benchmarks.rounds import alternate, hardware, heading, ratios, row, spread
 from treadle.machine import default_threads
-from treadle.measuring import DECODE, PREFILL, Work
+from treadle.measuring import DECODE, PREFILL, STANDARD_WORK, Work
 from treadle.weights import WEIGHT_TYPES
 
 THREADS = default_threads()
@@ -48,6 +49,22 @@ def awq(rounds):
         compare(f"AWQ / our {name}", ours, Treadle(model_file(name), THREADS), rounds)
 
 
+def depth(rounds):
+    """A prefill takes minutes, in which a machine drifts. So here each context is filled once."""
+    path, work = model_file("1b-q4_k_m"), STANDARD_WORK[-1]
+    ours, theirs = Treadle(path, THREADS), LlamaCpp(path, THREADS)
+    decoders = [ours.decoder(work), *(theirs.decoder(work, each) for each in theirs.settings)]
+
+    def speed(decode):
+        time.sleep(0.05)  # lets the other engine's threads fall asleep
+        return work.decode_steps / decode()
+
+    own, *others = zip(*([*map(speed, decoders)] for _ in range(3 * rounds)), strict=True)
+    best = max(others, key=median)
+    speeds = f"{median(own):.1f} / {median(best):.1f}"
+    print(row(f"At depth {work.prompt_tokens:,}", "", "", speeds, spread(ratios(own, best))))
+
+
 def transformers(rounds):
     theirs = Transformers(treadle.DEFAULT_MODEL, THREADS)
     compare("SmolLM2 BF16 / Transformers", Treadle(treadle.DEFAULT_MODEL, THREADS), theirs, rounds)
@@ -58,7 +75,7 @@ def transformers(rounds):
 
 
 def main():
-    parts = {part.__name__: part for part in (types, models, awq, transformers)}
+    parts = {part.__name__: part for part in (types, models, awq, depth, transformers)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=parts)
     parser.add_argument("--rounds", type=int, default=5)

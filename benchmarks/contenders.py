@@ -1,8 +1,10 @@
 """The engines under test. Each `run` gives (seconds to the first tokens, seconds after them).
 
 A contender has a list of `settings`, of which the benchmark finds the fastest for each measure.
+A `decoder` reads the prompt once, and gives a function that times decoding from there.
 """
 
+import itertools
 import os
 import subprocess
 import sys
@@ -34,6 +36,19 @@ class Treadle:
     def run(self, work, setting=None):
         return time_work(self.model, work)
 
+    def decoder(self, work, setting=None):
+        [prompt], session = work.prompts(self.model.config.vocab_size), self.model.session()
+        session.feed(prompt)
+        seeds = itertools.count()
+
+        def decode():
+            options = {"temperature": 0.8, "seed": next(seeds), "ignore_eos": True}
+            reply = session.fork().generate(max_new_tokens=work.decode_steps + 1, **options)
+            assert reply.cached_tokens == len(prompt) - 1
+            return reply.timings.total - reply.timings.time_to_first_token
+
+        return decode
+
 
 class LlamaCpp:
     """Through `llama_decode` alone. It is fed its tokens, and pays nothing for sampling or text."""
@@ -54,43 +69,66 @@ class LlamaCpp:
         self.api.llama_model_free(self.model)
 
     def run(self, work, flash_attention):
-        api = self.api
-        prompts = work.prompts(api.llama_vocab_n_tokens(api.llama_model_get_vocab(self.model)))
+        context = _LlamaContext(self, work, flash_attention)
+        if not work.decode_steps:  # the first use of buffers would show in a short prefill
+            context.prefill()
+        return context.prefill(), context.decode()
+
+    def decoder(self, work, flash_attention):
+        context = _LlamaContext(self, work, flash_attention)
+        context.prefill()
+        return context.decode
+
+
+class _LlamaContext:
+    """llama.cpp's cache and buffers for one piece of work."""
+
+    def __init__(self, engine, work, flash_attention):
+        self.api = api = engine.api
+        self.engine, self.work = engine, work  # the model must outlive its context
+        self.prompts = work.prompts(
+            api.llama_vocab_n_tokens(api.llama_model_get_vocab(engine.model))
+        )
         tokens = work.streams * work.prompt_tokens
         params = api.llama_context_default_params()
         params.n_ctx = work.streams * -(-(work.prompt_tokens + work.decode_steps) // 256) * 256
         params.n_batch = max(tokens, params.n_batch)
         params.n_seq_max = work.streams
-        params.n_threads = params.n_threads_batch = self.threads
+        params.n_threads = params.n_threads_batch = engine.threads
         params.flash_attn_type = int(flash_attention == "on")
-        context = api.llama_init_from_model(self.model, params)
-        batch = api.llama_batch_init(tokens, 0, 1)
+        self.context = api.llama_init_from_model(engine.model, params)
+        self.batch = api.llama_batch_init(tokens, 0, 1)
 
-        def decode(runs, position):
-            row = 0
-            for sequence, run in enumerate(runs):
-                for offset, token in enumerate(run):
-                    batch.token[row], batch.pos[row] = token, position + offset
-                    batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
-                    batch.logits[row] = offset == len(run) - 1
-                    row += 1
-            batch.n_tokens = row
-            assert api.llama_decode(context, batch) == 0
-            api.llama_synchronize(context)
+    def __del__(self):
+        self.api.llama_batch_free(self.batch)
+        self.api.llama_free(self.context)
 
-        try:
-            if not work.decode_steps:  # the first use of buffers would show in a short prefill
-                decode(prompts, 0)
-            api.llama_memory_clear(api.llama_get_memory(context), False)
-            start = time.perf_counter()
-            decode(prompts, 0)
-            first = time.perf_counter() - start
-            for step in range(work.decode_steps):
-                decode([[prompt[step % len(prompt)]] for prompt in prompts], len(prompts[0]) + step)
-            return first, time.perf_counter() - start - first
-        finally:
-            api.llama_batch_free(batch)
-            api.llama_free(context)
+    def prefill(self):
+        self.api.llama_memory_clear(self.api.llama_get_memory(self.context), False)
+        start = time.perf_counter()
+        self._feed(self.prompts, 0)
+        return time.perf_counter() - start
+
+    def decode(self):
+        """From the ends of the prompts, whatever was decoded before."""
+        depth = self.work.prompt_tokens
+        assert self.api.llama_memory_seq_rm(self.api.llama_get_memory(self.context), -1, depth, -1)
+        start = time.perf_counter()
+        for step in range(self.work.decode_steps):
+            self._feed([[prompt[step % depth]] for prompt in self.prompts], depth + step)
+        return time.perf_counter() - start
+
+    def _feed(self, runs, position):
+        batch, row = self.batch, 0
+        for sequence, run in enumerate(runs):
+            for offset, token in enumerate(run):
+                batch.token[row], batch.pos[row] = token, position + offset
+                batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
+                batch.logits[row] = offset == len(run) - 1
+                row += 1
+        batch.n_tokens = row
+        assert self.api.llama_decode(self.context, batch) == 0
+        self.api.llama_synchronize(self.context)
 
 
 class BatchedBench:

@@ -72,6 +72,25 @@ def test_it_writes_the_table_chart_command_and_hardware(
     assert {"Treadle", "llama.cpp", "ik", "Decode, 1 stream", "20"} <= labels
 
 
+def test_at_depth_each_engine_reads_its_prompt_once(llama_cpp, tiny, tmp_path, monkeypatch, capsys):
+    from benchmarks import breadth
+
+    model = treadle.convert(tiny.folder, tmp_path / "tiny.gguf", "f16", threads=1)
+    monkeypatch.setattr(breadth, "model_file", lambda name: model)
+    monkeypatch.setattr(breadth, "STANDARD_WORK", [Work(1, 100, 4)])
+    monkeypatch.setattr(breadth, "THREADS", 1)
+    fed, decode = [], llama_cpp.llama_decode
+
+    def counting(context, batch):
+        fed.append((batch.pos[0], batch.n_tokens))
+        return decode(context, batch)
+
+    monkeypatch.setattr(llama_cpp, "llama_decode", counting)
+    breadth.depth(rounds=1)
+    assert fed == [(0, 100)] * 2 + [(100, 1), (101, 1), (102, 1), (103, 1)] * 2 * 3
+    assert capsys.readouterr().out.startswith("| At depth 100 |")
+
+
 def test_peers_inherit_huge_pages_beside_other_tunables():
     script = (
         "import os; from benchmarks.contenders import give_peers_huge_pages\n"
