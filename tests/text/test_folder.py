@@ -101,14 +101,22 @@ def test_a_panic_or_failure_of_the_library_while_loading_is_a_model_error(parts,
         load_tokenizer(tmp_path)
 
 
-@pytest.mark.parametrize("named", [{"type": "Unigram"}, {}])
-def test_a_unigram_piece_that_would_overflow_the_librarys_stack_is_refused(named, tmp_path):
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"model": {"type": "Unigram", "unk_id": 0, "vocab": PIECES}}',
+        '{"model": {"unk_id": 0, "voc\\u0061b": PIECES}}',
+        '{"model": {"vocab": PIECES}, "model": {"unk_id": 0, "vocab": [["?", 0], ["a", -1]]}}',
+    ],
+    ids=["plain", "escaped", "replaced"],
+)
+def test_a_unigram_piece_that_would_overflow_the_librarys_stack_is_refused(text, tmp_path):
     def load(length):
-        model = named | {"unk_id": 0, "vocab": [["<unk>", 0], ["a", -1], ["a" * length, -1]]}
-        write_json(tmp_path / "tokenizer.json", {"model": model})
+        pieces = json.dumps([['"?"', 0], ["a", -1], ["a" * length, -1]])
+        (tmp_path / "tokenizer.json").write_text(text.replace("PIECES", pieces))
         return load_tokenizer(tmp_path)
 
-    assert load(4096).encode("a" * 4097) in ([1, 2], [2, 1])
+    assert load(4096).encode("aa") == [1, 1]
     with pytest.raises(ModelError, match="300,000 characters; the limit is 4,096"):
         load(300_000)
 

@@ -21,7 +21,7 @@ from treadle.textfiles import is_damaged, read_json, read_text
 
 _TOKEN_FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
 _MOST_PADDING = 65_536  # unused ids before and among the added tokens; more means a corrupt file
-_UNIGRAM_VOCABULARY = re.compile(r'"vocab"\s*:\s*\[')  # the other models' are objects
+_SCORED_PIECES = re.compile(r':\s*\[\s*\[\s*"(?:[^"\\]|\\.)*+"\s*,\s*[-\d]')  # : [["piece", -1
 
 
 def vocabulary_file(folder: Path) -> Path:
@@ -71,11 +71,18 @@ def templates_by_name(value: Any) -> dict[str, str]:
     return dict(templates)
 
 
+def _check_unigram_pieces(members: list[tuple[str, Any]]) -> None:
+    """For any JSON object, as the library builds a model even if a later one replaces it."""
+    for key, value in members:
+        if key == "vocab" and isinstance(value, list):
+            check_lengths([str(pair[0]) for pair in value if pair and isinstance(pair, list)])
+
+
 def _read_json(path: Path) -> tokenizers.Tokenizer:
     text = read_text(path, error=ModelError)
     with library_errors(ModelError, f"{path} is not a valid tokenizer"):
-        if _UNIGRAM_VOCABULARY.search(text):  # parsing every file twice would delay the start
-            check_lengths([piece for piece, _ in json.loads(text)["model"]["vocab"]])
+        if _SCORED_PIECES.search(text):  # parsing every file twice would delay the start
+            json.loads(text, object_pairs_hook=_check_unigram_pieces)
         backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(text)
         for step in steps_of(backend.normalizer):
             if step["type"] == "Precompiled":
