@@ -77,7 +77,12 @@ class LlamaCpp:
     def decoder(self, work, flash_attention):
         context = _LlamaContext(self, work, flash_attention)
         context.prefill()
-        return context.decode
+
+        def decode():
+            context.rewind()
+            return context.decode()
+
+        return decode
 
 
 class _LlamaContext:
@@ -109,11 +114,13 @@ class _LlamaContext:
         self._feed(self.prompts, 0)
         return time.perf_counter() - start
 
+    def rewind(self):
+        """To the ends of the prompts. A recurrent model cannot."""
+        memory = self.api.llama_get_memory(self.context)
+        assert self.api.llama_memory_seq_rm(memory, -1, self.work.prompt_tokens, -1)
+
     def decode(self):
-        """From the ends of the prompts, whatever was decoded before."""
-        depth = self.work.prompt_tokens
-        assert self.api.llama_memory_seq_rm(self.api.llama_get_memory(self.context), -1, depth, -1)
-        start = time.perf_counter()
+        depth, start = self.work.prompt_tokens, time.perf_counter()
         for step in range(self.work.decode_steps):
             self._feed([[prompt[step % depth]] for prompt in self.prompts], depth + step)
         return time.perf_counter() - start

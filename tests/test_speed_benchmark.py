@@ -10,7 +10,8 @@ from xml.etree import ElementTree
 import pytest
 
 import treadle
-from benchmarks.contenders import BatchedBench
+from benchmarks.contenders import BatchedBench, LlamaCpp
+from tests.support.qwen3_5 import tiny_qwen3_5
 from treadle import measuring
 from treadle.measuring import Work
 
@@ -89,6 +90,12 @@ def test_at_depth_each_engine_reads_its_prompt_once(llama_cpp, tiny, tmp_path, m
     breadth.depth(rounds=1)
     assert fed == [(0, 100)] * 2 + [(100, 1), (101, 1), (102, 1), (103, 1)] * 2 * 3
     assert capsys.readouterr().out.startswith("| At depth 100 |")
+
+
+def test_llama_cpp_is_timed_on_a_recurrent_model_too(llama_cpp, tmp_path):
+    tiny_qwen3_5(tmp_path / "model")
+    peer = LlamaCpp(treadle.convert(tmp_path / "model", tmp_path / "model.gguf", "f32"), 1)
+    assert min(peer.run(Work(1, 16, 4), "off")) > 0
 
 
 def test_peers_inherit_huge_pages_beside_other_tunables():
