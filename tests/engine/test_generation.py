@@ -55,6 +55,7 @@ def test_a_chat_is_prompted_as_in_transformers(tiny, model):
     )
     ids = tokenizer.apply_chat_template(HELLO, **options)["input_ids"]
     out = model.chat(HELLO, temperature=0, max_new_tokens=10, ignore_eos=True)
+    assert model.generate(HELLO, temperature=0, max_new_tokens=10).prompt_tokens == len(ids)
     assert out.token_ids == reference_greedy(tiny.reference, ids, 10)
 
 

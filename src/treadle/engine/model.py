@@ -44,7 +44,7 @@ class Model:
         self._chat, self._core, self._facts = chat, core, facts
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generation:
-        """Continues text or token ids as they are, without the chat template."""
+        """Continues text or token ids as they are. Only messages get the chat template."""
         return self._core.answer(self._replies(prompt, options))
 
     def chat(
