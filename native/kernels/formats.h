@@ -63,7 +63,7 @@ struct Format {
   static constexpr int kWords = kBytes / 4;
   static constexpr bool kHalfFirst = false;  // the two bytes beyond whole words lead in the file
   static constexpr int kGroup = 32, kLargest = 15, kOffset = 0;
-  static constexpr bool kSigned = false, kHasMin = false;
+  static constexpr bool kSigned = false, kHasMin = false, kHasZero = false;
 
   // Rearranges a panel's words once, as it is packed.
   static void arrange(uint8_t* /*first_word*/) {}
@@ -157,7 +157,7 @@ struct IQ4_NL : Scaled<WeightType::IQ4_NL> {
 template <WeightType kType>
 struct Awq : Paired<kType> {
   static constexpr int kLargest = 31, kOffset = 16;
-  static constexpr bool kHasMin = false;
+  static constexpr bool kHasMin = false, kHasZero = true;
   static void arrange(uint8_t* words) {
     split_halves(words);
     const auto zeros = load(reinterpret_cast<const uint16_t*>(words) + kLanes);
@@ -166,7 +166,11 @@ struct Awq : Paired<kType> {
   }
   static I32 quad(Panel p, int g, int j) {
     const I32 shifts = load_shorts(p.half(0, 1));
-    return nibbles(p, 1 + 4 * g, j) + (shifts | shifts << 16);
+    return stored_quad(p, g, j) + (shifts | shifts << 16);
+  }
+  static I32 stored_quad(Panel p, int g, int j) { return nibbles(p, 1 + 4 * g, j); }
+  static I32 zero(Panel p) {
+    return splat_int(16) + (load_shorts(p.half(0, 1)) & 0xFF) * splat_int(-1);
   }
 };
 using AWQ32 = Awq<WeightType::AWQ32>;

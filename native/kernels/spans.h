@@ -7,9 +7,16 @@
 
 namespace treadle::TREADLE_ISA {
 
+// Shifted by a zero point, nibbles would fill a 16-bit partial sum twice as fast. So there they
+// stay as stored, and the zero point is taken out of each group's sum.
+template <class F>
+constexpr bool kZeroApart = F::kHasZero && !kWidePartials;
+
 // What must be subtracted from a quad, as the vector layer's `dot` sees it.
 template <class F>
-constexpr int kDotOffset = F::kSigned ? kSignedBias : F::kOffset;
+constexpr int kDotOffset = F::kSigned      ? kSignedBias
+                           : kZeroApart<F> ? 0
+                                           : F::kOffset;
 
 template <class F>
 struct PackedSpan {
@@ -22,7 +29,9 @@ struct PackedSpan {
   F32 weight(int p, int g, int k) const { return F::weight(panel(p, g), k); }
   F32 scale(int p, int g) const { return F::scale(panel(p, g)); }
   F32 min(int p, int g) const { return F::min(panel(p, g)); }
+  I32 zero(int p, int g) const { return F::zero(panel(p, g)); }
   I32 quad(int p, int g, int j) const {
+    if constexpr (kZeroApart<F>) return F::stored_quad(panel(p, g), g % kGroups, j);
     const I32 quad = F::quad(panel(p, g), g % kGroups, j);
     return F::kSigned && kSignedBias ? quad ^ splat_int(int32_t(0x80808080)) : quad;
   }
@@ -44,6 +53,7 @@ struct UnpackedStorage {
   F32 weights[kSpan][kPanels];
   I32 quads[kSpan / 4][kPanels], factors[16][kPanels], sum_factors[8][kPanels];
   F32 scales[8][kPanels], mins[8][kPanels];
+  I32 zeros[8][kPanels];
 };
 
 template <int kGroup>
@@ -54,6 +64,7 @@ struct UnpackedSpan {
   F32 weight(int p, int g, int k) const { return data->weights[g * kGroup + k][p]; }
   F32 scale(int p, int g) const { return data->scales[g][p]; }
   F32 min(int p, int g) const { return data->mins[g][p]; }
+  I32 zero(int p, int g) const { return data->zeros[g][p]; }
   I32 quad(int p, int g, int j) const { return data->quads[g * (kGroup / 4) + j][p]; }
   I32 factor(int p, int g) const { return data->factors[g][p]; }
   I32 sum_factors(int p, int g) const { return data->sum_factors[g / 2][p]; }
@@ -72,6 +83,7 @@ TREADLE_TILE UnpackedSpan<F::kGroup> unpack(PackedSpan<F> span, int groups, Unpa
       if (F::kEncoding == Encoding::kInt8By32 || g == 0) {
         to.scales[g][p] = span.scale(p, g);
         if constexpr (F::kHasMin) to.mins[g][p] = span.min(p, g);
+        if constexpr (kZeroApart<F>) to.zeros[g][p] = span.zero(p, g);
       }
     }
   };

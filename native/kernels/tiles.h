@@ -43,8 +43,8 @@ struct TileArgs {
 };
 
 template <class F>
-constexpr int kRun =
-    std::bit_floor(unsigned(std::min(F::kGroup / 4, quads_per_partial(F::kLargest))));
+constexpr int kRun = std::bit_floor(
+    unsigned(std::min(F::kGroup / 4, quads_per_partial(kZeroApart<F> ? 15 : F::kLargest))));
 
 // Adds quads [first, first + kRun) of group g to the partial sums.
 template <class F, int P, int T, class Span>
@@ -133,6 +133,13 @@ inline void sum_group(const TileArgs<F, Span>& a, int g, I32 (&totals)[T][P]) {
     dot_run(a, g, 0, totals);
   } else {
     add_scaled_group(a, g, totals, [](int) { return as_factor(splat_int(1)); });
+  }
+  if constexpr (kZeroApart<F>) {
+    TREADLE_EACH (p, P) {
+      const I32 zero = a.span.zero(a.first_panel + p, g);  // it and the sums fit the low int16
+      TREADLE_EACH (t, T)
+        totals[t][p] = dot_pairs(totals[t][p], zero, splat_int(a.rows[t].negated_sums[g]));
+    }
   }
 }
 
