@@ -5,11 +5,6 @@
 
 namespace treadle::TREADLE_ISA {
 
-constexpr int kSignedBias = 0;
-// A partial sum is two int16 per lane, each taking two products from every quad.
-constexpr bool kWidePartials = false;
-constexpr int quads_per_partial(int largest) { return 32767 / (2 * largest * 127); }
-
 template <bool kSigned>
 inline I32 dot(I32 partial, I32 weights, I32 activations) {
   const auto add = [](__m256i sum, __m256i w, __m256i x) {
@@ -28,7 +23,7 @@ inline I32 dot_pairs(I32 sum, I32 a, I32 b) {
   pin(sum.lo), pin(sum.hi);
   return sum;
 }
-inline I32 as_factor(I32 a) { return (a & splat_int(0xFFFF)) | a << 16; }
-inline I32 add_partial(I32 sum, I32 partial, I32 factor) { return dot_pairs(sum, partial, factor); }
 
 }  // namespace treadle::TREADLE_ISA
+
+#include "kernels/vector/short_partials.h"
