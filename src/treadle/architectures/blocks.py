@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from treadle.config import ModelConfig
 from treadle.graph import Alibi, Graph, Projection, Value
 from treadle.weights import Tensor, Weights
@@ -81,7 +83,12 @@ def gated_mlp(g: Graph, x: Value, w: Weights, c: ModelConfig, width: int | None 
 
 def mlp(g: Graph, x: Value, w: Weights, c: ModelConfig) -> Value:
     up = linear(g, x, w, "up", c.intermediate_size)
-    return linear(g, g.activation(up, c.block.activation), w, "down", x.width)
+    if "activation_factors" in w:  # AWQ's, which a 4-bit matrix cannot absorb
+        factors = _in_every_row(g, w.take("activation_factors", up.width), up)
+        hidden = g.gate(up, factors, c.block.activation)
+    else:
+        hidden = g.activation(up, c.block.activation)
+    return linear(g, hidden, w, "down", x.width)
 
 
 def gpt_layer(g: Graph, x: Value, w: Weights, c: ModelConfig, attention: Sublayer) -> Value:
@@ -91,6 +98,11 @@ def gpt_layer(g: Graph, x: Value, w: Weights, c: ModelConfig, attention: Sublaye
     if not c.block.shared_norm:
         normed = layer_norm(g, x if c.block.parallel else attended, w, "mlp_norm", c)
     return attended + mlp(g, normed, w, c)
+
+
+def _in_every_row(g: Graph, vector: Tensor, like: Value) -> Value:
+    """A layer norm whose weight is zero gives its bias, whatever its input."""
+    return g.layer_norm(like, Tensor.of(np.zeros(like.width)), vector, 1.0)
 
 
 def _bias(w: Weights, name: str, width: int) -> Tensor | None:
