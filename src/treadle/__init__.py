@@ -15,7 +15,7 @@ _HOMES = {
     "engine.managing.manager": ["Manager"],
     "engine.model": ["Model"],
     "engine.requests.options": ["GenerationOptions"],
-    "engine.results": ["Delta", "Generation", "Stats", "Timings"],
+    "engine.results": ["Delta", "Generation", "Stats", "TextToken", "Timings"],
     "engine.session": ["Session"],
     "engine.view": ["EngineView"],
     "engine.vision.encoder": ["VisionEncoder", "load_image_processor", "load_vision_encoder"],
@@ -46,6 +46,7 @@ __all__ = [
     "Scheduler",
     "Session",
     "Stats",
+    "TextToken",
     "Timings",
     "TokenLogprob",
     "Tokenizer",
@@ -78,7 +79,7 @@ if TYPE_CHECKING:
     from treadle.engine.managing.manager import Manager
     from treadle.engine.model import Model
     from treadle.engine.requests.options import GenerationOptions
-    from treadle.engine.results import Delta, Generation, Stats, Timings
+    from treadle.engine.results import Delta, Generation, Stats, TextToken, Timings
     from treadle.engine.session import Session
     from treadle.engine.view import EngineView
     from treadle.engine.vision.encoder import (

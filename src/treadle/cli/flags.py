@@ -116,6 +116,7 @@ class ReplyFlags(FlagGroup):
     """Whatever is left out comes from the model's own generation config."""
 
     max_new_tokens: Annotated[int | None, _reply("The longest reply, in tokens.")] = None
+    min_tokens: Annotated[int | None, _reply("Tokens before it may stop.")] = None
     temperature: Annotated[float | None, _reply("0 is greedy.")] = None
     top_k: Annotated[int | None, _reply("Keep this many tokens; 0 keeps all.")] = None
     top_p: Annotated[float | None, _reply("Keep this share of the probability.")] = None
@@ -124,8 +125,9 @@ class ReplyFlags(FlagGroup):
     presence_penalty: Annotated[float | None, _reply("0 is none.")] = None
     frequency_penalty: Annotated[float | None, _reply("0 is none.")] = None
     logit_bias: Annotated[str | None, _reply('JSON, such as {"42": -5}.')] = None
-    seed: Annotated[int | None, _reply("Makes sampling repeatable.")] = None
+    seed: Annotated[int | None, _reply("Makes sampling repeatable; -1 is random.")] = None
     stop: Annotated[list[str] | None, _reply("End before this text. Repeatable.")] = None
+    stop_token_ids: Annotated[list[int] | None, _reply("End on this id too. Repeatable.")] = None
     eos_token_ids: Annotated[list[int] | None, _reply("End on this id instead. Repeatable.")] = None
     ignore_eos: Annotated[bool, _reply("Go on after an end token.")] = False
     logprobs: Annotated[int | None, _reply("In JSON: logprobs, and N likeliest tokens.")] = None

@@ -6,6 +6,7 @@ from typing import Any
 
 from treadle.engine import checks
 from treadle.engine.core import Core
+from treadle.engine.requests.options import Options
 from treadle.engine.requests.reply import Reply, gather
 from treadle.engine.requests.request import Request
 from treadle.engine.results import Generation
@@ -22,7 +23,7 @@ def generate_batch(
     on_result: OnResult | None,
     progress_bar: bool,
 ) -> list[Generation]:
-    core.options.read(options)  # a bad shared option is no single row's fault
+    read = core.options.share(options)  # a bad shared option is no single row's fault
     rows = checks.items("prompts", prompts)
     own = [None] * len(rows) if per_prompt is None else checks.items("per_prompt", per_prompt)
     if len(own) != len(rows):
@@ -30,7 +31,7 @@ def generate_batch(
     results: dict[int, Generation] = {}
     with (
         _bar(len(rows), progress_bar) as advance,
-        closing(_results(core, rows, own, options)) as ready,
+        closing(_results(core, rows, own, read)) as ready,
     ):
         for index, result in ready:
             results[index] = result
@@ -41,12 +42,12 @@ def generate_batch(
 
 
 def _results(
-    core: Core, prompts: list[object], own: list[Any], options: Mapping[str, Any]
+    core: Core, prompts: list[object], own: list[Any], read: Callable[[object], Options]
 ) -> Generator[tuple[int, Generation]]:
     groups: dict[int, list[Reply]] = {}
     for index, (prompt, overrides) in enumerate(zip(prompts, own, strict=True)):
         try:
-            groups[index] = core.build.replies(prompt, core.options.read(options, overrides))
+            groups[index] = core.build.replies(prompt, read(overrides))
         except TreadleError as error:
             yield index, Generation(finish_reason="error", error=str(error))
     index_of = {reply.id: index for index, group in groups.items() for reply in group}

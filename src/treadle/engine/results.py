@@ -1,7 +1,7 @@
 """What the engine gives back."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from treadle.backends import TokenLogprob
 from treadle.text.replies.pieces import ToolCallDelta
@@ -18,6 +18,14 @@ class Timings:
     tokens_per_second: float = 0.0  # after the first token
 
 
+class TextToken(NamedTuple):
+    """A drawn token, and its part in the reply's text."""
+
+    logprob: TokenLogprob
+    offset: int  # in characters
+    data: bytes  # what it wrote of the text's UTF-8: none for markup, reasoning or a stop
+
+
 @dataclass(frozen=True, kw_only=True)
 class Generation:
     text: str = ""  # the reply alone, without its end token or stop string
@@ -27,6 +35,7 @@ class Generation:
     prompt_tokens: int = 0
     cached_tokens: int = 0  # of the prompt, which did not have to be computed
     logprobs: list[TokenLogprob] | None = None  # one for each token, if asked for
+    text_tokens: list[TextToken] | None = None  # likewise
     reasoning: str | None = None
     reasoning_tokens: int = 0  # of `token_ids`, with the markers around the thinking part
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's shape
@@ -53,6 +62,7 @@ class Delta:
     sample: int  # which of the `n` replies
     reasoning: str = ""
     tool_calls: tuple[ToolCallDelta, ...] = ()
+    text_tokens: tuple[TextToken, ...] = ()  # with logprobs: those whose part is now certain
     result: Generation | None = None  # the whole reply, with its last part
 
     @property

@@ -57,28 +57,23 @@ class Manager:
         request_ids: Sequence[str] | None = None,
         *,
         streaming: bool = False,
+        cancel: threading.Event | None = None,
         **options: Unpack[GenerationOptions],
     ) -> list[str]:
-        """Queues all of them, or none."""
-        build, read = self._core.build, self._core.options.read
-        groups = [
-            build.replies(p, read(options), streaming=streaming)
-            for p in checks.items("prompts", prompts)
-        ]
+        """Queues all of them, or none. Setting `cancel` while they are prepared queues none."""
+        if not isinstance(cancel, threading.Event | None):
+            raise checks.refuse("cancel", "a threading.Event", cancel)
+        rows, groups = checks.items("prompts", prompts), []
+        read = self._core.options.share(options)
+        self._check_room(len(rows))  # before the work, and again after it
+        for prompt in rows:
+            groups.append(self._core.build.replies(prompt, read(None), streaming=streaming))
+            if cancel and cancel.is_set():
+                return []
         with self._lock:
-            if not self._is_accepting:
-                raise TreadleError(
-                    f"the manager has been {'destroyed' if self._is_destroyed else 'stopped'}"
-                )
-            ids = self._new_ids(request_ids, len(groups))
-            if self._max_queue_size is not None:
-                queued = sum(box.is_queued for box in self._pending)
-                if queued + len(groups) > self._max_queue_size:
-                    raise QueueFullError(
-                        f"{queued} requests are waiting, and {len(groups)} more would exceed "
-                        f"max_queue_size={self._max_queue_size}"
-                    )
-            boxes = [Mailbox(*pair) for pair in zip(ids, groups, strict=True)]
+            self._check_room(len(rows))
+            ids, call = self._new_ids(request_ids, len(groups)), object()
+            boxes = [Mailbox(*pair, call) for pair in zip(ids, groups, strict=True)]
             for box in boxes:
                 for reply in box.replies:
                     reply.notify = partial(self._deliver, box)
@@ -193,6 +188,23 @@ class Manager:
 
     def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
         self.stop(hard_stop=error is not None)
+
+    def _check_room(self, count: int) -> None:
+        """To a lone request each call counts once, so that no one call can shut the others out."""
+        with self._lock:
+            if not self._is_accepting:
+                raise TreadleError(
+                    f"the manager has been {'destroyed' if self._is_destroyed else 'stopped'}"
+                )
+            most = self._max_queue_size
+            if most is None or len(self._pending) + count <= most:
+                return
+            calls = [box.call for box in self._pending if box.is_queued]
+        if len(set(calls) if count == 1 else calls) + count > most:
+            raise QueueFullError(
+                f"{len(calls)} requests are waiting, and {count} more would exceed "
+                f"max_queue_size={most}"
+            )
 
     def _new_ids(self, given: Sequence[str] | None, count: int) -> list[str]:
         if given is None:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from treadle.config import ModelConfig
 from treadle.engine import checks
+from treadle.engine.requests.alignment import Aligner
 from treadle.engine.requests.options import Options
 from treadle.engine.requests.reply import Reply, plain_replies
 from treadle.engine.requests.request import Context, Echo, Illustrated, Reading, Scoring
@@ -79,10 +80,15 @@ class RequestBuilder:
 
     def replies_to(self, context: Context, options: Options, *, is_chat: bool) -> list[Reply]:
         ids = context.token_ids
-        wanted = options.max_new_tokens or (self.max_length if is_chat else _RAW_REPLY_TOKENS)
-        room = min(wanted, self.max_length - len(ids))
+        usual = self.max_length if is_chat else options.min_tokens + _RAW_REPLY_TOKENS
+        room = min(options.max_new_tokens or usual, self.max_length - len(ids))
         if room == 0:
             raise InputError(f"the prompt's {len(ids)} tokens leave none to reply: {self._limit}")
+        if room < options.min_tokens:
+            raise InputError(
+                f"the prompt's {len(ids)} tokens leave {room} to reply, and min_tokens is "
+                f"{options.min_tokens}: {self._limit}"
+            )
         if options.cache_salt is not None:
             context = replace(context, salt=options.cache_salt)
         if options.tools and not is_chat:
@@ -92,8 +98,12 @@ class RequestBuilder:
         continued = () if is_chat and not options.continue_final_message else ids
         has_demands = options.response_format or options.tool_choice.mode == "required"
         if has_demands or options.tools or (traits and traits.thinking):
-            return self._shaper.replies(context, options, room, traits, continued)
-        return plain_replies(context, options, room, self._tokenizer, continued)
+            replies = self._shaper.replies(context, options, room, traits, continued)
+        else:
+            replies = plain_replies(context, options, room, self._tokenizer, continued)
+        for reply in replies if options.logprobs is not None else ():
+            reply.aligner = Aligner(self._tokenizer, options.skip_special_tokens)
+        return replies
 
     def reading(self, token_ids: object, images: object) -> Reading:
         ids = self.ids("token_ids", checks.items("token_ids", token_ids, "a list of token ids"))

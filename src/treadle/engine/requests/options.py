@@ -2,9 +2,9 @@
 
 import math
 import secrets
-from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass, field, fields
-from typing import Any, TypedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, TypedDict, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from treadle.backends import Sampling
 from treadle.config import ModelConfig
 from treadle.engine import checks
+from treadle.errors import InputError
 from treadle.text.constraining.constraints import (
     EFFORTS,
     ResponseFormat,
@@ -19,13 +20,19 @@ from treadle.text.constraining.constraints import (
     read_response_format,
     read_tool_choice,
 )
+from treadle.text.constraining.masks import Mask, mask_of
+from treadle.text.prompts.messages import checked_tools
 
 _LARGEST = 1e6  # of a temperature, penalty or bias: beyond any use, and safe in float32
 _MAX_SAMPLES = 4096
+_RANDOM_SEEDS = (-1, 2**32 - 1)  # llama.cpp reports its -1 unsigned, and clients send that back
+# A prompt with only these of its own can share all that was built from the other options.
+_LIGHT = {"max_new_tokens", "seed", "temperature", "top_k", "top_p", "min_p", "stop", "n", "images"}
 # The most tokens of thinking that each `reasoning_effort` allows.
 _EFFORT_BUDGETS = dict(zip(EFFORTS, (0, 256, 1024, 4096, 16384, 32768, None), strict=True))
 
-Tools = Sequence[Mapping[str, Any]]
+_Built = TypeVar("_Built")
+Tools = Sequence[Mapping[str, Any] | type]
 # Given the tokens so far and a row of logits, it changes the row or returns another.
 LogitsProcessor = Callable[[list[int], NDArray[np.float32]], ArrayLike | None]
 
@@ -34,6 +41,7 @@ class ReplyOptions(TypedDict, total=False):
     """None means the default."""
 
     max_new_tokens: int | None
+    min_tokens: int | None
     temperature: float | None
     top_k: int | None
     top_p: float | None
@@ -44,6 +52,7 @@ class ReplyOptions(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
     seed: int | None
     stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
     eos_token_ids: Sequence[int] | None
     ignore_eos: bool | None
     logprobs: int | None
@@ -56,7 +65,7 @@ class ReplyOptions(TypedDict, total=False):
     logits_processor: LogitsProcessor | None
     record_timestamps: bool | None
     cache_salt: str | None
-    response_format: Mapping[str, Any] | None
+    response_format: Mapping[str, Any] | type | None  # or a Pydantic class
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     reasoning_effort: str | None
@@ -75,8 +84,10 @@ class Options:
     """Checked options, with the defaults filled in."""
 
     sampling: Sampling
-    eos_token_ids: Sequence[int]
+    eos_token_ids: frozenset[int]  # all that end the reply, with `stop_token_ids`
     max_new_tokens: int | None = None
+    min_tokens: int = 0
+    not_ending: Mask | None = None  # the tokens that may be among the first `min_tokens`
     stop: Sequence[str] = ()
     logprobs: int | None = None
     n: int = 1
@@ -95,6 +106,16 @@ class Options:
     reasoning_effort: str | None = None
     thinking_budget: int | None = None
     continue_final_message: bool = False
+    built: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, build: Callable[[], _Built]) -> _Built:
+        """Builds a thing from these options, for all the prompts of a call that share them.
+
+        `key` holds whatever else it depends on. It must not depend on the `_LIGHT` options.
+        """
+        if key not in self.built:
+            self.built[key] = build()
+        return cast(_Built, self.built[key])
 
 
 class OptionReader:
@@ -105,6 +126,7 @@ class OptionReader:
         vocab = config.vocab_size
         self._checks: dict[str, Callable[[str, Any], object]] = {
             "max_new_tokens": lambda name, v: checks.integer(name, v, 1),
+            "min_tokens": lambda name, v: checks.integer(name, v, 0),
             "temperature": lambda name, v: checks.number(name, v, 0, _LARGEST),
             "top_k": lambda name, v: min(checks.integer(name, v, 0), vocab),
             "top_p": lambda name, v: checks.number(name, v, 0, 1, above=True),
@@ -113,14 +135,15 @@ class OptionReader:
             "presence_penalty": lambda name, v: checks.number(name, v, -_LARGEST, _LARGEST),
             "frequency_penalty": lambda name, v: checks.number(name, v, -_LARGEST, _LARGEST),
             "logit_bias": self._logit_bias,
-            "seed": lambda name, v: checks.integer(name, v, -(2**63), 2**64 - 1) % 2**64,
+            "seed": _seed,
             "stop": _stop_strings,
+            "stop_token_ids": self._end_ids,
             "eos_token_ids": self._end_ids,
             "ignore_eos": checks.flag,
             "logprobs": self._logprobs,
             "n": lambda name, v: checks.integer(name, v, 1, _MAX_SAMPLES),
             "images": checks.items,
-            "tools": lambda name, v: checks.items(name, v) or None,
+            "tools": lambda name, v: checked_tools(checks.items(name, v)) or None,
             "logits_processor": checks.function,
             "record_timestamps": checks.flag,
             "cache_salt": checks.text,
@@ -137,32 +160,59 @@ class OptionReader:
         }
         self._defaults = self._checked(model_defaults)
 
-    def read(self, given: Mapping[str, Any], overrides: object = None) -> Options:
-        if not isinstance(overrides, Mapping | None):
-            raise checks.refuse("a prompt's options", "a mapping", overrides)
-        values: dict[str, Any] = {
-            "seed": secrets.randbits(64),
-            "eos_token_ids": self._config.eos_token_ids,
-            **self._defaults,
-            **self._checked({**given, **(overrides or {})}),
-        }
+    def read(self, given: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Options:
+        return self._options(self._checked({**given, **(overrides or {})}), {})
+
+    def share(self, given: Mapping[str, Any]) -> Callable[[object], Options]:
+        """Checks the options of many prompts. The result gives one prompt's, from its overrides."""
+        shared = self._checked(given)
+        built = self._options(shared, {}).built
+
+        def read(overrides: object) -> Options:
+            own = {} if overrides is None else overrides
+            if not isinstance(own, Mapping):
+                raise checks.refuse("a prompt's options", "a mapping", overrides)
+            kept = {name: value for name, value in shared.items() if name not in own}
+            return self._options(kept | self._checked(own), built if set(own) <= _LIGHT else {})
+
+        return read
+
+    def _options(self, checked: Mapping[str, Any], built: dict[Hashable, Any]) -> Options:
+        values: dict[str, Any] = {"seed": secrets.randbits(64), **self._defaults, **checked}
+        ends = values.pop("eos_token_ids", self._config.eos_token_ids)
         if values.pop("ignore_eos", False):
-            values["eos_token_ids"] = ()
+            ends = ()
+        more = values.pop("stop_token_ids", frozenset())
         if "reasoning_effort" in values:
             values.setdefault("thinking_budget", _EFFORT_BUDGETS[values["reasoning_effort"]])
         sampling = {f.name: values.pop(f.name) for f in fields(Sampling) if f.name in values}
-        return Options(sampling=Sampling(**sampling), **values)
+        if "ends" not in built:
+            built["ends"] = more.union(ends)
+        options = Options(
+            sampling=Sampling(**sampling), eos_token_ids=built["ends"], built=built, **values
+        )
+        return self._with_minimum(options) if options.min_tokens else options
+
+    def _with_minimum(self, options: Options) -> Options:
+        least, most, size = options.min_tokens, options.max_new_tokens, self._config.vocab_size
+        if most is not None and least > most:
+            raise InputError(f"min_tokens is {least}, but the reply may have at most {most} tokens")
+
+        def not_ending() -> Mask:
+            return mask_of(slice(size), size) & ~mask_of(list(options.eos_token_ids), size)
+
+        return replace(options, not_ending=options.once("not ending", not_ending))
 
     def _checked(self, given: Mapping[str, Any]) -> dict[str, Any]:
         checks.known_names(given, self._checks)
         values = {k: self._checks[k](k, v) for k, v in given.items() if v is not None}
         return {name: value for name, value in values.items() if value is not None}
 
-    def _end_ids(self, name: str, value: object) -> list[int]:
+    def _end_ids(self, name: str, value: object) -> frozenset[int]:
         ids = (
             [value] if isinstance(value, int) else list(value) if isinstance(value, Set) else value
         )
-        return checks.token_ids(name, ids, self._config.vocab_size)
+        return frozenset(checks.token_ids(name, ids, self._config.vocab_size))
 
     def _logprobs(self, name: str, value: object) -> int | None:
         if isinstance(value, bool):
@@ -172,18 +222,24 @@ class OptionReader:
     def _logit_bias(self, name: str, value: object) -> list[tuple[int, float]]:
         if not isinstance(value, Mapping):
             raise checks.refuse(name, "a mapping from token ids to numbers", value)
-        pairs = []
+        pairs, vocab_size = [], self._config.vocab_size
         for key, bias in value.items():
             token = (
                 int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
             )  # JSON's keys
-            token = checks.integer(f"a token id in {name}", token, 0, self._config.vocab_size - 1)
-            if not (
-                isinstance(bias, float | np.floating) and bias == -math.inf
-            ):  # which bans the token
+            if not (type(token) is int and 0 <= token < vocab_size):
+                token = checks.integer(f"a token id in {name}", token, 0, vocab_size - 1)
+            is_plain = type(bias) in (int, float) and -_LARGEST <= bias <= _LARGEST
+            is_ban = not is_plain and isinstance(bias, float | np.floating) and bias == -math.inf
+            if not (is_plain or is_ban):
                 checks.number(f"{name}[{token}]", bias, -_LARGEST, _LARGEST)
             pairs.append((token, float(bias)))
         return pairs
+
+
+def _seed(name: str, value: object) -> int | None:
+    seed = checks.integer(name, value, -(2**63), 2**64 - 1)
+    return None if seed in _RANDOM_SEEDS else seed % 2**64
 
 
 def _stop_strings(name: str, value: object) -> list[object]:

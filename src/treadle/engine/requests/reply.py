@@ -7,10 +7,12 @@ from dataclasses import replace
 from typing import Protocol
 
 from treadle.backends import Draw, TokenLogprob
+from treadle.engine.requests.alignment import Aligner
 from treadle.engine.requests.options import Options
 from treadle.engine.requests.request import Context, Request
 from treadle.engine.results import Delta, FinishReason, Generation, Timings
 from treadle.text import TextStream, Tokenizer
+from treadle.text.constraining.masks import Mask
 from treadle.text.replies.pieces import ToolCallDelta
 
 
@@ -39,12 +41,14 @@ class Reply(Request):
         self.prompt_length = len(self.tokens)
         self.needs_logits = options.logits_processor is not None or options.logprobs is not None
         self.streaming = False
+        self.aligner: Aligner | None = None  # with logprobs
         self.on_token: Callable[[Delta], object] | None = None  # False from it halts the reply
         self.reason: FinishReason | None = None  # once a token has ended it
         self._text = text
         self._pieces: list[str] = []
         self._logprobs: list[TokenLogprob] = []
         self._timestamps: list[float] = []
+        self._placed_before = 0  # of the aligner's tokens, before the last was drawn
         self._created = self._first_token = self._last_token = time.perf_counter()
 
     @property
@@ -54,7 +58,10 @@ class Reply(Request):
 
     def draw(self, logit_row: int, guessed: Sequence[int] = ()) -> Draw:
         history = self.tokens + array("i", guessed) if guessed else self.tokens
-        return Draw(logit_row, self.sampling, history, self.prompt_length)
+        allowed = self._allowed()
+        if len(history) - self.prompt_length < self.options.min_tokens:
+            allowed = _narrowed(allowed, self.options.not_ending)
+        return Draw(logit_row, self.sampling, history, self.prompt_length, allowed)
 
     def draws_after(self, logit_row: int, drafts: list[int]) -> list[Draw]:
         """One for each of the drafts that follow a row, as if it and those before it stood."""
@@ -71,23 +78,28 @@ class Reply(Request):
             self._timestamps.append(time.time())
         is_eos = token in self.options.eos_token_ids
         self._pieces.append("" if is_eos else self._text.push(token))
+        if self.aligner and logprob:
+            self._placed_before = len(self.aligner.placed)
+            self.aligner.add(logprob, self._pieces[-1], is_end=is_eos)
         if is_eos or self._text.stopped or len(self._pieces) == self.max_new_tokens:
-            self._pieces[-1] += self._text.finish()
+            self._finish_text()
             self.reason = self._stop_reason() if is_eos or self._text.stopped else "length"
         if self.on_token and self.on_token(self._delta()) is False and not self.reason:
-            self._pieces[-1] += self._text.finish()
+            self._finish_text()
             self.reason = "cancelled"
         if self.streaming and not self.reason:
             self.notify(self._delta())
 
     def last_delta(self, request_id: str | None = None) -> Delta:
         """Once the request is done: what has not been streamed, and the whole result."""
+        streamed = len(self.aligner.placed) if self.aligner and self.streaming else 0
         result = replace(self.outcome(), request_id=request_id)
         if self.reason and self.streaming:
             return replace(self._delta(), result=result)
         end = Delta(
             text="", token_id=None, logprob=None, sample=self.sampling.sample, result=result
         )
+        end = replace(end, text_tokens=tuple((result.text_tokens or [])[streamed:]))
         if self.streaming:
             return end
         calls = tuple(
@@ -101,6 +113,8 @@ class Reply(Request):
         token_ids = self.tokens[self.prompt_length :].tolist()
         reason: FinishReason = "error" if self.error else self.reason or "cancelled"
         decoding = max(self._last_token - self._first_token, 1e-9)
+        if self.aligner:
+            self.aligner.finish()
         return Generation(
             text="".join(self._pieces),
             token_ids=token_ids,
@@ -111,6 +125,7 @@ class Reply(Request):
             prompt_tokens=self.prompt_length,
             cached_tokens=self.cached_tokens,
             logprobs=None if self.options.logprobs is None else self._logprobs,
+            text_tokens=self.aligner.placed if self.aligner else None,
             timings=Timings(
                 time_to_first_token=self._first_token - self._created,
                 total=self._last_token - self._created,
@@ -119,6 +134,16 @@ class Reply(Request):
             timestamps=self._timestamps if self.options.record_timestamps else None,
             error=str(self.error) if self.error else None,
         )
+
+    def _allowed(self) -> Mask | None:
+        """The tokens that the reply's shape lets come next. None is all."""
+        return None
+
+    def _finish_text(self) -> None:
+        rest = self._text.finish()
+        self._pieces[-1] += rest
+        if self.aligner:
+            self.aligner.finish(rest)
 
     def _stop_reason(self) -> FinishReason:
         """For a reply that has come to its own end."""
@@ -131,7 +156,16 @@ class Reply(Request):
             token_id=self.tokens[-1],
             logprob=logprob,
             sample=self.sampling.sample,
+            text_tokens=tuple(self.aligner.placed[self._placed_before :]) if self.aligner else (),
         )
+
+
+def _narrowed(allowed: Mask | None, wanted: Mask | None) -> Mask | None:
+    """What is allowed and wanted. A token that a shape forces stands, wanted or not."""
+    if allowed is None or wanted is None:
+        return wanted if allowed is None else allowed
+    both = allowed & wanted
+    return both if both.any() else allowed
 
 
 def plain_replies(
@@ -140,7 +174,8 @@ def plain_replies(
     """One for each sample. Their text goes on from the `continued` tokens."""
 
     def text() -> TextStream:
-        return TextStream(tokenizer, continued, options.stop, options.skip_special_tokens)
+        skip = options.skip_special_tokens
+        return TextStream(tokenizer, continued, options.stop, skip, min_tokens=options.min_tokens)
 
     return [Reply(context, options, sample, room, text()) for sample in range(options.n)]
 

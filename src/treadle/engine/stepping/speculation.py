@@ -154,8 +154,10 @@ class ModelDrafter:
         """The cache evicts by itself."""
 
     def _can_draft(self, reply: Reply) -> bool:
-        ids = [*reply.tokens, *(token for token, _ in reply.sampling.logit_bias)]
-        return not reply.media and len(reply.tokens) < self._longest and max(ids) < self._vocab_size
+        bias = reply.sampling.logit_bias
+        biased = reply.options.once("last biased id", lambda: max(bias, default=(0, 0))[0])
+        has_ids = max(biased, *reply.tokens) < self._vocab_size
+        return has_ids and not reply.media and len(reply.tokens) < self._longest
 
     def _step(self, replies: Mapping[Hashable, Reply], drafts: dict[int, list[int]]) -> None:
         batch = self._scheduler.schedule()
