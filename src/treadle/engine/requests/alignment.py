@@ -60,14 +60,10 @@ class Aligner:
         self._unfinished = data[used:]
 
     def _place(self, text: bytes) -> None:
-        if text and (start := self._find(text)) < 0:
-            # Whitespace from before a call comes out with the text after it.
-            spaces = text[: len(text) - len(text.lstrip())]
-            while not self._spelled.startswith(spaces, self._at):
-                spaces = spaces[:-1]
-            self._advance(self._at + len(spaces), is_text=True)
-            text = text[len(spaces) :]
-            start = self._find(text)
+        # What was kept back before some markup comes out with the text after it.
+        while text and (start := self._find(text)) < 0 and self._is_next(text):
+            self._advance(self._at + 1, is_text=True)
+            text = text[1:]
         if not text:
             self._advance(self._at, is_text=False)
         elif start >= 0:
@@ -80,6 +76,11 @@ class Aligner:
             else:
                 self.placed[-1] = self.placed[-1]._replace(data=self.placed[-1].data + text)
                 self._characters += len(text.decode())
+
+    def _is_next(self, text: bytes) -> bool:
+        """Whether the text's first character, or what is left of it, comes next."""
+        length = len(text) - len(text[1:].lstrip(_CONTINUATIONS))
+        return self._spelled.startswith(text[:length], self._at)
 
     def _find(self, text: bytes) -> int:
         """Text goes on from the last text or marker. Failing that, it is the newest."""

@@ -42,9 +42,9 @@ class TextStream:
         self._tokens_due = min_tokens
         self._vocab_size = tokenizer.vocab_size
         skipped = tokenizer._control_ids if skip_special_tokens else frozenset()
-        self._skipped = skipped - kept if kept else skipped
+        self.skipped = skipped - kept if kept else skipped
         spellings = _controls_in(stop, tokenizer)
-        self._controls = ControlStopScanner(stop, spellings, self._skipped) if spellings else None
+        self._controls = ControlStopScanner(stop, spellings, self.skipped) if spellings else None
         plain = StopScanner(stop) if stop and not controls_only else None
         self._scanners = [scanner for scanner in (self._controls, plain) if scanner]  # in a chain
         context = [int(i) for i in prompt_ids[-_CONTEXT:] if 0 <= i < self._vocab_size]
@@ -65,7 +65,7 @@ class TextStream:
         self._tokens_due -= 1
         if self.stopped or not 0 <= token_id < self._vocab_size:
             return ""
-        is_skipped = token_id in self._skipped
+        is_skipped = token_id in self.skipped
         text = "" if is_skipped else self._decoder.push(token_id)
         if self._controls and (spelling := self._controls.spellings.get(token_id)):
             text = self._controls.mark(spelling if is_skipped else text)
