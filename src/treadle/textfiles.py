@@ -22,29 +22,35 @@ _MARKS = {
 codecs.register_error("treadle.mark", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
 
 
-def read_text(
-    path: str | os.PathLike[str],
+def read_text(path: str | os.PathLike[str], *, error: type[TreadleError] = InputError) -> str:
+    """The text of a UTF-8, UTF-16 or UTF-32 file, with plain newlines and no byte-order mark."""
+    return decode_text(read_bytes(path, error=error), path, error=error)
+
+
+def read_bytes(path: str | os.PathLike[str], *, error: type[TreadleError] = InputError) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as cause:
+        raise error(f"cannot read {path}: {cause.strerror}") from cause
+
+
+def decode_text(
+    data: bytes,
+    name: str | os.PathLike[str],
     *,
     error: type[TreadleError] = InputError,
     keep_damaged: bool = False,
 ) -> str:
-    """The text of a UTF-8, UTF-16 or UTF-32 file, with plain newlines and no byte-order mark.
-
-    With `keep_damaged`, undecodable bytes are no error, and `is_damaged` finds where they were.
-    """
-    try:
-        data = Path(path).read_bytes()
-    except OSError as cause:
-        raise error(f"cannot read {path}: {cause.strerror}") from cause
+    """With `keep_damaged`, undecodable bytes are no error, and `is_damaged` finds their place."""
     encoding = _detect_encoding(data)
     try:
         text = data.decode(encoding, "treadle.mark" if keep_damaged else "strict")
     except UnicodeDecodeError as cause:
         raise error(
-            f"{path} is not valid {encoding.upper()} text at byte {cause.start}: save it as UTF-8"
+            f"{name} is not valid {encoding.upper()} text at byte {cause.start}: save it as UTF-8"
         ) from cause
     if "\0" in text:
-        raise error(f"{path} is not a text file: it holds a NUL character")
+        raise error(f"{name} is not a text file: it holds a NUL character")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import subprocess
@@ -75,18 +76,47 @@ def test_it_says_when_its_own_limit_cut_a_reply(tiny, flags, is_told, capsys):
 
 
 @pytest.mark.parametrize(
-    ("text", "is_told"),
+    "name",
     [
-        ("a.gguf", True),
-        ("owner/repo-1.5B:Q4_K_M", True),
-        ("/models/llama/", True),
-        ("Hello", False),
-        ("What is 1/2 of a.gguf", False),
+        *["llama3.2", "llama3.2:1b", "qwen2.5-coder:7b", "mistral", "Gemma3", "phi4", "gpt2"],
+        *["deepseek-r1", "gpt-oss", "yi:6b", "aya:latest", "owner/repo-1.5B:Q4_K_M", "a.gguf"],
+        *["hf.co/owner/repo", "https://huggingface.co/owner/repo", "/models/x/", "~/x", "mine/"],
+        "my model",
     ],
 )
-def test_a_model_in_the_place_of_a_prompt_is_pointed_out(text, is_told, capsys):
-    assert dispatch(["run", text, "Hi", "--json-schema", "{"]) == 1  # fails before any load
-    assert ("A model goes after -m" in capsys.readouterr().err) == is_told
+@pytest.mark.parametrize("rest", [["Why?"], []])
+def test_a_model_in_the_place_of_a_prompt_is_refused(name, rest, tmp_path, monkeypatch, capsys):
+    (tmp_path / "my model").mkdir()
+    (tmp_path / "my model/config.json").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TREADLE_MODEL", "./absent")
+    assert dispatch(["run", name, *rest]) == 2
+    assert "A model goes after -m" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["Name a colour.", "Name a fabric."],
+        ["Hello", "Why?"],
+        ["What is 1/2 of a.gguf"],
+        ["1/2", "H2O", "and/or"],
+        ["Q:Why", "x" * 5000],
+        ["llama3.2", "-m", "./absent"],
+    ],
+)
+def test_other_prompts_reach_the_model(arguments, monkeypatch, capsys):
+    monkeypatch.setenv("TREADLE_MODEL", "./absent")
+    assert dispatch(["run", *arguments]) == 1
+    assert "no file or folder ./absent" in capsys.readouterr().err
+
+
+def test_a_model_after_the_prompt_and_a_file_before_it_are_refused(tmp_path, monkeypatch, capsys):
+    (tmp_path / "notes.txt").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TREADLE_MODEL", "./absent")
+    assert dispatch(["run", "Why?", "llama3.2"]) == dispatch(["run", "notes.txt", "Why?"]) == 2
+    assert "`< notes.txt`" in capsys.readouterr().err
 
 
 def test_a_dash_stands_for_standard_input(tiny):
@@ -94,7 +124,7 @@ def test_a_dash_stands_for_standard_input(tiny):
     done = treadle_command("run", "-m", tiny.folder, "--json", "one", "-", input=piped)
     assert [reply["prompt"] for reply in json_lines(done.stdout)[1:]] == ["one", "twö\nlines"]
     done = treadle_command("run", "-m", tiny.folder, "-", input=b"\xff", status=1)
-    assert "surrogate" in done.stderr
+    assert "standard input is not valid UTF-8" in done.stderr
 
 
 def test_static_batching(tiny):
@@ -155,5 +185,32 @@ def test_a_schema_shapes_the_answer_and_reasoning_goes_aside(tiny, tmp_path):
     assert done.stdout == "[1]\n"
     letter = treadle.load_tokenizer(tiny.folder).token_to_id("x")
     flags = ["--chat-template", "{{ '<think>' }}", "--logit-bias", f'{{"{letter}": 99}}']
-    done = treadle_command("run", "-m", tiny.folder, "Hi", "--json-schema", "{}", *flags)
+    done = treadle_command("run", "-m", tiny.folder, "Hi", "--json-schema", "{}", *flags, status=1)
     assert (done.stdout, "x" * 128 in done.stderr) == ("\n", True)
+    assert "cut before the end of its JSON, by the end of the context, at 512" in done.stderr
+
+
+@pytest.mark.parametrize("flags", [[], ["--raw"]])
+def test_json_may_be_longer_than_the_default_limit(tiny, flags, capsys):
+    schema = json.dumps({"const": "z" * 200})
+    assert dispatch(["run", "-m", str(tiny.folder), "Hi", "--json-schema", schema, *flags]) == 0
+    assert json.loads(capsys.readouterr().out) == "z" * 200
+
+
+@pytest.mark.parametrize(
+    ("value", "flags", "cause"),
+    [
+        ("abcdef", "--max-new-tokens 4", "the limit of 4 tokens"),
+        ("abcdef", "--max-new-tokens 4 --json", "the limit of 4 tokens"),
+        ("abcdef", "--max-new-tokens 4 --n 2", "the limit of 4 tokens"),
+        (123456, "--max-new-tokens 4", "the limit of 4 tokens"),
+        ("abcdef", "--max-new-tokens 8", None),  # only the end token is missing
+    ],
+)
+def test_cut_json_is_a_failure(tiny, value, flags, cause, capsys):
+    arguments = ["-m", str(tiny.folder), "Hi", "--json-schema", json.dumps({"const": value})]
+    assert dispatch(["run", *arguments, *flags.split()]) == bool(cause)
+    out, err = capsys.readouterr()
+    assert cause in err if cause else json.loads(out) == value
+    if "--json" in flags:
+        assert cause in json_lines(out)[-1]["error"]

@@ -1,93 +1,110 @@
 """`treadle run`: answers prompts given on the command line."""
 
-import re
-import sys
 import time
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
+import click
+from click.core import ParameterSource
+
 import treadle
+from treadle.cli import piped
 from treadle.cli.declaring import Argument, Flag
-from treadle.cli.flags import JsonLines, LoadFlags, PromptFlags, ReplyFlags, Source, parse_json
+from treadle.cli.flags import JsonLines, LoadFlags, PromptFlags, ReplyFlags, Source
+from treadle.cli.formats import JsonSchema, checked, schema_options
+from treadle.cli.model_names import refuse_model_names
 from treadle.cli.printing import ReplyPrinter
 from treadle.cli.records import print_event, reply_record
 from treadle.cli.terminal import complain, say
-from treadle.textfiles import read_json
 
 _DEFAULT_TOKENS = 128
+Samples = list[treadle.Generation]  # the replies to one prompt
 
 
 def run(
-    prompts: Annotated[list[str], Argument("PROMPT...")],
     form: PromptFlags,
     reply: ReplyFlags,
     loading: LoadFlags,
+    prompts: Annotated[list[str] | None, Argument("PROMPT...")] = None,
     source: Source = treadle.DEFAULT_MODEL,
     images: Annotated[
         list[str] | None,
-        Flag("A JPEG or PNG for every prompt. Repeatable.", ("--image",), metavar="FILE"),
+        Flag(
+            "A JPEG, PNG, WebP or GIF for every prompt. Repeatable.", ("--image",), metavar="FILE"
+        ),
     ] = None,
-    json_schema: Annotated[
-        str | None, Flag("A JSON schema that replies must fit, or its file.")
-    ] = None,
+    json_schema: JsonSchema = None,
     runs: Annotated[int, Flag("Answer all the prompts this often.", least=1)] = 1,
     as_json: JsonLines = False,
     stats: Annotated[bool, Flag("Report on pages and speed.")] = False,
 ) -> None:
     """Answer prompts, and exit.
 
-    Each is a user message, and gets up to 128 tokens by default. - stands for standard input.
+    Each is a user message, and gets up to 128 tokens by default, or all that a schema needs. Piped
+    text goes before each prompt, or in the place of -.
     """
-    if source == treadle.DEFAULT_MODEL and _looks_like_a_model(prompts[0]):
-        complain(f"{prompts[0]} is taken as a prompt. A model goes after -m.")
-    if "-" in prompts:
-        piped = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
-        prompts = [piped if text == "-" else text for text in prompts]
-    options = reply.options(max_new_tokens=_DEFAULT_TOKENS, images=images)
-    if json_schema is not None:
-        options["response_format"] = {"type": "json_schema", "schema": _schema(json_schema)}
+    if click.get_current_context().get_parameter_source("source") != ParameterSource.COMMANDLINE:
+        refuse_model_names(prompts or [])
+    options = reply.options(images=images, **schema_options(json_schema))
+    prompts, texts = _with_piped_text(prompts or [])
     started = time.perf_counter()
     with loading.load(source) as model:
         if as_json:
             _print_load(model, source, time.perf_counter() - started)
-        inputs = [form.prompt(text) for text in prompts]
+        limit = _DEFAULT_TOKENS if json_schema is None else model.config.context
+        options.setdefault("max_new_tokens", limit)
+        inputs = [form.prompt(text) for text in texts]
         replies: list[treadle.Generation] = []
         started = time.perf_counter()
         for number in range(runs):
             if number and not as_json:
                 print()
-            if len(inputs) == 1 and not as_json and reply.n in (None, 1):
-                replies.append(_stream(model, inputs[0], options))
-                continue
-            results = model.generate_batch(inputs, **options)
-            replies += (sample for result in results for sample in result.samples)
-            _report_errors(results)
-            if as_json:
-                _print_events(prompts, results, number)
+            is_streamed = len(inputs) == 1 and not as_json and reply.n in (None, 1)
+            if is_streamed:
+                results = [_stream(model, inputs[0], options)]
             else:
-                _print_texts(prompts, results)
-        if reply.max_new_tokens is None and not as_json and any(map(_met_default_limit, replies)):
-            complain(f"a reply was cut at {_DEFAULT_TOKENS} tokens: --max-new-tokens allows more")
+                results = model.generate_batch(inputs, **options)
+            answers = [[checked(each, options) for each in result.samples] for result in results]
+            replies += (sample for samples in answers for sample in samples)
+            _report_errors(answers)
+            if as_json:
+                _print_events(texts, answers, number)
+            elif not is_streamed:
+                _print_texts(prompts, answers)
+        if reply.max_new_tokens is None and not as_json:
+            _report_cuts(replies, limit)
         if stats:
             _report_stats(model.stats(), replies, time.perf_counter() - started, as_json)
+    if piped.has_come_late():
+        raise treadle.InputError(
+            "text came on standard input too late to join the prompt: give - as a prompt to wait"
+        )
     if any(each.error for each in replies):
-        sys.exit(1)
+        raise click.exceptions.Exit(1)
 
 
-def _looks_like_a_model(text: str) -> bool:
-    """A hub id or a path: other programs take the model as their first argument."""
-    return bool(re.fullmatch(r"[\w.~-]*(/[\w.-]+)+/?(:[\w.-]+)?|\S+\.gguf", text))
+def _with_piped_text(prompts: list[str]) -> tuple[list[str], list[str]]:
+    """The prompts as headings show them, and as the model gets them."""
+    if not prompts:
+        if not (piped.is_redirected() and (text := piped.whole_text())):
+            raise click.UsageError("Give a PROMPT, or pipe one in.")
+        return [text], [text]
+    if "-" in prompts:
+        text = piped.whole_text()
+        prompts = [text if prompt == "-" else prompt for prompt in prompts]
+        return prompts, prompts
+    if not (text := piped.offered_text()).strip():
+        return prompts, prompts
+    say(f"{len(text):,} characters of standard input go before the prompt")
+    return prompts, ["\n\n".join(filter(None, [text, prompt])) for prompt in prompts]
 
 
-def _met_default_limit(reply: treadle.Generation) -> bool:
-    return reply.finish_reason == "length" and len(reply.token_ids) == _DEFAULT_TOKENS
-
-
-def _schema(given: str) -> object:
-    if given.lstrip().startswith("{"):
-        return parse_json("--json-schema", given)
-    return read_json(Path(given), error=treadle.InputError)
+def _report_cuts(replies: list[treadle.Generation], limit: int) -> None:
+    cut = [each for each in replies if each.finish_reason == "length" and not each.error]
+    if any(len(each.token_ids) == limit for each in cut):
+        complain(f"a reply was cut at {limit} tokens: --max-new-tokens allows more")
+    elif cut:
+        complain("a reply was cut where the context or the KV pool ends")
 
 
 def _stream(
@@ -101,29 +118,29 @@ def _stream(
     return delta.result
 
 
-def _print_texts(prompts: list[str], results: list[treadle.Generation]) -> None:
+def _print_texts(prompts: list[str], answers: list[Samples]) -> None:
     blocks = []
-    for prompt, result in zip(prompts, results, strict=True):
-        for reasoning in filter(None, (sample.reasoning for sample in result.samples)):
+    for prompt, samples in zip(prompts, answers, strict=True):
+        for reasoning in filter(None, (sample.reasoning for sample in samples)):
             say(f"{reasoning}\n")
         heading = f"> {prompt}\n" if len(prompts) > 1 else ""
-        blocks += [heading + sample.text for sample in result.samples if not sample.error]
+        blocks += [heading + sample.text for sample in samples if not sample.error]
     if blocks:
         print("\n\n".join(blocks), flush=True)
 
 
-def _print_events(prompts: list[str], results: list[treadle.Generation], run: int) -> None:
-    for index, (prompt, result) in enumerate(zip(prompts, results, strict=True)):
-        for number, sample in enumerate(result.samples):
+def _print_events(prompts: list[str], answers: list[Samples], run: int) -> None:
+    for index, (prompt, samples) in enumerate(zip(prompts, answers, strict=True)):
+        for number, sample in enumerate(samples):
             origin = {"run": run, "request": index, "sample": number, "prompt": prompt}
             print_event(
                 "generation", **origin, **reply_record(sample), timings=asdict(sample.timings)
             )
 
 
-def _report_errors(results: list[treadle.Generation]) -> None:
-    for number, result in enumerate(results, 1):
-        if error := next((sample.error for sample in result.samples if sample.error), None):
+def _report_errors(answers: list[Samples]) -> None:
+    for number, samples in enumerate(answers, 1):
+        if error := next((sample.error for sample in samples if sample.error), None):
             complain(f"prompt {number}: {error}")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle.cli.flags import PromptFlags, system_messages
 from treadle.errors import InputError
-from treadle.textfiles import is_damaged, read_text
+from treadle.textfiles import decode_text, is_damaged, read_bytes
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _REQUEST = re.compile(r"""\s*\{.*["'](prompt|messages)["']\s*:""")  # well formed or not
@@ -26,7 +26,7 @@ class Entry:
 def read_entries(path: Path, form: PromptFlags) -> list[Entry]:
     # Not `splitlines`, which also splits at characters that a JSON string may hold. Files that
     # were joined together may have a byte-order mark on any line.
-    content = read_text(path, keep_damaged=True)
+    content = decode_text(read_bytes(path), path, keep_damaged=True)
     lines = (text.removeprefix("\ufeff") for text in content.split("\n"))
     numbered = [(number, text) for number, text in enumerate(lines, 1) if text.strip()]
     if not numbered:
