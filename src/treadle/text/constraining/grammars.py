@@ -9,6 +9,8 @@ from typing import Any
 
 from treadle.errors import InputError
 from treadle.text.constraining.constraints import ResponseFormat
+from treadle.text.constraining.notations import add_grammar
+from treadle.text.constraining.rules import Rules
 from treadle.text.constraining.schemas import as_part, lark_regex, without_hard_patterns
 from treadle.text.forms import ARGS, CALL_CLOSE, CALL_ID, CallForm
 from treadle.text.replies.parsing import Shape
@@ -27,13 +29,14 @@ _LENIENT = {"lenient": True, "coerce_one_of": True}
 
 def write_grammar(shape: Shape) -> str:
     text = _Writer(shape).text()
-    return _NO_FORCING + text if _COUNT.search(text) else text
+    is_own = shape.format is not None and shape.format.kind == "grammar"
+    return _NO_FORCING + text if is_own or _COUNT.search(text) else text
 
 
 class _Writer:
     def __init__(self, shape: Shape) -> None:
         self._shape = shape
-        self._lines: list[str] = []
+        self._rules = Rules()
 
     def text(self) -> str:
         start = self._answer()
@@ -42,13 +45,11 @@ class _Writer:
             thought = f"{'' if is_open else _quoted(form.open)} {_ANY} {_quoted(form.close)}"
             gap = _quoted(form.gap) if form.gap else ""
             start = f"({self._shortest(thought)} {gap}){'' if is_open else '?'} ({start})"
-        return "\n".join([f"start: {start}", *self._lines])
+        return "\n".join([f"start: {start}", *self._rules.lines])
 
     def _define(self, body: str, kind: str = "rule", options: str = "") -> str:
         """Gives the name of a new rule or, if `kind` is in capitals, of a terminal."""
-        name = f"{kind}_{len(self._lines)}"
-        self._lines.append(f"{name}{options}: {body}")
-        return name
+        return self._rules.define(body, kind, options)
 
     def _shortest(self, terminal: str) -> str:
         return self._define(terminal, options="[lazy]")
@@ -83,6 +84,9 @@ class _Writer:
     def _formatted(self, wanted: ResponseFormat) -> str:
         if wanted.kind == "json":
             return self._json(wanted.value, strict=True)
+        if wanted.kind == "grammar":
+            name = add_grammar(self._rules, wanted.value)
+            return self._free_text(name) if name.isupper() else name
         if wanted.kind == "choice":
             return self._free_text(" | ".join(map(_quoted, wanted.value)))
         return self._free_text(lark_regex(wanted.value))

@@ -2,17 +2,28 @@
 
 import base64
 import dataclasses
+import hashlib
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.text.checks import checked_text
+from treadle.text import limits
+from treadle.text.checks import checked_text, one_line
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
 _IMAGE_FIELDS = ("image", "path", "url", "image_url")  # where such a part holds its image
 _DEEPEST = 64  # levels of nesting
+_LONGEST_INTEGER = 4096  # bits: Python prints few more
+_NO_SPACES = dict.fromkeys(map(ord, " \t\n\r\f\v"))
+
+
+class CheckedTools(list[dict[str, Any]]):
+    """Many prompts can share these, and none checks or reads them again."""
+
+    by_name: Any = None  # what `read_tools` made of them
 
 
 def checked_messages(messages: Any, template: str) -> list[dict[str, Any]]:
@@ -22,6 +33,7 @@ def checked_messages(messages: Any, template: str) -> list[dict[str, Any]]:
         raise InputError(f"messages must be a list like {example}, not {type(messages).__name__}")
     if not messages:
         raise InputError("messages is empty: a chat needs at least one")
+    limits.check_count("messages", len(messages), limits.MOST_MESSAGES)
     return [_message(message, f"messages[{i}]", template) for i, message in enumerate(messages)]
 
 
@@ -33,6 +45,7 @@ def gather_images(messages: Any, images: Sequence[object]) -> tuple[Any, list[ob
     """
     if not isinstance(messages, list | tuple):
         return messages, list(images)  # `checked_messages` says what is wrong with them
+    limits.check_count("messages", len(messages), limits.MOST_MESSAGES)
     found = [
         _image_of(part, f"messages[{i}].content[{j}]")
         for i, message in enumerate(messages)
@@ -51,13 +64,27 @@ def gather_images(messages: Any, images: Sequence[object]) -> tuple[Any, list[ob
     return messages, [next(spare) if image is None else image for image in found]
 
 
-def checked_tools(tools: Any) -> list[dict[str, Any]] | None:
-    if tools is None:
-        return None
+def checked_tools(tools: Any) -> CheckedTools | None:
+    if tools is None or isinstance(tools, CheckedTools):
+        return tools
+    if isinstance(tools, list | tuple):
+        limits.check_count("tools", len(tools), limits.MOST_TOOLS)
+        tools = [_tool_of(tool) if is_model_class(tool) else tool for tool in tools]
+    limits.check_size(tools, "tools")
     schemas = plain_data(tools, "tools")
-    if not isinstance(schemas, list | tuple) or not all(isinstance(s, dict) for s in schemas):
+    if not isinstance(schemas, list) or not all(isinstance(s, dict) for s in schemas):
         raise InputError("tools must be a list of dicts, each one tool's JSON schema")
-    return list(schemas)
+    return CheckedTools(schemas)
+
+
+def is_model_class(value: object) -> bool:
+    """A Pydantic class, which stands for its JSON schema."""
+    return isinstance(value, type) and hasattr(value, "model_json_schema")
+
+
+def digest_of(data: Any) -> bytes:
+    """Of plain data, in which the order of keys counts."""
+    return hashlib.sha256(repr(data).encode()).digest()
 
 
 def plain_data(value: Any, where: str, depth: int = 0) -> Any:
@@ -68,18 +95,51 @@ def plain_data(value: Any, where: str, depth: int = 0) -> Any:
         return value
     if isinstance(value, str):
         return str.__str__(checked_text(value, f"text in {where}"))
+    if isinstance(value, int) and value.bit_length() > _LONGEST_INTEGER:
+        raise InputError(f"{where} holds an integer of more than {_LONGEST_INTEGER} bits")
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)
     if isinstance(value, list | tuple):
         items = [plain_data(item, where, depth + 1) for item in value]
         return items if isinstance(value, list) else tuple(items)
-    fields = _fields(value)
+    fields = _schema_of(value) if is_model_class(value) else _fields(value)
     if fields is None:
         raise InputError(f"{where} holds a {type(value).__name__}, which is not JSON data")
     return {
         plain_data(key, where, depth + 1): plain_data(item, where, depth + 1)
         for key, item in fields.items()
     }
+
+
+def _tool_of(model: Any) -> dict[str, Any]:
+    schema = _schema_of(model)
+    description = {"description": schema.pop("description")} if "description" in schema else {}
+    function = {"name": model.__name__, **description, "parameters": schema}
+    return {"type": "function", "function": function}
+
+
+def _schema_of(model: Any) -> dict[str, Any]:
+    from pydantic import PydanticUserError
+    from pydantic.json_schema import GenerateJsonSchema
+
+    class Generator(GenerateJsonSchema):
+        def set_schema(self, schema: Any) -> dict[str, Any]:
+            """No grammar can keep items apart, and Pydantic drops those that repeat."""
+            return {k: v for k, v in super().set_schema(schema).items() if k != "uniqueItems"}
+
+        frozenset_schema = set_schema
+
+        def model_schema(self, schema: Any) -> dict[str, Any]:
+            """Fields that the class would ignore are a waste of tokens."""
+            made = super().model_schema(schema)
+            if "properties" in made:
+                made.setdefault("additionalProperties", False)
+            return made
+
+    try:
+        return dict(model.model_json_schema(schema_generator=Generator))
+    except PydanticUserError as error:
+        raise InputError(f"{model.__name__} has no JSON schema: {one_line(error)}") from error
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
@@ -139,16 +199,19 @@ def _content(content: Any, where: str, template: str) -> str | list[dict[str, st
                 raise InputError(f"{where}[{i}] is an image, but the chat template takes only text")
             parts.append({"type": "image"})
         elif part.get("type") == "text":
-            before = parts.pop()["text"] if parts and "text" in parts[-1] else ""
             text = checked_text(part.get("text"), f"{where}[{i}].text")
-            parts.append({"type": "text", "text": before + text})
+            parts.append({"type": "text", "text": text})
         elif part.get("type") in ("video", "video_url"):
             raise InputError(f"{where}[{i}] is a video, and videos are not supported")
         else:
             raise InputError(f'{where}[{i}] must be a part like {{"type": "text", "text": "..."}}')
     if all("text" in part for part in parts):
-        return parts[0]["text"] if parts else ""
-    return parts
+        return "".join(part["text"] for part in parts)
+    joined: list[dict[str, str]] = []
+    for is_text, run in groupby(parts, lambda part: "text" in part):
+        same = list(run)
+        joined += [{"type": "text", "text": "".join(p["text"] for p in same)}] if is_text else same
+    return joined
 
 
 def _parts(message: Any) -> list[Mapping[Any, Any]]:
@@ -178,7 +241,7 @@ def _data_of(url: object, where: str) -> bytes:
             f"fetched, not {url!r:.60}"
         )
     try:
-        return base64.b64decode("".join(data.split()), validate=True)
+        return base64.b64decode(data.translate(_NO_SPACES), validate=True)
     except ValueError as error:
         raise InputError(f"the data URL in {where} is not valid base64: {error}") from error
 
