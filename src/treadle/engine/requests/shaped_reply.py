@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from treadle.backends import Draw, TokenLogprob
+from treadle.backends import TokenLogprob
 from treadle.engine.requests.options import Options
 from treadle.engine.requests.reply import Reply
 from treadle.engine.requests.request import Context
@@ -39,6 +39,7 @@ class MessageStream:
     ) -> None:
         self.parser, self._text, self._guide, self._budget = parser, text, guide, budget
         self.stopped = False
+        self.skipped = text.skipped  # the control tokens that spell nothing
         self.is_cut = True  # until the model itself ends the reply
         self.error: InputError | None = None
         self.reasoning: list[str] = []
@@ -47,7 +48,7 @@ class MessageStream:
 
     @property
     def stop_string(self) -> str | None:
-        return self.parser.stop_string
+        return self.parser.stop_string or self._text.stop_string
 
     @property
     def is_constrained(self) -> bool:
@@ -70,10 +71,13 @@ class MessageStream:
                 self._guide.advance(token_id)
             except InputError as error:
                 self.error = InputError(f"the reply's grammar cannot be followed: {error}")
-        self.parser.push(self._text.push(token_id))
+        text = self._text.push(token_id)
+        self.parser.stops.is_armed = self._text.may_stop
+        self.parser.push(text)
         if was_open and (self.parser.is_thinking or self.parser.has_thought):
             self.reasoning_tokens = self._count
-        self.stopped = self.parser.is_done or bool(self._guide and self._guide.is_complete)
+        is_complete = bool(self._guide and self._guide.is_complete)
+        self.stopped = self.parser.is_done or self._text.stopped or is_complete
         return self._take()
 
     def finish(self) -> str:
@@ -111,9 +115,6 @@ class ShapedReply(Reply):
     def needs_last_token(self) -> bool:
         return super().needs_last_token or self._message.is_constrained
 
-    def draw(self, logit_row: int, guessed: Sequence[int] = ()) -> Draw:
-        return super().draw(logit_row, guessed)._replace(allowed=self._message.allowed())
-
     def accept(self, token: int, logprob: TokenLogprob | None) -> None:
         message = self._message
         self._reasoning_before, self._calls_before = len(message.reasoning), len(message.calls)
@@ -128,6 +129,9 @@ class ShapedReply(Reply):
             reasoning_tokens=self._message.reasoning_tokens,
             tool_calls=joined_calls(self._message.calls),
         )
+
+    def _allowed(self) -> Mask | None:
+        return self._message.allowed()
 
     def _stop_reason(self) -> FinishReason:
         parser = self._message.parser

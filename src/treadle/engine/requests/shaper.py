@@ -59,11 +59,13 @@ class Shaper:
     def _without_calls(self, options: Options, traits: Traits) -> Options:
         if (opener := self.opener_id(traits)) is None:
             return options
-        bias = dict(options.sampling.logit_bias) | {opener: -math.inf}
-        return replace(options, sampling=replace(options.sampling, logit_bias=list(bias.items())))
+        given = options.sampling.logit_bias
+        bias = options.once(("ban", opener), lambda: [*(dict(given) | {opener: -math.inf}).items()])
+        return replace(options, sampling=replace(options.sampling, logit_bias=bias))
 
     def _shape(self, ids: list[int], options: Options, traits: Traits | None) -> Shape:
-        tools, (mode, name) = read_tools(options.tools), options.tool_choice
+        tools = options.once("tools", lambda: read_tools(options.tools))
+        mode, name = options.tool_choice
         if mode == "required" and not tools:
             raise InputError("tool_choice requires a call, but there are no tools")
         if name is not None and name not in tools:
@@ -112,8 +114,16 @@ class Shaper:
 
         def stream(sample: int) -> MessageStream:
             decoder = vocabulary.decoder() if vocabulary else None
-            skip = options.skip_special_tokens
-            text = TextStream(self._tokenizer, continued, (), skip, kept=kept, decoder=decoder)
+            text = TextStream(
+                self._tokenizer,
+                continued,
+                options.stop,
+                options.skip_special_tokens,
+                kept=kept,
+                decoder=decoder,
+                min_tokens=options.min_tokens,
+                controls_only=True,  # the parser looks for the others, in the answer alone
+            )
             origin = prompt + f"{options.sampling.seed} {sample}".encode()
             parser = MessageParser(shape, options.stop, origin)
             return MessageStream(text, parser, guides[sample], budget)

@@ -41,7 +41,7 @@ class MessageParser:
         self.may_think = shape.thinking is not None  # now or later
         self.is_done = False  # at a stop string, or after the only call that is allowed
         self._shape, self._id_origin = shape, id_origin
-        self._cursor, self._stops, self._piece = Cursor(), StopScanner(stop), Piece()
+        self._cursor, self.stops, self._piece = Cursor(), StopScanner(stop), Piece()
         self._calls = CallReader(
             self._cursor, shape.tools, shape.parallel, self._begin_call, self._add_arguments
         )
@@ -51,7 +51,7 @@ class MessageParser:
 
     @property
     def stop_string(self) -> str | None:
-        return self._stops.found
+        return self.stops.found
 
     @property
     def call_count(self) -> int:
@@ -71,7 +71,7 @@ class MessageParser:
         self._cursor.ended, self._is_cut = True, is_cut
         if not self.is_done:
             next(self._reading, None)
-        self._piece.text += self._stops.flush()
+        self._piece.text += self.stops.flush()
 
     def take(self) -> Piece:
         """What has become certain since the last time."""
@@ -166,11 +166,11 @@ class MessageParser:
 
     def _add_text(self, text: str) -> None:
         self._has_text |= bool(text)
-        self._piece.text += self._stops.push(text)
-        self.is_done |= self._stops.found is not None
+        self._piece.text += self.stops.push(text)
+        self.is_done |= self.stops.found is not None
 
     def _begin_call(self, name: str) -> None:
-        self._piece.text += self._stops.flush()
+        self._piece.text += self.stops.flush()
         index = self._calls.count
         identity = call_id(self._id_origin + index.to_bytes(8))
         self._piece.calls.append(ToolCallDelta(index=index, id=identity, name=name))
