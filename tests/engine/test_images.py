@@ -216,4 +216,4 @@ def test_the_command_takes_images(qwen, model, tmp_path):
     assert out.reasoning  # the template opens a thinking part, which these weights never close
     assert treadle_command(*flags, "What?").stderr.endswith(f"\n{out.reasoning}\n\n")
     (tmp_path / "1.png").write_text("not a picture")
-    assert "neither a JPEG nor a PNG" in treadle_command(*flags, "What?", status=1).stderr
+    assert "not a JPEG, PNG, WebP or GIF" in treadle_command(*flags, "What?", status=1).stderr

@@ -107,14 +107,62 @@ def test_a_very_large_jpeg_is_decoded_at_half_size(monkeypatch):
     assert decode(encoded(PIXELS, "JPEG")).shape == (6, 10, 3)
 
 
+FRAMES = {"save_all": True, "append_images": [Image.fromarray(255 - PIXELS)]}
+GIF, WEBP = encoded(PIXELS, "GIF"), encoded(PIXELS, "WEBP", lossless=True)
+MOVING_WEBP = encoded(PIXELS, "WEBP", lossless=True, **FRAMES)
+
+
+def patched(data, at, new):
+    return data[:at] + new + data[at + len(new) :]
+
+
+def gif_with_frame(width, height):
+    """A frame that is larger than its screen."""
+    screen = b"GIF89a" + struct.pack("<HHBBB", 1, 1, 0, 0, 0)
+    return screen + b"," + struct.pack("<HHHHB", 0, 0, width, height, 0) + b"\x02\x00;"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [GIF, WEBP, encoded(PIXELS, "GIF", **FRAMES), MOVING_WEBP],
+    ids=["gif", "webp", "moving gif", "moving webp"],
+)
+def test_gif_and_webp_give_their_first_frame(data, tmp_path):
+    (tmp_path / "picture").write_bytes(data)
+    assert np.array_equal(decode(data), PIXELS)  # its 240 colours fit a palette
+    assert np.array_equal(decode(tmp_path / "picture"), PIXELS)
+
+
+@pytest.mark.parametrize("kind", ["GIF", "WEBP"])
+def test_gif_and_webp_are_white_where_they_are_clear(kind):
+    rgba = np.full((4, 6, 4), (200, 0, 0, 255), np.uint8)
+    rgba[:2, :, 3] = 0
+    expected = np.where(rgba[..., 3:], rgba[..., :3], 255)
+    assert np.array_equal(decode(encoded(rgba, kind, lossless=True)), expected)
+
+
+def test_a_webp_is_turned_upright():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    data = encoded(PIXELS, "WEBP", lossless=True, exif=exif)
+    assert np.array_equal(decode(data), np.rot90(PIXELS, -1))
+
+
 BAD_IMAGES = {
     "png bomb": (png(10_000, 10_000, 8, 2, []), "10,000 x 10,000 pixels.*decompression bomb"),
     "jpeg bomb": (jpeg_claiming(60_000, 50_000), "60,000 x 50,000 pixels.*decompression bomb"),
     "cut png": (encoded(PIXELS)[:300], "cannot be read.*truncated"),
     "cut jpeg": (encoded(noise(64, 64), "JPEG")[:1000], "cannot be read.*truncated"),
     "cut header": (encoded(PIXELS)[:20], "cannot be read"),
-    "no bytes": (b"", "neither a JPEG nor a PNG"),
-    "gif": (encoded(PIXELS, "GIF"), "neither a JPEG nor a PNG"),
+    "gif bomb": (patched(GIF, 6, struct.pack("<HH", 60_000, 50_000)), "60,000 x 50,000 pixels"),
+    "gif frame bomb": (gif_with_frame(9_000, 9_000), "9,000 x 9,000 pixels.*decompression bomb"),
+    "webp bomb": (patched(MOVING_WEBP, 24, b"\xff\xff\0" * 2), "65,536 x 65,536 pixels"),
+    "plain webp bomb": (patched(WEBP, 21, struct.pack("<I", 8999 << 14 | 8999)), "9,000 x 9,000"),
+    "cut gif": (GIF[:-100], "cannot be read.*truncated"),
+    "cut gif header": (GIF[:8], "cannot be read"),
+    "cut webp": (WEBP[:-100], "cannot be read"),
+    "no bytes": (b"", "not a JPEG, PNG, WebP or GIF"),
+    "tiff": (encoded(PIXELS, "TIFF"), "not a JPEG, PNG, WebP or GIF"),
     "no file": ("absent.png", "is not a file: 'absent.png'"),
     "folder": (".", "is not a file"),
     "url": ("https://example.invalid/cat.png", "none is ever fetched"),

@@ -2,14 +2,17 @@
 
 import io
 import os
+import struct
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image
+from PIL.GifImagePlugin import GifImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
+from PIL.WebPImagePlugin import WebPImageFile
 
 from treadle.errors import InputError, TreadleError
 
@@ -57,13 +60,23 @@ def _existing_file(given: str | os.PathLike[str], name: str) -> Path:
 
 
 def _open(file: BinaryIO, name: str) -> Image.Image:
-    """Reads the header alone. A stranger's bytes meet only these two of Pillow's decoders."""
-    start = file.read(8)
+    """Reads the header alone. A stranger's bytes meet only these four of Pillow's decoders."""
+    start = file.read(30)
     file.seek(0)
-    if start == b"\x89PNG\r\n\x1a\n":
+    if start.startswith(b"\x89PNG\r\n\x1a\n"):
         return PngImageFile(file)
+    # Opening a GIF or a WebP file may already allocate its canvas.
+    if start.startswith((b"GIF87a", b"GIF89a")):
+        width, height = struct.unpack_from("<HH", start, 6)
+        _check_size(width, height, MAX_PIXELS, name)
+        return GifImageFile(file)
+    if (start[:4], start[8:12]) == (b"RIFF", b"WEBP"):
+        if start[12:16] == b"VP8X":  # without it, a side has at most 14 bits
+            width, height = (int.from_bytes(start[at : at + 3], "little") + 1 for at in (24, 27))
+            _check_size(width, height, MAX_PIXELS, name)
+        return WebPImageFile(file)
     if not start.startswith(b"\xff\xd8\xff"):
-        raise InputError(f"{name} is neither a JPEG nor a PNG file")
+        raise InputError(f"{name} is not a JPEG, PNG, WebP or GIF file")
     picture = JpegImageFile(file)
     _check_size(*picture.size, MAX_JPEG_PIXELS, name)
     if picture.width * picture.height > MAX_PIXELS:

@@ -48,7 +48,7 @@ class ImageProcessor:
         return max(self._max_pixels // self._token_side**2, 1)
 
     def process(self, image: object) -> ImagePatches:
-        """`image` is a JPEG's or a PNG's path or bytes, a PIL image or an RGB8 array."""
+        """`image` is an image file's path or bytes, a PIL image or an RGB8 array."""
         return self._cut(self._scale(image, "the image"))
 
     # The engine calls the two halves apart: an image that waits its turn is 8 times smaller so.
