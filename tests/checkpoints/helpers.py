@@ -65,8 +65,8 @@ def finish(writer):
     writer.close()
 
 
-def gguf_tensors(model):
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
+def gguf_tensors(model, architecture=gguf.MODEL_ARCH.LLAMA):
+    names = gguf.get_tensor_name_map(architecture, model.config.num_hidden_layers)
     return {
         names.get_name(name, try_suffixes=(".weight", ".bias")): weight.numpy()
         for name, weight in model.state_dict().items()

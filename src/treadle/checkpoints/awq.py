@@ -2,16 +2,21 @@
 
 A linear is stored as `qweight` [inputs, outputs / 8], `qzeros` [groups, outputs / 8] and `scales`
 [groups, outputs]. Each 32-bit word holds the nibbles of eight outputs.
+
+AWQ multiplies a matrix's inputs by scales, and divides the weights that come before it by them. In
+an MLP without a gate an activation comes before it, so those scales are stored.
 """
 
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.checkpoints.settings import Settings
+from treadle.checkpoints.transforms import computed
 from treadle.errors import ModelError
 from treadle.weights import WEIGHT_TYPES, Tensor
 
@@ -57,6 +62,35 @@ def merge_linears(stored: Mapping[str, Tensor], group_size: int) -> dict[str, Te
             stacklevel=2,
         )
     return tensors
+
+
+def apply_activation_scales(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """By canonical names. A float matrix takes in the scales before it, and a 4-bit one cannot."""
+    result = dict(tensors)
+    for name, scales in tensors.items():
+        layer, _, last = name.rpartition(".")
+        down = tensors.get(f"{layer}.down")
+        if last != "activation_scales" or down is None or scales.shape != down.shape[1:]:
+            continue  # one that fits nothing is refused as unused
+        del result[name]
+        if np.all(scales.floats() == 1):  # as AutoAWQ leaves Falcon's
+            continue
+        factors = computed(scales, partial(_reciprocals, scales.name))
+        if down.type.is_float:
+            result[f"{layer}.down"] = computed(down, partial(_times, factors))
+        else:
+            result[f"{layer}.activation_factors"] = factors
+    return result
+
+
+def _reciprocals(name: str, scales: NDArray[np.float32]) -> NDArray[np.float32]:
+    if not np.all(np.isfinite(scales) & (scales > 0)):
+        raise ModelError(f"tensor {name} must hold positive numbers only")
+    return np.reciprocal(scales)
+
+
+def _times(factors: Tensor, matrix: NDArray[np.float32]) -> NDArray[np.float32]:
+    return matrix * factors.floats()
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Opens a folder: Hugging Face's with a config.json, or Meta's with a params.json."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,7 @@ import numpy as np
 
 from treadle.checkpoints import awq, checkpoint, layout, meta, rope, safetensors_file
 from treadle.checkpoints.families import find_family
-from treadle.checkpoints.family import Dialect
+from treadle.checkpoints.family import Dialect, Family
 from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.mapped import by_name
 from treadle.checkpoints.settings import Settings
@@ -32,24 +32,12 @@ def open_folder(
     paths = [folder / name for name in layout.weight_files(folder, listing)]
     if not paths:
         raise ModelError(f"{folder} needs a config.json and safetensors or PyTorch weights")
-    is_meta = "params.json" in listing and (
-        "config.json" not in listing or paths[0].name.startswith("consolidated")
-    )
-    if is_meta:
-        meta.refuse_shards(paths)
-        found, settings = "llama", Settings.read(folder / "params.json")
-    else:
-        settings = Settings.read(folder / "config.json")
-        found = settings.text("model_type")
-    family = find_family(found, architecture)
-    dialect = meta.DIALECT if is_meta else family.folder
-    outer, settings = settings, checkpoint.prepare(dialect, settings)
-
-    group_size = _awq_group_size(folder, outer)
+    family, dialect, settings, group_size = read_settings(folder, listing, architecture)
     stored = read_weight_files(paths)
     if group_size is not None:
         stored = awq.merge_linears(stored, group_size)
     tensors = checkpoint.rename(stored, dialect) | checkpoint.rename(files.replacements, dialect)
+    tensors = awq.apply_activation_scales(tensors)
     _settle_head(tensors, dialect, settings)
 
     generation = Settings({}, "")
@@ -70,6 +58,26 @@ def open_folder(
     if not generation.flag("do_sample", True):
         options["temperature"] = 0.0
     return checkpoint.Checkpoint(config, dialect.adapt(tensors, config), options)
+
+
+def read_settings(
+    folder: Path, listing: Collection[str], architecture: str | None = None
+) -> tuple[Family, Dialect, Settings, int | None]:
+    """What the config alone says, and AWQ's group size last. The weights need not be there."""
+    paths = [folder / name for name in layout.weight_files(folder, listing)]
+    is_meta = "params.json" in listing and (
+        "config.json" not in listing or paths[0].name.startswith("consolidated")
+    )
+    if is_meta:
+        meta.refuse_shards(paths)
+        found, settings = "llama", Settings.read(folder / "params.json")
+    else:
+        settings = Settings.read(folder / "config.json")
+        found = settings.text("model_type")
+    family = find_family(found, architecture)
+    dialect = meta.DIALECT if is_meta else family.folder
+    prepared = checkpoint.prepare(dialect, settings)
+    return family, dialect, prepared, _awq_group_size(folder, settings)
 
 
 def read_weight_files(paths: Sequence[Path]) -> dict[str, Tensor]:

@@ -28,10 +28,12 @@ SAMPLING_KEYS = {
 }
 _SCALING_KEYS = {
     rope.ORIGINAL_CONTEXT: "rope.scaling.original_context_length",
-    "attention_factor": "rope.scaling.yarn_attn_factor",
     "beta_fast": "rope.scaling.yarn_beta_fast",
     "beta_slow": "rope.scaling.yarn_beta_slow",
-    "mscale_all_dim": "rope.scaling.mscale_all_dim",  # in no file: DeepSeek's dialect derives it
+    "truncate": "rope.scaling.yarn_truncate",
+    # These are in no file: DeepSeek's dialect derives them.
+    "attention_factor": "rope.scaling.attention_factor",
+    "mscale_all_dim": "rope.scaling.mscale_all_dim",
 }
 
 
@@ -43,14 +45,13 @@ def open_gguf(
 ) -> checkpoint.Checkpoint:
     values = {key: _plain(value) for key, value in files.metadata.items()}
     general = Settings(values, str(files.gguf[0]))
-    family = find_gguf_family(general, architecture)
     general.require("general.type", ("model",))
+    family = find_gguf_family(general, architecture)
     dialect = family.gguf
     settings = checkpoint.prepare(dialect, replace(general, prefix=f"{family.gguf_architecture}."))
 
     stored = read_tensors(files.gguf, files.header)
-    names = (rope.DIVISORS_TENSOR, *rope.FACTOR_TENSORS.values())
-    divisors = {name: stored.pop(name) for name in names if name in stored}
+    divisors = {name: stored.pop(name) for name in rope.TENSORS if name in stored}
     tensors = checkpoint.rename(stored, dialect) | checkpoint.rename(files.replacements, dialect)
     config = checkpoint.build_config(
         family.name,
@@ -109,7 +110,22 @@ def _scaling(settings: Settings, divisors: Mapping[str, list[float]]) -> dict[st
     old_factor = settings.number("rope.scale_linear", 0, zero=True)
     factor = settings.number("rope.scaling.factor", old_factor, zero=True)
     kind = settings.text("rope.scaling.type", "linear")
+    if kind == "yarn" and scaling["attention_factor"] is None:
+        scaling |= _attention_factor(settings)
     return scaling | {"rope_type": kind, "factor": factor} if factor else {}
+
+
+def _attention_factor(settings: Settings) -> dict[str, float]:
+    """llama.cpp's converter writes a config's whole magnitude and its multiplier to one key.
+
+    YaRN sharpens attention, so a whole magnitude is at least 1. A smaller value is a multiplier,
+    which takes that sharpening back.
+    """
+    key = "rope.scaling.yarn_attn_factor"
+    if key not in settings:
+        return {}
+    value = settings.number(key)
+    return {"attn_factor" if value < 1 else "attention_factor": value}
 
 
 def _read_divisors(tensor: Tensor, dims: int) -> list[float]:

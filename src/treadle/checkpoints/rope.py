@@ -15,6 +15,7 @@ ORIGINAL_CONTEXT = "original_max_position_embeddings"
 # In GGUF: the tensors of divisors, and our key for scaling that the standard keys cannot state.
 DIVISORS_TENSOR = "rope_freqs.weight"
 FACTOR_TENSORS = {f"{kind}_factor": f"rope_factors_{kind}.weight" for kind in ("short", "long")}
+TENSORS = (DIVISORS_TENSOR, *FACTOR_TENSORS.values())
 SCALING_KEY = "treadle.rope_scaling"
 
 _PARAMETERS = (
@@ -23,18 +24,27 @@ _PARAMETERS = (
 )  # fmt: skip
 _KNOWN_KEYS = {
     "rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", ORIGINAL_CONTEXT,
-    "finetuned", *_PARAMETERS,
+    "finetuned", "attn_factor", "extrapolation_factor", *_PARAMETERS,
 }  # fmt: skip
 
 
-def scale(rope: Rope, scaling: Settings, trained_context: int) -> tuple[Rope, int]:
-    """`rope` with `scaling` in place of any that it had, and the length which that reaches."""
+def read_kind(scaling: Settings) -> str:
+    """Refuses a kind of scaling, or a parameter, that we do not implement."""
     type_key = "rope_type" if "rope_type" in scaling else "type"
     kind = scaling.text(type_key, None if "factor" in scaling else "default")
     scaling.require(type_key, ("default", "none", "longrope", *_SCALINGS))
     for key in scaling.values.keys() - _KNOWN_KEYS:
         name = ascii(str(key))[1:-1][:80]  # the message must stay one line
         scaling.updated({name: scaling.values[key]}).require(name, ())
+    scaling.require("extrapolation_factor", (1,))
+    if kind != "yarn":
+        scaling.require("attn_factor", (1,))
+    return kind
+
+
+def scale(rope: Rope, scaling: Settings, trained_context: int) -> tuple[Rope, int]:
+    """`rope` with `scaling` in place of any that it had, and the length which that reaches."""
+    kind = read_kind(scaling)
     theta = scaling.number("rope_theta", rope.theta)
     if theta <= 1:
         raise scaling.error(f"the RoPE base in {scaling.origin} is {theta}, but must be above 1")
@@ -60,6 +70,8 @@ def scale(rope: Rope, scaling: Settings, trained_context: int) -> tuple[Rope, in
     reach = min(round(factor * original), MAX_INTEGER)
     declared = {key: scaling.get(key) for key in _PARAMETERS if key in scaling}
     declared |= {"rope_type": kind, "factor": factor, ORIGINAL_CONTEXT: original}
+    if kind == "yarn" and "attn_factor" in scaling:  # Transformers has no such key
+        declared["attention_factor"] = magnitude
     rope = replace(rope, divisors=divisors, magnitude=magnitude, scaling=declared)
     return rope, reach
 
@@ -114,10 +126,11 @@ def _yarn(rope: Rope, scaling: Settings, original: int) -> NDArray[np.float64]:
 
 
 def _yarn_magnitude(scaling: Settings, factor: float) -> float:
+    """`attention_factor` is the whole magnitude. vLLM's `attn_factor` multiplies the usual one."""
     growth = 0.1 * math.log(factor)
     above, below = (scaling.number(key, 0, zero=True) for key in ("mscale", "mscale_all_dim"))
     default = (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth
-    return scaling.number("attention_factor", default)
+    return scaling.number("attention_factor", default * scaling.number("attn_factor", 1))
 
 
 # Each gives the share of every frequency that is slowed, [dims / 2].

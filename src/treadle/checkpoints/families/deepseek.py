@@ -151,7 +151,7 @@ def _read_yarn(settings: Settings) -> dict[str, Any]:
     return {
         # The digits beyond are float32's rounding, which could take a zero below zero.
         "rope.scaling.mscale_all_dim": round((root - 1) / (0.1 * math.log(factor)), 5),
-        "rope.scaling.yarn_attn_factor": settings.get("rope.scaling.yarn_attn_factor", 1),
+        "rope.scaling.attention_factor": settings.number("rope.scaling.yarn_attn_factor", 1),
     }
 
 
@@ -164,7 +164,6 @@ def _yarn_keys(rope: Rope) -> dict[str, Any]:
     return {
         _LOG_MULTIPLIER: multiplier or 1e-12,  # zero would mean that there is none
         "rope.scaling.attn_factor": rope.magnitude,
-        "rope.scaling.yarn_attn_factor": None,
     }
 
 

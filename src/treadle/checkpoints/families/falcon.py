@@ -79,6 +79,7 @@ FOLDER = Dialect(
             "transformer.h",
         ),
     },
+    parameters=in_layers(gpt_neox.ACTIVATION_SCALES, "transformer.h"),
     dropped=llama.FOLDER.dropped,
     keys={
         **without(llama.FOLDER.keys, "head_dim"),

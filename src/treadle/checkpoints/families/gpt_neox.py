@@ -9,6 +9,7 @@ from treadle.checkpoints.settings import Settings
 from treadle.config import ModelConfig
 
 NORMS = ("attention_norm", "mlp_norm", "final_norm", "query_norm", "key_norm")
+ACTIVATION_SCALES = {"activation_scales": "mlp.act.scales"}  # AutoAWQ's
 
 
 def _prepare(settings: Settings) -> Settings:
@@ -40,6 +41,7 @@ FOLDER = Dialect(
             "gpt_neox.layers",
         ),
     },
+    parameters=in_layers(ACTIVATION_SCALES, "gpt_neox.layers"),
     dropped=(*llama.FOLDER.dropped, r"\.attention\.(masked_)?bias$"),
     keys={
         **without(llama.FOLDER.keys, "num_kv_heads", "head_dim"),

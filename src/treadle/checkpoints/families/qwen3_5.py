@@ -49,7 +49,7 @@ def _prepare_folder(outer: Settings) -> Settings:
     for key in ("rope_parameters", "rope_scaling"):
         values[key] = rope = dict(replace(outer, values=values).section(key).values)
         values |= {name: rope.pop(name) for name in list(rope) if name.startswith("mrope_")}
-    return qwen2.with_yarns_reach(replace(outer, values=values))
+    return qwen2.with_context(replace(outer, values=values))
 
 
 def _complete_folder(config: ModelConfig, settings: Settings, tensors: Tensors) -> ModelConfig:

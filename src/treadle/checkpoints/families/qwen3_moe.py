@@ -32,7 +32,7 @@ FOLDER = replace(
     },
     fixed=experts.allow_experts(llama.FOLDER.fixed),
     windowed=True,
-    prepare=qwen2.with_yarns_reach,
+    prepare=qwen2.with_context,
     complete=_complete,
     adapt=experts.split_experts,
 )
