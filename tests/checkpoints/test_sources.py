@@ -10,7 +10,7 @@ from treadle.errors import InputError, ModelError
 def make(tmp_path, monkeypatch):
     """Makes empty files in the current folder. The hub answers with what it was asked."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(hub, "fetch", lambda repo, tag, **options: ("hub", repo, tag))
+    monkeypatch.setattr(hub, "fetch", lambda repo, tag, revision, **_: (revision, repo, tag))
 
     def make(*names):
         for name in names:
@@ -96,13 +96,67 @@ def test_a_mistyped_path_does_not_go_to_the_hub(make, source):
 
 
 def test_hub_ids():
-    assert locate("owner/Model-1.5B") == ("hub", "owner/Model-1.5B", None)
-    assert locate("owner/repo:Q4_K_M") == ("hub", "owner/repo", "Q4_K_M")
-    assert locate("owner/repo:Q8_0/m.gguf") == ("hub", "owner/repo", "Q8_0/m.gguf")
-    assert locate("gpt2") == ("hub", "gpt2", None)
+    assert locate("owner/Model-1.5B") == ("main", "owner/Model-1.5B", None)
+    assert locate("owner/repo:Q4_K_M") == ("main", "owner/repo", "Q4_K_M")
+    assert locate("owner/repo:Q8_0/m.gguf") == ("main", "owner/repo", "Q8_0/m.gguf")
+    assert locate("gpt2") == ("main", "gpt2", None)
 
 
 @pytest.mark.parametrize("source", ["", " ", None, 3, b"model", "a\0b"])
 def test_what_is_no_source(source):
     with pytest.raises(InputError, match="a folder, a GGUF file or a hub id"):
         locate(source)
+
+
+@pytest.mark.parametrize(
+    ("source", "revision", "tag"),
+    [
+        ("hf.co/o/r", "main", None),
+        ("hf.co/o/r:Q4_K_M", "main", "Q4_K_M"),
+        ("hf.co/o/r:latest", "main", None),
+        ("huggingface.co/o/r:m.gguf", "main", "m.gguf"),
+        ("https://huggingface.co/o/r/", "main", None),
+        ("https://www.huggingface.co/o/r?library=transformers#usage", "main", None),
+        ("https://huggingface.co/o/r/tree/main", "main", None),
+        ("https://huggingface.co/o/r/tree/v1.2/Q8_0", "v1.2", "Q8_0"),
+        ("https://huggingface.co/o/r/tree/refs%2Fpr%2F3", "refs/pr/3", None),
+        ("https://huggingface.co/o/r/blob/main/config.json", "main", None),
+        ("https://huggingface.co/o/r/blob/refs/pr/3/a%20b/m.gguf", "refs/pr/3", "a b/m.gguf"),
+        ("http://hf.co/o/r/resolve/c0ffee/m.Q4_0.gguf?download=true", "c0ffee", "m.Q4_0.gguf"),
+    ],
+)
+def test_hub_addresses(source, revision, tag):
+    assert locate(source) == (revision, "o/r", tag)
+
+
+@pytest.mark.parametrize(
+    "rest",
+    ["", "datasets/o", "datasets/o/r", "spaces/o/r", "o/r/discussions/1", "o/r/tree/..%2F..%2Fx"],
+)
+def test_a_page_that_is_no_model(rest):
+    with pytest.raises(ModelError, match="not the address of a model"):
+        locate(f"https://huggingface.co/{rest}")
+
+
+COMPANIONS = [
+    "mtp-m-Q4_0.gguf", "eagle3-m-Q4_0.gguf", "dflash-m-Q4_0.gguf", "dspark-m-Q4_0.gguf",
+    "imatrix.gguf", "imatrix_unsloth.gguf", "m.imatrix.gguf", "m-imatrix.gguf",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("name", [*COMPANIONS, "m-mtp-Q4_0.gguf", "m-f16.imatrix.gguf"])
+def test_a_file_beside_a_model_is_no_model(make, name):
+    make("d/m-Q8_0.gguf", f"d/{name}")
+    assert locate("d").name == "m-Q8_0"
+    with pytest.raises(ModelError, match=f"no GGUF model for Q4_0.*not taken for models: {name}"):
+        locate("d:Q4_0")
+    assert locate(f"d:{name}").gguf[0].name == name
+
+
+@pytest.mark.parametrize("name", ["m-MTP-Q4_0", "m-Q4_0-imatrix", "smtp-helper-Q4_0"])
+def test_a_model_may_have_such_a_word_in_its_name(make, name):
+    make(*(f"d/{companion}" for companion in COMPANIONS))
+    with pytest.raises(ModelError, match="has no GGUF model"):
+        locate("d")
+    make(f"d/{name}.gguf")
+    assert locate("d").name == locate("d:Q4_0").name == name

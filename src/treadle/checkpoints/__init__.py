@@ -7,9 +7,9 @@ from treadle.checkpoints.checkpoint import Checkpoint
 from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.from_folder import open_folder
 from treadle.checkpoints.from_gguf import open_gguf
-from treadle.checkpoints.sources import locate
+from treadle.checkpoints.sources import examine, locate
 
-__all__ = ["Checkpoint", "ModelFiles", "locate", "open_checkpoint"]
+__all__ = ["Checkpoint", "ModelFiles", "examine", "locate", "open_checkpoint"]
 
 
 def open_checkpoint(

@@ -37,6 +37,12 @@ _STRING, _ARRAY = 8, 9
 _WINDOW_BYTES = 1 << 17  # strings are split this much at a time, which stays in the cache
 
 
+class CutOffError(ModelError):
+    """A header runs past the bytes that there are, or past the limit."""
+
+    needed = 0  # bytes, at least
+
+
 class _Descriptor(NamedTuple):
     name: str
     shape: tuple[int, ...]
@@ -78,7 +84,7 @@ def read_tensors(parts: Sequence[Path], first: Header) -> dict[str, Tensor]:
             )
         if index == 0:
             expected = _count(header, "split.tensors.count", None)
-        tensors += header.file.tensors(_placements(header))
+        tensors += header.file.tensors(placements(header))
     if expected is not None and expected != len(tensors):
         raise ModelError(
             f"{parts[0]} says that the model has {expected} tensors, "
@@ -94,7 +100,7 @@ def _count(header: Header, key: str, default: int | None) -> Any:
     return value
 
 
-def _placements(header: Header) -> Iterator[Placement]:
+def placements(header: Header) -> Iterator[Placement]:
     file, alignment = header.file, _count(header, "general.alignment", 32)
     if alignment.bit_count() != 1:
         raise file.corrupt(f"its alignment, {alignment}, is not a power of two")
@@ -218,9 +224,11 @@ class _Parser:
     def _overrun(self, end: int) -> ModelError:
         size = len(self._file.data)
         bound = f"the file has {size:,}" if end > size else f"the limit is {MAX_HEADER_BYTES:,}"
-        return ModelError(
+        error = CutOffError(
             f"{self._file.path} is cut off or corrupt: its header runs to byte {end:,}, but {bound}"
         )
+        error.needed = end
+        return error
 
 
 def _split_strings(window: bytes, most: int) -> tuple[list[str], int]:

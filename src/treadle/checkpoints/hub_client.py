@@ -1,89 +1,116 @@
-"""Everything that talks to the hub. It prints nothing, and its failures say what to do."""
+"""What is asked of the hub, with failures that say what to do."""
 
-import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import partial
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_download, hf_hub_url
+from huggingface_hub import (
+    HfApi,
+    HfFileMetadata,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_url,
+)
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
-    WeakFileLock,
     build_hf_headers,
     hf_raise_for_status,
+    http_stream_backoff,
+    httpx,
 )
-from huggingface_hub.utils.tqdm import tqdm
 
 from treadle.atomic import NO_ROOM
-from treadle.checkpoints import gguf_file
+from treadle.checkpoints.hub_address import MAIN
 from treadle.errors import ModelError, ResourceError, TreadleError
-from treadle.weights import Progress
+
+_CHUNK_BYTES = 1 << 15
+_RANGE_BYTES = 8 << 30  # the hub sends no more than 50 GB in one response
 
 
 class UnreachableError(ModelError):
     """The hub gave no answer."""
 
 
-def list_files(repo: str) -> tuple[str, dict[str, int | None]]:
-    """The newest commit and its files, with their sizes where the hub or its mirror gives them."""
-    info = HfApi().model_info(repo, files_metadata=True, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+def list_files(repo: str, revision: str) -> tuple[str, dict[str, int | None]]:
+    """A revision's commit and files, with their sizes where the hub or its mirror gives them."""
+    try:
+        info = HfApi().model_info(
+            repo,
+            revision=None if revision == MAIN else revision,
+            files_metadata=True,
+            timeout=constants.HF_HUB_ETAG_TIMEOUT,
+        )
+    except errors.RevisionNotFoundError as cause:
+        raise ModelError(f"{repo} has no branch, tag or commit {revision}") from cause
     if not re.fullmatch(r"[0-9a-f]{40}", info.sha or ""):
         raise ModelError(f"the hub names no valid commit for {repo}")
     return str(info.sha), {file.rfilename: file.size for file in info.siblings or ()}
 
 
-def download(
-    repo: str, commit: str, files: Mapping[str, int | None], progress: Progress | None
-) -> None:
-    """Puts files in the cache, where each appears only once it is whole."""
-    sizes = {name: size or _ask_size(repo, commit, name) for name, size in files.items()}
-    done, total = 0, sum(sizes.values())
+class RemoteFile:
+    """One file of one commit. Any range of it can be read."""
 
-    def report(size: int = 0, received: int = 0) -> None:
-        if progress:
-            progress("download", done + min(received, size), total)
+    def __init__(self, repo: str, commit: str, name: str, listed_size: int | None) -> None:
+        self.repo, self.commit, self.name = repo, commit, name
+        self._listed_size = listed_size
+        self._metadata: HfFileMetadata | None = None
 
-    for name, size in sizes.items():
-        report()
-        hf_hub_download(repo, name, revision=commit, tqdm_class=_silent_bar(partial(report, size)))
-        done += size
-    if sizes:
-        report()
+    @property
+    def size(self) -> int:
+        size = self._listed_size or self._ask().size
+        if size is None:
+            raise ModelError(f"the hub gives no size for {self.name} of {self.repo}")
+        return size
 
+    @property
+    def etag(self) -> str:
+        """The name of its blob in the cache."""
+        etag = self._ask().etag or ""
+        if not re.fullmatch(r"\w[^/\0]*", etag):
+            raise ModelError(f"the hub gives no valid ETag for {self.name} of {self.repo}")
+        return etag
 
-def download_gguf_header(repo: str, commit: str, name: str, progress: Progress | None) -> bytes:
-    """Just enough of a GGUF file to hold its metadata."""
-    request = get_session().stream(
-        "GET",
-        hf_hub_url(repo, name, revision=commit),
-        headers=build_hf_headers(),
-        follow_redirects=True,
-        timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
-    )
-    path, data = Path(repo, name), b""
-    with request as response:
-        hf_raise_for_status(response)
-        for chunk in response.iter_bytes(4 << 20):
-            data += chunk
-            with suppress(ModelError):  # cut off, so far
-                gguf_file.read_header(path, data)
-                break
-            if len(data) > gguf_file.MAX_HEADER_BYTES:
-                break
-    size = gguf_file.read_header(path, data).size
-    if progress:
-        progress("download", size, size)
-    return data[:size]
+    def read(self, start: int, end: int) -> bytes:
+        return b"".join(self.chunks(start, min(end, self.size)))
 
+    def chunks(self, start: int, end: int) -> Iterator[bytes]:
+        """A broken connection is made again, as long as each one brings something."""
+        while start < end:
+            before = start
+            try:
+                for chunk in self._response(start, min(end, start + _RANGE_BYTES)):
+                    start += len(chunk)
+                    yield chunk
+            except httpx.TransportError:
+                if start == before:
+                    raise
+            if start == before:
+                raise ConnectionError(f"{self.name} ends at byte {start:,} of {self.size:,}")
 
-def remove_abandoned(cache: Path) -> None:
-    """Removes a repository's killed downloads, which the client neither resumes nor removes."""
-    for path in cache.glob("blobs/*.????????.incomplete"):
-        lock = cache.parent / ".locks" / cache.name / f"{path.name.partition('.')[0]}.lock"
-        with suppress(OSError), WeakFileLock(lock, timeout=0.1):  # a live download holds it
-            path.unlink()
+    def _response(self, start: int, end: int) -> Iterator[bytes]:
+        wanted = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        with http_stream_backoff(
+            "GET",
+            self._url(),
+            headers=build_hf_headers() | wanted,
+            follow_redirects=True,
+            timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+        ) as response:
+            hf_raise_for_status(response)
+            at = start if response.status_code == 206 else 0  # a mirror may ignore ranges
+            for chunk in response.iter_bytes(_CHUNK_BYTES):
+                if part := chunk[max(start - at, 0) : max(end - at, 0)]:
+                    yield part
+                at += len(chunk)
+                if at > end:
+                    return
+
+    def _ask(self) -> HfFileMetadata:
+        self._metadata = self._metadata or get_hf_file_metadata(self._url(), retry_on_errors=True)
+        return self._metadata
+
+    def _url(self) -> str:
+        return hf_hub_url(self.repo, self.name, revision=self.commit)
 
 
 @contextmanager
@@ -116,7 +143,7 @@ def _explain(repo: str, cause: Exception) -> TreadleError:
             f"{repo} is neither a file or folder nor a model that the hub gives out "
             f"(HTTP {status}): check the spelling, and if it is private, {log_in}"
         )
-    if any(os.strerror(code) in str(cause) for code in NO_ROOM):  # Xet's errors have no number
+    if isinstance(cause, OSError) and cause.errno in NO_ROOM:
         return ResourceError(
             f"there is no room for {repo} in {constants.HF_HUB_CACHE}: free some, or set HF_HOME"
         )
@@ -126,28 +153,3 @@ def _explain(repo: str, cause: Exception) -> TreadleError:
         f"{repo} is not in the cache in full, and downloading it failed ({reason}): "
         "check the connection and try again"
     )
-
-
-def _ask_size(repo: str, commit: str, name: str) -> int:
-    return hf_hub_download(repo, name, revision=commit, dry_run=True).file_size or 0
-
-
-def _silent_bar(report: Callable[[int], None]) -> Any:
-    """A class for the client to use as a progress bar. `report` gets the bytes so far."""
-
-    class Bar(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
-            self.received = options.get("initial", 0)
-
-        def update(self, n: float | None = 1) -> None:
-            self.received += int(n or 0)
-            report(self.received)
-
-        def update_transfer(self, n: float) -> None:
-            """With this method, Xet downloads use one bar and not two."""
-
-        def set_transfer_postfix_str(self, *args: Any, **options: Any) -> None:
-            pass
-
-    return Bar

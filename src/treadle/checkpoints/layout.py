@@ -24,6 +24,9 @@ _WEIGHT_PATTERNS = (
     "*.pth",
 )
 _PART = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
+# llama.cpp's names for what goes with a model: drafters, and statistics for quantising.
+_COMPANION_WORD = re.compile(r"(?<![a-z])(mtp|eagle3|dflash|dspark|imatrix)(?![a-z])")
+_TYPE_WORD = re.compile(r"(?<![a-z])([it]?q\d|b?fp?(16|32))")
 _GENERIC_WORDS = re.compile(r"mmproj|model|b?fp?(16|32)|q\d_\w+|\.gguf|[\W_]")
 
 
@@ -71,31 +74,47 @@ def gguf_parts(name: str) -> list[str]:
 
 
 def gguf_models(names: Collection[str]) -> list[str]:
-    """One file for each GGUF model."""
-    ggufs = [name for name in names if _is_gguf(name) and not _is_mmproj(name)]
-    return sorted({gguf_stem(name): name for name in sorted(ggufs, reverse=True)}.values())
+    """One file for each GGUF model.
+
+    `m-mtp-Q8_0.gguf` may be a model or only its drafter. It counts unless another name is plainer.
+    """
+    doubts = {
+        name: len(_COMPANION_WORD.findall(PurePosixPath(name).name.lower()))
+        for name in _first_parts(names)
+        if not _is_companion(name)
+    }
+    fewest = min(doubts.values(), default=0)
+    return [name for name, count in doubts.items() if count == fewest]
 
 
 def choose_gguf(names: Collection[str], tag: str | None, where: str) -> str:
-    """A file of the only GGUF model, or of the one that `tag` names: a type or a file name."""
-    models = gguf_models(names)
+    """A file of the only GGUF model, or of the one that `tag` names: a type, file or folder."""
+    files, models = _first_parts(names), gguf_models(names)
+    if tag and (exact := [name for name in files if gguf_stem(name) == gguf_stem(tag)]):
+        return exact[0]
+    others = [name for name in files if name not in models and not is_mmproj(name)]
+    aside = f" (not taken for models: {', '.join(others)})" if others else ""
     if not models:
         wanted = "" if tag else ", nor a config.json with safetensors or PyTorch weights"
-        raise ModelError(f"{where} has no GGUF model{wanted}")
+        raise ModelError(f"{where} has no GGUF model{wanted}{aside}")
     chosen = models
     if tag:
         # An underscore does not end a tag, or Q4_K would match Q4_K_M.
         pattern = re.compile(rf"(^|[-._/]){re.escape(tag)}($|[-./])", re.IGNORECASE)
-        exact = [name for name in models if tag in (name, gguf_stem(name))]
-        chosen = exact or [name for name in models if pattern.search(name)]
+        inside = [name for name in models if name.startswith(f"{tag}/")]
+        chosen = inside or [name for name in models if pattern.search(name)]
     if not chosen:
-        raise ModelError(f"{where} has no GGUF model for {tag}; it has {', '.join(models)}")
+        raise ModelError(f"{where} has no GGUF model for {tag}; it has {', '.join(models)}{aside}")
     if len(chosen) > 1:
         raise ModelError(
             f"{where} has {len(chosen)} GGUF models; choose one by its type or file name, "
             f"as in {where}:{chosen[0]}, from {', '.join(chosen)}"
         )
     return chosen[0]
+
+
+def is_mmproj(name: str) -> bool:
+    return "mmproj" in PurePosixPath(name).name.lower()
 
 
 def own_mmproj(model: str) -> str:
@@ -114,7 +133,7 @@ def choose_mmproj(names: Collection[str], model: str) -> str | None:
 
     if own_mmproj(model) in names:
         return own_mmproj(model)
-    files = [name for name in names if _is_gguf(name) and _is_mmproj(name) and name != model]
+    files = [name for name in names if _is_gguf(name) and is_mmproj(name) and name != model]
     return min((name for name in files if subject(name) in subject(model)), key=rank, default=None)
 
 
@@ -130,5 +149,12 @@ def _is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
-def _is_mmproj(name: str) -> bool:
-    return "mmproj" in PurePosixPath(name).name.lower()
+def _first_parts(names: Collection[str]) -> list[str]:
+    ggufs = sorted(filter(_is_gguf, names), reverse=True)
+    return sorted({gguf_stem(name): name for name in ggufs}.values())
+
+
+def _is_companion(name: str) -> bool:
+    name = PurePosixPath(name).name.lower()
+    is_statistics = "imatrix" in name and not _TYPE_WORD.search(name)
+    return is_mmproj(name) or is_statistics or bool(_COMPANION_WORD.match(name))

@@ -1,26 +1,59 @@
 """Turns what the user typed into files on this machine."""
 
 import os
-import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from treadle.checkpoints import layout
 from treadle.checkpoints.files import ModelFiles
+from treadle.checkpoints.hub_address import HubAddress, read_id, read_url
 from treadle.errors import InputError, ModelError
 from treadle.weights import Progress
 
-_HUB_SOURCE = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(:\w.*)?", re.ASCII)
+_T = TypeVar("_T")
 _FOLDER_FILE_SUFFIXES = (".safetensors", ".pth", ".json", ".model")
 _FILE_SUFFIXES = (".gguf", ".bin", *_FOLDER_FILE_SUFFIXES)
 
 
 def locate(
-    source: str | os.PathLike[str], *, weights: bool = True, progress: Progress | None = None
+    source: str | os.PathLike[str],
+    *,
+    weights: bool = True,
+    progress: Progress | None = None,
+    check: Callable[[ModelFiles], object] | None = None,
 ) -> ModelFiles:
-    """Finds a folder, a GGUF file, a hub id or `owner/repo:Q4_K_M`, downloading if it must.
+    """Finds a folder, a GGUF file, or a model on the hub by id or URL, downloading if it must.
 
-    Without `weights`, only a tokenizer has to be there, and nothing more is downloaded.
+    Without `weights`, only a tokenizer has to be there, and nothing more is downloaded. Before any
+    weights are, `check` may refuse stand-ins for the files, in which the weights are zeros.
     """
+    found = _find(source, weights)
+    if isinstance(found, ModelFiles):
+        return found
+
+    from treadle.checkpoints import hub
+
+    repo, tag, revision = found
+    return hub.fetch(repo, tag, revision=revision, weights=weights, progress=progress, check=check)
+
+
+def examine(
+    source: str | os.PathLike[str],
+    look: Callable[[ModelFiles], _T],
+    progress: Progress | None = None,
+) -> _T:
+    """What `look` makes of a model's files. Those on the hub are stand-ins, as in `locate`."""
+    found = _find(source, weights=True)
+    if isinstance(found, ModelFiles):
+        return look(found)
+
+    from treadle.checkpoints import hub
+
+    return hub.examine(found.repo, found.tag, revision=found.revision, look=look, progress=progress)
+
+
+def _find(source: object, weights: bool) -> ModelFiles | HubAddress:
     text = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     if not isinstance(text, str) or not text.strip() or "\0" in text:
         raise InputError(f"a model is given as a folder, a GGUF file or a hub id, not {source!r}")
@@ -31,12 +64,14 @@ def locate(
             return _locate_file(path, weights)
         if path.is_dir():
             return _locate_folder(path, None, weights)
+        if isinstance(source, str) and not base_path.is_dir() and (address := read_url(text)):
+            return address
         if base and tag and base_path.is_dir():
             return _locate_folder(base_path, tag, weights)
         if path.exists():
             raise ModelError(f"{text} is neither a regular file nor a folder")
         names_file = text.lower().endswith(_FILE_SUFFIXES) and not tag
-        if not isinstance(source, str) or names_file or not _HUB_SOURCE.fullmatch(text):
+        if not isinstance(source, str) or names_file or not (address := read_id(text)):
             raise ModelError(f"there is no file or folder {text}")
         if "/" in base and base_path.parent.is_dir():
             raise ModelError(
@@ -45,10 +80,7 @@ def locate(
             )
     except OSError as cause:
         raise ModelError(f"cannot read {text}: {cause.strerror}") from cause
-
-    from treadle.checkpoints import hub
-
-    return hub.fetch(base, tag or None, weights=weights, progress=progress)
+    return address
 
 
 def _absolute(text: str) -> Path:

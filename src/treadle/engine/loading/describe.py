@@ -3,10 +3,11 @@
 import math
 import os
 from dataclasses import dataclass, replace
+from functools import partial
 
 from treadle import machine
 from treadle.backends.cpu import footprint, instruction_set
-from treadle.checkpoints import locate
+from treadle.checkpoints import ModelFiles, examine
 from treadle.config import ModelConfig
 from treadle.engine.loading.blueprint import Blueprint
 from treadle.engine.loading.budget import working_bytes
@@ -37,14 +38,20 @@ def describe(
     kv_type: str | tuple[str, str] = "f16",
     progress: Progress | None = None,
 ) -> Description:
-    """A model's sizes and types, and what this machine would run it with."""
+    """A model's sizes and types, and what this machine would run it with.
+
+    Of a model on the hub, only the config, the tokenizer and the weights' headers are fetched.
+    """
     setup = Setup.read({"context": context, "kv_type": kv_type})
-    files = locate(source, progress=progress)
+    return examine(source, partial(_describe, setup), progress)
+
+
+def _describe(setup: Setup, files: ModelFiles) -> Description:
     blueprint = Blueprint.open(files, setup)
     checkpoint, config = blueprint.checkpoint, blueprint.checkpoint.config
     need = footprint(blueprint.trace, setup.kv_type)
     tokenizer = read_tokenizer(files)
-    context = context or config.context
+    context = setup.context or config.context
     return Description(
         name=files.name,
         config=replace(

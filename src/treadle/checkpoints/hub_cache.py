@@ -1,0 +1,166 @@
+"""A model's place in the hub's usual cache, and which of its files are there.
+
+A repository's listing is saved beside its files. It tells a complete model from an interrupted
+download, so a complete one opens without the network or the hub's slow imports.
+"""
+
+import json
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+from huggingface_hub import constants
+
+from treadle.atomic import atomic_file
+from treadle.checkpoints import layout
+from treadle.checkpoints.files import ModelFiles
+from treadle.checkpoints.hub_address import MAIN
+from treadle.errors import InputError, ModelError, ResourceError
+from treadle.textfiles import read_json
+
+_SMALL_FILES = (
+    *layout.CONFIG_FILES,
+    "generation_config.json",
+    "quant_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+
+@dataclass(frozen=True)
+class CachedModel:
+    repo: str
+    tag: str | None
+    revision: str
+    weights: bool  # or else only its tokenizer is wanted
+
+    @property
+    def name(self) -> str:
+        return f"{self.repo}:{self.tag}" if self.tag else self.repo
+
+    @property
+    def cache(self) -> Path:
+        return Path(constants.HF_HUB_CACHE).absolute() / f"models--{self.repo.replace('/', '--')}"
+
+    def snapshot(self, commit: str) -> Path:
+        return self.cache / "snapshots" / commit
+
+    def gguf(self, listing: Collection[str]) -> list[str]:
+        """The parts of the GGUF model that is meant, or none if it is a Hugging Face folder."""
+        is_folder = layout.weight_entries(listing) or (
+            not self.weights and layout.has_vocabulary(listing)
+        )
+        if is_folder and not self.tag:
+            return []
+        return layout.gguf_parts(layout.choose_gguf(listing, self.tag, self.repo))
+
+    def small_files(self, listing: Collection[str]) -> list[str]:
+        """A folder's config, tokenizer and templates."""
+        if self.gguf(listing):
+            return []
+        vocabulary = [name for name in layout.VOCABULARY_FILES if name in listing][:1]
+        templates = [name for name in listing if name.startswith("additional_chat_templates/")]
+        return [name for name in _SMALL_FILES if name in listing] + vocabulary + templates
+
+    def needed(self, commit: str, listing: Collection[str]) -> list[str]:
+        """The files to have, weights last. Shards are among them once their index is here."""
+        if parts := self.gguf(listing):
+            mmproj = layout.choose_mmproj(listing, parts[0])
+            return [*filter(None, [mmproj]), *parts] if self.weights else parts[:1]
+        names = self.small_files(listing)
+        if self.weights:
+            entries, folder = layout.weight_entries(listing), self.snapshot(commit)
+            names += entries
+            if entries[0].endswith(layout.INDEX_SUFFIX) and (folder / entries[0]).is_file():
+                names += layout.weight_files(folder, listing)
+        return names
+
+    def missing(self, commit: str, listing: Collection[str]) -> list[str]:
+        folder = self.snapshot(commit)
+        return [name for name in self.needed(commit, listing) if not (folder / name).is_file()]
+
+    def files_at(self, commit: str, listing: Collection[str]) -> ModelFiles | None:
+        folder, parts = self.snapshot(commit), self.gguf(listing)
+        if not self.missing(commit, listing):
+            mmproj = layout.choose_mmproj(listing, parts[0]) if parts and self.weights else None
+            paths = tuple(folder / part for part in parts)
+            return ModelFiles(self.name, folder, paths, folder / mmproj if mmproj else None)
+        if parts and not self.weights and (copy := self._header_copy(commit, parts[0])).is_file():
+            return ModelFiles(self.name, copy.parent, (copy,))
+        return None
+
+    def find(self) -> ModelFiles | None:
+        """The model, if a saved listing shows that all of it is here."""
+        for record in _newest_first(self._records.glob("*.json")):
+            with suppress(ModelError):
+                if files := self.files_at(record.stem, read_json(record, error=ModelError)):
+                    return files
+        return None
+
+    def find_offline(self) -> ModelFiles | None:
+        """The model as other programs, such as Transformers, may have downloaded it."""
+        for commit in self._commits():
+            with suppress(OSError, ModelError):
+                listing = self._offline_listing(commit)
+                is_model = self.gguf(listing) or layout.has_vocabulary(listing)
+                if is_model and (files := self.files_at(commit, listing)):
+                    return files
+        return None
+
+    def save_listing(self, commit: str, sizes: Mapping[str, int | None]) -> None:
+        with suppress(OSError, InputError, ResourceError):  # the whole model may be here already
+            _save(self._records / f"{commit}.json", json.dumps(sizes).encode())
+            # Files are fetched by commit, so that they agree. Other programs look for this name.
+            if self.revision != commit:
+                _save(self.cache / "refs" / self.revision, commit.encode())
+
+    def save_header(self, commit: str, name: str, header: bytes) -> None:
+        """Keeps the beginning of a GGUF file, when only its tokenizer was wanted."""
+        _save(self._header_copy(commit, name), header)
+
+    @property
+    def _records(self) -> Path:
+        own = self.cache / "treadle"
+        return own if self.revision == MAIN else own / "revisions" / quote(self.revision, safe="")
+
+    def _header_copy(self, commit: str, name: str) -> Path:
+        return self._records / commit / name
+
+    def _commits(self) -> list[str]:
+        """The revision's commit, and then those at which the main branch may have been before."""
+        refs, folder = {}, self.cache / "refs"
+        for path in folder.rglob("*"):
+            with suppress(OSError, ValueError):
+                refs[path.relative_to(folder).as_posix()] = path.read_text().strip()
+        commit = refs.get(self.revision, self.revision)
+        if self.revision != MAIN:
+            return [commit]
+        others = {*refs.values(), *(p.stem for p in self.cache.glob("treadle/revisions/*/*.json"))}
+        snapshots = _newest_first(self.cache.glob("snapshots/*"))
+        return [commit, *(path.name for path in snapshots if path.name not in others)]
+
+    def _offline_listing(self, commit: str) -> list[str]:
+        """With no saved listing, the files that are here must do."""
+        folder, record = self.snapshot(commit), self._records / f"{commit}.json"
+        here = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+        if not record.exists():
+            return here
+        listing = read_json(record, error=ModelError)
+        return [name for name in listing if name in here or not layout.is_mmproj(name)]
+
+
+def _save(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_file(path, len(data)) as file:
+        file.write(data)
+
+
+def _newest_first(paths: Iterable[Path]) -> list[Path]:
+    return sorted(paths, key=lambda path: -path.stat().st_mtime)

@@ -1,0 +1,18 @@
+"""Refuses a model that would not load, before its weights are downloaded."""
+
+from dataclasses import replace
+
+from treadle.checkpoints import ModelFiles
+from treadle.engine.loading.blueprint import Blueprint
+from treadle.engine.loading.setup import Setup
+from treadle.text import ChatFormat, as_tokenizer, read_tokenizer
+
+
+def check_runs(setup: Setup, files: ModelFiles) -> None:
+    """Takes the steps of a load that read no weights, so `files` may be stand-ins."""
+    config = Blueprint.open(files, replace(setup, quantize=None)).checkpoint.config
+    if setup.tokenizer is None:
+        tokenizer = read_tokenizer(files)
+    else:
+        tokenizer = as_tokenizer(setup.tokenizer, config.vocab_size)
+    ChatFormat(tokenizer, setup.chat_template)
