@@ -40,3 +40,4 @@ endif()
 install(TARGETS _native LIBRARY DESTINATION treadle)
 
 add_subdirectory(quantize)
+add_subdirectory(guard)

@@ -1,15 +1,20 @@
 """Where a model's files are, once they are on this machine."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from treadle.checkpoints import layout
 from treadle.checkpoints.gguf_file import Header, read_header
+from treadle.checkpoints.snapshot import Snapshot
 from treadle.errors import ModelError
 from treadle.weights import Tensor
+
+# A folder's other JSON files are no part of the model: a trainer's state, say, or results.
+_SETTINGS = re.compile(r"config|params|token|vocab|template|index")
 
 
 @dataclass(frozen=True)
@@ -29,20 +34,31 @@ class ModelFiles:
         """The first GGUF part's header, parsed once for the tokenizer and the weights alike."""
         return read_header(self.gguf[0])
 
+    @cached_property
+    def snapshot(self) -> Snapshot:
+        """Of the files as they are when this is first used."""
+        # Through a copy, since a cycle would keep the files open after their model has gone.
+        return Snapshot(self.name, replace(self)._own_paths)
+
     @property
     def metadata(self) -> Mapping[str, Any]:
         """The GGUF keys; none for a Hugging Face folder."""
         return self.header.metadata if self.gguf else {}
+
+    def weight_paths(self) -> list[Path]:
+        if self.gguf:
+            return list(self.gguf)
+        names = layout.weight_files(self.folder, layout.list_folder(self.folder))
+        return [self.folder / name for name in names]
 
     def paths(self) -> list[Path]:
         """Every file that may hold a part of the model: its weights, settings and tokenizer."""
         if self.gguf:
             return [*self.gguf, *([self.mmproj] if self.mmproj else [])]
         listing = layout.list_folder(self.folder)
-        names = layout.weight_files(self.folder, listing)
-        names += sorted(name for name in listing if name.endswith((".json", ".jinja", ".model")))
+        names = sorted(name for name in listing if name.endswith((".json", ".jinja", ".model")))
         templates = sorted(self.folder.glob("additional_chat_templates/*.jinja"))
-        return [self.folder / name for name in names] + templates
+        return self.weight_paths() + [self.folder / name for name in names] + templates
 
     def identity(self) -> list[tuple[str, int, int, int]]:
         """Changes whenever a file does. Hashing the weights would outlast loading them."""
@@ -51,3 +67,6 @@ class ModelFiles:
         except OSError as cause:
             raise ModelError(f"cannot read {cause.filename}: {cause.strerror}") from cause
         return [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()]
+
+    def _own_paths(self) -> list[Path]:
+        return [p for p in self.paths() if p.suffix != ".json" or _SETTINGS.search(p.name)]

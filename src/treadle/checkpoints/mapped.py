@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.checkpoints.held import hold
 from treadle.errors import ModelError
 from treadle.weights import Tensor, WeightType
 
@@ -32,7 +33,12 @@ class MappedFile:
     def __init__(self, path: Path, data: bytes | None = None) -> None:
         """`data` stands in for a file that is not on this machine."""
         self.path = path
-        self.data = _map(path) if data is None else data
+        self.data: bytes | mmap.mmap
+        if data is None:
+            self.held = hold(path)
+            self.data = self.held.mapping()
+        else:
+            self.data = data
         if self.data[:23] == b"version https://git-lfs":
             raise ModelError(f"{path} is only a Git LFS pointer: run `git lfs pull` in its folder")
 
@@ -75,16 +81,6 @@ class MappedFile:
             data = data.copy()
             data.flags.writeable = False
         return data
-
-
-def _map(path: Path) -> mmap.mmap:
-    try:
-        with path.open("rb") as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except OSError as cause:
-        raise ModelError(f"cannot read {path}: {cause.strerror}") from cause
-    except ValueError as cause:
-        raise ModelError(f"{path} is empty") from cause
 
 
 def by_name(tensors: Iterable[Tensor], where: Path) -> dict[str, Tensor]:

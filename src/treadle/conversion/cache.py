@@ -17,14 +17,16 @@ from treadle.atomic import Destination, atomic_file, write_error
 from treadle.checkpoints import families
 from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.gguf_file import read_tensors
+from treadle.checkpoints.held import HeldFile
 from treadle.checkpoints.mapped import MappedFile, Placement
 from treadle.conversion.converter import convert_files
 from treadle.conversion.recipes import find_recipe
 from treadle.errors import ModelError, ResourceError
 from treadle.weights import Progress, Tensor
 
-# Raise this with any change to the bytes that a conversion writes.
+# Raise this with any change to the weights that a conversion writes. Batch jobs then start anew.
 QUANTIZER_VERSION = 2
+_METADATA_VERSION = 2  # and this with any change to the rest
 
 _T = TypeVar("_T")
 _DESCRIPTORS = Path("/dev/fd")  # the only path to a file without a name
@@ -50,15 +52,15 @@ def cached_conversion(
 
 def cached_rearrangement(
     files: ModelFiles, tensors: Mapping[str, Tensor], progress: Progress | None = None
-) -> dict[str, Tensor]:
-    """The same tensors, all in mapped files. Those that are rearranged get one in the cache."""
+) -> tuple[dict[str, Tensor], list[HeldFile]]:
+    """The same tensors, all in mapped files, and the one in the cache for any rearranged ones."""
     places, size = {}, 0
     for key, tensor in sorted(tensors.items()):
         if tensor.rearranged:
             places[key] = Placement(tensor.name, tensor.type, tensor.shape, size)
             size = places[key].end + -places[key].end % 64
     if not places:
-        return dict(tensors)
+        return dict(tensors), []
 
     def write(destination: Destination) -> None:
         with destination(size) as file:
@@ -69,10 +71,12 @@ def cached_rearrangement(
                 if progress:
                     progress("load", place.end + -place.end % 64, size)
 
-    def read(path: Path) -> dict[str, Tensor]:
-        return dict(zip(places, MappedFile(path).tensors(places.values()), strict=True))
+    def read(path: Path) -> tuple[dict[str, Tensor], list[HeldFile]]:
+        file = MappedFile(path)
+        mapped = dict(zip(places, file.tensors(places.values()), strict=True))
+        return {**tensors, **mapped}, [file.held]
 
-    return {**tensors, **_cached(files, "rearranged", ".bin", read, write)}
+    return _cached(files, "rearranged", ".bin", read, write)
 
 
 def _cached(
@@ -88,8 +92,16 @@ def _cached(
     label = re.sub(r"[^\w.-]+", "-", files.name, flags=re.ASCII)[-64:].lstrip(".-")
     origin = files.gguf[0] if files.gguf else files.folder
     folder = cache_folder() / "quantized" / f"{label}-{_digest(str(origin.resolve()))}"
-    version = (QUANTIZER_VERSION, families.revision(files), files.identity())
+    snapshot = files.snapshot
+    version = (QUANTIZER_VERSION, _METADATA_VERSION, families.revision(files), files.identity())
     path = folder / f"{kind}-{_digest(version)}{suffix}"
+
+    @contextmanager
+    def destination(size: int) -> Iterator[BinaryIO]:
+        with atomic_file(path, size) as file:
+            yield file
+            snapshot.check()  # or another model would be kept under this one's name
+
     with suppress(ModelError):
         return read(path)
     try:
@@ -98,7 +110,7 @@ def _cached(
                 return read(path)
             for outdated in folder.glob(f"{kind}-*{suffix}"):
                 outdated.unlink(missing_ok=True)
-            write(partial(atomic_file, path))
+            write(destination)
             return read(path)
     except (OSError, ResourceError) as cause:
         error = write_error(folder, cause) if isinstance(cause, OSError) else cause

@@ -51,7 +51,8 @@ class Core:
     def update_weights(self, arrays: object) -> None:
         with self.engine.exclusive() as stepper:
             blueprint = self.blueprint.updated(arrays)
-            backend, identity = self.make_backend(blueprint), blueprint.identity()
+            with blueprint.reading():
+                backend, identity = self.make_backend(blueprint), blueprint.identity()
             numerics = blueprint.numerics(*self.stamps)
 
             def commit() -> None:

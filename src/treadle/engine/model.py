@@ -182,12 +182,23 @@ class Model:
         self._core.update_weights(weights)
 
     @property
+    def chat_template(self) -> str | None:
+        """The text of the template that chats use: the tokenizer's, unless `load` was given one."""
+        return self._chat.template
+
+    @property
     def fingerprint(self) -> str:
         """Changes with the files, `quantize`, the KV type, RoPE and the tokenizer."""
-        probe = self.tokenizer.vocab_size, self.tokenizer.encode("A probe: 12345, naïve\n\n  text.")
-        return hashlib.sha256(
-            ascii((self._core.blueprint.fingerprint, probe)).encode()
-        ).hexdigest()[:32]
+        return self._hash_with_tokenizer(self._core.blueprint.fingerprint)
+
+    def digest(self) -> str:
+        """Like `fingerprint`, but by the contents of the loaded files, which it reads once."""
+        blueprint, vision = self._core.blueprint, self._core.build.vision
+        self._core.engine.check_open()
+        facts: list[object] = [blueprint.digest(), vision and vision.digests()]
+        if blueprint.setup.tokenizer is not None:  # so the files do not describe it
+            facts += map(self.tokenizer.token_bytes, range(self.tokenizer.vocab_size))
+        return self._hash_with_tokenizer(facts)
 
     def stats(self) -> Stats:
         stepper = self._core.engine.stepper
@@ -241,6 +252,10 @@ class Model:
         return self._core.build.chat_replies(
             messages, self._core.options.read(options, {"tools": tools})
         )
+
+    def _hash_with_tokenizer(self, facts: object) -> str:
+        probe = self.tokenizer.vocab_size, self.tokenizer.encode("A probe: 12345, naïve\n\n  text.")
+        return hashlib.sha256(ascii((facts, probe)).encode()).hexdigest()[:32]
 
     def _salt(self, cache_salt: object) -> str | None:
         return self._core.options.read({"cache_salt": cache_salt}).cache_salt

@@ -1,8 +1,8 @@
 """A model's files, opened and traced: all that is needed to build it, or to build it again."""
 
 import hashlib
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,6 +14,7 @@ from treadle.backends import Footprint
 from treadle.backends.cpu import build_stamp
 from treadle.checkpoints import Checkpoint, ModelFiles, open_checkpoint
 from treadle.checkpoints.families import revision
+from treadle.checkpoints.held import HeldFile, hold
 from treadle.config import ModelConfig
 from treadle.engine import checks
 from treadle.engine.loading.budget import Budget
@@ -32,9 +33,16 @@ class Blueprint:
     checkpoint: Checkpoint
     trace: Trace
     stamps: str  # changes whenever the files do
+    revision: str  # of a registered family
+    weight_files: list[HeldFile]  # those that the checkpoint maps
 
     @staticmethod
     def open(source: ModelFiles, setup: Setup, progress: Progress | None = None) -> "Blueprint":
+        with source.snapshot.reading():
+            return Blueprint._open(source, setup, progress)
+
+    @staticmethod
+    def _open(source: ModelFiles, setup: Setup, progress: Progress | None) -> "Blueprint":
         files = source
         if setup.quantize is not None:
             from treadle.conversion import cached_conversion
@@ -50,16 +58,29 @@ class Blueprint:
         )
         _check_context(setup.context, checkpoint.config)
         model_trace = fuse(trace(checkpoint.config, checkpoint.tensors))
-        return Blueprint(source, files, setup, checkpoint, model_trace, _stamps(source))
+        if files is source:
+            weights = [hold(path) for path in source.weight_paths()]
+        else:
+            weights = [files.header.file.held]
+        stamps = _stamps(source), revision(source)
+        return Blueprint(source, files, setup, checkpoint, model_trace, *stamps, weights)
 
-    def mapped_trace(self, progress: Progress | None) -> Trace:
-        """For `mmap`: the same trace, with all its matrices in files."""
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """For a block that reads the files. It raises if they were not the same throughout."""
+        with self.source.snapshot.reading():
+            yield
+        for file in self.weight_files:
+            file.check()
+
+    def mapped_trace(self, progress: Progress | None) -> tuple[Trace, list[HeldFile]]:
+        """For `mmap`: the same trace, with all its matrices in files, and those files."""
         if self.source.replacements:
-            return self.trace
+            return self.trace, self.weight_files
         from treadle.conversion import cached_rearrangement
 
-        mapped = cached_rearrangement(self.files, self.checkpoint.tensors, progress)
-        return fuse(trace(self.checkpoint.config, mapped))
+        mapped, more = cached_rearrangement(self.files, self.checkpoint.tensors, progress)
+        return fuse(trace(self.checkpoint.config, mapped)), self.weight_files + more
 
     def limits(self, need: Footprint, budget: Budget) -> Limits:
         setup = self.setup
@@ -94,8 +115,20 @@ class Blueprint:
     @cached_property
     def fingerprint(self) -> str:
         """Equal only where two loads compute the same, on this machine."""
+        return self._hash(self.stamps)
+
+    def digest(self) -> str:
+        """The same, by the files' contents. Names count only in a folder, where they give roles."""
+        from treadle.engine.loading.digests import digest_of
+
+        source = self.source
+        files = [file for path, file in source.snapshot.files.items() if path != source.mmproj]
+        contents = [("" if source.gguf else f.path.name, digest_of(f)) for f in files]
+        return self._hash(ascii((contents, self.revision)))
+
+    def _hash(self, files: str) -> str:
         config = self.checkpoint.config
-        facts = self.stamps, self.setup.quantize and _recipe_stamp(self.setup.quantize)
+        facts = files, self.setup.quantize and _recipe_stamp(self.setup.quantize)
         rope = vars(config.rope) if config.rope else None
         digest = hashlib.sha256(ascii((facts, rope, config.windows, self.setup.kv_type)).encode())
         if (s := self.setup).backend == "torch":
@@ -122,16 +155,24 @@ class Blueprint:
             raise InputError(
                 f"the vision tower cannot be updated: leave out {towers[0]} and its like"
             )
-        sizes = (
-            sum(math.prod(t.shape) for t in each.values())
-            for each in (new, self.checkpoint.tensors)
-        )
-        if next(sizes) < next(sizes) and _stamps(self.source) != self.stamps:
-            raise ModelError(
-                f"the files of {self.source.name} have changed since loading: pass every weight"
-            )
         source = replace(self.source, replacements={**self.source.replacements, **new})
-        return Blueprint.open(source, self.setup)
+        updated = Blueprint.open(source, self.setup)
+        if source.snapshot.differs_from(self.source.snapshot):
+            self._check_replaced_by(updated)
+        return updated
+
+    def _check_replaced_by(self, new: "Blueprint") -> None:
+        """Files that have changed may give neither a weight nor a setting."""
+        changed = f"the files of {self.source.name} have changed since loading"
+        stored = open_checkpoint(new.source) if self.setup.quantize else new.checkpoint
+        if any(tensor.name not in new.source.replacements for tensor in stored.tensors.values()):
+            raise ModelError(f"{changed}: pass every weight")
+        before, now = (
+            replace(each.checkpoint.config, weight_types={}, tied_head=False)
+            for each in (self, new)
+        )
+        if before != now:
+            raise ModelError(f"{changed}, and so has its config: load it again")
 
 
 def _check_context(context: int | None, config: ModelConfig) -> None:

@@ -19,7 +19,8 @@ def open_draft(setup: Setup, tokenizer: Tokenizer, progress: Progress | None) ->
     if setup.speculate == "ngram":
         return None
     files = locate(setup.speculate or "", progress=progress)
-    own = read_tokenizer(files)
+    with files.snapshot.reading():
+        own = read_tokenizer(files)
     # Vocabularies of one family often differ in their last few, special, tokens.
     common = min(own.vocab_size, tokenizer.vocab_size)
     sample = range(0, common, max(1, common // 200))
@@ -44,7 +45,8 @@ def speculation(
     budget = plan(need, setup, min(config.context, target.context), memory)
     pages = min(budget.pages, target_limits.pool_tokens // setup.page_size + 1)
     limits = draft.limits(need, budget._replace(pages=pages))
-    backend = place.backend(draft, limits, False, progress)
+    with draft.reading():
+        backend = place.backend(draft, limits, False, progress)
     if place.setup.warmup:
         warm_up(backend)
     return Speculation(ModelDrafter(backend, limits, min(config.vocab_size, target.vocab_size)))

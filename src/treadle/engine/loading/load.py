@@ -60,7 +60,17 @@ def load(
 
     files = locate(source, progress=progress)
     blueprint = Blueprint.open(files, setup, progress)
-    config = blueprint.checkpoint.config
+    with blueprint.reading():
+        model = _build(blueprint, candidates, progress)
+        if setup.warmup and (vision := model._core.build.vision):
+            vision.warmup()
+    return model
+
+
+def _build(
+    blueprint: Blueprint, candidates: device_choice.Candidates, progress: Progress | None
+) -> Model:
+    files, setup, config = blueprint.source, blueprint.setup, blueprint.checkpoint.config
     text = cache(partial(_open_text, blueprint))
     draft = None
     if setup.speculate:

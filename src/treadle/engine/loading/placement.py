@@ -5,6 +5,7 @@ from typing import Any
 from treadle import machine
 from treadle.backends import Backend, Footprint
 from treadle.backends.cpu import CpuBackend, footprint, instruction_set
+from treadle.checkpoints.held import HeldFile
 from treadle.engine.loading.blueprint import Blueprint
 from treadle.engine.loading.budget import Budget, plan
 from treadle.engine.loading.setup import Setup
@@ -44,8 +45,8 @@ class Placement:
     def backend(
         self, blueprint: Blueprint, limits: Limits, mmap: bool, progress: Progress | None
     ) -> Backend:
-        trace = blueprint.mapped_trace(progress) if mmap else blueprint.trace
-        return self._native(trace, limits, mmap, progress)
+        trace, mapped = blueprint.mapped_trace(progress) if mmap else (blueprint.trace, [])
+        return self._native(trace, limits, mapped, progress)
 
     def successor(self, old: Backend, blueprint: Blueprint, limits: Limits, mmap: bool) -> Backend:
         """With new weights. The old back end must go on working if this fails."""
@@ -68,9 +69,16 @@ class Placement:
         return {}
 
     def _native(
-        self, trace: Trace, limits: Limits, mmap: bool, progress: Progress | None
+        self, trace: Trace, limits: Limits, mapped: list[HeldFile], progress: Progress | None
     ) -> CpuBackend:
+        """`mapped` has the files that the weights stay in, if they do."""
         threads, kv_types = self._beside or self._threads, self.setup.kv_type
+        if mapped:
+            from treadle.engine.loading.mapped_backend import MappedBackend
+
+            return MappedBackend(
+                mapped, trace, limits, threads=threads, kv_types=kv_types, progress=progress
+            )
         return CpuBackend(
-            trace, limits, threads=threads, kv_types=kv_types, mmap=mmap, progress=progress
+            trace, limits, threads=threads, kv_types=kv_types, mmap=False, progress=progress
         )

@@ -140,9 +140,10 @@ class SplitPlacement(TorchPlacement):
         progress: Progress | None,
         old: Backend | None,
     ) -> SplitBackend:
-        first, second = self._halves(blueprint.mapped_trace(progress) if mmap else blueprint.trace)
+        trace, mapped = blueprint.mapped_trace(progress) if mmap else (blueprint.trace, [])
+        first, second = self._halves(trace)
         before = old.first if isinstance(old, SplitBackend) else None
         caches = before.caches if isinstance(before, TorchBackend) else None
         device = TorchBackend(first, limits, self.settings, progress=progress, caches=caches)
-        host = self._native(second, limits, mmap, progress)
+        host = self._native(second, limits, mapped, progress)
         return SplitBackend(device, host, self._footprint(first))

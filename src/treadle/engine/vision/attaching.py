@@ -3,6 +3,7 @@
 import hashlib
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -11,8 +12,9 @@ from numpy.typing import NDArray
 
 from treadle.checkpoints import ModelFiles
 from treadle.checkpoints.settings import Settings
-from treadle.checkpoints.vision import find_tower, read_vision_config, tower_paths
+from treadle.checkpoints.vision import find_tower, read_vision_config
 from treadle.config import ModelConfig
+from treadle.config.vision import VisionConfig
 from treadle.engine.loading.setup import Setup
 from treadle.engine.requests.request import Illustrated, PromptImage
 from treadle.engine.vision.encoder import (
@@ -22,7 +24,8 @@ from treadle.engine.vision.encoder import (
     checked_mmproj,
     no_tower,
 )
-from treadle.errors import InputError, ModelError
+from treadle.engine.vision.tower import Tower
+from treadle.errors import InputError, ModelError, TreadleError
 from treadle.images.processor import checked_token_limit
 from treadle.text import Tokenizer
 from treadle.textfiles import read_json
@@ -37,7 +40,7 @@ def open_vision(
     make_function: MakeFunction,
     setup: Setup,
 ) -> "Vision | None":
-    """None for a family that takes no images. The tower is not read until one comes."""
+    """None for a family that takes no images. The tower's weights are read when one comes."""
     mmproj, limit = setup.mmproj, checked_token_limit(setup.max_image_tokens)
     if config.hybrid is None:
         if mmproj is not None:
@@ -46,7 +49,7 @@ def open_vision(
     if mmproj is None:
         return Vision(files, find_tower(files), config, tokenizer, make_function, limit)
     tower = checked_mmproj(mmproj)
-    _check_fit(tower, config)
+    _check_fit(tower, read_vision_config(tower), config)
     return Vision(files, tower, config, tokenizer, make_function, limit)
 
 
@@ -62,7 +65,14 @@ class Vision:
         make_function: MakeFunction,
         max_image_tokens: int,
     ) -> None:
-        self._name, self._tower, self._config = files.name, tower, config
+        self._name, self._config = files.name, config
+        self._tower: Tower | str | None = None  # or what is wrong with it, which text can ignore
+        if tower:
+            try:
+                self._tower = Tower.open(tower)
+            except ModelError as error:
+                self._tower = str(error)
+        self._files = self._tower.files if isinstance(self._tower, Tower) else []
         self._make_function, self._max_image_tokens = make_function, max_image_tokens
         self._encoder: VisionEncoder | None = None
         self._lock = threading.Lock()
@@ -72,12 +82,17 @@ class Vision:
 
     def identity(self) -> str:
         """Changes whenever the tower's files do."""
-        try:
-            paths = tower_paths(self._tower) if self._tower else []
-            stats = {str(path.resolve()): path.stat() for path in paths}
-        except OSError as cause:
-            raise ModelError(f"cannot read {cause.filename}: {cause.strerror}") from cause
-        return ascii([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()])
+        return ascii([(str(file.path), file.stamp) for file in self._files])
+
+    def digests(self) -> list[str]:
+        from treadle.engine.loading.digests import digest_of
+
+        return [digest_of(file) for file in self._files]
+
+    def warmup(self) -> None:
+        """Reads the tower now. Whatever is wrong with it is told to a request with an image."""
+        with suppress(TreadleError):
+            self._open()
 
     def attach(
         self, token_ids: list[int], images: Sequence[object], *, bounded: bool = True
@@ -103,12 +118,14 @@ class Vision:
                 f"the prompt needs one {_IMAGE_TOKEN} placeholder for each image, "
                 f"but has {len(places)} for {len(images)}"
             )
-        return self._expand(token_ids, places, images, self._open(self._tower), bounded)
+        return self._expand(token_ids, places, images, self._open(), bounded)
 
-    def _open(self, tower: Path) -> VisionEncoder:
+    def _open(self) -> VisionEncoder:
+        if not isinstance(tower := self._tower, Tower):
+            raise ModelError(tower) if tower else no_tower(self._name)
         with self._lock:
             if self._encoder is None:
-                _check_fit(tower, self._config)
+                _check_fit(tower.path, tower.config, self._config)
                 self._encoder = VisionEncoder(tower, self._make_function, self._max_image_tokens)
             return self._encoder
 
@@ -171,8 +188,8 @@ def _placeholders(files: ModelFiles, tokenizer: Tokenizer) -> list[int | None]:
     ]
 
 
-def _check_fit(tower: Path, config: ModelConfig) -> None:
-    size = read_vision_config(tower).output_size
+def _check_fit(tower: Path, own: VisionConfig, config: ModelConfig) -> None:
+    size = own.output_size
     if size != config.hidden_size:
         raise ModelError(
             f"the vision tower in {tower} is another model's: it gives {size} features "

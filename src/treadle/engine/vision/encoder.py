@@ -17,8 +17,9 @@ from treadle.backends import Function, KvTypes
 from treadle.backends.cpu.function import CpuFunction
 from treadle.backends.cpu.memory import footprint
 from treadle.checkpoints import locate
-from treadle.checkpoints.vision import find_tower, read_vision_config, read_vision_tensors
+from treadle.checkpoints.vision import find_tower, read_vision_config
 from treadle.engine import checks
+from treadle.engine.vision.tower import Tower
 from treadle.errors import InputError, ModelError, ResourceError
 from treadle.graph import Trace, fuse
 from treadle.images.processor import ImageProcessor, checked_token_limit, patch_places
@@ -33,19 +34,20 @@ class VisionEncoder:
     """Turns an image's patches into embeddings. Get one from `treadle.load_vision_encoder`."""
 
     def __init__(
-        self, tower: Path, make_function: MakeFunction, max_image_tokens: int | None = None
+        self, tower: Tower, make_function: MakeFunction, max_image_tokens: int | None = None
     ) -> None:
-        self._config = c = read_vision_config(tower)
+        self._config = c = tower.config
         self.processor = ImageProcessor(c.patching, max_image_tokens)
         self._max_patches = self.processor.max_tokens * c.patching.merge_size**2
-        tensors = read_vision_tensors(tower, c)
-        if not tensors:
-            raise no_tower(str(tower))
-        trace, table = trace_tower(c, tensors)
+        if not tower.tensors:
+            raise no_tower(str(tower.path))
+        trace, table = trace_tower(c, tower.tensors)
         self._check_memory(trace)
+        tower.check()
         self._table = table.floats().reshape(c.table_side, c.table_side, -1)
         # A back end's threads take calls in turn, so steps go on between the tower's matrices.
         self._function = make_function(trace, self._max_patches)
+        tower.check()
         self._lock = threading.Lock()
 
     @property
@@ -121,7 +123,7 @@ def load_vision_encoder(
     limit = checked_token_limit(max_image_tokens)
     count = None if threads is None else checks.integer("threads", threads, 1, _MAX_THREADS)
     tower = _locate_tower(source, mmproj, weights=True)
-    return VisionEncoder(tower, partial(CpuFunction, cpu=count), limit)
+    return VisionEncoder(Tower.open(tower), partial(CpuFunction, cpu=count), limit)
 
 
 def checked_mmproj(mmproj: object) -> Path:

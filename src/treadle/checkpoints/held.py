@@ -1,0 +1,149 @@
+"""A model's file, held open. Renaming or deleting it changes nothing, and a write is noticed."""
+
+import hashlib
+import mmap
+import os
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from treadle._guard import Guard
+from treadle.errors import ModelError
+
+_CHUNK = 2**22  # bytes
+
+
+class Stamp(NamedTuple):
+    inode: tuple[int, int]
+    size: int
+    modified: int  # ns. A writer can set it back
+    changed: int  # ns. Nobody can, but it also moves with any of the last two fields
+    entry: tuple[int, ...]  # links, mode and owners
+    is_at_path: bool
+
+
+class _Mapping(mmap.mmap):
+    guard: Guard  # which must go before the addresses are used again
+
+
+class HeldFile:
+    """Get one from `hold`. Any thread may use it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self.stamp = self._sound = self._stamp()
+        self.known_digest: str | None = None
+        self.rewrites = 0  # times that it was touched, or written with the bytes that it had
+        self._unsound: Stamp | None = None
+        self._mapping: _Mapping | None = None
+        self._guards: list[weakref.ref[Guard]] = []
+        self._finish_write()
+
+    def mapping(self) -> mmap.mmap:
+        """All of the file. What a truncation takes away reads as zeros, until `check` tells."""
+        if self._mapping is None:
+            try:
+                data = _Mapping(self._descriptor, self.stamp.size, access=mmap.ACCESS_READ)
+            except OSError as cause:
+                raise unreadable(self.path, cause) from cause
+            except ValueError as cause:
+                self.check()
+                raise ModelError(f"{self.path} is empty") from cause
+            data.guard = self.guard(np.frombuffer(data, np.uint8).ctypes.data, len(data))
+            self._mapping = data
+        return self._mapping
+
+    def guard(self, address: int, size: int) -> Guard:
+        """For a mapping of this file. Keep the result as long as the mapping, and no longer."""
+        guard = Guard(address, size)
+        self._guards.append(weakref.ref(guard))
+        return guard
+
+    def check(self) -> None:
+        """Raises unless the file has the bytes that it was opened with, and all reads got them."""
+        try:
+            is_same = self._is_same() or self._is_same()  # the first may fall amid a rename
+        except OSError as cause:
+            raise unreadable(self.path, cause) from cause
+        if not is_same or self.has_faulted():
+            raise ModelError(
+                f"{self.path.name} has been written to, or could not be read, since the model was "
+                "loaded from it: load the model again"
+            )
+
+    def has_faulted(self) -> bool:
+        return any(guard.has_faulted() for ref in self._guards if (guard := ref()))
+
+    def digest(self, stop: Callable[[], bool] = lambda: False) -> str:
+        """The SHA-256 of the file as it was opened, or "" if `stop` ends the reading."""
+        if self.known_digest is None:
+            try:
+                found = self._hash(stop)
+            except OSError as cause:
+                raise unreadable(self.path, cause) from cause
+            self.check()
+            self.known_digest = self.known_digest or found or None
+        return self.known_digest or ""
+
+    def _is_same(self) -> bool:
+        now, sound = self._stamp(), self._sound
+        if now.size != sound.size or now == self._unsound:
+            return False
+        has_moved = (now.entry, now.is_at_path) != (sound.entry, sound.is_at_path)
+        if now.modified != sound.modified or (now.changed != sound.changed and not has_moved):
+            if self.known_digest is None:  # nothing tells a touch from a write
+                return False
+            self._finish_write()
+            if self._hash() != self.known_digest or self._stamp() != now:
+                self._unsound = now
+                return False
+            self.rewrites += 1
+        self._sound = now
+        return True
+
+    def _stamp(self) -> Stamp:
+        is_at_path = False
+        with suppress(OSError):
+            is_at_path = os.path.samestat(self.path.stat(), os.fstat(self._descriptor))
+        s = os.fstat(self._descriptor)
+        entry = s.st_nlink, s.st_mode, s.st_uid, s.st_gid
+        inode = s.st_dev, s.st_ino
+        return Stamp(inode, s.st_size, s.st_mtime_ns, s.st_ctime_ns, entry, is_at_path)
+
+    def _hash(self, stop: Callable[[], bool] = lambda: False) -> str:
+        digest = hashlib.sha256()
+        for start in range(0, self.stamp.size, _CHUNK):
+            if stop():
+                return ""
+            digest.update(os.pread(self._descriptor, _CHUNK, start))
+        return digest.hexdigest()
+
+    def _finish_write(self) -> None:
+        """A write sets the file's times first and its bytes after. This seek waits for its lock."""
+        with suppress(OSError):
+            os.lseek(self._descriptor, 0, os.SEEK_DATA)
+
+
+_held: weakref.WeakValueDictionary[tuple[Path, Stamp], HeldFile] = weakref.WeakValueDictionary()
+
+
+def hold(path: Path) -> HeldFile:
+    """Gives everyone the same object while the file stays as it is, so that all learn of faults."""
+    try:
+        new = HeldFile(path)
+    except OSError as cause:
+        raise unreadable(path, cause) from cause
+    known = _held.get((path, new.stamp))
+    if known is None or known.has_faulted():
+        known = _held[path, new.stamp] = new
+    return known
+
+
+def unreadable(path: Path, cause: OSError) -> ModelError:
+    return ModelError(f"cannot read {path}: {cause.strerror}")
