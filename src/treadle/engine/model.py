@@ -157,7 +157,7 @@ class Model:
         """A history that can be continued, forked and saved."""
         from treadle.engine.session import Session
 
-        return Session(self._core, self.config.vocab_size, cache_salt)
+        return Session(self._core, self.tokenizer, self.config.vocab_size, cache_salt)
 
     def load_session(
         self, path: str | os.PathLike[str], *, cache_salt: str | None = None

@@ -9,6 +9,7 @@ import io
 import os
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -22,9 +23,9 @@ from treadle.engine.requests.builder import TokenIds
 from treadle.engine.requests.options import Options, ReplyOptions, Tools
 from treadle.engine.requests.request import Context, Export, Illustrated, Reading
 from treadle.engine.results import Delta, Generation
-from treadle.engine.saving import session_file
-from treadle.errors import InputError
-from treadle.text import gather_images
+from treadle.engine.saving import session_file, spelling
+from treadle.errors import InputError, ModelError, TreadleError
+from treadle.text import Tokenizer, gather_images
 from treadle.text.prompts.messages import plain_data
 
 OnToken = Callable[[Delta], object]
@@ -33,8 +34,10 @@ OnToken = Callable[[Delta], object]
 class Session:
     """Made by `model.session()`. For one thread at a time. A call that fails changes nothing."""
 
-    def __init__(self, core: Core, vocab_size: int, cache_salt: str | None) -> None:
-        self._core, self._vocab_size = core, vocab_size
+    def __init__(
+        self, core: Core, tokenizer: Tokenizer, vocab_size: int, cache_salt: str | None
+    ) -> None:
+        self._core, self._tokenizer, self._vocab_size = core, tokenizer, vocab_size
         self._salt = core.options.read({"cache_salt": cache_salt}).cache_salt
         if not core.limits.prefix_cache:
             self._salt = uuid.uuid4().hex  # it still keeps its own work, but shares none
@@ -124,9 +127,12 @@ class Session:
         numerics = core.numerics()
         if len(self._history.token_ids) > 1:
             export = Export(self._context(self.token_ids), core.limits)
-            core.wait([export])
-            stored = export.exported if core.numerics() == numerics else None
-        session_file.write(file, self._history, core.identity, numerics, stored)
+            with suppress(ModelError):  # its files have changed, and the tokens are enough
+                core.wait([export])
+                stored = export.exported if core.numerics() == numerics else None
+        spellings = spelling.spellings(self._tokenizer, self._history.token_ids)
+        history = self._history._replace(spellings=spellings)
+        session_file.write(file, history, core.identity, numerics, stored)
 
     def _load(self, path: Path) -> None:
         core = self._core
@@ -139,7 +145,9 @@ class Session:
         )
         ids = checks.token_ids(f"the session in {path}", history.token_ids, self._vocab_size)
         illustrated = None
-        if history.images:  # they are patched anew, perhaps to another number of tokens
+        if context := self._retokenized(path, history):
+            ids, illustrated = context.token_ids, context.illustrated
+        elif history.images:  # they are patched anew, perhaps to another number of tokens
             end = sum(history.image_spans[-1])
             prompt = ids[:end]
             for start, count in reversed(history.image_spans):
@@ -147,11 +155,35 @@ class Session:
             context = core.build.context(prompt, history.images)
             ids, illustrated = context.token_ids + ids[end:], context.illustrated
         core.build.check_length(f"the session in {path} has", len(ids))
-        self._remember(illustrated, history._replace(token_ids=ids))
+        self._remember(illustrated, history._replace(token_ids=ids, spellings=None))
         if stored and ids == history.token_ids:
             request = Reading(self._context(ids), stored.end, self._vocab_size)
             request.stored = stored
             core.wait([request])
+
+    def _retokenized(self, path: Path, history: session_file.History) -> Context | None:
+        """None if the tokens mean what they did. If not, the messages' tokens or a refusal."""
+        tokenizer, ids, messages = self._tokenizer, history.token_ids, history.messages
+        refusal = f"{path} was saved with another tokenizer"
+        if history.spellings is not None:
+            if change := spelling.respelled(tokenizer, ids, history.spellings):
+                raise InputError(f"{refusal}: {change}")
+            return None
+        # An early file has only its messages to go by, and a template may have left lines out.
+        if not (missing := spelling.missing_lines(tokenizer, ids, messages)):
+            return None
+        options = self._core.options.read(
+            {"chat_template_kwargs": {"add_generation_prompt": False}}
+        )
+        with suppress(TreadleError):
+            context = self._core.build.chat_context(
+                messages, replace(options, images=history.images)
+            )
+            if {*missing} <= {*spelling.missing_lines(tokenizer, context.token_ids, messages)}:
+                return None
+            if history.is_chat:
+                return context
+        raise InputError(f"{refusal}: its tokens no longer spell {missing[0]!r:.60}")
 
     def _remember(self, illustrated: Illustrated | None, history: session_file.History) -> None:
         spans = [(p.start, p.tokens) for p in illustrated.images] if illustrated else []

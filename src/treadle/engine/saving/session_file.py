@@ -2,6 +2,7 @@
 
 The header has the tokens, messages and images, which are all that any release needs. The parts are
 keys and values, and any recurrent state. They are used only where `numerics` is the same.
+`spellings` says what each token stood for. The earliest files lack it.
 """
 
 import base64
@@ -27,6 +28,7 @@ class History(NamedTuple):
     images: Sequence[bytes] = ()  # JPEG or PNG files
     image_spans: Sequence[Sequence[int]] = ()  # where each image's tokens start, and how many
     is_chat: bool = True  # whether the messages account for all the tokens
+    spellings: Mapping[str, str] | None = None  # only on the way to a file, or from one
 
 
 def write(
@@ -35,6 +37,7 @@ def write(
     header = {
         "model": model,
         "token_ids": history.token_ids,
+        "spellings": history.spellings,
         "messages": plain_data(history.messages, "the messages"),
         "images": [base64.b64encode(image).decode() for image in history.images],
         "image_spans": history.image_spans,
@@ -108,4 +111,7 @@ def _history(header: Mapping[str, Any]) -> History:
         isinstance(s, list) and [*map(type, s)] == [int, int] for s in spans
     ):
         raise DamagedError("its images have no places")
-    return History(header["token_ids"], header["messages"], images, spans, header["is_chat"])
+    if not isinstance(spellings := header.get("spellings"), dict | None):
+        raise DamagedError("its spellings are not an object")
+    ids, messages = header["token_ids"], header["messages"]
+    return History(ids, messages, images, spans, header["is_chat"], spellings)
