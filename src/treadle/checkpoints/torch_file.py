@@ -5,9 +5,10 @@ import mmap
 import pickle
 import sys
 import zipfile
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +25,7 @@ _MADV_PAGEOUT = 21  # Linux's; the mmap module lacks it
 
 
 def read_tensors(path: Path) -> list[Tensor]:
-    MappedFile(path)  # for its messages about missing, empty and unfetched files
+    file = MappedFile(path)  # for its messages about missing, empty and unfetched files
     try:
         import torch
     except ImportError as cause:
@@ -45,10 +46,9 @@ def read_tensors(path: Path) -> list[Tensor]:
     if not isinstance(state, dict):
         raise ModelError(f"{path} holds a {type(state).__name__}, not tensors by name")
 
-    tensors = []
+    tensors, guard = [], _guard(file, state.values()) if mapped else None
     for name, value in state.items():
-        is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
-        if not (isinstance(name, str) and is_dense and value.is_cpu):
+        if not (isinstance(name, str) and _is_plain(value)):
             raise ModelError(f"entry {name!r:.80} of {path} is not a plain tensor")
         if value.nbytes > value.untyped_storage().nbytes():
             raise ModelError(
@@ -57,12 +57,27 @@ def read_tensors(path: Path) -> list[Tensor]:
             )
         dtype = str(value.dtype).removeprefix("torch.")
         kind = WeightType(_TYPE_NAMES.get(dtype, dtype), 1, value.element_size())
-        read, release = partial(_read, value), partial(_release, value, mapped)
+        read, release = partial(_read, value, guard), partial(_release, value, mapped)
         tensors.append(Tensor(name, kind, tuple(value.shape), read, release))
     return tensors
 
 
-def _read(tensor: "torch.Tensor") -> NDArray[np.uint8]:
+def _guard(file: MappedFile, values: Iterable[object]) -> object:
+    """Against a truncation, for the one mapping of torch's in which all the tensors lie."""
+    storages = [value.untyped_storage() for value in values if _is_plain(value)]
+    spans = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages if s.nbytes()]
+    start = min((start for start, _ in spans), default=0)
+    return file.held.guard(start, max(end for _, end in spans) - start) if spans else None
+
+
+def _is_plain(value: object) -> "TypeGuard[torch.Tensor]":
+    import torch
+
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and value.is_cpu
+
+
+def _read(tensor: "torch.Tensor", guard: object) -> NDArray[np.uint8]:
+    """`guard` is only kept alive, for as long as the tensor can be read."""
     import torch
 
     data: NDArray[np.uint8] = tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()
