@@ -1,12 +1,14 @@
 """Loads what `speculate` asks for: a smaller model beside the main one, or n-grams."""
 
 from dataclasses import replace
+from functools import partial
 
 from treadle.checkpoints import locate
 from treadle.config import ModelConfig
 from treadle.engine.loading.blueprint import Blueprint
 from treadle.engine.loading.budget import plan
 from treadle.engine.loading.placement import Placement, warm_up
+from treadle.engine.loading.screening import check_runs
 from treadle.engine.loading.setup import Setup
 from treadle.engine.stepping.speculation import ModelDrafter, NgramDrafter, Speculation
 from treadle.errors import ModelError
@@ -18,7 +20,8 @@ from treadle.weights import Progress
 def open_draft(setup: Setup, tokenizer: Tokenizer, progress: Progress | None) -> Blueprint | None:
     if setup.speculate == "ngram":
         return None
-    files = locate(setup.speculate or "", progress=progress)
+    own_setup = Setup(kv_type=setup.kv_type, max_batch_tokens=setup.max_batch_tokens, max_active=8)
+    files = locate(setup.speculate or "", progress=progress, check=partial(check_runs, own_setup))
     with files.snapshot.reading():
         own = read_tokenizer(files)
     # Vocabularies of one family often differ in their last few, special, tokens.
@@ -26,7 +29,6 @@ def open_draft(setup: Setup, tokenizer: Tokenizer, progress: Progress | None) ->
     sample = range(0, common, max(1, common // 200))
     if sum(own.decode([i]) != tokenizer.decode([i]) for i in sample) > len(sample) / 10:
         raise ModelError(f"{files.name} cannot draft for this model, as its vocabulary is another")
-    own_setup = Setup(kv_type=setup.kv_type, max_batch_tokens=setup.max_batch_tokens, max_active=8)
     return Blueprint.open(files, own_setup, progress)
 
 

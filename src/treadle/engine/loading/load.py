@@ -15,6 +15,7 @@ from treadle.engine.loading import device_choice
 from treadle.engine.loading.blueprint import Blueprint
 from treadle.engine.loading.budget import MIB
 from treadle.engine.loading.placement import warm_up
+from treadle.engine.loading.screening import check_runs
 from treadle.engine.loading.setup import Setup, Source
 from treadle.engine.model import Model
 from treadle.engine.requests.builder import RequestBuilder
@@ -58,7 +59,7 @@ def load(
         checks.function("progress", progress)
     candidates = device_choice.candidates(setup, has_batch_size=max_batch_tokens is not None)
 
-    files = locate(source, progress=progress)
+    files = locate(source, progress=progress, check=partial(check_runs, setup))
     blueprint = Blueprint.open(files, setup, progress)
     with blueprint.reading():
         model = _build(blueprint, candidates, progress)
