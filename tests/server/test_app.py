@@ -91,7 +91,9 @@ def test_a_reader_that_stalls_holds_no_page_and_loses_nothing(app):
         await leave()
         return stream
 
-    assert asyncio.run(main()).count(b'"top_logprobs"') == 300
+    chunks = [json.loads(event[6:]) for event in asyncio.run(main()).split(b"\n\n")[:-2]]
+    scores = [chunk["choices"][0]["logprobs"] for chunk in chunks]
+    assert sum(len(each["tokens"]) for each in scores if each) == 300
 
 
 def test_health_follows_an_engine_that_breaks_and_mends(app, monkeypatch):

@@ -51,10 +51,12 @@ def test_streamed_samples_add_up_to_the_unstreamed(served):
 def test_logprobs_carry_the_bytes_of_each_token(served, thinker):
     [choice] = create(served, logprobs=True, top_logprobs=3, temperature=0).choices
     out, scores = direct(thinker, logprobs=3, temperature=0), choice.logprobs.content
-    assert [score.logprob for score in scores] == [score.logprob for score in out.logprobs]
-    assert all(len(s.top_logprobs) == 3 and s.top_logprobs[0].bytes == s.bytes for s in scores)
-    spelled = b"".join(bytes(score.bytes) for score in scores).decode(errors="replace")
-    assert spelled == thinker.tokenizer.decode(out.token_ids)
+    written = [token.logprob for token in out.text_tokens if token.data]
+    assert [score.logprob for score in scores] == [score.logprob for score in written]
+    for score, own in zip(scores, written, strict=True):
+        assert len(score.top_logprobs) == 3
+        assert bytes(score.top_logprobs[0].bytes) == thinker.tokenizer.token_bytes(own.token_id)
+    assert b"".join(bytes(score.bytes) for score in scores).decode() == choice.message.content
 
 
 def test_logit_bias_stop_and_both_limits(served, thinker):

@@ -122,13 +122,11 @@ def test_a_request_shaped_like_codexs(served):
 @pytest.mark.parametrize(
     "parameter",
     [
-        {"previous_response_id": "resp_1"},
         {"background": True},
         {"reasoning": {"mode": "pro"}},
         {"truncation": "auto"},
         {"tools": [{"type": "web_search"}]},
         {"tools": [TOOL, {"type": "code_interpreter"}]},
-        {"input": [{"type": "item_reference", "id": "msg_1"}]},
     ],
     ids=lambda parameter: next(iter(parameter)),
 )

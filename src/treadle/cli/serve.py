@@ -34,6 +34,12 @@ class ServerFlags(FlagGroup):
     conversation_seconds: Annotated[
         float, _flag("conversation-seconds", "How long an idle conversation is kept.")
     ] = 3600
+    stored_responses_mib: Annotated[
+        float, _flag("stored-responses-mib", "The memory for stored responses. 0 stores none.")
+    ] = 256
+    client_seconds: Annotated[
+        float, _flag("client-seconds", "How long a request that is being sent may stall.")
+    ] = 30
     keep_alive_seconds: Annotated[
         float, _flag("keep-alive-seconds", "The longest silence in a stream.")
     ] = 5

@@ -12,14 +12,15 @@ from starlette.types import Message, Receive, Scope, Send
 
 from treadle.cluster import summaries
 from treadle.cluster.links import Link, ReplicaLostError
-from treadle.cluster.routing import Router
+from treadle.cluster.routing import Router, prefixes_of
 from treadle.server import ServerSettings
-from treadle.server.bodies import INLINE_BYTES, parse_json
 from treadle.server.errors import ApiError
 from treadle.server.guards import Guards
-from treadle.server.replying import departure
+from treadle.server.intake import BodyBudget, departure
+from treadle.server.json_text import parse_json
+from treadle.server.lanes import unless_small
 
-_CONVERSATION_PATH = re.compile(r"/v1/conversations/([^/]+)")
+_KEPT_PATH = re.compile(r"/v1/(?:conversations|responses)/([^/]+)")
 
 
 class _Client:
@@ -56,11 +57,16 @@ class Front:
         self._links = [Link(number, handle) for number, handle in enumerate(handles)]
         self._router = Router(len(handles))
         self._guards = Guards(_admit, settings)
+        self._budget = BodyBudget(self._serve, settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._lifespan(receive, send)
-            return
+        else:
+            await self._budget(scope, receive, send)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        client = _Client(scope, send, self._settings)
         # A replica words, logs and counts a refusal as usual. Here it only must cost nothing.
         await self._guards(trial := dict(scope), receive, _discard)
         is_admitted = "admitted" in trial
@@ -68,7 +74,9 @@ class Front:
             body = await self._read(Request(scope, receive)) if is_admitted else b""
         except ClientDisconnect:
             return
-        client = _Client(scope, send, self._settings)
+        except ApiError as error:
+            await client.fail(error)
+            return
         working = asyncio.create_task(self._answer(client, body, is_admitted))
         leaving = asyncio.create_task(departure(receive))
         try:
@@ -94,7 +102,7 @@ class Front:
 
     async def _read(self, request: Request) -> bytes:
         """Of a body that is too large, only enough for a replica to refuse it."""
-        limit, data = int(self._settings.max_body_mib * 2**20), bytearray()
+        limit, data = self._settings.max_body_bytes, bytearray()
         if int(request.headers.get("content-length", 0)) <= limit:
             async for chunk in request.stream():
                 data += chunk
@@ -129,12 +137,11 @@ class Front:
         return None
 
     async def _from_one(self, client: _Client, body: bytes, is_admitted: bool) -> None:
-        scope, is_large = client.scope, len(body) > INLINE_BYTES
-        request = await asyncio.to_thread(_fields, body) if is_large else _fields(body)
-        conversation = _conversation(scope["path"], request) if is_admitted else None
+        scope = client.scope
+        kept, prefixes = await unless_small(len(body), _clues, scope["path"], body)
         for _ in self._links:
-            link = await self._holder(conversation) if conversation else None
-            link = link or self._choose(scope, request)
+            link = await self._holder(kept) if kept and is_admitted else None
+            link = link or self._choose(scope, prefixes)
             self._router.load[link.number] += 1
             try:
                 await client.relay(link, body)
@@ -146,41 +153,51 @@ class Front:
                 self._router.load[link.number] -= 1
         raise summaries.no_replica()
 
-    async def _holder(self, conversation: str) -> Link | None:
+    async def _holder(self, name: str) -> Link | None:
         links = self._up()
-        held = await asyncio.gather(*(link.holds(conversation) for link in links))
+        held = await asyncio.gather(*(link.holds(name) for link in links))
         if any(held):
             return links[held.index(True)]
         if len(self._up()) < len(self._links):
-            raise ApiError("the conversation may be on a replica that does not answer", 503)
+            raise ApiError(f"{name!r:.80} may be on a replica that does not answer", 503)
         return None
 
-    def _choose(self, scope: Scope, request: dict[str, Any]) -> Link:
+    def _choose(self, scope: Scope, prefixes: list[int]) -> Link:
         if not (links := self._up()):
             raise summaries.no_replica()
         # If all have a fault, one says what it is, or answers with another of its models.
         links = [link for link in links if not link.fault] or links
         if scope["method"] != "POST":  # the page's view must not flit between engines
             return links[0]
-        return self._links[self._router.choose(request, [link.number for link in links])]
+        return self._links[self._router.choose(prefixes, [link.number for link in links])]
 
     def _up(self) -> list[Link]:
         return [link for link in self._links if link.is_up]
 
 
-def _fields(body: bytes) -> dict[str, Any]:
-    """Whatever is wrong with a body, a replica says."""
+def _clues(path: str, body: bytes) -> tuple[str | None, list[int]]:
+    """The id of anything kept that a request names, and the prefixes of its prompt."""
     try:
-        fields = parse_json(bytearray(body or b"{}"), "the body")
-    except ApiError:
-        return {}
-    return fields if isinstance(fields, dict) else {}
+        fields = parse_json(body or b"{}", "the body")
+    except ApiError:  # whatever is wrong with it, a replica says
+        fields = {}
+    fields = fields if isinstance(fields, dict) else {}
+    in_path = _KEPT_PATH.match(path)
+    return in_path[1] if in_path else _kept_id(fields), prefixes_of(fields)
 
 
-def _conversation(path: str, request: dict[str, Any]) -> str | None:
-    if in_path := _CONVERSATION_PATH.match(path):
-        return in_path[1]
-    named = request.get("conversation")
+def _kept_id(request: dict[str, Any]) -> str | None:
+    """One is enough: the turns that follow go where the first is, so all are kept together."""
+    items = request.get("input") or request.get("items")
+    references = (
+        item
+        for item in (items if isinstance(items, list) else ())
+        if isinstance(item, dict)
+        and item.get("type") in ("item_reference", None)
+        and "role" not in item
+    )
+    named = request.get("conversation") or request.get("previous_response_id")
+    named = named or next(references, None)
     named = named.get("id") if isinstance(named, dict) else named
     return named if isinstance(named, str) else None
 

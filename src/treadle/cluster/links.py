@@ -62,9 +62,9 @@ class Link:
         for level, line in lines:
             _log.log(level, "replica %d: %s", self.number, line)
 
-    async def holds(self, conversation: str) -> bool:
+    async def holds(self, name: str) -> bool:
         try:
-            return bool(await self._unless_lost(self._handle.holds.remote(conversation)))
+            return bool(await self._unless_lost(self._handle.holds.remote(name)))
         except ReplicaLostError:
             return False
 

@@ -48,11 +48,12 @@ class Replica:
         lines = self._log.lines
         return self._app.service.health.glance(), [lines.popleft() for _ in range(len(lines))]
 
-    async def holds(self, conversation: str) -> bool:
+    async def holds(self, name: str) -> bool:
+        """A conversation, a stored response, or one of its items."""
         try:
-            self._app.service.conversations.find(conversation)
+            self._app.service.conversations.find(name)
         except ApiError:
-            return False
+            return bool(self._app.service.responses.holds(name))
         return True
 
     async def respond(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:

@@ -20,11 +20,10 @@ class Router:
         self._last_use = [0] * replicas
         self._holders: OrderedDict[int, tuple[int, ...]] = OrderedDict()  # prefix -> replicas
 
-    def choose(self, request: Mapping[str, Any], among: Sequence[int]) -> int:
+    def choose(self, prefixes: Sequence[int], among: Sequence[int]) -> int:
         """The replica that has seen the longest prefix, unless it is far busier than another."""
         most = 2 * min(self.load[replica] for replica in among) + _SLACK
         able = best = [replica for replica in among if self.load[replica] <= most]
-        prefixes = list(islice(_prefixes(request), _MOST_BLOCKS))
         for prefix in prefixes:
             best = [each for each in self._holders.get(prefix, ()) if each in able] or best
         chosen = min(best, key=lambda replica: (self.load[replica], self._last_use[replica]))
@@ -34,6 +33,10 @@ class Router:
         while len(self._holders) > _REMEMBERED:
             self._holders.popitem(last=False)
         return chosen
+
+
+def prefixes_of(request: Mapping[str, Any]) -> list[int]:
+    return list(islice(_prefixes(request), _MOST_BLOCKS))
 
 
 def _prefixes(request: Mapping[str, Any]) -> Iterator[int]:

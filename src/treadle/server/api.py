@@ -6,9 +6,12 @@ from typing import Any, get_type_hints
 from fastapi import FastAPI, Request, Response
 from pydantic.json_schema import models_json_schema
 
-from treadle.server.bodies import Body, read_body
+from treadle.server.bodies import Body, parse_body
+from treadle.server.guards import owner_of
+from treadle.server.intake import receive_body, unless_left
+from treadle.server.json_text import to_json, to_json_in_pieces
+from treadle.server.lanes import SMALL_BYTES, on_thread, unless_small
 from treadle.server.service import Service
-from treadle.server.writer import to_json
 
 Handler = Callable[[Service, Any], Awaitable[Any]]
 _SCHEMAS = "#/components/schemas/"
@@ -44,7 +47,14 @@ class Api(FastAPI):
         self._bodies.append(kind)
 
         async def endpoint(request: Request) -> Response:
-            body = await read_body(request, kind, self.service.settings)
+            settings = self.service.settings
+            data = await receive_body(request, settings.max_body_bytes)
+            work = respond(data, owner_of(request.scope, settings))
+            is_small = len(data) <= SMALL_BYTES
+            return await (work if is_small else unless_left(request.receive, work))
+
+        async def respond(data: bytearray, owner: bytes) -> Response:
+            body = await unless_small(len(data), parse_body, data, kind, owner)
             result = await handler(self.service, body)
             return result if isinstance(result, Response) else json_response(result)
 
@@ -73,3 +83,11 @@ class Api(FastAPI):
 
 def json_response(data: object, status: int = 200) -> Response:
     return Response(to_json(data), status, media_type="application/json")
+
+
+async def sized_response(size: int, make: Callable[[], object]) -> Response:
+    """Of JSON data that may be megabytes. `size` is about its bytes."""
+    if size <= SMALL_BYTES:
+        return json_response(make())
+    text = await on_thread(size, lambda: to_json_in_pieces(make()))
+    return Response(text, media_type="application/json")

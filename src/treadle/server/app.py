@@ -15,6 +15,7 @@ from treadle.server.api import Api, Handler
 from treadle.server.errors import ApiError, as_api_error
 from treadle.server.guards import Guards
 from treadle.server.hosting import Host
+from treadle.server.intake import BodyBudget
 from treadle.server.protocols import anthropic, chat, completions, conversations, plain, responses
 from treadle.server.service import Service
 from treadle.server.settings import ServerSettings, local_path
@@ -58,10 +59,13 @@ def create_app(settings: ServerSettings, progress: Progress | None = None) -> Fa
     for path, handler in _POSTS.items():
         app.add_post(path, handler)
     app.include_router(conversations.routes(service))
+    app.include_router(responses.routes(service))
+    app.include_router(plain.routes(service))
     app.include_router(operations.routes(service))
     app.include_router(page_routes.routes(lambda name: service.host.find(name).current.model))
     for kind in (treadle.TreadleError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _error_response)
+    app.add_middleware(BodyBudget, settings=settings)
     app.add_middleware(Guards, settings=settings)
     app.add_middleware(AccessLog, metrics=service.metrics)
     return app

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
+from sys import getsizeof
 from typing import Any
 
 import treadle
 from treadle.server.errors import ApiError
-from treadle.server.settings import MAX_IMAGES
+from treadle.server.json_text import refuse_crowded
+from treadle.server.settings import MAX_IMAGES, MAX_REPLIES
 
 Message = dict[str, Any]
 _ALWAYS_TOKENIZED = 2**20  # characters
@@ -25,10 +28,21 @@ class Ask:
     options: dict[str, Any] = field(default_factory=dict)  # `treadle.GenerationOptions`
     stream: bool = False
     generates: bool = True  # or else it is only prepared
+    size: int = 0  # about its bytes, which choose its lane
 
     @property
     def samples(self) -> int:
         return int(self.options.get("n") or 1)
+
+    @property
+    def replies(self) -> int:
+        return max(len(self.prompts), 1) * self.samples
+
+    def check_replies(self) -> None:
+        if self.replies > MAX_REPLIES:
+            raise ApiError(
+                f"the prompts times n make {self.replies} replies, and the limit is {MAX_REPLIES}"
+            )
 
     def engine_prompts(self) -> list[Any]:
         if self.prompts:
@@ -44,12 +58,16 @@ class Ask:
     def refuse_huge(self, context: int) -> None:
         """Tokenising megabytes would take seconds, only to say the same."""
         texts = [[prompt] for prompt in self.prompts if isinstance(prompt, str)]
-        chat = [self.instructions, self.messages, self.options.get("tools")]
+        shown = [self.options.get(name) for name in ("tools", "chat_template_kwargs")]
+        chat = [self.instructions, self.messages, *shown]
         size = max(map(_characters, [*texts, chat]))
         if size > max(_ALWAYS_TOKENIZED, _LONGEST_MEAN_TOKEN * context):
             raise treadle.InputError(
                 f"the prompt's {size:,} characters are too many: the context is {context} tokens"
             )
+        calls = [call["function"] for each in self.messages for call in each.get("tool_calls", ())]
+        arguments = [call["arguments"] for call in calls if isinstance(call["arguments"], str)]
+        refuse_crowded(arguments, "the arguments of the tool calls")
 
     def answered(self, out: treadle.Generation) -> list[Message]:
         """Its messages, and then the reply."""
@@ -67,9 +85,19 @@ def assistant_message(out: treadle.Generation) -> Message:
     return {"role": "assistant", "content": out.text, **{k: v for k, v in extras.items() if v}}
 
 
-def _characters(value: object) -> int:
+def footprint(value: object) -> int:
+    """About the bytes that plain data takes in memory."""
     if isinstance(value, dict):
-        return sum(map(_characters, value.values()))
+        return getsizeof(value) + sum(map(footprint, chain(value, value.values())))
+    inside = sum(map(footprint, value)) if isinstance(value, list | tuple) else 0
+    return getsizeof(value) + inside
+
+
+def _characters(value: object) -> int:
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(len, value)) + sum(map(_characters, value.values()))
     if isinstance(value, list):
         return sum(map(_characters, value))
-    return len(value) if isinstance(value, str) else 0
+    return len(str(value)) if isinstance(value, int | float) else 0

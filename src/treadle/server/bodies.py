@@ -1,17 +1,32 @@
 """From the bytes of a request to checked fields."""
 
-import asyncio
-import json
-import math
-from typing import Any, ClassVar, TypeVar
+from functools import cache
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
-from starlette.requests import ClientDisconnect, Request
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from treadle.server.errors import ApiError, unsupported
-from treadle.server.settings import MAX_JSON_DEPTH, ServerSettings
+from treadle.server.json_text import parse_json, to_json
+from treadle.server.settings import MAX_ITEMS, MAX_TOOLS
 
-INLINE_BYTES = 2**17  # a larger body is parsed on a thread, so that streams keep flowing
+_T = TypeVar("_T")
+
+
+def at_most(most: int) -> BeforeValidator:
+    """Pydantic's own `max_length` checks the items first."""
+
+    def check(given: Any) -> Any:
+        if isinstance(given, list | dict) and len(given) > most:
+            raise ValueError(f"there are {len(given):,}, and the limit is {most:,}")
+        return given
+
+    return BeforeValidator(check)
+
+
+# Every list in a body is one of these. A plain one would describe each of a million faults.
+Many = Annotated[list[_T], Field(fail_fast=True), at_most(MAX_ITEMS)]
+Tools = Annotated[list[_T], Field(fail_fast=True), at_most(MAX_TOOLS)]
+Ids = Annotated[list[int], Field(fail_fast=True)]
 
 
 class Part(BaseModel):
@@ -26,8 +41,23 @@ class Part(BaseModel):
 
     @classmethod
     def wanted(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Null means the default."""
-        return {name: value for name, value in given.items() if value is not None}
+        """Null means the default. An unknown key may be the first of very many."""
+        given = {name: value for name, value in given.items() if value is not None}
+        if cls.model_config.get("extra") == "forbid":
+            given, known = cls.translated(given), _names(cls)
+            if (unknown := next((name for name in given if name not in known), None)) is not None:
+                raise unsupported(unknown[:60], "this server does not know it")
+        return given
+
+    @classmethod
+    def translated(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Without what stands for something else, or for nothing."""
+        return given
+
+
+@cache
+def _names(kind: type[Part]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in kind.model_fields.items())
 
 
 def _describe_the_rest(schema: dict[str, Any], kind: type["Body"]) -> None:
@@ -50,80 +80,51 @@ class Body(Part):
     aliases: ClassVar[dict[str, str]] = {}  # what other servers' clients call our parameters
 
     model: str | None = None
+    _size: int = 0
+    _owner: bytes = b""
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return self._size
+
+    @property
+    def owner(self) -> bytes:
+        """Stands for the API key that it came with."""
+        return self._owner
 
     @classmethod
-    def wanted(cls, given: dict[str, Any]) -> dict[str, Any]:
-        given = super().wanted(given)
+    def translated(cls, given: dict[str, Any]) -> dict[str, Any]:
         for alias, name in cls.aliases.items():
             if alias in given and given.setdefault(name, given[alias]) != given.pop(alias):
                 raise ApiError(f"{alias} is another name for {name}, but they differ", param=alias)
-        for name, (reason, *harmless) in cls.refused.items():
-            if name in given and given.pop(name) not in harmless:
-                raise unsupported(name, reason)
+        for name in [name for name in given if name in cls.refused]:
+            reason, *harmless = cls.refused[name]
+            if given.pop(name) not in harmless:
+                unless = f" unless it is {to_json(harmless[0])}" if harmless else ""
+                raise unsupported(name, reason, unless)
         return {name: value for name, value in given.items() if name not in cls.notes}
 
 
 _B = TypeVar("_B", bound=Body)
 
 
-async def read_body(request: Request, kind: type[_B], settings: ServerSettings) -> _B:
-    limit = int(settings.max_body_mib * 2**20)
-    too_large = ApiError(f"the body is over the limit of {limit:,} bytes (--max-body-mib)", 413)
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and (len(declared) > 18 or int(declared) > limit):
-        raise too_large
-    data = bytearray()
-    try:
-        async for chunk in request.stream():
-            data += chunk
-            if len(data) > limit:
-                raise too_large
-    except ClientDisconnect:
-        raise ApiError("the client left before its body was whole", 499) from None
-    if len(data) > INLINE_BYTES:
-        return await asyncio.to_thread(_parse, data, kind)
-    return _parse(data, kind)
-
-
-def _parse(data: bytearray, kind: type[_B]) -> _B:
+def parse_body(data: bytes | bytearray, kind: type[_B], owner: bytes = b"") -> _B:
     value = parse_json(data or "{}", "the body")
     if not isinstance(value, dict):
         raise ApiError("the body must be a JSON object")
     try:
-        return kind.model_validate(value)
+        body = kind.model_validate(value)
     except ValidationError as error:
         # Of a union's branches, the one that got furthest is the one that was meant.
-        problem = max(error.errors(include_url=False), key=lambda each: len(each["loc"]))
+        problem = max(
+            error.errors(include_url=False),
+            key=lambda each: (len(each["loc"]), each["type"] == "value_error"),
+        )
+    else:
+        body._size, body._owner = len(data), owner
+        return body
     names = [str(name)[:60] for name in problem["loc"]]
     param = ".".join(name for name in names if "[" not in name and name not in ("str", "int"))
-    if problem["type"] == "extra_forbidden":
-        raise unsupported(param, "this server does not know it")
     message = problem["msg"].removeprefix("Value error, ")[:300]
     raise ApiError(f"{param or 'the body'}: {message}", param=param or None)
-
-
-def parse_json(text: str | bytearray, name: str) -> Any:
-    too_deep = ApiError(f"{name} is nested more than {MAX_JSON_DEPTH} levels deep")
-    try:
-        value = json.loads(text, parse_float=_finite, parse_constant=_finite)
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise ApiError(f"{name} is not valid JSON: {error}") from None
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(MAX_JSON_DEPTH):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, (dict, list))
-        ]
-        if not level:
-            return value
-    raise too_deep
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text:.20} is not a finite number")
-    return number

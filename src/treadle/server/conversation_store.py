@@ -23,9 +23,9 @@ class Conversation:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # first come, first served
     expiry: asyncio.TimerHandle | None = None
 
-    def extend(self, messages: Sequence[Message]) -> None:
+    def extend(self, messages: Sequence[Message], size: int) -> None:
         self.messages += messages
-        self.size += _size(messages)
+        self.size += size
 
 
 class ConversationStore:
@@ -33,15 +33,12 @@ class ConversationStore:
         self._most, self._seconds = settings.max_conversations, settings.conversation_seconds
         self._kept: dict[str, Conversation] = {}
 
-    def create(self, messages: Sequence[Message], metadata: dict[str, str]) -> Conversation:
+    def add(self, conversation: Conversation) -> None:
         if len(self._kept) >= self._most:
             raise ApiError(f"there are {self._most} conversations already: delete one", 429)
         self._check_room()
-        conversation = Conversation(metadata, size=_size(metadata))
-        conversation.extend(messages)
         self._kept[conversation.id] = conversation
         self._restart_clock(conversation)
-        return conversation
 
     def find(self, conversation_id: str) -> Conversation:
         if conversation_id not in self._kept:
@@ -77,11 +74,3 @@ class ConversationStore:
         if conversation.id in self._kept and not conversation.turns:
             loop = asyncio.get_running_loop()
             conversation.expiry = loop.call_later(self._seconds, self.delete, conversation.id)
-
-
-def _size(value: object) -> int:
-    if isinstance(value, str | bytes):
-        return 50 + len(value)
-    if isinstance(value, dict):
-        return 100 + _size([*value, *value.values()])
-    return 50 + sum(map(_size, value)) if isinstance(value, list | tuple) else 30

@@ -14,6 +14,8 @@ import treadle
 
 _log = logging.getLogger("treadle.server")
 _TOO_LONG = re.compile(r"the context is \d+")
+# From the start of a path to its last slash. A folder's name may have spaces inside it.
+_FOLDERS = re.compile(r"""(?<![^\s'"`(\[=])(?:~\w*|\.\.?)?/(?:[^/\n'"]{0,255}[^/\s'"]/)*(?=\S)""")
 _BAD_GRAMMAR = "the reply's grammar cannot be followed"
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -44,9 +46,7 @@ class ApiError(treadle.TreadleError):
 
     def for_anthropic(self) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        # Agents shorten their history when they read these words.
-        lead = "prompt is too long: " if self.code == "context_length_exceeded" else ""
-        return {"type": "error", "error": {"type": kind, "message": f"{lead}{self}"}}
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
 
     def response(self, scope: Scope) -> Response:
         body = self.for_anthropic() if _speaks_anthropic(scope) else self.for_openai()
@@ -64,26 +64,40 @@ def as_api_error(error: Exception) -> ApiError:
         case treadle.QueueFullError():
             return ApiError(str(error), 429, code="queue_full")
         case treadle.InputError() if _TOO_LONG.search(str(error)):
-            return ApiError(str(error), code="context_length_exceeded")
-        case treadle.InputError() | treadle.ModelError():  # such as a chat with no template
+            # Clients shorten their history when they read the words at either end.
+            message = f"prompt is too long: {error}. It exceeds the context window"
+            return ApiError(message, code="context_length_exceeded")
+        case treadle.InputError():
             return ApiError(str(error))
+        case treadle.ModelError():  # such as a chat with no template
+            return _our_fault(str(error), 400)
         case treadle.ResourceError():
-            return ApiError(str(error), 503)
+            return _our_fault(str(error), 503)
         case treadle.TreadleError():
-            return ApiError(str(error), 500)
+            return _our_fault(str(error), 500)
     _log.error("a request failed unexpectedly", exc_info=error)
     return ApiError("the server failed: its log has the cause", 500)
 
 
 def failed_reply(message: str) -> ApiError:
     """Some grammars compile, and show their fault only when a reply reaches it."""
-    return ApiError(message, 400 if message.startswith(_BAD_GRAMMAR) else 500)
+    return ApiError(message) if message.startswith(_BAD_GRAMMAR) else _our_fault(message, 500)
 
 
-def unsupported(param: str, reason: str) -> ApiError:
-    return ApiError(
-        f"{param} is not supported: {reason}", code="unsupported_parameter", param=param
-    )
+def unsupported(param: str, reason: str, unless: str = "") -> ApiError:
+    message = f"{param} is not supported{unless}: {reason}"
+    return ApiError(message, code="unsupported_parameter", param=param)
+
+
+def without_paths(message: str) -> str:
+    """Only the last name of each path stays. The log is the place for the rest."""
+    return _FOLDERS.sub("", message)
+
+
+def _our_fault(message: str, status: int) -> ApiError:
+    if (shown := without_paths(message)) != message:
+        _log.warning("%s", message)
+    return ApiError(shown, status)
 
 
 def _speaks_anthropic(scope: Scope) -> bool:

@@ -1,6 +1,7 @@
 """A request's way through its conversation and the engine."""
 
 import asyncio
+import threading
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
@@ -9,11 +10,11 @@ from functools import partial
 from typing import Any
 
 import treadle
-from treadle.server.asks import Ask
+from treadle.server.asks import Ask, footprint
 from treadle.server.errors import ApiError, failed_reply
 from treadle.server.hosting import Version
+from treadle.server.lanes import on_thread, unless_small
 from treadle.server.service import Service
-from treadle.server.settings import MAX_REPLIES
 
 _MOST_AT_ONCE = 256  # deltas
 # Sees the model that will answer, and the request with its history, before anything is queued.
@@ -29,8 +30,7 @@ class Exchange:
     def __init__(self, service: Service, ask: Ask, prepare: Prepare) -> None:
         self._service, self._ask, self._prepare = service, ask, prepare
         self.served = service.host.find(ask.model)
-        self._replies = max(len(ask.prompts), 1) * ask.samples
-        _check_size(service, ask, self._replies)
+        _check_size(service, ask)
         self._results: dict[int, treadle.Generation] = {}
         self._unread: list[tuple[int, treadle.Delta]] = []
         self._news, self._all_ended = asyncio.Event(), asyncio.Event()
@@ -83,30 +83,39 @@ class Exchange:
         try:
             async with turn as conversation:
                 if conversation:
-                    ask = replace(ask, messages=[*conversation.messages, *ask.messages])
+                    messages = [*conversation.messages, *ask.messages]
+                    ask = replace(ask, messages=messages, size=ask.size + conversation.size)
                 with self.served.use() as version:
-                    ask.refuse_huge(version.model.config.context)
+                    await unless_small(ask.size, ask.refuse_huge, version.model.config.context)
                     await self._prepare(self.served.name, version.model, ask)
                     if ask.generates:
                         await self._generate(version, ask)
                 if conversation and ask.generates and not self._is_abandoned:
-                    conversation.extend(self._ask.answered(self._results[0]))
+                    added = self._ask.answered(self._results[0])
+                    conversation.extend(added, await unless_small(self._ask.size, footprint, added))
         except Exception as error:
             self._error = error
 
     async def _generate(self, version: Version, ask: Ask) -> None:
         manager = version.manager
         ids: list[str] = []
+        has_left = threading.Event()
+
+        def add() -> list[str]:
+            return manager.add_requests(ask.engine_prompts(), cancel=has_left, **options)
 
         def cancel() -> None:
+            has_left.set()
             for request_id in ids:
                 manager.cancel_request(request_id)
 
         # A thread cannot be stopped, so from here on a cancel goes through the engine.
         self._cancel_in_engine = cancel
         options: dict[str, Any] = ask.options | {"streaming": ask.stream, "record_timestamps": True}
-        ids += await asyncio.to_thread(manager.add_requests, ask.engine_prompts(), **options)
+        ids += await on_thread(ask.size, add)
         self._service.unqueued.discard(self._task)
+        if not ids:  # it was abandoned before it was queued
+            return
         for number, request_id in enumerate(ids):
             accept = partial(self._accept, version, number * ask.samples)
             manager.register_result_handler(request_id, accept)
@@ -131,7 +140,7 @@ class Exchange:
             error = failed_reply(result.error)
             version.is_suspect |= error.status == 500
             self.abandon(error)
-        if len(self._results) == self._replies:
+        if len(self._results) == self._ask.replies:
             self._all_ended.set()
 
     def _on_done(self, task: asyncio.Task[None]) -> None:
@@ -140,15 +149,12 @@ class Exchange:
         self._news.set()
 
 
-def _check_size(service: Service, ask: Ask, replies: int) -> None:
+def _check_size(service: Service, ask: Ask) -> None:
     most = service.settings.max_queue_size
-    if replies > MAX_REPLIES:
-        raise ApiError(
-            f"the prompts times n make {replies} replies, and the limit is {MAX_REPLIES}"
-        )
+    ask.check_replies()
     if len(ask.prompts) > most:
         raise ApiError(f"there are {len(ask.prompts)} prompts, and the queue holds {most}")
-    if ask.conversation is not None and replies > 1:
+    if ask.conversation is not None and ask.replies > 1:
         raise ApiError("a conversation has one history, so n must be 1", param="n")
     if len(service.unqueued) >= most:
         raise treadle.QueueFullError(f"{most} requests are waiting, which is max_queue_size")

@@ -4,6 +4,7 @@ import asyncio
 import logging
 
 import treadle
+from treadle.server.errors import without_paths
 from treadle.server.hosting import PROBE_SALT, Host, Served
 
 _DEEP_SECONDS = 30
@@ -56,5 +57,6 @@ async def _fault_of(served: Served) -> str | None:
             fault = f"{served.name} cannot generate: {error}"
             if not version.fault:
                 _log.error("%s", fault)
+            fault = without_paths(fault)
         version.fault, version.is_suspect = fault, bool(fault)
         return fault

@@ -1,6 +1,7 @@
 """The routes for those who run the server: models, health, metrics and reloading."""
 
 from datetime import UTC, datetime
+from pathlib import PurePath
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -9,6 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from treadle.server.api import json_response
 from treadle.server.bodies import Body
+from treadle.server.errors import ApiError, without_paths
 from treadle.server.hosting import Served
 from treadle.server.service import Service
 
@@ -20,7 +22,13 @@ class ReloadBody(Body):
 async def reload(service: Service, body: ReloadBody) -> dict[str, Any]:
     """Loads a model's own source again, checks it and swaps it in. On a 409 the old one stays."""
     served = service.host.find(body.model)
-    await served.reload()
+    try:
+        await served.reload()
+    except ApiError as error:  # the log has it whole
+        message = str(error)
+        if served.name != served.source:  # a relative path looks like any other words
+            message = message.replace(served.source, PurePath(served.source).name)
+        raise ApiError(without_paths(message), error.status, code=error.code) from None
     return _card(served)
 
 

@@ -2,17 +2,23 @@
 
 import asyncio
 import time
+from collections.abc import Callable
+from functools import partial
+from itertools import starmap
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 import treadle
 from treadle.server.access_log import note
+from treadle.server.api import sized_response
 from treadle.server.asks import Ask
 from treadle.server.errors import ApiError, as_api_error
 from treadle.server.exchanges import Exchange
+from treadle.server.intake import departure
+from treadle.server.lanes import unless_small
 from treadle.server.service import Service
-from treadle.server.writer import Writer, to_json
+from treadle.server.writer import Writer
 
 _LAST_WORDS_SECONDS = 0.05
 _STREAM_HEADERS = [
@@ -60,8 +66,10 @@ class Answer(Response):
             if self._ask.stream:
                 await self._stream(exchange, send)
             else:
-                body = await self._whole(await exchange.finish())
-                await Response(body, media_type="application/json")(scope, receive, send)
+                results = await exchange.finish()
+                whole = partial(self._writer.whole, results)
+                response = await sized_response(self._writer.size(results), whole)
+                await response(scope, receive, send)
         except OSError:  # how some ASGI servers say that the client has left
             note(scope, finish="cancelled")
         except Exception as cause:
@@ -74,21 +82,32 @@ class Answer(Response):
         else:
             _note_results(scope, exchange.results, self._ask.samples)
 
-    async def _whole(self, results: list[treadle.Generation]) -> str:
-        if self._ask.options.get("logprobs") is None:
-            return to_json(self._writer.whole(results))
-        return to_json(await asyncio.to_thread(self._writer.whole, results))  # it may be megabytes
-
     async def _stream(self, exchange: Exchange, send: Send) -> None:
-        deltas = await exchange.take()
-        text, write = self._writer.begin(), self._writer.write
+        deltas, writer = await exchange.take(), self._writer
+        text = await self._spelled([], writer.begin)
         while deltas is not None:
-            for index, delta in deltas:  # there are several when the reader lags
-                text += write(index, delta)
+            if ended := [delta.result for _, delta in deltas if delta.result]:
+                text += await self._spelled(ended, self._write, deltas)
+            else:
+                text += self._write(deltas)
             if text:
                 await self._send(send, text)
             text, deltas = "", await exchange.take()
-        await self._send(send, text + self._writer.end(exchange.results), more=False)
+        text += await self._spelled(exchange.results, writer.end, exchange.results)
+        await self._send(send, text, more=False)
+
+    def _write(self, deltas: list[tuple[int, treadle.Delta]]) -> str:
+        """There are several when the reader lags."""
+        return "".join(starmap(self._writer.write, deltas))
+
+    async def _spelled(
+        self, results: list[treadle.Generation], write: Callable[..., str], *arguments: object
+    ) -> str:
+        """Events that may repeat the request or whole replies. No keep-alive comes between."""
+        self._is_sending = True
+        text = await unless_small(self._writer.size(results), write, *arguments)
+        self._is_sending = False
+        return text
 
     async def _keep_alive(self, send: Send) -> float:
         """Sends one if it is due, and gives the seconds until the next may be."""
@@ -106,11 +125,6 @@ class Answer(Response):
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
         self._is_sending, self._last_sent = not more, time.monotonic()
-
-
-async def departure(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
 
 
 def _note_results(scope: Scope, results: list[treadle.Generation], samples: int) -> None:

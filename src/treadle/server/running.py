@@ -1,5 +1,6 @@
 """Runs the app on uvicorn until a signal, and then lets its requests finish."""
 
+import asyncio
 import gc
 import logging
 import math
@@ -7,6 +8,7 @@ import signal
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -14,11 +16,12 @@ from starlette.types import ASGIApp
 from treadle import InputError
 from treadle.server.allocator import share_one_heap
 from treadle.server.app import create_app
+from treadle.server.connections import ACCEPTED_AT_ONCE, IDLE_SECONDS, Connection, Connections
 from treadle.server.guards import is_loopback
 from treadle.server.settings import ServerSettings
 
 _log = logging.getLogger("treadle.server")
-_IDLE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they close first
+_BACKLOG = 2048  # connections that the system holds until they are accepted
 
 
 def serve(
@@ -31,29 +34,38 @@ def serve(
     # While loading it ends the process in order. Uvicorn raises it again once it has drained.
     signal.signal(signal.SIGTERM, _exit)
     with _bind(settings.host, settings.port) as listener:  # first, as a load may take minutes
+        connections = Connections(settings.client_seconds)
         config = uvicorn.Config(
             make_app(settings),
+            http=partial(Connection, connections),  # type: ignore[arg-type]
+            backlog=ACCEPTED_AT_ONCE,
             lifespan="on",
             ws="none",
             log_config=None,
             access_log=False,
             server_header=False,
             proxy_headers=False,
-            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_keep_alive=IDLE_SECONDS,
             timeout_graceful_shutdown=math.ceil(settings.drain_seconds),
         )
         with _port_errors(settings.host, settings.port):
-            listener.listen()  # a server that was loading too may have come first
+            listener.listen(_BACKLOG)  # a server that was loading too may have come first
         if not (settings.api_key or is_loopback(settings.host)):
             _log.warning("there is no --api-key, so anyone who can reach this port can use it")
         gc.freeze()  # a full collection would otherwise walk every import, while streams wait
-        _Server(config).run([listener])
+        _Server(config, connections).run([listener])
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, connections: Connections) -> None:
+        super().__init__(config)
+        self._connections = connections
+
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_exception_handler(self._connections.on_loop_error)
         await super().startup(sockets)
         for listener in sockets or ():
+            listener.listen(_BACKLOG)  # asyncio has used one number for both
             host, port = listener.getsockname()[:2]
             _log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
 

@@ -7,8 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from treadle import InputError
+from treadle.text.limits import MOST_MESSAGES, MOST_TOOLS
 
 MAX_JSON_DEPTH = 64
+# In one body. They have room for a `logit_bias` of every token, and a prompt of a million ids.
+MAX_JSON_CONTAINERS = 150_000  # objects and arrays
+MAX_JSON_KEYS = 300_000
+MAX_JSON_VALUES = 1_500_000
+MAX_ITEMS = MOST_MESSAGES  # of a list: messages, input items, the parts of a message
+MAX_TOOLS = MOST_TOOLS
 MAX_SAMPLES = 128  # `n`
 MAX_REPLIES = 1024  # of one request: its prompts times `n`
 MAX_STOP_STRINGS = 64
@@ -16,7 +23,12 @@ MAX_STOP_LENGTH = 256  # characters
 MAX_TOP_LOGPROBS = 20
 MAX_IMAGES = 32
 MAX_TOKENIZED_CHARACTERS = 2**22  # where the context does not bound a text
+MAX_DETOKENIZED_BYTES = 2**24
+MAX_ECHOED = 2**21  # of one request: its prompts' tokens, times `n`, times one more than `logprobs`
 MAX_CONVERSATION_BYTES = 2**30  # of all conversations together
+MAX_BODIES = 32  # all that are in progress may add up to this many of the largest
+MAX_CONNECTIONS = 8192
+MAX_HEADER_BYTES = 2**16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +48,8 @@ class ServerSettings:
     max_body_mib: float = 32
     max_conversations: int = 1024
     conversation_seconds: float = 3600
+    stored_responses_mib: float = 256
+    client_seconds: float = 30
     keep_alive_seconds: float = 5
     drain_seconds: float = 60
 
@@ -52,9 +66,15 @@ class ServerSettings:
             raise InputError("the API key is empty")
         if self.watch and self.load_options.get("mmap"):
             raise InputError("a watched model may be overwritten, so it cannot run with --mmap")
+        if not 0 <= (stored := self.stored_responses_mib) < math.inf:
+            raise InputError(f"stored_responses_mib must be at least 0, not {stored}")
         for name in _POSITIVE:
             if not 0 < getattr(self, name) < math.inf:
                 raise InputError(f"{name} must be more than 0, not {getattr(self, name)}")
+
+    @property
+    def max_body_bytes(self) -> int:
+        return int(self.max_body_mib * 2**20)
 
     @property
     def models(self) -> dict[str, str]:
@@ -67,6 +87,7 @@ _POSITIVE = (
     "max_body_mib",
     "max_conversations",
     "conversation_seconds",
+    "client_seconds",
     "keep_alive_seconds",
     "drain_seconds",
 )

@@ -1,13 +1,13 @@
 """What each protocol implements to put replies into its own words."""
 
-import json
 from typing import Any
 
 import treadle
 from treadle.server.asks import Ask
 from treadle.server.errors import ApiError
+from treadle.server.json_text import to_json
 
-to_json = json.JSONEncoder(separators=(",", ":")).encode
+LOGPROB_BYTES = 64  # about, in JSON
 
 
 class Writer:
@@ -19,6 +19,11 @@ class Writer:
     async def prepare(self, name: str, model: treadle.Model, ask: Ask) -> None:
         """It must not keep the model, which a swap frees."""
         self.model, self.tokenizer = name, model.tokenizer
+
+    def size(self, results: list[treadle.Generation]) -> int:
+        """About the bytes of the whole answer, or with no results of its beginning."""
+        scores = [out.logprobs for out in results if out.logprobs]
+        return LOGPROB_BYTES * sum(len(each) * (1 + len(each[0].top)) for each in scores)
 
     def whole(self, results: list[treadle.Generation]) -> dict[str, Any]:
         raise NotImplementedError

@@ -1,19 +1,19 @@
 """`/v1/messages` and its token counting."""
 
-import asyncio
 from dataclasses import replace
 from typing import Any
 
 import treadle
 from treadle.server.asks import Ask
-from treadle.server.bodies import parse_json
 from treadle.server.errors import ApiError
+from treadle.server.json_text import parse_json, to_json
+from treadle.server.lanes import on_thread, unless_small
 from treadle.server.protocols.anthropic_request import MessagesBody
 from treadle.server.protocols.blocks import Block, BlockWriter, blocks_of, named_event
 from treadle.server.protocols.common import new_id
 from treadle.server.replying import Answer
 from treadle.server.service import Service
-from treadle.server.writer import Writer, to_json
+from treadle.server.writer import Writer
 
 _SIGNATURE = "unsigned"  # some clients drop a thinking block that has none
 _DELTAS = {
@@ -25,16 +25,19 @@ _DELTAS = {
 
 async def create_message(service: Service, body: MessagesBody) -> Answer:
     """Anthropic's messages."""
-    return Answer(service, body.ask(), MessageWriter())
+    return Answer(service, await unless_small(body.size, body.ask), MessageWriter())
 
 
 async def count_message_tokens(service: Service, body: MessagesBody) -> Answer:
     """The length of the prompt that the same message would have."""
-    return Answer(service, replace(body.ask(), stream=False, generates=False), _CountWriter())
+    ask = await unless_small(body.size, body.ask)
+    return Answer(service, replace(ask, stream=False, generates=False), _CountWriter())
 
 
 async def _count(model: treadle.Model, ask: Ask) -> int:
-    return await asyncio.to_thread(model.count_tokens, ask.engine_prompts()[0], **ask.options)
+    return await on_thread(
+        ask.size, lambda: model.count_tokens(ask.engine_prompts()[0], **ask.options)
+    )
 
 
 class _CountWriter(Writer):

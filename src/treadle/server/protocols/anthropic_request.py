@@ -1,18 +1,23 @@
 """The body of `/v1/messages`."""
 
 import json
+import re
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from treadle.server.asks import Ask, Message
-from treadle.server.bodies import Part
+from treadle.server.bodies import Many, Part, Tools
 from treadle.server.errors import ApiError, unsupported
 from treadle.server.protocols import common
-from treadle.server.protocols.common import Count, Reference, Stops, Thinking
+from treadle.server.protocols.common import Reference, Stops, Thinking
+from treadle.server.protocols.peers import schema_format
 
 # Claude Code opens its system prompt with this and a hash, which would defeat the prefix cache.
-_BILLING_NOTE = "x-anthropic-billing-header:"
+# Its fields end in semicolons, and instructions may follow on the same line.
+_BILLING_NOTE = re.compile(
+    r"\Ax-anthropic-billing-header:(?:[ \t]*+[\w.-]++=[^;\s]*+(?:;|(?=\s|\Z)))*+\s*+"
+)
 
 
 class TextBlock(Part):
@@ -69,7 +74,7 @@ Shown = TextBlock | ImageBlock | DocumentBlock | ToolReference
 class ToolResultBlock(Part):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[Annotated[Shown, Field(discriminator="type")]] = ""
+    content: str | Many[Annotated[Shown, Field(discriminator="type")]] = ""
     is_error: bool = False
 
     def message(self) -> Message:
@@ -100,7 +105,7 @@ AnyBlock = Annotated[
 
 class Turn(Part):
     role: Literal["user", "assistant", "system"]
-    content: str | list[AnyBlock]
+    content: str | Many[AnyBlock]
 
     def rebuilt(self) -> list[Message]:
         """Each tool's result is a message of its own."""
@@ -132,7 +137,7 @@ class AnthropicTool(Part):
     name: str
     description: str | None = None
     input_schema: dict[str, Any]
-    input_examples: list[dict[str, Any]] = Field(default_factory=list)
+    input_examples: Many[dict[str, Any]] = Field(default_factory=list)
     strict: bool | None = None
 
     def rebuilt(self) -> dict[str, Any]:
@@ -168,11 +173,11 @@ class ContextEdit(Part):
 
 
 class ContextManagement(Part):
-    edits: list[ContextEdit] = Field(default_factory=list)
+    edits: Many[ContextEdit] = Field(default_factory=list)
 
 
 class MessagesBody(common.Sampled):
-    notes = frozenset(
+    notes = common.Sampled.notes | frozenset(
         {
             "billing_policy",
             "cache_control",
@@ -185,18 +190,18 @@ class MessagesBody(common.Sampled):
             "speed",
         }
     )
-    refused: ClassVar = {
+    refused: ClassVar = common.Sampled.refused | {
         "container": ("the server runs no code",),
         "resumption": ("no reply is stored", {"type": "disabled"}),
         "mcp_servers": ("the server calls no other", []),
     }
 
-    messages: Annotated[list[Turn], Field(min_length=1)]
-    system: str | list[TextBlock] = ""
-    max_tokens: Count | None = None
+    messages: Annotated[Many[Turn], Field(min_length=1)]
+    system: str | Many[TextBlock] = ""
+    max_tokens: common.MaxTokens | None = None
     stop_sequences: Stops | None = None
     stream: bool = False
-    tools: list[AnthropicTool] = Field(default_factory=list)
+    tools: Tools[AnthropicTool] = Field(default_factory=list)
     tool_choice: ToolChoice = Field(default_factory=ToolChoice)
     thinking: Thinking = Field(default_factory=Thinking)
     output_config: OutputConfig = Field(default_factory=OutputConfig)
@@ -215,6 +220,7 @@ class MessagesBody(common.Sampled):
         choice, shape = self.tool_choice, self.output_config.format or self.output_format
         return Ask(
             model=self.model,
+            size=self.size,
             instructions=self._instructions(),
             messages=messages,
             conversation=common.conversation_id(self.conversation),
@@ -222,7 +228,7 @@ class MessagesBody(common.Sampled):
             options=self.options(
                 max_new_tokens=self.max_tokens,
                 stop=self.stop_sequences,
-                response_format=shape and common.schema_format(shape.json_schema),
+                response_format=shape and schema_format(shape.json_schema),
                 chat_template_kwargs=self.chat_template_kwargs,
                 continue_final_message=is_prefilled or None,
                 **self.thinking.options(self.output_config.effort),
@@ -231,6 +237,5 @@ class MessagesBody(common.Sampled):
         )
 
     def _instructions(self) -> str:
-        if isinstance(self.system, str):
-            return self.system
-        return "\n\n".join(b.text for b in self.system if not b.text.startswith(_BILLING_NOTE))
+        texts = [self.system] if isinstance(self.system, str) else [b.text for b in self.system]
+        return "\n\n".join(filter(None, (_BILLING_NOTE.sub("", text) for text in texts)))

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import treadle
-from treadle.server.writer import Writer, to_json
+from treadle.server.json_text import to_json_in_pieces
+from treadle.server.writer import Writer
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -70,4 +71,4 @@ class BlockWriter(Writer):
 
 
 def named_event(kind: str, **fields: Any) -> str:
-    return f"event: {kind}\ndata: {to_json({'type': kind, **fields})}\n\n"
+    return f"event: {kind}\ndata: {to_json_in_pieces({'type': kind, **fields})}\n\n"

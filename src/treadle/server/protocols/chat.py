@@ -5,17 +5,18 @@ from typing import Any
 
 import treadle
 from treadle.server.asks import assistant_message
+from treadle.server.json_text import to_json
+from treadle.server.lanes import unless_small
 from treadle.server.protocols.chat_request import ChatBody
 from treadle.server.protocols.chunks import ChunkWriter
 from treadle.server.protocols.common import logprob_entries
 from treadle.server.replying import Answer
 from treadle.server.service import Service
-from treadle.server.writer import to_json
 
 
 async def create_chat_completion(service: Service, body: ChatBody) -> Answer:
     """OpenAI's chat completions."""
-    return Answer(service, body.ask(), ChatWriter(body.stream_options))
+    return Answer(service, await unless_small(body.size, body.ask), ChatWriter(body.stream_options))
 
 
 class ChatWriter(ChunkWriter):
@@ -35,8 +36,9 @@ class ChatWriter(ChunkWriter):
         if delta.tool_calls:
             fields.append(f'"tool_calls":{to_json([_call(call) for call in delta.tool_calls])}')
         events = ""
-        if fields or delta.logprob:
-            logprobs = self._logprobs([delta.logprob]) if delta.logprob else None
+        is_scored = delta.text_tokens and any(token.data for token in delta.text_tokens)
+        if fields or is_scored:
+            logprobs = self._logprobs(delta.text_tokens) if is_scored else None
             events = self.chunk(index, f'"delta":{{{",".join(fields)}}}', logprobs, None)
         if delta.result:
             events += self.chunk(index, '"delta":{}', None, delta.result.finish_reason)
@@ -46,12 +48,12 @@ class ChatWriter(ChunkWriter):
         content = None if out.tool_calls and not out.text else out.text
         return {
             "message": assistant_message(out) | {"content": content, "refusal": None},
-            "logprobs": None if out.logprobs is None else self._logprobs(out.logprobs),
+            "logprobs": None if out.logprobs is None else self._logprobs(out.text_tokens or ()),
             "finish_reason": out.finish_reason,
         }
 
-    def _logprobs(self, scores: Sequence[treadle.TokenLogprob]) -> dict[str, Any]:
-        return {"content": logprob_entries(self.tokenizer, scores), "refusal": None}
+    def _logprobs(self, tokens: Sequence[treadle.TextToken]) -> dict[str, Any]:
+        return {"content": logprob_entries(self.tokenizer, tokens), "refusal": None}
 
 
 def _call(call: treadle.ToolCallDelta) -> dict[str, Any]:

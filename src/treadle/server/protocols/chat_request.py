@@ -5,10 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from treadle.server.asks import Ask, Message
-from treadle.server.bodies import Part
+from treadle.server.bodies import Many, Part, Tools
 from treadle.server.errors import ApiError
 from treadle.server.protocols import common
-from treadle.server.protocols.common import Count, Reference, Samples, Stops, TopLogprobs
+from treadle.server.protocols.common import Reference, Samples, Stops, TopLogprobs
 
 
 class TextPart(Part):
@@ -56,9 +56,9 @@ ContentPart = Annotated[TextPart | ImagePart | RefusalPart, Field(discriminator=
 
 class ChatMessage(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[ContentPart] | None = None
+    content: str | Many[ContentPart] | None = None
     name: str | None = None
-    tool_calls: list[ToolCall] = Field(default_factory=list)
+    tool_calls: Many[ToolCall] = Field(default_factory=list)
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -102,7 +102,7 @@ class ChatTool(Part):
 
 class AllowedTools(Part):
     mode: Literal["auto", "required"]
-    tools: list[ChatTool]
+    tools: Tools[ChatTool]
 
 
 class AllowedChoice(Part):
@@ -120,8 +120,18 @@ class ChatReasoning(Part):
 
 class ChatBody(common.Sampled):
     notes = common.OPENAI_NOTES | {"include", "reasoningSummary"}
-    aliases: ClassVar = common.Sampled.aliases | {"textVerbosity": "verbosity"}
-    refused: ClassVar = {
+    aliases: ClassVar = common.Sampled.aliases | {
+        "textVerbosity": "verbosity",
+        "n_cmpl": "n",
+        "reasoning_budget_tokens": "thinking_budget",
+        "thinking_budget_tokens": "thinking_budget",
+        "thinking_token_budget": "thinking_budget",
+    }
+    refused: ClassVar = common.Sampled.refused | {
+        "add_special_tokens": ("the chat template writes them", False),
+        "chat_template": ("the server's is set with --chat-template",),
+        "echo": ("a reply never repeats a message", False),
+        "reasoning_format": ("reasoning is always sent in its own field", "auto", "deepseek"),
         "audio": ("replies are text",),
         "modalities": ("replies are text", ["text"]),
         "functions": ("use tools", []),
@@ -132,9 +142,9 @@ class ChatBody(common.Sampled):
         "best_of": ("use n", 1),
     }
 
-    messages: Annotated[list[ChatMessage], Field(min_length=1)]
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
+    messages: Annotated[Many[ChatMessage], Field(min_length=1)]
+    max_tokens: common.MaxTokens | None = None
+    max_completion_tokens: common.MaxTokens | None = None
     n: Samples = 1
     stop: Stops | None = None
     stream: bool = False
@@ -142,7 +152,7 @@ class ChatBody(common.Sampled):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     response_format: dict[str, Any] | None = None
-    tools: list[ChatTool] = Field(default_factory=list)
+    tools: Tools[ChatTool] = Field(default_factory=list)
     tool_choice: (
         Literal["none", "auto", "required"]
         | Annotated[ChatTool | AllowedChoice, Field(discriminator="type")]
@@ -156,6 +166,9 @@ class ChatBody(common.Sampled):
     thinking_budget: int | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool | None = None
+    add_generation_prompt: bool = True
+    documents: Many[dict[str, Any]] | None = None
+    n_probs: TopLogprobs = 0
     conversation: str | Reference | None = None
 
     def ask(self) -> Ask:
@@ -163,6 +176,7 @@ class ChatBody(common.Sampled):
             raise ApiError("top_logprobs needs logprobs to be true", param="top_logprobs")
         return Ask(
             model=self.model,
+            size=self.size,
             instructions=common.with_verbosity(None, self.verbosity),
             messages=[message.rebuilt() for message in self.messages],
             conversation=common.conversation_id(self.conversation),
@@ -171,14 +185,21 @@ class ChatBody(common.Sampled):
                 max_new_tokens=self.max_completion_tokens or self.max_tokens,
                 n=self.n,
                 stop=self.stop,
-                logprobs=self.top_logprobs if self.logprobs else None,
+                logprobs=self.n_probs or (self.top_logprobs if self.logprobs else None),
                 response_format=self.response_format,
-                chat_template_kwargs=self.chat_template_kwargs,
+                chat_template_kwargs=self._template_arguments() or None,
                 continue_final_message=self.continue_final_message,
                 **self._thinking_options(),
                 **self._tool_options(),
             ),
         )
+
+    def _template_arguments(self) -> dict[str, Any]:
+        """vLLM has parameters for two of them."""
+        arguments: dict[str, Any] = {"documents": self.documents} if self.documents else {}
+        if not self.add_generation_prompt:
+            arguments["add_generation_prompt"] = False
+        return arguments | (self.chat_template_kwargs or {})
 
     def _thinking_options(self) -> dict[str, Any]:
         """Clients spell these in three ways."""

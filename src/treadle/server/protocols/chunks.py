@@ -5,8 +5,9 @@ from typing import Any
 
 import treadle
 from treadle.server.asks import Ask
+from treadle.server.json_text import to_json, to_json_in_pieces
 from treadle.server.protocols.common import StreamOptions, new_id, openai_usage
-from treadle.server.writer import Writer, to_json
+from treadle.server.writer import Writer
 
 
 class ChunkWriter(Writer):
@@ -31,7 +32,7 @@ class ChunkWriter(Writer):
 
     def chunk(self, index: int, field: str, logprobs: object, reason: str | None) -> str:
         """`field` is JSON already: a name, a colon and a value. An encoder is far slower."""
-        scores = "null" if logprobs is None else to_json(logprobs)
+        scores = "null" if logprobs is None else to_json_in_pieces(logprobs)
         end = f'"{reason}"' if reason else "null"
         return f'{self._opening}{index},{field},"logprobs":{scores},"finish_reason":{end}}}]}}\n\n'
 

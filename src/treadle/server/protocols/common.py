@@ -2,22 +2,26 @@
 
 import base64
 import secrets
+import string
 from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 import treadle
-from treadle.server.bodies import Body, Part
+from treadle.server.bodies import Body, Many, Part
 from treadle.server.errors import ApiError
+from treadle.server.protocols import peers
 from treadle.server.settings import (
     MAX_SAMPLES,
     MAX_STOP_LENGTH,
     MAX_STOP_STRINGS,
+    MAX_TOOLS,
     MAX_TOP_LOGPROBS,
 )
 
 _ONLY_THE_BEST = 1e-9  # for a top_p of 0, which the protocols allow
+_BEYOND_ANY_CONTEXT = 2**31 - 1
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 _VERBOSITY = {"low": "Keep your replies brief.", "medium": "", "high": "Reply in full detail."}
 Verbosity = Literal["low", "medium", "high"]
@@ -31,18 +35,28 @@ def _check_stops(stops: list[str]) -> list[str]:
     return [stop for stop in stops if stop]
 
 
+def _check_max_tokens(count: int) -> int:
+    if count == 0:
+        raise ValueError("it must be at least 1, or -1 for the rest of the context")
+    return count
+
+
 Stops = Annotated[
-    list[str],
+    Many[str],
     BeforeValidator(lambda v: v if isinstance(v, list) else [v], str | list[str]),
     AfterValidator(_check_stops),
 ]
 Count = Annotated[int, Field(ge=1)]
+MaxTokens = Annotated[int, Field(ge=-1), AfterValidator(_check_max_tokens)]
+LogitBias = Annotated[
+    dict[Any, float],
+    PlainValidator(peers.read_logit_bias, dict[str, float | bool] | list[tuple[int, float | bool]]),
+]
 Samples = Annotated[int, Field(ge=1, le=MAX_SAMPLES)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
-OPENAI_NOTES = frozenset(
+OPENAI_NOTES = peers.NOTES | frozenset(
     {
         "cache_control",
-        "cache_prompt",
         "keep_alive",
         "metadata",
         "prediction",
@@ -59,11 +73,14 @@ OPENAI_NOTES = frozenset(
 )
 
 
-class Sampled(Body):
-    """These are generation options, under the same names."""
+class Sampled(Body, peers.Constrained):
+    """The parameters of every route that generates."""
 
+    notes = peers.NOTES
+    refused: ClassVar = peers.REFUSED
     aliases: ClassVar[dict[str, str]] = {
         "max_new_tokens": "max_tokens",  # in many tasks of lm-evaluation-harness
+        "n_predict": "max_tokens",
         "random_seed": "seed",
         "repeat_penalty": "repetition_penalty",
     }
@@ -75,15 +92,34 @@ class Sampled(Body):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: LogitBias | None = None
     seed: int | None = None
     ignore_eos: bool | None = None
+    stop_token_ids: Many[int] | None = None
+    min_tokens: int | None = None
     skip_special_tokens: bool | None = None
     cache_salt: str | None = None
+    repeat_last_n: Annotated[int, Field(ge=-1)] = -1
+
+    @classmethod
+    def translated(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if given.get("n_predict") == -1 and cls.aliases["n_predict"] in given:
+            del given["n_predict"]  # llama.cpp's default, beside a limit
+        return super().translated(given)
 
     def options(self, **more: Any) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in Sampled.model_fields if name != "model"}
-        return {name: value for name, value in (own | more).items() if value is not None}
+        given = {name: getattr(self, name) for name in _OPTIONS} | more
+        given["response_format"] = self.reply_format(more.get("response_format"))
+        if given.get("max_new_tokens") == -1:
+            given["max_new_tokens"] = _BEYOND_ANY_CONTEXT
+        if given.get("thinking_budget") == -1:
+            del given["thinking_budget"]
+        options = {name: value for name, value in given.items() if value is not None}
+        return options | peers.penalties(self.repeat_last_n, options)
+
+
+# The fields that are generation options, under the same names.
+_OPTIONS = Sampled.model_fields.keys() - {"model", "repeat_last_n", *peers.Constrained.model_fields}
 
 
 class StreamOptions(Part):
@@ -91,11 +127,11 @@ class StreamOptions(Part):
 
 
 class Thinking(Part):
-    type: Literal["enabled", "disabled", "adaptive"] = "disabled"
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"] = "disabled"
     budget_tokens: Count | None = None
 
     def options(self, effort: str | None) -> dict[str, Any]:
-        if self.type == "disabled":
+        if self.type in ("disabled", "between_tools"):  # the second is Anthropic's least thinking
             return {"thinking_budget": 0}
         if self.budget_tokens:
             return {"thinking_budget": self.budget_tokens}
@@ -127,7 +163,8 @@ def image_part(url: str) -> dict[str, Any]:
             "the server fetches no URL and reads no path"
         )
     try:
-        return {"type": "image", "image": base64.b64decode("".join(data.split()), validate=True)}
+        unwrapped = data.encode("ascii").translate(None, string.whitespace.encode())
+        return {"type": "image", "image": base64.b64decode(unwrapped, validate=True)}
     except ValueError as error:
         raise ApiError(f"an image is not valid base64: {error}") from None
 
@@ -152,15 +189,13 @@ def tool_options(
     tools: list[dict[str, Any]], choice: object, parallel: bool | None
 ) -> dict[str, Any]:
     """Agents send their usual choice even when they offer no tools."""
+    if len(tools) > MAX_TOOLS:  # in several namespaces
+        raise ApiError(f"there are {len(tools):,} tools, and the limit is {MAX_TOOLS:,}")
     if tools:
         return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": parallel}
     if choice not in (None, "none", "auto"):
         raise ApiError("tool_choice asks for a call, but there are no tools", param="tool_choice")
     return {}
-
-
-def schema_format(schema: object) -> dict[str, Any]:
-    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
 
 
 def with_verbosity(instructions: str | None, verbosity: Verbosity) -> str | None:
@@ -173,19 +208,24 @@ def finite(logprob: float) -> float:
 
 
 def logprob_entries(
-    tokenizer: treadle.Tokenizer, scores: Iterable[treadle.TokenLogprob]
+    tokenizer: treadle.Tokenizer, tokens: Iterable[treadle.TextToken]
 ) -> list[dict[str, Any]]:
-    def entry(token_id: int, logprob: float) -> dict[str, Any]:
-        data = tokenizer.token_bytes(token_id)
+    """For the tokens that wrote a reply's text, so that their bytes add up to it."""
+
+    def entry(data: bytes, logprob: float) -> dict[str, Any]:
         return {
             "token": data.decode(errors="replace"),
             "logprob": finite(logprob),
             "bytes": [*data],
         }
 
+    def rivals(score: treadle.TokenLogprob) -> list[dict[str, Any]]:
+        return [entry(tokenizer.token_bytes(token_id), logprob) for token_id, logprob in score.top]
+
     return [
-        entry(score.token_id, score.logprob) | {"top_logprobs": [entry(*top) for top in score.top]}
-        for score in scores
+        entry(token.data, token.logprob.logprob) | {"top_logprobs": rivals(token.logprob)}
+        for token in tokens
+        if token.data
     ]
 
 

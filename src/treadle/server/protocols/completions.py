@@ -1,39 +1,42 @@
 """`/v1/completions`: raw prompts, and their own logprobs for evaluation harnesses."""
 
-import asyncio
 import codecs
-from collections import defaultdict
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import Field
 
 import treadle
 from treadle.server.asks import Ask
+from treadle.server.bodies import Ids, Many
 from treadle.server.errors import ApiError
+from treadle.server.json_text import to_json
+from treadle.server.lanes import on_thread, unless_small
 from treadle.server.protocols import common
 from treadle.server.protocols.chunks import ChunkWriter
 from treadle.server.protocols.common import Samples, Stops, TopLogprobs
 from treadle.server.replying import Answer
 from treadle.server.service import Service
-from treadle.server.writer import to_json
+from treadle.server.settings import MAX_ECHOED
+from treadle.server.writer import LOGPROB_BYTES
 
 _DEFAULT_TOKENS = 16  # OpenAI's
-Ids = Annotated[list[int], Field(fail_fast=True)]
 
 
 class CompletionBody(common.Sampled):
     notes = common.OPENAI_NOTES
-    aliases: ClassVar = common.Sampled.aliases | {"max_completion_tokens": "max_tokens"}
-    refused: ClassVar = {"suffix": ("put it in the prompt, in the model's own form", "")}
+    aliases: ClassVar = common.Sampled.aliases | {
+        "max_completion_tokens": "max_tokens",
+        "n_cmpl": "n",
+        "n_probs": "logprobs",
+    }
+    refused: ClassVar = common.Sampled.refused | {
+        "suffix": ("put it in the prompt, in the model's own form", "")
+    }
 
-    prompt: (
-        str
-        | Ids
-        | Annotated[list[str], Field(fail_fast=True)]
-        | Annotated[list[Ids], Field(fail_fast=True)]
-    )
-    max_tokens: Annotated[int, Field(ge=0)] = _DEFAULT_TOKENS
+    prompt: str | Ids | Many[str] | Many[Ids]
+    max_tokens: Annotated[int, Field(ge=-1)] = _DEFAULT_TOKENS
     n: Samples = 1
     best_of: int | None = None
     stop: Stops | None = None
@@ -43,6 +46,12 @@ class CompletionBody(common.Sampled):
     echo: bool = False
     response_format: dict[str, Any] | None = None
     add_special_tokens: bool = True
+
+    @classmethod
+    def translated(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if given.get("n_probs") == 0:  # none at all, where `logprobs` would give the token's own
+            del given["n_probs"]
+        return super().translated(given)
 
     def ask(self) -> Ask:
         if self.best_of not in (None, self.n):
@@ -55,7 +64,8 @@ class CompletionBody(common.Sampled):
             model=self.model,
             prompts=given if is_several else [given],
             stream=self.stream,
-            generates=self.max_tokens > 0,
+            generates=self.max_tokens != 0,
+            size=self.size,
             options=self.options(
                 max_new_tokens=self.max_tokens or None,
                 n=self.n,
@@ -69,7 +79,7 @@ class CompletionBody(common.Sampled):
 
 async def create_completion(service: Service, body: CompletionBody) -> Answer:
     """OpenAI's completions, of text or token ids, or a list of either."""
-    return Answer(service, body.ask(), CompletionWriter(body))
+    return Answer(service, await unless_small(body.size, body.ask), CompletionWriter(body))
 
 
 class Echo(NamedTuple):
@@ -85,19 +95,32 @@ class CompletionWriter(ChunkWriter):
         super().__init__(body.stream_options)
         self._body = body
         self._echoes: list[Echo] = []  # one for each reply
-        self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
+        self._echoed = 0  # tokens and their rivals, in all the choices
 
     async def prepare(self, name: str, model: treadle.Model, ask: Ask) -> None:
         await super().prepare(name, model, ask)
-        if self._body.echo:
-            for prompt in ask.prompts:  # in turn, so that they cannot flood the queue
-                self._echoes += [await self._echo(model, prompt)] * ask.samples
+        body, echoes = self._body, []
+        for prompt in ask.prompts if body.echo else ():
+            echoes.append(await on_thread(ask.size, self._echo, prompt, model.config.context))
+            self._echoed += len(echoes[-1].token_ids) * ask.samples * (1 + (body.logprobs or 0))
+            if self._echoed > MAX_ECHOED:
+                message = f"echo would give over {MAX_ECHOED:,} tokens and logprobs, its limit"
+                raise ApiError(message, param="echo")
+        for echo in echoes:  # in turn, so that they cannot flood the queue
+            if body.logprobs is not None:
+                ids, salt = echo.token_ids, body.cache_salt
+                scores = await model.atoken_logprobs(ids, body.logprobs, cache_salt=salt)
+                echo = echo._replace(scores=scores)
+            self._echoes += [echo] * ask.samples
+
+    def size(self, results: list[treadle.Generation]) -> int:
+        return super().size(results) + LOGPROB_BYTES * self._echoed
 
     def whole(self, results: list[treadle.Generation]) -> dict[str, Any]:
         choices = []
         for index, out in enumerate(results or self._unanswered()):
             echo = self._echoes[index] if self._echoes else Echo()
-            logprobs = self._logprobs(index, echo, out.logprobs or ())
+            logprobs = self._logprobs(echo, out.text_tokens or (), len(echo.text))
             text = echo.text + out.text
             choices.append({"text": text, "logprobs": logprobs, "finish_reason": out.finish_reason})
         return self.envelope(choices, results)
@@ -105,14 +128,17 @@ class CompletionWriter(ChunkWriter):
     def begin(self) -> str:
         reason = None if self._body.max_tokens else "length"
         return "".join(
-            self.chunk(index, f'"text":{to_json(echo.text)}', self._logprobs(index, echo), reason)
+            self.chunk(index, f'"text":{to_json(echo.text)}', self._logprobs(echo), reason)
             for index, echo in enumerate(self._echoes)
         )
 
     def write(self, index: int, delta: treadle.Delta) -> str:
-        if not (delta.text or delta.logprob or delta.result):
+        if not (delta.text or delta.text_tokens or delta.result):
             return ""
-        logprobs = self._logprobs(index, Echo(), [delta.logprob]) if delta.logprob else None
+        logprobs = None
+        if delta.text_tokens:
+            start = len(self._echoes[index].text) if self._echoes else 0
+            logprobs = self._logprobs(Echo(), delta.text_tokens, start)
         return self.chunk(index, f'"text":{to_json(delta.text)}', logprobs, delta.finish_reason)
 
     def usage(self, results: list[treadle.Generation]) -> dict[str, Any]:
@@ -125,40 +151,33 @@ class CompletionWriter(ChunkWriter):
             for echo in self._echoes
         ]
 
-    async def _echo(self, model: treadle.Model, prompt: str | list[int]) -> Echo:
-        body, context = self._body, model.config.context
-        if isinstance(prompt, str):
-            text = prompt
-            ids = await asyncio.to_thread(self.tokenizer.encode, prompt, body.add_special_tokens)
-        else:
-            text, ids = await asyncio.to_thread(self.tokenizer.decode, prompt), prompt
+    def _echo(self, prompt: str | list[int], context: int) -> Echo:
         if not prompt:
             raise treadle.InputError("the prompt is empty")
+        is_text, adds = isinstance(prompt, str), self._body.add_special_tokens
+        ids = self.tokenizer.encode(prompt, adds) if isinstance(prompt, str) else prompt
         if len(ids) > context:
             raise treadle.InputError(
                 f"the prompt has {len(ids)} tokens, but the context is {context}"
             )
-        if body.logprobs is None:
-            return Echo(text, ids)
-        scores = await model.atoken_logprobs(ids, body.logprobs, cache_salt=body.cache_salt)
-        return Echo(text, ids, scores)
+        return Echo(str(prompt) if is_text else self.tokenizer.decode(ids), ids)
 
     def _logprobs(
-        self, index: int, echo: Echo, drawn: Sequence[treadle.TokenLogprob] = ()
+        self, echo: Echo, drawn: Sequence[treadle.TextToken] = (), start: int = 0
     ) -> dict[str, Any] | None:
+        """The reply's text begins at `start` in the choice's."""
         if self._body.logprobs is None:
             return None
-        scores, first = [*echo.scores, *drawn], [None] if echo.token_ids else []
-        ids = [*echo.token_ids, *(score.token_id for score in drawn)]
+        scores = [*echo.scores, *(token.logprob for token in drawn)]
+        first = [None] if echo.token_ids else []
+        ids = [*echo.token_ids, *(token.logprob.token_id for token in drawn)]
         spelled = [self.tokenizer.token_bytes(token_id) for token_id in ids]
-        offsets = self._offsets[index]
-        in_prompt = len(echo.token_ids)
-        starts = offsets.align(spelled[:in_prompt], echo.text) if in_prompt else []
+        offsets = _offsets(spelled[: len(echo.token_ids)], echo.text)
         return {
             "tokens": [_name(data) for data in spelled],
             "token_logprobs": [*first, *(common.finite(score.logprob) for score in scores)],
             "top_logprobs": [*first, *map(self._rivals, scores)],
-            "text_offset": starts + [offsets.advance(data) for data in spelled[in_prompt:]],
+            "text_offset": offsets + [start + token.offset for token in drawn],
         }
 
     def _rivals(self, score: treadle.TokenLogprob) -> dict[str, float]:
@@ -169,23 +188,12 @@ class CompletionWriter(ChunkWriter):
         return rivals
 
 
-class _Offsets:
-    """Where each token starts in a choice's text, in characters."""
-
-    def __init__(self) -> None:
-        self._position = 0
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-
-    def advance(self, data: bytes) -> int:
-        start = self._position
-        self._position += len(self._decoder.decode(data))
-        return start
-
-    def align(self, spelled: list[bytes], text: str) -> list[int]:
-        """The tokenizer may have put a BOS or a space before the text."""
-        starts = [self.advance(data) for data in spelled]
-        extra, self._position = max(self._position - len(text), 0), len(text)
-        return [max(start - extra, 0) for start in starts]
+def _offsets(spelled: list[bytes], text: str) -> list[int]:
+    """Where each token starts, in characters. A BOS or a space may come before the text."""
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    *starts, end = accumulate((len(decoder.decode(data)) for data in spelled), initial=0)
+    extra = max(end - len(text), 0)
+    return [max(start - extra, 0) for start in starts]
 
 
 def _name(data: bytes) -> str:

@@ -1,21 +1,26 @@
-"""`/v1/responses`. No response is stored."""
+"""`/v1/responses`."""
 
 import itertools
 import time
-from collections.abc import Sequence
 from typing import Any
 
+from fastapi import APIRouter, Request, Response
 from pydantic_core import from_json
 
 import treadle
-from treadle.server.errors import ApiError
+from treadle.server.api import json_response, sized_response
+from treadle.server.asks import Ask
+from treadle.server.errors import ApiError, unsupported
+from treadle.server.guards import owner_of
+from treadle.server.json_text import to_json
+from treadle.server.lanes import unless_small
 from treadle.server.protocols.blocks import Block, BlockWriter, blocks_of, named_event
 from treadle.server.protocols.common import logprob_entries, new_id
 from treadle.server.protocols.responses_request import ResponsesBody
 from treadle.server.protocols.responses_tools import offered
 from treadle.server.replying import Answer
+from treadle.server.response_store import Shelf
 from treadle.server.service import Service
-from treadle.server.writer import to_json
 
 # By the type of an item: how the names of its events begin, and the field that grows.
 _STREAMS = {
@@ -29,7 +34,9 @@ _ECHOED = {
     "max_output_tokens",
     "metadata",
     "parallel_tool_calls",
+    "previous_response_id",
     "reasoning",
+    "store",
     "temperature",
     "text",
     "tool_choice",
@@ -40,25 +47,58 @@ _ECHOED = {
 
 async def create_response(service: Service, body: ResponsesBody) -> Answer:
     """OpenAI's responses."""
-    return Answer(service, body.ask(), ResponseWriter(body))
+    shelf = Shelf(service.responses, body.owner)
+    ask = await unless_small(body.size, body.ask, shelf)
+    return Answer(service, ask, await unless_small(body.size, ResponseWriter, body, shelf))
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    def shelf_of(request: Request) -> Shelf:
+        return Shelf(service.responses, owner_of(request.scope, service.settings))
+
+    @router.get("/v1/responses/{response_id}")
+    async def get_response(request: Request, response_id: str, stream: bool = False) -> Response:
+        """A stored response, as it was when it ended."""
+        if stream:
+            raise unsupported("stream", "a stored response comes whole")
+        shelf = shelf_of(request)
+        stored = shelf.response(response_id)
+        return await sized_response(shelf.taken, lambda: stored.response)
+
+    @router.delete("/v1/responses/{response_id}")
+    async def delete_response(request: Request, response_id: str) -> Response:
+        shelf_of(request).delete(response_id)
+        return json_response({"id": response_id, "object": "response", "deleted": True})
+
+    return router
 
 
 class ResponseWriter(BlockWriter):
-    def __init__(self, body: ResponsesBody) -> None:
+    def __init__(self, body: ResponsesBody, shelf: Shelf) -> None:
         super().__init__()
         self.model = body.model or ""
-        self._body, self._tools = body, offered(body.tools)
+        self._shelf, self._tools = shelf, offered(body.tools)
+        self._echoed = body.model_dump(include=_ECHOED)
         self._id, self._created = new_id(""), int(time.time())
         self._numbers = itertools.count()
         self._items: list[dict[str, Any]] = []  # that are done
-        self._scores: list[treadle.TokenLogprob] = []  # of the open block
+        self._scores: list[dict[str, Any]] = []  # of the open block
         self._scores_sent = 0
         self._has_begun = False
+
+    async def prepare(self, name: str, model: treadle.Model, ask: Ask) -> None:
+        await super().prepare(name, model, ask)
+        self._ask = ask
+
+    def size(self, results: list[treadle.Generation]) -> int:
+        return super().size(results) + self._ask.size
 
     def whole(self, results: list[treadle.Generation]) -> dict[str, Any]:
         [out] = results
         blocks = list(blocks_of(out))
-        self._scores = (out.logprobs or [])[out.reasoning_tokens :]
+        self._scores = logprob_entries(self.tokenizer, out.text_tokens or ())
         for block in blocks:
             is_cut_short = block is blocks[-1] and out.finish_reason == "length"
             self._items.append(self._item(block, "incomplete" if is_cut_short else "completed"))
@@ -69,11 +109,8 @@ class ResponseWriter(BlockWriter):
         return self._event("response.created", response=self._response()) + self.keep_alive()
 
     def write(self, index: int, delta: treadle.Delta) -> str:
-        if delta.logprob:
-            if delta.reasoning or delta.tool_calls:
-                del self._scores[self._scores_sent :]
-            else:
-                self._scores.append(delta.logprob)
+        if delta.text_tokens:
+            self._scores += logprob_entries(self.tokenizer, delta.text_tokens)
         return super().write(index, delta)
 
     def opened(self, block: Block) -> str:
@@ -96,7 +133,7 @@ class ResponseWriter(BlockWriter):
         logprobs = ',"logprobs":[]' if block.kind == "text" else ""
         if logprobs and self._scores:
             unsent, self._scores_sent = self._scores[self._scores_sent :], len(self._scores)
-            logprobs = f',"logprobs":{to_json(self._logprobs(unsent))}'
+            logprobs = f',"logprobs":{to_json(unsent)}'
         number = next(self._numbers)
         return (
             f'{self._opening},"sequence_number":{number},"delta":{to_json(piece)}{logprobs}}}\n\n'
@@ -145,7 +182,7 @@ class ResponseWriter(BlockWriter):
             thought = {"type": "reasoning_text", "text": block.text}
             return item("rs", "reasoning", summary=[], content=[thought])
         if block.kind == "text":
-            logprobs = self._logprobs(self._scores) if block.pieces else []
+            logprobs = self._scores if block.pieces else []
             part = {
                 "type": "output_text",
                 "text": block.text,
@@ -160,9 +197,6 @@ class ResponseWriter(BlockWriter):
             return item("ctc", "custom_tool_call", **call, input=_custom_input(block.text))
         return item("fc", "function_call", **call, arguments=block.text)
 
-    def _logprobs(self, scores: Sequence[treadle.TokenLogprob]) -> list[dict[str, Any]]:
-        return logprob_entries(self.tokenizer, scores)
-
     def _response(self) -> dict[str, Any]:
         return {
             "id": f"resp_{self._id}",
@@ -174,13 +208,12 @@ class ResponseWriter(BlockWriter):
             "incomplete_details": None,
             "output": self._items,
             "usage": None,
-            "store": False,
-            **self._body.model_dump(include=_ECHOED),
+            **self._echoed,
         }
 
     def _finished(self, out: treadle.Generation) -> dict[str, Any]:
         is_cut_short = out.finish_reason == "length"
-        return self._response() | {
+        response = self._response() | {
             "status": "incomplete" if is_cut_short else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut_short else None,
             "usage": {
@@ -194,6 +227,9 @@ class ResponseWriter(BlockWriter):
                 "total_tokens": out.prompt_tokens + len(out.token_ids),
             },
         }
+        if response["store"]:
+            response["store"] = self._shelf.keep(response, self._ask.answered(out))
+        return response
 
 
 def _custom_input(arguments: str) -> str:

@@ -6,10 +6,12 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from treadle.server.asks import Message
-from treadle.server.bodies import Part
+from treadle.server.bodies import Many, Part
+from treadle.server.errors import ApiError
 from treadle.server.protocols import common
 from treadle.server.protocols.chat_request import RefusalPart
 from treadle.server.protocols.responses_tools import flat_name
+from treadle.server.response_store import Shelf
 
 
 class InputText(Part):
@@ -28,7 +30,7 @@ class InputImage(Part):
         return common.image_part(self.image_url)
 
 
-Content = str | list[Annotated[InputText | InputImage | RefusalPart, Field(discriminator="type")]]
+Content = str | Many[Annotated[InputText | InputImage | RefusalPart, Field(discriminator="type")]]
 
 
 class MessageItem(Part):
@@ -39,8 +41,8 @@ class MessageItem(Part):
 
 class ReasoningItem(Part):
     type: Literal["reasoning"]
-    content: list[InputText] = Field(default_factory=list)
-    summary: list[InputText] = Field(default_factory=list)
+    content: Many[InputText] = Field(default_factory=list)
+    summary: Many[InputText] = Field(default_factory=list)
 
 
 class CallItem(Part):
@@ -62,24 +64,50 @@ class OutputItem(Part):
     output: Content
 
 
+class ItemReference(Part):
+    """Stands for an output item of a stored response."""
+
+    type: Literal["item_reference"]
+    id: str
+
+
+def _typed(item: Any) -> Any:
+    """Messages and references may leave their type out."""
+    if not isinstance(item, dict) or item.get("type") is not None:
+        return item
+    return item | {"type": "item_reference" if item.keys() - {"type"} == {"id"} else "message"}
+
+
 Item = Annotated[
-    MessageItem | ReasoningItem | CallItem | OutputItem,
+    MessageItem | ReasoningItem | CallItem | OutputItem | ItemReference,
     Field(discriminator="type"),
-    BeforeValidator(lambda item: {"type": "message", **item} if isinstance(item, dict) else item),
+    BeforeValidator(_typed),
 ]
+_MOST_REFERRED_BYTES = 2**26  # a few bytes of a request can name the same item again and again
 
 
-def messages_of(items: Sequence[Item]) -> list[Message]:
+def _resolved(item: Item, shelf: Shelf) -> Item:
+    if not isinstance(item, ItemReference):
+        return item
+    stored = shelf.item(item.id)
+    if shelf.taken > _MOST_REFERRED_BYTES:
+        raise ApiError(f"the references stand for over {_MOST_REFERRED_BYTES:,} bytes, their limit")
+    if stored["type"] == "message":
+        return MessageItem.model_validate(stored)
+    return (ReasoningItem if stored["type"] == "reasoning" else CallItem).model_validate(stored)
+
+
+def messages_of(items: Sequence[Item], shelf: Shelf) -> list[Message]:
     """An assistant's reasoning, text and calls are items of their own, but make one message."""
-    messages: list[Message] = []
+    messages: Many[Message] = []
 
     def assistant(*, joins: bool) -> Message:
         if not (joins and messages and messages[-1]["role"] == "assistant"):
             messages.append({"role": "assistant", "content": []})
         return messages[-1]
 
-    for item in items:
-        match item:
+    for given in items:
+        match item := _resolved(given, shelf):
             case ReasoningItem():
                 if text := "".join(part.text for part in item.content or item.summary):
                     assistant(joins=False)["reasoning_content"] = text

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
-from treadle.server.bodies import Part
+from treadle.server.bodies import Many, Part, Tools
 from treadle.server.errors import unsupported
 from treadle.server.protocols import common
 
@@ -53,7 +53,7 @@ class Namespace(Part):
     type: Literal["namespace"]
     name: str
     description: str = ""
-    tools: list[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]]
+    tools: Tools[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]]
 
 
 class HostedTool(Part):
@@ -76,7 +76,7 @@ def flat_name(namespace: str | None, name: str) -> str:
 
 def offered(tools: Sequence[Tool]) -> dict[str, Offered]:
     """By the names that the model sees."""
-    found: list[Offered] = []
+    found: Many[Offered] = []
     for tool in tools:
         if isinstance(tool, Namespace):
             found += [Offered(inner, tool.name) for inner in tool.tools]

@@ -1,0 +1,103 @@
+"""Reads and writes JSON without holding the GIL for long, as one call of `json` would."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from treadle.server.errors import ApiError
+from treadle.server.settings import (
+    MAX_JSON_CONTAINERS,
+    MAX_JSON_DEPTH,
+    MAX_JSON_KEYS,
+    MAX_JSON_VALUES,
+)
+
+to_json = json.JSONEncoder(separators=(",", ":")).encode
+
+_SCANNED = 2**16  # characters at a time
+_WRITTEN = 1024  # items of a list at a time
+# What is counted, the marks that count it outside strings, and the limit.
+_COUNTED = (
+    ("objects and arrays", "{[", MAX_JSON_CONTAINERS),
+    ("keys", ":", MAX_JSON_KEYS),
+    ("values", ",", MAX_JSON_VALUES - 1),
+)
+
+
+def parse_json(given: str | bytes | bytearray, name: str) -> Any:
+    too_deep = ApiError(f"{name} is nested more than {MAX_JSON_DEPTH} levels deep")
+    try:
+        text = given if isinstance(given, str) else given.decode("utf-8-sig", "surrogatepass")
+        refuse_crowded([text], name)
+        # Other threads get their turn whenever the parser calls a Python function.
+        whole = int if len(text) < _SCANNED else lambda digits: int(digits)
+        value = json.loads(text, parse_float=_finite, parse_constant=_finite, parse_int=whole)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise ApiError(f"{name} is not valid JSON: {error}") from None
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_JSON_DEPTH):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, (dict, list))
+        ]
+        if not level:
+            return value
+    raise too_deep
+
+
+def refuse_crowded(texts: list[str], name: str) -> None:
+    """Counts what the JSON texts hold before any of it is built: `{}` takes 30 times its bytes."""
+    if sum(map(len, texts)) <= MAX_JSON_CONTAINERS:
+        return
+    counts = [0] * len(_COUNTED)
+    for piece in (piece for text in texts for piece in _outside_strings(text)):
+        for index, (what, marks, most) in enumerate(_COUNTED):
+            counts[index] += sum(map(piece.count, marks))
+            if counts[index] > most:
+                limit = most + (marks == ",")
+                raise ApiError(f"there are too many {what} in {name}: the limit is {limit:,}")
+
+
+def to_json_in_pieces(value: object) -> str:
+    """The same text as `to_json`, for a large value on a thread."""
+    return "".join(_pieces(value))
+
+
+def _pieces(value: object) -> Iterator[str]:
+    if isinstance(value, dict) and value:
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{',' if index else '{'}{to_json(key)}:"
+            yield from _pieces(item)
+        yield "}"
+    elif isinstance(value, list) and len(value) > _WRITTEN:
+        slices = (value[start : start + _WRITTEN] for start in range(0, len(value), _WRITTEN))
+        yield _array(to_json(each)[1:-1] for each in slices)
+    elif isinstance(value, list) and value and isinstance(value[0], dict):
+        yield _array(map(to_json_in_pieces, value))
+    else:
+        yield to_json(value)
+
+
+def _array(items: Iterable[str]) -> str:
+    return f"[{','.join(items)}]"
+
+
+def _outside_strings(text: str) -> Iterator[str]:
+    is_inside, start = False, 0
+    while piece := text[start : start + _SCANNED]:
+        piece, start = piece.replace("\\\\", ""), start + _SCANNED
+        start += piece.endswith("\\")  # it escapes the next piece's first character
+        runs = piece.replace('\\"', "").split('"')
+        yield "".join(runs[is_inside::2])
+        is_inside ^= len(runs) % 2 == 0
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.20} is not a finite number")
+    return number
