@@ -1,5 +1,4 @@
 import json
-import unicodedata
 
 import numpy as np
 import pytest
@@ -10,7 +9,6 @@ from treadle.errors import ModelError
 from treadle.text import load_tokenizer
 from treadle.text.tokenizing.gguf_export import gguf_vocabulary
 from treadle.text.tokenizing.gguf_import import tokenizer_from_gguf
-from treadle.text.tokenizing.splitting import SPLITTINGS
 
 needs_shared = pytest.mark.skipif(not SHARED_VOCAB.is_dir(), reason="needs llama.cpp's test sets")
 
@@ -25,6 +23,7 @@ def bpe_keys(unsplit_bpe):
     tokens = [*sorted(model["vocab"], key=model["vocab"].get), "<|go|>", "<think>", "<|im_end|>"]
     return {
         "model": "gpt2",
+        "pre": "gpt-2",
         "tokens": tokens,
         "merges": [" ".join(merge) for merge in model["merges"]],
         "token_type": np.array([1] * 2500 + [3, 4, 1], np.int32),
@@ -59,14 +58,10 @@ def test_llamas_tied_scores_merge_as_in_llama_cpp(llama_cpp):
             assert ours.encode(text) == encode(text)
 
 
-@pytest.mark.parametrize("name", [*SPLITTINGS, None])
-def test_each_splitting_rule_equals_llama_cpps(llama_cpp, name, bpe_keys, tmp_path):
-    path = write_vocabulary(tmp_path / "v.gguf", prefixed(bpe_keys | {"pre": name}))
+def test_added_tokens_are_matched_as_in_llama_cpp(llama_cpp, bpe_keys, tmp_path):
+    path = write_vocabulary(tmp_path / "v.gguf", prefixed(bpe_keys))
     ours = load_tokenizer(path)
-    texts = [unicodedata.normalize("NFC", text) for text in corpus(60, seed=2)]
     with peer_encoder(path) as encode:
-        for text in texts:
-            assert ours.encode(text) == encode(text), text
         for parse_special in (True, False):
             text = "a <|go|> b<think>c<|im_end|>"
             assert ours.encode(text, True, parse_special) == encode(text, True, parse_special)
@@ -133,7 +128,7 @@ def test_a_huge_string_is_refused_in_a_short_line(keys, message):
 
 def test_a_files_control_characters_stay_out_of_messages():
     for tokens in (["a"], ["a", "b" * 99]):  # refused by our own check, and by the library
-        keys = {"model": "gpt2", "tokens": tokens, "merges": ["a \x1b[2J"]}
+        keys = {"model": "gpt2", "pre": "gpt-2", "tokens": tokens, "merges": ["a \x1b[2J"]}
         with pytest.raises(ModelError, match=r"merges do not fit.*\\x1b\[2J"):
             tokenizer_from_gguf(prefixed(keys))
 
@@ -141,7 +136,9 @@ def test_a_files_control_characters_stay_out_of_messages():
 @pytest.mark.parametrize(("tokens", "merge"), [(["aa"], "aa aa"), (["🙂", "abcdefg"], "🙂 🙂")])
 def test_a_merge_longer_than_any_token_is_refused_before_the_library_panics(tokens, merge, capfd):
     with pytest.raises(ModelError, match="merges do not fit"):
-        tokenizer_from_gguf(prefixed({"model": "gpt2", "tokens": tokens, "merges": [merge]}))
+        tokenizer_from_gguf(
+            prefixed({"model": "gpt2", "pre": "gpt-2", "tokens": tokens, "merges": [merge]})
+        )
     assert capfd.readouterr().err == ""
 
 

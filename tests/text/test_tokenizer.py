@@ -88,3 +88,11 @@ def test_threads_may_mix_both_ways_of_parsing(spm_folder, spm_tokenizer):
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda mode: shared.encode(text, parse_special=mode), modes))
     assert results == [spm_tokenizer.encode(text, parse_special=mode) for mode in modes]
+
+
+def test_a_long_text_gets_the_librarys_ids(smol, smol_tokenizer):
+    source = tokenizers.Tokenizer.from_file(str(smol / "tokenizer.json"))
+    text = "It's 2024<|im_end|> мир\n" * 2000
+    assert smol_tokenizer.encode(text) == source.encode(text).ids
+    source.encode_special_tokens = True
+    assert smol_tokenizer.encode(text, parse_special=False) == source.encode(text).ids

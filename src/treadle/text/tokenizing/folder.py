@@ -13,13 +13,16 @@ from treadle.errors import ModelError
 from treadle.text.checks import library_errors, one_line
 from treadle.text.tokenizing.character_map import check_character_map
 from treadle.text.tokenizing.codec import Frame
-from treadle.text.tokenizing.library_codec import LibraryCodec, steps_of
+from treadle.text.tokenizing.library_codec import LibraryCodec, own_frame, steps_of
 from treadle.text.tokenizing.tokenizer import UNMISTAKABLE_END_NAMES, Tokenizer
 from treadle.text.tokenizing.tokenizer_model import read_tokenizer_model
-from treadle.text.tokenizing.vocabulary import check_lengths, padding_token
+from treadle.text.tokenizing.vocabulary import TOKEN_FLAGS, check_lengths, padding_token
 from treadle.textfiles import is_damaged, read_json, read_text
 
-_TOKEN_FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
+_TOKEN_FLAGS = ("special", *TOKEN_FLAGS)
+# In Transformers 4, these classes make their frame from the config, whatever tokenizer.json has.
+_BOS_CLASSES = ("Llama", "CodeLlama", "Gemma", "Cohere")  # with a BOS unless it says otherwise
+_FRAMING_CLASSES = (*_BOS_CLASSES, "GPTNeoX")
 _MOST_PADDING = 65_536  # unused ids before and among the added tokens; more means a corrupt file
 _SCORED_PIECES = re.compile(r':\s*\[\s*\[\s*"(?:[^"\\]|\\.)*+"\s*,\s*[-\d]')  # : [["piece", -1
 
@@ -45,13 +48,8 @@ def tokenizer_from_file(path: Path) -> Tokenizer:
     padding = _add_listed_tokens(backend, folder, config)
     named_tokens = _ids_in_model_config(backend, folder) | named_tokens
     named_tokens = _add_named_tokens(backend, named_tokens, config)
-
-    def framing(role: str, default: bool) -> tuple[int, ...]:
-        token_id = backend.token_to_id(named_tokens.get(role, ""))
-        return (token_id,) if config.get(f"add_{role}", default) and token_id is not None else ()
-
-    frame = None if is_json else Frame(framing("bos_token", True), framing("eos_token", False))
     with library_errors(ModelError, f"{path} is not a valid tokenizer"):  # it tries a text
+        frame = _frame(backend, named_tokens, config, is_json)
         codec = LibraryCodec(backend, frame, padding)
     return Tokenizer(codec, named_tokens, _read_templates(folder, config))
 
@@ -79,8 +77,11 @@ def _check_unigram_pieces(members: list[tuple[str, Any]]) -> None:
 
 
 def _read_json(path: Path) -> tokenizers.Tokenizer:
-    text = read_text(path, error=ModelError)
-    with library_errors(ModelError, f"{path} is not a valid tokenizer"):
+    return parse_tokenizer_json(read_text(path, error=ModelError), str(path))
+
+
+def parse_tokenizer_json(text: str, origin: str) -> tokenizers.Tokenizer:
+    with library_errors(ModelError, f"{origin} is not a valid tokenizer"):
         if _SCORED_PIECES.search(text):  # parsing every file twice would delay the start
             json.loads(text, object_pairs_hook=_check_unigram_pieces)
         backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(text)
@@ -88,7 +89,7 @@ def _read_json(path: Path) -> tokenizers.Tokenizer:
             if step["type"] == "Precompiled":
                 check_character_map(base64.b64decode(step["precompiled_charsmap"]))
     if backend.get_vocab_size(False) == 0:
-        raise ModelError(f"{path} has an empty vocabulary")
+        raise ModelError(f"{origin} has an empty vocabulary")
     return backend
 
 
@@ -162,6 +163,28 @@ def _add_named_tokens(
         if text not in present or not present[text].special:
             backend.add_special_tokens([present.get(text, text)])
     return named
+
+
+def _frame(
+    backend: tokenizers.Tokenizer,
+    named_tokens: Mapping[str, str],
+    config: Mapping[str, Any],
+    is_json: bool,
+) -> Frame:
+    """`add_bos_token` and `add_eos_token` add a token in any class, and remove one in some."""
+    own = own_frame(backend)
+    kind = str(config.get("tokenizer_class"))
+    # Transformers 5 writes "backend", and saves the frame in tokenizer.json alone.
+    adds_bos = not is_json or (kind.startswith(_BOS_CLASSES) and "backend" not in config)
+
+    def side(role: str, ids: tuple[int, ...], default: bool) -> tuple[int, ...]:
+        wanted = config.get(f"add_{role}", default or bool(ids))
+        token_id = backend.token_to_id(named_tokens.get(role, ""))
+        if wanted and not ids and token_id is not None:
+            return (token_id,)
+        return ids if wanted or not kind.startswith(_FRAMING_CLASSES) else ()
+
+    return Frame(side("bos_token", own.prefix, adds_bos), side("eos_token", own.suffix, False))
 
 
 def _read_templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:

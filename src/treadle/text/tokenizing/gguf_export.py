@@ -1,7 +1,6 @@
 """The `tokenizer.*` keys of a GGUF file, from a Hugging Face folder's tokenizer."""
 
 import json
-import random
 from itertools import accumulate
 from typing import Any
 
@@ -10,23 +9,25 @@ import tokenizers
 from tokenizers import pre_tokenizers
 
 from treadle.checkpoints import ModelFiles
+from treadle.checkpoints.families import FAMILY_KEY
 from treadle.errors import ModelError
 from treadle.text.tokenizing.decoders import BYTE_PIECE, SPACE_MARK
 from treadle.text.tokenizing.folder import read_optional
-from treadle.text.tokenizing.gguf_import import ROLE_KEYS, STRIP_KEYS, TEMPLATE_KEY
+from treadle.text.tokenizing.gguf_import import (
+    FLAG_KEYS,
+    JSON_KEY,
+    NAMED_KEY,
+    ROLE_KEYS,
+    TEMPLATE_KEY,
+    tokenizer_from_gguf,
+)
 from treadle.text.tokenizing.library_codec import LibraryCodec, steps_of
 from treadle.text.tokenizing.loading import read_tokenizer
+from treadle.text.tokenizing.probing import mixed_text, probe_texts
 from treadle.text.tokenizing.splitting import SPLITTINGS
 from treadle.text.tokenizing.tokenizer import END_OF_MESSAGE, END_OF_TURN, Tokenizer
 from treadle.text.tokenizing.vocabulary import Merges, TokenType, padding_token
 
-# Joined at random, these make a text on which any two splitting rules in use differ.
-_PROBE_FRAGMENTS = (
-    *"a the Word HTTP camelCase 's 'T 'll 'VE 1 23 456 7890 ٣ ½ é Ж жук ß e\u0301 ก\u0e31".split(),  # noqa: SIM905
-    *'中文 かな カ 한글 א 🙂 © € “ 。 … ` ~ ^ $ + = < | _ - / \\ . , ! ? ( ) " # @'.split(),  # noqa: SIM905
-    *(" ", " ", " ", "  ", "    ", "\t", "\n", "\n\n", "\r\n", "\u00a0", "\u3000"),
-)
-_PROBE_LENGTH = 4000  # fragments
 _NEVER_MERGED = -1e9  # the score of a piece that no merge makes
 
 
@@ -64,10 +65,26 @@ def gguf_vocabulary(files: ModelFiles, vocab_size: int) -> dict[str, Any]:
     keys |= {"tokens": tokens, "token_type": types}
     keys |= _special_keys(tokenizer, codec) | _end_keys(tokenizer, files)
     keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    for side, key in STRIP_KEYS.items():
-        if ids := [i for i, token in codec.added.items() if getattr(token, side)]:
+    for flag, key in FLAG_KEYS.items():
+        if ids := [i for i, token in codec.added.items() if getattr(token, flag)]:
             keys[key] = np.array(sorted(ids), np.int32)
-    return keys | _template_keys(tokenizer)
+    keys |= _template_keys(tokenizer)
+    return keys | _whatever_is_lost(tokenizer, codec, keys)
+
+
+def _whatever_is_lost(
+    source: Tokenizer, codec: LibraryCodec, keys: dict[str, Any]
+) -> dict[str, str]:
+    """Reads the keys back, and gives more keys for whatever has changed."""
+    copy = tokenizer_from_gguf(keys | {FAMILY_KEY: ""})
+    roles = source._named_tokens.items() - copy._named_tokens.items()
+    lost = {f"{NAMED_KEY}.{role}": text for role, text in roles}
+    # Merges are copied as they are, but scores only imply them.
+    for text in probe_texts(codec, every_piece="tokenizer.ggml.scores" in keys):
+        ids = codec.encode(text)
+        if copy._codec.encode(text) != ids or copy._codec.decode(ids) != codec.decode(ids):
+            return lost | {JSON_KEY: codec.backend.to_str()}
+    return lost
 
 
 def _unsupported(reason: str) -> ModelError:
@@ -104,7 +121,7 @@ def _splitting_name(source: Any, merges: Merges, whole_words: bool, nfc: bool) -
     A cut that no merge could cross changes no id, so the two may differ in those. The original
     Falcon and DeepSeek rules differ from GGUF's in that way.
     """
-    probe = "First" + "".join(random.Random(0).choices(_PROBE_FRAGMENTS, k=_PROBE_LENGTH))
+    probe = mixed_text()
 
     def cut(pre_tokenizer: pre_tokenizers.PreTokenizer) -> tuple[str, set[int]]:
         words = [word for word, _ in pre_tokenizer.pre_tokenize_str(probe)]
@@ -115,11 +132,13 @@ def _splitting_name(source: Any, merges: Merges, whole_words: bool, nfc: bool) -
     first_names = {rule: name for name, rule in reversed(SPLITTINGS.items())}
     fits = {}
     for rule, name in first_names.items():
+        if rule.spelling != "bytes" or rule.cleaning() or rule.whole_words != whole_words:
+            continue
         rule_text, rule_cuts = cut(rule.pre_tokenizer())
         differences = cuts ^ rule_cuts
         harmless = joints.isdisjoint(text[i - 1 : i + 1] for i in differences)
-        if rule_text == text and harmless and rule.whole_words == whole_words:
-            fits[name] = (len(differences), rule.nfc != nfc)
+        if rule_text == text and harmless:
+            fits[name] = (len(differences), rule.nfc != nfc, list(SPLITTINGS).index(name))
     if not fits:
         steps = ", ".join(step["type"] for step in steps_of(source))
         raise _unsupported(f"its way of splitting words ({steps}) has no known `pre` name")

@@ -7,15 +7,19 @@ from typing import Any, TypeVar
 import numpy as np
 import tokenizers
 
+from treadle.checkpoints.families import FAMILY_KEY
 from treadle.errors import ModelError
 from treadle.text.tokenizing.codec import Frame
+from treadle.text.tokenizing.folder import parse_tokenizer_json
 from treadle.text.tokenizing.library_codec import LibraryCodec
+from treadle.text.tokenizing.recognition import is_named_phi3, is_phi3, phi3_stripping, recognise
 from treadle.text.tokenizing.splitting import SPLITTINGS, Splitting
 from treadle.text.tokenizing.tokenizer import UNMISTAKABLE_END_NAMES, Tokenizer
 from treadle.text.tokenizing.vocabulary import (
+    TOKEN_FLAGS,
     TokenType,
     add_typed_tokens,
-    byte_level_backend,
+    merging_backend,
     padding_token,
     sentencepiece_backend,
     sentencepiece_bpe,
@@ -33,18 +37,26 @@ ROLE_KEYS = {
     "mask_token": "mask_token_id",
 }
 TEMPLATE_KEY = "tokenizer.chat_template"
-# GGUF has no key for tokens that swallow the whitespace beside them, so conversion adds these.
-STRIP_KEYS = {side: f"tokenizer.treadle.{side}_token_ids" for side in ("lstrip", "rstrip")}
+# GGUF has no keys for these, so conversion adds its own: the ids of the tokens with each flag,
+# the tokens that templates know by a role, and all of a tokenizer that nothing else can state.
+FLAG_KEYS = {flag: f"tokenizer.treadle.{flag}_token_ids" for flag in TOKEN_FLAGS}
+NAMED_KEY = "tokenizer.treadle.named"
+JSON_KEY = "tokenizer.treadle.json"
+# This ends the kind of tokenizer in a file that llama.cpp would get wrong. It refuses a kind that
+# it does not know, and quotes it.
+KIND_KEY, TREADLE_ONLY = "tokenizer.ggml.model", ", for Treadle only"
+PRE_KEY = "tokenizer.ggml.pre"
+_MASK_STRIPPERS = ("jina-v2-de", "jina-v2-es", "jina-v2-code", "mmbert")  # by `pre`
 
 
 def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     keys = _Keys(metadata)
-    kind = keys.scalar("model", "")
-    if kind not in ("gpt2", "llama"):
+    kind = keys.scalar("model", "").removesuffix(TREADLE_ONLY)
+    if kind not in ("gpt2", "gemma4", "whitespace", "llama"):
         found = f"has a tokenizer of the kind {kind!r:.80}" if kind else "holds no tokenizer"
         raise ModelError(
-            f"the file {found}; Treadle reads 'gpt2' (byte-level BPE) and 'llama' (SentencePiece), "
-            "or takes another through tokenizer="
+            f"the file {found}; Treadle reads 'gpt2', 'gemma4' and 'whitespace' (BPE) and "
+            "'llama' (SentencePiece), or takes another through tokenizer="
         )
     tokens = keys.strings("tokens")
     named_ids = {"unk_token": 0, "bos_token": 1, "eos_token": 2} if kind == "llama" else {}
@@ -55,12 +67,17 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     end_ids = [keys.token_id(key, len(tokens)) for key in ("eot_token_id", "eom_token_id")]
     types = _token_types(keys, tokens, named_ids.get("unk_token"))
 
-    if kind == "llama":
-        backend, adds_bos = _sentencepiece(keys, tokens, types), True
+    splitting = None if kind == "llama" else _splitting(keys, splitting_name(metadata))
+    if JSON_KEY in metadata:
+        backend = parse_tokenizer_json(str(metadata[JSON_KEY]), JSON_KEY)
     else:
-        splitting = _splitting(keys)
-        backend, adds_bos = _byte_level(keys, tokens, splitting), splitting.adds_bos
-    add_typed_tokens(backend, tokens, types, **_stripping_ids(metadata, tokens))
+        backend = (
+            _merging(keys, tokens, types, splitting)
+            if splitting
+            else _sentencepiece(keys, tokens, types)
+        )
+        add_typed_tokens(backend, tokens, types, **flagged_ids(metadata))
+    adds_bos = splitting is None or splitting.adds_bos
 
     def framing(role: str, default: bool) -> tuple[int, ...]:
         wanted = keys.scalar(f"add_{role}", default)
@@ -70,8 +87,8 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     padding = np.flatnonzero(np.array(types) == TokenType.UNUSED).tolist()
     return Tokenizer(
         LibraryCodec(backend, frame, padding),
-        {role: tokens[i] for role, i in named_ids.items()},
-        _templates(metadata),
+        {role: tokens[i] for role, i in named_ids.items()} | _texts(metadata, NAMED_KEY),
+        _texts(metadata, TEMPLATE_KEY),
         [i for i in end_ids if i is not None],
     )
 
@@ -131,20 +148,47 @@ def _token_types(keys: _Keys, tokens: list[str], unknown_id: int | None) -> list
     return types
 
 
-def _splitting(keys: _Keys) -> Splitting:
+def splitting_name(metadata: Mapping[str, Any]) -> str:
+    """Of a BPE vocabulary. Older converters wrote none, and some write "default" for "unknown"."""
+    keys = _Keys(metadata)
+    if keys.scalar("model", "").startswith("gemma4"):
+        return "gemma4"
     name = keys.scalar("pre", "") or "default"
+    if name != "default" or FAMILY_KEY in metadata:  # in our own files it names a rule
+        return name
+    if found := recognise(keys.strings("tokens")):
+        return found
+    if not keys.strings("merges", may_be_empty=True):
+        return name  # every rule gives the same tokens
+    raise ModelError(
+        f"the file does not say how its tokenizer splits text ({PRE_KEY} is missing or 'default'), "
+        "its vocabulary is none that Treadle knows, and a guess would give wrong tokens; "
+        "pass the model's tokenizer.json through tokenizer= (--tokenizer), "
+        "or convert the original model again"
+    )
+
+
+def _splitting(keys: _Keys, name: str) -> Splitting:
     if name not in SPLITTINGS:
         raise ModelError(
-            f"the tokenizer's splitting rule {name!r:.80} (tokenizer.ggml.pre) is not supported; "
+            f"the tokenizer's splitting rule {name!r:.80} ({PRE_KEY}) is not supported; "
             "pass the model's tokenizer.json through tokenizer="
         )
-    return replace(SPLITTINGS[name], nfc=keys.scalar("normalizer.nfc", SPLITTINGS[name].nfc))
+    rule = SPLITTINGS[name]
+    if rule.drops_spaces and keys.scalar("normalizer.lowercase", False):
+        rule = replace(rule, cleaning=lambda: [tokenizers.normalizers.Lowercase()])
+    return replace(rule, nfc=keys.scalar("normalizer.nfc", rule.nfc))
 
 
-def _byte_level(keys: _Keys, tokens: list[str], splitting: Splitting) -> tokenizers.Tokenizer:
+def _merging(
+    keys: _Keys, tokens: list[str], types: list[int], splitting: Splitting
+) -> tokenizers.Tokenizer:
     merges = keys.strings("merges", may_be_empty=True)
     _check_long_merges(merges, tokens)
-    return byte_level_backend(tokens, [tuple(merge.split(" ")) for merge in merges], splitting)
+    pairs = [tuple(merge.split(" ")) for merge in merges]
+    unknown = tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
+    marks_start = keys.scalar("metaspace.prepend_scheme", "") == "first"
+    return merging_backend(tokens, pairs, splitting, unknown, marks_start)
 
 
 def _check_long_merges(merges: list[str], tokens: list[str]) -> None:
@@ -164,20 +208,28 @@ def _sentencepiece(keys: _Keys, tokens: list[str], types: list[int]) -> tokenize
     return sentencepiece_backend(model, keys.scalar("add_space_prefix", True), scheme)
 
 
-def _stripping_ids(metadata: Mapping[str, Any], tokens: list[str]) -> dict[str, set[int]]:
-    stored = {side: metadata[key] for side, key in STRIP_KEYS.items() if key in metadata}
-    name = str(metadata.get("general.name", "")).lower()
-    if not stored and ("phi-3" in name or "phi3" in name):  # as llama.cpp recognises it
-        plain = ("<unk>", "<s>", "<|endoftext|>")
-        return {"rstrip": {i for i, token in enumerate(tokens) if token not in plain}}
-    return {side: set(np.ravel(ids).tolist()) for side, ids in stored.items()}
+def flagged_ids(metadata: Mapping[str, Any]) -> dict[str, set[int]]:
+    """The ids with each flag, as the file lists them or as its vocabulary is known to have them."""
+    keys = _Keys(metadata)
+    stored = {flag: metadata[key] for flag, key in FLAG_KEYS.items() if key in metadata}
+    if stored:
+        return {flag: set(np.ravel(ids).tolist()) for flag, ids in stored.items()}
+    tokens = keys.strings("tokens")
+    if keys.scalar("pre", "") in _MASK_STRIPPERS and "<mask>" in tokens:
+        return {"lstrip": {tokens.index("<mask>")}}
+    if FAMILY_KEY in metadata:  # ours list the ids, except early copies of llama.cpp's files
+        strips = is_named_phi3(str(metadata.get("general.name")))
+    else:
+        strips = keys.scalar("model", "") == "llama" and is_phi3(metadata, tokens)
+    return {"rstrip": phi3_stripping(tokens, _token_types(keys, tokens, None))} if strips else {}
 
 
-def _templates(metadata: Mapping[str, Any]) -> dict[str, str]:
-    templates = {}
+def _texts(metadata: Mapping[str, Any], prefix: str) -> dict[str, str]:
+    """The keys that are `prefix` or lie under it, by the rest of their names."""
+    texts = {}
     for key, text in metadata.items():
-        if key == TEMPLATE_KEY or key.startswith(f"{TEMPLATE_KEY}."):
+        if key == prefix or key.startswith(f"{prefix}."):
             if not isinstance(text, str):
                 raise ModelError(f"{key} must be a string, not {type(text).__name__}")
-            templates[key[len(TEMPLATE_KEY) + 1 :] or "default"] = text
-    return templates
+            texts[key[len(prefix) + 1 :] or "default"] = text
+    return texts

@@ -26,6 +26,7 @@ _RESTORE_BYTES = [
     {"type": "ByteFallback"},
     {"type": "Fuse"},
 ]
+_LONG_TEXT = 2**15  # characters. A longer text is encoded without the GIL
 _STRIP_SPACE = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
 
 
@@ -39,6 +40,13 @@ def steps_of(component: Any) -> list[dict[str, Any]]:
         return [leaf for child in children for leaf in flatten(child)]
 
     return [] if component is None else flatten(json.loads(component.__getstate__()))
+
+
+def own_frame(backend: tokenizers.Tokenizer) -> Frame:
+    """What the backend's post-processor adds. Its truncation and padding are switched off."""
+    backend.no_truncation()
+    backend.no_padding()
+    return Frame.between(_encode(backend, "a").ids, _encode(backend, "a", framed=True).ids)
 
 
 class LibraryCodec:
@@ -62,9 +70,7 @@ class LibraryCodec:
         self.size = max(backend.get_vocab_size(False), max(self.added, default=-1) + 1)
         if backend.id_to_token(self.size) or not backend.id_to_token(self.size - 1):
             self.size = max(backend.get_vocab().values()) + 1  # the ids have gaps
-        self.frame = frame or Frame.between(
-            self.encode("a"), _encode(backend, "a", framed=True).ids
-        )
+        self.frame = frame or own_frame(backend)
 
         steps = steps_of(backend.decoder)
         self._strips_space = steps == [*_RESTORE_BYTES, _STRIP_SPACE]
@@ -77,7 +83,7 @@ class LibraryCodec:
             self._spell = sentencepiece_bytes
 
     def encode(self, text: str) -> list[int]:
-        return list(_encode(self.backend, text).ids)
+        return _ids(self.backend, text)
 
     def encode_parts(self, parts: Sequence[str | int]) -> list[int]:
         return self._literal.encode(parts)
@@ -145,9 +151,13 @@ class _LiteralEncoder:
         fillers = [f"<{secret}/{i}>" for i in _ids_to_skip(self._twin, len(tokens))]
         self._twin.add_tokens([*fillers, *tokens.values()])
         self._true_ids = {self._twin.token_to_id(token.content): i for i, token in tokens.items()}
+        self._as_words = self._controls.keys() - self._true_ids.keys()
 
     def encode(self, parts: Sequence[str | int]) -> list[int]:
         text = "".join(part if isinstance(part, str) else self._aliases[part] for part in parts)
+        found = _ids(self._twin, text)
+        if self._as_words.isdisjoint(found):
+            return [self._true_ids.get(i, i) for i in found]
         encoding = _encode(self._twin, text)
         ids = []
         for i, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
@@ -170,6 +180,15 @@ def _ids_to_skip(bare: tokenizers.Tokenizer, count: int) -> range:
             free = unseen + 1
         unseen += 1
     return range(first, free)
+
+
+def _ids(backend: tokenizers.Tokenizer, text: str) -> list[int]:
+    if len(text) <= _LONG_TEXT:
+        return list(_encode(backend, text).ids)
+    with library_errors(InputError, "the tokenizer cannot encode this text"):
+        # Only batches release the GIL. This kind also keeps no offsets or spellings.
+        ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
 
 
 def _encode(backend: tokenizers.Tokenizer, text: str, framed: bool = False) -> tokenizers.Encoding:

@@ -1,8 +1,14 @@
-"""How each byte-level vocabulary cuts text into words before merging, by its GGUF `pre` name."""
+"""How each BPE vocabulary cuts text into words before merging, by its GGUF `pre` name."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
-from tokenizers import Regex, pre_tokenizers
+from tokenizers import Regex, normalizers, pre_tokenizers
+
+from treadle.text.tokenizing.decoders import SPACE_MARK
+
+Cleaning = list[normalizers.Normalizer]
 
 
 @dataclass(frozen=True)
@@ -11,18 +17,34 @@ class Splitting:
     whole_words: bool = False  # a word that is in the vocabulary skips the merges
     nfc: bool = False  # the original tokenizer normalises, which GGUF files seldom record
     adds_bos: bool = False  # for files that do not say
+    # What tokens are made of. "marks" is text with SentencePiece's mark for a space.
+    spelling: Literal["bytes", "marks", "text"] = "bytes"
+    cleaning: Callable[[], Cleaning] = list  # changes the text before it is cut
+    drops_spaces: bool = False  # whitespace parts words, and has no tokens
+    approximated: bool = False  # llama.cpp has simpler patterns, which cut some texts elsewhere
 
-    def pre_tokenizer(self) -> pre_tokenizers.PreTokenizer:
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        return pre_tokenizers.Sequence([*splits, to_bytes])
+    def pre_tokenizer(self, marks_start: bool = False) -> pre_tokenizers.PreTokenizer:
+        """`marks_start` puts a space before a text, unless one or an added token is there."""
+        steps: list[pre_tokenizers.PreTokenizer] = []
+        if self.drops_spaces:
+            steps.append(pre_tokenizers.WhitespaceSplit())
+        if marks_start:
+            steps.append(pre_tokenizers.Metaspace(SPACE_MARK, "first", split=False))
+        steps += [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
+        if self.spelling == "bytes":
+            steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+        return pre_tokenizers.Sequence(steps)
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_SYMBOLS = r" ?[^\s\p{L}\p{N}]"
+_ENDING = f"{_CONTRACTION}?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _DIGIT, _DIGIT_TRIPLE, _UP_TO_THREE_DIGITS = r"\p{N}", "[0-9][0-9][0-9]", r"\p{N}{1,3}"
+_THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))"  # 1234567 is 1, 234 and 567
+_HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u30ff]+"
 _CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 _CASED_LETTERS = (
     "A-Za-z\u00b5\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u01ba\u01bc-\u01bf\u01c4-\u0293\u0295-\u02af"
@@ -40,14 +62,34 @@ _CASED_LETTERS = (
 )
 
 
-def _llama_style(digits: str, letter: str = r"\p{L}") -> str:
+def _llama_style(digits: str, letter: str = r"\p{L}", spaces: str = _SPACES) -> str:
     symbols = rf" ?[^\s{letter}\p{{N}}]+[\r\n]*"
-    return f"{_CONTRACTION}|{_LEAD}[{letter}]+|{digits}|{symbols}|{_SPACES}"
+    return f"{_CONTRACTION}|{_LEAD}[{letter}]+|{digits}|{symbols}|{spaces}"
+
+
+def _cased_words(ending: str, upper: str = _UPPER, lower: str = _LOWER) -> str:
+    return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
 
 
 def _case_aware(digits: str, ending: str = "") -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+    return rf"{_cased_words(ending)}|{digits}|{_SYMBOLS}+[\r\n/]*|{_SPACES}"
+
+
+def _marking_lines() -> Cleaning:
+    """Every line that is not empty begins with a space."""
+    return [
+        normalizers.Prepend(SPACE_MARK),
+        normalizers.Replace(Regex(rf"\A{SPACE_MARK}(?=[{SPACE_MARK}\n])"), ""),
+        normalizers.Replace(Regex(rf"\n(?=[^{SPACE_MARK}\n])"), f"\n{SPACE_MARK}"),
+    ]
+
+
+def _folding_case_and_spaces() -> Cleaning:
+    return [normalizers.Lowercase(), normalizers.Replace(Regex(r"\s+"), " ")]
+
+
+def _dropping_non_joiners() -> Cleaning:
+    return [normalizers.Replace(f"{bracket}\u200c", bracket) for bracket in "[<"]
 
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -60,32 +102,113 @@ _DEEPSEEK_LLM = (
     _CJK,
     r"\p{N}+",
 )
-_DEEPSEEK_V3 = (
-    _UP_TO_THREE_DIGITS,
-    "[\u4e00-\u9fa5\u3040-\u30ff]+",
-    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
-    + _SPACES,
+_DEEPSEEK_WORDS = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+_DEEPSEEK_V3 = rf"{_DEEPSEEK_WORDS}| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}"
+_SPARK = rf"{_DEEPSEEK_WORDS}| ?[\p{{P}}\p{{S}}]+|[\r\n]|\s+(?!\S)|\s+"
+_FLINT = rf"{_cased_words(_ENDING)}| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}"
+_QWEN2 = _llama_style(_DIGIT)
+_TEKKEN = _case_aware(_DIGIT)
+_GPT4O = _case_aware(_UP_TO_THREE_DIGITS, _ENDING)
+_BLOOM = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
+_LINES = r"\n+"
+_JAIS2_SPACES = "|".join(
+    [r"\s*[\r\n]+", *(rf"\s{{{2**n}}}(?!\S)" for n in range(9, 1, -1)), r"\s{1,2}(?!\S)|\s"]
+)
+_KIMI_WORDS = _cased_words(_ENDING, *(rf"[{case}&&\P{{Han}}]" for case in (_UPPER, _LOWER)))
+_KIMI = rf"\p{{Han}}+|{_KIMI_WORDS}|{_UP_TO_THREE_DIGITS}|{_SYMBOLS}+[\r\n]*|{_SPACES}"
+_SEED_CODER = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{_DIGIT}|{_SYMBOLS}+|{_SPACES}"
+_EXAONE_MOE = (
+    rf"{_CONTRACTION}|{_LEAD}(?:\p{{L}}\p{{M}}*(?: \p{{L}}\p{{M}}*)*)+|{_DIGIT}|"
+    rf"{_SYMBOLS}+[\r\n/]?|{_SPACES}"
+)
+_K2_HORIZON = (
+    f"{_CONTRACTION}|{_LEAD}[\\p{{L}}\\p{{M}}\u200c\u200d]+|{_UP_TO_THREE_DIGITS}|"
+    rf"{_SYMBOLS}+[\r\n]*|{_SPACES}"
+)
+_YOUTU_SCRIPTS = (
+    "[\uac00-\ud7a3\u3131-\u318e]+|[\u3105-\u312f]+|"
+    "[\uff01\u2026\u201c\u201d\u2018\u2019\u2014\uff1a\uff1b\uff0c\u3001-\u303f\ufe30-\ufe4f]+|"
+    + _HAN_AND_KANA
+)
+_AFMOE_SCRIPTS = (
+    "[\u0e40-\u0eff\u1000-\u109f\u1100-\u11ff\u1780-\u17ff\u2f00-\u2fdf\u3040-\u30ff"
+    "\u3400-\u4dbf\u4e00-\ud7af\ue000-\ufaff\uff65-\uff9f]+"
+)
+_CHAMELEON = (
+    "<sentinel:[0-9]+>",
+    "IMGIMG[A-I]{1,4}Z",
+    r"[\t\n]| {4}| {2}",
+    _DIGIT,
+    r"[\p{P}!-/:-@\[-`{-~]",
+    _GPT2,
 )
 
 # Names that share a line mean the same, and the first is the one that conversion writes.
 _FAMILIES = {
-    "gpt-2 phi-2 jais gigachat mellum exaone4": Splitting((_GPT2,)),
+    "gpt-2 phi-2 jais gigachat mellum exaone4 a.x-4.0 trillion granite-docling modern-bert "
+    "roberta-bpe jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code": Splitting(
+        (_GPT2,)
+    ),
     "olmo mpt": Splitting((_GPT2,), nfc=True),
-    "smollm starcoder refact codeshell exaone minerva-7b": Splitting((_DIGIT, _GPT2)),
+    "smollm starcoder refact codeshell exaone minerva-7b mellum2": Splitting((_DIGIT, _GPT2)),
     "command-r": Splitting((_DIGIT, _GPT2), nfc=True),
-    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2": Splitting(
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2 midm-2.0 jina-v5-nano": Splitting(
         (_LLAMA3,), whole_words=True, adds_bos=True
     ),
-    "dbrx smaug-bpe": Splitting((_LLAMA3,)),
-    "qwen2 deepseek-r1-qwen megrez": Splitting((_llama_style(_DIGIT),), nfc=True),
-    "stablelm2": Splitting((_llama_style(_DIGIT),)),
+    "dbrx smaug-bpe chatglm-bpe": Splitting((_LLAMA3,)),
+    "qwen2 deepseek-r1-qwen megrez": Splitting((_QWEN2,), nfc=True),
+    "stablelm2 kormo f2llmv2 domyn-edge hunyuan solar-open grok-2 bailingmoe bailingmoe2 "
+    "llada-moe": Splitting((_QWEN2,)),
     "qwen35": Splitting((_llama_style(_DIGIT, r"\p{L}\p{M}"),), nfc=True),
-    "tekken pixtral": Splitting((_case_aware(_DIGIT),), whole_words=True, adds_bos=True),
-    "gpt-4o llama4": Splitting((_case_aware(_UP_TO_THREE_DIGITS, f"{_CONTRACTION}?"),)),
+    "tekken pixtral": Splitting((_TEKKEN,), whole_words=True, adds_bos=True, approximated=True),
+    "gpt-4o llama4 kanana2 talkie minimax-m2": Splitting((_GPT4O,), approximated=True),
     "falcon": Splitting((r"[\p{P}$+<=>^~|`]+", _GPT2, _DIGIT_TRIPLE)),
     "deepseek-llm": Splitting(_DEEPSEEK_LLM),
     "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT)),
-    "deepseek-v3": Splitting(_DEEPSEEK_V3),
+    "deepseek-v3 hunyuan-dense hy_v4 joyai-llm": Splitting(
+        (_UP_TO_THREE_DIGITS, _HAN_AND_KANA, _DEEPSEEK_V3)
+    ),
     "default": Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", _DIGIT_TRIPLE)),
+    "glm4 glm5": Splitting((_LLAMA3,), whole_words=True),
+    "minicpm5": Splitting((_UP_TO_THREE_DIGITS, _LLAMA3), whole_words=True),
+    "jais-2": Splitting((_llama_style(_UP_TO_THREE_DIGITS, spaces=_JAIS2_SPACES),)),
+    "k2-horizon": Splitting((_K2_HORIZON,)),
+    "seed-coder": Splitting((_SEED_CODER,)),
+    "ufakzeka": Splitting((_QWEN2.removeprefix(f"{_CONTRACTION}|"),)),
+    "laguna": Splitting((_LINES, _QWEN2)),
+    "exaone-moe": Splitting((_EXAONE_MOE,)),
+    "bloom poro-chat gpt3-finnish": Splitting((_BLOOM,)),
+    "viking": Splitting((_BLOOM, _DIGIT)),
+    "chameleon": Splitting(_CHAMELEON, adds_bos=True),
+    "spark2_5": Splitting((_UP_TO_THREE_DIGITS, _HAN_AND_KANA, _SPARK, _DIGIT)),
+    "superbpe": Splitting((r"\p{N}+", "(?=(?:[0-9]{3})+(?![0-9]))")),
+    "zonos3": Splitting((rf"{_UP_TO_THREE_DIGITS}|{_SYMBOLS}{{2,}}[\r\n/]*| +(?!\S)",)),
+    "inkling2 granite-embed-multi-97m": Splitting((_GPT4O,), whole_words=True, approximated=True),
+    "tiny_aya cohere2moe": Splitting((r"\d{1,3}(?=(?:\d{3})*\b)", _GPT4O), approximated=True),
+    "tekken-num3": Splitting(
+        (_case_aware(_THOUSANDS),), whole_words=True, adds_bos=True, approximated=True
+    ),
+    "nemotron-3.5-embed": Splitting(
+        (_TEKKEN,),
+        whole_words=True,
+        adds_bos=True,
+        cleaning=_dropping_non_joiners,
+        approximated=True,
+    ),
+    "youtu": Splitting(
+        (_YOUTU_SCRIPTS, _case_aware(_DIGIT, _ENDING)), whole_words=True, approximated=True
+    ),
+    "flint": Splitting((_UP_TO_THREE_DIGITS, _HAN_AND_KANA, _FLINT), approximated=True),
+    "kimi-k2": Splitting((_KIMI,), approximated=True),
+    "afmoe": Splitting((_THOUSANDS, _AFMOE_SCRIPTS, _DEEPSEEK_V3), approximated=True),
+    "domyn-small sarvam-moe": Splitting((_LINES,), spelling="marks"),
+    "gemma4 granite-embed-multi-311m": Splitting((_LINES,), adds_bos=True, spelling="marks"),
+    "mmbert": Splitting(
+        (_LINES, f"{SPACE_MARK}[^{SPACE_MARK}]*"), spelling="marks", cleaning=_marking_lines
+    ),
+    "whitespace": Splitting((), spelling="text", drops_spaces=True),
+    "soprano": Splitting(
+        (_DIGIT, r"\s+|[\p{L}\p{N}_]+"), spelling="text", cleaning=_folding_case_and_spaces
+    ),
 }
 SPLITTINGS = {name: rule for names, rule in _FAMILIES.items() for name in names.split()}

@@ -61,6 +61,11 @@ class Tokenizer:
         return self._end_ids
 
     @property
+    def special_tokens(self) -> dict[str, str]:
+        """The tokens that have a role, such as {"bos_token": "<s>"}."""
+        return dict(self._named_tokens)
+
+    @property
     def chat_template(self) -> str | None:
         return self._templates.get("default")
 

@@ -17,8 +17,8 @@ from treadle.text.tokenizing.splitting import SPLITTINGS
 from treadle.text.tokenizing.vocabulary import (
     TokenType,
     add_typed_tokens,
-    byte_level_backend,
     merges_by_score,
+    merging_backend,
     sentencepiece_backend,
     sentencepiece_bpe,
     sentencepiece_unigram,
@@ -67,7 +67,7 @@ def _read_ranks(data: bytes, config: Mapping[str, Any]) -> BareTokenizer:
     if not config.get("added_tokens_decoder"):
         tokens += [f"<|{name}|>" for name in _LLAMA3_CONTROLS]
         types += [TokenType.CONTROL] * len(_LLAMA3_CONTROLS)
-    backend = byte_level_backend(tokens, merges, SPLITTINGS["llama-bpe"])
+    backend = merging_backend(tokens, merges, SPLITTINGS["llama-bpe"])
     add_typed_tokens(backend, tokens, types)
     named_tokens = {"bos_token": "<|begin_of_text|>", "eos_token": "<|end_of_text|>"}
     return BareTokenizer(backend, named_tokens)

@@ -10,9 +10,10 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from treadle.errors import ModelError
 from treadle.text.checks import library_errors
 from treadle.text.tokenizing.decoders import SPACE_MARK
-from treadle.text.tokenizing.splitting import Splitting
+from treadle.text.tokenizing.splitting import Cleaning, Splitting
 
 Merges = list[Any]  # pairs of tokens, the first to be applied first
+TOKEN_FLAGS = ("lstrip", "rstrip", "single_word", "normalized")  # how an added token is matched
 _LONGEST_PIECE = 4096  # characters. The library frees a unigram piece by recursion over them
 _MOST_SQUARES = 2**28  # a piece's merges take time and memory as the square of its length
 
@@ -33,12 +34,25 @@ def padding_token(token_id: int) -> str:
     return f"[PAD{token_id}]"
 
 
-def byte_level_backend(tokens: Sequence[str], merges: Merges, splitting: Splitting) -> Tokenizer:
-    backend = Tokenizer(_bpe(tokens, merges, ignore_merges=splitting.whole_words))
-    if splitting.nfc:
-        backend.normalizer = normalizers.NFC()
-    backend.pre_tokenizer = splitting.pre_tokenizer()
-    backend.decoder = decoders.ByteLevel()
+def merging_backend(
+    tokens: Sequence[str],
+    merges: Merges,
+    splitting: Splitting,
+    unknown: str | None = None,
+    marks_start: bool = False,
+) -> Tokenizer:
+    """Unless tokens are made of bytes, a character without one gets byte tokens, or `unknown`."""
+    is_bytes, has_marks = splitting.spelling == "bytes", splitting.spelling == "marks"
+    marks_start = marks_start and has_marks
+    fallback = {} if is_bytes else {"byte_fallback": True, "unk_token": unknown}
+    backend = Tokenizer(_bpe(tokens, merges, ignore_merges=splitting.whole_words, **fallback))
+    steps: Cleaning = [normalizers.NFC()] if splitting.nfc else []
+    if has_marks:
+        steps.append(normalizers.Replace(" ", SPACE_MARK))
+    if steps := steps + splitting.cleaning():
+        backend.normalizer = normalizers.Sequence(steps)
+    backend.pre_tokenizer = splitting.pre_tokenizer(marks_start)
+    backend.decoder = decoders.ByteLevel() if is_bytes else _piece_decoder(marks_start)
     return backend
 
 
@@ -96,29 +110,26 @@ def sentencepiece_backend(
     elif space_prefix:
         steps.append(normalizers.Prepend(SPACE_MARK))
     backend.normalizer = normalizers.Sequence(steps)
-    restore = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
-    strip = [decoders.Strip(" ", left=1)] if space_prefix else []
-    backend.decoder = decoders.Sequence(restore + strip)
+    backend.decoder = _piece_decoder(space_prefix)
     return backend
 
 
+def _piece_decoder(strips_space: bool) -> decoders.Decoder:
+    restore = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence(restore + ([decoders.Strip(" ", left=1)] if strips_space else []))
+
+
 def add_typed_tokens(
-    backend: Tokenizer,
-    tokens: Sequence[str],
-    types: Sequence[int],
-    lstrip: Collection[int] = (),
-    rstrip: Collection[int] = (),
+    backend: Tokenizer, tokens: Sequence[str], types: Sequence[int], **flagged: Collection[int]
 ) -> None:
-    """Marks the tokens that are matched whole. Some swallow the whitespace on one side."""
+    """Marks the tokens that are matched whole. `flagged` has the ids for any of `TOKEN_FLAGS`."""
     is_special = {TokenType.UNKNOWN: True, TokenType.CONTROL: True, TokenType.USER_DEFINED: False}
     backend.add_tokens(
         [
             AddedToken(
                 tokens[i],
                 special=is_special[TokenType(kind)],
-                lstrip=i in lstrip,
-                rstrip=i in rstrip,
-                normalized=False,
+                **{flag: i in flagged.get(flag, ()) for flag in TOKEN_FLAGS},
             )
             for i, kind in enumerate(types)
             if kind in is_special
