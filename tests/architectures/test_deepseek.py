@@ -88,7 +88,8 @@ def test_llama_cpp_ranks_v2s_groups_as_v3s(llama_cpp, tmp_path):
         return outputs[0], *scores.flatten(1).topk(3)
 
     model = deepseek(tmp_path, *VARIANTS["V2, groups"])
-    theirs = peer_logits(model.gguf(), IDS, "f32")
+    families.check_peer_refuses(model)
+    theirs = peer_logits(model.gguf(allow_differences=True), IDS, "f32")
     assert mean_kl(model.logits, theirs) > 1e-4
     assert families.warns_of_llama_cpp(model)
     for layer in model.reference.model.layers[1:]:

@@ -49,13 +49,18 @@ IN_LLAMA_CPP = {
         "hidden_act": "gelu_fast",
     },
     "gpt2": GPT2,
+    "gpt2 scaled by depth": GPT2
+    | {"scale_attn_by_inverse_layer_idx": True, "num_hidden_layers": 4},
+    "gpt2 unscaled": GPT2 | {"scale_attn_weights": False},
+    "mistral YaRN's ramp": GQA
+    | {"sliding_window": None, "rope_parameters": YARN | {"truncate": False, "beta_slow": 4.0}},
     "gpt2 untied, odd heads": {
         "hidden_size": 126,
         "intermediate_size": ...,
         "tie_word_embeddings": False,
     },
 }
-# llama.cpp loads these, but leaves out what the name mentions.
+# If it is let load these, llama.cpp leaves out what the name mentions.
 IGNORED_BY_LLAMA_CPP = {
     "mistral window": GQA | {"sliding_window": 19},
     "phi3 window": GQA | {"sliding_window": 19},
@@ -65,8 +70,6 @@ IGNORED_BY_LLAMA_CPP = {
     "qwen2 Llama 3 scaling": GQA | {"rope_parameters": LLAMA_3},
     "qwen2 YaRN's ramp": GQA | {"rope_parameters": YARN | {"truncate": False, "beta_slow": 4.0}},
     "falcon ALiBi": FALCON | {"alibi": True, "hidden_size": 168, "num_attention_heads": 12},
-    "gpt2 scaled by depth": GPT2
-    | {"scale_attn_by_inverse_layer_idx": True, "num_hidden_layers": 4},
     "gpt2 unscaled, ReLU": GPT2 | {"scale_attn_weights": False, "activation_function": "relu"},
 }
 REFUSED_BY_LLAMA_CPP = {
@@ -117,10 +120,13 @@ def test_llama_cpp_gives_transformers_logits_from_our_file(llama_cpp, model_of, 
 
 
 @pytest.mark.parametrize("variant", IGNORED_BY_LLAMA_CPP)
-def test_llama_cpp_ignores_some_settings(llama_cpp, model_of, variant):
+def test_llama_cpp_refuses_what_it_would_get_wrong_unless_that_is_allowed(
+    llama_cpp, model_of, variant
+):
     """This also shows that each of them matters at these sizes."""
     model = model_of(variant)
-    logits = peer_logits(model.gguf(), IDS, "f32")
+    families.check_peer_refuses(model)
+    logits = peer_logits(model.gguf(allow_differences=True), IDS, "f32")
     assert mean_kl(model.logits, logits) > 1e-3
     if "window" in variant:
         assert mean_kl(model.logits[:19], logits[:19]) < 1e-4
@@ -131,8 +137,13 @@ def test_converting_warns_of_just_those_settings(model_of, variant):
     assert families.warns_of_llama_cpp(model_of(variant)) == (variant in IGNORED_BY_LLAMA_CPP)
 
 
-def test_a_window_that_covers_the_context_brings_no_warning(model_of):
-    assert not families.warns_of_llama_cpp(model_of("phi3 window"), context=19)
+def test_a_context_within_the_window_gives_a_file_for_llama_cpp(llama_cpp, model_of, tmp_path):
+    model = model_of("phi3 window")
+    with pytest.warns(UserWarning, match=r"context=19 \(--context\) writes one that it runs"):
+        treadle.convert(model.folder, tmp_path / "long.gguf", "f32")
+    assert not families.warns_of_llama_cpp(model, context=19)
+    path = treadle.convert(model.folder, tmp_path / "short.gguf", "f32", context=19)
+    assert mean_kl(model.logits[:19], peer_logits(path, IDS[:19], "f32")) < 1e-4
 
 
 @pytest.mark.parametrize("variant", REFUSED_BY_LLAMA_CPP)

@@ -56,7 +56,7 @@ def test_a_longer_context_takes_the_long_factors_even_for_a_short_prompt(model):
 def test_llama_cpp_chooses_as_we_do_but_has_no_factors_for_qwen2(llama_cpp, model):
     for ids in (IDS, LONG_IDS):
         expected = reference_logits(model.reference, ids)
-        kl = mean_kl(expected, peer_logits(model.gguf(), ids, "f32"))
+        kl = mean_kl(expected, peer_logits(model.gguf(allow_differences=True), ids, "f32"))
         assert kl > 1e-3 if model.folder.name == "qwen2" else kl < 1e-4
     assert families.warns_of_llama_cpp(model) == (model.folder.name == "qwen2")
 

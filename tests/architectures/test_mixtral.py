@@ -34,7 +34,8 @@ def test_llama_cpp_runs_our_file(llama_cpp, tmp_path, variant):
 def test_llama_cpp_ignores_the_window(llama_cpp, tmp_path):
     model = mixtral(tmp_path, sliding_window=19)
     model.logits = mixtral(tmp_path / "unlimited").logits
-    families.check_peer(model)
+    families.check_peer_refuses(model)
+    families.check_peer(model, allow_differences=True)
 
 
 def test_a_quantised_file_runs_in_both_and_is_exact(llama_cpp, tmp_path):

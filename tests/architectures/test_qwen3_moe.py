@@ -48,7 +48,8 @@ def test_llama_cpp_runs_our_file(llama_cpp, tmp_path, variant):
 def test_llama_cpp_always_normalises_and_has_no_window(llama_cpp, tmp_path):
     model = qwen(tmp_path, norm_topk_prob=False, use_sliding_window=True, sliding_window=19)
     model.logits = qwen(tmp_path / "plain").logits
-    families.check_peer(model)
+    families.check_peer_refuses(model)
+    families.check_peer(model, allow_differences=True)
 
 
 @pytest.mark.parametrize("normalize", [True, False])

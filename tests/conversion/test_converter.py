@@ -155,7 +155,8 @@ def test_end_ids_reach_llama_cpp(source, output, llama_cpp):
 def test_more_end_ids_than_standard_keys_are_kept(source, output):
     ids = [2, 280, 281, 282, 283]
     (source / "generation_config.json").write_text(json.dumps({"eos_token_id": ids}))
-    metadata = locate(convert(source, output, "f16")).metadata
+    with pytest.warns(UserWarning, match="end tokens beyond the third.*Treadle only"):
+        metadata = locate(convert(source, output, "f16")).metadata
     assert metadata["tokenizer.ggml.eos_token_ids"].tolist() == ids
 
 

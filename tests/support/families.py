@@ -52,11 +52,14 @@ class TinyModel:
         """Transformers', for `ids`."""
         return reference_logits(self.reference, self.ids)
 
-    def gguf(self, recipe="f32"):
-        path = self.folder.with_name(f"{self.folder.name}-{recipe}.gguf")
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"llama\.cpp ignores")
-            return path if path.exists() else treadle.convert(self.folder, path, recipe)
+    def gguf(self, recipe="f32", allow_differences=False):
+        name = f"{self.folder.name}-{recipe}{'-different' * allow_differences}.gguf"
+        path = self.folder.with_name(name)
+        if not path.exists():
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", r"llama\.cpp ignores")
+                treadle.convert(self.folder, path, recipe, allow_differences=allow_differences)
+        return path
 
 
 def tiny_model(folder, model_type, *, seed=0, **settings):
@@ -126,9 +129,14 @@ def check_conversion(model, **options):
         )
 
 
-def check_peer(model):
+def check_peer(model, **options):
     """llama.cpp gives Transformers' logits from our float GGUF. Needs the `llama_cpp` fixture."""
-    assert mean_kl(model.logits, peer_logits(model.gguf(), model.ids, "f32")) < 1e-4
+    assert mean_kl(model.logits, peer_logits(model.gguf(**options), model.ids, "f32")) < 1e-4
+
+
+def check_peer_refuses(model):
+    with pytest.raises(ValueError, match="Failed to load model"):
+        peer_logits(model.gguf(), model.ids)
 
 
 def warns_of_llama_cpp(model, **options):

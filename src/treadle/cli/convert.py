@@ -15,14 +15,23 @@ def convert(
     output: Annotated[str, Flag("The GGUF file to write.", ("--output", "-o"), metavar="FILE")],
     context: Annotated[int | None, Flag("The length that the file declares.")] = None,
     threads: Threads = None,
+    allow_differences: Annotated[
+        bool, Flag("Let llama.cpp load a file that it would run differently.")
+    ] = False,
 ) -> None:
-    """Write a model as a standard GGUF file, quantised or not.
+    """Write a model as a GGUF file, quantised or not.
 
     The source must be in floats. A vision tower goes beside it, as mmproj-NAME.gguf.
     """
     with progress_bars() as progress:
         path = treadle.convert(
-            source, output, recipe, context=context, threads=threads, progress=progress
+            source,
+            output,
+            recipe,
+            context=context,
+            threads=threads,
+            progress=progress,
+            allow_differences=allow_differences,
         )
     print(f"{path}: {path.stat().st_size / 1e6:,.1f} MB")
     # It is written after the model, so an older one is not this conversion's.

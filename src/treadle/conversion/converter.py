@@ -9,8 +9,8 @@ from pathlib import Path
 from treadle.architectures import trace
 from treadle.atomic import Destination, atomic_file, write_error
 from treadle.checkpoints import Checkpoint, ModelFiles, locate, open_checkpoint
+from treadle.checkpoints.families import FAMILY_KEY
 from treadle.checkpoints.settings import MAX_INTEGER
-from treadle.config import ModelConfig
 from treadle.conversion.recipes import Recipe, find_recipe
 from treadle.errors import InputError, ModelError
 from treadle.machine import default_threads
@@ -25,36 +25,43 @@ def convert(
     context: int | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
+    allow_differences: bool = False,
 ) -> Path:
     """Writes a float checkpoint as a GGUF file, which replaces `output` only once it is whole.
 
     `source` is anything that `treadle.load` takes, and `recipe` is one of `RECIPES`. `context` is
     the length that the file will declare, by default the model's own. A vision tower goes beside
-    it, as mmproj-NAME.gguf. A warning names any setting that llama.cpp would ignore.
+    it, as mmproj-NAME.gguf.
+
+    A model that llama.cpp would run differently is marked for Treadle only, with a warning, so that
+    llama.cpp refuses the file. `allow_differences` leaves the mark out.
     """
-    from treadle.conversion.departures import ignored_by_llama_cpp
     from treadle.conversion.mmproj import plan_mmproj
 
     # What can be refused without the model is refused before a download.
     chosen, path = find_recipe(recipe), _output_path(output)
     _check_count("context", context)
     _check_count("threads", threads)
+    if not isinstance(allow_differences, bool):
+        raise InputError(f"allow_differences must be True or False, not {allow_differences!r:.80}")
     files = locate(source, progress=progress)
     if path.exists() and any(map(path.samefile, files.paths())):
         raise InputError(f"{path} is a file of the model being converted: choose another output")
     write_mmproj = plan_mmproj(files, path, threads or default_threads())
     destination = partial(atomic_file, path)
-    config = convert_files(
-        files, destination, chosen, context=context, threads=threads, progress=progress
+    notice = convert_files(
+        files,
+        destination,
+        chosen,
+        context=context,
+        threads=threads,
+        progress=progress,
+        allow_differences=allow_differences,
     )
     if write_mmproj:
         write_mmproj()
-    if ignored := ignored_by_llama_cpp(config):
-        warnings.warn(
-            f"llama.cpp ignores this model's {' and '.join(ignored)}, so its results from "
-            f"{path.name} can differ from the original's; Treadle is not affected",
-            stacklevel=2,
-        )
+    if notice:
+        warnings.warn(notice, stacklevel=2)
     return path
 
 
@@ -67,29 +74,36 @@ def convert_files(
     threads: int | None = None,
     progress: Progress | None = None,
     needs_vocabulary: bool = True,
-) -> ModelConfig:
+    allow_differences: bool = False,
+) -> str:
+    """Returns what the user should know about the file in llama.cpp, if anything."""
     # A start that finds its conversion in the cache needs none of these.
     from treadle.conversion.metadata import gguf_metadata, vocabulary_keys
-    from treadle.conversion.tensors import plan_exports
+    from treadle.conversion.portability import make_portable
+    from treadle.conversion.tensors import plan_exports, with_usual_scores
     from treadle.conversion.writer import write_gguf
 
     _check_count("threads", threads)
-    checkpoint = _open_floats(files)
+    checkpoint = with_usual_scores(open_floats(files))
     if context is not None:
         checkpoint = replace(checkpoint, config=replace(checkpoint.config, trained_context=context))
     try:
         vocabulary = vocabulary_keys(files, checkpoint.config.vocab_size)
-    except ModelError:
+    except (InputError, ModelError):
         if needs_vocabulary:
             raise
         vocabulary = {}
     metadata = gguf_metadata(files, checkpoint, vocabulary, recipe)
+    notice = ""
+    if not allow_differences:
+        own_tokenizer = not files.gguf or FAMILY_KEY in files.metadata
+        metadata, notice = make_portable(metadata, checkpoint.config, own_tokenizer)
     exports = plan_exports(checkpoint, recipe)
     write_gguf(destination, metadata, exports, threads or default_threads(), progress)
-    return checkpoint.config
+    return notice
 
 
-def _open_floats(files: ModelFiles) -> Checkpoint:
+def open_floats(files: ModelFiles) -> Checkpoint:
     checkpoint = open_checkpoint(files)
     for tensor in checkpoint.tensors.values():
         if not tensor.type.is_float:

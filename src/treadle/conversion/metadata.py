@@ -14,16 +14,35 @@ from treadle.config import ModelConfig
 from treadle.conversion import rope_keys
 from treadle.conversion.recipes import Recipe
 from treadle.text.tokenizing.gguf_export import gguf_vocabulary
+from treadle.text.tokenizing.gguf_import import (
+    FLAG_KEYS,
+    KIND_KEY,
+    PRE_KEY,
+    TREADLE_ONLY,
+    flagged_ids,
+    splitting_name,
+)
+from treadle.text.tokenizing.recognition import is_named_phi3, phi3_stripping
 from treadle.text.tokenizing.tokenizer import UNMISTAKABLE_END_NAMES
 
 _BLOCK_LAYOUT_VERSION = 2
-_PHI_3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
+_TOKENS_KEY = "tokenizer.ggml.tokens"
+_PHI_3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}  # llama.cpp needs these with that name
 
 
 def vocabulary_keys(files: ModelFiles, vocab_size: int) -> dict[str, Any]:
-    if files.gguf:
-        return {key: value for key, value in files.metadata.items() if key.startswith("tokenizer.")}
-    return gguf_vocabulary(files, vocab_size)
+    if not files.gguf:
+        # Or llama.cpp's decoding may drop the space before a punctuation mark.
+        return gguf_vocabulary(files, vocab_size) | {"tokenizer.ggml.clean_spaces": False}
+    keys = {key: value for key, value in files.metadata.items() if key.startswith("tokenizer.")}
+    if KIND_KEY in keys:
+        keys[KIND_KEY] = str(keys[KIND_KEY]).removesuffix(TREADLE_ONLY)
+    # The copy states what a reader had to recognise in the source.
+    if keys.get(KIND_KEY) == "gpt2":
+        keys[PRE_KEY] = splitting_name(files.metadata)
+    for flag, ids in flagged_ids(files.metadata).items() if _TOKENS_KEY in keys else ():
+        keys[FLAG_KEYS[flag]] = np.array(sorted(ids), np.int32)
+    return keys
 
 
 def gguf_metadata(
@@ -33,11 +52,10 @@ def gguf_metadata(
     config = checkpoint.config
     family = find_family(config.architecture)
     architecture = family.gguf_architecture
-    outdated = ("split.", "general.alignment", "treadle.", f"{architecture}.")
+    outdated = ("split.", "tokenizer.", "general.alignment", "treadle.", f"{architecture}.")
     keys = {"general.architecture": architecture, "general.name": files.name}
     keys |= {key: value for key, value in files.metadata.items() if not key.startswith(outdated)}
-    if not _can_bear(str(keys["general.name"]), vocabulary):
-        del keys["general.name"]
+    keys["general.name"] = _fitting_name(str(keys["general.name"]), vocabulary)
     return {
         **keys,
         "general.type": "model",
@@ -54,11 +72,14 @@ def gguf_metadata(
     }
 
 
-def _can_bear(name: str, vocabulary: Mapping[str, Any]) -> bool:
-    """llama.cpp refuses a file that is named after Phi-3 and lacks that model's tokens."""
-    if not re.search("phi-?3", name, re.IGNORECASE):
-        return True
-    return _PHI_3_TOKENS.issubset(vocabulary.get("tokenizer.ggml.tokens", ()))
+def _fitting_name(name: str, vocabulary: Mapping[str, Any]) -> str:
+    """llama.cpp takes from a model's name which tokens swallow whitespace."""
+    tokens = vocabulary.get(_TOKENS_KEY, ())
+    stripping = set(vocabulary.get(FLAG_KEYS["rstrip"], ()))
+    types = vocabulary.get("tokenizer.ggml.token_type", ())
+    if stripping and _PHI_3_TOKENS.issubset(tokens) and stripping == phi3_stripping(tokens, types):
+        return name if is_named_phi3(name) else f"{name} (phi3)"
+    return re.sub("(?i)(?<=phi)-?(?=3)|(?<=modern)-(?=bert)", " ", name)
 
 
 def _model_keys(family: Family, config: ModelConfig) -> dict[str, Any]:
@@ -73,18 +94,23 @@ def _model_keys(family: Family, config: ModelConfig) -> dict[str, Any]:
     return {key: value for key, value in keys.items() if value is not None}
 
 
+def unstated_ends(end_ids: tuple[int, ...], keys: Mapping[str, Any]) -> list[int]:
+    """The end ids that have no standard key, and that readers would not know by their names."""
+    stated = [keys.get(key) for key in END_KEYS]
+    return [i for i in end_ids if i not in stated and not _is_known_end(i, keys)]
+
+
+def _is_known_end(token_id: int, vocabulary: Mapping[str, Any]) -> bool:
+    tokens = vocabulary.get(_TOKENS_KEY, [])
+    return token_id < len(tokens) and tokens[token_id] in UNMISTAKABLE_END_NAMES
+
+
 def _end_keys(end_ids: tuple[int, ...], vocabulary: Mapping[str, Any]) -> dict[str, Any]:
-    """Gives a key to each end id that has none and that readers would not know by its name."""
-    tokens = vocabulary.get("tokenizer.ggml.tokens", [])
+    """Gives a key to each end id that needs one."""
     keys = {key: vocabulary[key] for key in END_KEYS if key in vocabulary}
-
-    def is_known(token_id: int) -> bool:
-        return token_id < len(tokens) and tokens[token_id] in UNMISTAKABLE_END_NAMES
-
     spare = [key for key in END_KEYS if key not in keys]
-    spare += [key for key in END_KEYS[1:] if key in keys and is_known(keys[key])]
-    unknown = [i for i in end_ids if i not in keys.values() and not is_known(i)]
-    keys |= zip(spare, unknown, strict=False)
+    spare += [key for key in END_KEYS[1:] if key in keys and _is_known_end(keys[key], vocabulary)]
+    keys |= zip(spare, unstated_ends(end_ids, vocabulary), strict=False)
     if not set(end_ids) <= set(keys.values()):
         keys[ALL_ENDS_KEY] = np.array(end_ids, np.int32)
     return keys

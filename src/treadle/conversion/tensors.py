@@ -1,18 +1,34 @@
 """The tensors of a converted file: their names, types and row order."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.checkpoints import Checkpoint
-from treadle.checkpoints.families import find_family
-from treadle.checkpoints.transforms import Stack, gather_rows
+from treadle.checkpoints.families import find_family, is_built_in
+from treadle.checkpoints.transforms import Stack, computed, gather_rows
 from treadle.config import ModelConfig
 from treadle.conversion import rope_keys
 from treadle.conversion.encoding import Export
 from treadle.conversion.recipes import Recipe
 from treadle.weights import WEIGHT_TYPES, Tensor
+
+
+def with_usual_scores(checkpoint: Checkpoint) -> Checkpoint:
+    """The same model, with any unusual scale of attention scores multiplied into the queries."""
+    config, tensors = checkpoint.config, dict(checkpoint.tensors)
+    block = replace(config.block, scale_by_head_dim=True, scale_by_depth=False)
+    if block == config.block or not is_built_in(config.architecture):
+        return checkpoint
+    for name, tensor in checkpoint.tensors.items():
+        if name.removesuffix(".bias").endswith(".query"):
+            scale = 1 if config.block.scale_by_head_dim else config.head_dim**0.5
+            depth = _place(name)[0] + 1 if config.block.scale_by_depth else 1
+            tensors[name] = computed(tensor, partial(np.multiply, scale / depth))
+    return replace(checkpoint, config=replace(config, block=block), tensors=tensors)
 
 
 def plan_exports(checkpoint: Checkpoint, recipe: Recipe) -> list[Export]:
