@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections import deque
+from collections.abc import Set
 
 from treadle.backends import TokenLogprob
 from treadle.engine.results import TextToken
@@ -19,9 +20,9 @@ class Aligner:
     So each new piece of it is looked up in what they have spelled since the last piece.
     """
 
-    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, skipped: Set[int]) -> None:
         self.placed: list[TextToken] = []
-        self._tokenizer, self._skips_controls = tokenizer, skip_special_tokens
+        self._tokenizer, self._skipped = tokenizer, skipped
         self._spelled = bytearray()  # valid UTF-8
         self._unfinished = b""  # the start of the next character
         self._waiting: deque[tuple[TokenLogprob, int]] = deque()  # each with its end in `_spelled`
@@ -31,7 +32,8 @@ class Aligner:
 
     def add(self, logprob: TokenLogprob, text: str, *, is_end: bool) -> None:
         """`text` is what this token has made certain. An end token spells nothing."""
-        self._spell(b"" if is_end else self._bytes_of(logprob.token_id))
+        is_silent = is_end or logprob.token_id in self._skipped
+        self._spell(b"" if is_silent else self._tokenizer.token_bytes(logprob.token_id))
         self._waiting.append((logprob, len(self._spelled) + len(self._unfinished)))
         self._place(text.encode())
 
@@ -40,11 +42,6 @@ class Aligner:
         self._spell(b"", is_last=True)
         self._place(text.encode())
         self._advance(len(self._spelled), is_text=False)
-
-    def _bytes_of(self, token: int) -> bytes:
-        data = self._tokenizer.token_bytes(token)
-        is_skipped = self._skips_controls and token in self._tokenizer._control_ids
-        return b"" if is_skipped and not _MARKER.fullmatch(data) else data
 
     def _spell(self, new: bytes, *, is_last: bool = False) -> None:
         data, before = self._unfinished + new, len(self._spelled)

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from treadle.config import ModelConfig
 from treadle.engine import checks
-from treadle.engine.requests.alignment import Aligner
 from treadle.engine.requests.options import Options
 from treadle.engine.requests.reply import Reply, plain_replies
 from treadle.engine.requests.request import Context, Echo, Illustrated, Reading, Scoring
@@ -102,7 +101,7 @@ class RequestBuilder:
         else:
             replies = plain_replies(context, options, room, self._tokenizer, continued)
         for reply in replies if options.logprobs is not None else ():
-            reply.aligner = Aligner(self._tokenizer, options.skip_special_tokens)
+            reply.align(self._tokenizer)
         return replies
 
     def reading(self, token_ids: object, images: object) -> Reading:

@@ -2,7 +2,7 @@
 
 import time
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
 from typing import Protocol
 
@@ -20,6 +20,10 @@ class ReplyText(Protocol):
     """Makes a reply's text from its tokens, and can end it."""
 
     stopped: bool
+
+    @property
+    def skipped(self) -> Set[int]:
+        """The control tokens that spell nothing."""
 
     @property
     def stop_string(self) -> str | None: ...
@@ -41,7 +45,7 @@ class Reply(Request):
         self.prompt_length = len(self.tokens)
         self.needs_logits = options.logits_processor is not None or options.logprobs is not None
         self.streaming = False
-        self.aligner: Aligner | None = None  # with logprobs
+        self._aligner: Aligner | None = None  # with logprobs
         self.on_token: Callable[[Delta], object] | None = None  # False from it halts the reply
         self.reason: FinishReason | None = None  # once a token has ended it
         self._text = text
@@ -55,6 +59,10 @@ class Reply(Request):
     def needs_last_token(self) -> bool:
         """Whether the next draw depends on the host having seen the token before it: no drafts."""
         return self.options.logits_processor is not None
+
+    def align(self, tokenizer: Tokenizer) -> None:
+        """Has each token's logprob placed in the text."""
+        self._aligner = Aligner(tokenizer, self._text.skipped)
 
     def draw(self, logit_row: int, guessed: Sequence[int] = ()) -> Draw:
         history = self.tokens + array("i", guessed) if guessed else self.tokens
@@ -78,9 +86,9 @@ class Reply(Request):
             self._timestamps.append(time.time())
         is_eos = token in self.options.eos_token_ids
         self._pieces.append("" if is_eos else self._text.push(token))
-        if self.aligner and logprob:
-            self._placed_before = len(self.aligner.placed)
-            self.aligner.add(logprob, self._pieces[-1], is_end=is_eos)
+        if self._aligner and logprob:
+            self._placed_before = len(self._aligner.placed)
+            self._aligner.add(logprob, self._pieces[-1], is_end=is_eos)
         if is_eos or self._text.stopped or len(self._pieces) == self.max_new_tokens:
             self._finish_text()
             self.reason = self._stop_reason() if is_eos or self._text.stopped else "length"
@@ -92,7 +100,7 @@ class Reply(Request):
 
     def last_delta(self, request_id: str | None = None) -> Delta:
         """Once the request is done: what has not been streamed, and the whole result."""
-        streamed = len(self.aligner.placed) if self.aligner and self.streaming else 0
+        streamed = len(self._aligner.placed) if self._aligner and self.streaming else 0
         result = replace(self.outcome(), request_id=request_id)
         if self.reason and self.streaming:
             return replace(self._delta(), result=result)
@@ -113,8 +121,8 @@ class Reply(Request):
         token_ids = self.tokens[self.prompt_length :].tolist()
         reason: FinishReason = "error" if self.error else self.reason or "cancelled"
         decoding = max(self._last_token - self._first_token, 1e-9)
-        if self.aligner:
-            self.aligner.finish()
+        if self._aligner:
+            self._aligner.finish()
         return Generation(
             text="".join(self._pieces),
             token_ids=token_ids,
@@ -125,7 +133,7 @@ class Reply(Request):
             prompt_tokens=self.prompt_length,
             cached_tokens=self.cached_tokens,
             logprobs=None if self.options.logprobs is None else self._logprobs,
-            text_tokens=self.aligner.placed if self.aligner else None,
+            text_tokens=self._aligner.placed if self._aligner else None,
             timings=Timings(
                 time_to_first_token=self._first_token - self._created,
                 total=self._last_token - self._created,
@@ -142,8 +150,8 @@ class Reply(Request):
     def _finish_text(self) -> None:
         rest = self._text.finish()
         self._pieces[-1] += rest
-        if self.aligner:
-            self.aligner.finish(rest)
+        if self._aligner:
+            self._aligner.finish(rest)
 
     def _stop_reason(self) -> FinishReason:
         """For a reply that has come to its own end."""
@@ -156,7 +164,7 @@ class Reply(Request):
             token_id=self.tokens[-1],
             logprob=logprob,
             sample=self.sampling.sample,
-            text_tokens=tuple(self.aligner.placed[self._placed_before :]) if self.aligner else (),
+            text_tokens=tuple(self._aligner.placed[self._placed_before :]) if self._aligner else (),
         )
 
 
