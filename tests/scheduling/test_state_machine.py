@@ -6,13 +6,15 @@ or a state that is wrong, stale or overwritten changes the tokens that follow.
 
 from collections import Counter
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from treadle import Scheduler
-from treadle.scheduling import CopyPage, CopyState, SwapIn, SwapOut
+from treadle.scheduling import CopyPage, CopyState, SwapIn, SwapOut, fairness
 
+FAIR = "fair", "preempt", "continuous"
 LIMITS = st.fixed_dictionaries(
     {
         "pages": st.integers(6, 12),
@@ -23,13 +25,20 @@ LIMITS = st.fixed_dictionaries(
         "batching": st.sampled_from(["continuous", "continuous", "static"]),
         "admission": st.sampled_from(["preempt", "preempt", "reserve"]),
         "admission_margin": st.sampled_from([0, None]),
-        "policy": st.sampled_from(["fifo", "prefill_first"]),
+        "policy": st.sampled_from(["fair", "fair", "fair", "fifo", "prefill_first"]),
         "prefix_cache": st.sampled_from([True, True, False]),
         "window": st.sampled_from([None, None, 2, 7]),
         "state_slots": st.sampled_from([0, 0, 2, 6]),
         "swap_pages": st.sampled_from([0, 3, 50]),
     }
 )
+
+
+@pytest.fixture(autouse=True)
+def brief_turns(monkeypatch):
+    """So that requests as short as these come to trade places."""
+    monkeypatch.setattr(fairness, "TURN", 1)
+    monkeypatch.setattr(fairness, "PATIENCE", 3)
 
 
 def hashes(tokens):
@@ -59,6 +68,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(data=st.data(), count=st.integers(1, 3), salt=st.sampled_from([None, None, "other"]))
     def arrive(self, data, count, salt):
+        group = data.draw(st.sampled_from([None, "a", "b"]))
         for _ in range(count):
             earlier = data.draw(st.sampled_from([[], *self.expected]))
             prompt = earlier[: data.draw(st.integers(0, 12))]
@@ -66,7 +76,7 @@ class Machine(RuleBasedStateMachine):
             new = min(data.draw(st.integers(0, 16)), self.limits.pool_tokens + 1 - len(prompt))
             marks = data.draw(st.lists(st.integers(1, 12), max_size=2))
             self.scheduler.submit(
-                len(self.expected), prompt, new, cache_salt=salt, checkpoints=marks
+                len(self.expected), prompt, new, cache_salt=salt, checkpoints=marks, group=group
             )
             self.live[len(self.expected)] = len(prompt)
             self.expected.append(alone(prompt, new))
@@ -130,6 +140,25 @@ class Machine(RuleBasedStateMachine):
             assert self.flights or not len(self.scheduler)  # nothing deadlocks
             self.pages_and_slots_are_conserved()
 
+    def one_group_has_it_all(self):
+        limits, sequences = self.limits, self.scheduler._sequences.values()
+        is_fair = (limits.policy, limits.admission, limits.batching) == FAIR
+        groups = {s.group for s in sequences}
+        return is_fair and not self.flights and [group.active > 1 for group in groups] == [True]
+
+    @precondition(one_group_has_it_all)
+    @rule()
+    def a_newcomer_starts_beside_it(self):
+        [oldest, *_] = self.scheduler._active.values()
+        has_room = self.limits.pages - self.limits.pages_for(len(oldest.tokens) + 1) >= 3
+        number = len(self.expected)
+        self.scheduler.submit(number, [1], 4, cache_salt=number)
+        self.live[number] = 1
+        self.expected.append(alone([1], 4))
+        self.schedule(0, 0)
+        assert self.scheduler._sequences[number].cached_tokens == 0 or not has_room
+        assert oldest.request_id in self.scheduler._active or not has_room
+
     @precondition(lambda self: self.flights)
     @rule()
     def fail(self):
@@ -180,6 +209,19 @@ class Machine(RuleBasedStateMachine):
         swapped = sum(s.swapped_pages for s in self.scheduler._admission.waiting)
         assert memory.swapped_pages == swapped <= self.limits.swap_pages
         assert self.limits.admission == "preempt" or not self.scheduler.stats()["preemptions"]
+
+    @invariant()
+    def the_line_has_those_that_do_not_run(self):
+        line, active = self.scheduler._admission.waiting, self.scheduler._active.values()
+        assert len(line) == len({*line}) == len(self.scheduler) - len(active)
+        assert {*line, *active} == {*self.scheduler._sequences.values()}
+        assert {*line.newcomers} <= {*line}
+        assert {*line.groups.values()} == {s.group for s in (*line, *active)}
+        for group in line.groups.values():
+            own = [s for s in active if s.group is group]
+            assert group.active == len(own)
+            tickets = [s.ticket for s in (*own, *group.waiting) if s.ticket]
+            assert tickets == sorted(set(tickets))
 
     def teardown(self):
         if not hasattr(self, "scheduler"):

@@ -55,7 +55,7 @@ class LoadFlags(FlagGroup):
     static: Annotated[bool, _schedule("Short for --batching static.", variable=False)] = False
     admission: Annotated[str, _schedule("preempt or reserve.")] = "preempt"
     admission_margin: Annotated[int | None, _schedule("Pages that admission leaves free.")] = None
-    policy: Annotated[str, _schedule("fifo or prefill_first.")] = "fifo"
+    policy: Annotated[str, _schedule("fair, fifo or prefill_first.")] = "fair"
     prefill_ms: Annotated[float | None, _schedule("What prompts may add to a step.")] = None
     prefix_cache: Annotated[bool, _schedule("Reuse computed prefixes. On by default.")] = True
     cache_dir: Annotated[str | None, _schedule("A folder that keeps them across restarts.")] = None

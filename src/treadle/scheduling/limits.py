@@ -21,7 +21,7 @@ _OPTIONAL = ("max_sequence_length", "admission_margin", "window")
 _CHOICES = {
     "batching": ("continuous", "static"),
     "admission": ("preempt", "reserve"),
-    "policy": ("fifo", "prefill_first"),
+    "policy": ("fair", "fifo", "prefill_first"),
     "prefix_cache": (True, False),
 }
 
@@ -51,7 +51,7 @@ class Limits:
                 check_integer(name, value, least)
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
-                raise InputError(f"{name} must be {choices[0]!r} or {choices[1]!r}, not {value!r}")
+                raise InputError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
 
     @property
     def pool_tokens(self) -> int:

@@ -4,10 +4,12 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.scheduling.admission import Admission
+from treadle.scheduling import fairness
+from treadle.scheduling.admission import Admission, MakeWay
 from treadle.scheduling.batch import Batch, Kind, SwapIn, SwapOut
 from treadle.scheduling.limits import Limits
 from treadle.scheduling.memory import Memory
+from treadle.scheduling.prefix import Match
 from treadle.scheduling.sequence import Sequence
 
 MIN_PREFILL_TOKENS = 16
@@ -28,18 +30,21 @@ class Counts:
 class Planner:
     def __init__(self, limits: Limits, memory: Memory, admission: Admission) -> None:
         self._limits, self._memory, self._admission = limits, memory, admission
-        self.active: dict[Hashable, Sequence] = {}  # those that hold pages, oldest first
+        self.active: dict[Hashable, Sequence] = {}  # those that hold pages, as they started
         self.counts = Counts()
+        self._line = admission.waiting
+        self._fairness = fairness.Fairness(admission, self.active.values())
 
     def next_batch(
         self, prefill_tokens: int | None, drafts: Mapping[Any, list[int]] | None
     ) -> Batch | None:
         counts, moves = self.counts, self._memory.moves
+        may_admit = len(self._line.groups) < 2 or self._share_places()
         preemptions = counts.preemptions
-        self._plan(prefill_tokens)
+        self._plan(prefill_tokens, may_admit=may_admit)
         while preemptions != counts.preemptions and not self._planned_tokens():
             preemptions = counts.preemptions  # they have made room, so plan again
-            self._plan(prefill_tokens)
+            self._plan(prefill_tokens, may_admit=True)
 
         spare = self._limits.max_batch_tokens - self._planned_tokens() if drafts else 0
         rows, decodes, prompt_tokens = [], 0, 0
@@ -59,6 +64,7 @@ class Planner:
             return None
 
         counts.steps += 1
+        self._fairness.record_step(decodes + prompt_tokens)
         if len(self.active) > counts.peak_active:
             counts.peak_active = len(self.active)
         if decodes > counts.largest_decode_batch:
@@ -68,14 +74,49 @@ class Planner:
         return Batch(tuple(rows), tuple(moves), counts.steps, kind, prompt_tokens)
 
     def set_aside(self, s: Sequence) -> None:
+        s.reached, s.waiting_since = max(s.reached, s.computed), self.counts.steps
         self._memory.release(self.active.pop(s.request_id))
         s.planned, s.decoding = 0, False
-        self._admission.waiting.appendleft(s)
+        self._line.stop(s, waits=True)
+
+    def _preempt(self, s: Sequence) -> None:
+        self.counts.preemptions += 1
+        self.counts.swaps += self._memory.try_swap_out(s)
+        self.set_aside(s)
+
+    def _admit(self, s: Sequence, make_way: MakeWay | None = None) -> bool:
+        if not self._admission.admit(s, self.active.values(), make_way):
+            return False
+        self.active[s.request_id] = s
+        self._fairness.record_start(s)
+        return True
+
+    def _share_places(self) -> bool:
+        """Starts what would otherwise wait on other groups. False if the first must still wait."""
+        line, fair, budget = self._line, self._fairness, self._limits.max_batch_tokens
+        if self._limits.batching == "static":
+            return True
+        make_way = self._make_way if self._limits.admission == "preempt" else None
+        is_refused = False
+        while line and not is_refused and fair.may_read(line.first, budget):
+            is_refused = not self._admit(line.first, make_way)
+        while make_way and line.newcomers and (fair.can_favour or not is_refused):
+            s = next(iter(line.newcomers))
+            if s is line.first or not (fair.may_read(s, budget) and self._admit(s, make_way)):
+                break
+            s.is_charged |= is_refused  # it took room that an older request was waiting for
+        return not is_refused
+
+    def _make_way(self, s: Sequence, match: Match, lack: int) -> bool:
+        leaving = self._fairness.making_way(s, match, lack, self.counts.steps)
+        for other in leaving:
+            self._preempt(other)
+        return bool(leaving)
 
     def _planned_tokens(self) -> int:
         return sum(s.planned for s in self.active.values())
 
-    def _plan(self, prefill_tokens: int | None) -> None:
+    def _plan(self, prefill_tokens: int | None, *, may_admit: bool) -> None:
         """Sets `planned` of the requests that will run, and gives them the pages for it."""
         decodes: list[Sequence] = []
         prompts: list[Sequence] = []
@@ -83,25 +124,31 @@ class Planner:
             if not s.in_flight:
                 (decodes if s.decoding else prompts).append(s)
         budget = self._limits.max_batch_tokens
-        if not (prompts or self._admission.waiting):
+        if not (prompts or self._line):
             self._plan_each(decodes, budget)
         elif self._limits.policy == "prefill_first":
             if self._plan_prompts(prompts, budget, may_admit=True) == budget:
                 self._plan_each(decodes, budget)
         else:
             preemptions = self.counts.preemptions
-            budget = self._plan_each(decodes, budget)
+            kept = fairness.kept_for_prompts(prompts, budget) if len(self._line.groups) > 1 else 0
+            if len(decodes) > budget - kept:  # some must sit out
+                decodes.sort(key=lambda s: s.group.active)
+            budget = self._plan_each(decodes, budget - kept) + kept
             if decodes and prefill_tokens is not None:
                 budget = min(budget, max(prefill_tokens, MIN_PREFILL_TOKENS))
-            self._plan_prompts(prompts, budget, may_admit=preemptions == self.counts.preemptions)
+            may_admit &= preemptions == self.counts.preemptions
+            self._plan_prompts(prompts, budget, may_admit=may_admit)
 
     def _plan_prompts(self, prompts: list[Sequence], budget: int, *, may_admit: bool) -> int:
         wanted = sum(s.gap for s in prompts)
-        while may_admit and wanted < budget and (s := self._admission.next(self.active.values())):
-            self.active[s.request_id] = s
+        while may_admit and wanted < budget and self._line and self._admit(s := self._line.first):
             prompts.append(s)
             wanted += s.gap
-        return self._plan_each(prompts, budget)
+        if wanted <= budget or all(s.group is prompts[0].group for s in prompts):
+            return self._plan_each(prompts, budget)
+        shares = fairness.shares([s for s in prompts if s.request_id in self.active], budget)
+        return budget - sum(share - self._plan_each([s], share) for s, share in shares.items())
 
     def _plan_each(self, sequences: list[Sequence], budget: int) -> int:
         """Gives what is left of the budget. Some may have been preempted since they were listed."""
@@ -119,15 +166,13 @@ class Planner:
         return budget
 
     def _make_room(self, s: Sequence, length: int) -> bool:
-        """Grows a request. If the pool is full the youngest make way, which may mean itself."""
+        """Grows a request. If the pool is full some make way, which may mean itself."""
         while self._memory.shortfall(s, length) > self._memory.pages.free:
-            youngest = next(reversed(self.active.values()))
-            if youngest.in_flight:
+            other = fairness.most_dispensable(self.active.values())
+            if other.in_flight:
                 return False
-            self.counts.preemptions += 1
-            self.counts.swaps += self._memory.try_swap_out(youngest)
-            self.set_aside(youngest)
-            if youngest is s:
+            self._preempt(other)
+            if other is s:
                 return False
         self._memory.grow(s, length)
         return True

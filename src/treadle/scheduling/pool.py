@@ -1,5 +1,6 @@
 """A pool of numbered things, pages or state slots, with reference counts and LRU eviction."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 
@@ -13,7 +14,7 @@ class Pool:
     def __init__(self, size: int, max_idle: int | None = None) -> None:
         self.size, self.peak = size, 0
         self.references: dict[int, int] = {}
-        self._max_idle = size if max_idle is None else max_idle
+        self._max_idle = math.inf if max_idle is None else max_idle
         self._untouched = 0  # the first item that has never been handed out
         self._returned: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -26,6 +27,10 @@ class Pool:
     @property
     def idle(self) -> int:
         return len(self._idle)
+
+    def resize(self, size: int) -> None:
+        """Items that have ever been handed out stay."""
+        self.size = max(size, self._untouched)
 
     def take(self) -> int:
         if not self._returned and self._untouched == self.size:

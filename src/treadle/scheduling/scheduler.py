@@ -6,6 +6,7 @@ whose computed tokens went back to what the cache still has.
 """
 
 from collections.abc import Collection, Hashable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from treadle.errors import InputError, TreadleError
@@ -40,7 +41,7 @@ class Scheduler:
         return vars(self._counts) | {
             "active": len(self._active),
             "waiting": len(self._admission.waiting),
-            "admission_waits": self._admission.waits,
+            "admission_waits": self._admission.waiting.waits,
             "free_pages": pages.free,
             "cached_pages": pages.idle,
             "peak_pages": pages.peak,
@@ -59,8 +60,12 @@ class Scheduler:
         cache_salt: Hashable = None,
         cache_keys: Iterable[int] | None = None,
         checkpoints: Iterable[int] = (),
+        group: Hashable = None,
     ) -> None:
-        """Queues a request. With `max_new_tokens=0` it ends once its prompt is computed."""
+        """Queues a request. With `max_new_tokens=0` it ends once its prompt is computed.
+
+        Under the fair policy, requests with the same `group` have one share between them.
+        """
         limits, tokens = self.limits, list(token_ids)
         keys = tokens if cache_keys is None else list(cache_keys)
         longest = min(limits.max_sequence_length or limits.pool_tokens + 1, limits.pool_tokens + 1)
@@ -76,8 +81,11 @@ class Scheduler:
             check_integer("max_new_tokens", max_new_tokens, 0)
             longest = min(longest, len(tokens) + max_new_tokens)
         uses_cache = limits.prefix_cache if cache is None else cache
+        name = None if limits.policy != "fair" else object() if group is None else group
         self._sequences[request_id] = Sequence(
             request_id=request_id,
+            group=self._admission.waiting.group(name),
+            waiting_since=self._counts.steps,
             tokens=tokens,
             keys=keys,
             prompt_length=len(tokens),
@@ -89,7 +97,7 @@ class Scheduler:
             salt=cache_salt,
             checkpoints=set(checkpoints) if uses_cache and limits.state_slots else set(),
         )
-        self._admission.waiting.append(self._sequences[request_id])
+        self._admission.waiting.add(self._sequences[request_id])
 
     def cancel(self, request_id: Hashable) -> bool:
         """Ends a request, at once or when its batch returns. False if there is no such request."""
@@ -197,6 +205,16 @@ class Scheduler:
                 s.logits_from = s.first_logits
         self._memory.clear()
 
+    def resize(self, pages: int) -> None:
+        """Changes the pool's size. Pages that were ever used, or that requests may need, stay."""
+        check_integer("pages", pages, 1)
+        credit = self._admission.credit
+        needs = [credit(s) for s in self._sequences.values()]
+        if self.limits.admission == "reserve":
+            needs.append(sum(map(credit, self._active.values())))
+        self._memory.pages.resize(max([pages, *needs]))
+        self.limits = replace(self.limits, pages=self._memory.pages.size)
+
     def _check_in_flight(self, batch: Batch) -> None:
         if self._flights.get(batch.id) is not batch:
             raise TreadleError(f"batch {batch.id} is not in flight")
@@ -211,8 +229,9 @@ class Scheduler:
         del self._sequences[s.request_id]
         if self._active.pop(s.request_id, None):
             self._memory.release(s, state_is_sound=state_is_sound)
+            self._admission.waiting.stop(s, waits=False)
         else:
-            self._admission.waiting.remove(s)
+            self._admission.waiting.drop(s)
             self._memory.drop_swap(s)
         self._counts.cached_tokens += s.cached_tokens or 0
         reply = s.tokens[s.prompt_length :]

@@ -1,6 +1,7 @@
 """The scheduler's record of one request."""
 
 import operator
+from collections import deque
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 
@@ -9,9 +10,19 @@ from treadle.scheduling.batch import Reason, Row
 from treadle.scheduling.prefix import Node
 
 
+@dataclass(eq=False, slots=True)
+class Group:
+    """Requests that count as one when the engine is shared out, such as a call's."""
+
+    name: Hashable
+    waiting: "deque[Sequence]" = field(default_factory=deque)
+    active: int = 0
+
+
 @dataclass(eq=False, slots=True, kw_only=True)
 class Sequence:
     request_id: Hashable
+    group: Group
     tokens: list[int]  # all that are known
     keys: list[int]  # what the prefix cache knows them by. The same list, unless there are images
     prompt_length: int
@@ -29,7 +40,11 @@ class Sequence:
     in_flight: bool = False
     ending: Reason | None = None  # decided while in flight
     cached_tokens: int | None = None  # None until it is first admitted
-    has_waited: bool = False
+    ticket: int = 0  # its age: drawn when it first comes to the front of its group
+    waiting_since: int = 0  # a step
+    reached: int = 0  # the most tokens that it had computed when it was set aside
+    turn_ends: int = 0  # until it has computed this many, no newcomer takes its place
+    is_charged: bool = False  # what it loses when it is next set aside is the cost of a favour
 
     pages: tuple[int, ...] = ()
     first_page: int = 0  # those before it have left the window

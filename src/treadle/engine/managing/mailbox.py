@@ -14,7 +14,6 @@ from treadle.engine.stepping.loop import Event
 class Mailbox:
     request_id: str
     replies: list[Reply]
-    call: object  # the same for requests that were added together
     deltas: deque[Delta] = field(default_factory=deque)
     handler: Callable[[Delta], object] | None = None
     ended: int = 0  # replies

@@ -72,8 +72,8 @@ class Manager:
                 return []
         with self._lock:
             self._check_room(len(rows))
-            ids, call = self._new_ids(request_ids, len(groups)), object()
-            boxes = [Mailbox(*pair, call) for pair in zip(ids, groups, strict=True)]
+            ids = self._new_ids(request_ids, len(groups))
+            boxes = [Mailbox(*pair) for pair in zip(ids, groups, strict=True)]
             for box in boxes:
                 for reply in box.replies:
                     reply.notify = partial(self._deliver, box)
@@ -199,7 +199,7 @@ class Manager:
             most = self._max_queue_size
             if most is None or len(self._pending) + count <= most:
                 return
-            calls = [box.call for box in self._pending if box.is_queued]
+            calls = [box.replies[0].group for box in self._pending if box.is_queued]
         if len(set(calls) if count == 1 else calls) + count > most:
             raise QueueFullError(
                 f"{len(calls)} requests are waiting, and {count} more would exceed "

@@ -84,6 +84,7 @@ class Request:
 
     def __init__(self, context: Context, logits_from: int) -> None:
         self.id = next(_ids)
+        self.group = self.id  # the same for all that one call submits, which share fairly as one
         self.context = context
         self.tokens = array("i", context.token_ids)
         self.logits_from = logits_from  # the first position whose logits it wants

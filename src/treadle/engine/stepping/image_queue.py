@@ -1,6 +1,6 @@
 """Holds requests back until their images are encoded, which happens a slice at a time."""
 
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Generator
 from weakref import WeakSet
 
@@ -12,29 +12,35 @@ from treadle.engine.requests.request import Request
 from treadle.errors import TreadleError, caused_by
 
 _REMEMBERED_BYTES = 128 * 2**20  # of features, so that a chat encodes each image once
-_MAX_AHEAD = 8  # requests that hold features while they wait for the scheduler
+_MAX_AHEAD = 8  # requests that hold features while they wait for the scheduler; then groups
 
 
 class ImageQueue:
+    """Groups take turns, an image at a time, as the encoder cannot be left in the middle of one."""
+
     def __init__(self) -> None:
-        self.waiting: deque[tuple[Request, Generator[None]]] = deque()
+        self.groups: OrderedDict[int, OrderedDict[Request, Generator[bool]]] = OrderedDict()
         self._ahead: WeakSet[Request] = WeakSet()  # weak, as it is pruned only while some wait
         self._features: OrderedDict[bytes, NDArray[np.float32]] = OrderedDict()
 
     def add(self, request: Request) -> None:
-        self.waiting.append((request, self._encode(request)))
+        self.groups.setdefault(request.group, OrderedDict())[request] = self._encode(request)
 
     def discard(self, request: Request) -> None:
-        self.waiting = deque(entry for entry in self.waiting if entry[0] is not request)
+        waiting = self.groups.get(request.group)
+        if waiting and waiting.pop(request, None) and not waiting:
+            del self.groups[request.group]
 
     def work(self) -> Request | None:
         """Does a slice for the first that waits. Gives it once it is ready, or has its `error`."""
         self._ahead = WeakSet(each for each in self._ahead if each.media and not each.started)
-        if len(self._ahead) >= _MAX_AHEAD:
+        served = {each.group for each in self._ahead} if len(self._ahead) >= _MAX_AHEAD else set()
+        group = next((each for each in self.groups if each not in served), None)
+        if group is None or len(served) >= _MAX_AHEAD:
             return None
-        request, slices = self.waiting[0]
+        request, slices = next(iter(self.groups[group].items()))
         try:
-            next(slices)
+            self.groups.move_to_end(group, last=next(slices))
             return None
         except StopIteration:
             self._ahead.add(request)
@@ -42,16 +48,21 @@ class ImageQueue:
             request.error = (
                 error if isinstance(error, TreadleError) else caused_by("encoding an image", error)
             )
-        return self.waiting.popleft()[0]
+        self.groups.move_to_end(group)
+        self.discard(request)
+        return request
 
-    def _encode(self, request: Request) -> Generator[None]:
+    def _encode(self, request: Request) -> Generator[bool]:
+        """Yields after each slice of work: True between images."""
         illustrated, embeddings = request.context.illustrated, {}
         assert illustrated
         for image in illustrated.images:
-            if image.digest not in self._features:
+            if embeddings and image.digest not in self._features:
+                yield True
+            if image.digest not in self._features:  # still, after the others' turns
                 for features in image.encode():
                     if features is None:
-                        yield
+                        yield False
                     else:
                         self._features[image.digest] = features
             self._features.move_to_end(image.digest)

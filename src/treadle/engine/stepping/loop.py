@@ -62,7 +62,7 @@ class Engine:
     ) -> None:
         """A request's `notify` is called on the engine's thread, and must not block or raise."""
         for request in requests:
-            request.notify = notify or request.notify
+            request.notify, request.group = notify or request.notify, requests[0].id
         with self._lock:
             self.check_open()
             self._arrivals += requests

@@ -138,7 +138,9 @@ class ModelDrafter:
         drafts: dict[int, list[int]] = {reply.id: [] for reply in replies.values()}
         for reply in replies.values():
             length = len(reply.tokens)
-            self._scheduler.submit(reply.id, reply.tokens, wanted[reply], checkpoints=[length])
+            self._scheduler.submit(
+                reply.id, reply.tokens, wanted[reply], checkpoints=[length], group="drafts"
+            )
         try:
             for _ in range(max(wanted.values())):  # so a long prompt is read over several steps
                 self._step(replies, drafts)

@@ -98,7 +98,7 @@ class Stepper:
             self.disk.rekey(numerics)
 
     def step(self, closing: Callable[[], bool]) -> None:
-        if self._images.waiting and (ready := self._images.work()):
+        if self._images.groups and (ready := self._images.work()):
             (self._retire if ready.error else self._submit)(ready)
         drafts = self.speculation.drafts() if self.speculation else None
         batch = self.scheduler.schedule(self._pacer.prefill_tokens, drafts)
@@ -149,6 +149,7 @@ class Stepper:
             cache_salt=context.salt,
             cache_keys=context.keys if context.illustrated else None,
             checkpoints=context.checkpoints,
+            group=request.group,
         )
 
     def _restore(self, request_id: Hashable, have: int) -> range | None:
