@@ -10,7 +10,7 @@ import pytest
 import treadle
 from tests.support.commands import command_line, json_lines, treadle_command, user
 from tests.support.tiny import tiny_llama
-from treadle.cli.batch.entries import read_entries
+from treadle.cli.batch.entries import entries_of, read_input
 from treadle.cli.flags import PromptFlags
 
 OPTIONS = {"seed": 1, "max_new_tokens": 12, "ignore_eos": True}
@@ -27,12 +27,16 @@ LINES = [
 ]
 
 
+def read_entries(path, form):
+    return entries_of(read_input(path, None, None), form, None)
+
+
 @pytest.fixture
 def job(tiny, tmp_path):
-    """Runs the command on tmp_path/in.jsonl, and gives the bytes of its output."""
+    """Runs the command on tmp_path/in.jsonl, and gives the bytes of its output. Rows fail."""
     (tmp_path / "in.jsonl").write_text("\n".join(LINES), encoding="utf-8")
 
-    def run(*extra, output="out.jsonl", status=0, **options):
+    def run(*extra, output="out.jsonl", status=1, **options):
         arguments = ["-m", tiny.folder, tmp_path / "in.jsonl", "--output", tmp_path / output]
         done = treadle_command("batch", *arguments, *FLAGS, *extra, status=status, **options)
         run.stderr = done.stderr
@@ -96,7 +100,7 @@ def test_a_job_that_runs_out_of_room_says_so_and_resumes(job, tmp_path):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
 
-    assert job("--max-active", 1, status=1, preexec_fn=limit) == whole[:room]
+    assert job("--max-active", 1, preexec_fn=limit) == whole[:room]
     assert f"treadle: cannot write {tmp_path / 'out.jsonl'}: File too large" in job.stderr
     assert job() == whole
     assert "already has" in job.stderr
@@ -114,20 +118,22 @@ def test_only_new_and_corrected_lines_are_computed(job, tmp_path):
 
 def test_no_other_file_is_ever_changed(job, tmp_path):
     (tmp_path / "notes.txt").write_bytes(b"my notes")
-    assert job(output="notes.txt", status=1) == b"my notes"
-    assert job(output="in.jsonl", status=1) == "\n".join(LINES).encode()
+    assert job(output="notes.txt") == b"my notes"
+    assert "not a result" in job.stderr
+    assert job(output="in.jsonl") == "\n".join(LINES).encode()
 
 
 def test_a_job_is_known_by_its_model_and_options_and_not_by_their_spelling(tiny, job, tmp_path):
     folder = shutil.copytree(tiny.folder, tmp_path / "model")
     whole = job("-m", folder)
     assert job("-m", f"{tmp_path}/./model/") == whole
+    assert "already has 3" in job.stderr
     rope = ["--rope-scaling", '{"rope_type": "linear", "factor": 2}']
-    for flags in (["--temperature", 2], ["--context", 256], ["--kv-type", "f32"], rope):
-        assert job("-m", folder, *flags, status=1) == whole
+    for flags in (["--temperature", 2], ["--kv-type", "f32"], rope):
+        assert job("-m", folder, *flags) == whole
         assert "not from this job" in job.stderr
     (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}")
-    assert job("-m", folder, status=1) == whole
+    assert job("-m", folder) == whole
     assert "not from this job" in job.stderr
     (folder / "chat_template.jinja").unlink()
 
@@ -136,7 +142,7 @@ def test_a_job_is_known_by_its_model_and_options_and_not_by_their_spelling(tiny,
     other.model.norm.weight.data *= 2
     other.save_pretrained(tmp_path / "other")
     shutil.copy(tmp_path / "other" / "model.safetensors", folder)
-    assert job("-m", folder, output="second.jsonl", status=1) == whole
+    assert job("-m", folder, output="second.jsonl") == whole
     assert "not from this job" in job.stderr
 
 
@@ -154,7 +160,7 @@ def test_undecodable_bytes_spoil_only_their_line(tmp_path, encoding, bad, form):
     text = "\n".join(form.format(word) for word in ("één", "caf?", "three"))
     (tmp_path / "in.txt").write_bytes(text.encode(encoding).replace("?".encode(encoding), bad))
     entries = read_entries(tmp_path / "in.txt", PromptFlags(raw=True))
-    assert [entry.prompt for entry in entries] == ["één", None, "three"]
+    assert [entry.prompts for entry in entries] == [["één"], [], ["three"]]
     assert "UTF-8" in entries[1].error
 
 
@@ -169,14 +175,14 @@ def test_undecodable_bytes_spoil_only_their_line(tmp_path, encoding, bad, form):
 def test_json_lines_are_recognised_despite_a_broken_first_line(tmp_path, lines, prompts):
     (tmp_path / "in.txt").write_text("\n".join(lines))
     entries = read_entries(tmp_path / "in.txt", PromptFlags(raw=True))
-    assert [entry.prompt for entry in entries] == prompts
+    assert [entry.prompts for entry in entries] == [[each] if each else [] for each in prompts]
 
 
 @pytest.mark.parametrize("value", ["NaN", "1e999", '{"a": [-Infinity]}'])
 def test_an_id_that_json_cannot_hold_is_an_error(tmp_path, value):
     (tmp_path / "in.jsonl").write_text(f'{{"id": {value}, "prompt": "a"}}')
     [entry] = read_entries(tmp_path / "in.jsonl", PromptFlags())
-    assert (entry.id, entry.prompt) == (None, None)
+    assert (entry.id, entry.prompts) == (None, [])
     assert '"id"' in entry.error
 
 
@@ -186,11 +192,4 @@ def test_an_id_that_json_cannot_hold_is_an_error(tmp_path, value):
 def test_files_read_alike_however_they_were_saved(tmp_path, encoding, newline, lines):
     (tmp_path / "in.txt").write_bytes((newline.join(lines) + newline).encode(encoding))
     entries = read_entries(tmp_path / "in.txt", PromptFlags())
-    assert [entry.prompt for entry in entries] == [[user("één")], [user("{two")]]
-
-
-@pytest.mark.parametrize(("text", "cause"), [("\n", "no prompts"), ('[{"prompt": "a"}]', "array")])
-def test_a_file_without_lines_of_prompts_is_refused(tmp_path, text, cause):
-    (tmp_path / "in.json").write_text(text)
-    with pytest.raises(treadle.InputError, match=cause):
-        read_entries(tmp_path / "in.json", PromptFlags())
+    assert [entry.prompts for entry in entries] == [[[user("één")]], [[user("{two")]]]

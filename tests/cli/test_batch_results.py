@@ -3,6 +3,10 @@ import pytest
 from tests.support.commands import json_lines
 from tests.support.limits import file_size_limit
 from treadle import InputError, ResourceError
+from treadle.cli.batch.csv_form import CsvForm
+from treadle.cli.batch.digests import Claim
+from treadle.cli.batch.entries import Entry
+from treadle.cli.batch.forms import Form, OpenAiForm
 from treadle.cli.batch.results import check_output, open_results
 
 
@@ -11,12 +15,19 @@ def path(tmp_path):
     return tmp_path / "out.jsonl"
 
 
-def work(path, digests, only=None):
+def opened(path, digests, make_form=Form):
+    def claim(digest, fields):
+        return Claim(digests.index(digest), digest) if digest in digests else None
+
+    return open_results(path, make_form([Entry(1, cells={"x": 'é\n"'})] * len(digests)), claim)
+
+
+def work(path, digests, only=None, make_form=Form):
     """Answers the missing rows, or `only` some and then stops. Returns what was missing."""
-    with open_results(path, digests) as results:
+    with opened(path, digests, make_form) as results:
         missing = results.missing()
         for index in missing if only is None else only:
-            results.add(index, {"text": digests[index].upper()})
+            results.add(index, digests[index], {"text": digests[index].upper()})
     return missing
 
 
@@ -38,8 +49,8 @@ def test_rows_that_wait_behind_a_long_one_survive_interruptions(path):
 
 
 def test_a_row_is_on_disk_as_soon_as_it_is_added(path):
-    with open_results(path, "ab") as results:
-        results.add(1, {"text": "B"})
+    with opened(path, "ab") as results:
+        results.add(1, "b", {"text": "B"})
         assert texts(path.with_suffix(".jsonl.pending")) == "B"
 
 
@@ -54,6 +65,20 @@ def test_either_file_may_be_cut_anywhere(path, name):
         assert len(work(path, "abcdef", only=[5])) == 2 + lost
         assert len(work(path, "abcdef")) == 1 + lost
         assert texts(path) == "ABCDEF"
+
+
+@pytest.mark.parametrize("make_form", [OpenAiForm, lambda entries: CsvForm(entries, {}, ",")])
+def test_the_other_forms_may_be_cut_anywhere(path, make_form):
+    ends = []
+    for index in range(3):
+        work(path, "abc", [index], make_form)
+        ends.append(path.stat().st_size)
+    whole = path.read_bytes()
+    for size in range(len(whole) + 1):
+        path.write_bytes(whole[:size])
+        missing = work(path, "abc", None, make_form)
+        assert sum(end > size + 2 for end in ends) <= len(missing) <= sum(e > size for e in ends)
+        assert path.read_bytes() == whole
 
 
 @pytest.mark.usefixtures("capsys")  # or messages would go to a file, which has the limit too
@@ -97,10 +122,10 @@ def test_another_jobs_results_are_refused(path, done):
 def test_a_file_of_another_kind_is_refused(path, suffix, data):
     path.with_name(path.name + suffix).write_bytes(data)
     with pytest.raises(InputError, match="not a result"):
-        check_output(path)
+        check_output(path, Form())
     assert contents(path) == {path.name + suffix: data}
 
 
 def test_two_jobs_cannot_share_an_output(path):
-    with open_results(path, "a"), pytest.raises(InputError, match="another job"):
+    with opened(path, "a"), pytest.raises(InputError, match="another job"):
         work(path, "a")

@@ -37,7 +37,7 @@ def rows_in(path):
 
 def test_a_job_that_loses_one_of_two_workers_gives_the_local_file(tiny, cluster, tmp_path):
     job = ["batch", "-m", tiny.folder, write_job(tmp_path, 2500), *FLAGS, "--output"]
-    treadle_command(*job, tmp_path / "here.jsonl")
+    treadle_command(*job, tmp_path / "here.jsonl", status=1)
     output = tmp_path / "ray.jsonl"
     command = command_line(*job, output, "--ray", cluster.address, "--workers", 2)
     with subprocess.Popen(command, env=cluster.env, stderr=subprocess.PIPE, text=True) as process:
@@ -50,11 +50,11 @@ def test_a_job_that_loses_one_of_two_workers_gives_the_local_file(tiny, cluster,
         wait_for(both_at_work)[0].kill()
         assert rows_in(output) < 2000
         errors = process.communicate(timeout=300)[1]
-    assert process.returncode == 0, errors
+    assert process.returncode == 1, errors
     assert output.read_bytes() == (tmp_path / "here.jsonl").read_bytes()
     assert sum("error" in row for row in json_lines(output.read_text().replace("\u2028", ""))) == 3
     assert errors.splitlines()[0].endswith("2 workers with 1 CPU each")
-    assert len(errors.splitlines()) == 3  # that line, the bar and the totals: nothing of Ray's
+    assert len(errors.splitlines()) == 6  # that line, the bar, three causes and the totals
 
 
 def test_a_chunk_that_kills_every_worker_ends_the_job(tiny, cluster, tmp_path):
@@ -101,7 +101,7 @@ def test_a_private_cluster_resumes_a_local_job_and_stays_on_loopback(tiny, tmp_p
     pytest.importorskip("ray")
     shutil.copytree(tiny.folder, tmp_path / "model")
     job = ["batch", "-m", "model", write_job(tmp_path, 20).name, *FLAGS, "-o", "out.jsonl"]
-    treadle_command(*job, cwd=tmp_path)
+    treadle_command(*job, cwd=tmp_path, status=1)
     rows = (tmp_path / "out.jsonl").read_bytes().splitlines(keepends=True)
     rows[1] = rows[1].replace(b'"length"', b'"kept"')
     (tmp_path / "out.jsonl").write_bytes(b"".join(rows[:10]) + rows[10][:30])
@@ -120,7 +120,7 @@ def test_a_private_cluster_resumes_a_local_job_and_stays_on_loopback(tiny, tmp_p
             return process.poll() is not None
 
         wait_for(watch)
-    assert process.returncode == 0
+    assert process.returncode == 1
     assert (tmp_path / "out.jsonl").read_bytes() == b"".join(rows)
     assert hosts
     assert hosts <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}

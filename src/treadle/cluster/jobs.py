@@ -1,6 +1,5 @@
 """Answers many prompts on Ray Data, which spreads the work and repeats what a dead worker had."""
 
-import json
 import logging
 import os
 import pickle
@@ -10,14 +9,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import treadle
 from treadle.cluster.connection import explained
 from treadle.cluster.workers import Workers, reserved
 
-Request = tuple[int, Any, Mapping[str, Any]]  # a row's index, its prompt and its own options
-OnReply = Callable[[int, treadle.Generation], None]
+Requests = Sequence[tuple[int, Any]]  # each with its row's index
+OnAnswer = Callable[[int, Any], None]
+Work = Callable[[treadle.Model, Requests, OnAnswer], None]  # what a worker does with a chunk
+_Found = TypeVar("_Found")
 
 _LARGEST_CHUNK = 128  # requests that travel, and are repeated after a death, together
 _CHUNKS_AT_ONCE = 2  # in a worker, so that the next fills the batch as the last one's rows end
@@ -25,48 +26,38 @@ _CHUNKS_PER_WORKER = 4  # at least, so that workers finish at about the same tim
 _MOST_DEATHS = 3  # over one chunk, or in a row while loading
 
 
-class Identity(NamedTuple):
-    fingerprint: str
-    chat_template: str | None
-
-
 @dataclass(frozen=True)
 class Job:
     source: str
     load_options: Mapping[str, Any]
-    options: treadle.GenerationOptions
     workers: Workers
 
-    def check(self) -> Identity:
-        """Opens the model on each node that will work, and tries the shared options on it."""
+    def on_each_node(self, check: Callable[[treadle.Model], _Found]) -> dict[str, _Found]:
+        """Opens the model on each node that will work. It gives what `check` finds, by host."""
         import ray
         from ray.util import placement_group_table
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
         # `max_calls` ends the process, and so returns the model's memory.
-        task = ray.remote(max_calls=1, max_retries=0, **self.workers.ray_options())(_identify)
+        task = ray.remote(max_calls=1, max_retries=0, **self.workers.ray_options())(_check)
         with _explaining("opening the model"), reserved(self.workers) as group:
             nodes = placement_group_table(group)["bundles_to_node_id"]
             places = [
                 PlacementGroupSchedulingStrategy(group, bundle)
                 for bundle in {node: bundle for bundle, node in nodes.items()}.values()
             ]
-            found = dict(
-                ray.get([task.options(scheduling_strategy=p).remote(self) for p in places])
-            )
-        # Copies of a file have fingerprints of their own. This choice holds from run to run.
-        identity: Identity = found.get(socket.gethostname()) or found[min(found)]
-        return identity
+            tasks = [task.options(scheduling_strategy=p).remote(self, check) for p in places]
+            return dict(ray.get(tasks))
 
-    def answer(self, requests: Sequence[Request], on_reply: OnReply) -> None:
-        """Reports each index with its reply, in the order in which they are ready."""
+    def answer(self, work: Work, requests: Requests, on_answer: OnAnswer) -> None:
+        """Reports each index with its answer, in the order in which they are ready."""
         import ray.data
 
         _quieten(ray.data.DataContext.get_current())
         size = min(_LARGEST_CHUNK, -(-len(requests) // (_CHUNKS_PER_WORKER * self.workers.count)))
-        # As text, since Arrow's columns cannot hold what users write: mixed types, huge numbers.
+        # As bytes, since Arrow's columns cannot hold what users write: mixed types, huge numbers.
         chunks = [
-            {"requests": json.dumps(requests[first : first + size])}
+            {"requests": pickle.dumps(requests[first : first + size])}
             for first in range(0, len(requests), size)
         ]
         pool = ray.data.ActorPoolStrategy(
@@ -78,13 +69,13 @@ class Job:
         with _explaining("the job"):
             answers = ray.data.from_items(chunks, override_num_blocks=len(chunks)).map(
                 BatchWorker,
-                fn_constructor_args=[self, _start_attempts()],
+                fn_constructor_args=[self, work, _start_attempts()],
                 compute=pool,
                 **self.workers.ray_options(),
             )
             for row in answers.iter_rows():
-                for index, reply in pickle.loads(row["replies"]):
-                    on_reply(index, reply)
+                for index, answer in pickle.loads(row["answers"]):
+                    on_answer(index, answer)
 
     def load(self) -> treadle.Model:
         options = self.workers.settle_in(self.load_options)
@@ -124,26 +115,27 @@ def _start_attempts() -> Any:
 
 
 class BatchWorker:
-    def __init__(self, job: Job, attempts: Any) -> None:
-        self._model, self._options, self._attempts = job.load(), job.options, attempts
+    def __init__(self, job: Job, work: Work, attempts: Any) -> None:
+        self._model, self._work, self._attempts = job.load(), work, attempts
 
     def __call__(self, chunk: dict[str, Any]) -> dict[str, Any]:
         import ray
 
-        indices, prompts, own = zip(*json.loads(chunk["requests"]), strict=True)
+        requests = pickle.loads(chunk["requests"])
+        indices = [index for index, _ in requests]
         if ray.get(self._attempts.begin.remote(indices[0])) > _MOST_DEATHS:
             raise treadle.ResourceError(
                 f"{_MOST_DEATHS} workers died over rows {indices[0]} to {indices[-1]}: if memory "
                 "ran out, lower --kv-cache-mib or --workers, and run the command again"
             )
-        replies = self._model.generate_batch(prompts, own, **self._options)
-        return {"replies": pickle.dumps(list(zip(indices, replies, strict=True)))}
+        answers: dict[int, Any] = {}
+        self._work(self._model, requests, answers.__setitem__)
+        return {"answers": pickle.dumps(sorted(answers.items()))}
 
 
-def _identify(job: Job) -> tuple[str, Identity]:
+def _check(job: Job, check: Callable[[treadle.Model], _Found]) -> tuple[str, _Found]:
     with job.load() as model:
-        model.generate_batch([], **job.options)
-        return socket.gethostname(), Identity(model.fingerprint, model.tokenizer.chat_template)
+        return socket.gethostname(), check(model)
 
 
 def _quieten(context: Any) -> None:

@@ -1,46 +1,43 @@
 """A batch job's results, kept so that a second run computes only what is new or changed.
 
 The output always holds the job's first rows, in order. Rows that are ready before their turn wait
-in OUTPUT.pending, and answers to lines that have left the input go to OUTPUT.superseded. A row is
+in OUTPUT.pending, and answers that no longer stand go to OUTPUT.superseded. A row is
 on disk in its new place before it leaves its old one, so a job may be killed, or its disk may
 fill, at any moment.
 """
 
 import fcntl
-import json
 import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 from treadle.atomic import write_error
-from treadle.cli.records import json_line
+from treadle.cli.batch.digests import Claim
+from treadle.cli.batch.forms import Form, Saved, side_row
 from treadle.cli.terminal import say
 from treadle.errors import InputError
 
-_ROW_START = b'{"index": 0, "digest": "'
+Claimer = Callable[[str, Mapping[str, Any]], Claim | None]
 
 
-class _Row(NamedTuple):
-    position: int
-    digest: str
-    failed: bool
-    line: bytes
-
-
-def check_output(path: Path) -> None:
+def check_output(path: Path, form: Form, overwrite: bool = False) -> None:
     """Refuses a place that plainly cannot take results. It creates nothing."""
     if not path.parent.is_dir():
         raise InputError(f"cannot write {path}: there is no folder {path.parent}")
-    for each in (path, *_side_files(path)):
-        next(_read_rows(each), None)
+    if _exists(path) and not overwrite:
+        next(form.read(path), None)
+    for each in _side_files(path):
+        next(_read(each, Form()), None)
 
 
 @contextmanager
-def open_results(path: Path, digests: Sequence[str]) -> Iterator["Results"]:
-    """`digests` names what each row answers. No two are equal."""
+def open_results(
+    path: Path, form: Form, claim: Claimer, overwrite: bool = False
+) -> Iterator["Results"]:
+    """`claim` says which row an earlier answer belongs to."""
     with ExitStack() as files:
         output = files.enter_context(_open(path))
         try:
@@ -49,75 +46,126 @@ def open_results(path: Path, digests: Sequence[str]) -> Iterator["Results"]:
             raise InputError(f"another job is writing {path}") from None
         except OSError:
             pass  # this file system has no locks
-        yield Results(output, path, digests, files)
+        if overwrite:
+            _side_files(path)[0].unlink(missing_ok=True)
+            output.truncate(0)
+        yield _Resumable(output, path, form, claim, files)
 
 
 class Results:
-    def __init__(
-        self, output: BinaryIO, path: Path, digests: Sequence[str], files: ExitStack
-    ) -> None:
-        self.failed = 0
-        self._output, self._digests, self._files = output, digests, files
-        self._pending, self._superseded = _side_files(path)
-        self._opened: dict[Path, BinaryIO] = {}
-        self._written = 0
+    """Rows in their order, on standard output."""
+
+    def __init__(self, form: Form) -> None:
+        self.digests: dict[int, str] = {}  # of the rows that have an answer
+        self._form, self._written = form, 0
         self._early: dict[int, bytes] = {}
-        self._resume(path)
-        self._write_ready()
 
     def missing(self) -> list[int]:
-        return [i for i in range(self._written, len(self._digests)) if i not in self._early]
+        return [i for i in range(self._written, len(self._form.entries)) if i not in self._early]
 
-    def add(self, index: int, fields: Mapping[str, Any]) -> None:
-        row = {"index": index, "digest": self._digests[index], **fields}
-        self._early[index] = json_line(row).encode() + b"\n"
-        self.failed += "error" in row
-        if index != self._written and "error" not in row:
-            _append(self._side_file(self._pending), self._early[index])
+    def add(self, index: int, digest: str, fields: Mapping[str, Any]) -> None:
+        if not fields.get("error"):
+            self.digests[index] = digest
+        self._early[index] = self._form.spell(index, digest, fields)
         self._write_ready()
-
-    def _resume(self, path: Path) -> None:
-        """Takes over earlier answers. Failed rows are tried again: their cause may be gone."""
-        rows = list(_read_rows(path))
-        waiting = list(_read_rows(self._pending))
-        positions = {digest: index for index, digest in enumerate(self._digests)}
-        answers = {row.digest: row.line for row in (*waiting, *rows) if not row.failed}
-        if answers and answers.keys().isdisjoint(positions):
-            files = " and ".join(str(each) for each in (path, self._pending) if each.exists())
-            raise InputError(
-                f"the results in {files} are not from this job (its input, model or options "
-                "differ): choose another --output, or delete them"
-            )
-
-        for row in rows:
-            if row.failed or not (row.position == positions.get(row.digest) == self._written):
-                break
-            self._written += 1
-        if unwanted := [line for digest, line in answers.items() if digest not in positions]:
-            saved = {row.line for row in _read_rows(self._superseded)}
-            unsaved = b"".join(line for line in unwanted if line not in saved)
-            _append(self._side_file(self._superseded), unsaved, sync=True)
-            say(f"answers to changed or removed lines are in {self._superseded}: {len(unwanted)}")
-        for digest, line in answers.items():
-            if (index := positions.get(digest, -1)) >= self._written:
-                self._early[index] = _numbered(line, index)
-        if moved := [row.line for row in rows[self._written :] if not row.failed]:
-            _append(self._side_file(self._pending), b"".join(moved), sync=True)
-        _keep_only(self._output, rows[: self._written])
 
     def _write_ready(self) -> None:
         while self._written in self._early:
-            _append(self._output, self._early.pop(self._written))
+            self._write(self._early.pop(self._written))
             self._written += 1
-        if self._written == len(self._digests):
+
+    def _write(self, data: bytes) -> None:
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+
+
+class _Resumable(Results):
+    def __init__(
+        self, output: BinaryIO, path: Path, form: Form, claim: Claimer, files: ExitStack
+    ) -> None:
+        super().__init__(form)
+        self._output, self._files = output, files
+        self._pending, self._superseded = _side_files(path)
+        self._opened: dict[Path, BinaryIO] = {}
+        self._resume(path, claim)
+        self._write_ready()
+
+    def add(self, index: int, digest: str, fields: Mapping[str, Any]) -> None:
+        if index != self._written and not fields.get("error"):
+            _append(self._side_file(self._pending), side_row(index, digest, fields))
+        super().add(index, digest, fields)
+
+    def _resume(self, path: Path, claim: Claimer) -> None:
+        """Takes over earlier answers. Failed rows are tried again: their cause may be gone."""
+        unwanted: dict[str, Saved] = {}
+        is_related = False
+
+        def take(saved: Saved) -> int | None:
+            """The row that it answers, if any."""
+            nonlocal is_related
+            if saved.fields.get("error"):
+                return None
+            found = claim(saved.digest, saved.fields)
+            is_related |= found is not None
+            if found is None or found.digest is None:
+                unwanted[_essence(saved)] = saved
+                return None
+            self._early[found.index] = self._form.spell(found.index, found.digest, saved.fields)
+            self.digests[found.index] = found.digest
+            return found.index
+
+        for saved in _read(self._pending, Form()):
+            take(saved)
+        header, moved = self._form.header, []
+        with path.open("rb") as file:
+            size = len(header) if file.read(len(header)) == header else 0  # of what stays
+            is_in_place = size == len(header)
+            for saved in _read(path, self._form):
+                index = take(saved)
+                row = self._early[index] if index == self._written else None
+                is_in_place = is_in_place and row is not None and file.read(len(row)) == row
+                if is_in_place:
+                    size += len(self._early.pop(self._written))
+                    self._written += 1
+                elif index is not None:
+                    moved.append(side_row(index, self.digests[index], saved.fields))
+        if unwanted and not is_related:
+            files = " and ".join(str(each) for each in (path, self._pending) if each.exists())
+            raise InputError(
+                f"the results in {files} are not from this job (its input, model or options "
+                "differ): choose another --output, or give --overwrite"
+            )
+
+        if unwanted:
+            known = set(map(_essence, _read(self._superseded, Form())))
+            unsaved = (saved for essence, saved in unwanted.items() if essence not in known)
+            rows = b"".join(side_row(each.index, each.digest, each.fields) for each in unsaved)
+            _append(self._side_file(self._superseded), rows, sync=True)
+            say(f"answers that no longer stand are in {self._superseded}: {len(unwanted)}")
+        if moved:
+            _append(self._side_file(self._pending), b"".join(moved), sync=True)
+        if size < path.stat().st_size:
+            self._output.truncate(size)
+        self._write(header[size:])
+
+    def _write_ready(self) -> None:
+        super()._write_ready()
+        if self._written == len(self._form.entries):
             _append(self._output, b"", sync=True)
             self._pending.unlink(missing_ok=True)
 
+    def _write(self, data: bytes) -> None:
+        _append(self._output, data)
+
     def _side_file(self, path: Path) -> BinaryIO:
+        """Open for more rows, after the last that is whole."""
         if path not in self._opened:
-            rows = list(_read_rows(path))
-            self._opened[path] = self._files.enter_context(_open(path))
-            _keep_only(self._opened[path], rows)
+            size, end = 0, b"\n"
+            for saved in _read(path, Form()):
+                size, end = size + len(saved.data), saved.data[-1:]
+            file = self._opened[path] = self._files.enter_context(_open(path))
+            file.truncate(size)
+            _append(file, b"" if end == b"\n" else b"\n")
         return self._opened[path]
 
 
@@ -143,39 +191,16 @@ def _side_files(path: Path) -> tuple[Path, Path]:
     return Path(f"{path}.pending"), Path(f"{path}.superseded")
 
 
-def _read_rows(path: Path) -> Iterator[_Row]:
-    """Leaves out a last row that was cut off, and refuses a file that holds anything but rows."""
-    if not path.exists():
-        return
-    if not path.is_file():
+def _essence(saved: Saved) -> str:
+    """The same for an answer's copy in the output, which has its row's columns too."""
+    return repr((saved.digest, [saved.fields.get(name) for name in ("text", "response")]))
+
+
+def _read(path: Path, form: Form) -> Iterator[Saved]:
+    return form.read(path) if _exists(path) else iter(())
+
+
+def _exists(path: Path) -> bool:
+    if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a plain file: choose another --output")
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            begins_well = _ROW_START.startswith(_numbered(line, 0)[: len(_ROW_START)])
-            if begins_well and (row := _parse_row(line)):
-                yield row
-            elif not begins_well or line.endswith(b"\n"):
-                raise InputError(
-                    f"line {number} of {path} is not a result of treadle batch: "
-                    "choose another --output, or delete that file"
-                )
-
-
-def _parse_row(line: bytes) -> _Row | None:
-    with suppress(ValueError, RecursionError):
-        row = json.loads(line)
-        return _Row(row["index"], row["digest"], "error" in row, line.removesuffix(b"\n") + b"\n")
-    return None
-
-
-def _numbered(line: bytes, index: int) -> bytes:
-    return re.sub(rb"\d+", b"%d" % index, line, count=1)
-
-
-def _keep_only(file: BinaryIO, rows: Sequence[_Row]) -> None:
-    """Cuts a file after its first rows, and ends the last of them if it lacks its newline."""
-    size, present = sum(len(row.line) for row in rows), os.fstat(file.fileno()).st_size
-    if present > size:
-        file.truncate(size)
-    elif present < size:
-        _append(file, b"\n")
+    return path.exists()

@@ -1,20 +1,17 @@
 """Where a batch job runs: in this process, or on Ray."""
 
-from collections.abc import Callable, Iterator, Sequence
+import socket
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import Annotated, NamedTuple
 
 import treadle
+from treadle.cli.batch.answering import Identity, OnAnswer, Requests, Work
 from treadle.cli.declaring import Flag, FlagGroup
 from treadle.cli.flags import LoadFlags
 from treadle.cli.terminal import say
-
-if TYPE_CHECKING:
-    from treadle.cluster.jobs import OnReply, Request
-
-_WINDOW = 2048  # requests handed to the engine at a time, which bounds a long job's memory
 
 _flag = partial(Flag, section="Cluster")
 
@@ -35,42 +32,32 @@ class ClusterFlags(FlagGroup):
 
 
 class Runner(NamedTuple):
-    fingerprint: str
-    chat_template: str | None
-    answer: "Callable[[Sequence[Request], OnReply], None]"
+    model: Identity
+    answer: Callable[[Requests, OnAnswer], None]
 
 
 @contextmanager
-def open_runner(
-    source: str, loading: LoadFlags, options: treadle.GenerationOptions, flags: ClusterFlags
-) -> Iterator[Runner]:
+def open_runner(work: Work, loading: LoadFlags, flags: ClusterFlags) -> Iterator[Runner]:
     """Refuses a bad model or shared option on entry, and so before any file is made."""
     if flags.ray is None:
-        with loading.load(source) as model:
-            model.generate_batch([], **options)
-            answer = partial(_answer_here, model, options)
-            yield Runner(model.fingerprint, model.tokenizer.chat_template, answer)
+        with loading.load(work.source) as model:
+            yield Runner(work.identify(model), partial(work.answer, model))
         return
 
     from treadle import cluster
 
     load_options = loading.options()
     with cluster.connect(flags.ray, load_options, flags.workers) as workers:
-        job = cluster.Job(cluster.anchored(source), load_options, options, workers)
-        identity = job.check()
-        say(f"{source}: {workers}")
-        yield Runner(*identity, job.answer)
+        job = cluster.Job(cluster.anchored(work.source), load_options, workers)
+        identity = _agreed(work.source, job.on_each_node(work.identify))
+        say(f"{work.source}: {workers}")
+        yield Runner(identity, partial(job.answer, work.answer))
 
 
-def _answer_here(
-    model: treadle.Model,
-    options: treadle.GenerationOptions,
-    requests: "Sequence[Request]",
-    on_reply: "OnReply",
-) -> None:
-    def record(indices: Sequence[int], place: int, reply: treadle.Generation) -> None:
-        on_reply(indices[place], reply)
-
-    for first in range(0, len(requests), _WINDOW):
-        indices, prompts, own = zip(*requests[first : first + _WINDOW], strict=True)
-        model.generate_batch(prompts, own, on_result=partial(record, indices), **options)
+def _agreed(source: str, nodes: dict[str, Identity]) -> Identity:
+    # Fingerprints differ from copy to copy. This choice holds from run to run.
+    first = socket.gethostname() if socket.gethostname() in nodes else min(nodes)
+    for name, identity in nodes.items():
+        if identity.digest != nodes[first].digest:
+            raise treadle.ModelError(f"{source} is not the same model on {first} and on {name}")
+    return nodes[first]._replace(room=min(identity.room for identity in nodes.values()))
