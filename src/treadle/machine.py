@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _ROOT = Path("/")
+_ULIMITS = {resource.RLIMIT_AS: "VmSize:", resource.RLIMIT_DATA: "VmData:"}  # and what each limits
 
 
 def default_threads(root: Path = _ROOT) -> int:
@@ -25,6 +26,17 @@ def default_threads(root: Path = _ROOT) -> int:
 
 def available_memory(root: Path = _ROOT) -> int:
     """The bytes that can still be taken without swapping, within cgroup limits and ulimits."""
+    available = physical_memory(root)
+    status = _fields(root / "proc/self/status")
+    for kind, usage in _ULIMITS.items():
+        most, _ = resource.getrlimit(kind)
+        if most != resource.RLIM_INFINITY:
+            available = min(available, max(0, most - status.get(usage, 0) * 1024))
+    return available
+
+
+def physical_memory(root: Path = _ROOT) -> int:
+    """The same without the ulimits, which also count what is only reserved."""
     available = _fields(root / "proc/meminfo").get("MemAvailable:", 0) * 1024
     available = available or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for group in _cgroups(root, "memory"):
@@ -36,12 +48,11 @@ def available_memory(root: Path = _ROOT) -> int:
             kinds = ("active_file", "inactive_file")
             cached = sum(stat.get(f"total_{kind}", stat.get(kind, 0)) for kind in kinds)
             available = min(available, max(0, int(limit) - int(used) + cached))
-    status = _fields(root / "proc/self/status")
-    for kind, usage in ((resource.RLIMIT_AS, "VmSize:"), (resource.RLIMIT_DATA, "VmData:")):
-        most, _ = resource.getrlimit(kind)
-        if most != resource.RLIM_INFINITY:
-            available = min(available, max(0, most - status.get(usage, 0) * 1024))
     return available
+
+
+def has_ulimit() -> bool:
+    return any(resource.getrlimit(kind)[0] != resource.RLIM_INFINITY for kind in _ULIMITS)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 import treadle
 from tests.support.awq import pack_awq
 from tests.support.tiny import tiny_llama
+from treadle.engine.loading import promises
 
 MIB = 2**20
 on_linux = pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs /proc")
@@ -28,6 +30,7 @@ def long_model(tmp_path_factory):
 
 @pytest.fixture
 def limit(monkeypatch):
+    monkeypatch.setattr(promises, "_promises", weakref.WeakSet())  # without other tests' models
     return lambda mib: monkeypatch.setattr(treadle.machine, "available_memory", lambda: mib * MIB)
 
 
@@ -38,6 +41,7 @@ def test_the_context_is_the_trained_one_unless_memory_is_short(long_model, limit
     model = treadle.load(long_model)
     assert 200 < model.stats().pool_mib < 300
     assert model.config.context == model.stats().pool_pages * 16
+    model.close()
     assert treadle.load(long_model, context=50_000).stats().pool_pages == 50_000 / 16
 
 
@@ -66,6 +70,7 @@ def test_swap_is_clamped_to_half_of_what_is_left(long_model, limit):
         assert model._core.engine.stepper.scheduler.limits.swap_pages / 8 == pytest.approx(
             granted, rel=0.03
         )
+        model.close()
 
 
 def test_pages_and_states_share_one_budget(small):

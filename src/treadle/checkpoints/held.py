@@ -14,7 +14,7 @@ import numpy as np
 from treadle._guard import Guard
 from treadle.errors import ModelError
 
-_CHUNK = 2**22  # bytes
+_CHUNK = 2**19  # bytes
 
 
 class Stamp(NamedTuple):

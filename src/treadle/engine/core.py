@@ -9,6 +9,7 @@ from typing import Any
 from treadle.backends import Backend, Footprint
 from treadle.engine.loading.blueprint import Blueprint
 from treadle.engine.loading.placement import warm_up
+from treadle.engine.loading.promises import Promise
 from treadle.engine.requests.builder import RequestBuilder
 from treadle.engine.requests.options import OptionReader
 from treadle.engine.requests.reply import Reply, gather
@@ -27,6 +28,7 @@ class Core:
     footprint: Footprint
     stamps: tuple[str, ...]  # what identifies the back end and any vision tower
     make_backend: Callable[[Blueprint], Backend]
+    promise: Promise
     gauges: Callable[[], dict[str, Any]] = dict  # the device's state, as fields of `Stats`
 
     def __post_init__(self) -> None:

@@ -203,13 +203,16 @@ class Model:
     def stats(self) -> Stats:
         stepper = self._core.engine.stepper
         scheduler, speculation = stepper.scheduler, stepper.speculation
+        limits, need = scheduler.limits, self._core.footprint
+        pool = limits.pool_tokens * need.per_cached_token + limits.state_slots * need.per_state
         return Stats(
             **self._facts,
             **scheduler.stats(),
             **self._core.gauges(),
-            pool_pages=scheduler.limits.pages,
-            page_size=scheduler.limits.page_size,
-            state_slots=scheduler.limits.state_slots,
+            pool_mib=pool / 2**20,
+            pool_pages=limits.pages,
+            page_size=limits.page_size,
+            state_slots=limits.state_slots,
             drafted_tokens=speculation.drafted if speculation else 0,
             accepted_tokens=speculation.accepted if speculation else 0,
         )
@@ -228,6 +231,7 @@ class Model:
         """Frees the weights and the cache. Requests that are still running fail."""
         self._core.engine.close()
         self._core.build.vision = None
+        self._core.promise.release()
 
     def __repr__(self) -> str:
         name, device = self._core.blueprint.source.name, self._facts.get("device", "cpu")

@@ -6,5 +6,6 @@ blueprint       the files, opened and traced
 placement       what the model needs there, and how its back end is built; also `torch_placement`
                 and `rank_placement`
 budget          how the memory is divided
+promises        what the process's other models have been given of it
 drafting        a draft model, for `speculate`
 """

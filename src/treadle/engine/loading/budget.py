@@ -9,6 +9,7 @@ from treadle.errors import InputError, ResourceError
 MIB = 2**20
 _HEADROOM = 64 * MIB  # for Python, the tokenizer and the requests themselves
 DEFAULT_SHARE = 0.5  # of the memory that the model leaves, for the pools
+_PREFERRED_SHARE = 0.9  # the most that `preferred_pool_mib` takes of it
 _SWAP_SHARE = 0.5  # of what the pools then leave
 USEFUL_CONTEXT = 2048  # rather than leave less than this, the weights stay in their file
 _MAX_POOL_TOKENS = 2**29  # slots are 32-bit integers
@@ -41,7 +42,9 @@ def plan(
     longest_context: int,
     available: int,
     device: Device | None = None,
+    borrowed: int = 0,
 ) -> Budget:
+    """`borrowed` is the part of `available` that other models' pools would have to give back."""
     page_bytes = max(need.per_cached_token, 1) * setup.page_size
     working = working_bytes(need, setup.max_batch_tokens)
     context = setup.context or longest_context
@@ -87,15 +90,18 @@ def plan(
             f"{other if weights else ''}"
         )
 
+    own = max(left - borrowed, left / 2)
+    preferred = min(setup.preferred_pool_mib * MIB, left * _PREFERRED_SHARE)
     if setup.kv_cache_share:
         pages, slots = _at_least_a_page(
             f"kv_cache_share={setup.kv_cache_share:g}",
-            *divide(left * setup.kv_cache_share),
+            *divide(max(own * setup.kv_cache_share, preferred)),
             page_bytes,
             need,
         )
     elif not setup.kv_cache_mib:
-        share, ample = divide(left * (device.share if device else DEFAULT_SHARE))
+        fair = own * (device.share if device else DEFAULT_SHARE) / (1 + setup.more_models)
+        share, ample = divide(max(fair, preferred))
         if not is_sized:
             useful = min(useful, (left - states) // page_bytes)
             pages = max(pages, useful, min(share, setup.max_active * pages_for(context)))

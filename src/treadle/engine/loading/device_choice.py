@@ -61,7 +61,7 @@ def fit(candidates: Candidates, blueprint: Blueprint, draft: Blueprint | None) -
 def _check_room(chosen: Fit, blueprint: Blueprint) -> None:
     """Weights that leave room for only a few tokens do not count as fitting."""
     s, context = chosen.place.setup, chosen.budget.context
-    is_sized = s.context or s.kv_cache_mib or s.kv_cache_pages or s.kv_cache_share
+    is_sized = s.context or s.sizes_pool
     if not is_sized and context < min(blueprint.checkpoint.config.context, USEFUL_CONTEXT):
         raise ResourceError(f"{s.device} has room for a context of only {context:,} tokens")
 

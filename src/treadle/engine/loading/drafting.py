@@ -32,23 +32,27 @@ def open_draft(setup: Setup, tokenizer: Tokenizer, progress: Progress | None) ->
     return Blueprint.open(files, own_setup, progress)
 
 
+def draft_limits(draft: Blueprint, place: Placement, memory: int, target: Limits) -> Limits:
+    """Its pool is never longer than the main model's."""
+    need, setup = place.footprint(draft), replace(draft.setup, kv_cache_share=1, mmap=False)
+    context = min(draft.checkpoint.config.context, target.max_sequence_length or target.pool_tokens)
+    budget = plan(need, setup, context, memory)
+    pages = min(budget.pages, target.pool_tokens // setup.page_size + 1)
+    return draft.limits(need, budget._replace(pages=pages))
+
+
 def speculation(
     draft: Blueprint | None,
     place: Placement,
-    memory: int,
+    limits: Limits | None,
     target: ModelConfig,
-    target_limits: Limits,
     progress: Progress | None,
 ) -> Speculation:
-    if draft is None:
+    if draft is None or limits is None:
         return Speculation(NgramDrafter())
-    config, need = draft.checkpoint.config, place.footprint(draft)
-    setup = replace(draft.setup, kv_cache_share=1, mmap=False)
-    budget = plan(need, setup, min(config.context, target.context), memory)
-    pages = min(budget.pages, target_limits.pool_tokens // setup.page_size + 1)
-    limits = draft.limits(need, budget._replace(pages=pages))
     with draft.reading():
         backend = place.backend(draft, limits, False, progress)
     if place.setup.warmup:
         warm_up(backend)
-    return Speculation(ModelDrafter(backend, limits, min(config.vocab_size, target.vocab_size)))
+    vocab_size = min(draft.checkpoint.config.vocab_size, target.vocab_size)
+    return Speculation(ModelDrafter(backend, limits, vocab_size))

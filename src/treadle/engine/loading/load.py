@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -11,7 +12,7 @@ from treadle.checkpoints import locate
 from treadle.config import ModelConfig
 from treadle.engine import checks
 from treadle.engine.core import Core
-from treadle.engine.loading import device_choice
+from treadle.engine.loading import device_choice, promises
 from treadle.engine.loading.blueprint import Blueprint
 from treadle.engine.loading.budget import MIB
 from treadle.engine.loading.placement import warm_up
@@ -61,28 +62,41 @@ def load(
 
     files = locate(source, progress=progress, check=partial(check_runs, setup))
     blueprint = Blueprint.open(files, setup, progress)
-    with blueprint.reading():
-        model = _build(blueprint, candidates, progress)
-        if setup.warmup and (vision := model._core.build.vision):
-            vision.warmup()
+    with ExitStack() as on_failure:
+        with blueprint.reading():
+            model = _build(blueprint, candidates, progress, on_failure)
+            on_failure.callback(model.close)
+            if setup.warmup and (vision := model._core.build.vision):
+                vision.warmup()
+        on_failure.pop_all()
     return model
 
 
 def _build(
-    blueprint: Blueprint, candidates: device_choice.Candidates, progress: Progress | None
+    blueprint: Blueprint,
+    candidates: device_choice.Candidates,
+    progress: Progress | None,
+    on_failure: ExitStack,
 ) -> Model:
     files, setup, config = blueprint.source, blueprint.setup, blueprint.checkpoint.config
     text = cache(partial(_open_text, blueprint))
-    draft = None
+    draft = draft_limits = None
     if setup.speculate:
         from treadle.engine.loading import drafting
 
         draft = drafting.open_draft(setup, text()[0], progress)
 
-    place, budget, draft_memory = device_choice.fit(candidates, blueprint, draft)
-    setup, blueprint = place.setup, replace(blueprint, setup=place.setup)
-    need = place.footprint(blueprint)
-    limits = blueprint.limits(need, budget)
+    with promises.dividing():
+        place, budget, draft_memory = device_choice.fit(candidates, blueprint, draft)
+        setup, blueprint = place.setup, replace(blueprint, setup=place.setup)
+        need = place.footprint(blueprint)
+        limits = blueprint.limits(need, budget)
+        if draft:
+            draft_limits = drafting.draft_limits(draft, place.for_draft(), draft_memory, limits)
+        promise = place.promise(blueprint, limits, budget.mmap)
+        on_failure.callback(promise.release)
+        if draft and draft_limits:
+            promise.add_draft(place.for_draft().host_footprint(draft), draft_limits)
 
     def report(stage: str, done: int, total: int) -> None:
         if opening.done():
@@ -123,18 +137,18 @@ def _build(
     speculation = None
     if setup.speculate:
         beside = place.for_draft(backend)
-        speculation = drafting.speculation(draft, beside, draft_memory, config, limits, progress)
+        speculation = drafting.speculation(draft, beside, draft_limits, config, progress)
     if setup.warmup:
         warm_up(backend)
     pacer = Pacer(setup.prefill_ms / 1000)
     engine = Engine(
         Stepper(backend, limits, pacer, speculation, disk, numerics, overlap=bool(setup.overlap))
     )
+    promise.fulfil(engine)
 
-    pool_bytes = limits.pool_tokens * need.per_cached_token + limits.state_slots * need.per_state
-    facts = place.facts() | {"mmap": budget.mmap, "pool_mib": pool_bytes / MIB}
+    facts = place.facts() | {"mmap": budget.mmap}
     builder = RequestBuilder(config, limits, tokenizer, chat, vision)
-    core = Core(engine, reader, builder, blueprint, need, stamps, rebuild, place.gauges)
+    core = Core(engine, reader, builder, blueprint, need, stamps, rebuild, promise, place.gauges)
     return Model(config, tokenizer, chat, core, facts)
 
 

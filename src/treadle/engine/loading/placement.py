@@ -6,6 +6,7 @@ from treadle import machine
 from treadle.backends import Backend, Footprint
 from treadle.backends.cpu import CpuBackend, footprint, instruction_set
 from treadle.checkpoints.held import HeldFile
+from treadle.engine.loading import promises
 from treadle.engine.loading.blueprint import Blueprint
 from treadle.engine.loading.budget import Budget, plan
 from treadle.engine.loading.setup import Setup
@@ -23,6 +24,8 @@ def warm_up(backend: Backend) -> None:
 class Placement:
     """On the native kernels."""
 
+    has_lazy_pool = True  # all of whose pages take memory only once they are used
+
     def __init__(self, setup: Setup, beside: CpuBackend | None = None) -> None:
         """`beside` is a back end whose threads to share."""
         self.setup, self._beside = setup, beside
@@ -35,12 +38,26 @@ class Placement:
     def footprint(self, blueprint: Blueprint) -> Footprint:
         return footprint(blueprint.trace, self.setup.kv_type)
 
+    def host_footprint(self, blueprint: Blueprint) -> Footprint:
+        """The part that the native kernels take. A torch back end fills its pool as it loads."""
+        return self.footprint(blueprint)
+
     def available(self) -> int:
-        return machine.available_memory()
+        return promises.available_memory(with_spare=True)
 
     def plan(self, blueprint: Blueprint, available: int) -> Budget:
         context = blueprint.checkpoint.config.context
-        return plan(self.footprint(blueprint), self.setup, context, available)
+        borrowed = promises.spare_memory()
+        return plan(self.footprint(blueprint), self.setup, context, available, borrowed=borrowed)
+
+    def promise(self, blueprint: Blueprint, limits: Limits, mmap: bool) -> promises.Promise:
+        need, whole = self.host_footprint(blueprint), self.footprint(blueprint)
+        return promises.Promise(
+            need._replace(weights=0) if mmap else need,
+            limits,
+            swap_bytes=limits.swap_pages * limits.page_size * whole.per_cached_token,
+            is_elastic=self.has_lazy_pool and not self.setup.sizes_pool,
+        )
 
     def backend(
         self, blueprint: Blueprint, limits: Limits, mmap: bool, progress: Progress | None

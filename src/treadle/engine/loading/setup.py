@@ -55,6 +55,8 @@ class Setup:
     kv_cache_share: float | None = None
     state_slots: int | None = None
     swap_mib: float = 0
+    more_models: int = 0
+    preferred_pool_mib: float = 0
 
     page_size: int = 16
     max_active: int = 256
@@ -63,7 +65,7 @@ class Setup:
     batching: str = "continuous"
     admission: str = "preempt"
     admission_margin: int | None = None
-    policy: str = "fifo"
+    policy: str = "fair"
     prefill_ms: float = 250
     max_queue_size: int | None = None
 
@@ -102,6 +104,10 @@ class Setup:
         if self.tensor_parallel > 1 and self.device in ("mps", "auto"):
             raise InputError(f"tensor_parallel needs device 'cuda' or 'cpu', not {self.device!r}")
 
+    @property
+    def sizes_pool(self) -> bool:
+        return bool(self.kv_cache_mib or self.kv_cache_pages or self.kv_cache_share)
+
     def limits(self, **sizes: Any) -> Limits:
         shared = {f.name for f in fields(Limits)} & {f.name for f in fields(self)} - {"state_slots"}
         return Limits(**{name: getattr(self, name) for name in shared} | sizes)
@@ -135,6 +141,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "kv_cache_share": partial(checks.number, low=0, high=1, above=True),
     "state_slots": _small_count,
     "swap_mib": partial(checks.number, low=0, high=2**40),
+    "more_models": partial(checks.integer, low=0, high=2**16),
+    "preferred_pool_mib": partial(checks.number, low=0, high=2**40),
     "page_size": _small_count,
     "max_active": _small_count,
     "max_batch_tokens": _small_count,

@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from treadle import machine
 from treadle.backends import Backend, Footprint
 from treadle.backends.cpu import footprint
 from treadle.backends.split import SplitBackend, count_layers, split_trace
 from treadle.backends.torch import devices, memory
 from treadle.backends.torch.backend import TorchBackend
 from treadle.backends.torch.settings import Settings
+from treadle.engine.loading import promises
 from treadle.engine.loading.blueprint import Blueprint
 from treadle.engine.loading.budget import DEFAULT_SHARE, Budget, Device, plan
 from treadle.engine.loading.placement import Placement
@@ -24,6 +24,8 @@ _AMPLE = 2**60
 
 class TorchPlacement(Placement):
     """On one torch device."""
+
+    has_lazy_pool = False
 
     def __init__(self, setup: Setup, settings: Settings) -> None:
         super().__init__(setup)
@@ -40,8 +42,12 @@ class TorchPlacement(Placement):
     def footprint(self, blueprint: Blueprint) -> Footprint:
         return self._footprint(blueprint.trace)
 
+    def host_footprint(self, blueprint: Blueprint) -> Footprint:
+        return Footprint(0, 0, 0, 0)
+
     def available(self) -> int:
-        return devices.free_memory(self.settings.device)
+        free = devices.free_memory(self.settings.device)
+        return free if self.settings.is_cuda else min(free, promises.available_memory())
 
     def plan(self, blueprint: Blueprint, available: int) -> Budget:
         context, need = blueprint.checkpoint.config.context, self.footprint(blueprint)
@@ -80,7 +86,7 @@ class TorchPlacement(Placement):
     ) -> Budget:
         device = Device(self.settings.device, DEFAULT_SHARE)
         if self.settings.is_cuda:
-            device = Device(self.settings.device, _CUDA_SHARE, machine.available_memory())
+            device = Device(self.settings.device, _CUDA_SHARE, promises.available_memory())
         available -= memory.scratch_bytes(trace, self.settings, setup.max_active)
         return plan(need, setup, context, available, device)
 
@@ -91,6 +97,9 @@ class SplitPlacement(TorchPlacement):
     def footprint(self, blueprint: Blueprint) -> Footprint:
         return Footprint(*map(sum, zip(*self._needs(blueprint), strict=True)))
 
+    def host_footprint(self, blueprint: Blueprint) -> Footprint:
+        return self._needs(blueprint)[1]
+
     def plan(self, blueprint: Blueprint, available: int) -> Budget:
         """The pool has as many pages as the tighter side has room for."""
         setup, context = self.setup, blueprint.checkpoint.config.context
@@ -100,7 +109,7 @@ class SplitPlacement(TorchPlacement):
             setup = replace(setup, kv_cache_mib=None, kv_cache_pages=whole.pages, state_slots=slots)
         near, far = self._needs(blueprint)
         device = self._plan(self._halves(blueprint.trace)[0], near, setup, context, available)
-        left = machine.available_memory()
+        left = promises.available_memory()
         if not self.settings.is_cuda:  # both sides draw on one memory
             pool = device.pages * setup.page_size * near.per_cached_token
             left -= near.weights + pool + device.state_slots * near.per_state

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle import machine
 from treadle.architectures.qwen3_5_vision import trace_tower
 from treadle.backends import Function, KvTypes
 from treadle.backends.cpu.function import CpuFunction
@@ -19,6 +18,7 @@ from treadle.backends.cpu.memory import footprint
 from treadle.checkpoints import locate
 from treadle.checkpoints.vision import find_tower, read_vision_config
 from treadle.engine import checks
+from treadle.engine.loading import promises
 from treadle.engine.vision.tower import Tower
 from treadle.errors import InputError, ModelError, ResourceError
 from treadle.graph import Trace, fuse
@@ -94,7 +94,7 @@ class VisionEncoder:
         inputs = 4 * (c.patching.patch_width + 2 * c.hidden_size)  # bytes, as NumPy makes them
         # The layers take turns with one cache of keys and values.
         per_patch = inputs + sizes.per_batch_token + sizes.per_cached_token // c.num_layers
-        work, available = per_patch * self._max_patches, machine.available_memory()
+        work, available = per_patch * self._max_patches, max(promises.available_memory(), 0)
         if sizes.weights + work > available:
             raise ResourceError(
                 f"the vision tower needs {sizes.weights >> 20:,} MiB, and {work >> 20:,} MiB more "

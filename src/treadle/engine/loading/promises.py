@@ -1,0 +1,140 @@
+"""The one memory budget that the models of a process share.
+
+A pool takes memory only as it is used, so the system still counts the rest as available. What has
+been promised is therefore kept here. A pool of default size can give back what it has not used.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from treadle import machine
+from treadle.backends import Footprint
+from treadle.engine.loading.budget import DEFAULT_SHARE, MIB
+from treadle.engine.stepping.loop import Engine
+from treadle.errors import ResourceError, TreadleError
+from treadle.scheduling import Limits
+
+
+class Promise:
+    """The host memory that a model may yet take. It ends with `release`, or with the model."""
+
+    def __init__(
+        self, need: Footprint, limits: Limits, *, swap_bytes: int, is_elastic: bool
+    ) -> None:
+        self._limits = limits
+        self._engine: Engine | None = None
+        self._weights, self._state_bytes = need.weights, need.per_state
+        self._page_bytes = need.per_cached_token * limits.page_size
+        self._fixed = need.per_batch_token * limits.max_batch_tokens + swap_bytes
+        longest = limits.pages_for(limits.max_sequence_length or limits.pool_tokens) + 1
+        self._least_pages = min(longest, limits.pages) if is_elastic else limits.pages
+        _promises.add(self)
+
+    def add_draft(self, need: Footprint, limits: Limits) -> None:
+        self._weights += need.weights
+        self._fixed += need.per_batch_token * limits.max_batch_tokens
+        self._fixed += (
+            need.per_cached_token * limits.pool_tokens + need.per_state * limits.state_slots
+        )
+
+    def fulfil(self, engine: Engine) -> None:
+        """The weights are now in memory, where the system counts them."""
+        self._weights, self._engine = 0, engine
+        rebalance()
+
+    def release(self) -> None:
+        with _lock:
+            _promises.discard(self)
+        rebalance()
+
+    def unused(self) -> int:
+        pages, used_pages, used_slots = self._usage()
+        states = (self._limits.state_slots - used_slots) * self._state_bytes
+        return self._weights + self._fixed + (pages - used_pages) * self._page_bytes + states
+
+    def spare(self, pages: int | None = None) -> int:
+        """The bytes that the pool could give back, from its present size or from this one."""
+        now, used, _ = self._usage()
+        most = (pages or now) - max(used, self._least_pages)
+        return max(most, 0) * self._page_bytes if self._engine else 0
+
+    def most_spare(self) -> int:
+        return self.spare(self._limits.pages)
+
+    def keep_spare(self, size: int) -> None:
+        now, used, _ = self._usage()
+        pages = max(used, self._least_pages) + size // self._page_bytes
+        if self._engine and pages != now:
+            # It refuses if it has just been closed, or if this is one of its callbacks.
+            with suppress(TreadleError), self._engine.exclusive() as stepper:
+                stepper.scheduler.resize(min(pages, self._limits.pages))
+
+    def _usage(self) -> tuple[int, int, int]:
+        """The pool's pages, and the pages and state slots that are sure to be in memory."""
+        if self._engine is None:
+            return self._limits.pages, 0, 0
+        scheduler = self._engine.stepper.scheduler
+        stats, limits = scheduler.stats(), scheduler.limits
+        used = limits.pages - stats["free_pages"] + stats["cached_pages"]
+        return limits.pages, used, limits.state_slots - stats["free_state_slots"]
+
+
+_promises: weakref.WeakSet[Promise] = weakref.WeakSet()
+_lock = threading.RLock()
+
+
+def available_memory(*, with_spare: bool = False) -> int:
+    """The bytes that are neither used nor promised, and perhaps those that pools can give back."""
+    return min(machine.available_memory(), _unpromised(with_spare))
+
+
+def spare_memory() -> int:
+    with _lock:
+        return sum(promise.spare() for promise in _promises)
+
+
+@contextmanager
+def dividing() -> Iterator[None]:
+    """For a load's look at what is available and its promise, so that no other comes between."""
+    with _lock:
+        try:
+            yield
+        except ResourceError as error:
+            if others := sum(p.unused() - p.spare() for p in _promises) // MIB:
+                raise ResourceError(
+                    f"{error}; {others:,} MiB more are kept for the other models of this process"
+                ) from None
+            raise
+    rebalance()
+
+
+def rebalance() -> None:
+    """Pools share half of the memory that nobody needs, equally as far as each can use it."""
+    with _lock:
+        wishes = sorted(((p.most_spare(), p) for p in _promises), key=lambda wish: wish[0])
+        if not any(wish for wish, _ in wishes):
+            return
+        left = wishes[0][0] if len(wishes) == 1 else max(int(_unpromised(True) * DEFAULT_SHARE), 0)
+    for place, (wish, promise) in enumerate(wishes):
+        if wish:
+            share = min(wish, left // (len(wishes) - place))
+            promise.keep_spare(share)  # without the lock, as it waits for a step
+            left -= share
+
+
+def _unpromised(with_spare: bool) -> int:
+    # A ulimit counts a pool in full as soon as it is reserved, so it must not be charged again.
+    room = machine.physical_memory() if machine.has_ulimit() else machine.available_memory()
+    with _lock:
+        return room - sum(p.unused() - (p.spare() if with_spare else 0) for p in _promises)
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
