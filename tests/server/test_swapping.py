@@ -15,6 +15,9 @@ from tests.support.exchanges import refusal
 from tests.support.pictures import data_url, noise
 from tests.support.server import PATIENCE, Server, wait_for
 from tests.support.tiny import tiny_llama
+from treadle.server.errors import ApiError
+from treadle.server.hosting import Host
+from treadle.server.settings import ServerSettings
 
 ASK = {"prompt": "the loom", "max_tokens": 12, "temperature": 0}
 WEIGHTS = "model.safetensors"
@@ -41,14 +44,11 @@ def test_a_watched_file_is_swapped_in_only_once_it_is_whole(endless_folder, othe
     new = treadle.convert(other_folder, tmp_path / "new.gguf", "f32")
     old_answer, new_answer, data = answer_of(path), answer_of(new), new.read_bytes()
     assert old_answer != new_answer
-    (scratch := tmp_path / "scratch").mkdir()
-    with Server(
-        "-m", path, "--watch", "--kv-cache-mib", 128, env={"TMPDIR": str(scratch)}
-    ) as server:
+    with Server("-m", path, "--watch", "--kv-cache-mib", 128) as server:
         endless = {"prompt": [20], "max_tokens": 10**6, "ignore_eos": True, "stream": True}
         with server.http.stream("POST", "/v1/completions", json=endless):
             path.write_bytes(data[: len(data) // 2])
-            assert f"{path} is cut off" in refusal(server.http.post("/admin/reload"), 409)
+            assert "live.gguf is cut off" in refusal(server.http.post("/admin/reload"), 409)
             os.truncate(path, len(data))
             server.logged(f"live stays at version 1: {path} is unfinished")
             with path.open("r+b", buffering=0) as file:
@@ -60,12 +60,94 @@ def test_a_watched_file_is_swapped_in_only_once_it_is_whole(endless_folder, othe
             assert answer(server) == new_answer
             assert server.metric("treadle_versions_loaded") == 2
         server.logged("live version 1 is freed")
-        assert server.metric("treadle_versions_loaded") == len(list(scratch.iterdir())) == 1
+        assert server.metric("treadle_versions_loaded") == 1
         assert server.metric("treadle_failed_reloads_total") >= 1
+
+
+def sharded(folder, seed):
+    tiny_llama(folder, seed=seed, max_shard_size="250KB")
+    return sorted(folder.glob("*.safetensors"))
+
+
+def test_a_watched_folder_is_swapped_in_only_once_every_shard_is_new(tmp_path):
+    live, new, scratch = (tmp_path / name for name in ("live", "new", "scratch"))
+    _, (first, second) = sharded(live, 0), sharded(new, 1)
+    scratch.mkdir()
+    with Server("-m", live, "--watch", "--kv-cache-mib", 1, env={"TMPDIR": str(scratch)}) as server:
+        before = answer(server)
+        shutil.copy(first, live)
+        server.logged(
+            rf"(stays at version 1: only 1 of its 2 shards .* {second.name} has not|now at)"
+        )
+        assert "1 of its 2 shards" in refusal(server.http.post("/admin/reload"), 409)
+        assert answer(server) == before
+        shutil.copy(second, live)
+        server.logged("live is now at version 2")
+        assert answer(server) == answer_of(new) != before
+        server.process.kill()
     assert not list(scratch.iterdir())
 
 
-def test_a_reload_checks_the_weights_and_leaves_no_conversions(
+@pytest.fixture
+def reloading(tmp_path):
+    """The shards of a served folder, those of another model, and a function that reloads."""
+    live, new = sharded(tmp_path / "live", 0), sharded(tmp_path / "new", 1)
+    options = {"threads": 1, "kv_cache_mib": 1}
+    [served] = Host(ServerSettings(sources=(str(tmp_path / "live"),), load_options=options), None)
+
+    async def reload():
+        try:
+            await served.reload()
+        except ApiError as error:
+            return str(error)
+        return served.current.model.generate(ASK["prompt"], max_new_tokens=12, temperature=0).text
+
+    return live, new, lambda: asyncio.run(reload())
+
+
+@pytest.mark.parametrize("disguise", ["times", "chmod", "no index"])
+def test_a_half_replaced_folder_is_known_in_any_guise(reloading, disguise):
+    live, new, reload = reloading
+    before = live[0].stat()
+    shutil.copyfile(new[0], live[0])
+    if disguise == "times":
+        os.utime(live[0], ns=(before.st_atime_ns, before.st_mtime_ns))
+    elif disguise == "chmod":
+        live[1].chmod(0o400)
+    else:
+        live[0].with_name("model.safetensors.index.json").unlink()
+    assert "only 1 of its 2 shards" in reload()
+    for shard in live:
+        shard.touch()
+    assert reload() == answer_of(live[0].parent)
+
+
+def test_shards_must_be_newer_than_the_last_whole_model_though_it_was_refused(reloading):
+    live, new, reload = reloading
+    config, old = live[0].with_name("config.json"), live[0].read_bytes()
+    settings = config.read_text()
+    config.write_text("{")
+    for source, target in zip(new, live, strict=True):
+        shutil.copy(source, target)
+    assert "not valid JSON" in reload()
+    config.write_text(settings)
+    live[0].write_bytes(old)
+    assert "only 1 of its 2 shards" in reload()
+
+
+def test_a_shard_that_was_cut_off_can_be_finished_alone(reloading):
+    live, new, reload = reloading
+    shutil.copy(new[0], live[0])
+    live[1].write_bytes(new[1].read_bytes()[:5000])
+    assert "cut off" in reload()
+    shutil.copy(new[1], live[1])
+    assert reload() == answer_of(new[0].parent)
+    if sys.platform == "linux":
+        with live[0].with_name(f".{live[0].name}.Ab12Cd").open("wb"):  # as rsync names it
+            assert "still being written" in reload()
+
+
+def test_a_reload_checks_the_weights_and_keeps_one_conversion(
     endless_folder, other_folder, tmp_path
 ):
     folder, cache = shutil.copytree(endless_folder, tmp_path / "live"), tmp_path / "cache"
@@ -79,7 +161,7 @@ def test_a_reload_checks_the_weights_and_leaves_no_conversions(
         shutil.copy(other_folder / WEIGHTS, folder)
         assert server.http.post("/admin/reload").json()["version"] == 2
         assert answer(server) == answer_of(other_folder, quantize="f16") != before
-    assert len(list(cache.rglob("*.gguf"))) == 1  # of the first load
+    assert len(list(cache.rglob("*.gguf"))) == 1
 
 
 def test_emptying_an_unwatched_models_file_changes_nothing(thinker_folder, tmp_path):

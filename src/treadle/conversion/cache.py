@@ -4,7 +4,6 @@ import fcntl
 import hashlib
 import os
 import re
-import shutil
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -142,12 +141,6 @@ def _temporary_file() -> BinaryIO:
         if not hasattr(os, "memfd_create"):
             raise
         return os.fdopen(os.memfd_create("treadle"), "w+b")
-
-
-def forget(origin: Path) -> None:
-    """Removes what was made from a GGUF file or a folder that is about to go."""
-    for folder in (cache_folder() / "quantized").glob(f"*-{_digest(str(origin.resolve()))}"):
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def cache_folder() -> Path:

@@ -7,8 +7,9 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import treadle
 from treadle.server import model_files
@@ -25,18 +26,23 @@ class Version:
     """One load of a model, which has shown that it can generate."""
 
     def __init__(
-        self, source: str, settings: ServerSettings, number: int, progress: Progress | None = None
+        self,
+        source: str,
+        settings: ServerSettings,
+        number: int,
+        defaults: Mapping[str, Any],
+        progress: Progress | None = None,
     ) -> None:
+        """`defaults` are options of `load`, for those that the settings leave open."""
         self.number, self.created = number, int(time.time())
         self.users = 0
         self.is_suspect = False  # a reply has failed, and no probe has succeeded since
         self.fault: str | None = None  # why the last probe failed
-        # Reading a mapping of a file that has been cut short kills the process.
-        options = {**settings.load_options, "mmap": bool(settings.load_options.get("mmap"))}
-        may_change = settings.watch or number > 1
+        given = {name: value for name, value in settings.load_options.items() if value is not None}
+        options = {**defaults, **given}
+        if settings.watch or number > 1:
+            options.setdefault("warmup", True)  # reads any vision tower, before it is overwritten
         with ExitStack() as owned:
-            if may_change:
-                source = owned.enter_context(model_files.private_copy(source))
             self.model = owned.enter_context(treadle.load(source, **options, progress=progress))
             _check(self.model)
             self.manager = self.model.manager(max_queue_size=settings.max_queue_size)
@@ -56,11 +62,20 @@ class Served:
     """A name, and the version that answers to it."""
 
     def __init__(
-        self, name: str, source: str, settings: ServerSettings, progress: Progress | None
+        self,
+        name: str,
+        source: str,
+        settings: ServerSettings,
+        more_models: int,
+        progress: Progress | None,
     ) -> None:
         self.name, self.source, self._settings = name, source, settings
         self.tried = model_files.signature(source)  # of the files, at the last attempt to load
-        self.current = Version(source, settings, 1, progress)
+        self._whole = self.tried  # the last that were one model's, by which new shards are known
+        if settings.watch:
+            model_files.check_finished(self.tried)
+        self.current = Version(source, settings, 1, {"more_models": more_models}, progress)
+        self._pool_mib = self.current.model.stats().pool_mib
         self.failed_reloads = 0
         self._retired: set[Version] = set()
         self._reloading = asyncio.Lock()
@@ -95,7 +110,7 @@ class Served:
             old = self.current
             self.tried = model_files.signature(self.source)
             try:
-                new = await asyncio.to_thread(Version, self.source, self._settings, old.number + 1)
+                new = await asyncio.to_thread(self._load_next, self.tried)
             except Exception as error:  # a broken file can fail in any way
                 self.failed_reloads += 1
                 if isinstance(error, model_files.UnsettledError):
@@ -107,6 +122,25 @@ class Served:
             self._retired.add(old)
             self._free_if_unused(old)
             _log.info("%s is now at version %d", self.name, new.number)
+            if (context := new.model.config.context) != old.model.config.context:
+                _log.info("%s now has a context of %d", self.name, context)
+
+    def _load_next(self, files: model_files.Signature) -> Version:
+        model_files.check_all_replaced(files, self._whole)
+        model_files.check_finished(files)
+        sizes = {"more_models": len(self._settings.sources), "preferred_pool_mib": self._pool_mib}
+        try:
+            new = Version(self.source, self._settings, self.current.number + 1, sizes)
+        except treadle.TreadleError as error:
+            is_settled = model_files.signature(self.source) == files
+            if not (is_settled and model_files.blames_weights(error, files)):
+                self._whole = files  # so whatever comes next must replace all of these
+            raise
+        self._whole = files
+        if model_files.signature(self.source) != files:  # so it may not have read the checked ones
+            new.close()
+            raise model_files.UnsettledError("its files are still being written")
+        return new
 
     def _free_if_unused(self, version: Version) -> None:
         if version is not self.current and not version.users:
@@ -130,8 +164,9 @@ class Host:
     def __init__(self, settings: ServerSettings, progress: Progress | None) -> None:
         self._served: dict[str, Served] = {}
         with ExitStack() as on_failure:
-            for name, source in settings.models.items():
-                self._served[name] = Served(name, source, settings, progress)
+            for number, (name, source) in enumerate(settings.models.items(), start=1):
+                more = len(settings.models) - number + settings.watch  # a swap needs room too
+                self._served[name] = Served(name, source, settings, more, progress)
                 version = self._served[name].current
                 on_failure.callback(version.close)
                 stats, context = version.model.stats(), version.model.config.context

@@ -1,21 +1,19 @@
 """A model's files, which somebody may be rewriting."""
 
-import os
 import re
-import shutil
 import stat
-import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
-from treadle import ModelError, ResourceError
-from treadle.conversion.cache import forget
+from treadle import ModelError
 from treadle.server.settings import local_path
+from treadle.textfiles import read_json
 
 Signature = dict[Path, tuple[int, ...]]
 _WEIGHTS = (".safetensors", ".gguf", ".pth", ".bin")
 _SUFFIXES = (".safetensors", ".gguf", ".pth", ".json", ".model", ".jinja", ".tiktoken")
+_DRAFT_ENDS = (".tmp", ".part", ".partial", ".incomplete")
 _SLICES = 32  # of a file: the zeros that pad a vocabulary are far less than one
 _PART = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
 
@@ -34,61 +32,76 @@ def signature(source: str) -> Signature:
     with suppress(OSError):
         for file in _files(local[0]) if (local := local_path(source)) else ():
             status = file.stat()
-            found[file] = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            # With its folder, since a new one is a new model, even if it links to old shards.
+            place = file.parent.stat().st_ino, status.st_ino
+            found[file] = (*place, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     return found
 
 
 def writer_of(files: Iterable[Path]) -> int | None:
-    """A process that has any weights open for writing. Only Linux tells, and only of our user's."""
-    weights = {os.path.realpath(file) for file in files if file.suffix in _WEIGHTS}
+    """A process that is writing any weights. Only Linux tells, and only of our user's."""
+    weights = [file.resolve() for file in files if file.suffix in _WEIGHTS]
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):  # it has ended, or is another user's
             for link in (process / "fd").iterdir():
                 with suppress(OSError):
-                    if (
-                        os.fspath(link.readlink()) in weights
-                        and link.lstat().st_mode & stat.S_IWUSR
+                    opened = link.readlink()
+                    # Tools such as rsync write under a longer name, and rename at the end.
+                    if link.lstat().st_mode & stat.S_IWUSR and any(
+                        file.parent == opened.parent
+                        and (file == opened or _is_draft_of(opened.name, file.name))
+                        for file in weights
                     ):
                         return int(process.name)
     return None
 
 
-@contextmanager
-def private_copy(source: str) -> Iterator[str]:
-    """A source that nobody else writes. Loading maps the files, so it too needs them to stay."""
-    local = local_path(source)
-    if local is None:
-        yield source  # the hub's cache never rewrites a file
-        return
-    (path, tag), before = local, signature(source)
-    with _temporary_folder() as temporary:
-        original = folder_of(path)
-        folder = Path(temporary, original.name)
-        folder.mkdir(exist_ok=True)
-        for file in before:
-            copy = folder / file.relative_to(original)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copy2(file, copy)
-            if file.suffix in _WEIGHTS and _has_blank_slice(copy):
-                raise ModelError(f"{file} is unfinished: a long stretch of it is all zeros")
-        if writer_of(before) or signature(source) != before:
-            raise UnsettledError(f"{path.name} is still being written")
-        try:
-            yield f"{folder / path.relative_to(original)}{tag}"
-        except ModelError as error:
-            raise ModelError(str(error).replace(os.fspath(folder), os.fspath(original))) from None
-        finally:
-            for origin in (folder, *folder.glob("*")):  # `quantize` would leave one file a load
-                forget(origin)
+def check_finished(files: Signature) -> None:
+    """Refuses what would load, though its writer has not got to the end."""
+    for file in files:
+        if file.suffix in _WEIGHTS and _has_blank_slice(file):
+            raise ModelError(f"{file} is unfinished: a long stretch of it is all zeros")
+    if writer_of(files):
+        raise UnsettledError("its weights are still being written")
 
 
-def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
-    try:
-        return tempfile.TemporaryDirectory(prefix="treadle-")
-    except OSError as cause:
-        raise ResourceError(
-            "a watched or reloaded model is loaded from a copy: set TMPDIR to a writable folder"
-        ) from cause
+def check_all_replaced(files: Signature, before: Signature) -> None:
+    """Nothing in a shard says which model it is of, so a new model must bring all of them anew."""
+    for shards in _sets_of_shards(files):
+        # The status time shows a write that kept the other times, but a chmod moves it as well.
+        for fields in (slice(-1), slice(None)):
+            kept = [s for s in shards if files[s][fields] == before.get(s, ())[fields]]
+            if 0 < len(kept) < len(shards):
+                raise ModelError(
+                    f"only {len(shards) - len(kept)} of its {len(shards)} shards have been "
+                    f"replaced, and {kept[0].name} has not: replace the rest, or touch them all "
+                    "if they are one model"
+                )
+
+
+def blames_weights(error: Exception, files: Signature) -> bool:
+    """Whether a load failed over one file of weights, whose mending alone would make them whole."""
+    return any(file.name in str(error) for file in files if file.suffix in _WEIGHTS)
+
+
+def _sets_of_shards(files: Signature) -> list[list[Path]]:
+    """Those that an index lists, or else those whose names differ only in numbers."""
+    sets: dict[str, list[Path]] = {}
+    for index in (file for file in files if file.name.endswith(".index.json")):
+        if isinstance(names := read_json(index, error=ModelError).get("weight_map"), dict):
+            listed = set(map(str, names.values()))
+            sets[index.name] = [file for file in files if file.name in listed]
+    if not sets:
+        for file in (file for file in files if file.suffix in _WEIGHTS):
+            is_shard = file.suffix != ".gguf" or _PART.search(file.name)
+            sets.setdefault(re.sub(r"\d+", "", file.name) if is_shard else file.name, []).append(
+                file
+            )
+    return [sorted(shards) for shards in sets.values()]
+
+
+def _is_draft_of(name: str, weights: str) -> bool:
+    return name.startswith(f".{weights}.") or name in (weights + end for end in _DRAFT_ENDS)
 
 
 def _has_blank_slice(path: Path) -> bool:
