@@ -147,6 +147,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         tiny_qwen3_5(folder, vision=True)
         flags = [flag for name in MODELS for flag in ("-m", folder, "--name", name)]
+        flags += ["--stored-responses-mib", 0.25]  # full within the first quarter
         with Server(*flags, "--kv-cache-mib", 32, "--conversation-seconds", 60) as server:
             samples = soak(server, args.minutes, args.rest)
     judge(samples)

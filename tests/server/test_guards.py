@@ -275,7 +275,7 @@ def test_answers_keep_to_the_openapi_description(served):
         ({"api_key": " "}, "empty"),
         ({"port": 70000}, "65535"),
         ({"max_queue_size": 0}, "max_queue_size"),
-        ({"watch": True, "load_options": {"mmap": True}}, "mmap"),
+        ({"stored_responses_mib": -1}, "stored_responses_mib"),
     ],
 )
 def test_bad_settings(settings, words):

@@ -27,11 +27,12 @@ def wait_for(condition):
 class Server:
     """`with Server("-m", folder) as server:` gives one that is ready, on a free port."""
 
-    def __init__(self, *flags, key=None, env=None):
+    def __init__(self, *flags, key=None, env=None, descriptors=None):
         self.key, self.log = key, []
         flags = ["--port", 0, "--threads", 1, *flags, *(["--api-key", key] if key else [])]
+        limited = ["sh", "-c", f'ulimit -n {descriptors}; exec "$@"', "sh"] if descriptors else []
         self.process = subprocess.Popen(
-            command_line("serve", *flags),
+            [*limited, *command_line("serve", *flags)],
             stderr=subprocess.PIPE,
             text=True,
             env=os.environ | (env or {}),

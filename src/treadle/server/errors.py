@@ -14,8 +14,15 @@ import treadle
 
 _log = logging.getLogger("treadle.server")
 _TOO_LONG = re.compile(r"the context is \d+")
-# From the start of a path to its last slash. A folder's name may have spaces inside it.
-_FOLDERS = re.compile(r"""(?<![^\s'"`(\[=])(?:~\w*|\.\.?)?/(?:[^/\n'"]{0,255}[^/\s'"]/)*(?=\S)""")
+_FOLDERS = re.compile(
+    r"""
+    (?<![^\s'"`(\[=]) (?:~\w*|\.\.?)? /(?=\S)  # the start of a path
+    (?: [^/\n'"]{1,255}  # a folder, whose name may have spaces
+        (?<![\s:]) (?<!\ [.~]) (?<!\ \.\.) /  # unless this slash begins another path
+    )*
+    """,
+    re.VERBOSE,
+)
 _BAD_GRAMMAR = "the reply's grammar cannot be followed"
 _ANTHROPIC_TYPES = {
     401: "authentication_error",

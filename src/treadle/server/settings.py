@@ -64,8 +64,6 @@ class ServerSettings:
             raise InputError(f"port must be from 0 to 65535, not {self.port}")
         if self.api_key is not None and not self.api_key.strip():
             raise InputError("the API key is empty")
-        if self.watch and self.load_options.get("mmap"):
-            raise InputError("a watched model may be overwritten, so it cannot run with --mmap")
         if not 0 <= (stored := self.stored_responses_mib) < math.inf:
             raise InputError(f"stored_responses_mib must be at least 0, not {stored}")
         for name in _POSITIVE:
