@@ -4,8 +4,10 @@ Typer does the same, but imports Pydantic for it, which was a quarter of `treadl
 """
 
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
+from itertools import takewhile
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
@@ -51,6 +53,20 @@ class Command(click.Command):
         super().__init__(
             function.__name__, params=parameters, callback=self._call, help=inspect.getdoc(function)
         )
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Refuses peers' flags such as -ngl and -md, which Click would read as -n, and as -m d."""
+        valued = {flag for each, _ in self._flags if each.metavar for flag in each.opts}
+        words = iter(args)
+        for word in takewhile(lambda word: word != "--", words):
+            if word in valued:
+                next(words, None)
+            elif re.fullmatch(r"-[a-z][a-z-]+", word):
+                from treadle import peers  # only mistakes need it
+
+                if peers.row_for(word) or word[:2] not in valued:
+                    raise click.NoSuchOption(word, ctx=ctx)
+        return super().parse_args(ctx, args)
 
     def _flattened(self, function: Callable[..., None]) -> Iterator[inspect.Parameter]:
         for name, parameter in inspect.signature(function).parameters.items():

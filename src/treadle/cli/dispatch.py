@@ -9,15 +9,6 @@ from treadle.cli import INTERRUPTED, batch, bench, chat, compare, convert, inspe
 from treadle.cli.declaring import Command
 from treadle.cli.terminal import complain
 
-# Flags that users know from other programs, or from another command. Click finds only misspellings.
-_KNOWN_AS = {
-    "-n": "--max-new-tokens",
-    "--max-tokens": "--max-new-tokens",
-    "-c": "--context",
-    "-t": "--threads",
-    "--quantize": "--type",
-}
-
 
 def _show_version(ctx: click.Context, _: click.Parameter, asked: bool) -> None:
     if asked:
@@ -80,12 +71,36 @@ def dispatch(arguments: list[str]) -> int:
 def _with_advice(error: click.UsageError) -> str:
     if error.ctx is None:
         return error.format_message()
-    if isinstance(error, click.NoSuchOption):  # Click would not think of --temperature for --temp
-        flags = (flag for parameter in error.ctx.command.params for flag in parameter.opts)
-        given = error.option_name
-        if meant := [f for f in flags if f.startswith(given) or f == _KNOWN_AS.get(given)]:
-            return f"No such option {given!r}. Did you mean {' or '.join(meant)}?"
     message = error.format_message()
+    if isinstance(error, click.NoSuchOption):
+        message = " ".join([f"No such option {error.option_name!r}.", *_hint(error)])
     if message.startswith("Got unexpected extra argument"):
         message += ". A model goes after -m."
     return f"{message} See `{error.ctx.command_path} --help`."
+
+
+def _hint(error: click.NoSuchOption) -> list[str]:
+    """Sentences. Click goes by likeness alone, and would offer --page-size for --ctx-size."""
+    from treadle import peers  # only mistakes need it
+
+    given, flags = error.option_name, _flags(error.ctx.command) if error.ctx else []
+    row = peers.row_for(given)
+    ours = [*map(peers.as_flag, row.ours.split())] if row else [given]
+    ours += ["--type"] * ("--quantize" in ours and "--type" not in ours)
+    notes = [f"{row.note}."] if row and row.note else []
+    meant = [flag for flag in ours if flag in flags]
+    takers = [name for name, each in commands.commands.items() if {*ours} & {*_flags(each)}]
+    if not (row or takers):
+        meant = [flag for flag in flags if flag.startswith(given)] or peers.misspelled(given, flags)
+    if meant:
+        return [f"Did you mean {' or '.join(meant)}?", *notes]
+    if takers:
+        flag = next(each for each in ours if each in _flags(commands.commands[takers[0]]))
+        return [f"`treadle {takers[0]}` has {flag}, but this command does not.", *notes]
+    if row and row.ours:
+        return [f"Ours is {row.ours.split()[0]}, an option of a request.", *notes]
+    return notes
+
+
+def _flags(command: click.Command) -> list[str]:
+    return [flag for each in command.params for flag in (*each.opts, *each.secondary_opts)]

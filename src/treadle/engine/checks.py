@@ -14,13 +14,6 @@ import numpy as np
 from treadle.backends import KV_TYPES, KvTypes
 from treadle.errors import InputError
 
-# Options of other engines, whose likeness to ours would mislead or be missed.
-_ELSEWHERE: dict[object, str] = {
-    "stream": "use model.stream()",
-    "do_sample": "temperature=0 is greedy, and any other samples",
-    "n_ctx": "load() takes context",
-}
-
 
 def refuse(name: str, wanted: str, value: object) -> InputError:
     try:
@@ -30,14 +23,25 @@ def refuse(name: str, wanted: str, value: object) -> InputError:
     return InputError(f"{name} must be {wanted}, not {shown}")
 
 
-def known_names(given: Iterable[object], known: Collection[str]) -> None:
+def known_names(given: Iterable[object], known: Collection[str], other: str = "generate()") -> None:
+    """`other` is the call that takes the options that this one does not."""
     for name in given:
         if name not in known:
-            import difflib
+            raise InputError(f"unknown option {name!r:.80}; {_hint(str(name)[:80], known, other)}")
 
-            close = difflib.get_close_matches(str(name), known, n=1)
-            hint = f"did you mean {close[0]}?" if close else "docs/python.md lists them"
-            raise InputError(f"unknown option {name!r}; {_ELSEWHERE.get(name, hint)}")
+
+def _hint(name: str, known: Collection[str], other: str) -> str:
+    from treadle import peers  # only mistakes need it
+
+    row = peers.row_for(name) or peers.Row(name, " ".join(peers.misspelled(name, known)))
+    ours = row.ours.split()
+    options = [each for each in ours if not each.startswith("-")]
+    if meant := [each for each in options if each in known]:
+        return f"did you mean {' or '.join(meant)}? {row.note}".rstrip()
+    if ours:
+        place = f"{other} takes {options[0]}" if options else f"the commands take {ours[0]}"
+        return f"{place}. {row.note}" if row.note else place
+    return row.note[0].lower() + row.note[1:] if row.note else "docs/python.md lists them"
 
 
 def text(name: str, value: object) -> str:

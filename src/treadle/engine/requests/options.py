@@ -204,7 +204,7 @@ class OptionReader:
         return replace(options, not_ending=options.once("not ending", not_ending))
 
     def _checked(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        checks.known_names(given, self._checks)
+        checks.known_names(given, self._checks, "load()")
         values = {k: self._checks[k](k, v) for k, v in given.items() if v is not None}
         return {name: value for name, value in values.items() if value is not None}
 
