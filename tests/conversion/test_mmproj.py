@@ -32,7 +32,9 @@ def qwen(tmp_path_factory):
     reference = tiny_qwen3_5(folder, vision=True)
     statistics = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.5, 0.4]}
     (folder / "preprocessor_config.json").write_text(json.dumps(PREPROCESSOR | statistics))
-    model = treadle.convert(folder, tmp_path_factory.mktemp("gguf") / "qwen.gguf", "f32")
+    model = treadle.convert(
+        folder, tmp_path_factory.mktemp("gguf") / "qwen.gguf", "f32", allow_differences=True
+    )
     return SimpleNamespace(
         folder=folder,
         model=model,

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.limits import file_size_limit
 from treadle.conversion import convert
-from treadle.errors import InputError, ResourceError
+from treadle.errors import InputError, ModelError, ResourceError
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -28,6 +28,15 @@ def old_output(request, output, monkeypatch):
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_source_that_changes_meanwhile_gives_no_file(source, output):
+    def truncate(*_):
+        os.truncate(source / "model.safetensors", 100)
+
+    with pytest.raises(ModelError, match="changed while it was being read"):
+        convert(source, output, "q8_0", progress=truncate)
+    assert contents(output.parent) == {}
 
 
 def test_success_replaces_the_output(source, old_output):

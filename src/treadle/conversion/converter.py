@@ -7,10 +7,11 @@ from functools import partial
 from pathlib import Path
 
 from treadle.architectures import trace
-from treadle.atomic import Destination, atomic_file, write_error
+from treadle.atomic import Destination, write_error
 from treadle.checkpoints import Checkpoint, ModelFiles, locate, open_checkpoint
 from treadle.checkpoints.families import FAMILY_KEY
 from treadle.checkpoints.settings import MAX_INTEGER
+from treadle.conversion.checked import checked_file
 from treadle.conversion.recipes import Recipe, find_recipe
 from treadle.errors import InputError, ModelError
 from treadle.machine import default_threads
@@ -44,11 +45,12 @@ def convert(
     _check_count("threads", threads)
     if not isinstance(allow_differences, bool):
         raise InputError(f"allow_differences must be True or False, not {allow_differences!r:.80}")
-    files = locate(source, progress=progress)
+    files = locate(source, progress=progress, check=_check_convertible)
+    snapshot = files.snapshot
     if path.exists() and any(map(path.samefile, files.paths())):
         raise InputError(f"{path} is a file of the model being converted: choose another output")
     write_mmproj = plan_mmproj(files, path, threads or default_threads())
-    destination = partial(atomic_file, path)
+    destination = partial(checked_file, path, snapshot)
     notice = convert_files(
         files,
         destination,
@@ -101,6 +103,12 @@ def convert_files(
     exports = plan_exports(checkpoint, recipe)
     write_gguf(destination, metadata, exports, threads or default_threads(), progress)
     return notice
+
+
+def _check_convertible(files: ModelFiles) -> None:
+    from treadle.conversion.metadata import vocabulary_keys
+
+    vocabulary_keys(files, open_floats(files).config.vocab_size)
 
 
 def open_floats(files: ModelFiles) -> Checkpoint:

@@ -42,8 +42,7 @@ def model_departures(config: ModelConfig) -> list[str]:
 
 def tokenizer_departures(keys: Mapping[str, Any]) -> list[str]:
     flagged, tokens = flagged_ids(keys), keys["tokenizer.ggml.tokens"]
-    templates = "".join(text for key, text in keys.items() if key.startswith(f"{TEMPLATE_KEY}."))
-    templates += keys.get(TEMPLATE_KEY, "")
+    templates = "".join(str(text) for key, text in keys.items() if key.startswith(TEMPLATE_KEY))
     roles = [key.removeprefix(f"{NAMED_KEY}.") for key in keys if key.startswith(NAMED_KEY)]
     strips_right = flagged.get("rstrip") and not is_named_phi3(str(keys.get("general.name")))
     found = {
@@ -55,7 +54,8 @@ def tokenizer_departures(keys: Mapping[str, Any]) -> list[str]:
     if keys[KIND_KEY] == "llama":
         # The space that goes before a text is also put before a normalised token's spelling.
         prepends = keys.get("tokenizer.ggml.add_space_prefix", True)
-        spellings = "".join(tokens[i] for i in flagged.get("normalized", ()))
+        normalized = flagged.get("normalized", ())
+        spellings = "".join(token for i, token in enumerate(tokens) if i in normalized)
         found["rule for leading spaces"] = prepends and SCHEME_KEY in keys
         found["tokens that are matched after normalising"] = spellings and (
             (prepends and SCHEME_KEY not in keys) or " " in spellings or SPACE_MARK in spellings

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from treadle.architectures.qwen3_5_vision import trace_tower
-from treadle.atomic import atomic_file
+from treadle.atomic import Destination
 from treadle.checkpoints import ModelFiles, layout, vision
 from treadle.checkpoints.gguf_file import read_metadata
 from treadle.config.vision import CHANNELS, VisionConfig
+from treadle.conversion.checked import checked_file
 from treadle.conversion.encoding import Export
 from treadle.conversion.recipes import RECIPES
 from treadle.errors import InputError, ModelError
@@ -31,12 +32,13 @@ def plan_mmproj(files: ModelFiles, output: Path, threads: int) -> Callable[[], N
     path = output.with_name(layout.own_mmproj(output.name))
     if tower is None:
         return None
+    destination = partial(checked_file, path, files.snapshot)
     if files.gguf:
         is_its_own = files.metadata.get("general.architecture") in _GGUF_FAMILIES
         if not is_its_own or (path.is_file() and filecmp.cmp(tower, path, shallow=False)):
             return None
         _check_replaceable(path, output)
-        return partial(_copy, tower, path)
+        return partial(_copy, tower, destination)
 
     from treadle.conversion.writer import write_gguf
 
@@ -52,7 +54,7 @@ def plan_mmproj(files: ModelFiles, output: Path, threads: int) -> Callable[[], N
         "general.file_type": RECIPES[tensors["merger_up"].type.name.lower()].file_type,
         _OWNER_KEY: output.name,
     }
-    return partial(write_gguf, partial(atomic_file, path), metadata, exports, threads, None)
+    return partial(write_gguf, destination, metadata, exports, threads, None)
 
 
 def _check_replaceable(path: Path, output: Path) -> None:
@@ -67,8 +69,8 @@ def _check_replaceable(path: Path, output: Path) -> None:
     )
 
 
-def _copy(source: Path, path: Path) -> None:
-    with atomic_file(path, source.stat().st_size) as file, source.open("rb") as original:
+def _copy(source: Path, destination: Destination) -> None:
+    with destination(source.stat().st_size) as file, source.open("rb") as original:
         shutil.copyfileobj(original, file)
 
 

@@ -50,11 +50,9 @@ def _as_merges(keys: Mapping[str, Any]) -> dict[str, Any] | None:
 
     Its BPE cuts text at line breaks, and so cannot stand in where a piece spans one.
     """
-    tokens, scores, types = (
-        keys[f"tokenizer.ggml.{k}"] for k in ("tokens", "scores", "token_type")
-    )
-    entries = zip(tokens, scores.tolist(), types.tolist(), strict=True)
-    pieces = {token: score for token, score, kind in entries if kind == TokenType.NORMAL}
+    names = ("tokens", "scores", "token_type")
+    entries = zip(*(keys.get(f"tokenizer.ggml.{name}", ()) for name in names), strict=False)
+    pieces = {token: float(score) for token, score, kind in entries if kind == TokenType.NORMAL}
     if keys[SCHEME_KEY] != "first" or any(len(p) > 1 and ("\n" in p or " " in p) for p in pieces):
         return None
     merging = {KIND_KEY: "gpt2", PRE_KEY: "domyn-small", "tokenizer.ggml.add_space_prefix": False}
