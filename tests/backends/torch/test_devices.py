@@ -13,7 +13,7 @@ from tests.support.devices import load
 from treadle import gpus
 from treadle.backends.torch import caches, devices, weights
 from treadle.cli.flags import LoadFlags
-from treadle.engine.loading import device_choice
+from treadle.engine.loading import device_choice, promises
 from treadle.engine.loading.blueprint import Blueprint
 from treadle.engine.loading.setup import Setup
 from treadle.engine.loading.torch_placement import TorchPlacement
@@ -157,6 +157,7 @@ def test_without_a_c_compiler_the_default_is_plain_kernels(two_cards, tiny, capl
 
 def test_the_pool_is_a_share_of_the_card_and_swap_is_the_hosts(two_cards, tiny, monkeypatch):
     monkeypatch.setattr(treadle.machine, "available_memory", lambda: 10_000 * MIB)
+    monkeypatch.setattr(promises, "_promises", set())  # without other tests' models
 
     def mib(free, **options):
         two_cards(free)
