@@ -67,7 +67,11 @@ def read_metadata(path: str | os.PathLike[str]) -> Mapping[str, Any]:
 
 def read_header(path: Path, data: bytes | None = None) -> Header:
     """`data` stands in for the beginning of a file that is not on this machine."""
-    return _Parser(MappedFile(path, data)).header()
+    file = MappedFile(path, data)
+    header = _Parser(file).header()
+    if data is None:
+        file.held.check()  # what a truncation took meanwhile was read as zeros
+    return header
 
 
 def read_tensors(parts: Sequence[Path], first: Header) -> dict[str, Tensor]:
