@@ -154,6 +154,7 @@ def test_autoawqs_activation_scales(tmp_path, family, spread):
     assert treadle.describe(packed).weight_bytes < 1.1 * stored  # nothing is expanded
 
 
+@pytest.mark.extended
 def test_activation_scales_before_a_float_matrix_convert(tmp_path, llama_cpp):
     model = with_activation_scales(tmp_path / "m", "gpt_neox", 0.7)
     check_logits(model.folder, model.logits)

@@ -117,8 +117,12 @@ class CachedModel:
     def save_listing(self, commit: str, sizes: Mapping[str, int | None]) -> None:
         with suppress(OSError, InputError, ResourceError):  # the whole model may be here already
             _save(self._records / f"{commit}.json", json.dumps(sizes).encode())
-            # Files are fetched by commit, so that they agree. Other programs look for this name.
-            if self.revision != commit:
+            (self.cache / "snapshots").mkdir(exist_ok=True)  # the hub's tools expect it
+
+    def save_revision(self, commit: str) -> None:
+        """Other programs find the files by this name, so it moves only once they are all here."""
+        if self.revision != commit and self.snapshot(commit).is_dir():
+            with suppress(OSError, InputError, ResourceError):
                 _save(self.cache / "refs" / self.revision, commit.encode())
 
     def save_header(self, commit: str, name: str, header: bytes) -> None:

@@ -60,6 +60,7 @@ class Download:
                 hub_blobs.check_room([self._remote[name] for name in weights], model.cache)
             self._get(weights)
         if whole := model.files_at(self._commit, self._remote):
+            model.save_revision(self._commit)
             return whole
         raise ModelError(f"files of {model.repo} are missing from {model.cache}: try again")
 

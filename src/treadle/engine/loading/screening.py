@@ -11,6 +11,12 @@ from treadle.text import ChatFormat, as_tokenizer, read_tokenizer
 def check_runs(setup: Setup, files: ModelFiles) -> None:
     """Takes the steps of a load that read no weights, so `files` may be stand-ins."""
     config = Blueprint.open(files, replace(setup, quantize=None)).checkpoint.config
+    if setup.quantize is not None:
+        from treadle.conversion.converter import open_floats
+        from treadle.conversion.recipes import find_recipe
+
+        find_recipe(setup.quantize)
+        open_floats(files)
     if setup.tokenizer is None:
         tokenizer = read_tokenizer(files)
     else:
