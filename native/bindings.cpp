@@ -162,7 +162,7 @@ void bind_ops(nb::module_& m) {
   bind_struct<AnglesOp, Floats, std::vector<int>, float, Buffer>(m, "AnglesOp");
   bind_struct<RopeOp, Buffer, Buffer, int, bool, Buffer>(m, "RopeOp");
   bind_struct<AttentionOp, Buffer, Buffer, std::optional<Buffer>, KvCache, float, int, bool, Floats,
-              float, Buffer>(m, "AttentionOp");
+              float, Floats, Floats, Buffer>(m, "AttentionOp");
   bind_struct<RouteOp, Buffer, Floats, bool, int, int, int, bool, float, Buffer>(m, "RouteOp");
   bind_struct<MixtureOp, Buffer, Buffer, std::vector<Expert>, Buffer, Buffer, Buffer>(m,
                                                                                       "MixtureOp");

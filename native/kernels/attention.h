@@ -41,6 +41,8 @@ inline void load_queries(const QueryBlock& block, AttentionScratch& s) {
     const int head = block.head_of(q);
     const float* query = op.query.row(block.sequence.first_row + block.row_of(q)) + head * dim;
     for (int k = 0; k < dim; ++k) s.queries[q * dim + k] = query[k] * op.scale;
+    for (int k = 0; op.key_scale.data && k < dim; ++k)
+      s.queries[q * dim + k] /= op.key_scale.data[block.head * dim + k];
     const float slope = op.alibi_slopes.data ? op.alibi_slopes.data[head] : 0;
     s.states[q].alibi_slope = max_lanes(round_to_bf16(splat(slope)));
     s.states[q].first = block.first_seen(q), s.states[q].end = block.end_seen(q);

@@ -17,10 +17,13 @@ struct Rounded {
   };
   uint16_t scales[round_up(kMaxHeadDim / kCacheBlock, kLanes)];
 
-  Rounded(const float* from, int count, CacheType type) {
+  Rounded(const float* from, int count, CacheType type, const float* offset = nullptr,
+          const float* scale = nullptr) {
     const int padded = round_up(count, kCacheBlock);
     float values[kMaxHeadDim], steps[std::extent_v<decltype(scales)>] = {};
     std::fill(std::copy_n(from, count, values), values + padded, 0.0f);
+    for (int i = 0; offset && i < count; ++i) values[i] -= offset[i];
+    for (int i = 0; scale && i < count; ++i) values[i] *= scale[i];
     const auto to_f16 = [](uint16_t* to, F32 v) {
       store(to, min(splat(65504), max(splat(-65504), v)));
     };
@@ -49,7 +52,10 @@ inline void store_in_cache(const AttentionOp& op, int head, int row, int slot) {
   const int lane = slot % kLanes;
   uint8_t* tile = cache.tile(head, slot / kLanes);
 
-  const Rounded key(op.key.row(row) + head * cache.head_dim, cache.head_dim, keys.type);
+  const int column = head * cache.head_dim;
+  const auto own = [&](Floats all) { return all.data ? all.data + column : nullptr; };
+  const Rounded key(op.key.row(row) + column, cache.head_dim, keys.type, own(op.key_offset),
+                    own(op.key_scale));
   if (keys.element_bytes() == 4) store_in_lane(tile, lane, key.floats, keys.width);
   if (keys.element_bytes() == 2) store_in_lane(tile, lane, key.shorts, keys.width);
   if (keys.element_bytes() == 1) store_in_lane(tile, lane, key.bytes, keys.width);

@@ -122,6 +122,8 @@ void Requirements::check(const AttentionOp& op) {
   require(cache.latent != op.value.has_value(), "only a latent cache has no values");
   if (op.value) fits(*op.value, Rows::kTokens, cache.heads * cache.value_dim);
   require(op.window >= 0 && absent_or(op.alibi_slopes, heads), "bad window or slopes");
+  require(absent_or(op.key_offset, op.key.width) && absent_or(op.key_scale, op.key.width),
+          "bad key offset or scale");
   require(cache.tiles >= ceil_div(slots_, kLanes), "the cache is too small");
   require(int64_t(max_rows_) * heads <= INT_MAX, "too many queries");
   integers = std::max(integers, size_t(max_rows_) + 1);

@@ -121,6 +121,7 @@ struct AttentionOp {
   bool causal;
   Floats alibi_slopes;
   float alibi_factor;
+  Floats key_offset, key_scale;  // stored: (key - offset) * scale. Queries are divided by the scale
   Buffer output;
 };
 

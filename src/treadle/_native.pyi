@@ -129,6 +129,8 @@ class AttentionOp:
         causal: bool,
         alibi_slopes: Floats,
         alibi_factor: float,
+        key_offset: Floats,
+        key_scale: Floats,
         output: Buffer,
         /,
     ) -> None: ...

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import treadle
 from tests.support.awq import COLUMN_OF_NIBBLE
 from tests.support.peer import mean_kl, peer_logits
-from tests.support.references import reference_greedy, reference_logits, relative_error
+from tests.support.references import prose, reference_greedy, reference_logits, relative_error
 
 TEXT = (
     "A treadle is a lever that is worked by the foot. In 1851, Isaac Singer's sewing machine used "
@@ -63,6 +63,28 @@ def test_gpt2_from_safetensors_and_from_gguf(llama_cpp, tmp_path):
         assert relative_error(model.logits(ids), expected) < 1e-4
     assert mean_kl(expected, peer_logits(path, ids, "f32")) < 1e-4
     path.unlink()
+
+
+@pytest.mark.parametrize(
+    "repo",
+    [
+        pytest.param("EleutherAI/pythia-70m", marks=pytest.mark.extended),  # its keys round badly
+        pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", marks=pytest.mark.large_download),
+        pytest.param("HuggingFaceTB/SmolLM2-1.7B-Instruct", marks=pytest.mark.large_download),
+    ],
+)
+def test_each_cache_type_stays_close_to_transformers(repo):
+    folder = download(repo)
+    [ids] = prose(AutoTokenizer.from_pretrained(folder))
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    expected = reference_logits(reference, ids)
+    del reference
+    for kv_type, bound in {"f32": 1e-6, "f16": 1e-5, "q8_0": 5e-3}.items():
+        with treadle.load(folder, kv_type=kv_type, context=len(ids)) as model:
+            assert model.tokenizer.encode(model.tokenizer.decode(ids)) == ids
+            divergence = mean_kl(expected, model.logits(ids))
+        print(f"{repo} {kv_type}: KL {divergence:.2g}")
+        assert divergence < bound
 
 
 @pytest.mark.large_download

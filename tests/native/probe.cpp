@@ -128,6 +128,8 @@ struct Probe {
                          true,
                          latent ? Floats{} : vector(4),
                          0.01f,
+                         latent ? Floats{} : vector(80),
+                         type == kQ8 && !latent ? vector(80) : Floats{},
                          output};
           if (!latent) op.value = buffer(rows, 80);
           run("attention " + std::to_string(int(type)), op, output, start);

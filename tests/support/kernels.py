@@ -64,8 +64,9 @@ def kv_cache(heads, tiles, dim, keys, values):
 
 
 def attention_op(query, key, value, cache, scale, output, window=0):
+    none = _native.Floats()
     return _native.AttentionOp(
-        query, key, value, cache, scale, window, True, _native.Floats(), 0, output
+        query, key, value, cache, scale, window, True, none, 0, none, none, output
     )
 
 

@@ -13,6 +13,7 @@ from treadle.backends.cpu.function import CpuFunction
 from treadle.backends.cpu.lowering import lower
 from treadle.backends.cpu.matrices import prepare_matrices
 from treadle.backends.cpu.processor import SLICE_SECONDS, open_processor
+from treadle.backends.cpu.smoothing import smooth_keys
 from treadle.graph import Trace
 from treadle.scheduling import Batch, Limits
 from treadle.weights import Progress
@@ -35,7 +36,8 @@ class CpuBackend:
         )
         self.caches = Caches(trace, limits, kv_types)
         matrices = prepare_matrices(self._cpu, trace, mmap, progress)
-        self._program, arrays = lower(self._cpu, trace, matrices, self.caches, limits)
+        smoothing = smooth_keys(trace, kv_types, self._cpu, matrices)
+        self._program, arrays = lower(self._cpu, trace, matrices, self.caches, limits, smoothing)
         self._embeddings, self._logits = arrays[trace.ops[0].outputs[0]], arrays[trace.result]
         self._samplings: dict[Sampling, _native.Sampling] = {}  # those of the last step
         self.sampling_seconds = 0.0

@@ -1,6 +1,6 @@
 """Runs a trace that starts from arrays and not from tokens, such as a vision tower or one op."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from treadle.backends.cpu.processor import SLICE_SECONDS, open_processor
 from treadle.errors import InputError
 from treadle.graph import Trace, fuse, ops
 from treadle.scheduling import Limits
+from treadle.weights import Tensor
 
 
 class CpuFunction:
@@ -27,16 +28,20 @@ class CpuFunction:
         *,
         cpu: _native.Cpu | int | None = None,
         mmap: bool = False,
+        matrices: Mapping[Tensor, _native.Matrix] | None = None,
     ) -> None:
-        """`cpu` is a number of threads, or a back end's threads to share."""
+        """`cpu` is a number of threads, or a back end's threads to share.
+
+        `matrices` are the trace's own, if a back end has already prepared them.
+        """
         if not isinstance(cpu, _native.Cpu):
             cpu = open_processor(cpu)
         trace = fuse(trace)
         size = -(-max_rows // LANES) * LANES
         limits = Limits(max_active=1, max_batch_tokens=max_rows, page_size=size, pages=1)
         caches = Caches(trace, limits, KvTypes("f32", "f32"))
-        matrices = prepare_matrices(cpu, trace, mmap, None)
-        self._program, arrays = lower(cpu, trace, matrices, caches, limits)
+        matrices = matrices or prepare_matrices(cpu, trace, mmap, None)
+        self._program, arrays = lower(cpu, trace, matrices, caches, limits, {})
         self._inputs = [arrays[op.outputs[0]] for op in trace.ops if isinstance(op, ops.Input)]
         self._result = arrays[trace.result]
         selects = [op for op in trace.ops if isinstance(op, ops.Select)]

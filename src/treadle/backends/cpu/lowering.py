@@ -1,6 +1,7 @@
 """Turns a trace's ops into the structs that the native loop runs."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,15 +16,23 @@ from treadle.weights import Tensor
 Arrays = dict[Value, NDArray[np.float32]]
 
 
+class Smoothing(NamedTuple):
+    """A key is cached as (key - offset) * scale, and queries are divided by the scale."""
+
+    offset: NDArray[np.float32]  # [KV heads * head size]
+    scale: NDArray[np.float32] | None
+
+
 def lower(
     cpu: _native.Cpu,
     trace: Trace,
     matrices: Mapping[Tensor, _native.Matrix],
     caches: Caches,
     limits: Limits,
+    smoothing: Mapping[ops.Op, Smoothing],
 ) -> tuple[_native.Program, Arrays]:
     """The program, and the array in which each value lives."""
-    lowering = _Lowering(trace, matrices, caches, limits.max_batch_tokens)
+    lowering = _Lowering(trace, matrices, caches, limits.max_batch_tokens, smoothing)
     program = _native.Program(cpu, limits.max_batch_tokens, limits.page_size, limits.pages)
     for op in trace.ops:
         if not isinstance(op, ops.Input):
@@ -33,9 +42,15 @@ def lower(
 
 class _Lowering:
     def __init__(
-        self, trace: Trace, matrices: Mapping[Tensor, _native.Matrix], caches: Caches, rows: int
+        self,
+        trace: Trace,
+        matrices: Mapping[Tensor, _native.Matrix],
+        caches: Caches,
+        rows: int,
+        smoothing: Mapping[ops.Op, Smoothing],
     ) -> None:
         self._matrices, self._caches, self._rows = matrices, caches, rows
+        self._smoothing = smoothing
         owners = assign_buffers(trace)
         memory = {
             v: reserve((rows, v.width), np.float32, dense=False) for v in set(owners.values())
@@ -79,10 +94,11 @@ class _Lowering:
             case ops.Attention():
                 qkv = x, inputs[1], inputs[2] if len(inputs) > 2 else None
                 mask = op.window or 0, op.causal
-                slopes = _floats(op.alibi.slopes) if op.alibi else _native.Floats()
+                slopes = _floats(op.alibi.slopes if op.alibi else None)
                 alibi = slopes, op.alibi.factor if op.alibi else 0
+                offset, factors = map(_floats, self._smoothing.get(op, (None, None)))
                 return _native.AttentionOp(
-                    *qkv, self._caches.kv[op], op.scale, *mask, *alibi, output
+                    *qkv, self._caches.kv[op], op.scale, *mask, *alibi, offset, factors, output
                 )
             case ops.Route(routing=r):
                 choice = r.sigmoid, r.groups, r.top_groups, r.ranked_by
@@ -123,12 +139,14 @@ class _Lowering:
         return self._routed[use, rows, width]
 
 
-def _floats(values: ArrayLike) -> _native.Floats:
+def _floats(values: ArrayLike | None) -> _native.Floats:
+    if values is None:
+        return _native.Floats()
     return _native.Floats(np.ascontiguousarray(values, np.float32).ravel())
 
 
 def _vector(tensor: Tensor | None) -> _native.Floats:
-    return _floats(tensor.floats()) if tensor else _native.Floats()
+    return _floats(tensor.floats() if tensor else None)
 
 
 def _norm(norm: ops.Normalization) -> _native.Norm:

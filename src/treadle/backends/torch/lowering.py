@@ -2,12 +2,13 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from treadle.backends.cpu.lowering import Smoothing
 from treadle.backends.torch.caches import Caches
 from treadle.backends.torch.inputs import Frame
 from treadle.backends.torch.kernels import Experts, Kernels, Rotation
@@ -33,10 +34,11 @@ class Lowering:
         weights: Uploader,
         caches: Caches,
         collectives: Collectives | None,
+        smoothing: Mapping[ops.Op, Smoothing],
     ) -> None:
         self._trace, self._kernels, self._weights = trace, kernels, weights
         self._kv, self._states = iter(caches.kv), iter(caches.states)
-        self._collectives = collectives
+        self._collectives, self._smoothing = collectives, smoothing
         self._makers = {value: op for op in trace.ops for value in op.outputs}
         self._readers = defaultdict[Value, list[ops.Op]](list)
         for op in trace.ops:
@@ -182,6 +184,7 @@ class Lowering:
     def _attention(self, op: ops.Attention) -> Instruction:
         k, cache = self._kernels, next(self._kv)
         slopes = self._weights.array(op.alibi.slopes) if op.alibi else None
+        offset, scales = self._smoothed(op)
         inputs, has_values, interleaved = op.inputs, len(op.inputs) == 3, None
         if rotations := self._rotations(op):
             query, key = rotations
@@ -190,10 +193,24 @@ class Lowering:
 
         def attention(f: Frame, query: Tensor, key: Tensor, *rest: Tensor) -> Tensor:
             rotation = None if interleaved is None else Rotation(rest[-1], interleaved)
-            query = k.append(query, key, rest[0] if has_values else None, cache, f.step, rotation)
+            if scales:  # a pair's features share a scale, so it may come before they turn
+                query, key = (query / scales[0]).to(query.dtype), key * scales[1]
+            value = rest[0] if has_values else None
+            query = k.append(query, key, value, cache, f.step, rotation, offset)
             return k.attend(query, cache, f.step, op, slopes)
 
         return Instruction(attention, inputs, op.outputs)
+
+    def _smoothed(self, op: ops.Attention) -> tuple[Tensor | None, tuple[Tensor, Tensor] | None]:
+        """The offset of keys that are already scaled, and the scales of queries and of keys."""
+        if op not in self._smoothing:
+            return None, None
+        (offset, scale), array = self._smoothing[op], self._weights.array
+        if scale is None:
+            return array(offset), None
+        group = op.inputs[0].width // op.inputs[1].width
+        shared = scale.reshape(op.kv_heads, -1).repeat(group, 0).ravel()
+        return array(offset * scale), (array(shared), array(scale))
 
 
 def _is_norm_of_sum(op: ops.Op, after: ops.Norm) -> bool:

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import torch
 
+from treadle.backends.cpu.smoothing import smooth_keys
 from treadle.backends.torch.caches import Caches
 from treadle.backends.torch.compiling import choose_kernels
 from treadle.backends.torch.devices import DTYPES
@@ -27,7 +28,10 @@ class Program:
         collectives: Collectives | None = None,
     ) -> None:
         weights = Uploader(trace, torch.device(settings.device), DTYPES[settings.dtype], progress)
-        lowering = Lowering(trace, choose_kernels(settings), weights, caches, collectives)
+        smoothing = smooth_keys(trace, settings.kv_types)
+        lowering = Lowering(
+            trace, choose_kernels(settings), weights, caches, collectives, smoothing
+        )
         instructions = list(lowering.instructions())
         self.result = trace.result
         last_use = {

@@ -66,7 +66,8 @@ def attention(rows, sequences, heads, kv_heads, dim, value_dim=None, kv="bf16", 
     if value_dim:
         query = k.append(query, key, None, cache, s)
     else:
-        query = k.append(query, key, value, cache, s, Rotation(floats(rows, 64), False))
+        offset = floats(kv_heads * dim) if kv == "q8_0" else None
+        query = k.append(query, key, value, cache, s, Rotation(floats(rows, 64), False), offset)
     k.attend(query, cache, s, op, floats(heads) if op.alibi else None)
 
 

@@ -154,14 +154,18 @@ def test_append_stores_its_rows_and_no_others(rig, name, latent):
     # A quarter turn, of the first 16 features.
     angles = torch.tensor([[0.0] * 8 + [1.0] * 8] * 3, device=rig.device)
     rotation = None if latent else Rotation(angles, False)
-    turned = rig.kernels.append(query, key, None if latent else value, cache, step, rotation)
+    offset = None if latent else rig.rows(1, op.kv_heads * 48)[0].float()
+    turned = rig.kernels.append(
+        query, key, None if latent else value, cache, step, rotation, offset
+    )
 
     def heads(x, turn):
         x = exact(x).reshape(3, -1, 48)
         return np.concatenate([-x[..., 8:16], x[..., :8], x[..., 16:]], 2) if turn else x
 
     rig.check(turned, heads(query, not latent).reshape(3, -1))
-    for pool, rows in ((cache.keys, heads(key, not latent)), (cache.values, heads(value, False))):
+    keys = heads(key, False) if latent else heads(key, True) - exact(offset).reshape(-1, 48)
+    for pool, rows in ((cache.keys, keys), (cache.values, heads(value, False))):
         if pool is not None:
             expected = np.zeros((12, *rows.shape[1:]))
             expected[slots] = rows[:2]

@@ -126,8 +126,12 @@ class Kernels(Protocol):
         cache: KvCache,
         step: Step,
         rotation: Rotation | None = None,
+        key_offset: Tensor | None = None,
     ) -> Tensor:
-        """Rotates queries and keys, stores keys and values, and gives the queries."""
+        """Rotates queries and keys, stores keys and values, and gives the queries.
+
+        `key_offset`, a float32 row, is subtracted from the rotated keys before they are rounded.
+        """
 
     def attend(
         self, query: Tensor, cache: KvCache, step: Step, op: ops.Attention, slopes: Tensor | None

@@ -91,8 +91,9 @@ def append_kernel(
     query: tl.tensor, query_stride: tl.tensor, out: tl.tensor, angles: "tl.tensor | None",
     key: "tl.tensor | None", key_stride: "tl.tensor | None", value: "tl.tensor | None",
     value_stride: "tl.tensor | None", keys: "tl.tuple | None", values: "tl.tuple | None",
-    slots: "tl.tensor | None", HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
-    PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+    slots: "tl.tensor | None", key_offset: "tl.tensor | None", HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row's first programs rotate HEADS queries. The others store its keys and values."""
     row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -111,6 +112,8 @@ def append_kernel(
             inside = (head < KV_HEADS) & (feature < DIM)
             source = key + row * key_stride
             v = _turned(source, head, feature, inside, angles, row, DIM, PAIRS, INTERLEAVED)
+            if key_offset is not None:
+                v -= tl.load(key_offset + head * DIM + feature, inside, 0.0)
             _store(keys, slot, v, head, feature, KV_HEADS, DIM)
             if values is not None:
                 v = tl.load(value + row * value_stride + head * DIM + feature, inside, 0.0)
@@ -133,7 +136,7 @@ def _launch(
 
 
 def rotate(x: Tensor, rotation: Rotation, head_dim: int) -> Tensor:
-    return _launch(x, rotation, head_dim, 0, (None,) * 7)
+    return _launch(x, rotation, head_dim, 0, (None,) * 8)
 
 
 def append(
@@ -143,7 +146,8 @@ def append(
     cache: caches.KvCache,
     step: Step,
     rotation: Rotation | None = None,
+    key_offset: Tensor | None = None,
 ) -> Tensor:
     _, kv_heads, dim = cache.keys.data.shape
     stored = key, key.stride(0), value, row_stride(value), cache.keys, cache.values, step.slots
-    return _launch(query, rotation, dim, kv_heads, stored)
+    return _launch(query, rotation, dim, kv_heads, (*stored, key_offset))

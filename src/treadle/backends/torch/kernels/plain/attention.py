@@ -23,12 +23,13 @@ def append(
     cache: KvCache,
     step: Step,
     rotation: Rotation | None = None,
+    key_offset: Tensor | None = None,
 ) -> Tensor:
     if rotation is not None:
         head_dim = cache.keys.data.shape[2]
         query, key = rotate(query, rotation, head_dim), rotate(key, rotation, head_dim)
     slots = step.slots.long() % len(cache.keys.data)  # padding goes to the spare page
-    _store(cache.keys, slots, key)
+    _store(cache.keys, slots, key if key_offset is None else key - key_offset)
     if cache.values is not None and value is not None:
         _store(cache.values, slots, value)
     return query
