@@ -157,14 +157,17 @@ def _penalizes(s: Sampling) -> bool:
 
 
 def _bias(logits: torch.Tensor, draws: Sequence[Draw]) -> None:
-    pairs = [
-        (row * logits.shape[1] + token, bias)
-        for row, draw in enumerate(draws)
-        for token, bias in draw.sampling.logit_bias
-    ]
-    if pairs:
-        places, biases = zip(*pairs, strict=True)
-        logits.view(-1).index_add_(0, _beside(logits, places), _beside(logits, biases, np.float32))
+    """The replies of one call share their pairs, which may cover the vocabulary."""
+    tables, places, biases = {}, [], []
+    for row, draw in enumerate(draws):
+        if pairs := draw.sampling.logit_bias:
+            if id(pairs) not in tables:
+                tables[id(pairs)] = np.fromiter(pairs, "i8,f4", len(pairs))
+            places.append(row * logits.shape[1] + tables[id(pairs)]["f0"])
+            biases.append(tables[id(pairs)]["f1"])
+    if places:
+        at = _beside(logits, np.concatenate(places))
+        logits.view(-1).index_add_(0, at, _beside(logits, np.concatenate(biases), np.float32))
 
 
 def _mask(logits: torch.Tensor, draws: Sequence[Draw]) -> None:
