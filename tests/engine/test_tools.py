@@ -400,4 +400,4 @@ def test_a_grammar_that_outgrows_its_limits_fails_alone(model_of, monkeypatch):
     rows = [{"response_format": {"type": "regex", "pattern": "[ab]c{1000000000}"}}, {}]
     failed, plain = model_of().generate_batch([ASK, ASK], rows, max_new_tokens=9, ignore_eos=True)
     assert (failed.finish_reason, plain.finish_reason) == ("error", "length")
-    assert "too many expressions" in failed.error
+    assert "grammar cannot be followed" in failed.error

@@ -8,7 +8,6 @@ import tokenizers
 
 from treadle.text import as_tokenizer, load_tokenizer
 from treadle.text.constraining.constraints import ResponseFormat
-from treadle.text.constraining.grammars import write_grammar
 from treadle.text.constraining.guidance import GrammarVocabulary
 from treadle.text.replies.parsing import Shape
 
@@ -48,9 +47,9 @@ def tokenizer(request, tiny, spm_file, spm_folder, train_sentencepiece, tmp_path
 def test_any_walk_through_the_masks_spells_a_choice(tokenizer):
     size, rng, seen = tokenizer.vocab_size + 40, random.Random(0), set()
     vocabulary = GrammarVocabulary(tokenizer._codec, size)
-    grammar = write_grammar(Shape(format=ResponseFormat("choice", CHOICES)))
+    shape = Shape(format=ResponseFormat("choice", CHOICES))
     anchor = tokenizer.encode("a", add_special_tokens=False)
-    for guide in vocabulary.guides(grammar, "it", [], 40):
+    for guide in vocabulary.guides(shape, [], 40):
         ids = []
         while not guide.is_complete:
             bits = np.unpackbits(guide.allowed.view(np.uint8), bitorder="little")

@@ -4,6 +4,9 @@ from enum import Enum
 from typing import NamedTuple
 
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+RESPONSE_OPEN, RESPONSE_CLOSE = "<tool_response>", "</tool_response>"
+FUNCTION_OPEN, FUNCTION_CLOSE = "<function=", "</function>"
+PARAMETER_OPEN, PARAMETER_CLOSE = "<parameter=", "</parameter>"
 PYTHON_TAG = "<|python_tag|>"
 TOOL_CALLS, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 
@@ -43,7 +46,7 @@ MARKERS = frozenset(marker for form in CallForm for marker in form.markers) | {
 
 
 def call_form_of(template: str) -> CallForm | None:
-    if "<function=" in template and "<parameter=" in template:
+    if FUNCTION_OPEN in template and PARAMETER_OPEN in template:
         return CallForm.XML
     if TOOL_CALLS in template:
         if ARGS not in template:

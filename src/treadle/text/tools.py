@@ -1,87 +1,93 @@
 """The tools that a caller offers, and what their schemas say about arguments."""
 
 import hashlib
-import json
 import string
-from typing import Any, NamedTuple
-from urllib.parse import unquote
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from treadle.errors import InputError
-from treadle.text.prompts.messages import checked_tools
-
-Schema = dict[str, Any]
+from treadle.text.bare_values import branches_of, fits
+from treadle.text.prompts.messages import checked_tools, digest_of
+from treadle.text.variants import Resolver, Schema, properties_of, required_of
 
 ID_LENGTH = 9  # letters and digits: Mistral's templates take no other ids
 _ID_ALPHABET = string.ascii_letters + string.digits
-_MOST_BRANCHES = 256  # references may form a loop
-_TYPE_NAMES = {
-    type(None): "null",
-    bool: "boolean",
-    int: "integer",
-    float: "number",
-    str: "string",
-    list: "array",
-    dict: "object",
-}
-_IMPLIED_TYPES = {"properties": "object", "items": "array"}
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
-class Tool(NamedTuple):
+@dataclass(frozen=True)
+class Tool:
     name: str
     parameters: Schema
     strict: bool = False
 
-    @property
-    def properties(self) -> dict[str, Any]:
-        properties = self._resolved(self.parameters).get("properties")
-        return properties if isinstance(properties, dict) else {}
+    @cached_property
+    def digest(self) -> bytes:
+        return digest_of([self.name, self.parameters, self.strict])
 
-    @property
-    def required(self) -> list[Any]:
-        return _listed(self._resolved(self.parameters).get("required"))
+    @cached_property
+    def variants(self) -> list[Schema]:
+        """The schemas of which the arguments must fit one."""
+        return self._variants(self.parameters)
 
-    def branches(self, key: str) -> list[Schema]:
+    @cached_property
+    def keys(self) -> tuple[str, ...] | None:
+        """The names of its arguments. None if it takes others too."""
+        words = ("additionalProperties", "patternProperties", "propertyNames")
+        if any(v.get(word, False) is not False for v in self.variants for word in words):
+            return None
+        names = {str(key) for v in self.variants for key in (*properties_of(v), *required_of(v))}
+        return tuple(names) or None
+
+    def branches(self, key: str, variants: list[Schema] | None = None) -> list[Schema]:
         """The schemas of which an argument must fit one. Each has one `type`, if it has any."""
-        found: list[Schema] = []
-        pending = [self.properties.get(key)]
-        for _ in range(_MOST_BRANCHES):
-            if not pending:
-                return found
-            schema = self._resolved(pending.pop(0))
-            shared = {k: v for k, v in schema.items() if k not in ("anyOf", "oneOf")}
-            values = [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
-            if choices := _listed(schema.get("anyOf") or schema.get("oneOf")):
-                pending += [shared | self._resolved(choice) for choice in choices]
-            elif values:
-                found += [{"type": _TYPE_NAMES.get(type(v)), "const": v} for v in values]
-            else:
-                implied = [kind for word, kind in _IMPLIED_TYPES.items() if word in schema]
-                kinds = _listed(schema.get("type")) or implied
-                found += [schema | {"type": kind} for kind in kinds] or [{}]
-        return [*found, {}]
+        variants = variants or self.variants
+        schemas = [properties_of(v)[key] for v in variants if key in properties_of(v)]
+        for variant in variants if not schemas else ():
+            patterned = variant.get("patternProperties")
+            schemas += patterned.values() if isinstance(patterned, dict) else ()
+            schemas += filter(None, [variant.get("additionalProperties")])
+        distinct = {id(schema): schema for schema in schemas if schema is not False}
+        return branches_of([v for s in distinct.values() for v in self._variants(s)]) or [{}]
 
-    def _resolved(self, schema: Any) -> Schema:
-        """Follows references within the tool's own schema, and an `allOf` of one."""
-        for _ in range(_MOST_BRANCHES):
-            if not isinstance(schema, dict):
-                break
-            if len(_listed(schema.get("allOf"))) == 1:
-                key, target = "allOf", _listed(schema["allOf"])[0]
-            elif str(schema.get("$ref")).partition("/")[0] == "#":
-                key, target = "$ref", _pointed_at(schema["$ref"], self.parameters)
-            else:
-                return schema
-            if not isinstance(target, dict):
-                return schema
-            schema = target | {k: v for k, v in schema.items() if k != key}
+    def fitting(self, texts: Mapping[str, str]) -> Schema:
+        """The variant that arguments, as they were written bare, fit best."""
+
+        def faults(variant: Schema) -> int:
+            count = len(required_of(variant).keys() - texts.keys())
+            for key, text in texts.items():
+                is_listed = properties_of(variant).get(key, False) is not False
+                count += not (is_listed and fits(text, self.branches(key, [variant])))
+            return count
+
+        return min(self.variants, key=faults)
+
+    def _variants(self, schema: Any) -> list[Schema]:
+        """A schema that makes no sense says nothing of types."""
+        if id(schema) not in self._found:
+            try:
+                self._found[id(schema)] = self._resolver.variants(schema) or [{}]
+            except InputError:
+                self._found[id(schema)] = [{}]
+        return self._found[id(schema)]
+
+    @cached_property
+    def _found(self) -> dict[int, list[Schema]]:
         return {}
+
+    @cached_property
+    def _resolver(self) -> Resolver:
+        return Resolver(self.parameters, strict=False)
 
 
 def read_tools(given: object) -> dict[str, Tool]:
     """By name. A tool is `{"type": "function", "function": {...}}`, or the inner object alone."""
-    tools = {}
-    for index, entry in enumerate(checked_tools(given) or ()):
+    entries = checked_tools(given)
+    if not entries:
+        return {}
+    tools: dict[str, Tool] = entries.by_name or {}
+    for index, entry in enumerate(() if tools else entries):
         function = entry.get("function", entry)
         name = function.get("name") if isinstance(function, dict) else None
         if not (isinstance(name, str) and name):
@@ -92,46 +98,10 @@ def read_tools(given: object) -> dict[str, Tool]:
         if not isinstance(parameters, dict | None):
             raise InputError(f"the parameters of tools[{index}] must be a JSON schema, as a dict")
         tools[name] = Tool(name, parameters or {}, function.get("strict") is True)
+    entries.by_name = tools
     return tools
-
-
-def types_of(branches: list[Schema]) -> set[str]:
-    """The JSON types that an argument may have. "any" stands for a schema that names none."""
-    return {str(branch.get("type", "any")) for branch in branches}
-
-
-def typed_json(text: str, branches: list[Schema]) -> str:
-    """The JSON for an argument that was written bare. What fits no other type is a string."""
-    bare, types = text.strip(), types_of(branches)
-    if any(branch.get("const") == text for branch in branches):
-        return json.dumps(text, ensure_ascii=False)
-    try:
-        value = json.loads(_PYTHON_WORDS.get(bare, bare))
-        if isinstance(value, float) and value.is_integer() and "number" not in types:
-            value = int(value) if "integer" in types else value
-        kind = _TYPE_NAMES[type(value)]
-        fits = kind in types or (kind == "integer" and "number" in types) or "string" not in types
-        if fits and kind != "string":
-            written = json.dumps(value, ensure_ascii=False, allow_nan=False)
-            return written.encode(errors="backslashreplace").decode()  # for lone surrogates
-    except (ValueError, RecursionError):
-        pass
-    return json.dumps(text, ensure_ascii=False)
 
 
 def call_id(origin: bytes) -> str:
     digest = hashlib.sha256(origin).digest()
     return "".join(_ID_ALPHABET[byte % len(_ID_ALPHABET)] for byte in digest[:ID_LENGTH])
-
-
-def _pointed_at(reference: str, target: Any) -> Any:
-    for step in unquote(reference).split("/")[1:]:
-        if isinstance(target, list | tuple):
-            target = {str(index): item for index, item in enumerate(target)}
-        name = step.replace("~1", "/").replace("~0", "~")
-        target = target.get(name) if isinstance(target, dict) else None
-    return target
-
-
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]

@@ -81,6 +81,8 @@ class MessageStream:
         return self._take()
 
     def finish(self) -> str:
+        if self._guide:
+            self._guide.close()
         self.parser.push(self._text.finish())
         self.parser.finish(is_cut=self.is_cut and not self.stopped)
         self.stopped |= self.stop_string is not None

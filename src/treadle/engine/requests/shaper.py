@@ -64,7 +64,7 @@ class Shaper:
         return replace(options, sampling=replace(options.sampling, logit_bias=bias))
 
     def _shape(self, ids: list[int], options: Options, traits: Traits | None) -> Shape:
-        tools = options.once("tools", lambda: read_tools(options.tools))
+        tools = read_tools(options.tools)
         mode, name = options.tool_choice
         if mode == "required" and not tools:
             raise InputError("tool_choice requires a call, but there are no tools")
@@ -101,13 +101,8 @@ class Shaper:
         guides: Sequence[Guide | None] = [None] * options.n
         markers = {*(shape.form.markers if shape.form else ()), *(shape.thinking or ())}
         if shape.needs_grammar:
-            from treadle.text.constraining.grammars import write_grammar  # imports llguidance
-
             vocabulary, markers = self._grammar_vocabulary(), set(MARKERS)
-            subjects = ["response_format"] * bool(shape.format) + ["tools"] * bool(shape.form)
-            guides = vocabulary.guides(
-                write_grammar(shape), " or ".join(subjects), options.eos_token_ids, options.n
-            )
+            guides = vocabulary.guides(shape, options.eos_token_ids, options.n)
         controls = self._tokenizer._codec.controls
         kept = {controls[marker] for marker in markers if marker in controls}
         prompt = hashlib.sha256(array("i", context.token_ids)).digest()

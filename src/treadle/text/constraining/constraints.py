@@ -38,7 +38,9 @@ def read_response_format(given: object) -> ResponseFormat | None:
     if kind == "text":
         return None
     if kind == "json_object":
-        return ResponseFormat("json", fields.get("schema") or {"type": "object"})
+        if isinstance(schema := fields.get("schema") or {"type": "object"}, dict):
+            return ResponseFormat("json", schema)
+        raise InputError("response_format.schema must be a JSON schema, as a dict")
     if kind == "json_schema":
         holder = fields.get("json_schema", fields)  # the Responses API has no inner object
         schema = holder.get("schema") if isinstance(holder, dict) else None

@@ -6,8 +6,15 @@ from itertools import takewhile
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.text.forms import CALL_CLOSE, CALL_OPEN, TOOL_CALLS, CallForm
-from treadle.text.prompts.messages import plain_data
+from treadle.text.forms import (
+    CALL_CLOSE,
+    CALL_OPEN,
+    RESPONSE_CLOSE,
+    RESPONSE_OPEN,
+    TOOL_CALLS,
+    CallForm,
+)
+from treadle.text.prompts.messages import joined_parts, plain_data
 from treadle.text.prompts.traits import Message, Traits
 from treadle.text.tools import ID_LENGTH, call_id
 
@@ -16,10 +23,9 @@ Tools = list[dict[str, Any]] | None
 _INSTRUCTIONS = ("system", "developer")
 _KEY = str(int.from_bytes(b"\1" + os.urandom(16)))  # which no text has
 _OPEN_END = f"({_KEY})"
-_RESPONSE_OPEN, _RESPONSE_CLOSE = "<tool_response>", "</tool_response>"
 # Qwen's templates drop all reasoning before the last user message, unless that looks like a tool's
 # result. So a system message passes for one while it is rendered.
-_DISGUISE = _RESPONSE_OPEN + _KEY, _KEY + _RESPONSE_CLOSE
+_DISGUISE = RESPONSE_OPEN + _KEY, _KEY + RESPONSE_CLOSE
 
 _TOOL_PROMPT = f"""You can call these functions, each described by a JSON schema:
 <tools>
@@ -54,7 +60,9 @@ def with_plain_calls(messages: list[Message], traits: Traits) -> list[Message]:
         if not calls:
             result.append({key: value for key, value in message.items() if key != "tool_calls"})
         elif form is CallForm.LLAMA:  # whose template takes one call in a message
-            result += [message | {"tool_calls": [call]} for call in calls]
+            result.append(message | {"tool_calls": calls[:1]})
+            bare = {"role": message["role"], "content": ""}
+            result += [bare | {"tool_calls": [call]} for call in calls[1:]]
         else:
             result.append(message | {"tool_calls": calls})
     return result
@@ -77,14 +85,14 @@ def adapted(messages: list[Message], tools: Tools, traits: Traits) -> tuple[list
         first, rest = messages[0] | {"role": "user"}, messages[1:]
         is_question = rest and rest[0]["role"] == "user"
         messages = [_joined(first, rest[0]), *rest[1:]] if is_question else [first, *rest]
-    return messages, tools
+    return _with_question([_flattened(message) for message in messages], traits), tools
 
 
 def left_open(messages: list[Message]) -> list[Message]:
     """Marks the end of the last message, where `finished` then cuts the text."""
     if messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]:
         raise InputError("continue_final_message needs an assistant's text as the last message")
-    return [*messages[:-1], _joined(messages[-1], {"content": _OPEN_END}, "")]
+    return [*messages[:-1], _flattened(_joined(messages[-1], {"content": _OPEN_END}, ""))]
 
 
 def finished(text: str, is_left_open: bool) -> str:
@@ -101,6 +109,23 @@ def _with_known_role(message: Message, is_late: bool, traits: Traits) -> Message
         return message
     is_known = traits.takes_developer and (not is_late or traits.takes_late_developer)
     return message if is_known else message | {"role": "system"}
+
+
+def _with_question(messages: list[Message], traits: Traits) -> list[Message]:
+    """An empty turn of the user's, for a template that refuses a chat without one, or drops it."""
+    if any(m["role"] == "user" and not _passes_for_result(m, traits) for m in messages):
+        return messages
+    leading = list(takewhile(lambda message: message["role"] in _INSTRUCTIONS, messages))
+    rest = messages[len(leading) :]
+    if traits.needs_user_for_assistant if rest else traits.needs_user_for_system:
+        return [*leading, {"role": "user", "content": ""}, *rest]
+    return messages
+
+
+def _passes_for_result(message: Message, traits: Traits) -> bool:
+    text = content.strip() if isinstance(content := message.get("content"), str) else ""
+    is_tagged = text.startswith(RESPONSE_OPEN) and text.endswith(RESPONSE_CLOSE)
+    return is_tagged and traits.knows_results_by_tags
 
 
 def _plain_call(call: dict[str, Any], where: str, traits: Traits) -> dict[str, Any]:
@@ -145,7 +170,7 @@ def _with_calls_as_text(messages: list[Message]) -> list[Message]:
             text = f"{CALL_OPEN}\n{json.dumps(fields, ensure_ascii=False)}\n{CALL_CLOSE}"
             message = _joined(message, {"content": text}, "\n")
         if message["role"] == "tool":
-            message = _as_user(message, f"{_RESPONSE_OPEN}\n", f"\n{_RESPONSE_CLOSE}")
+            message = _as_user(message, f"{RESPONSE_OPEN}\n", f"\n{RESPONSE_CLOSE}")
         if follows_result and message["role"] == "user":
             message = _joined(result.pop(), message, "\n")
         result.append(message)
@@ -167,7 +192,7 @@ def _without_late_system(messages: list[Message], traits: Traits) -> list[Messag
     result = leading[:1]
     for message in leading[1:]:
         result[0] = _joined(result[0], message)
-    may_disguise = "startswith" in traits.template and _RESPONSE_OPEN in traits.template
+    may_disguise = traits.knows_results_by_tags
     follows_note = False
     for message in _after_results(messages[len(leading) :]):
         is_note = message["role"] == "system"
@@ -207,11 +232,23 @@ def _as_user(message: Message, before: str, after: str) -> Message:
 
 
 def _joined(first: Message, second: Message, gap: str = "\n\n") -> Message:
-    """The first message, with the content of both."""
+    """The first message, with the content of both.
+
+    That is a tuple until it is flattened, so that joining many messages copies no text twice.
+    """
     contents = [content for m in (first, second) if (content := m.get("content"))]
-    if all(isinstance(content, str) for content in contents):
-        return first | {"content": gap.join(contents)}
+    content = (contents[0], gap, contents[1]) if len(contents) > 1 else next(iter(contents), "")
+    return first | {"content": content}
+
+
+def _flattened(message: Message) -> Message:
+    if not isinstance(message.get("content"), tuple):
+        return message
     parts: list[dict[str, str]] = []
-    for content in [contents[0], gap, contents[1]] if len(contents) > 1 else contents:
-        parts += [{"type": "text", "text": content}] if isinstance(content, str) else content
-    return first | {"content": parts}
+    pending = [message["content"]]
+    while pending:
+        if isinstance(content := pending.pop(), tuple):
+            pending += reversed(content)
+        else:
+            parts += [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return message | {"content": joined_parts(parts)}

@@ -205,6 +205,10 @@ def _content(content: Any, where: str, template: str) -> str | list[dict[str, st
             raise InputError(f"{where}[{i}] is a video, and videos are not supported")
         else:
             raise InputError(f'{where}[{i}] must be a part like {{"type": "text", "text": "..."}}')
+    return joined_parts(parts)
+
+
+def joined_parts(parts: list[dict[str, str]]) -> str | list[dict[str, str]]:
     if all("text" in part for part in parts):
         return "".join(part["text"] for part in parts)
     joined: list[dict[str, str]] = []

@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle.errors import TreadleError
 from treadle.text.constraining.constraints import EFFORTS
-from treadle.text.forms import CallForm, call_form_of, thinking_of
+from treadle.text.forms import RESPONSE_OPEN, CallForm, call_form_of, thinking_of
 from treadle.text.prompts.messages import is_quoted
 
 Message = dict[str, Any]
@@ -71,6 +71,19 @@ class Traits:
     @cached_property
     def shows_system(self) -> bool:
         return self._shows("system", "user")
+
+    @cached_property
+    def needs_user_for_system(self) -> bool:
+        return not self._shows("system") and self.shows_system
+
+    @cached_property
+    def needs_user_for_assistant(self) -> bool:
+        return not self._shows("assistant") and self._shows("user", "assistant")
+
+    @property
+    def knows_results_by_tags(self) -> bool:
+        """It takes a user's turn within `<tool_response>` for a tool's result."""
+        return "startswith" in self.template and RESPONSE_OPEN in self.template
 
     @cached_property
     def takes_late_system(self) -> bool:

@@ -7,15 +7,14 @@ import json
 import re
 from collections.abc import Callable, Mapping
 
-from treadle.text.forms import ARGS, CALL_CLOSE, CALL_ID, CallForm
+from treadle.text.forms import ARGS, CALL_CLOSE, CALL_ID, FUNCTION_OPEN, CallForm
 from treadle.text.replies.cursor import Cursor, Reading, Sink
-from treadle.text.tools import Schema, Tool, typed_json, types_of
+from treadle.text.replies.xml_arguments import TAG_NAME, XmlArguments
+from treadle.text.tools import Tool
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
-_PARAMETER_ENDS = ("\n</parameter>", "</parameter>")
-_AFTER_PARAMETER = ("<parameter=", "</function>", CALL_CLOSE)
-_TAG_NAME = re.compile(r"[^<>\n]*")
 _WORD = re.compile(r"[\w.:/+-]*")
+_PLAIN_NAME = re.compile(r'[^"\\\n]*')
 _SEPARATORS = re.compile(r"[\s,]*")
 
 
@@ -40,7 +39,7 @@ class CallReader:
         if form is CallForm.LLAMA:
             yield from self._json_call(known_only=not is_marked)
         elif form in (CallForm.HERMES, CallForm.XML):  # a model of either may write the other
-            is_xml = yield from cursor.take("<function=")
+            is_xml = yield from cursor.take(FUNCTION_OPEN)
             if (yield from self._xml_call() if is_xml else self._json_call()):
                 yield from cursor.token(CALL_CLOSE)
         elif (yield from cursor.take("[")):
@@ -49,6 +48,24 @@ class CallReader:
             yield from cursor.take("]")
         else:
             yield from self._named_call()
+
+    def begins_call(self) -> Reading[bool]:
+        """Reads as far as it takes to tell whether an offered tool is called, with no marker."""
+        cursor = self._cursor
+        if (yield from cursor.take(FUNCTION_OPEN)):
+            name = yield from cursor.run(TAG_NAME)
+            return name.strip() in self._tools and (yield from cursor.take(">"))
+        for literal in ("{", '"name"', ":", '"'):
+            if not (yield from cursor.token(literal)):
+                return False
+        if (yield from cursor.run(_PLAIN_NAME)) not in self._tools:
+            return False
+        if not ((yield from cursor.take('"')) and (yield from cursor.token(","))):
+            return False
+        for key in _ARGUMENT_KEYS:
+            if (yield from cursor.token(f'"{key}"')):
+                return (yield from cursor.token(":")) and (yield from cursor.token("{"))
+        return False
 
     def _begin(self, name: str) -> None:
         self._on_call(name)
@@ -118,48 +135,12 @@ class CallReader:
                 self._end()
 
     def _xml_call(self) -> Reading[bool]:
-        cursor = self._cursor
-        name = (yield from cursor.run(_TAG_NAME)).strip()
-        if not (name and (yield from cursor.take(">"))):
+        name = (yield from self._cursor.run(TAG_NAME)).strip()
+        if not (name and (yield from self._cursor.take(">"))):
             return False
         self._begin(name)
-        tool, lead = self._tools.get(name, Tool(name, {})), ""
-        self._write("{")
-        while (yield from cursor.token("<parameter=")):
-            key = (yield from cursor.run(_TAG_NAME)).strip()
-            if not (yield from cursor.take(">")):
-                return False
-            self._write(f"{lead}{json.dumps(key, ensure_ascii=False)}: ")
-            if not (yield from self._xml_value(tool.branches(key))):
-                return False
-            lead = ", "
-        is_closed = (yield from cursor.take("</function>")) or (yield from cursor.take(CALL_CLOSE))
-        return is_closed and self._end("}")
-
-    def _xml_value(self, branches: list[Schema]) -> Reading[bool]:
-        """One line break on each side belongs to the tags, and other whitespace to the value."""
-        yield from self._cursor.take("\n")
-        if types_of(branches) == {"string"}:
-            self._write('"')
-            is_closed = yield from self._xml_text(self._write_escaped)
-            self._write('"' if is_closed else "")
-        else:
-            parts: list[str] = []
-            is_closed = yield from self._xml_text(parts.append)
-            self._write(typed_json("".join(parts), branches) if is_closed else "")
-        return is_closed
-
-    def _xml_text(self, sink: Sink) -> Reading[bool]:
-        """Nothing is escaped, so an end tag counts only if the call's next tag follows it."""
-        while end := (yield from self._cursor.until(_PARAMETER_ENDS, sink, is_due=True)):
-            is_end = yield from self._cursor.comes(_AFTER_PARAMETER)
-            if is_end is not False:
-                return bool(is_end)
-            sink(end)
-        return False
-
-    def _write_escaped(self, text: str) -> None:
-        self._write(json.dumps(text, ensure_ascii=False)[1:-1])
+        tool = self._tools.get(name) or Tool(name, {})
+        return (yield from XmlArguments(self._cursor, tool, self._write).read()) and self._end()
 
 
 def _string(json_text: str) -> str | None:

@@ -21,6 +21,7 @@ class Cursor:
     def __init__(self) -> None:
         self.ahead = ""  # has arrived, and is not yet read
         self.ended = False  # nothing more will arrive
+        self.is_cut = False  # it ended though the model had more to write
         self._read: list[str] | None = None  # since the mark
 
     def mark(self) -> None:
@@ -28,7 +29,17 @@ class Cursor:
 
     def rewind(self) -> None:
         """Goes back to the mark."""
-        self.ahead, self._read = "".join(self._read or ()) + self.ahead, None
+        self.ahead = self.since_mark() + self.ahead
+
+    def since_mark(self) -> str:
+        """What has been read. The mark is then gone."""
+        text, self._read = "".join(self._read or ()), None
+        return text
+
+    @property
+    def is_over(self) -> bool:
+        """The model has ended the text, and only whitespace is unread."""
+        return self.ended and not self.is_cut and not self.ahead.strip()
 
     def advance(self, count: int) -> str:
         text, self.ahead = self.ahead[:count], self.ahead[count:]

@@ -1,15 +1,17 @@
 """Divides a reply's text, as it arrives, into reasoning, answer and tool calls."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from treadle.text.constraining.constraints import ResponseFormat
-from treadle.text.forms import CallForm, Thinking
+from treadle.text.forms import CALL_CLOSE, FUNCTION_OPEN, CallForm, Thinking
 from treadle.text.replies.calls import CallReader
 from treadle.text.replies.cursor import Cursor, Reading
 from treadle.text.replies.pieces import Piece, ToolCallDelta
 from treadle.text.replies.stops import StopScanner
+from treadle.text.replies.thoughts import Thought
 from treadle.text.tools import Tool, call_id
 
 _BETWEEN_BARE_CALLS = re.compile(r"[\s;]*")
@@ -28,6 +30,14 @@ class Shape:
     format: ResponseFormat | None = None
 
     @property
+    def key(self) -> Hashable:
+        """Equal for shapes with the same grammar."""
+        schemas = [tool.digest for tool in self.tools.values()]
+        wanted = self.format.digest if self.format else None
+        calls = self.form, self.must_call, self.parallel, b"".join(schemas)
+        return self.thinking, self.is_thinking, wanted, calls
+
+    @cached_property
     def needs_grammar(self) -> bool:
         return bool(self.format or self.must_call or any(t.strict for t in self.tools.values()))
 
@@ -46,7 +56,8 @@ class MessageParser:
             self._cursor, shape.tools, shape.parallel, self._begin_call, self._add_arguments
         )
         self._spaces = ""  # kept back, since whitespace around markers belongs to no part
-        self._has_reasoning = self._has_text = self._is_cut = self._lost_call = False
+        self._has_reasoning = self._has_text = self._lost_call = False
+        self._follows_prose = self._is_in_code = False
         self._reading = self._message()
 
     @property
@@ -68,7 +79,7 @@ class MessageParser:
 
     def finish(self, *, is_cut: bool) -> None:
         """`is_cut` says that the model had more to write."""
-        self._cursor.ended, self._is_cut = True, is_cut
+        self._cursor.ended, self._cursor.is_cut = True, is_cut
         if not self.is_done:
             next(self._reading, None)
         self._piece.text += self.stops.flush()
@@ -96,8 +107,16 @@ class MessageParser:
                 cursor.rewind()
                 return
         self.is_thinking = True
-        yield from cursor.until([form.close], self._add_reasoning)
-        self.is_thinking, self.has_thought, self.may_think, self._spaces = False, True, False, ""
+        shape, thought = self._shape, None
+        if shape.form and not shape.needs_grammar:  # which sees to it that an answer follows
+            thought = Thought(shape.form, shape.tools, self._add_reasoning)
+        yield from cursor.until([form.close], thought.push if thought else self._add_reasoning)
+        self.is_thinking, self.has_thought, self.may_think = False, True, False
+        if calls := thought.finish() if thought else "":
+            spaces = yield from cursor.spaces()
+            self._add_reasoning("" if cursor.is_over else calls)
+            cursor.ahead = calls if cursor.is_over else spaces + cursor.ahead
+        self._spaces = ""
         for character in form.gap:
             yield from cursor.take(character)
 
@@ -110,8 +129,13 @@ class MessageParser:
                 return
         elif form is CallForm.LLAMA:
             yield from self._bare_calls()
-        while self._wants_more() and (yield from cursor.until([form.opener], self._add_prose)):
-            if not self.is_done and (yield from self._call(form)) and form is CallForm.LLAMA:
+        starts = [form.opener, FUNCTION_OPEN, "{"] if CALL_CLOSE in form.markers else [form.opener]
+        while self._wants_more() and (start := (yield from cursor.until(starts, self._add_prose))):
+            if self.is_done:
+                break
+            if start != form.opener:
+                yield from self._unmarked_call(form, start)
+            elif (yield from self._call(form)) and form is CallForm.LLAMA:
                 yield from self._bare_calls()
         if not (calls.count or self._lost_call):
             self._add_text(self._spaces)
@@ -123,12 +147,30 @@ class MessageParser:
         yield from self._calls.read(form, is_marked=True)
         if self._calls.count > before:
             return True
-        if self._is_cut and cursor.ended:
+        if cursor.is_cut and cursor.ended:
             self._lost_call, cursor.ahead = True, ""
         else:
             cursor.rewind()
             self._add_prose(form.opener)
         return False
+
+    def _unmarked_call(self, form: CallForm, start: str) -> Reading[None]:
+        """A model may forget the marker. What it quotes as code, or in a sentence, is no call."""
+        cursor, is_xml = self._cursor, start == FUNCTION_OPEN
+        if self._shape.needs_grammar:  # only what the grammar holds to its schema
+            is_call = form is CallForm.XML if is_xml else form is CallForm.HERMES
+            is_call &= is_xml or not self._follows_prose
+        else:
+            begins_line = not self._follows_prose or "\n" in self._spaces
+            is_call = not self._is_in_code and (is_xml or begins_line)
+        cursor.ahead = start + cursor.ahead
+        cursor.mark()
+        is_call = is_call and (yield from self._calls.begins_call())
+        cursor.rewind()
+        if is_call:
+            yield from self._calls.read(form, is_marked=True)
+        else:
+            self._add_prose(cursor.advance(len(start)))
 
     def _bare_calls(self) -> Reading[None]:
         """Llama's calls need no marker, so only a known name tells them from an answer in JSON."""
@@ -154,6 +196,8 @@ class MessageParser:
 
     def _add_prose(self, text: str) -> None:
         text = self._without_last_spaces(text)
+        self._follows_prose |= bool(text)
+        self._is_in_code ^= text.count("`") % 2 == 1
         self._add_text(text.lstrip() if self._calls.count and not self._has_text else text)
 
     def _without_last_spaces(self, new: str) -> str:
@@ -171,7 +215,7 @@ class MessageParser:
 
     def _begin_call(self, name: str) -> None:
         self._piece.text += self.stops.flush()
-        index = self._calls.count
+        index, self._follows_prose = self._calls.count, False
         identity = call_id(self._id_origin + index.to_bytes(8))
         self._piece.calls.append(ToolCallDelta(index=index, id=identity, name=name))
 

@@ -1,0 +1,134 @@
+"""The program in which llguidance runs, so that no grammar can take the engine's process down.
+
+It indexes a vocabulary, and then forks a worker for each socket that it is sent. A worker serves
+one grammar until its socket closes. The kernel ends one that overruns its time, memory or stack.
+
+It runs as a script, and imports nothing of Treadle, so that it starts and forks quickly.
+"""
+
+import contextlib
+import gc
+import os
+import resource
+import signal
+import socket
+import sys
+import threading
+import time
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+# Times are of the CPU, so the machine's load does not count.
+COMPILE_SECONDS = 3.0
+STEP_SECONDS, MEAN_STEP_SECONDS = 1.0, 0.2  # for one mask
+MEMORY = 512 * 2**20  # bytes, beyond the vocabulary
+_STACK = 128 * 2**20  # llguidance takes about 10 KiB for each reference in a chain
+_WORN = 16 * 2**20  # of lexer states, which replies share and which are never freed
+_LIMITS = LLParserLimits(  # the defaults would refuse 2,000 tools
+    max_items_in_row=20_000,
+    step_max_items=500_000,
+    initial_lexer_fuel=10_000_000,
+    step_lexer_fuel=2_000_000,
+    verbose_errors=False,
+)
+
+
+class _Spelling:
+    """A tokenizer, as llguidance wants one. End ids vary by request, so its own is an extra id."""
+
+    bos_token_id = None
+
+    def __init__(self, tokens: list[bytes]) -> None:
+        self.tokens, self.eos_token_id = tokens, len(tokens) - 1
+        self.link: Connection[Any, Any] | None = None
+
+    def __call__(self, text: bytes) -> Any:
+        """Only the engine's process knows the usual tokens for text that a grammar forces."""
+        if self.link is None:
+            return []
+        self.link.send(text)
+        return self.link.recv()
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):  # a server drains after these
+        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    control = socket.socket(fileno=0)
+    with Connection(os.dup(0)) as link:
+        spelling = _Spelling(link.recv())
+    tokenizer = LLTokenizer(TokenizerWrapper(spelling), slices=LLTokenizer.json_slices())
+    threading.stack_size(_STACK)
+    gc.freeze()  # a collection in a worker would copy the pages that it shares
+    control.send(b".")
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        if os.fork() == 0:
+            try:
+                control.close()
+                spelling.link = Connection(descriptors[0])
+                thread = threading.Thread(target=_work, args=(spelling.link, tokenizer))
+                thread.start()
+                thread.join()
+            finally:
+                os._exit(0)
+        os.close(descriptors[0])
+        control.send(b".")
+
+
+def _work(link: "Connection[Any, Any]", tokenizer: LLTokenizer) -> None:
+    """Given a list of grammars, it only tells which are valid."""
+    with contextlib.suppress(OSError):  # if the machine runs out of memory, Linux ends this first
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    base = _peak_memory() + _STACK
+    grammar, share = link.recv()
+    _limit_memory(base + int(share * MEMORY))
+    signal.setitimer(signal.ITIMER_PROF, share * COMPILE_SECONDS)
+    if isinstance(grammar, list):
+        link.send([not LLMatcher.validate_grammar(each) for each in grammar])
+        return
+    first = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
+    answer = _look_ahead(first)
+    _limit_memory(base + MEMORY)
+    link.send((*answer, False))
+    _follow(link, first)
+
+
+def _follow(link: "Connection[Any, Any]", first: LLMatcher) -> None:
+    matchers: dict[int, LLMatcher] = {}  # by reply
+    worn, seconds_left = _peak_memory() + _WORN, STEP_SECONDS
+    while True:
+        reply, tokens, ended = link.recv()
+        seconds_left = min(max(seconds_left, 0) + MEAN_STEP_SECONDS, STEP_SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, seconds_left)
+        start = time.thread_time()
+        for other in ended:
+            matchers.pop(other, None)
+        if reply not in matchers:
+            matchers[reply] = first.deep_copy()
+        matchers[reply].consume_tokens(tokens)
+        link.send((*_look_ahead(matchers[reply]), _peak_memory() > worn))
+        seconds_left -= time.thread_time() - start
+
+
+def _look_ahead(matcher: LLMatcher) -> tuple[bytes, bool, str]:
+    return matcher.compute_bitmask(), matcher.is_accepting(), matcher.get_error()[:2000]
+
+
+def _peak_memory() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def _limit_memory(size: int) -> None:
+    hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+    with contextlib.suppress(ValueError):  # a lower limit stands
+        resource.setrlimit(resource.RLIMIT_DATA, (size, hard))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,289 @@
+"""Multiplies a JSON schema out into variants: schemas with no reference and no union at their top.
+
+A variant has only keywords that constrain. Its `const` is an `enum`, and its `type` a list. What
+cannot be merged stays under `allOf`.
+"""
+
+import json
+from collections import defaultdict
+from typing import Any
+from urllib.parse import unquote
+
+from treadle.errors import InputError
+
+Schema = dict[str, Any]
+
+OBJECT_PARTS = ("properties", "additionalProperties", "patternProperties")
+_ARRAY_PARTS = ("items", "prefixItems", "additionalItems")
+_LOWER = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
+_UPPER = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
+_KEPT = {*OBJECT_PARTS, *_ARRAY_PARTS, *_LOWER, *_UPPER, "type", "enum", "required"}
+_KEPT |= {"propertyNames", "pattern", "format", "multipleOf"}
+_CONSTRAINING = _KEPT | {"const", "allOf", "anyOf", "oneOf", "$ref"}
+_UNENFORCED = {"not", "if", "contains", "uniqueItems", "unevaluatedItems", "unevaluatedProperties"}
+_UNENFORCED |= {"dependencies", "dependentRequired", "dependentSchemas"}
+_UNENFORCED |= {"$dynamicRef", "$recursiveRef"}
+_IMPLIED = {"object": (*OBJECT_PARTS, "propertyNames", "required"), "array": _ARRAY_PARTS}
+_DEEPEST = 100  # references and unions, with no object or array between them
+_MOST_VARIANTS = 1024  # from multiplying unions
+
+
+class Resolver:
+    """For the parts of one schema. Unless `strict`, what cannot be enforced is passed over."""
+
+    def __init__(self, root: Schema, *, strict: bool) -> None:
+        self._root, self._strict = root, strict
+        self._steps = 5000 + 2 * len(repr(root))
+        # Both hold their schemas, so that no id is used again.
+        self._variants: dict[int, tuple[Any, list[Schema]]] = {}
+        self._joined: dict[frozenset[int], Schema] = {}
+
+    def spend(self, steps: int) -> None:
+        """Keeps the work in proportion to the schema's size."""
+        self._steps -= steps
+        if self._steps < 0:
+            raise InputError("the schema's unions and references multiply to many times its size")
+
+    def target(self, schema: Any) -> Any:
+        """What a bare reference stands for."""
+        if isinstance(schema, dict) and schema.keys() & (_CONSTRAINING | _UNENFORCED) == {"$ref"}:
+            return self._pointed_at(schema["$ref"]) if is_pointer(schema["$ref"]) else schema
+        return schema
+
+    def variants(self, schema: Any, depth: int = 0) -> list[Schema]:
+        """A value fits the schema if it fits any of them."""
+        if not isinstance(schema, dict):
+            return [] if schema is False else [{}]
+        if depth > _DEEPEST:
+            raise InputError(f"references and unions loop, or nest past the limit of {_DEEPEST}")
+        if id(schema) not in self._variants:
+            self._variants[id(schema)] = schema, self._multiplied(schema, depth + 1)
+        self.spend(1)
+        return self._variants[id(schema)][1]
+
+    def both(self, first: Any, second: Any) -> Any:
+        """The same parts always give the same object, so that a recursive schema stays finite."""
+        parts: dict[int, Any] = {}
+        for schema in map(self.target, (first, second)):
+            members = schema["allOf"] if isinstance(schema, _Joined) else [schema]
+            parts |= {id(member): member for member in members if member is not True}
+        if len(parts) < 2:
+            return next(iter(parts.values()), True)
+        return self._joined.setdefault(frozenset(parts), _Joined(allOf=[*parts.values()]))
+
+    def _multiplied(self, schema: Schema, depth: int) -> list[Schema]:
+        if self._strict and (words := schema.keys() & _UNENFORCED):
+            raise InputError(f"{min(words)} cannot be enforced")
+        own = {key: value for key, value in schema.items() if key in _KEPT}
+        own |= {key: listed(own[key]) for key in ("type", "enum") if key in own}
+        found, parts = [own], listed(schema.get("allOf"))
+        if "const" in schema:
+            found = self._product(found, [{"enum": [schema["const"]]}])
+        if is_pointer(reference := schema.get("$ref")):
+            parts.append(self._pointed_at(schema["$ref"]))
+        elif reference is not None:
+            found = self._product(found, [{"allOf": [{"$ref": reference}]}])
+        for part in parts:
+            found = self._product(found, self.variants(part, depth))
+        for word in ("anyOf", "oneOf"):
+            if word not in schema:
+                continue
+            choices = [self._product(found, self.variants(c, depth)) for c in listed(schema[word])]
+            if word == "anyOf":
+                found = [variant for choice in choices for variant in choice]
+            elif (apart := self._exclusive(choices)) is not None:
+                found = apart
+            else:
+                found = self._product(found, [{"allOf": [{word: schema[word]}]}])
+        return found
+
+    def _product(self, left: list[Schema], right: list[Schema]) -> list[Schema]:
+        if min(len(left), len(right)) > 1 and len(left) * len(right) > _MOST_VARIANTS:
+            raise InputError(f"unions multiply to more than the limit of {_MOST_VARIANTS:,} cases")
+        self.spend(len(left) * len(right))
+        return [m for a in left for b in right if (m := self._merged(a, b)) is not None]
+
+    def _merged(self, a: Schema, b: Schema) -> Schema | None:
+        if not (a and b):
+            return a or b
+        self.spend(sum(len(v) for v in (*a.values(), *b.values()) if isinstance(v, list | dict)))
+        merged, rest = b | a, {}
+        for group, hard in ((OBJECT_PARTS, "patternProperties"), (_ARRAY_PARTS, "prefixItems")):
+            if a.keys().isdisjoint(group) or b.keys().isdisjoint(group):
+                continue
+            if hard in merged or any(isinstance(side.get("items"), list) for side in (a, b)):
+                rest |= {key: b[key] for key in group if key in b}
+                merged = {k: v for k, v in merged.items() if k in a or k not in group}
+            elif group is OBJECT_PARTS:
+                merged |= self._merged_properties(a, b)
+            else:
+                merged["items"] = self.both(a.get("items", True), b.get("items", True))
+        for key in [key for key in a if key in b and key not in (*OBJECT_PARTS, *_ARRAY_PARTS)]:
+            x, y = a[key], b[key]
+            if key == "type":
+                merged[key] = _shared_types(x, y)
+            elif key == "enum":
+                theirs = set(map(_spelled, y))
+                merged[key] = [value for value in x if _spelled(value) in theirs]
+            elif key in ("required", "allOf"):
+                merged[key] = listed(x) + listed(y)
+            elif key == "propertyNames":
+                merged[key] = self.both(x, y)
+            elif key in _LOWER + _UPPER and is_number(x) and is_number(y):
+                merged[key] = max(x, y) if key in _LOWER else min(x, y)
+            elif x != y:
+                rest[key] = y
+        if rest:
+            merged["allOf"] = [*merged.get("allOf", ()), rest]
+        return None if [] in (merged.get("type"), merged.get("enum")) else merged
+
+    def _merged_properties(self, a: Schema, b: Schema) -> Schema:
+        """Generators join closed objects, which nothing fits. Only strictness minds that."""
+        others = [side.get("additionalProperties", True) for side in (a, b)]
+        x, y = (True if other is False and not self._strict else other for other in others)
+        ours, theirs = properties_of(a), properties_of(b)
+        merged: Schema = {
+            "properties": {k: self.both(ours.get(k, x), theirs.get(k, y)) for k in ours | theirs}
+        }
+        if "additionalProperties" in a or "additionalProperties" in b:
+            merged["additionalProperties"] = False if False in others else self.both(*others)
+        return merged
+
+    def _exclusive(self, choices: list[list[Schema]]) -> list[Schema] | None:
+        """The variants of a `oneOf`, narrowed so that no value fits two choices, if they can be."""
+        flat = [(index, variant) for index, choice in enumerate(choices) for variant in choice]
+        if _are_apart([(index, variant.get("enum")) for index, variant in flat]):
+            return [variant for _, variant in flat]
+        others = [(index, v) for index, v in flat if types_in(v) != ["object"]]
+        tag = self._tag([(index, v) for index, v in flat if types_in(v) == ["object"]])
+        result = []
+        for index, variant in flat:
+            rivals = flat
+            if tag is not None and types_in(variant) == ["object"]:
+                variant, rivals = _requiring(variant, tag), others
+            for other_index, other in rivals if self._strict else ():
+                self.spend(1)
+                narrowed = variant if other_index == index else self._unlike(variant, other)
+                if narrowed is None:
+                    return None
+                variant = narrowed
+            result.append(variant)
+        return result
+
+    def _tag(self, objects: list[tuple[int, Schema]]) -> str | None:
+        """A property whose value tells the choices apart, as long as it is written."""
+        for key in properties_of(objects[0][1]) if len(objects) > 1 else ():
+            if self._values(objects[0][1], key) and _are_apart(
+                [(index, self._values(variant, key)) for index, variant in objects]
+            ):
+                return key
+        return None
+
+    def _values(self, variant: Schema, key: str) -> list[Any] | None:
+        """Of a property. It stops short of unions, which may hold the one being multiplied."""
+        pending = [properties_of(variant).get(key)]
+        for _ in range(8):
+            self.spend(1)
+            if not pending:
+                break
+            if isinstance(part := self.target(pending.pop()), dict):
+                if "const" in part or "enum" in part:
+                    return [part["const"]] if "const" in part else listed(part["enum"])
+                pending += listed(part.get("allOf"))
+        return None
+
+    def _unlike(self, variant: Schema, other: Schema) -> Schema | None:
+        """The variant, less whatever fits the other."""
+        ours, theirs = types_in(variant), types_in(other)
+        if ours and listed(other.get("type")) and not _shared_types(ours, theirs):
+            return variant
+        if ours != ["object"]:
+            return None
+        needed, wanted = required_of(variant), required_of(other)
+        self.spend(len(needed) + len(wanted))
+        if any(_forbids(other, k) for k in needed) or any(_forbids(variant, k) for k in wanted):
+            return variant
+        if tag := self._tag([(0, variant), (1, other)]):
+            return _requiring(variant, tag)
+        properties = properties_of(variant)
+        key = min((k for k in wanted if k not in needed), key=properties.__contains__, default=None)
+        return None if key is None else variant | {"properties": properties | {key: False}}
+
+    def _pointed_at(self, reference: str) -> Any:
+        target: Any = self._root
+        for step in unquote(reference).split("/")[1:]:
+            if isinstance(target, list | tuple) and step.isdecimal() and len(step) < 9:
+                target = target[int(step)] if int(step) < len(target) else None
+            else:
+                name = step.replace("~1", "/").replace("~0", "~")
+                target = target.get(name) if isinstance(target, dict) else None
+        if not isinstance(target, dict | bool):
+            raise InputError(f"the schema that {reference!r:.80} refers to does not exist")
+        return target
+
+
+class _Joined(dict[str, Any]):
+    """An `allOf` that the resolver made."""
+
+
+def is_pointer(reference: object) -> bool:
+    return isinstance(reference, str) and reference.partition("/")[0] == "#"
+
+
+def is_number(value: object) -> bool:
+    return type(value) in (int, float)
+
+
+def listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def types_in(variant: Schema) -> list[str]:
+    """Those that it names or implies. None at all is any."""
+    if "type" in variant:
+        return [str(name) for name in variant["type"]]
+    return [name for name, words in _IMPLIED.items() if any(_is_set(variant, w) for w in words)]
+
+
+def properties_of(variant: Schema) -> dict[str, Any]:
+    properties = variant.get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def required_of(variant: Schema) -> dict[str, None]:
+    return dict.fromkeys(key for key in listed(variant.get("required")) if isinstance(key, str))
+
+
+def _are_apart(choices: list[tuple[int, list[Any] | None]]) -> bool:
+    """Whether each choice lists its values, and none is in two."""
+    owners = defaultdict(set)
+    for index, values in choices:
+        if values is None:
+            return False
+        for value in values:
+            owners[_spelled(value)].add(index)
+    return all(len(indices) == 1 for indices in owners.values())
+
+
+def _is_set(variant: Schema, word: str) -> bool:
+    """Draft 3 has `"required": true` on a value of any type."""
+    return word in variant and (word != "required" or bool(required_of(variant)))
+
+
+def _spelled(value: Any) -> str:
+    return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _shared_types(ours: list[Any], theirs: list[Any]) -> list[str]:
+    x, y = ([*map(str, names), *["integer"] * ("number" in names)] for names in (ours, theirs))
+    shared = dict.fromkeys(x).keys() & y
+    return sorted(shared - {"integer"} if "number" in shared else shared)
+
+
+def _requiring(variant: Schema, key: str) -> Schema:
+    return variant | {"required": [*required_of(variant), key]}
+
+
+def _forbids(variant: Schema, key: str) -> bool:
+    others = "patternProperties" in variant or variant.get("additionalProperties")
+    return properties_of(variant).get(key, others) is False

@@ -1,0 +1,217 @@
+"""What a schema's grammar allows, judged by jsonschema and by Pydantic."""
+
+import ipaddress
+import itertools
+import json
+import random
+import sys
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Literal
+
+import jsonschema
+import pydantic
+import pytest
+from pydantic import BaseModel, Field
+
+from tests.support.grammars import allows, arguments_in, call_shape, guide_for, json_format, walk
+from treadle import InputError
+from treadle.text.forms import THINKING_FORMS, CallForm
+from treadle.text.tools import read_tools
+
+ZOD = json.loads((Path(__file__).parent / "zod_schemas.json").read_text())
+LONG = 2**53 + 1
+TEXT, WHOLE, FLAG = {"type": "string"}, {"type": "integer"}, {"type": "boolean"}
+
+
+class Colour(Enum):
+    RED = "red"
+    BLUE = "blue"
+
+
+class Leaf(BaseModel):
+    kind: Literal["leaf"] = "leaf"
+
+
+class Node(BaseModel):
+    kind: Literal["node"] = "node"
+    child: "Annotated[Leaf | Node, Field(discriminator='kind')]"
+
+
+def walks(wanted, count=4):
+    texts = [text for seed in range(count) if (text := walk(wanted, seed)) is not None]
+    assert texts
+    return texts
+
+
+def written(form, arguments):
+    """A call of `f`, as a model of this form writes it."""
+    text = json.dumps(arguments)
+    if form == "xml":
+        values = {k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
+        text = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items())
+    return {
+        "xml": f"<tool_call>\n<function=f>\n{text}</function>\n</tool_call>",
+        "hermes": f'<tool_call>\n{{"name": "f", "arguments": {text}}}\n</tool_call>',
+        "llama": f'{{"name": "f", "parameters": {text}}}',
+        "mistral-list": f'[TOOL_CALLS][{{"name": "f", "arguments": {text}}}]',
+        "mistral-id": f"[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{text}",
+        "mistral": f"[TOOL_CALLS]f[ARGS]{text}",
+    }[form]
+
+
+def check_calls(form, schema, candidates):
+    """Exactly the valid ones can be written, and they read back."""
+    shape, validator = call_shape(form, schema), jsonschema.Draft202012Validator(schema)
+    for arguments in candidates:
+        text = written(form, arguments)
+        assert allows(shape, text) == validator.is_valid(arguments), text
+        if validator.is_valid(arguments):
+            assert arguments_in(shape, text) == [arguments]
+    for text in walks(shape, 2):
+        validator.validate(*arguments_in(shape, text))
+
+
+@pytest.mark.parametrize(
+    ("annotation", "example"),
+    [
+        (Path, "a/b.txt"),
+        (bytes, "abc"),
+        (pydantic.SecretStr, "abc"),
+        (pydantic.UUID4, "6f1c1c7e-95a3-4f0b-8a57-0c7d4d3b2a19"),
+        (pydantic.IPvAnyAddress, "::1"),
+        (ipaddress.IPv6Interface, "1:2::3/64"),
+        (dict[Colour, bool], {"blue": True, "red": False}),
+        (dict[pydantic.UUID1, bool], {"6f1c1c7e-95a3-1f0b-8a57-0c7d4d3b2a19": True}),
+        (dict[pydantic.constr(pattern="^a+$", max_length=2), bool], {"aa": True}),
+        (pydantic.conlist(dict[Colour, bool], min_length=2, max_length=3), [{}, {}, {}]),
+        (Annotated[dict[pydantic.constr(min_length=2), bool], Field(max_length=1)], {"ab": True}),
+        (Node, {"child": {"kind": "node", "child": {"kind": "leaf"}}}),
+        (pydantic.confloat(ge=-sys.float_info.max, le=sys.float_info.max), -2.5e300),
+        (pydantic.confloat(ge=sys.float_info.min), 1.5e-07),
+        (pydantic.conint(ge=-(2**63), le=2**63 - 1), 2**63 - 1),
+        (tuple[Literal[LONG], bool], [LONG, True]),
+    ],
+)
+def test_what_pydantic_writes(annotation, example):
+    model = pydantic.create_model("Reply", value=(annotation, ...))
+    wanted = json_format(model.model_json_schema() | {"additionalProperties": False})
+    if annotation == dict[Colour, bool]:  # a format keeps to the schema's order
+        example = dict(sorted(example.items(), reverse=True))
+    assert allows(wanted, json.dumps({"value": example}))
+    for text in walks(model, 3):
+        model.model_validate_json(text)
+    for form in ("xml", "hermes"):
+        shape = call_shape(form, model)
+        assert allows(shape, written(form, {"value": example}))
+        for text in walks(shape, 2):
+            model.model_validate_json(json.dumps(*arguments_in(shape, text)))
+
+
+def test_a_class_can_be_a_tool_and_can_have_a_set():
+    class Paint(BaseModel):
+        """Paints the wall."""
+
+        colours: set[Colour]
+
+    assert read_tools([Paint])["Paint"].parameters["required"] == ["colours"]
+    assert allows(Paint, '{"colours": ["red"]}')
+    assert not allows(Paint, '{"colours": [], "more": 1}')
+
+
+@pytest.mark.parametrize("name", ZOD)
+def test_what_zod_writes(name):
+    schema = ZOD[name]
+    for text in walks(json_format(schema), 3):
+        if "emoji" not in name:  # Python's regexes have no \p
+            jsonschema.validate(json.loads(text), schema)
+
+
+@pytest.mark.parametrize("form", ["xml", "hermes"])
+@pytest.mark.parametrize("word", ["allOf", "anyOf", "oneOf"])
+def test_a_union_at_the_root(word, form):
+    parts = [
+        {"properties": {"a": TEXT}, "required": ["a"]},
+        {"properties": {"b": WHOLE}, "required": ["b"]},
+    ]
+    schema = {"type": "object", word: [parts[0], {"$ref": "#/$defs/b"}], "$defs": {"b": parts[1]}}
+    both = [] if word == "anyOf" else [{"a": "1", "b": 2}, {"b": 2, "a": "1"}]
+    check_calls(form, schema, [{}, {"a": "1"}, {"b": 2}, {"b": "x"}, *both])
+    schema = {"properties": {"a": TEXT, "b": WHOLE}, word: [{"required": [k]} for k in "ab"]}
+    check_calls(form, schema, [{}, {"a": "1"}, {"b": 2}, {"b": 2, "a": "1"}])
+
+
+def test_a_tag_decides_the_types_of_other_xml_arguments():
+    def kind(name, value):
+        return {"properties": {"id": value, "kind": {"const": name}}, "required": ["id", "kind"]}
+
+    candidates = [{"id": "5", "kind": "name"}, {"id": 5, "kind": "row"}, {"id": "x", "kind": "row"}]
+    check_calls("xml", {"oneOf": [kind("name", TEXT), kind("row", WHOLE)]}, candidates)
+
+
+@pytest.mark.parametrize("form", [form.value for form in CallForm])
+def test_arguments_come_in_any_order(form):
+    inner = {"type": "object", "properties": {"x": FLAG, "y": FLAG}}
+    schema = {"properties": {"a": TEXT, "b": WHOLE, "c": inner}, "required": ["b"]}
+    values = {"a": "1", "b": 2, "c": {"y": True, "x": False}}
+    orders = [keys for count in (1, 2, 3) for keys in itertools.permutations(values, count)]
+    check_calls(form, schema, [{key: values[key] for key in keys} for keys in orders[::2]])
+    twice = written(form, {"b": 1, "a": "1", "z": "1"}).replace("z", "a")
+    assert not allows(call_shape(form, schema), twice)
+
+
+@pytest.mark.parametrize("form", ["xml", "hermes"])
+def test_many_arguments_and_unlisted_ones(form):
+    keys = [f"k{i}" for i in range(70)]
+    schema = {"properties": dict.fromkeys(keys, WHOLE), "required": ["k69"]}
+    assert allows(call_shape(form, schema), written(form, {"k68": 1, "k69": 1, "k0": 1}))
+    assert not allows(call_shape(form, schema), written(form, {"k68": 1}))
+    shape = call_shape(form, schema | {"required": keys})
+    assert allows(shape, written(form, dict.fromkeys(keys[:6] + keys[:5:-1], 1)))
+    assert not allows(shape, written(form, dict.fromkeys(keys[:-1], 1)))
+    schema = {"properties": {"a": TEXT}, "additionalProperties": WHOLE}
+    check_calls(form, schema, [{"z": 1, "a": "1", "y": 2}, {"z": "x"}])
+
+
+@pytest.mark.parametrize("form", ["xml", "hermes"])
+def test_long_integers_stay_whole(form):
+    for value in (LONG, -(10**30) - 1, [LONG], {"id": LONG}):
+        assert set(map(repr, map(json.loads, walks(json_format({"enum": [value]}))))) == {
+            repr(value)
+        }
+    schema = {"properties": {"id": {"type": "integer", "enum": [1, LONG, LONG + 2]}}}
+    check_calls(form, schema, [{"id": n} for n in (1, *range(LONG - 1, LONG + 4))])
+
+
+def test_wide_bounds_are_exact():
+    chance = random.Random(0)
+    for _ in range(12):
+        low, high = sorted(chance.randint(-(10**n), 10**n) for n in (chance.randint(1, 30), 25))
+        wanted = json_format({"type": "integer", "exclusiveMinimum": low, "maximum": high})
+        for value in (low, low + 1, high, high + 1, 0, chance.randint(low, high)):
+            assert allows(wanted, str(value)) == (low < value <= high)
+    wanted = json_format(ZOD["4 float64"])
+    assert [allows(wanted, text) for text in ("0.5", "-1e307", "2e308")] == [True, True, False]
+
+
+def test_what_cannot_be_enforced_is_refused_only_if_strict():
+    overlapping = {"oneOf": [{"type": "integer"}, {"type": "number"}]}
+    for part, word in ((overlapping, "oneOf"), ({"type": "array", "uniqueItems": True}, "unique")):
+        schema = {"properties": {"a": part}}
+        with pytest.raises(InputError, match=word):
+            guide_for(call_shape("hermes", schema))
+        tools = read_tools([{"name": "f", "parameters": schema}])
+        assert allows(call_shape("hermes", {}, tools=tools), written("hermes", {}))
+
+
+@pytest.mark.parametrize("form", ["xml", "hermes"])
+def test_slips_under_a_grammar_are_held_to_the_schema(form):
+    schema = {"properties": {"a": TEXT, "b": WHOLE}, "required": ["b"]}
+    shape = call_shape(form, schema, must_call=False, thinking=THINKING_FORMS[0])
+    good, bad = written(form, {"a": "1", "b": 2}), written(form, {"a": "1"})
+    for slip in ("<tool_call>\n", "</parameter>\n"):
+        assert allows(shape, good.replace(slip, ""))
+        assert arguments_in(shape, good.replace(slip, "")) == [{"a": "1", "b": 2}]
+        assert not allows(shape, bad.replace(slip, ""))
+    assert not allows(shape, f"<think>{good}</think>\n\n")
+    assert allows(shape, f"<think>{good}</think>\n\n{good}")
