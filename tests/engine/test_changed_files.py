@@ -22,6 +22,7 @@ from tests.support.qwen3_5 import IMAGE_PAD, VISION_END, VISION_START, tiny_qwen
 from tests.support.tiny import tiny_llama
 from treadle.backends.cpu import CpuBackend
 
+pytestmark = pytest.mark.filterwarnings("ignore:llama.cpp ignores")
 WEIGHTS, PROMPT = "model.safetensors", ids(70)
 WRITTEN = "has been written to.* load the model again"
 

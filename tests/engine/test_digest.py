@@ -12,6 +12,7 @@ from tests.support.qwen3_5 import tiny_qwen3_5
 from treadle.checkpoints.held import HeldFile, hold
 from treadle.engine.loading import digests
 
+pytestmark = pytest.mark.filterwarnings("ignore:llama.cpp ignores")
 WEIGHTS = "model.safetensors"
 
 

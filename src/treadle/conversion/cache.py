@@ -12,12 +12,13 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-from treadle.atomic import Destination, atomic_file, write_error
+from treadle.atomic import Destination, write_error
 from treadle.checkpoints import families
 from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.gguf_file import read_tensors
 from treadle.checkpoints.held import HeldFile
 from treadle.checkpoints.mapped import MappedFile, Placement
+from treadle.conversion.checked import checked_file
 from treadle.conversion.converter import convert_files
 from treadle.conversion.recipes import find_recipe
 from treadle.errors import ModelError, ResourceError
@@ -94,13 +95,6 @@ def _cached(
     snapshot = files.snapshot
     version = (QUANTIZER_VERSION, _METADATA_VERSION, families.revision(files), files.identity())
     path = folder / f"{kind}-{_digest(version)}{suffix}"
-
-    @contextmanager
-    def destination(size: int) -> Iterator[BinaryIO]:
-        with atomic_file(path, size) as file:
-            yield file
-            snapshot.check()  # or another model would be kept under this one's name
-
     with suppress(ModelError):
         return read(path)
     try:
@@ -109,7 +103,7 @@ def _cached(
                 return read(path)
             for outdated in folder.glob(f"{kind}-*{suffix}"):
                 outdated.unlink(missing_ok=True)
-            write(destination)
+            write(partial(checked_file, path, snapshot))
             return read(path)
     except (OSError, ResourceError) as cause:
         error = write_error(folder, cause) if isinstance(cause, OSError) else cause

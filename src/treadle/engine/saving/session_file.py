@@ -25,7 +25,7 @@ _MAGIC, _VERSION = b"TRDLSESS", 1
 class History(NamedTuple):
     token_ids: Sequence[int] = ()
     messages: Sequence[Any] = ()  # their image parts are bare
-    images: Sequence[bytes] = ()  # JPEG or PNG files
+    images: Sequence[bytes] = ()  # image files
     image_spans: Sequence[Sequence[int]] = ()  # where each image's tokens start, and how many
     is_chat: bool = True  # whether the messages account for all the tokens
     spellings: Mapping[str, str] | None = None  # only on the way to a file, or from one
