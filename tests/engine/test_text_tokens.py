@@ -3,6 +3,8 @@
 import pytest
 
 from tests.engine.test_tools import ASK, CALL, TOOLS, model_of, script
+from treadle import TokenLogprob
+from treadle.engine.requests.alignment import Aligner
 
 __all__ = ["model_of"]
 
@@ -81,3 +83,13 @@ def test_a_manager_that_does_not_stream_gives_them_in_its_one_delta(model_of):
             manager.add_request("a", logprobs=0, **script(model, "x"))
         )
     assert [token.data for token in delta.text_tokens] == [b"x", b""]
+
+
+def test_text_that_a_decoder_has_changed_goes_to_the_token_that_gave_it(model_of):
+    tokenizer = model_of().tokenizer
+    aligner = Aligner(tokenizer, frozenset())
+    for token, text in zip(tokenizer.encode(" theabc", False), ["the", "a", "é", "c"], strict=True):
+        aligner.add(TokenLogprob(token, 0, []), text, is_end=False)
+    aligner.finish()
+    expected = [(0, b"the"), (3, b"a"), (4, "é".encode()), (5, b"c")]
+    assert [token[1:] for token in aligner.placed] == expected

@@ -54,7 +54,8 @@ class ImageQueue:
 
     def _encode(self, request: Request) -> Generator[bool]:
         """Yields after each slice of work: True between images."""
-        illustrated, embeddings = request.context.illustrated, {}
+        illustrated = request.context.illustrated
+        embeddings: dict[int, NDArray[np.float32]] = {}
         assert illustrated
         for image in illustrated.images:
             if embeddings and image.digest not in self._features:
