@@ -170,7 +170,7 @@ def write_qwen3_5(path):
             rope_parameters=TEXT_DEFAULTS["rope_parameters"] | {"mrope_section": [11, 11, 10]},
             tie_word_embeddings=True,
         )
-        treadle.convert(folder, path, "f16")
+        treadle.convert(folder, path, "f16", allow_differences=True)
 
 
 def write_moe(path):
@@ -193,7 +193,7 @@ def write_moe(path):
     with tempfile.TemporaryDirectory() as folder:
         transformers.Qwen3MoeForCausalLM(config).save_pretrained(folder)
         save_tokenizer(folder, config.vocab_size)
-        treadle.convert(folder, path, "f16")
+        treadle.convert(folder, path, "f16", allow_differences=True)
 
 
 FLOAT_WRITERS = {

@@ -137,7 +137,12 @@ def _seeds():
         "split.count": 1,
     }
     yield _encoded(sentencepiece, header.descriptors[:1])
-    byte_level = {"model": "gpt2", "tokens": ["a", "b", "ab", "abb"], "merges": ["a b", "ab b"]}
+    byte_level = {
+        "model": "gpt2",
+        "pre": "gpt-2",
+        "tokens": ["a", "b", "ab", "abb"],
+        "merges": ["a b", "ab b"],
+    }
     yield _encoded(
         {f"tokenizer.ggml.{k}": v for k, v in byte_level.items()}, header.descriptors[:1]
     )

@@ -19,6 +19,7 @@ from treadle.checkpoints import locate, open_checkpoint
 ROPE = qwen3_5.TEXT_DEFAULTS["rope_parameters"]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
 RECURRENT, FULL = "linear_attention", "full_attention"
+ANY_TOKENIZER = {"allow_differences": True}  # llama.cpp gets ids here, so NFC plays no part
 VARIANTS = {
     "dense": {},
     "multimodal, tied": {"vision": True, "tie_word_embeddings": True},
@@ -74,7 +75,7 @@ def test_logits_match_transformers_from_either_format(models, variant):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_llama_cpp_runs_our_conversion(llama_cpp, models, variant):
-    families.check_peer(models[variant])
+    families.check_peer(models[variant], **ANY_TOKENIZER)
 
 
 def test_the_state_remembers_across_hundreds_of_tokens(tmp_path):
@@ -113,13 +114,13 @@ def test_a_reply_ends_with_the_text_or_with_the_turn(models):
 @pytest.mark.parametrize("mlp", QUANTIZABLE_MLPS)
 def test_quantised_files_run_in_both_engines(llama_cpp, tmp_path, mlp):
     model = build(tmp_path / "model", **QUANTIZABLE | QUANTIZABLE_MLPS[mlp])
-    families.check_quantized(model)
-    theirs = peer_quantize(model.gguf(), tmp_path / "theirs.gguf", "q4_k_m")
+    families.check_quantized(model, **ANY_TOKENIZER)
+    theirs = peer_quantize(model.gguf(**ANY_TOKENIZER), tmp_path / "theirs.gguf", "q4_k_m")
     to_match = mean_kl(model.logits, peer_logits(theirs, IDS))
-    for path in (model.gguf("q4_k_m"), theirs):
+    for path in (model.gguf("q4_k_m", **ANY_TOKENIZER), theirs):
         for run in (logits_of, peer_logits):
             assert mean_kl(model.logits, run(path, IDS)) < 1.15 * to_match
-    families.check_exactness(model.gguf("q4_k_m"))
+    families.check_exactness(model.gguf("q4_k_m", **ANY_TOKENIZER))
 
 
 @pytest.mark.parametrize("mlp", QUANTIZABLE_MLPS)

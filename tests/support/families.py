@@ -146,9 +146,9 @@ def warns_of_llama_cpp(model, **options):
     return any("llama.cpp ignores" in str(warning.message) for warning in caught)
 
 
-def check_quantized(model, recipe="q8_0", most_kl=0.01):
+def check_quantized(model, recipe="q8_0", most_kl=0.01, **options):
     """Runs in both engines, near Transformers. Needs `llama_cpp`, and sizes like `QUANTIZABLE`."""
-    path = model.gguf(recipe)
+    path = model.gguf(recipe, **options)
     with treadle.load(path, threads=1) as loaded:
         assert next(iter(loaded.config.weight_types)) not in ("F32", "F16")  # the commonest
         assert mean_kl(model.logits, loaded.logits(model.ids)) < most_kl

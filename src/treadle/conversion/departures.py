@@ -45,7 +45,7 @@ def tokenizer_departures(keys: Mapping[str, Any]) -> list[str]:
     templates = "".join(str(text) for key, text in keys.items() if key.startswith(TEMPLATE_KEY))
     roles = [key.removeprefix(f"{NAMED_KEY}.") for key in keys if key.startswith(NAMED_KEY)]
     strips_right = flagged.get("rstrip") and not is_named_phi3(str(keys.get("general.name")))
-    found = {
+    found: dict[str, object] = {
         "tokens that swallow whitespace": flagged.get("lstrip") or strips_right,
         "tokens that match only whole words": flagged.get("single_word"),
         "template's named tokens": any(role in templates for role in roles),
