@@ -32,14 +32,17 @@ def read_entries(path, form):
 
 
 @pytest.fixture
-def job(tiny, tmp_path):
+def job(tiny, tmp_path, batch):
     """Runs the command on tmp_path/in.jsonl, and gives the bytes of its output. Rows fail."""
     (tmp_path / "in.jsonl").write_text("\n".join(LINES), encoding="utf-8")
 
     def run(*extra, output="out.jsonl", status=1, **options):
         arguments = ["-m", tiny.folder, tmp_path / "in.jsonl", "--output", tmp_path / output]
-        done = treadle_command("batch", *arguments, *FLAGS, *extra, status=status, **options)
-        run.stderr = done.stderr
+        if options:  # for a process of its own
+            done = treadle_command("batch", *arguments, *FLAGS, *extra, status=status, **options)
+        else:
+            batch(*arguments, *FLAGS, *extra, status=status)
+        run.stderr = done.stderr if options else batch.err
         return (tmp_path / output).read_bytes()
 
     return run

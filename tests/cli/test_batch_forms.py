@@ -146,6 +146,24 @@ def test_a_schema_shapes_every_reply_and_cut_json_is_no_answer(batch, flags):
     assert [json.loads(row["text"]) for row in read_rows(Path("out.jsonl"))] == ["z" * 200] * 2
 
 
+def test_a_cut_tool_call_or_pattern_is_no_answer(batch):
+    schema = {
+        "type": "object",
+        "properties": {"a": {"type": "string", "pattern": "^z{300}$"}},
+        "required": ["a"],
+    }
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}
+    rows = [
+        {"prompt": "a", "tools": [tool], "tool_choice": "required"},
+        {"prompt": "a", "response_format": {"type": "regex", "pattern": "z{300}"}},
+    ]
+    write_rows(Path("in.jsonl"), rows)
+    for limit in (3, 70):  # before the call has its name, and in its arguments
+        batch("in.jsonl", "-o", "out.jsonl", "--max-new-tokens", limit, status=1)
+        assert "line 1: the reply was cut before the end of a tool call" in batch.err
+        assert "line 2: the reply was cut before the end of its regex" in batch.err
+
+
 def test_overwrite_starts_again(batch):
     Path("in.txt").write_text("one\ntwo")
     Path("out.csv").write_text("my notes")

@@ -91,7 +91,7 @@ def test_an_edit_to_a_column_that_no_prompt_uses_costs_nothing(batch, output):
     assert resumed(batch, *job) == 3
     Path("in.csv").write_text("index,text,new\n1,a,x\n9,c,y\n2,d,z")
     assert resumed(batch, *job) == 1
-    assert [row["input"]["text"] for row in read_rows(Path(f"{output}.superseded"))] == ["b"]
+    assert read_rows(Path(f"{output}.superseded"))[0]["input"] == {"index": "2", "text": "b"}
 
 
 def test_a_table_that_was_saved_again_resumes_unless_it_has_gained_a_column(batch):
@@ -102,10 +102,12 @@ def test_a_table_that_was_saved_again_resumes_unless_it_has_gained_a_column(batc
     before = Path("out.csv").read_bytes()
     batch("in.txt", "-o", "out.csv", *SHORT, status=1)
     assert ("column 'notes'" in batch.err, Path("out.csv").read_bytes()) == (True, before)
-    table.iloc[[2, 0]].to_csv("out.csv", index=False)
+    table.iloc[[2, 0]].replace("one", "my edit").to_csv("out.csv", index=False)
     assert resumed(batch, "in.txt", "out.csv", *SHORT) == 1
+    assert [row["input"] for row in read_rows(Path("out.csv.superseded"))] == [{"text": "my edit"}]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("output", ["out.csv", "openai.jsonl"])
 def test_every_form_resumes_after_a_kill(batch, output):
     def row(n):

@@ -129,6 +129,7 @@ def test_a_format_overrides_the_name(read):
         ("id,text\n1,café".encode("cp1252"), "in.csv", "line 2 is not valid text"),
         ("id,text\n", "in.csv", "no rows"),
         ("\n", "in.csv", "no rows"),
+        ('// Tickets\n[\n{\n"text": "a"}]', "in.json", "line 1: not valid JSON"),
         ("[]", "in.json", "no rows"),
         ('[{"text": "a"},\n]', "in.json", "not valid JSON at line"),
         (b"PK\x03\x04\0", "in.xlsx", "save the sheet as CSV"),

@@ -34,6 +34,8 @@ def checked(reply: treadle.Generation, options: Mapping[str, Any]) -> treadle.Ge
     if reply.tool_calls:
         part = "a tool call"
         is_whole = all(_is_json(call["function"]["arguments"]) for call in reply.tool_calls)
+    elif options.get("tools") and options.get("tool_choice") not in (None, "auto", "none"):
+        part, is_whole = "a tool call", False
     elif kind.startswith("json"):
         part = "its JSON"
         may_go_on = (is_cut or reply.stop_string) and reply.text[-1:].isdigit()

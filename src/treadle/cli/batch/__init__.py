@@ -6,8 +6,7 @@ from typing import Annotated
 import click
 
 import treadle
-from treadle.cli.batch.answering import Work
-from treadle.cli.batch.runners import ClusterFlags
+from treadle.cli.batch.flags import ClusterFlags
 from treadle.cli.declaring import Argument, Flag
 from treadle.cli.flags import LoadFlags, PromptFlags, ReplyFlags, Source
 from treadle.cli.formats import JsonSchema, schema_options
@@ -38,7 +37,8 @@ def batch(
     INPUT is CSV, TSV, JSON, JSON Lines, Parquet, OpenAI's batch format, or a prompt on each line.
     - is standard input or output. Run again, it computes only what is missing or changed.
     """
-    from treadle.cli.batch.job import Job  # which the other commands need not import
+    from treadle.cli.batch.answering import Work  # the other commands need neither
+    from treadle.cli.batch.job import Job
 
     work = Work(source, reply.options(**schema_options(json_schema)))
     job = Job(path, input_format, template, form, work)

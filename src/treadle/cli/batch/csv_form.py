@@ -66,6 +66,12 @@ class CsvForm(Form):
             fields = {"input": cells, **texts[0], **reply, "samples": texts}
             yield Saved(index, digest, fields, spelled)
 
+    def would_lose(self, index: int, saved: Saved) -> bool:
+        cells = self.entries[index].cells
+        now = (_as_text(cell_text(cells.get(name))) for name in self._inputs)
+        before = (saved.fields.get("input", {}).get(title) for title in self._titles)
+        return any(old and old != new for old, new in zip(before, now, strict=False))
+
     def _rows(self, path: Path, data: bytes) -> Iterator[tuple[int, list[str], bytes]]:
         """Each with its line and its bytes. A last row that was cut off is left out."""
         source, start, line = io.BytesIO(data), 0, 1

@@ -65,6 +65,10 @@ class Form:
                 elif not begins_well or line.endswith(b"\n"):
                     raise not_a_result(path, number)
 
+    def would_lose(self, index: int, saved: Saved) -> bool:
+        """Whether the saved row has something of the user's that spelling it again would not."""
+        return False
+
     def _parse(self, place: int, line: bytes) -> Saved | None:
         with suppress(ValueError, RecursionError):
             fields = json.loads(line)

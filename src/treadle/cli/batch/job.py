@@ -8,9 +8,10 @@ from treadle.cli.batch.answering import Answer, Work
 from treadle.cli.batch.csv_form import CsvForm
 from treadle.cli.batch.digests import Digests
 from treadle.cli.batch.entries import entries_of, read_input
+from treadle.cli.batch.flags import ClusterFlags
 from treadle.cli.batch.forms import Form, OpenAiForm
 from treadle.cli.batch.results import Results, check_output, open_results
-from treadle.cli.batch.runners import ClusterFlags, Runner, open_runner
+from treadle.cli.batch.runners import Runner, open_runner
 from treadle.cli.flags import LoadFlags, PromptFlags
 from treadle.cli.tables import Template
 from treadle.cli.terminal import complain, progress_bars, say

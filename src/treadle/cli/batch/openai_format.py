@@ -11,7 +11,7 @@ from treadle.cli.batch.entries import Entry
 from treadle.cli.tables import Row, Table
 from treadle.cli.terminal import say
 from treadle.errors import InputError
-from treadle.server.errors import ApiError, as_api_error, failed_reply
+from treadle.server.errors import as_api_error, failed_reply
 from treadle.server.offline import translate
 
 
@@ -52,12 +52,12 @@ def respond(
     """The status and the body that the server would have sent."""
     try:
         ask, writer = translate(*call)
-        ask.engine_prompts()
+        ask.engine_prompts()  # which may refuse it
         if failed := next((reply for reply in replies if reply.error), None):
             has_begun = failed.prompt_tokens > 0
             raise (failed_reply if has_begun else InputError)(str(failed.error))
         asyncio.run(writer.prepare(name, model, ask))
         return {"status_code": 200, "body": writer.whole(replies)}
     except treadle.TreadleError as cause:
-        error: ApiError = as_api_error(cause)
+        error = as_api_error(cause)
         return {"status_code": error.status, "body": error.for_openai()}

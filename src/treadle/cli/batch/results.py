@@ -1,7 +1,7 @@
 """A batch job's results, kept so that a second run computes only what is new or changed.
 
 The output always holds the job's first rows, in order. Rows that are ready before their turn wait
-in OUTPUT.pending, and answers that no longer stand go to OUTPUT.superseded. A row is
+in OUTPUT.pending, and rows that are replaced or removed go to OUTPUT.superseded. A row is
 on disk in its new place before it leaves its old one, so a job may be killed, or its disk may
 fill, at any moment.
 """
@@ -110,6 +110,8 @@ class _Resumable(Results):
             if found is None or found.digest is None:
                 unwanted[_essence(saved)] = saved
                 return None
+            if self._form.would_lose(found.index, saved):
+                unwanted[_essence(saved)] = saved
             self._early[found.index] = self._form.spell(found.index, found.digest, saved.fields)
             self.digests[found.index] = found.digest
             return found.index
@@ -141,7 +143,7 @@ class _Resumable(Results):
             unsaved = (saved for essence, saved in unwanted.items() if essence not in known)
             rows = b"".join(side_row(each.index, each.digest, each.fields) for each in unsaved)
             _append(self._side_file(self._superseded), rows, sync=True)
-            say(f"answers that no longer stand are in {self._superseded}: {len(unwanted)}")
+            say(f"rows that were replaced or removed are in {self._superseded}: {len(unwanted)}")
         if moved:
             _append(self._side_file(self._pending), b"".join(moved), sync=True)
         if size < path.stat().st_size:
@@ -192,8 +194,8 @@ def _side_files(path: Path) -> tuple[Path, Path]:
 
 
 def _essence(saved: Saved) -> str:
-    """The same for an answer's copy in the output, which has its row's columns too."""
-    return repr((saved.digest, [saved.fields.get(name) for name in ("text", "response")]))
+    """The same wherever a row has moved."""
+    return repr((saved.digest, saved.fields))
 
 
 def _read(path: Path, form: Form) -> Iterator[Saved]:

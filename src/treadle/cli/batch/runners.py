@@ -3,32 +3,14 @@
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import treadle
 from treadle.cli.batch.answering import Identity, OnAnswer, Requests, Work
-from treadle.cli.declaring import Flag, FlagGroup
+from treadle.cli.batch.flags import ClusterFlags
 from treadle.cli.flags import LoadFlags
 from treadle.cli.terminal import say
-
-_flag = partial(Flag, section="Cluster")
-
-
-@dataclass(frozen=True)
-class ClusterFlags(FlagGroup):
-    ray: Annotated[
-        str | None,
-        _flag("Run on Ray: HOST:PORT, or local.", metavar="ADDRESS", variable=True),
-    ] = None
-    workers: Annotated[
-        int | None, _flag("Copies of the model. By default, one a node or a GPU.", least=1)
-    ] = None
-
-    def __post_init__(self) -> None:
-        if self.workers is not None and self.ray is None:
-            raise treadle.InputError("--workers needs --ray, such as --ray local")
 
 
 class Runner(NamedTuple):

@@ -71,6 +71,8 @@ def _read_text(name: str, text: str, wanted: Sequence[str], format: str | None) 
         or (not format and json_rows.are_json_lines([*lines.values()]))
     ):
         rows = [json_rows.json_row(*each) for each in lines.items()]
+        if len(rows) > 1 and all(row.error for row in rows):  # so not one object to a line
+            raise InputError(f"{name}, line {rows[0].line}: {rows[0].error}")
         return Table(name, "json", _marking_damage(rows, lines))
     if format != "lines":
         header = delimited.find_header(text, wanted)

@@ -43,6 +43,7 @@ def read_document(name: str, text: str) -> Table:
     except json.JSONDecodeError as error:
         raise InputError(
             f"{name} is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}"
+            ". If it is no JSON, give --input-format"
         ) from None
     except (ValueError, RecursionError):
         raise InputError(f"{name} holds {_TOO_DEEP}") from None
