@@ -155,7 +155,8 @@ def check(seed):
             wanted = call_shape(form, schema) if form else json_format(schema)
         text = walk(wanted, seed, longest=300)
     except InputError as error:
-        assert len(str(error)) < 500, error
+        if len(str(error)) > 500:
+            raise
         return kind, "refused"
     if text is None:
         return kind, "unfinished"

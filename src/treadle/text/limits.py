@@ -1,7 +1,6 @@
 """How much a caller can put in a chat, or demand of its reply. docs/tools.md lists these."""
 
 import re
-from collections.abc import Mapping
 
 from treadle.errors import InputError
 
@@ -10,9 +9,10 @@ MOST_TOOLS = 2_048
 # Of a response format, or of all the tools together.
 MOST_VALUES = 200_000  # JSON values
 MOST_TEXT = 2**22  # characters in strings and keys
+MOST_DEFINITIONS = 4_096  # of one schema
 
 LONGEST_GRAMMAR = 2**18  # characters, of a regex too
-MOST_OPERATORS = 4_096  # groups and repeats in a regex, whose cost can grow as their square
+MOST_OPERATORS = 4_096  # groups and repeats in a regex or rule, whose cost can grow as their square
 
 _OPERATOR = re.compile(r"\\.|(\(\??|[?*+{])", re.DOTALL)
 
@@ -29,18 +29,31 @@ def check_size(value: object, what: str) -> None:
         item = pending.pop()
         if isinstance(item, str):
             length += len(item)
-        elif isinstance(item, list | tuple | Mapping):
+        elif isinstance(item, list | tuple | dict):
             count += len(item)
             if count > MOST_VALUES:
                 raise InputError(f"{what} is over the limit of {MOST_VALUES:,} JSON values")
             pending += item
-            if isinstance(item, Mapping):
+            if isinstance(item, dict):
                 pending += item.values()
+                if isinstance(named := item.get("$defs") or item.get("definitions"), dict):
+                    check_count(f"definitions in {what}", len(named), MOST_DEFINITIONS)
     if length > MOST_TEXT:
         raise InputError(f"{what} is over the limit of {MOST_TEXT:,} characters")
 
 
 def check_regex(pattern: str) -> None:
     check_count("characters in a regex", len(pattern), LONGEST_GRAMMAR)
-    operators = sum(map(bool, _OPERATOR.findall(pattern)))
-    check_count("groups and repeats in a regex", operators, MOST_OPERATORS)
+    _check_operators(pattern, "a regex")
+
+
+def check_grammar(grammar: str) -> None:
+    check_count("characters in the grammar", len(grammar), LONGEST_GRAMMAR)
+    for line in grammar.split("\n"):
+        _check_operators(line, "a line of the grammar")
+
+
+def _check_operators(text: str, what: str) -> None:
+    if len(text) > MOST_OPERATORS:
+        count = sum(map(bool, _OPERATOR.findall(text)))
+        check_count(f"groups and repeats in {what}", count, MOST_OPERATORS)

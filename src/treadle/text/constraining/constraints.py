@@ -54,7 +54,7 @@ def read_response_format(given: object) -> ResponseFormat | None:
         raise InputError("response_format.pattern must be a string")
     if kind == "grammar":
         if isinstance(grammar := fields.get("grammar"), str):
-            limits.check_count("characters in the grammar", len(grammar), limits.LONGEST_GRAMMAR)
+            limits.check_grammar(grammar)
             return ResponseFormat("grammar", grammar)
         raise InputError("response_format.grammar must be a string, in GBNF or Lark")
     if kind == "choice":

@@ -22,7 +22,11 @@ from treadle.text.tokenizing.codec import Codec
 from treadle.text.tokenizing.decoders import ByteDecoder
 
 _NO_TEXT = b"\xff<none>"  # llguidance takes this first byte to mean a special token
-_PLACE = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*|<non-verbose/>.*", re.DOTALL)
+_PLACE = re.compile(r"^((at )?\d+\(\d+\): )+|\n +\d+ \| .*|<(non-verbose/|backtrace)>.*", re.DOTALL)
+_REASONS = {
+    "NoExtensionBias": "no text fits it",
+    "symbols.len() < u16::MAX": "it is over the limit of about 65,000 rules and terminals",
+}
 _LONGEST_FORCED = 1024  # bytes to spell at a step, of which only the first token counts
 _KEPT = 8  # grammars that stay compiled for later requests
 _MOST_IDLE = 32  # workers with no reply under way. Another grammar is compiled again in its turn
@@ -175,7 +179,7 @@ def _outlook(worker: Worker, answer: tuple[bytes, bool, str, bool]) -> Outlook:
     if error:
         worker.has_failed = True  # its replies share a lexer, which keeps an error for good
         reason = " ".join(_PLACE.sub("", error).split())[:300]
-        raise InputError("no text fits it" if reason == "NoExtensionBias" else reason)
+        raise InputError(next((ours for its, ours in _REASONS.items() if its in reason), reason))
     return mask, may_end
 
 

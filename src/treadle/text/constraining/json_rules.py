@@ -23,7 +23,6 @@ from treadle.text.variants import Resolver, Schema, listed, types_in
 # One line, since a small model that may write whitespace can fill a whole reply with it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _LENIENT = {"lenient": True, "coerce_one_of": True}
-_COMMA, _COLON = "/, ?/", "/: ?/"
 _KEY = r'/"([^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*"/'
 _COUNTLESS = 2**31 - 1  # generators write this for no limit, and Lark takes no more
 
@@ -34,6 +33,7 @@ class JsonRules:
     def __init__(self, rules: Rules, root: Schema, *, strict: bool, any_order: bool) -> None:
         self._rules, self._root, self._strict = rules, root, strict
         self._sequence = in_any_order if any_order else in_order
+        self._comma, self._colon = rules.define("/, ?/", "COMMA"), rules.define("/: ?/", "COLON")
         self.resolver = Resolver(root, strict=strict)
         self._names: dict[int, tuple[Any, str]] = {}  # by a schema's id, which it keeps in use
         self._pending: list[tuple[str, list[Schema]]] = []
@@ -108,7 +108,7 @@ class JsonRules:
         for value in filter(numbers.has_long_integer, variant["enum"]):
             is_fit = not types or not types.isdisjoint(("integer", "number"))
             if not isinstance(value, int) or (is_fit and numbers.is_within(value, variant)):
-                choices.append(_literal(value))
+                choices.append(self._literal(value))
         return choices
 
     def _object(self, variant: Schema) -> list[str]:
@@ -119,8 +119,8 @@ class JsonRules:
             return self._counted_map(variant) or [self._part(variant)]
 
         def entry(key: str, schema: Any, is_required: bool = False) -> Entry:
-            text = f"{key} {_COLON} {self._value(schema)}"
-            return Entry(f"{text} {_COMMA}", text, is_required)
+            text = f"{key} {self._colon} {self._value(schema)}"
+            return Entry(f"{text} {self._comma}", text, is_required)
 
         entries = [
             entry(self._key(key, members.names), schema, key in members.required)
@@ -145,7 +145,7 @@ class JsonRules:
         if not members or not members.is_exact or members.listed or members.others is False:
             return []
         key = _KEY if members.names is True else self._value(members.names)
-        member = self._rules.define(f"{key} {_COLON} {self._value(members.others)}")
+        member = self._rules.define(f"{key} {self._colon} {self._value(members.others)}")
         return self._list("{}", [], member, least or 0, most)
 
     def _key(self, key: str, names: Any) -> str:
@@ -178,28 +178,30 @@ class JsonRules:
             return []
         first, rest = (first or [other or ""])[:most], ""
         if most > len(first):
-            more, fewest = f"({_COMMA} {other})", max(least - len(first), 0)
+            more, fewest = f"({self._comma} {other})", max(least - len(first), 0)
             if most == _COUNTLESS:
                 rest = (f"{more}~{fewest}..{fewest} " if fewest else "") + f"{more}*"
             else:
                 rest = f"{more}~{fewest}..{most - len(first)}"
         for index in reversed(range(len(first))):
-            item = self._rules.define(f"{_COMMA if index else ''} {first[index]} {rest}")
+            item = self._rules.define(f"{self._comma if index else ''} {first[index]} {rest}")
             rest = item if index < least else f"{item}?"
         return [f'"{brackets[0]}" {rest} "{brackets[1]}"']
+
+    def _literal(self, value: Any) -> str:
+        if isinstance(value, dict):
+            items = [
+                f"{self._literal(str(key))} {self._colon} {self._literal(item)}"
+                for key, item in value.items()
+            ]
+        elif isinstance(value, list | tuple):
+            items = [self._literal(item) for item in value]
+        else:
+            return quoted(json.dumps(value, ensure_ascii=False))
+        opener, closer = "{}" if isinstance(value, dict) else "[]"
+        return " ".join([quoted(opener), f" {self._comma} ".join(items), quoted(closer)])
 
 
 def _is_scalar(variant: Schema) -> bool:
     is_hard = numbers.is_wide(variant) or schemas.has_long_constant(variant)
     return not is_hard and {"object", "array"}.isdisjoint(types_in(variant))
-
-
-def _literal(value: Any) -> str:
-    if isinstance(value, dict):
-        items = [f"{_literal(str(key))} {_COLON} {_literal(item)}" for key, item in value.items()]
-    elif isinstance(value, list | tuple):
-        items = [_literal(item) for item in value]
-    else:
-        return quoted(json.dumps(value, ensure_ascii=False))
-    opener, closer = "{}" if isinstance(value, dict) else "[]"
-    return " ".join([quoted(opener), f" {_COMMA} ".join(items), quoted(closer)])

@@ -89,13 +89,14 @@ class _Parent:
 
     def __init__(self, tokens: list[bytes]) -> None:
         self._control, theirs = _socket_pair()
+        path = os.pathsep.join(map(str, filter(None, sys.path)))
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", program.__file__],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path)))},
+                env=os.environ | {"PYTHONPATH": path, "RUST_BACKTRACE": "0"},
                 start_new_session=True,
             )
         weakref.finalize(self, _end, self.process, self._control)

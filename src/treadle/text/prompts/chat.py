@@ -1,6 +1,6 @@
 """From messages to the text and ids of a prompt."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -56,22 +56,26 @@ class ChatFormat:
         template_args: Mapping[str, Any] | None = None,
         parse_special: bool = False,
         continues: bool = False,
+        check: Callable[[str], None] = lambda text: None,
     ) -> list[int]:
         """The prompt's ids. Unless `parse_special`, only the template can write control tokens.
 
         If it `continues`, the prompt ends inside the last message, for the reply to go on with.
+        `check` can refuse the text before it is tokenised, which takes far longer than rendering.
         """
         traits = self.traits(tools)
         variables = _variables(traits, messages, tools, template_args)
         codec = self._tokenizer._codec
         if parse_special:
-            return codec.encode(self._prompt(traits, variables, continues))
+            check(text := self._prompt(traits, variables, continues))
+            return codec.encode(text)
         escaped = {
             # Arguments such as `bos_token` are there to spell a control token.
             name: value if name.endswith("_token") else self._escaper.escape(value)
             for name, value in variables.items()
         }
         text = self._prompt(traits, escaped, continues)
+        check(self._escaper.unescaped(text))
         if self._escaper.is_escaped(text):
             return codec.encode_parts(self._escaper.split(text))
         return codec.encode(text)

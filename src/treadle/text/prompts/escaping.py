@@ -38,10 +38,13 @@ class ControlEscaper:
     def is_escaped(self, rendered: str) -> bool:
         return self._key in rendered
 
+    def unescaped(self, rendered: str) -> str:
+        return self._code.sub(lambda code: chr(int(code[1])), rendered)
+
     def split(self, rendered: str) -> list[str | int]:
         """The template's control ids, and the texts between them with their codes undone."""
         return [
-            self._controls[part] if i % 2 else self._code.sub(lambda m: chr(int(m[1])), part)
+            self._controls[part] if i % 2 else self.unescaped(part)
             for i, part in enumerate(self._spelling.split(rendered))
             if part
         ]

@@ -1,0 +1,169 @@
+"""No grammar can end the process, whatever its shape. The hostile ones run in a capped child."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from fuzz import grammars as fuzzer
+from tests.support.grammars import END, allows, call_shape, guide_for, json_format, vocabulary
+from treadle import InputError
+from treadle.text.constraining.constraints import read_response_format
+from treadle.text.constraining.masks import has_token
+from treadle.text.replies.parsing import Shape
+
+_CAPPED = """
+import resource
+resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
+resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+from tests.text.test_grammar_limits import *
+try:
+    guide = guide_for(WANTED)
+    for byte in TEXT:
+        guide.advance(byte)
+    print("followed")
+except InputError as error:
+    print(error)
+print(allows(regex("a+"), "aa"), psutil.Process().memory_info().rss < 200 * 2**20)
+"""
+
+
+def regex(pattern):
+    return {"type": "regex", "pattern": pattern}
+
+
+def lark(text):
+    return {"type": "grammar", "grammar": f"start: {text}"}
+
+
+def chain(length, link=lambda ref: {"type": "object", "properties": {"a": ref}, "required": ["a"]}):
+    links = {str(i): link({"$ref": f"#/$defs/{i + 1}"}) for i in range(length)}
+    return {"$defs": links | {str(length): {}}, "$ref": "#/$defs/0"}
+
+
+def copies():
+    """llguidance copies the constant for each choice, which makes 2 GB."""
+    return {"allOf": [{"const": "x" * 10**6}, {"anyOf": [{"minLength": 1}] * 2000}]}
+
+
+def workers():
+    parents = {child.pid for child in psutil.Process().children()}
+    return {process for process in psutil.process_iter(["ppid"]) if process.info["ppid"] in parents}
+
+
+@pytest.mark.parametrize(
+    ("wanted", "text", "outcome"),
+    [
+        ("json_format(chain(1000))", b'{"a":' * 1000, "followed"),
+        *(
+            pytest.param(*row, marks=pytest.mark.extended)
+            for row in [
+                ("call_shape('xml', chain(1000))", b"<tool_call>", "followed"),
+                ("lark('/' + '(a|)' * 4000 + 'a{9}' * 50 + '/')", b"a" * 50, "too many"),
+                ("json_format(copies())", b"", "limits of 512 MiB"),
+            ]
+        ),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_the_process_outlives_a_hostile_grammar(wanted, text, outcome):
+    program = _CAPPED.replace("WANTED", wanted).replace("TEXT", repr(text))
+    root, env = Path(__file__).parents[2], os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=root, env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    said, afterwards = done.stdout.splitlines()
+    assert outcome in said
+    assert afterwards == "True True"
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: regex("a?" * 20000), "20,000 groups and repeats in a regex.* 4,096"),
+        (lambda: json_format({"pattern": "a?" * 20000}), "groups and repeats"),
+        (lambda: json_format({"patternProperties": {"a?" * 20000: {}}}), "groups and repeats"),
+        (lambda: call_shape("xml", {"properties": {"a": {"pattern": "a?" * 20000}}}), "repeats"),
+        (lambda: lark('"a"? ' * 20000), "groups and repeats in a line"),
+        (lambda: regex("a" * 10**6), "characters in a regex"),
+        (lambda: lark('"a"\n|' * 10**5), "characters in the grammar"),
+        (lambda: json_format(chain(5000)), "5,001 definitions"),
+        (lambda: json_format({"enum": [0] * 10**6}), "200,000 JSON values"),
+        (lambda: json_format({"const": "a" * 10**7}), "4,194,304 characters"),
+        (lambda: json_format({"const": 10**5000}), "an integer of more than"),
+        (lambda: call_shape("xml", chain(200, lambda ref: ref)), "nest past the limit"),
+        (lambda: call_shape("xml", chain(40, lambda ref: {"anyOf": [ref] * 2})), "multiply"),
+    ],
+)
+def test_past_a_limit_nothing_is_compiled(make, message):
+    before = workers()
+    with pytest.raises(InputError, match=message):
+        guide_for(make())
+    assert workers() <= before
+
+
+def test_equal_formats_share_one_worker():
+    before = workers()
+    guides = [guide_for(json_format({"enum": ["ab", "cd"]})) for _ in range(100)]
+    for guide, text in zip(guides, [b'"a', b'"c'] * 50, strict=True):
+        for byte in text:
+            guide.advance(byte)
+    assert [has_token(guide.allowed, ord("b")) for guide in guides] == [True, False] * 50
+    assert len(workers() - before) == 1
+
+
+def test_waiting_replies_hold_few_workers():
+    first = guide_for(regex("xyz"))
+    first.advance(ord("x"))
+    before = workers()
+    guides = [guide_for(regex(f"a{i}")) for i in range(40)]
+    for _ in range(600):  # until those that were let go have ended
+        if len(workers() - before) <= 32:
+            break
+        psutil.wait_procs(workers() - before, timeout=0.1)
+    assert len(workers() - before) <= 32
+    guides[0].advance(ord("a"))
+    first.advance(ord("y"))
+    assert has_token(guides[0].allowed, ord("0"))
+    assert has_token(first.allowed, ord("z"))
+
+
+@pytest.mark.parametrize("fault", ["a crash", "an error"])
+def test_one_reply_fails_alone_in_a_shared_worker(fault):
+    before = workers()
+    shape = Shape(format=read_response_format(regex(f"[ab]c|{fault}!")))
+    failing, other = vocabulary().guides(shape, [END], 2)
+    failing.advance(ord("a"))
+    other.advance(ord("b"))
+    if fault == "a crash":
+        [worker] = workers() - before
+        worker.kill()
+    with pytest.raises(InputError):
+        failing.advance(ord("z"))
+    other.advance(ord("c"))
+    assert other.is_complete
+
+
+def test_workers_come_back_after_they_are_killed():
+    before = workers()
+    assert allows(regex("again"), "again")
+    [worker] = workers() - before
+    parent = worker.parent()
+    for process in (worker, parent):
+        process.kill()
+        psutil.wait_procs([process], timeout=60)
+    assert allows(regex("again"), "again")
+
+
+def test_a_long_constant_is_followed():
+    text = '"' + "é " * 350 + '"'
+    assert allows(json_format({"const": text[1:-1]}), text)
+
+
+@pytest.mark.extended
+def test_the_fuzzer_finds_nothing_in_its_first_inputs():
+    assert [fuzzer.check(seed) for seed in range(60)].count(("schema", "finished")) > 15
