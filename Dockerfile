@@ -12,4 +12,5 @@ ENV PATH=/opt/treadle/bin:$PATH HF_HOME=/cache/huggingface TREADLE_CACHE=/cache/
 VOLUME /cache
 EXPOSE 8000
 ENTRYPOINT ["treadle"]
+# Without TREADLE_API_KEY, a name other than localhost needs TREADLE_ALLOW_HOST. Addresses work.
 CMD ["serve", "--host", "0.0.0.0"]

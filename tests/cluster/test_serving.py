@@ -82,6 +82,26 @@ def test_a_conversation_stays_with_its_replica(server):
         assert chat(server, user("Hi"), conversation=name).status_code == 404
 
 
+def test_a_stored_response_is_found_on_its_replica(server):
+    def respond(given, **fields):
+        body = {"input": given, "max_output_tokens": 8, "temperature": 0, **fields}
+        return server.http.post("/v1/responses", json=body)
+
+    made = [respond(text) for text in ("Alpha", "Beta")]
+    assert {each.headers["x-replica"] for each in made} == {"0", "1"}
+    for each in made:
+        name, [item] = each.json()["id"], each.json()["output"]
+        reference = {"type": "item_reference", "id": item["id"]}
+        for answer in (
+            server.http.get(f"/v1/responses/{name}"),
+            *(respond(f"{n} {name}", previous_response_id=name) for n in range(2)),
+            *(respond([user(f"{n} {name}"), reference, user("?")]) for n in range(2)),
+        ):
+            assert answer.status_code == 200
+            assert answer.headers["x-replica"] == each.headers["x-replica"]
+    assert respond("Hi", previous_response_id="resp_0").status_code == 404
+
+
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_leaves_cancels_its_request(server, stream):
     before = server.metric("treadle_replies_total", finish_reason="length")

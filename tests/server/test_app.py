@@ -20,6 +20,7 @@ SHORT = {"prompt": [20], "max_tokens": 1}
 @pytest.fixture
 def app(endless_folder):
     options = {"threads": 1, "kv_cache_mib": 128, "max_active": 1, "max_batch_tokens": 64}
+    options["policy"] = "fifo"  # so that a second request waits
     app = create_app(ServerSettings(sources=(str(endless_folder),), load_options=options))
     yield app
     version_of(app).close()

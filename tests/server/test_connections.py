@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import select
 import socket
 from contextlib import ExitStack, suppress
@@ -37,6 +38,12 @@ def rest_of(client):
     return data
 
 
+def without_uvloop(folder):
+    """Variables for a server. Uvicorn takes uvloop where that is installed, as Ray does."""
+    (folder / "uvloop.py").write_text("raise ImportError")
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
+
+
 @pytest.fixture(scope="module")
 def impatient(endless_folder, private_cache):
     with Server("-m", endless_folder, "--kv-cache-mib", 32, "--client-seconds", 0.5) as server:
@@ -47,11 +54,7 @@ def impatient(endless_folder, private_cache):
     scope="module", params=["asyncio", pytest.param("auto", marks=pytest.mark.extended)]
 )
 def cramped(request, tiny, tmp_path_factory, private_cache):
-    """Uvicorn takes uvloop where that is installed."""
-    hiding = tmp_path_factory.mktemp("hiding")
-    if request.param == "asyncio":
-        (hiding / "uvloop.py").write_text("raise ImportError")
-    env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(hiding), os.getenv("PYTHONPATH")]))}
+    env = without_uvloop(tmp_path_factory.mktemp("path")) if request.param == "asyncio" else {}
     flags = "--kv-cache-mib", 8, "--client-seconds", 1000, "--max-body-mib", LIMIT / 2**20
     with Server("-m", tiny.folder, *flags, env=env, descriptors=256) as server:
         yield server
@@ -99,6 +102,18 @@ def test_a_long_answer_and_an_idle_connection_are_no_stall(impatient):
         assert rest_of(idle).count(b"200 OK") == 2
 
 
+@pytest.mark.extended
+def test_a_client_that_never_reads_its_answer_is_closed(impatient):
+    echoed = {"input": "Hi", "max_output_tokens": 1, "metadata": {"a": "x" * 2**24}}
+    data = json.dumps(echoed).encode()
+    with connect(impatient) as client:
+        client.sendall(head(len(data), "/v1/responses") + data)
+        assert client.recv(12) == b"HTTP/1.1 200"
+        sockets = psutil.Process(impatient.process.pid).net_connections
+        wait_for(lambda: all(each.raddr != client.getsockname() for each in sockets()))
+        assert len(rest_of(client)) < 2**24
+
+
 def test_endless_headers_are_refused(cramped):
     with connect(cramped) as client:
         client.sendall(b"GET /health HTTP/1.1\r\nCookie: " + b"x" * 2**16)
@@ -116,6 +131,20 @@ def test_stalled_connections_give_way_at_the_descriptor_limit(cramped, sent):
         assert psutil.Process(cramped.process.pid).num_fds() < 200
     assert sum("connections are open" in line for line in cramped.log) in (1, 2)
     assert not any("accept" in line for line in cramped.log)
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="it changes another process's limit")
+def test_running_out_of_descriptors_is_one_line_of_the_log(tiny, tmp_path):
+    with Server("-m", tiny.folder, "--kv-cache-mib", 8, env=without_uvloop(tmp_path)) as server:
+        pid = server.process.pid
+        limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+        with connect(server) as client:
+            server.logged("accept")
+            resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+            client.sendall(HEALTH)
+            assert b"200 OK" in client.recv(4096)
+    assert sum("accept" in line for line in server.log) == 1
 
 
 def test_bodies_in_progress_share_a_budget(cramped):

@@ -148,7 +148,7 @@ def test_an_overlong_prompt_gives_both_sizes(served, stream):
         (b'{"temperature": 1e999}', "finite"),
         (b'{"seed": ' + b"9" * 5000 + b"}", "not valid JSON"),
         (b'{"metadata":' + b"[" * 64 + b"]" * 64 + b"}", "64 levels"),
-        (b"[" * 100_000, "64 levels"),
+        (b"[" * 50_000, "64 levels"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -49,6 +49,6 @@ def test_marks_inside_text_are_not_counted():
 
 
 def test_a_limit_is_exact():
-    assert len(json_text.parse_json(json.dumps([[]] * 149_999), "it")) == 149_999
-    with pytest.raises(ApiError, match="150,000"):
-        json_text.parse_json(json.dumps([[]] * 150_000), "it")
+    assert len(json_text.parse_json(json.dumps([[]] * 99_999), "it")) == 99_999
+    with pytest.raises(ApiError, match="100,000"):
+        json_text.parse_json(json.dumps([[]] * 100_000), "it")

@@ -61,8 +61,8 @@ def calling(arguments):
 @pytest.mark.parametrize(
     ("path", "make", "words"),
     [
-        (CHAT, lambda: repeated(b"messages", b"{}", 10**6), "objects and arrays.*150,000"),
-        (MESSAGES, lambda: repeated(b"messages", b"[]", 10**6), "objects and arrays.*150,000"),
+        (CHAT, lambda: repeated(b"messages", b"{}", 10**6), "objects and arrays.*100,000"),
+        (MESSAGES, lambda: repeated(b"messages", b"[]", 10**6), "objects and arrays.*100,000"),
         (RESPONSES, lambda: keys(400_000), "keys.*300,000"),
         ("/detokenize", lambda: b'{"tokens":[' + b"1," * 10**7 + b"1]}", "values.*1,500,000"),
         (CHAT, lambda: calling("[" + "{}," * 10**6 + "1]"), "arguments of the tool calls"),
@@ -92,6 +92,7 @@ def test_crowded_json_is_refused_before_it_is_built(app, path, make, words):
         (CHAT, lambda: body(messages=HELLO, tools=[{}] * 2049), "tools: there are 2,049.*2,048"),
         (MESSAGES, lambda: body(messages=HELLO, tools=[{}] * 2049), "tools: there are 2,049"),
         (RESPONSES, lambda: body(input="a", tools=[{}] * 2049), "tools: there are 2,049"),
+        (CHAT, lambda: keys(100_000), "100,000 fields.*1,000"),
         (CHAT, lambda: body(**SHORT, stop=[0] * 50_000), "stop: there are 50,000"),
         (
             CHAT,

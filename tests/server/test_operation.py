@@ -24,7 +24,7 @@ SHORT = {"prompt": [20], "max_tokens": 2}
 def narrow_server(endless_folder):
     """Two requests run, and two wait."""
     flags = "--max-active", 2, "--max-queue-size", 2, "--kv-cache-mib", 256
-    flags += "--keep-alive-seconds", 0.05, "--max-conversations", 2
+    flags += "--keep-alive-seconds", 0.05, "--max-conversations", 2, "--policy", "fifo"
     with Server("-m", endless_folder, *flags) as server:
         yield server
 
@@ -223,7 +223,7 @@ def test_an_idle_conversation_expires(guarded):
 
 def test_sigterm_lets_requests_finish_and_takes_no_more(endless_folder):
     variables = {"TREADLE_MODEL": str(endless_folder), "TREADLE_API_KEY": "sesame"}
-    flags = "--max-active", 1, "--kv-cache-mib", 128
+    flags = "--max-active", 1, "--kv-cache-mib", 128, "--policy", "fifo"
     with Server(*flags, env=variables) as server, ThreadPoolExecutor(1) as thread:
         refusal(server.http.get("/v1/models"), 401)
         server.http.headers["x-api-key"] = "sesame"

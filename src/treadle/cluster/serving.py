@@ -4,6 +4,7 @@ import logging
 import re
 import secrets
 import signal
+import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -46,6 +47,7 @@ def _deployed(settings: "ServerSettings", workers: Workers) -> Iterator[list[Any
     from ray import serve
 
     from treadle.cluster.replica import Replica
+    from treadle.server.guards import is_loopback
 
     logging.getLogger("ray.serve").disabled = True
     sources = tuple(map(anchored, settings.sources))
@@ -58,9 +60,11 @@ def _deployed(settings: "ServerSettings", workers: Workers) -> Iterator[list[Any
         graceful_shutdown_wait_loop_s=0.1,  # the front has drained by then
         logging_config={"enable_access_log": False},
     )
-    bound = deployment.bind(
-        replace(settings, sources=sources, names=tuple(settings.models)), workers
-    )
+    hosts = settings.allowed_hosts
+    if not is_loopback(settings.host) and (hosts or not settings.api_key):
+        hosts += (socket.gethostname(),)  # a replica checks it too, and its machine has another
+    own = replace(settings, sources=sources, names=tuple(settings.models), allowed_hosts=hosts)
+    bound = deployment.bind(own, workers)
     # We hold this port, so whatever has this name was left by a server that was killed.
     place = ray.get_runtime_context().get_node_id()[:12], settings.host
     prefix = f"treadle-{'-'.join(place)}-{settings.port or secrets.token_hex(4)}-"

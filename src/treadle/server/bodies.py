@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from treadle.server.errors import ApiError, unsupported
 from treadle.server.json_text import parse_json, to_json
-from treadle.server.settings import MAX_ITEMS, MAX_TOOLS
+from treadle.server.settings import MAX_FIELDS, MAX_ITEMS, MAX_TOOLS
 
 _T = TypeVar("_T")
 
@@ -41,7 +41,9 @@ class Part(BaseModel):
 
     @classmethod
     def wanted(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Null means the default. An unknown key may be the first of very many."""
+        """Null means the default."""
+        if len(given) > MAX_FIELDS:
+            raise ValueError(f"there are {len(given):,} fields, and the limit is {MAX_FIELDS:,}")
         given = {name: value for name, value in given.items() if value is not None}
         if cls.model_config.get("extra") == "forbid":
             given, known = cls.translated(given), _names(cls)

@@ -100,6 +100,7 @@ class Connection(HttpToolsProtocol):
 
     def resume_writing(self) -> None:
         super().resume_writing()
+        self._unsent = 0
         self._count(0)
 
     def _count(self, change: int) -> None:

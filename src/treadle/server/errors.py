@@ -24,6 +24,7 @@ _FOLDERS = re.compile(
     re.VERBOSE,
 )
 _BAD_GRAMMAR = "the reply's grammar cannot be followed"
+_CHANGED_FILE = "load the model again"
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -76,6 +77,8 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(message, code="context_length_exceeded")
         case treadle.InputError():
             return ApiError(str(error))
+        case treadle.ModelError() if _CHANGED_FILE in str(error):
+            return _our_fault(str(error), 503)
         case treadle.ModelError():  # such as a chat with no template
             return _our_fault(str(error), 400)
         case treadle.ResourceError():

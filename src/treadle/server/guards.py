@@ -61,7 +61,9 @@ class Guards:
             and _is_for_operators(scope["path"])
             and not self._is_near(scope, name)
         ):
-            return "beyond loopback, this needs a server that was started with --api-key"
+            return (
+                "reloading and the engine's view need --api-key where others can reach the server"
+            )
         if "*" in self._origins or origin in (*self._origins, f"http://{host}", f"https://{host}"):
             return None
         if origin:

@@ -17,6 +17,11 @@ to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 _SCANNED = 2**16  # characters at a time
 _WRITTEN = 1024  # items of a list at a time
+# Other threads get their turn whenever the parser calls a Python function.
+_TURNS: dict[str, Any] = {
+    "parse_int": lambda digits: int(digits),
+    "object_pairs_hook": lambda pairs: dict(pairs),
+}
 # What is counted, the marks that count it outside strings, and the limit.
 _COUNTED = (
     ("objects and arrays", "{[", MAX_JSON_CONTAINERS),
@@ -30,9 +35,8 @@ def parse_json(given: str | bytes | bytearray, name: str) -> Any:
     try:
         text = given if isinstance(given, str) else given.decode("utf-8-sig", "surrogatepass")
         refuse_crowded([text], name)
-        # Other threads get their turn whenever the parser calls a Python function.
-        whole = int if len(text) < _SCANNED else lambda digits: int(digits)
-        value = json.loads(text, parse_float=_finite, parse_constant=_finite, parse_int=whole)
+        hooks = _TURNS if len(text) > _SCANNED else {}
+        value = json.loads(text, parse_float=_finite, parse_constant=_finite, **hooks)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:

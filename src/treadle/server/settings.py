@@ -11,9 +11,10 @@ from treadle.text.limits import MOST_MESSAGES, MOST_TOOLS
 
 MAX_JSON_DEPTH = 64
 # In one body. They have room for a `logit_bias` of every token, and a prompt of a million ids.
-MAX_JSON_CONTAINERS = 150_000  # objects and arrays
+MAX_JSON_CONTAINERS = 100_000  # objects and arrays
 MAX_JSON_KEYS = 300_000
 MAX_JSON_VALUES = 1_500_000
+MAX_FIELDS = 1000  # of a body, a message or another object of a protocol's
 MAX_ITEMS = MOST_MESSAGES  # of a list: messages, input items, the parts of a message
 MAX_TOOLS = MOST_TOOLS
 MAX_SAMPLES = 128  # `n`
