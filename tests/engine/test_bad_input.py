@@ -226,3 +226,8 @@ def test_nan_weights_fail_only_the_request_that_meets_them(tiny, tmp_path):
     good, bad = model.generate_batch([[5], [7]], **options)  # on the pages that hold the NaNs
     assert good.token_ids == treadle.load(tiny.folder).generate([5], **options).token_ids
     assert bad.finish_reason == "error"
+
+
+def test_many_messages_that_are_huge_together_are_refused_before_they_are_tokenised(model):
+    with pytest.raises(treadle.InputError, match="characters are too many"):
+        model.chat([{"role": "user", "content": "x" * 100}] * 5000)

@@ -133,7 +133,7 @@ class RequestBuilder:
         for message in messages if isinstance(messages, list) else ():
             if isinstance(message, Mapping) and isinstance(content := message.get("content"), str):
                 self._refuse_huge(content)
-        ids = self.ids("the prompt", self._chat_ids(messages, options))
+        ids = self.ids("the prompt", self._chat_ids(messages, options, bounded=True))
         context = self.context(ids, images)
         if not self._is_recurrent:
             return context
@@ -182,16 +182,18 @@ class RequestBuilder:
 
         return Shaper(self._tokenizer, self._config.vocab_size)
 
-    def _chat_ids(self, messages: Any, options: Options, **more: Any) -> list[int]:
+    def _chat_ids(
+        self, messages: Any, options: Options, *, bounded: bool = False, **more: Any
+    ) -> list[int]:
         tools = options.tools
         traits = self._chat.traits(tools)
         if tools and options.tool_choice.mode == "none" and self._shaper.opener_id(traits) is None:
             tools = None  # calls cannot be banned, so the model must not hear of the tools
         thinking = traits.thinking_arguments(options.reasoning_effort, options.thinking_budget)
         arguments = {**thinking, **options.chat_template_kwargs, **more}
-        return self._chat.encode(
-            messages, tools, arguments, bool(options.parse_special), options.continue_final_message
-        )
+        settings = bool(options.parse_special), options.continue_final_message
+        check = self._refuse_huge if bounded else lambda text: None
+        return self._chat.encode(messages, tools, arguments, *settings, check)
 
     def _illustrated(
         self, ids: list[int], images: Sequence[object], *, bounded: bool
