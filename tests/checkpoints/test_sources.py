@@ -160,3 +160,16 @@ def test_a_model_may_have_such_a_word_in_its_name(make, name):
         locate("d")
     make(f"d/{name}.gguf")
     assert locate("d").name == locate("d:Q4_0").name == name
+
+
+@pytest.mark.parametrize("name", ["m-Q4_K_M-imatrix", "m-imatrix-Q4_K_M", "m.Q4_K_M.imatrix"])
+def test_a_model_quantised_with_an_imatrix_counts_beside_plainer_ones(make, name):
+    make("d/m-F16.gguf", "d/m.imatrix.gguf", f"d/{name}.gguf")
+    assert locate("d:Q4_K_M").name == name
+    with pytest.raises(ModelError, match="has 2 GGUF models"):
+        locate("d")
+
+
+def test_a_tag_with_a_drafters_word_picks_the_model_that_has_it(make):
+    make("d/m-Q4_0.gguf", "d/m-MTP-Q4_0.gguf", "d/mtp-Q4_0.gguf")
+    assert (locate("d:Q4_0").name, locate("d:MTP-Q4_0").name) == ("m-Q4_0", "m-MTP-Q4_0")

@@ -27,6 +27,7 @@ _PART = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 # llama.cpp's names for what goes with a model: drafters, and statistics for quantising.
 _COMPANION_WORD = re.compile(r"(?<![a-z])(mtp|eagle3|dflash|dspark|imatrix)(?![a-z])")
 _TYPE_WORD = re.compile(r"(?<![a-z])([it]?q\d|b?fp?(16|32))")
+_QUANTIZED_WORD = re.compile(r"(?<![a-z])[it]?q\d_")
 _GENERIC_WORDS = re.compile(r"mmproj|model|b?fp?(16|32)|q\d_\w+|\.gguf|[\W_]")
 
 
@@ -78,11 +79,7 @@ def gguf_models(names: Collection[str]) -> list[str]:
 
     `m-mtp-Q8_0.gguf` may be a model or only its drafter. It counts unless another name is plainer.
     """
-    doubts = {
-        name: len(_COMPANION_WORD.findall(PurePosixPath(name).name.lower()))
-        for name in _first_parts(names)
-        if not _is_companion(name)
-    }
+    doubts = {name: _doubts(name) for name in _first_parts(names) if not _is_companion(name)}
     fewest = min(doubts.values(), default=0)
     return [name for name, count in doubts.items() if count == fewest]
 
@@ -92,19 +89,15 @@ def choose_gguf(names: Collection[str], tag: str | None, where: str) -> str:
     files, models = _first_parts(names), gguf_models(names)
     if tag and (exact := [name for name in files if gguf_stem(name) == gguf_stem(tag)]):
         return exact[0]
-    others = [name for name in files if name not in models and not is_mmproj(name)]
-    aside = f" (not taken for models: {', '.join(others)})" if others else ""
-    if not models:
-        wanted = "" if tag else ", nor a config.json with safetensors or PyTorch weights"
-        raise ModelError(f"{where} has no GGUF model{wanted}{aside}")
     chosen = models
-    if tag:
-        # An underscore does not end a tag, or Q4_K would match Q4_K_M.
-        pattern = re.compile(rf"(^|[-._/]){re.escape(tag)}($|[-./])", re.IGNORECASE)
-        inside = [name for name in models if name.startswith(f"{tag}/")]
-        chosen = inside or [name for name in models if pattern.search(name)]
+    if tag and not (chosen := _tagged(models, tag)) and _doubts(tag):
+        chosen = _tagged([name for name in files if not _is_companion(name)], tag)
     if not chosen:
-        raise ModelError(f"{where} has no GGUF model for {tag}; it has {', '.join(models)}{aside}")
+        others = [name for name in files if name not in models and not is_mmproj(name)]
+        wanted = f" for {tag}" if tag else ", nor a config.json with safetensors or PyTorch weights"
+        found = f"; it has {', '.join(models)}" if models else ""
+        aside = f" (not taken for models: {', '.join(others)})" if others else ""
+        raise ModelError(f"{where} has no GGUF model{wanted}{found}{aside}")
     if len(chosen) > 1:
         raise ModelError(
             f"{where} has {len(chosen)} GGUF models; choose one by its type or file name, "
@@ -152,6 +145,20 @@ def _is_gguf(name: str) -> bool:
 def _first_parts(names: Collection[str]) -> list[str]:
     ggufs = sorted(filter(_is_gguf, names), reverse=True)
     return sorted({gguf_stem(name): name for name in ggufs}.values())
+
+
+def _tagged(names: Collection[str], tag: str) -> list[str]:
+    # An underscore does not end a tag, or Q4_K would match Q4_K_M.
+    pattern = re.compile(rf"(^|[-._/]){re.escape(tag)}($|[-./])", re.IGNORECASE)
+    inside = [name for name in names if name.startswith(f"{tag}/")]
+    return inside or [name for name in names if pattern.search(name)]
+
+
+def _doubts(name: str) -> int:
+    """How many words suggest a companion. `m-Q4_0-imatrix` has none: it was quantised with one."""
+    name = PurePosixPath(name).name.lower()
+    words = _COMPANION_WORD.findall(name)
+    return len(words) - (words.count("imatrix") if _QUANTIZED_WORD.search(name) else 0)
 
 
 def _is_companion(name: str) -> bool:
