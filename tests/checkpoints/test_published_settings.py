@@ -33,6 +33,7 @@ USUAL = 1 + 0.1 * math.log(4)
 YARNS = {
     "DeepSeek-R1-0528-Qwen3-8B": ({"attn_factor": 0.8782488562869419}, {"attention_factor": 1.0}),
     "a multiplier": ({"attn_factor": 0.95}, {"attention_factor": 0.95 * USUAL}),
+    "vLLM's defaults": ({"attn_factor": 1.0, "extrapolation_factor": 1.0}, {}),
     "the usual magnitude": ({"attention_factor": USUAL}, {}),
     "a magnitude of one": ({"attention_factor": 1.0},) * 2,
     "both": ({"attention_factor": 1.3, "attn_factor": 0.5}, {"attention_factor": 1.3}),
@@ -64,6 +65,8 @@ def write_as_llama_cpp(model, path, scaling):
     writer.add_rope_scaling_orig_ctx_len(YARN[ORIGINAL])
     if "truncate" in scaling:
         writer.add_bool("qwen3.rope.scaling.yarn_truncate", scaling["truncate"])
+    if "extrapolation_factor" in scaling:
+        writer.add_rope_scaling_yarn_ext_factor(scaling["extrapolation_factor"])
     if value := scaling.get("attention_factor") or scaling.get("attn_factor"):
         writer.add_rope_scaling_yarn_attn_factor(value)
     for name, values in gguf_tensors(model.reference, gguf.MODEL_ARCH.QWEN3).items():

@@ -119,13 +119,15 @@ def _attention_factor(settings: Settings) -> dict[str, float]:
     """llama.cpp's converter writes a config's whole magnitude and its multiplier to one key.
 
     YaRN sharpens attention, so a whole magnitude is at least 1. A smaller value is a multiplier,
-    which takes that sharpening back.
+    which takes that sharpening back. So is any beside an extrapolation factor, since only configs
+    in vLLM's terms have one, and the files that llama.cpp's library saves.
     """
     key = "rope.scaling.yarn_attn_factor"
     if key not in settings:
         return {}
     value = settings.number(key)
-    return {"attn_factor" if value < 1 else "attention_factor": value}
+    multiplies = value < 1 or "rope.scaling.yarn_ext_factor" in settings
+    return {"attn_factor" if multiplies else "attention_factor": value}
 
 
 def _read_divisors(tensor: Tensor, dims: int) -> list[float]:
