@@ -131,14 +131,16 @@ def _splitting_name(source: Any, merges: Merges, whole_words: bool, nfc: bool) -
     joints = {left[-1:] + right[:1] for left, right in merges}
     first_names = {rule: name for name, rule in reversed(SPLITTINGS.items())}
     fits = {}
-    for rule, name in first_names.items():
+    for rule in dict.fromkeys(SPLITTINGS.values()):  # of equal fits, the first wins
         if rule.spelling != "bytes" or rule.cleaning() or rule.whole_words != whole_words:
             continue
         rule_text, rule_cuts = cut(rule.pre_tokenizer())
         differences = cuts ^ rule_cuts
         harmless = joints.isdisjoint(text[i - 1 : i + 1] for i in differences)
         if rule_text == text and harmless:
-            fits[name] = (len(differences), rule.nfc != nfc, list(SPLITTINGS).index(name))
+            if not differences and rule.nfc == nfc:
+                return first_names[rule]
+            fits[first_names[rule]] = (len(differences), rule.nfc != nfc)
     if not fits:
         steps = ", ".join(step["type"] for step in steps_of(source))
         raise _unsupported(f"its way of splitting words ({steps}) has no known `pre` name")
