@@ -12,6 +12,7 @@ from treadle.errors import ModelError
 from treadle.text import load_tokenizer
 from treadle.text.tokenizing.gguf_export import gguf_vocabulary
 from treadle.text.tokenizing.gguf_import import tokenizer_from_gguf
+from treadle.text.tokenizing.splitting import SPLITTINGS
 
 PRE = "tokenizer.ggml.pre"
 TEXTS = ["It's 2024, don't", *corpus(50, seed=3)]
@@ -110,3 +111,26 @@ def test_another_vocabulary_does_not_strip_for_being_called_phi3(smol, smol_toke
     keys = bare_keys(load_tokenizer(smol)._codec.backend.to_str())
     ours = tokenizer_from_gguf(keys | {"general.name": "Dolphi3", "general.architecture": "phi3"})
     assert ours.encode("<|im_end|>\n") == smol_tokenizer.encode("<|im_end|>\n")
+
+
+def flagged(names, **flags):
+    return [tokenizers.AddedToken(f"<|{name}|>", normalized=False, **flags) for name in names]
+
+
+@pytest.mark.parametrize(
+    ("pre", "added"),
+    [
+        ("dbrx", flagged(["dummy_0", "im_sep", "im_end"], lstrip=True, rstrip=True)),
+        ("dbrx", flagged(["extra_id_0", "im_start", "im_end"])),
+        ("gpt-4o", flagged(["endofprompt"]) + flagged(["end", "/tool", "tag"], rstrip=True)),
+        ("gpt-4o", flagged(["endofprompt", "end", "channel"])),
+    ],
+    ids=["Phi-4", "OLMo 2", "Phi-4-mini", "gpt-oss"],
+)
+def test_phi4_strips_as_its_folder_does_and_its_kin_do_not(unsplit_bpe, pre, added):
+    source = tokenizers.Tokenizer.from_str(unsplit_bpe)
+    source.pre_tokenizer = SPLITTINGS[pre].pre_tokenizer()
+    source.add_tokens(added)
+    ours = tokenizer_from_gguf(unsaid(bare_keys(source.to_str()), pre))
+    text = "".join(f"it \n{token.content}\n it" for token in added)
+    assert ours.encode(text) == source.encode(text).ids

@@ -12,7 +12,13 @@ from treadle.errors import ModelError
 from treadle.text.tokenizing.codec import Frame
 from treadle.text.tokenizing.folder import parse_tokenizer_json
 from treadle.text.tokenizing.library_codec import LibraryCodec
-from treadle.text.tokenizing.recognition import is_named_phi3, is_phi3, phi3_stripping, recognise
+from treadle.text.tokenizing.recognition import (
+    is_named_phi3,
+    is_phi3,
+    phi3_stripping,
+    phi4_flags,
+    recognise,
+)
 from treadle.text.tokenizing.splitting import SPLITTINGS, Splitting
 from treadle.text.tokenizing.tokenizer import UNMISTAKABLE_END_NAMES, Tokenizer
 from treadle.text.tokenizing.vocabulary import (
@@ -47,6 +53,7 @@ JSON_KEY = "tokenizer.treadle.json"
 KIND_KEY, TREADLE_ONLY = "tokenizer.ggml.model", ", for Treadle only"
 PRE_KEY = "tokenizer.ggml.pre"
 _MASK_STRIPPERS = ("jina-v2-de", "jina-v2-es", "jina-v2-code", "mmbert")  # by `pre`
+_PHI4_RULES = ("dbrx", "gpt-4o")
 
 
 def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
@@ -219,6 +226,8 @@ def flagged_ids(metadata: Mapping[str, Any]) -> dict[str, set[int]]:
         return {"lstrip": {tokens.index("<mask>")}}
     if FAMILY_KEY in metadata:  # ours list the ids, except early copies of llama.cpp's files
         strips = is_named_phi3(str(metadata.get("general.name")))
+    elif keys.scalar("pre", "") in _PHI4_RULES:
+        return phi4_flags(tokens, _token_types(keys, tokens, None))
     else:
         strips = keys.scalar("model", "") == "llama" and is_phi3(metadata, tokens)
     return {"rstrip": phi3_stripping(tokens, _token_types(keys, tokens, None))} if strips else {}

@@ -1,6 +1,7 @@
 """Knows published vocabularies by their tokens, for GGUF files that leave their rules unsaid."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ _KNOWN = {  # the id after the last compared, and the tokens' digest: the `pre` 
     (49_152, "74a193512dfb9a03"): "smollm",  # SmolLM2
 }
 _PHI3_PLAIN = ("<unk>", "<s>", "<|endoftext|>")
+_PHI4_MINI_STRIPPING = re.compile(r"<\|(assistant|end|user|system|tag|/?tool(_call|_response)?)\|>")
 _MATCHED_WHOLE = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 
 
@@ -54,3 +56,14 @@ def phi3_stripping(tokens: Sequence[str], types: Iterable[int]) -> set[int]:
     """The ids that swallow the whitespace after them in Phi-3."""
     added = (i for i, kind in enumerate(types) if kind in _MATCHED_WHOLE)
     return {i for i in added if tokens[i] not in (*_PHI3_PLAIN, padding_token(i))}
+
+
+def phi4_flags(tokens: Sequence[str], types: Iterable[int]) -> dict[str, set[int]]:
+    """The ids that swallow whitespace in Phi-4 and Phi-4-mini, by side. No other has any."""
+    added = {tokens[i]: i for i, kind in enumerate(types) if kind in _MATCHED_WHOLE}
+    if {"<|im_sep|>", "<|dummy_0|>"} <= added.keys():
+        ids = {i for token, i in added.items() if token.startswith("<|")}
+        return {"lstrip": ids, "rstrip": ids}
+    if {"<|endofprompt|>", "<|/tool|>", "<|tag|>"} <= added.keys():
+        return {"rstrip": {i for t, i in added.items() if _PHI4_MINI_STRIPPING.fullmatch(t)}}
+    return {}
