@@ -103,6 +103,17 @@ def test_an_early_file_opens_unchanged_though_its_template_left_text_out(small, 
     assert model.load_session(tmp_path / "s").token_ids == session.token_ids
 
 
+def test_and_though_a_reply_ended_inside_a_character_that_later_tokens_finished(small, tmp_path):
+    model = treadle.load(small("llama"))
+    first, second = model.tokenizer.encode("Ć")[-2:]
+    session = model.session()
+    assert session.chat("?", max_new_tokens=1, logit_bias={first: 100}).text == "\ufffd"
+    session.feed([second])
+    session.save(tmp_path / "s")
+    as_first_released(tmp_path / "s")
+    assert model.load_session(tmp_path / "s").token_ids == session.token_ids
+
+
 def test_the_kept_session_keeps_its_text_and_image_with_another_tokenizer(tmp_path):
     texts = []
     for folder in (KEPT / "model", with_swapped(KEPT / "model", tmp_path / "other", "o", "~")):

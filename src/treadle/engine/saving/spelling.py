@@ -38,4 +38,5 @@ def _lines(messages: Iterable[Mapping[str, Any]]) -> Iterator[str]:
         for part in content if isinstance(content, list) else [content]:
             text = part.get("text") if isinstance(part, dict) else part
             if isinstance(text, str):
-                yield from map(str.strip, text.splitlines())
+                # A reply may end inside a character, which later tokens finished.
+                yield from map(str.strip, text.replace("\ufffd", "\n").splitlines())
