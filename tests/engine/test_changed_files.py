@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save
 
 import treadle
 from tests.support.awq import pack_awq
@@ -21,6 +21,7 @@ from tests.support.pictures import noise
 from tests.support.qwen3_5 import IMAGE_PAD, VISION_END, VISION_START, tiny_qwen3_5
 from tests.support.tiny import tiny_llama
 from treadle.backends.cpu import CpuBackend
+from treadle.engine.loading import digests
 
 pytestmark = pytest.mark.filterwarnings("ignore:llama.cpp ignores")
 WEIGHTS, PROMPT = "model.safetensors", ids(70)
@@ -36,6 +37,11 @@ def overwrite_keeping_times(path, other):
     before = path.stat()
     overwrite(path, other)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def overwrite_keeping_times_and_protect(path, other):
+    overwrite_keeping_times(path, other)
+    path.chmod(0o400)
 
 
 def change_through_a_mapping(path, other):
@@ -82,12 +88,13 @@ def other(small):
 
 
 def mapped(source, **options):
-    """Once it has learnt the digests, by which it tells a touch from a write."""
-    model = treadle.load(source, mmap=True, threads=2, **options)
+    return treadle.load(source, mmap=True, threads=2, **options)
+
+
+def wait_for_digests():
     for thread in threading.enumerate():
         if thread.name == "treadle-digest":
             thread.join()
-    return model
 
 
 def during_step(monkeypatch, number, before, after=lambda: None):
@@ -115,7 +122,15 @@ def test_a_mapped_model_outlives_what_leaves_its_bytes_alone(small, live, other,
     assert essence(model.generate(longer, **OPTIONS)) == essence(wanted)
 
 
-@pytest.mark.parametrize("change", HARMFUL)
+def test_so_does_a_large_one_once_it_has_been_hashed(small, live, monkeypatch):
+    monkeypatch.setattr(digests, "_SMALL", 0)
+    model = mapped(live)
+    wait_for_digests()
+    touch(live / WEIGHTS, None)
+    np.testing.assert_array_equal(model.logits(PROMPT), cold(small("llama")).logits(PROMPT))
+
+
+@pytest.mark.parametrize("change", [*HARMFUL, overwrite_keeping_times_and_protect])
 def test_a_mapped_model_whose_bytes_have_changed_fails(live, other, change):
     model = mapped(live)
     model.generate(PROMPT, **OPTIONS)
@@ -123,6 +138,17 @@ def test_a_mapped_model_whose_bytes_have_changed_fails(live, other, change):
     for _ in range(2):
         with pytest.raises(treadle.ModelError, match=WRITTEN):
             model.generate(PROMPT, **OPTIONS)
+
+
+def test_no_later_rename_or_chmod_excuses_a_write(small, live, other):
+    model = mapped(live)
+    overwrite_keeping_times(live / WEIGHTS, other)
+    for change in (lambda *_: None, link_and_protect, rename_over):
+        change(live / WEIGHTS, other)
+        with pytest.raises(treadle.ModelError, match=WRITTEN):
+            model.generate(PROMPT, **OPTIONS)
+        wanted = cold(other.parent).logits(PROMPT)
+        np.testing.assert_array_equal(mapped(live).logits(PROMPT), wanted)
 
 
 def test_so_does_one_that_was_mapped_for_lack_of_memory(tmp_path, monkeypatch):
@@ -232,6 +258,15 @@ def test_other_files_in_the_folder_may_change_during_a_load(live):
     assert model.generate(PROMPT, max_new_tokens=1).token_ids
 
 
+def test_a_file_may_be_protected_and_linked_during_a_load_or_before_an_update(live):
+    changes = [link_and_protect]
+    model = treadle.load(live, progress=lambda *_: changes and changes.pop()(live / WEIGHTS, None))
+    assert not changes
+    (live / WEIGHTS).chmod(0o600)
+    model.update_weights({"model.norm.weight": np.zeros(64, np.float32)})
+    assert not model.logits(PROMPT).any()
+
+
 def test_an_update_takes_nothing_from_files_that_have_changed(small, live, other):
     model, weights = treadle.load(live), load_file(other)
     overwrite(live / WEIGHTS, other)
@@ -265,7 +300,7 @@ def seeing(tmp_path_factory):
     return build
 
 
-@pytest.mark.parametrize("change", [rename_over, delete, overwrite, truncate])
+@pytest.mark.parametrize("change", [rename_over, delete, touch, overwrite, truncate])
 @pytest.mark.parametrize(("form", "name"), [("folder", WEIGHTS), ("gguf", "mmproj-m.gguf")])
 def test_the_first_image_meets_the_tower_that_was_loaded(seeing, tmp_path, form, name, change):
     live = shutil.copytree(seeing(form, 0), tmp_path / "live")
@@ -274,12 +309,22 @@ def test_the_first_image_meets_the_tower_that_was_loaded(seeing, tmp_path, form,
     (live / "preprocessor_config.json").write_text('{"image_mean": 0.1}')
     wanted = look(treadle.load(seeing(form, 0)))
     np.testing.assert_array_equal(look(warm), wanted)
-    if change in HARMLESS:
+    if change not in HARMFUL:
         np.testing.assert_array_equal(look(model), wanted)
     else:
         with pytest.raises(treadle.ModelError, match=WRITTEN):
             look(model)
         assert model.generate([20], max_new_tokens=1).token_ids
+
+
+def test_a_tower_outlives_a_fine_tuning_that_left_it_alone(seeing, tmp_path, monkeypatch):
+    monkeypatch.setattr(digests, "_SMALL", 0)  # so that it is hashed in the background
+    live = shutil.copytree(seeing("folder", 0), tmp_path / "live")
+    model, weights = treadle.load(live), load_file(seeing("folder", 0) / WEIGHTS)
+    wait_for_digests()
+    tuned = {name: w if "visual" in name else w * 2 for name, w in weights.items()}
+    (live / WEIGHTS).write_bytes(save(tuned, {"format": "pt"}))
+    np.testing.assert_array_equal(look(model), look(treadle.load(seeing("folder", 0))))
 
 
 @pytest.mark.parametrize("other_handler", ["", "faulthandler.enable()"])

@@ -25,6 +25,10 @@ class Stamp(NamedTuple):
     entry: tuple[int, ...]  # links, mode and owners
     is_at_path: bool
 
+    def shows_no_write_since(self, before: "Stamp") -> bool:
+        has_moved = (self.entry, self.is_at_path) != (before.entry, before.is_at_path)
+        return self[:3] == before[:3] and (has_moved or self.changed == before.changed)
+
 
 class _Mapping(mmap.mmap):
     guard: Guard  # which must go before the addresses are used again
@@ -40,7 +44,8 @@ class HeldFile:
         self.stamp = self._sound = self._stamp()
         self.known_digest: str | None = None
         self.rewrites = 0  # times that it was touched, or written with the bytes that it had
-        self._unsound: Stamp | None = None
+        self._unsound: Stamp | None = None  # under which its bytes were found to differ
+        self._has_failed = False  # the last check, after which only the digest can clear it
         self._mapping: _Mapping | None = None
         self._guards: list[weakref.ref[Guard]] = []
         self._finish_write()
@@ -71,6 +76,7 @@ class HeldFile:
             is_same = self._is_same() or self._is_same()  # the first may fall amid a rename
         except OSError as cause:
             raise unreadable(self.path, cause) from cause
+        self._has_failed = not is_same
         if not is_same or self.has_faulted():
             raise ModelError(
                 f"{self.path.name} has been written to, or could not be read, since the model was "
@@ -91,19 +97,27 @@ class HeldFile:
             self.known_digest = self.known_digest or found or None
         return self.known_digest or ""
 
+    def stands_for(self, now: Stamp) -> bool:
+        """Whether, without reading it, this is as good as the file that is at the path now."""
+        is_sound = not (self._has_failed or self.has_faulted())
+        return is_sound and now[:3] == self.stamp[:3] and now.shows_no_write_since(self._sound)
+
     def _is_same(self) -> bool:
         now, sound = self._stamp(), self._sound
         if now.size != sound.size or now == self._unsound:
             return False
-        has_moved = (now.entry, now.is_at_path) != (sound.entry, sound.is_at_path)
-        if now.modified != sound.modified or (now.changed != sound.changed and not has_moved):
-            if self.known_digest is None:  # nothing tells a touch from a write
+        is_suspect = self._has_failed or not now.shows_no_write_since(sound)
+        if self.known_digest is None:  # nothing tells a touch from a write
+            if is_suspect:
                 return False
+        elif is_suspect or (
+            now.is_at_path and now.changed != sound.changed
+        ):  # a chmod can hide one
             self._finish_write()
             if self._hash() != self.known_digest or self._stamp() != now:
                 self._unsound = now
                 return False
-            self.rewrites += 1
+            self.rewrites += is_suspect
         self._sound = now
         return True
 
@@ -130,7 +144,7 @@ class HeldFile:
             os.lseek(self._descriptor, 0, os.SEEK_DATA)
 
 
-_held: weakref.WeakValueDictionary[tuple[Path, Stamp], HeldFile] = weakref.WeakValueDictionary()
+_held: weakref.WeakValueDictionary[Path, HeldFile] = weakref.WeakValueDictionary()
 
 
 def hold(path: Path) -> HeldFile:
@@ -139,9 +153,9 @@ def hold(path: Path) -> HeldFile:
         new = HeldFile(path)
     except OSError as cause:
         raise unreadable(path, cause) from cause
-    known = _held.get((path, new.stamp))
-    if known is None or known.has_faulted():
-        known = _held[path, new.stamp] = new
+    known = _held.get(path)
+    if known is None or not known.stands_for(new.stamp):
+        known = _held[path] = new
     return known
 
 

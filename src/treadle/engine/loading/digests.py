@@ -1,5 +1,8 @@
 """The digests of models' files, remembered in the user's cache so that each is read only once."""
 
+import os
+import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +14,21 @@ from treadle.errors import TreadleError
 
 _SMALL = 2**24  # bytes, which are read in a moment
 _CLOCK_TICK = 2 * 10**9  # ns. Within one, a file system may give two writes the same times
+
+
+def hash_aside(work: Callable[[], None], size: int) -> None:
+    """Runs what hashes `size` bytes, without holding up a load or a step."""
+
+    def humbly() -> None:
+        if sys.platform == "linux":  # where a thread has a priority of its own
+            with suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
+        work()
+
+    if size < _SMALL:
+        work()
+    else:
+        threading.Thread(target=humbly, name="treadle-digest", daemon=True).start()
 
 
 def digest_of(file: HeldFile, stop: Callable[[], bool] = lambda: False) -> str:

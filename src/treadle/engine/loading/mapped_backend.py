@@ -1,17 +1,15 @@
 """The native back end for `mmap`, which gives out nothing that it computed from changed files."""
 
-import os
-import sys
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from treadle.backends import Media
 from treadle.backends.cpu import CpuBackend
 from treadle.checkpoints.held import HeldFile
-from treadle.engine.loading.digests import digest_of
+from treadle.engine.loading.digests import digest_of, hash_aside
 from treadle.errors import ModelError
 from treadle.graph import Trace
 from treadle.scheduling import Batch, Limits
@@ -25,12 +23,8 @@ class MappedBackend(CpuBackend):
     ) -> None:
         super().__init__(trace, limits, mmap=True, **options)
         self._files = files
-        threading.Thread(
-            target=_learn_digests,
-            args=(files, weakref.ref(self)),
-            name="treadle-digest",
-            daemon=True,
-        ).start()
+        size = sum(file.stamp.size for file in files)
+        hash_aside(partial(_learn_digests, files, weakref.ref(self)), size)
 
     def forward(
         self, batch: Batch, media: Mapping[Hashable, Media], abandon: Callable[[], bool]
@@ -52,9 +46,6 @@ class MappedBackend(CpuBackend):
 
 def _learn_digests(files: Sequence[HeldFile], backend: weakref.ref[MappedBackend]) -> None:
     """With them, a check can tell a touch from a write."""
-    if sys.platform == "linux":  # where a thread has a priority of its own
-        with suppress(OSError):
-            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
     for file in files:
         with suppress(ModelError):  # the next step reports it
             digest_of(file, stop=lambda: backend() is None)

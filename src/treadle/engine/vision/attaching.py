@@ -69,7 +69,8 @@ class Vision:
         self._tower: Tower | str | None = None  # or what is wrong with it, which text can ignore
         if tower:
             try:
-                self._tower = Tower.open(tower)
+                self._tower = Tower(tower)
+                self._tower.remember()
             except ModelError as error:
                 self._tower = str(error)
         self._files = self._tower.files if isinstance(self._tower, Tower) else []

@@ -123,7 +123,7 @@ def load_vision_encoder(
     limit = checked_token_limit(max_image_tokens)
     count = None if threads is None else checks.integer("threads", threads, 1, _MAX_THREADS)
     tower = _locate_tower(source, mmproj, weights=True)
-    return VisionEncoder(Tower.open(tower), partial(CpuFunction, cpu=count), limit)
+    return VisionEncoder(Tower(tower), partial(CpuFunction, cpu=count), limit)
 
 
 def checked_mmproj(mmproj: object) -> Path:
