@@ -19,7 +19,7 @@ from tests.support.manual import PAGES, ROOT, Block, Reader, blocks, runnable, s
 from treadle.cli.dispatch import commands
 from treadle.engine.loading.setup import Setup
 
-LOAD_OPTIONS = {field.name for field in fields(Setup)} | {"progress"}
+LOAD_OPTIONS = {field.name for field in fields(Setup) if field.name[0] != "_"} | {"progress"}
 
 
 def stem(page):

@@ -4,9 +4,18 @@ import os
 import resource
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 _ROOT = Path("/")
 _ULIMITS = {resource.RLIMIT_AS: "VmSize:", resource.RLIMIT_DATA: "VmData:"}  # and what each limits
+
+
+class Company(NamedTuple):
+    """What else a model will share the memory with, which only a server knows beforehand."""
+
+    more_models: int = 0  # still to load, each with a like share
+    will_be_swapped: bool = False  # so its next version must fit beside it
+    earlier_pool_mib: float = 0  # of the version that it replaces, to be matched if memory allows
 
 
 def default_threads(root: Path = _ROOT) -> int:

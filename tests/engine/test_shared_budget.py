@@ -133,6 +133,11 @@ def test_a_server_leaves_room_for_its_last_model(long):
     assert min(sizes) > (ROOM - 64) / 9
 
 
+def test_watching_costs_a_model_only_what_its_next_version_needs(long):
+    [served] = host(long, watch=True)
+    assert 0.8 * 266 < served.current.model.stats().pool_mib < 266
+
+
 @pytest.mark.parametrize(("kind", "watch"), [("long", True), ("short", False)])
 def test_a_reload_keeps_the_pool_and_both_versions_fit(request, kind, watch):
     [served] = host(request.getfixturevalue(kind), watch=watch)

@@ -15,6 +15,7 @@ from tests.support.exchanges import refusal
 from tests.support.pictures import data_url, noise
 from tests.support.server import PATIENCE, Server, wait_for
 from tests.support.tiny import tiny_llama
+from treadle.server import model_files
 from treadle.server.errors import ApiError
 from treadle.server.hosting import Host
 from treadle.server.settings import ServerSettings
@@ -145,6 +146,63 @@ def test_a_shard_that_was_cut_off_can_be_finished_alone(reloading):
     if sys.platform == "linux":
         with live[0].with_name(f".{live[0].name}.Ab12Cd").open("wb"):  # as rsync names it
             assert "still being written" in reload()
+
+
+@pytest.mark.parametrize("shard_size", ["250KB", "150KB"])
+def test_a_folder_that_is_emptied_and_filled_again_is_taken_at_the_end(
+    reloading, tmp_path, shard_size
+):
+    live, _, reload = reloading
+    folder, new = live[0].parent, tmp_path / "next"
+    tiny_llama(new, seed=2, max_shard_size=shard_size)
+    for shard in live:
+        shard.unlink()
+    for file in sorted(new.iterdir(), key=lambda file: file.suffix == ".safetensors"):
+        assert "stays at version 1" in reload()
+        shutil.copy(file, folder)
+    assert reload() == answer_of(new)
+
+
+@pytest.mark.parametrize("loads", [False, True])
+def test_a_shard_that_was_still_changing_during_a_load_can_be_finished_alone(
+    reloading, monkeypatch, loads
+):
+    (live, new, reload), load = reloading, treadle.load
+    shutil.copy(new[0], live[0])
+    live[1].touch()
+
+    def while_written(source, **options):
+        if not loads:
+            options["progress"] = lambda *_: live[1].touch()
+        model = load(source, **options)
+        shutil.copy(new[1], live[1])
+        return model
+
+    with monkeypatch.context() as patch:
+        patch.setattr(treadle, "load", while_written)
+        assert "stays at version 1" in reload()
+    shutil.copy(new[1], live[1])
+    assert reload() == answer_of(new[0].parent)
+
+
+def test_a_shard_that_is_only_protected_or_linked_is_not_new(reloading, tmp_path):
+    live, _, reload = reloading
+    live[0].chmod(0o400)
+    assert reload() == answer_of(live[0].parent)
+    (tmp_path / "backup").hardlink_to(live[1])
+    assert reload() == answer_of(live[0].parent)
+
+
+def test_each_quantisation_in_a_folder_has_shards_of_its_own(tmp_path):
+    parts = [tmp_path / f"m-Q{q}_0-0000{n}-of-00002.gguf" for q in (4, 8) for n in (1, 2)]
+    for part in parts:
+        part.write_text("old")
+    before = model_files.signature(str(tmp_path))
+    parts[0].write_text("newer")
+    with pytest.raises(treadle.ModelError, match="only 1 of its 2 shards"):
+        model_files.check_all_replaced(model_files.signature(str(tmp_path)), before)
+    parts[1].write_text("newer")
+    model_files.check_all_replaced(model_files.signature(str(tmp_path)), before)
 
 
 def test_a_reload_checks_the_weights_and_keeps_one_conversion(

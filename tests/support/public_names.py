@@ -79,7 +79,7 @@ def _setup():
     from treadle.engine.loading.setup import Setup
 
     named = inspect.signature(treadle.load).parameters
-    return [field for field in dataclasses.fields(Setup) if field.name not in named]
+    return [f for f in dataclasses.fields(Setup) if f.name not in named and f.name[0] != "_"]
 
 
 def _scheduler_stats():

@@ -7,11 +7,11 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import treadle
+from treadle.machine import Company
 from treadle.server import model_files
 from treadle.server.allocator import release_free_memory
 from treadle.server.errors import ApiError
@@ -30,16 +30,15 @@ class Version:
         source: str,
         settings: ServerSettings,
         number: int,
-        defaults: Mapping[str, Any],
+        company: Company,
         progress: Progress | None = None,
     ) -> None:
-        """`defaults` are options of `load`, for those that the settings leave open."""
         self.number, self.created = number, int(time.time())
         self.users = 0
         self.is_suspect = False  # a reply has failed, and no probe has succeeded since
         self.fault: str | None = None  # why the last probe failed
         given = {name: value for name, value in settings.load_options.items() if value is not None}
-        options = {**defaults, **given}
+        options = {**given, "_company": company}
         if settings.watch or number > 1:
             options.setdefault("warmup", True)  # reads any vision tower, before it is overwritten
         with ExitStack() as owned:
@@ -74,7 +73,8 @@ class Served:
         self._whole = self.tried  # the last that were one model's, by which new shards are known
         if settings.watch:
             model_files.check_finished(self.tried)
-        self.current = Version(source, settings, 1, {"more_models": more_models}, progress)
+        company = Company(more_models, will_be_swapped=settings.watch)
+        self.current = Version(source, settings, 1, company, progress)
         self._pool_mib = self.current.model.stats().pool_mib
         self.failed_reloads = 0
         self._retired: set[Version] = set()
@@ -124,22 +124,25 @@ class Served:
             _log.info("%s is now at version %d", self.name, new.number)
             if (context := new.model.config.context) != old.model.config.context:
                 _log.info("%s now has a context of %d", self.name, context)
+            if new.model.stats().mmap > old.model.stats().mmap:
+                _log.warning("%s is now mapped, as two versions did not fit", self.name)
 
     def _load_next(self, files: model_files.Signature) -> Version:
         model_files.check_all_replaced(files, self._whole)
         model_files.check_finished(files)
-        sizes = {"more_models": len(self._settings.sources), "preferred_pool_mib": self._pool_mib}
+        company = Company(len(self._settings.sources), earlier_pool_mib=self._pool_mib)
         try:
-            new = Version(self.source, self._settings, self.current.number + 1, sizes)
-        except treadle.TreadleError as error:
-            is_settled = model_files.signature(self.source) == files
-            if not (is_settled and model_files.blames_weights(error, files)):
-                self._whole = files  # so whatever comes next must replace all of these
+            new = Version(self.source, self._settings, self.current.number + 1, company)
+        except treadle.TreadleError:
+            # If no shard is missing, short or changing, what comes next must replace them all.
+            is_full = model_files.weight_sizes(files) == model_files.weight_sizes(self._whole)
+            if is_full and model_files.signature(self.source) == files:
+                self._whole = files
             raise
-        self._whole = files
         if model_files.signature(self.source) != files:  # so it may not have read the checked ones
             new.close()
             raise model_files.UnsettledError("its files are still being written")
+        self._whole = files
         return new
 
     def _free_if_unused(self, version: Version) -> None:
@@ -165,7 +168,7 @@ class Host:
         self._served: dict[str, Served] = {}
         with ExitStack() as on_failure:
             for number, (name, source) in enumerate(settings.models.items(), start=1):
-                more = len(settings.models) - number + settings.watch  # a swap needs room too
+                more = len(settings.models) - number
                 self._served[name] = Served(name, source, settings, more, progress)
                 version = self._served[name].current
                 on_failure.callback(version.close)

@@ -5,17 +5,28 @@ import stat
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from treadle import ModelError
 from treadle.server.settings import local_path
 from treadle.textfiles import read_json
 
-Signature = dict[Path, tuple[int, ...]]
 _WEIGHTS = (".safetensors", ".gguf", ".pth", ".bin")
 _SUFFIXES = (".safetensors", ".gguf", ".pth", ".json", ".model", ".jinja", ".tiktoken")
 _DRAFT_ENDS = (".tmp", ".part", ".partial", ".incomplete")
 _SLICES = 32  # of a file: the zeros that pad a vocabulary are far less than one
 _PART = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
+
+
+class _Stamp(NamedTuple):
+    inodes: tuple[int, int]  # with its folder's: a new one is a new model, even of old shards
+    size: int
+    modified: int
+    changed: int  # shows a write that kept the other time, but also moves with `entry`
+    entry: tuple[int, ...]  # links, mode and owners
+
+
+Signature = dict[Path, _Stamp]
 
 
 class UnsettledError(ModelError):
@@ -31,10 +42,10 @@ def signature(source: str) -> Signature:
     found: Signature = {}
     with suppress(OSError):
         for file in _files(local[0]) if (local := local_path(source)) else ():
-            status = file.stat()
-            # With its folder, since a new one is a new model, even if it links to old shards.
-            place = file.parent.stat().st_ino, status.st_ino
-            found[file] = (*place, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            s = file.stat()
+            inodes = file.parent.stat().st_ino, s.st_ino
+            entry = s.st_nlink, s.st_mode, s.st_uid, s.st_gid
+            found[file] = _Stamp(inodes, s.st_size, s.st_mtime_ns, s.st_ctime_ns, entry)
     return found
 
 
@@ -68,9 +79,9 @@ def check_finished(files: Signature) -> None:
 def check_all_replaced(files: Signature, before: Signature) -> None:
     """Nothing in a shard says which model it is of, so a new model must bring all of them anew."""
     for shards in _sets_of_shards(files):
-        # The status time shows a write that kept the other times, but a chmod moves it as well.
-        for fields in (slice(-1), slice(None)):
-            kept = [s for s in shards if files[s][fields] == before.get(s, ())[fields]]
+        alike = [s for s in shards if s in before and files[s][:3] == before[s][:3]]
+        unwritten = [s for s in alike if files[s] == before[s] or files[s].entry != before[s].entry]
+        for kept in (alike, unwritten):
             if 0 < len(kept) < len(shards):
                 raise ModelError(
                     f"only {len(shards) - len(kept)} of its {len(shards)} shards have been "
@@ -79,9 +90,8 @@ def check_all_replaced(files: Signature, before: Signature) -> None:
                 )
 
 
-def blames_weights(error: Exception, files: Signature) -> bool:
-    """Whether a load failed over one file of weights, whose mending alone would make them whole."""
-    return any(file.name in str(error) for file in files if file.suffix in _WEIGHTS)
+def weight_sizes(files: Signature) -> dict[Path, int]:
+    return {file: stamp.size for file, stamp in files.items() if file.suffix in _WEIGHTS}
 
 
 def _sets_of_shards(files: Signature) -> list[list[Path]]:
@@ -93,10 +103,8 @@ def _sets_of_shards(files: Signature) -> list[list[Path]]:
             sets[index.name] = [file for file in files if file.name in listed]
     if not sets:
         for file in (file for file in files if file.suffix in _WEIGHTS):
-            is_shard = file.suffix != ".gguf" or _PART.search(file.name)
-            sets.setdefault(re.sub(r"\d+", "", file.name) if is_shard else file.name, []).append(
-                file
-            )
+            numbers = _PART if file.suffix == ".gguf" else r"\d+"
+            sets.setdefault(re.sub(numbers, "", file.name), []).append(file)
     return [sorted(shards) for shards in sets.values()]
 
 

@@ -9,7 +9,7 @@ from treadle.errors import InputError, ResourceError
 MIB = 2**20
 _HEADROOM = 64 * MIB  # for Python, the tokenizer and the requests themselves
 DEFAULT_SHARE = 0.5  # of the memory that the model leaves, for the pools
-_PREFERRED_SHARE = 0.9  # the most that `preferred_pool_mib` takes of it
+_MATCHING_SHARE = 0.9  # the most that a pool takes of it to match an earlier version's
 _SWAP_SHARE = 0.5  # of what the pools then leave
 USEFUL_CONTEXT = 2048  # rather than leave less than this, the weights stay in their file
 _MAX_POOL_TOKENS = 2**29  # slots are 32-bit integers
@@ -90,8 +90,8 @@ def plan(
             f"{other if weights else ''}"
         )
 
-    own = max(left - borrowed, left / 2)
-    preferred = min(setup.preferred_pool_mib * MIB, left * _PREFERRED_SHARE)
+    own, company = max(left - borrowed, left / 2), setup._company
+    preferred = min(company.earlier_pool_mib * MIB, left * _MATCHING_SHARE)
     if setup.kv_cache_share:
         pages, slots = _at_least_a_page(
             f"kv_cache_share={setup.kv_cache_share:g}",
@@ -100,7 +100,10 @@ def plan(
             need,
         )
     elif not setup.kv_cache_mib:
-        fair = own * (device.share if device else DEFAULT_SHARE) / (1 + setup.more_models)
+        fair = own * (device.share if device else DEFAULT_SHARE) / (1 + company.more_models)
+        if company.will_be_swapped:  # the largest pool that the next version can match
+            matched = (left - weights - working) * _MATCHING_SHARE / (1 + _MATCHING_SHARE)
+            fair = min(fair, max(matched, fair / 2))
         share, ample = divide(max(fair, preferred))
         if not is_sized:
             useful = min(useful, (left - states) // page_bytes)

@@ -10,6 +10,7 @@ from typing import Any
 from treadle.backends import KvTypes
 from treadle.engine import checks
 from treadle.errors import InputError
+from treadle.machine import Company
 from treadle.scheduling import Limits
 
 DEFAULT_BATCH_TOKENS = 512
@@ -55,8 +56,7 @@ class Setup:
     kv_cache_share: float | None = None
     state_slots: int | None = None
     swap_mib: float = 0
-    more_models: int = 0
-    preferred_pool_mib: float = 0
+    _company: Company = Company()  # noqa: RUF009 (it is immutable)
 
     page_size: int = 16
     max_active: int = 256
@@ -141,8 +141,6 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "kv_cache_share": partial(checks.number, low=0, high=1, above=True),
     "state_slots": _small_count,
     "swap_mib": partial(checks.number, low=0, high=2**40),
-    "more_models": partial(checks.integer, low=0, high=2**16),
-    "preferred_pool_mib": partial(checks.number, low=0, high=2**40),
     "page_size": _small_count,
     "max_active": _small_count,
     "max_batch_tokens": _small_count,
