@@ -14,6 +14,8 @@ from tests.support.commands import command_line, user
 from tests.support.jobs import read_rows, write_rows
 from tests.support.pictures import encoded, noise
 from tests.support.qwen3_5 import tiny_qwen3_5
+from treadle.cli.batch.answering import Identity
+from treadle.cli.batch.runners import _agreed
 
 FLAGS = ["--seed", 1, "--ignore-eos"]
 SHORT = [*FLAGS, "--max-new-tokens", 4]
@@ -167,3 +169,10 @@ def test_an_output_of_version_1_from_another_model_is_refused(batch, version_1, 
     batch("in.jsonl", "-o", "out.jsonl", *FLAGS, status=1)
     assert "not from this job" in batch.err
     assert Path("out.jsonl").read_bytes() == (VERSION_1 / "out.jsonl").read_bytes()
+
+
+def test_nodes_must_hold_the_same_model():
+    one = Identity("weights", None, 512, "dates")
+    assert _agreed("m", {"a": one, "b": one._replace(room=64, fingerprint="later")}).room == 64
+    with pytest.raises(treadle.ModelError, match="not the same model on a and on b"):
+        _agreed("m", {"a": one, "b": one._replace(digest="others")})

@@ -39,7 +39,7 @@ class Job:
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
         # `max_calls` ends the process, and so returns the model's memory.
-        task = ray.remote(max_calls=1, max_retries=0, **self.workers.ray_options())(_check)
+        task: Any = ray.remote(max_calls=1, max_retries=0, **self.workers.ray_options())(_check)
         with _explaining("opening the model"), reserved(self.workers) as group:
             nodes = placement_group_table(group)["bundles_to_node_id"]
             places = [

@@ -26,7 +26,7 @@ _DIGEST = re.compile(r"(?P<key>(?P<request>\w+)(\.\w+)?)-(?P<prompt>\d{1,9})-(?P
 
 
 class Claim(NamedTuple):
-    index: int  # of the row that an earlier answer belongs to
+    row: int  # the index of the one that an earlier answer belongs to
     digest: str | None  # None if that answer no longer stands
 
 
@@ -93,7 +93,8 @@ class Digests:
 
     @cached_property
     def _version_1_indices(self) -> dict[str, int]:
-        options, indices = sorted(self._options.items()), {}
+        options = sorted(self._options.items())
+        indices: dict[str, int] = {}
         rows = [
             [e.id, e.prompts[0], sorted(e.options.items())] if e.prompts and not e.call else []
             for e in self._entries

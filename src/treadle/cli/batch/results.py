@@ -110,11 +110,11 @@ class _Resumable(Results):
             if found is None or found.digest is None:
                 unwanted[_essence(saved)] = saved
                 return None
-            if self._form.would_lose(found.index, saved):
+            if self._form.would_lose(found.row, saved):
                 unwanted[_essence(saved)] = saved
-            self._early[found.index] = self._form.spell(found.index, found.digest, saved.fields)
-            self.digests[found.index] = found.digest
-            return found.index
+            self._early[found.row] = self._form.spell(found.row, found.digest, saved.fields)
+            self.digests[found.row] = found.digest
+            return found.row
 
         for saved in _read(self._pending, Form()):
             take(saved)
