@@ -72,19 +72,24 @@ def trained(spelling):
     return backend.to_str()
 
 
-def vocabulary(name):
-    spelling = SPLITTINGS[name].spelling
+@cache
+def words_and_merges(spelling):
     model = json.loads(trained(spelling))["model"]
     words = [word for word in sorted(model["vocab"], key=model["vocab"].get) if word != "<mask>"]
-    merges = [m for m in model["merges"] if "<mask>" not in (*m, "".join(m))]
     words += ["zz"] + [" "] * (spelling == "text")  # no merge makes the first
+    return words, [" ".join(m) for m in model["merges"] if "<mask>" not in (*m, "".join(m))]
+
+
+def vocabulary(name):
+    spelling = SPLITTINGS[name].spelling
+    words, merges = words_and_merges(spelling)
     has_bytes = spelling != "bytes" and name != "soprano"
     fallback = [f"<0x{byte:02X}>" for byte in range(256 * has_bytes)]
     keys = {
         "model": "whitespace" if name == "whitespace" else "gpt2",
         "pre": name,
         "tokens": CONTROLS + words + fallback,
-        "merges": [" ".join(merge) for merge in merges],
+        "merges": merges,
         "token_type": np.array([2, 3, 3] + [1] * len(words) + [6] * len(fallback), np.int32),
         "unknown_token_id": 0,
         "bos_token_id": 1,
@@ -94,6 +99,19 @@ def vocabulary(name):
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {
         "treadle.family": "llama"
     }
+
+
+def joined(samples, unlike):
+    """Fewer and longer texts, in which no joint makes a match of `unlike`."""
+    long_texts = []
+    for text in samples:
+        for i, start in enumerate(long_texts):
+            if len(start) < 100 and not unlike.search(start + text):
+                long_texts[i] += text
+                break
+        else:
+            long_texts.append(text)
+    return long_texts
 
 
 def test_the_names_are_llama_cpps():
@@ -117,11 +135,13 @@ def test_each_name_gives_llama_cpps_tokens(llama_cpp, name, tmp_path):
         "a" + " " * 23 + "b",
         "\n\na\n b",
     ]
+    # Texts are joined, since llama.cpp compiles its patterns for each.
     if rule.approximated:
         unlike = re.compile(BEYOND_LLAMA_CPP.get(name, CASE_CHANGE))
         samples = [text for text in samples if not unlike.search(text)]
         assert len(samples) > COUNT // 3
-    else:  # llama.cpp compiles its patterns for every text
+        samples[:-4] = joined(samples[:-4], unlike)
+    else:
         samples[:COUNT] = ["".join(samples[i : i + 20]) for i in range(0, COUNT, 20)]
     with peer_encoder(path) as encode:
         for text in samples:
