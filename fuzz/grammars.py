@@ -1,8 +1,8 @@
 """Random schemas, regexes and grammars, sensible or hostile, and random walks through them.
 
 Each must compile or be refused, in bounded time, and leave this process small. Whatever a walk
-writes must be valid, as jsonschema or Python's `re` judges. The compiler is native code in another
-process, where coverage would be no guide, so this needs no atheris:
+writes must be valid, as jsonschema or Pydantic's regexes judge. The compiler is native code in
+another process, where coverage would be no guide, so this needs no atheris:
 
     python -m fuzz.grammars SECONDS [FIRST_SEED]
 """
@@ -10,13 +10,14 @@ process, where coverage would be no guide, so this needs no atheris:
 import itertools
 import json
 import random
-import re
 import resource
+import signal
 import sys
 import time
 from collections import Counter
 
 import jsonschema
+from pydantic_core import SchemaValidator, core_schema
 
 from tests.support.grammars import arguments_in, call_shape, json_format, walk
 from treadle import InputError
@@ -160,8 +161,9 @@ def check(seed):
         return kind, "refused"
     if text is None:
         return kind, "unfinished"
-    if kind == "regex" and len(text) < 16 and len(pattern) < 40:  # `re` backtracks
-        assert re.fullmatch(pattern, text, re.ASCII), (pattern, text)
+    if kind == "regex" and len(pattern) < 200 and "99" not in pattern and "00" not in pattern:
+        whole = core_schema.str_schema(pattern=f"^(?:{pattern})$")  # `re` would backtrack for ever
+        assert SchemaValidator(whole).isinstance_python(text), (pattern, text)
     if kind == "schema":
         [value] = arguments_in(wanted, text) if form else [json.loads(text)]
         try:
@@ -171,14 +173,19 @@ def check(seed):
     return kind, "finished"
 
 
+def _time_out(*_):
+    raise RuntimeError(f"it took more than {_MOST_SECONDS} s")
+
+
 def main(seconds, first=0):
+    signal.signal(signal.SIGALRM, _time_out)
     deadline, outcomes = time.monotonic() + seconds, Counter()
     for seed in itertools.count(first):
-        if (start := time.monotonic()) > deadline:
+        if time.monotonic() > deadline:
             break
+        signal.alarm(_MOST_SECONDS)
         try:
             outcomes[check(seed)] += 1
-            assert time.monotonic() - start < _MOST_SECONDS
             assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < _MOST_MIB * 1024
         except Exception as error:
             outcomes["any", "finding"] += 1

@@ -5,9 +5,11 @@ import asyncio
 import json
 import re
 from functools import cache
+from typing import Literal
 
 import jsonschema
 import numpy as np
+import pydantic
 import pytest
 import tokenizers
 
@@ -192,6 +194,30 @@ def test_schemas_as_generators_write_them(form, model_of):
         jsonschema.validate(json.loads(call["function"]["arguments"]), wanted)
     with pytest.raises(InputError, match="look-around"):
         model_of(form).chat(ASK, [tool | {"strict": True}], **options)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_call_with_slips_is_a_call(strict, model_of):
+    hours = '["C"]' if strict else "['C']"  # a grammar leaves no choice
+    values = {"unit": "C", "hours": hours, "code": "12", "days": 3, "city": "Oslo"}
+    call = "".join(f"<parameter={key}>\n{value}\n" for key, value in values.items())
+    call = f"<function=weather>\n{call}</function>\n</tool_call>"
+    model, tools = model_of("xml"), [TOOLS[0]["function"] | {"strict": strict}]
+    text = f"Hm.</think>\n\n{call}" if strict else f"Hm.\n<tool_call>\n{call}"
+    out = streamed(model, ASK, tools=tools, **script(model, text))
+    assert (out.reasoning, out.text, out.finish_reason) == ("Hm.", "", "tool_calls")
+    assert json.loads(out.tool_calls[0]["function"]["arguments"]) == values | {"hours": ["C"]}
+
+
+def test_a_pydantic_class_as_a_format_or_a_tool(model_of):
+    class Row(pydantic.BaseModel):
+        id: Literal[9007199254740993]
+
+    model = model_of("hermes")
+    options = {"reasoning_effort": "none", "parallel_tool_calls": False}
+    assert Row.model_validate_json(model.chat(ASK, response_format=Row, **options).text)
+    [call] = model.chat(ASK, [Row], tool_choice="required", **options).tool_calls
+    assert Row.model_validate_json(call["function"]["arguments"])
 
 
 def test_a_strict_call_cannot_pass_for_prose(model_of):

@@ -183,6 +183,11 @@ def test_long_integers_stay_whole(form):
     check_calls(form, schema, [{"id": n} for n in (1, *range(LONG - 1, LONG + 4))])
 
 
+def test_an_enum_keeps_to_its_other_keywords():
+    schema = {"properties": {"a": {"type": "string", "maxLength": 1, "enum": [1, "b", "cc"]}}}
+    check_calls("xml", schema, [{"a": 1}, {"a": "b"}, {"a": "cc"}])
+
+
 def test_wide_bounds_are_exact():
     chance = random.Random(0)
     for _ in range(12):

@@ -5,17 +5,8 @@ import re
 import sys
 from decimal import Decimal
 
-from treadle.text.variants import Schema, types_in
+from treadle.text.variants import TYPE_NAMES, Schema, types_in
 
-_TYPE_NAMES = {
-    type(None): "null",
-    bool: "boolean",
-    int: "integer",
-    float: "number",
-    str: "string",
-    list: "array",
-    dict: "object",
-}
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _PYTHON_SIGNS = _PYTHON_WORDS | {"(": "[", ")": "]"}
 _PYTHON_TOKEN = re.compile(
@@ -31,12 +22,10 @@ def branches_of(variants: list[Schema]) -> list[Schema]:
     """Splits variants by type, and an `enum` by value."""
     found: list[Schema] = []
     for variant in variants:
-        types = types_in(variant)
         if "enum" in variant:
-            consts = [{"type": _TYPE_NAMES.get(type(v)), "const": v} for v in variant["enum"]]
-            found += [c for c in consts if c["type"] in types] or consts
+            found += [variant | {"type": TYPE_NAMES[type(v)], "const": v} for v in variant["enum"]]
         else:
-            found += [variant | {"type": name} for name in types] or [variant]
+            found += [variant | {"type": name} for name in types_in(variant)] or [variant]
     return found
 
 
@@ -62,7 +51,7 @@ def typed_json(text: str, branches: list[Schema]) -> str | None:
             value = json.loads(_as_json(value))
         if isinstance(value, float) and value.is_integer() and "number" not in types:
             value = int(Decimal(repr(value))) if "integer" in types else value
-        kind = _TYPE_NAMES[type(value)]
+        kind = TYPE_NAMES[type(value)]
         is_fit = kind in types or (kind == "integer" and "number" in types) or "string" not in types
         if is_fit and kind != "string":
             written = json.dumps(value, ensure_ascii=False, allow_nan=False)
@@ -74,7 +63,7 @@ def typed_json(text: str, branches: list[Schema]) -> str | None:
 
 def fits(text: str, branches: list[Schema]) -> bool:
     value = json.loads(typed_json(text, branches) or "null")
-    names = {_TYPE_NAMES[type(value)], "any", "number" if type(value) is int else "any"}
+    names = {TYPE_NAMES[type(value)], "any", "number" if type(value) is int else "any"}
     return any(b.get("type", "any") in names and b.get("const", value) == value for b in branches)
 
 

@@ -13,6 +13,16 @@ from treadle.errors import InputError
 
 Schema = dict[str, Any]
 
+TYPE_NAMES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    tuple: "array",
+    dict: "object",
+}
 OBJECT_PARTS = ("properties", "additionalProperties", "patternProperties")
 _ARRAY_PARTS = ("items", "prefixItems", "additionalItems")
 _LOWER = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
@@ -95,7 +105,19 @@ class Resolver:
                 found = apart
             else:
                 found = self._product(found, [{"allOf": [{word: schema[word]}]}])
-        return found
+        return [self._with_typed_enum(variant) for variant in found]
+
+    def _with_typed_enum(self, variant: Schema) -> Schema:
+        """Less the values of other types. If that is all of them, the type may be the mistake."""
+        if "enum" not in variant or "type" not in variant:
+            return variant
+        self.spend(len(variant["enum"]) // 8)
+        types = set(types_in(variant))
+        types |= {"integer"} if "number" in types else set()
+        kept = [v for v in variant["enum"] if TYPE_NAMES[type(_whole(v))] in types]
+        if kept or self._strict:
+            return variant | {"enum": kept}
+        return {key: value for key, value in variant.items() if key != "type"}
 
     def _product(self, left: list[Schema], right: list[Schema]) -> list[Schema]:
         if min(len(left), len(right)) > 1 and len(left) * len(right) > _MOST_VARIANTS:
@@ -271,7 +293,12 @@ def _is_set(variant: Schema, word: str) -> bool:
 
 
 def _spelled(value: Any) -> str:
-    return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value)
+    return json.dumps(_whole(value))
+
+
+def _whole(value: Any) -> Any:
+    """To a schema, 1.0 is an integer."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _shared_types(ours: list[Any], theirs: list[Any]) -> list[str]:

@@ -27,7 +27,6 @@ _REASONS = {
     "NoExtensionBias": "no text fits it",
     "symbols.len() < u16::MAX": "it is over the limit of about 65,000 rules and terminals",
 }
-_LONGEST_FORCED = 1024  # bytes to spell at a step, of which only the first token counts
 _KEPT = 8  # grammars that stay compiled for later requests
 _MOST_IDLE = 32  # workers with no reply under way. Another grammar is compiled again in its turn
 _MOST_LOST = 5.0  # seconds for which one grammar's failures may hold the engine up
@@ -199,8 +198,6 @@ class _Spelling:
 
     def __call__(self, data: bytes) -> list[int]:
         """The usual tokens for text that a grammar forces, which continues other text."""
-        if len(data) > _LONGEST_FORCED:
-            return self(data[:_LONGEST_FORCED].decode(errors="ignore").encode())
         for lead in ("", "\n"):  # which takes the space that SentencePiece puts first
             ids = self._codec.encode(lead + data.decode(errors="replace"))
             pieces = [self.tokens[min(i, len(self.tokens) - 1)] for i in ids]

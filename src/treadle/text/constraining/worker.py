@@ -9,13 +9,16 @@ It runs as a script, and imports nothing of Treadle, so that it starts and forks
 import contextlib
 import gc
 import os
+import pickle
 import resource
+import select
 import signal
 import socket
 import sys
 import threading
 import time
-from multiprocessing.connection import Connection
+import weakref
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +30,7 @@ STEP_SECONDS, MEAN_STEP_SECONDS = 1.0, 0.2  # for one mask
 MEMORY = 512 * 2**20  # bytes, beyond the vocabulary
 _STACK = 128 * 2**20  # llguidance takes about 10 KiB for each reference in a chain
 _WORN = 16 * 2**20  # of lexer states, which replies share and which are never freed
+_LONGEST_FORCED = 1024  # bytes to spell at a step, of which only the first token counts
 _LIMITS = LLParserLimits(  # the defaults would refuse 2,000 tools
     max_items_in_row=20_000,
     step_max_items=500_000,
@@ -36,6 +40,27 @@ _LIMITS = LLParserLimits(  # the defaults would refuse 2,000 tools
 )
 
 
+class Link:
+    """One end of a socket, for pickles. Each is a single write, and so wakes its reader once."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self._end = end
+        self._reader = open(end.fileno(), "rb", buffering=2**16, closefd=False)  # noqa: SIM115
+        weakref.finalize(self, end.close)
+
+    def send(self, message: object) -> None:
+        self._end.sendall(pickle.dumps(message), getattr(socket, "MSG_NOSIGNAL", 0))
+
+    def recv(self) -> Any:
+        return pickle.load(self._reader)
+
+    def poll(self) -> bool:
+        """Whether a message, or the end, has come."""
+        waiting = select.poll()
+        waiting.register(self._end, select.POLLIN)
+        return bool(waiting.poll(0))
+
+
 class _Spelling:
     """A tokenizer, as llguidance wants one. End ids vary by request, so its own is an extra id."""
 
@@ -43,13 +68,16 @@ class _Spelling:
 
     def __init__(self, tokens: list[bytes]) -> None:
         self.tokens, self.eos_token_id = tokens, len(tokens) - 1
-        self.link: Connection[Any, Any] | None = None
+        self.link: Link | None = None
+        self._usual_tokens = lru_cache(256)(self._ask)
 
     def __call__(self, text: bytes) -> Any:
+        return self._usual_tokens(text[:_LONGEST_FORCED]) if self.link else []
+
+    def _ask(self, text: bytes) -> Any:
         """Only the engine's process knows the usual tokens for text that a grammar forces."""
-        if self.link is None:
-            return []
-        self.link.send(text)
+        assert self.link
+        self.link.send(text.decode(errors="ignore").encode())  # less a character that was cut
         return self.link.recv()
 
 
@@ -60,8 +88,7 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     control = socket.socket(fileno=0)
-    with Connection(os.dup(0)) as link:
-        spelling = _Spelling(link.recv())
+    spelling = _Spelling(Link(control.dup()).recv())
     tokenizer = LLTokenizer(TokenizerWrapper(spelling), slices=LLTokenizer.json_slices())
     threading.stack_size(_STACK)
     gc.freeze()  # a collection in a worker would copy the pages that it shares
@@ -70,7 +97,7 @@ def main() -> None:
         if os.fork() == 0:
             try:
                 control.close()
-                spelling.link = Connection(descriptors[0])
+                spelling.link = Link(socket.socket(fileno=descriptors[0]))
                 thread = threading.Thread(target=_work, args=(spelling.link, tokenizer))
                 thread.start()
                 thread.join()
@@ -80,7 +107,7 @@ def main() -> None:
         control.send(b".")
 
 
-def _work(link: "Connection[Any, Any]", tokenizer: LLTokenizer) -> None:
+def _work(link: Link, tokenizer: LLTokenizer) -> None:
     """Given a list of grammars, it only tells which are valid."""
     with contextlib.suppress(OSError):  # if the machine runs out of memory, Linux ends this first
         Path("/proc/self/oom_score_adj").write_text("1000")
@@ -98,7 +125,7 @@ def _work(link: "Connection[Any, Any]", tokenizer: LLTokenizer) -> None:
     _follow(link, first)
 
 
-def _follow(link: "Connection[Any, Any]", first: LLMatcher) -> None:
+def _follow(link: Link, first: LLMatcher) -> None:
     matchers: dict[int, LLMatcher] = {}  # by reply
     worn, seconds_left = _peak_memory() + _WORN, STEP_SECONDS
     while True:

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from pickle import UnpicklingError
 from typing import Any
 
 from treadle.errors import InputError, ResourceError
@@ -32,7 +32,7 @@ class OverrunError(InputError):
 class Worker:
     """A process that lasts as long as this object. One thread at a time may ask it."""
 
-    def __init__(self, link: "Connection[Any, Any]", spell: Spell) -> None:
+    def __init__(self, link: program.Link, spell: Spell) -> None:
         self._link, self._spell = link, spell
         self.has_failed = self.is_worn = False
         self.ended: deque[int] = deque()  # replies that it has yet to forget
@@ -47,7 +47,7 @@ class Worker:
             self._link.send(message)
             while isinstance(answer := self._link.recv(), bytes):
                 self._link.send(self._spell(answer))
-        except (EOFError, OSError):
+        except (EOFError, OSError, UnpicklingError):
             raise OverrunError(_OVERRUN) from None
         self.has_failed = False
         return answer
@@ -99,17 +99,18 @@ class _Parent:
                 env=os.environ | {"PYTHONPATH": path, "RUST_BACKTRACE": "0"},
                 start_new_session=True,
             )
-        weakref.finalize(self, _end, self.process, self._control)
-        with Connection(os.dup(self._control.fileno())) as link:
-            link.send(tokens)
+        weakref.finalize(self, _end, self.process)
+        self._link = program.Link(self._control)
+        self._link.send(tokens)
         self._wait()
 
-    def fork(self) -> "Connection[Any, Any]":
+    def fork(self) -> program.Link:
         ours, theirs = _socket_pair()
-        with ours, theirs:
+        link = program.Link(ours)
+        with theirs:
             socket.send_fds(self._control, [b"."], [theirs.fileno()])
             self._wait()
-            return Connection(ours.detach())
+        return link
 
     def _wait(self) -> None:
         if not self._control.recv(1):
@@ -123,7 +124,6 @@ def _socket_pair() -> tuple[socket.socket, socket.socket]:
     return pair
 
 
-def _end(process: "subprocess.Popen[bytes]", control: socket.socket) -> None:
-    control.close()
+def _end(process: "subprocess.Popen[bytes]") -> None:
     process.kill()
     process.wait()

@@ -101,10 +101,11 @@ def _terminal(branch: Schema, variant: Schema) -> str | None:
 
 
 def _bare_string(schema: Schema) -> str:
-    if "const" in schema:
+    if "const" in schema and schema.keys() <= {"type", "enum", "const"}:
         return quoted(schema["const"])
     least, most = count_of(schema, "minLength") or 0, count_of(schema, "maxLength")
     rules = [f"/(?s:.{{{least},{'' if most is None else most}}})/", f"~({_HAS_TAG})"]
+    rules += [quoted(schema["const"])] if "const" in schema else []
     for part in (schema, *schema.get("allOf", ())):
         if isinstance(pattern := part.get("pattern"), str):  # which need only match a part
             before = "" if pattern.startswith("^") else ANY
