@@ -280,6 +280,24 @@ def test_an_update_takes_nothing_from_files_that_have_changed(small, live, other
     np.testing.assert_array_equal(model.logits(PROMPT), cold(small("llama")).logits(PROMPT))
 
 
+def test_a_shard_takes_one_descriptor_and_a_lack_of_them_is_named(tmp_path):
+    tiny_llama(tmp_path, num_hidden_layers=8, max_shard_size="10KB")
+    shards = len(list(tmp_path.glob("*.safetensors")))
+    script = f"""
+import resource, treadle
+for limit in ({shards + 20}, {shards // 2}):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+    print(treadle.load({str(tmp_path)!r}, threads=1).config.num_layers)
+    import gc; gc.collect()
+"""
+    child = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=120, check=False
+    )
+    assert shards > 40
+    assert child.stdout == "8\n"
+    assert child.stderr.endswith("Too many open files\n")
+
+
 def look(model):
     return model.logits([20, VISION_START, IMAGE_PAD, VISION_END, 30], images=[noise(64, 64)])
 

@@ -1,5 +1,6 @@
 """A model's file, held open. Renaming or deleting it changes nothing, and a write is noticed."""
 
+import ctypes
 import hashlib
 import mmap
 import os
@@ -15,6 +16,7 @@ from treadle._guard import Guard
 from treadle.errors import ModelError
 
 _CHUNK = 2**19  # bytes
+_MAP_FIXED = 0x10  # on Linux and macOS; the mmap module lacks it
 
 
 class Stamp(NamedTuple):
@@ -32,6 +34,24 @@ class Stamp(NamedTuple):
 
 class _Mapping(mmap.mmap):
     guard: Guard  # which must go before the addresses are used again
+
+    @property
+    def address(self) -> int:
+        return np.frombuffer(self, np.uint8).ctypes.data
+
+
+def _map(descriptor: int, size: int) -> _Mapping:
+    """Over an anonymous mapping, since `mmap.mmap` would keep a second descriptor open."""
+    data = _Mapping(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    call = ctypes.CDLL(None, use_errno=True).mmap
+    call.restype = ctypes.c_void_p
+    call.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64
+    flags = mmap.MAP_SHARED | _MAP_FIXED
+    if call(data.address, size, mmap.PROT_READ, flags, descriptor, 0) != data.address:
+        number = ctypes.get_errno()
+        data.close()  # at once, as the failure may have freed its addresses
+        raise OSError(number, os.strerror(number))
+    return data
 
 
 class HeldFile:
@@ -53,14 +73,13 @@ class HeldFile:
     def mapping(self) -> mmap.mmap:
         """All of the file. What a truncation takes away reads as zeros, until `check` tells."""
         if self._mapping is None:
+            if not self.stamp.size:
+                raise ModelError(f"{self.path} is empty")
             try:
-                data = _Mapping(self._descriptor, self.stamp.size, access=mmap.ACCESS_READ)
+                data = _map(self._descriptor, self.stamp.size)
             except OSError as cause:
                 raise unreadable(self.path, cause) from cause
-            except ValueError as cause:
-                self.check()
-                raise ModelError(f"{self.path} is empty") from cause
-            data.guard = self.guard(np.frombuffer(data, np.uint8).ctypes.data, len(data))
+            data.guard = self.guard(data.address, len(data))
             self._mapping = data
         return self._mapping
 
@@ -107,12 +126,11 @@ class HeldFile:
         if now.size != sound.size or now == self._unsound:
             return False
         is_suspect = self._has_failed or not now.shows_no_write_since(sound)
+        may_hide_write = now.is_at_path and now.changed != sound.changed  # behind a chmod, say
         if self.known_digest is None:  # nothing tells a touch from a write
             if is_suspect:
                 return False
-        elif is_suspect or (
-            now.is_at_path and now.changed != sound.changed
-        ):  # a chmod can hide one
+        elif is_suspect or may_hide_write:
             self._finish_write()
             if self._hash() != self.known_digest or self._stamp() != now:
                 self._unsound = now

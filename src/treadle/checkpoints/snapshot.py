@@ -1,7 +1,8 @@
 """A model's files as they were at one moment, which tells whether all reads were of that model."""
 
+import errno
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from treadle.checkpoints.held import HeldFile, hold
@@ -39,10 +40,19 @@ class Snapshot:
         self.check()
 
     def _hold_all(self) -> dict[Path, HeldFile]:
-        """Whoever needs a file that cannot be listed or read will say what is wrong with it."""
         files = {}
-        with suppress(ModelError):
+        with _leaving_out():
             for path in self._list_paths():
-                with suppress(ModelError):
+                with _leaving_out():
                     files[path] = hold(path)
         return files
+
+
+@contextmanager
+def _leaving_out() -> Iterator[None]:
+    """Whoever needs a file that cannot be listed or read will say what is wrong with it."""
+    try:
+        yield
+    except ModelError as error:
+        if getattr(error.__cause__, "errno", None) in (errno.EMFILE, errno.ENFILE):
+            raise  # it is no fault of that file's, and would look like a change

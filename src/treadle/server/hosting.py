@@ -125,7 +125,7 @@ class Served:
             if (context := new.model.config.context) != old.model.config.context:
                 _log.info("%s now has a context of %d", self.name, context)
             if new.model.stats().mmap > old.model.stats().mmap:
-                _log.warning("%s is now mapped, as two versions did not fit", self.name)
+                _log.warning("%s is now mapped, as it did not fit beside the old one", self.name)
 
     def _load_next(self, files: model_files.Signature) -> Version:
         model_files.check_all_replaced(files, self._whole)
