@@ -96,11 +96,16 @@ def chat_beside_a_crowd(server):
     with connect(server) as other:
         other.sendall(head(len(crowd)) + crowd)
         wait_for(lambda: server.metric("treadle_requests_running"))
-        started = time.perf_counter()
-        status, _ = chat(max_tokens=8)(server)
-        seconds = time.perf_counter() - started
+        before, started = server.metric("treadle_steps_total"), time.perf_counter()
+        status, _ = chat()(server)
+        seconds, steps = (
+            time.perf_counter() - started,
+            server.metric("treadle_steps_total") - before,
+        )
         deep = server.http.get("/health?deep=true").status_code
-    return max(status, deep), f"a chat of 8 tokens took {seconds:.2f} s, and deep health is {deep}"
+    return max(
+        status, deep
+    ), f"its first token took {steps:.0f} steps, {seconds:.2f} s; deep health is {deep}"
 
 
 def stalling(sent, server):
@@ -197,6 +202,7 @@ def peak_mib(pid):
 def run(case, send, options):
     """Prints its row, and gives whether it kept within the bounds."""
     flags = "-m", options.model, "--kv-cache-mib", 512, "--client-seconds", CLIENT_SECONDS
+    flags += "--threads", options.threads
     with Server(*flags, descriptors=DESCRIPTORS) as server:
         process = psutil.Process(server.process.pid)
         cap = process.memory_info().vms + options.cap_mib * 2**20
@@ -220,6 +226,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--cap-mib", type=int, default=1536, help="beyond the idle server's")
+    parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--only", default="", help="a regex for the names of the cases")
     options = parser.parse_args()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

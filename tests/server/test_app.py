@@ -126,12 +126,12 @@ def test_health_follows_an_engine_that_breaks_and_mends(app, monkeypatch):
     asyncio.run(main())
 
 
-def test_a_reload_with_nowhere_to_write_says_so_and_the_model_stays(app, monkeypatch, tmp_path):
+def test_a_reload_needs_nowhere_to_write(app, monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
 
     async def main():
         async with client_of(app) as client:
-            assert "TMPDIR" in refusal(await client.post("/admin/reload"), 409)
+            assert (await client.post("/admin/reload")).json()["version"] == 2
             assert (await client.post("/generate", json=SHORT)).status_code == 200
 
     asyncio.run(main())

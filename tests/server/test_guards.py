@@ -290,6 +290,7 @@ def test_the_flags_have_the_defaults_of_the_settings():
 
 def test_a_port_may_be_taken_before_or_during_the_load(monkeypatch):
     monkeypatch.setattr(running, "signal", Mock())
+    monkeypatch.setattr(running, "sys", Mock())
     monkeypatch.setattr(running, "share_one_heap", Mock())
     monkeypatch.setattr(running, "logging", Mock(INFO=running._log.level))
     with running._bind("127.0.0.1", 0) as rival:

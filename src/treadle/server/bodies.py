@@ -1,6 +1,5 @@
 """From the bytes of a request to checked fields."""
 
-from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -44,22 +43,7 @@ class Part(BaseModel):
         """Null means the default."""
         if len(given) > MAX_FIELDS:
             raise ValueError(f"there are {len(given):,} fields, and the limit is {MAX_FIELDS:,}")
-        given = {name: value for name, value in given.items() if value is not None}
-        if cls.model_config.get("extra") == "forbid":
-            given, known = cls.translated(given), _names(cls)
-            if (unknown := next((name for name in given if name not in known), None)) is not None:
-                raise unsupported(unknown[:60], "this server does not know it")
-        return given
-
-    @classmethod
-    def translated(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Without what stands for something else, or for nothing."""
-        return given
-
-
-@cache
-def _names(kind: type[Part]) -> frozenset[str]:
-    return frozenset(field.alias or name for name, field in kind.model_fields.items())
+        return {name: value for name, value in given.items() if value is not None}
 
 
 def _describe_the_rest(schema: dict[str, Any], kind: type["Body"]) -> None:
@@ -96,7 +80,8 @@ class Body(Part):
         return self._owner
 
     @classmethod
-    def translated(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def wanted(cls, given: dict[str, Any]) -> dict[str, Any]:
+        given = super().wanted(given)
         for alias, name in cls.aliases.items():
             if alias in given and given.setdefault(name, given[alias]) != given.pop(alias):
                 raise ApiError(f"{alias} is another name for {name}, but they differ", param=alias)
@@ -128,5 +113,7 @@ def parse_body(data: bytes | bytearray, kind: type[_B], owner: bytes = b"") -> _
         return body
     names = [str(name)[:60] for name in problem["loc"]]
     param = ".".join(name for name in names if "[" not in name and name not in ("str", "int"))
+    if problem["type"] == "extra_forbidden":
+        raise unsupported(param, "this server does not know it")
     message = problem["msg"].removeprefix("Value error, ")[:300]
     raise ApiError(f"{param or 'the body'}: {message}", param=param or None)

@@ -6,6 +6,7 @@ import logging
 import math
 import signal
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -21,6 +22,9 @@ from treadle.server.guards import is_loopback
 from treadle.server.settings import ServerSettings
 
 _log = logging.getLogger("treadle.server")
+# The loop waits this long for the GIL after each system call, while a thread prepares a large
+# request. Python's own is 0.005.
+_SWITCH_SECONDS = 0.001
 _BACKLOG = 2048  # connections that the system holds until they are accepted
 
 
@@ -29,6 +33,7 @@ def serve(
 ) -> None:
     """For the main thread. It logs the address once the port takes connections."""
     share_one_heap()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S")
     _log.setLevel(logging.INFO)
     # While loading it ends the process in order. Uvicorn raises it again once it has drained.

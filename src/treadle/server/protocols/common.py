@@ -102,10 +102,10 @@ class Sampled(Body, peers.Constrained):
     repeat_last_n: Annotated[int, Field(ge=-1)] = -1
 
     @classmethod
-    def translated(cls, given: dict[str, Any]) -> dict[str, Any]:
-        if given.get("n_predict") == -1 and cls.aliases["n_predict"] in given:
+    def wanted(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if given.get("n_predict") == -1 and given.get(cls.aliases["n_predict"]) is not None:
             del given["n_predict"]  # llama.cpp's default, beside a limit
-        return super().translated(given)
+        return super().wanted(given)
 
     def options(self, **more: Any) -> dict[str, Any]:
         given = {name: getattr(self, name) for name in _OPTIONS} | more

@@ -48,10 +48,10 @@ class CompletionBody(common.Sampled):
     add_special_tokens: bool = True
 
     @classmethod
-    def translated(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def wanted(cls, given: dict[str, Any]) -> dict[str, Any]:
         if given.get("n_probs") == 0:  # none at all, where `logprobs` would give the token's own
             del given["n_probs"]
-        return super().translated(given)
+        return super().wanted(given)
 
     def ask(self) -> Ask:
         if self.best_of not in (None, self.n):

@@ -78,7 +78,7 @@ NOTES = frozenset(
 class StructuredOutputs(Part, extra="forbid"):
     """vLLM's."""
 
-    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
+    json_schema: dict[str, Any] | str | None = Field(default=None, alias="json")
     regex: str | None = None
     choice: Many[str] | None = None
     grammar: str | None = None
@@ -101,6 +101,10 @@ class Constrained(Part):
 
     def reply_format(self, own: dict[str, Any] | None) -> dict[str, Any] | None:
         """`own` is the protocol's. A request may have only one."""
+        if own and own.get("type") == "json_object" and own.get("schema"):  # llama.cpp's
+            own = schema_format(own["schema"])
+        if self.model_fields_set.isdisjoint(_FORMAT_FIELDS):
+            return own
         inner = self.structured_outputs or StructuredOutputs()
         given = [
             ("guided_json", _schema, self.guided_json),
@@ -117,14 +121,15 @@ class Constrained(Part):
         formats = {name: make(value) for name, make, value in given if value is not None}
         if inner.json_object:
             formats["structured_outputs.json_object"] = {"type": "json_object"}
-        if own and own.get("type") == "json_object" and own.get("schema"):  # llama.cpp's
-            own = schema_format(own["schema"])
         if not formats:
             return own
         names = [*formats, *(["response_format"] if own and own.get("type") != "text" else [])]
         if len(names) > 1:
             raise ApiError(f"{' and '.join(names)} each give a format: send one", param=names[0])
         return formats[names[0]]
+
+
+_FORMAT_FIELDS = frozenset(Constrained.model_fields)
 
 
 def schema_format(schema: object) -> dict[str, Any]:
