@@ -111,6 +111,7 @@ def test_a_call_cut_anywhere_is_a_beginning_of_the_whole(form, output):
 def test_any_split_of_any_output_gives_the_same_message():
     rng = random.Random(0)
     noise = [*sorted(MARKERS), *'{}[]",:;\\<>\n\n  aé', "</parameter>", "<parameter=count>", "null"]
+    noise += ["<function=f>", "</function>", "`", '{"name": "g", "arguments": {']
     with_calls = 0
     for _ in range(1500):
         form, text = rng.choice(TWO_CALLS)

@@ -125,6 +125,8 @@ def test_what_zod_writes(name):
     for text in walks(json_format(schema), 3):
         if "emoji" not in name:  # Python's regexes have no \p
             jsonschema.validate(json.loads(text), schema)
+    if "union" in name or "base64" in name:  # Zod asks for more than its schema says
+        assert not allows(json_format(schema), "{}" if "union" in name else '"z"')
 
 
 @pytest.mark.parametrize("form", ["xml", "hermes"])
@@ -199,14 +201,15 @@ def test_wide_bounds_are_exact():
     assert [allows(wanted, text) for text in ("0.5", "-1e307", "2e308")] == [True, True, False]
 
 
-def test_what_cannot_be_enforced_is_refused_only_if_strict():
+@pytest.mark.parametrize("form", ["xml", "hermes"])
+def test_what_cannot_be_enforced_is_refused_only_if_strict(form):
     overlapping = {"oneOf": [{"type": "integer"}, {"type": "number"}]}
     for part, word in ((overlapping, "oneOf"), ({"type": "array", "uniqueItems": True}, "unique")):
         schema = {"properties": {"a": part}}
         with pytest.raises(InputError, match=word):
-            guide_for(call_shape("hermes", schema))
+            guide_for(call_shape(form, schema))
         tools = read_tools([{"name": "f", "parameters": schema}])
-        assert allows(call_shape("hermes", {}, tools=tools), written("hermes", {}))
+        assert allows(call_shape(form, {}, tools=tools), written(form, {}))
 
 
 @pytest.mark.parametrize("form", ["xml", "hermes"])

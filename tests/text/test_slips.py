@@ -50,6 +50,7 @@ def test_a_missing_end_tag(rest):
         ("items", "[{'a': None, 'b': -1e3}]", {"items": [{"a": None, "b": -1000}]}),
         ("items", "['a", {"items": "['a"}),
         ("text", "['a', 'b']", {"text": "['a', 'b']"}),
+        ("items", "[1e999]", {"items": [float("inf")]}),
         ("count", "", {}),
         ("items", " ", {}),
         ("count", '"5"', {"count": 5}),

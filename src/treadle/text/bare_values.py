@@ -46,15 +46,17 @@ def typed_json(text: str, branches: list[Schema]) -> str | None:
     if not (bare or may_be_text):
         return "null" if "null" in types else None
     try:
-        value = json.loads(_PYTHON_WORDS.get(bare, bare) if may_be_text else _as_json(bare))
-        if isinstance(value, str) and not may_be_text:  # a number or a list, in quotes
-            value = json.loads(_as_json(value))
+        source = _PYTHON_WORDS.get(bare, bare) if may_be_text else _as_json(bare)
+        if source.startswith('"') and not may_be_text:  # a number or a list, in quotes
+            source = _as_json(json.loads(source))
+        value = json.loads(source, parse_constant=int)  # which refuses NaN and Infinity
         if isinstance(value, float) and value.is_integer() and "number" not in types:
             value = int(Decimal(repr(value))) if "integer" in types else value
         kind = TYPE_NAMES[type(value)]
         is_fit = kind in types or (kind == "integer" and "number" in types) or "string" not in types
         if is_fit and kind != "string":
-            written = json.dumps(value, ensure_ascii=False, allow_nan=False)
+            written = json.dumps(value, ensure_ascii=False)
+            written = source if "Infinity" in written else written  # 1e999 is JSON, but no double
             return written.encode(errors="backslashreplace").decode()  # for lone surrogates
     except (ValueError, RecursionError):
         pass

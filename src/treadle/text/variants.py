@@ -129,7 +129,8 @@ class Resolver:
         if not (a and b):
             return a or b
         self.spend(sum(len(v) for v in (*a.values(), *b.values()) if isinstance(v, list | dict)))
-        merged, rest = b | a, {}
+        merged = b | a
+        rest: Schema = {}
         for group, hard in ((OBJECT_PARTS, "patternProperties"), (_ARRAY_PARTS, "prefixItems")):
             if a.keys().isdisjoint(group) or b.keys().isdisjoint(group):
                 continue

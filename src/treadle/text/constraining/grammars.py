@@ -145,7 +145,7 @@ class _Writer:
             if "object" in (types_in(variant) or ["object"])
         ]
         if form is CallForm.XML:
-            return xml_arguments(self._rules, values, variants, strict=tool.strict)
+            return xml_arguments(self._rules, values, variants)
         return values.any_of(variants)
 
 

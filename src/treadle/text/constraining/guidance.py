@@ -66,7 +66,7 @@ class GrammarVocabulary:
         """For several replies. Requests of one shape share one compiling, or its error."""
         key = shape.key
         with self._lock:
-            entry = self._entries[key] = self._entries.pop(key, None) or _Entry()
+            entry = self._entries[key] = self._entries.pop(key, _Entry())
             if len(self._entries) > _KEPT:
                 self._entries.popitem(last=False)
         with entry.lock:

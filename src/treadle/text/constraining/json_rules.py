@@ -31,7 +31,7 @@ class JsonRules:
     """For a simplified schema and its parts. Unless `strict`, it enforces only what it can."""
 
     def __init__(self, rules: Rules, root: Schema, *, strict: bool, any_order: bool) -> None:
-        self._rules, self._root, self._strict = rules, root, strict
+        self._rules, self._root, self.strict = rules, root, strict
         self._sequence = in_any_order if any_order else in_order
         self._comma, self._colon = rules.define("/, ?/", "COMMA"), rules.define("/: ?/", "COLON")
         self.resolver = Resolver(root, strict=strict)
@@ -60,7 +60,7 @@ class JsonRules:
         """Leaves a schema that stands alone to llguidance."""
         if any(map(schemas.has_long_constant, schemas.parts_of(schema))):
             raise InputError("an integer beyond 2^53 cannot be enforced among these keywords")
-        options = _LAYOUT if self._strict else _LAYOUT | _LENIENT
+        options = _LAYOUT if self.strict else _LAYOUT | _LENIENT
         text = json.dumps(schema | {"x-guidance": options})
         self.resolver.spend(len(text) // 32)
         return self._rules.define(f"%json {text}")

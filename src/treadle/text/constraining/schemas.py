@@ -10,7 +10,7 @@ from llguidance import regex_to_lark
 from treadle.text import limits
 from treadle.text.constraining.formats import KNOWN_FORMATS, PATTERNS
 from treadle.text.constraining.numbers import BOUNDS, has_long_integer, is_wide
-from treadle.text.variants import Schema, is_pointer, listed
+from treadle.text.variants import Schema, is_pointer, listed, properties_of, required_of
 
 _DATA = ("const", "enum", "default", "examples")  # keywords whose values are no schemas
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
@@ -29,7 +29,9 @@ def simplified(schema: Schema, hard_patterns: Set[str] = frozenset()) -> Schema:
     def change(part: Schema) -> Schema:
         _simplify_string(part, hard_patterns)
         _simplify_bounds(part)
-        part.pop("default", None)  # which may be NaN
+        _require_tags(part)
+        if "const" not in part:
+            part.pop("default", None)  # which may be NaN
         part.pop("examples", None)
         if part.get("uniqueItems") is False:
             del part["uniqueItems"]
@@ -95,6 +97,8 @@ def _simplify_string(part: Schema, hard_patterns: Set[str]) -> None:
         del part["format"]  # the standard makes it a mere note
         if name in PATTERNS:
             part.setdefault("pattern", PATTERNS[name])
+    if part.get("contentEncoding") == "base64" and name is None:
+        part.setdefault("pattern", PATTERNS["base64"])
     if not isinstance(part.get("pattern"), str):
         return
     pattern = part.pop("pattern")
@@ -109,6 +113,15 @@ def _simplify_string(part: Schema, hard_patterns: Set[str]) -> None:
             part["allOf"] = [*listed(part.get("allOf")), {"pattern": ahead}]
     if pattern not in hard_patterns:
         part["pattern"] = pattern
+
+
+def _require_tags(part: Schema) -> None:
+    """Zod 3 writes a discriminated union as `anyOf`, and cannot read one without its tag."""
+    for choice in listed(part.get("anyOf")):
+        named = properties_of(choice).items() if isinstance(choice, dict) else ()
+        tags = [k for k, v in named if isinstance(v, dict) and "const" in v and "default" in v]
+        if tags:
+            choice["required"] = [*required_of(choice) | dict.fromkeys(tags)]
 
 
 def _simplify_bounds(part: Schema) -> None:

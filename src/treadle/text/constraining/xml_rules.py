@@ -8,7 +8,7 @@ import json
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.text.bare_values import branches_of
+from treadle.text.bare_values import branches_of, types_of
 from treadle.text.constraining import numbers
 from treadle.text.constraining.json_rules import JsonRules
 from treadle.text.constraining.members import Entry, count_of, in_any_order, members_of
@@ -26,14 +26,14 @@ _CONSTANTS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 _NAME = r"/[^<>\s\x1c-\x1f]([^<>\n]*[^<>\s\x1c-\x1f])?/"
 
 
-def xml_arguments(rules: Rules, values: JsonRules, variants: list[Schema], *, strict: bool) -> str:
+def xml_arguments(rules: Rules, values: JsonRules, variants: list[Schema]) -> str:
     """From after the function's tag to the call's end."""
     choices = []
     for variant in variants:
         members = members_of(variant, values.resolver)
         if members is None:
             continue
-        if strict and not (members.is_exact and "enum" not in variant):
+        if values.strict and not (members.is_exact and "enum" not in variant):
             raise InputError(
                 "a strict tool's arguments have keywords that XML calls cannot keep to"
             )
@@ -60,6 +60,9 @@ def _entry(rules: Rules, values: JsonRules, head: str, schema: Any, is_required:
     texts, others = [], []
     for variant in values.resolver.variants(schema):
         branches = branches_of([variant])
+        words = {word for part in variant.get("allOf", ()) for word in part} & {"oneOf", "$ref"}
+        if words and values.strict and not types_of(branches).isdisjoint(("string", "any")):
+            raise InputError(f"this {min(words)} cannot be enforced on a string in an XML call")
         values.resolver.spend(1 + len(branches) // 8)
         rest = []
         for branch in branches:
