@@ -68,8 +68,8 @@ def one(length):
     return lambda run: run.submit("hog", length)
 
 
-def several(count, length):
-    return lambda run: [run.submit(i, length) for i in range(count)]
+def several(count, length, new=None):
+    return lambda run: [run.submit(i, length, new) for i in range(count)]
 
 
 HOGS = {
@@ -90,6 +90,10 @@ HOGS = {
     "a reply has the only state": (one(30), {"state_slots": 1}, 5),
     "replies have the seats": (several(4, 30), {"max_active": 4}, 5),
     "a prompt waits for the pool": (several(2, 1000), {"pages": 120}, 5),
+    "replies outgrow the pool": (several(64, 30), {"pages": 400}, 150),
+    "replies queue for the seats": (several(300, 30), {"max_active": 8}, 20),
+    "replies queue for the state slots": (several(8, 30), {"state_slots": 4}, 20),
+    "replies queue for the pool": (several(100, 400, 500), {"pages": 200}, 20),
 }
 
 
@@ -106,6 +110,37 @@ def test_a_short_request_loses_only_a_few_steps(case):
     assert delays["fifo"] > 25
 
 
+# Nobody makes way in a reserved pool, and the reply that has the whole pool must soon end.
+@pytest.mark.parametrize(
+    "case", sorted(HOGS.keys() - {"prompts reserve the pool", "a reply has the whole pool"})
+)
+def test_a_prompt_of_a_few_steps_is_short_too(case):
+    begin, limits, steps = HOGS[case]
+    run = Run(**limits)
+    begin(run)
+    run.step(steps)
+    assert run.delay_of("short", 600) <= 600 // (run.scheduler.limits.max_batch_tokens // 4) + 4
+
+
+def test_a_long_history_that_is_cached_makes_a_short_prompt():
+    run = Run(max_active=2)
+    history = run.tokens(9000)
+    run.scheduler.submit("turn", history, 1)
+    run.step(20)
+    several(30, 30)(run)
+    run.step(100)
+    run.scheduler.submit("next turn", history + run.tokens(30), 5)
+    run.step(5)
+    assert "next turn" in run.ended
+
+
+def test_short_requests_go_on_starting_beside_a_queue_of_long_ones():
+    run = Run(pages=400)
+    several(100, 30)(run)
+    run.step(150)
+    assert max(run.delay_of(("short", i)) for i in range(10)) <= 1
+
+
 def test_short_requests_go_on_starting_beside_many_samples():
     run = Run(pages=256)
     samples(run)
@@ -120,14 +155,15 @@ def test_a_long_prompt_gets_half_of_each_step_beside_a_longer():
     assert run.delay_of("long", 2560) == 2560 // 256 - 1
 
 
-def test_a_short_request_does_not_wait_for_a_prefix_that_a_stalled_prompt_shares():
+@pytest.mark.parametrize(("length", "steps"), [(100, 1), (700, 3)])
+def test_a_short_request_does_not_wait_for_a_prefix_that_a_stalled_prompt_shares(length, steps):
     run = Run()
     run.submit("oldest", 100_000)
     run.submit("least", 20_000)
     run.scheduler.submit("stalled", [7] * 50_000)
     run.step()
-    run.scheduler.submit("short", [7] * 100, 1)
-    run.step()
+    run.scheduler.submit("short", [7] * length, 1)
+    run.step(steps)
     assert "short" in run.ended
 
 

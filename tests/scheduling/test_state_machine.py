@@ -39,6 +39,7 @@ def brief_turns(monkeypatch):
     """So that requests as short as these come to trade places."""
     monkeypatch.setattr(fairness, "TURN", 1)
     monkeypatch.setattr(fairness, "PATIENCE", 3)
+    monkeypatch.setattr(fairness, "_GUEST_TURN", 1)
 
 
 def hashes(tokens):
@@ -215,7 +216,7 @@ class Machine(RuleBasedStateMachine):
         line, active = self.scheduler._admission.waiting, self.scheduler._active.values()
         assert len(line) == len({*line}) == len(self.scheduler) - len(active)
         assert {*line, *active} == {*self.scheduler._sequences.values()}
-        assert {*line.newcomers} <= {*line}
+        assert {*line.newcomers, *line.latest} <= {*line}
         assert {*line.groups.values()} == {s.group for s in (*line, *active)}
         for group in line.groups.values():
             own = [s for s in active if s.group is group]

@@ -87,11 +87,11 @@ class Admission:
         if not s.uses_cache or s.swapped_pages:
             return False
         worthwhile = min(match.length + self._limits.page_size, s.logits_from)
-        is_newcomer = self._limits.policy == "fair" and s in self.waiting.newcomers
+        far_longer = max(SHORT_PROMPT, 2 * (len(s.tokens) - match.length))
         for other in active:
             if other.decoding or not other.node or other.salt != s.salt:
                 continue
-            if is_newcomer and other.gap > SHORT_PROMPT:  # which may be long in getting its turn
+            if other.group is not s.group and other.gap > far_longer:  # its turn may be far off
                 continue
             if worthwhile > match.length and other.keys[:worthwhile] == s.keys[:worthwhile]:
                 shared = min(common_length(other.keys, s.keys), s.logits_from)

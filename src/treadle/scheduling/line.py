@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator
 from treadle.scheduling.sequence import Group, Sequence
 
 SHORT_PROMPT = 512  # tokens
+_LATEST = 4
 
 
 class Line:
@@ -18,6 +19,7 @@ class Line:
     def __init__(self) -> None:
         self.groups: dict[Hashable, Group] = {}  # those with a request that has not ended
         self.newcomers: dict[Sequence, None] = {}  # the first of a group, if short and unstarted
+        self.latest: list[Sequence] = []  # the last few groups' first requests, while unstarted
         self.waits = 0  # requests that found no room
         self.running = 0
         self._order: list[Group] = []  # those with a request that waits
@@ -40,8 +42,10 @@ class Line:
 
     def add(self, s: Sequence) -> None:
         group = s.group
-        if not (group.active or group.waiting) and len(s.tokens) <= SHORT_PROMPT:
-            self.newcomers[s] = None
+        if not (group.active or group.waiting):
+            self.latest = [s, *self.latest][:_LATEST]
+            if len(s.tokens) <= SHORT_PROMPT:
+                self.newcomers[s] = None
         self._take_out(group)
         group.waiting.append(s)
         self._unrefused.add(s)
@@ -74,6 +78,8 @@ class Line:
         s.group.active += starts
         self.running += starts
         self.newcomers.pop(s, None)
+        if s in self.latest:
+            self.latest.remove(s)
         self._unrefused.discard(s)
         self._length -= 1
         self._put_in(s.group)

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from treadle.scheduling import fairness
@@ -100,6 +101,11 @@ class Planner:
         is_refused = False
         while line and not is_refused and fair.may_read(line.first, budget):
             is_refused = not self._admit(line.first, make_way)
+        for s in line.latest[:] if make_way else ():  # or a long queue would shut everyone out
+            may_try = fair.can_favour and fair.may_be_guest(s, self._memory.match(s).length, budget)
+            if may_try and self._admit(s, partial(self._make_way, is_guest=True)):
+                s.is_charged |= is_refused
+                fair.record_guest(s, self.counts.steps)
         while make_way and line.newcomers and (fair.can_favour or not is_refused):
             s = next(iter(line.newcomers))
             if s is line.first or not (fair.may_read(s, budget) and self._admit(s, make_way)):
@@ -107,8 +113,8 @@ class Planner:
             s.is_charged |= is_refused  # it took room that an older request was waiting for
         return not is_refused
 
-    def _make_way(self, s: Sequence, match: Match, lack: int) -> bool:
-        leaving = self._fairness.making_way(s, match, lack, self.counts.steps)
+    def _make_way(self, s: Sequence, match: Match, lack: int, *, is_guest: bool = False) -> bool:
+        leaving = self._fairness.making_way(s, match, lack, self.counts.steps, is_guest=is_guest)
         for other in leaving:
             self._preempt(other)
         return bool(leaving)
@@ -168,7 +174,7 @@ class Planner:
     def _make_room(self, s: Sequence, length: int) -> bool:
         """Grows a request. If the pool is full some make way, which may mean itself."""
         while self._memory.shortfall(s, length) > self._memory.pages.free:
-            other = fairness.most_dispensable(self.active.values())
+            other = self._fairness.to_preempt(self.counts.steps)
             if other.in_flight:
                 return False
             self._preempt(other)
