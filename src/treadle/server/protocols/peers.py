@@ -101,8 +101,6 @@ class Constrained(Part):
 
     def reply_format(self, own: dict[str, Any] | None) -> dict[str, Any] | None:
         """`own` is the protocol's. A request may have only one."""
-        if own and own.get("type") == "json_object" and own.get("schema"):  # llama.cpp's
-            own = schema_format(own["schema"])
         if self.model_fields_set.isdisjoint(_FORMAT_FIELDS):
             return own
         inner = self.structured_outputs or StructuredOutputs()
