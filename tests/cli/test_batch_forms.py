@@ -121,6 +121,12 @@ def test_an_unclear_job_runs_nothing(batch, tmp_path, name, text, flags, cause):
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: text}
 
 
+def test_an_empty_cell_is_no_prompt(batch):
+    Path("in.csv").write_text("id,prompt\n1,\n2,a")
+    batch("in.csv", "-o", "out.csv", *FLAGS, status=1)
+    assert (batch.texts, "line 2: the row's 'prompt' is empty" in batch.err) == (["a"], True)
+
+
 def test_failures_give_a_status_and_their_causes(batch):
     Path("in.txt").write_text("\n".join("x" * n for n in (600, 700, 800)))
     batch("in.txt", "-o", "out.csv", status=1)

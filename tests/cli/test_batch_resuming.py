@@ -15,6 +15,8 @@ from tests.support.jobs import read_rows, write_rows
 from tests.support.pictures import encoded, noise
 from tests.support.qwen3_5 import tiny_qwen3_5
 from treadle.cli.batch.answering import Identity
+from treadle.cli.batch.csv_form import CsvForm
+from treadle.cli.batch.entries import Entry
 from treadle.cli.batch.runners import _agreed
 
 FLAGS = ["--seed", 1, "--ignore-eos"]
@@ -107,6 +109,30 @@ def test_a_table_that_was_saved_again_resumes_unless_it_has_gained_a_column(batc
     table.iloc[[2, 0]].replace("one", "my edit").to_csv("out.csv", index=False)
     assert resumed(batch, "in.txt", "out.csv", *SHORT) == 1
     assert [row["input"] for row in read_rows(Path("out.csv.superseded"))] == [{"text": "my edit"}]
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_a_table_resumes_as_another_spreadsheet_saves_it(batch, separator):
+    Path("in.txt").write_text('one\ncafé "two"')
+    batch("in.txt", "-o", "out.csv", *SHORT)
+    table = pd.read_csv("out.csv", dtype=str, keep_default_na=False, engine="python")
+    text = table.assign(reply="mine").to_csv(index=False, sep=separator).rstrip()
+    Path("out.csv").write_text(text, encoding="cp1252")
+    batch("in.txt", "-o", "out.csv", *SHORT, status=1)
+    assert "line 3 is not UTF-8" in batch.err
+    Path("out.csv").write_text(text, encoding="utf-8")
+    batch("in.txt", "-o", "out.csv", *SHORT)
+    assert (batch.prompts, list(pd.read_csv("out.csv").reply)) == ([], ["mine", "mine"])
+
+
+def test_a_table_that_is_cut_at_any_byte_gives_its_whole_rows(tmp_path):
+    form = CsvForm([Entry(1, cells={"text": 'é,"\n'})] * 2, {}, ",")
+    rows = [form.spell(n, f"digest{n}", {"text": '"\r\n'}) for n in range(2)]
+    data = form.header + b"".join(rows)
+    for size in range(len(data) + 1):
+        (tmp_path / "out.csv").write_bytes(data[:size])
+        whole = [f"digest{n}" for n in range(2) if f'"digest{n}"'.encode() in data[:size]]
+        assert [saved.digest for saved in form.read(tmp_path / "out.csv")] == whole
 
 
 @pytest.mark.extended

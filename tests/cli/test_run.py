@@ -103,6 +103,9 @@ def test_a_model_in_the_place_of_a_prompt_is_refused(name, rest, tmp_path, monke
         ["1/2", "H2O", "and/or"],
         ["Q:Why", "x" * 5000],
         ["llama3.2", "-m", "./absent"],
+        *([word] for word in ["base64", "COVID-19", "TCP/IP", "and/or", "llamas", "John3:16"]),
+        ["sha256", "utf-8", "Llama."],
+        ["TCP/IP", "What is UDP?"],
     ],
 )
 def test_other_prompts_reach_the_model(arguments, monkeypatch, capsys):
@@ -117,6 +120,12 @@ def test_a_model_after_the_prompt_and_a_file_before_it_are_refused(tmp_path, mon
     monkeypatch.setenv("TREADLE_MODEL", "./absent")
     assert dispatch(["run", "Why?", "llama3.2"]) == dispatch(["run", "notes.txt", "Why?"]) == 2
     assert "`< notes.txt`" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["exaone3.5", "owner/model"])
+def test_an_unknown_name_before_a_question_is_a_model(name, monkeypatch):
+    monkeypatch.setenv("TREADLE_MODEL", "./absent")
+    assert dispatch(["run", name, "Why?"]) == 2
 
 
 def test_a_dash_stands_for_standard_input(tiny):

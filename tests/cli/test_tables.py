@@ -88,6 +88,9 @@ def test_parquet_names_its_extra(read, monkeypatch):
         (",text,,\n0,a,,", [{"column_1": "0", "text": "a"}]),
         ("x,text,x\n1,a,2", [{"x": "1", "text": "a", "x_3": "2"}]),
         ("id,text\n1,a\n\ufeffid,text\n2,b", [{"id": "1", "text": "a"}, {"id": "2", "text": "b"}]),
+        ("id,text\n1,a\nID,Text\n2,b", [{"id": "1", "text": "a"}, {"id": "2", "text": "b"}]),
+        ("Text,\nAll of May,\nid,text\n1,a", [{"id": "1", "text": "a"}]),
+        ("Tickets, May\nSaved,2024-05-01\nid,text\n1,a", [{"id": "1", "text": "a"}]),
         ("text\n" + "a" * 200_000, [{"text": "a" * 200_000}]),
     ],
     ids=lambda value: str(value)[:20],
@@ -103,10 +106,26 @@ def test_typed_tables(read, text, rows):
         ["Name a colour.", "Write a short, text, polite reply", "text"],
         ["[INST] Hi [/INST]", "{two"],
         ["Sum 1,2", "Why?"],
+        ["Explain f(a,b)", "Hello, world", "Thanks, friend"],
+        ["Name a colour.", "Write a short, text, polite reply", "Red, green, or blue?"],
+        ["What is 1,000", "What is 2,000"],
+        ["Explain the words token, text, context", "Name a colour."],
     ],
 )
 def test_prose_stays_lines(read, lines):
     assert read("\n".join(lines), "in.txt") == [{"text": line} for line in lines]
+
+
+@pytest.mark.parametrize(
+    ("text", "row"),
+    [
+        ('Tickets\nid, text\n1, "a, b"', {"id": "1", "text": "a, b"}),
+        ("Tickets\nSolved?,text\nno,a", {"Solved?": "no", "text": "a"}),
+        ('Tickets\ntext\n"a\nb"', {"text": "a\nb"}),
+    ],
+)
+def test_a_table_under_a_title_needs_no_suffix(read, text, row):
+    assert read(text, "in") == [row]
 
 
 def test_a_format_overrides_the_name(read):
@@ -120,6 +139,14 @@ def test_a_format_overrides_the_name(read):
         ("Title\nid;body\n1;a", "in.csv", "no column 'text', but 'id', 'body'"),
         ("id,body\n1,a", "in.txt", "no column 'text', but 'id', 'body'"),
         ('body\n"a\nb"\nc', "in.txt", "no column 'text', but 'body'"),
+        ('id,What went wrong?\n1,"a\nb"\nTotal: 1', "in", "but 'id', 'What went wrong"),
+        ("id\tWhat went wrong?\n1\ta\n2\tb\n3", "in", "but 'id', 'What went wrong"),
+        ("id,body,kind\n1,a,text\n2,b,image", "in.csv", "line 1 could be the header"),
+        ("body,kind\nHi,text\nBye,image", "in", "line 1 could be the header"),
+        ("1,a,image\n2,b,text\n3,c,image", "in.csv", "line 1 could be the header"),
+        ("id,text,\n1,Hello, you\n2,b,", "in.csv", "line 2: the row has 3 cells"),
+        (FRAME.to_json(), "in.json", "one value or a whole column"),
+        (json.dumps(FRAME.to_dict("list"), indent=1), "in.json", "one value or a whole column"),
         ("Name a colour.\nName a fabric.", "in.csv", "add a header row"),
         ("id,text\n1,a\n2,b, c", "in.csv", "line 3: the row has 3 cells, but the header has 2"),
         ("id,text\n1,a\nb", "in.csv", "line 3: the row has 1 cell"),
@@ -146,6 +173,7 @@ def test_what_is_ambiguous_or_broken_is_refused_with_its_cause(read, content, na
     [
         ("{ticket text}: {N} {none}{tags}", '{n}: 1.5 ["é"]'),
         ('As {"a": {"b": 1}} or {}: {n}', 'As {"a": {"b": 1}} or {}: 1.5'),
+        ("As {'a': 1}: {n}", "As {'a': 1}: 1.5"),
         ('As {{"a": {n}}} {{n}}', 'As {"a": 1.5} {n}'),
     ],
 )

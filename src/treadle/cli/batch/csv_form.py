@@ -5,6 +5,7 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,9 +49,14 @@ class CsvForm(Form):
         data = path.read_bytes()
         if self.header.startswith(data):
             return
-        rows = self._rows(path, data.removeprefix(codecs.BOM_UTF8))
-        _, titles, _ = next(rows, (1, [], b""))
-        if not {"reply", "digest"} <= set(titles):
+        # A spreadsheet saves it again with the separator of its own language.
+        for separator in dict.fromkeys(self._separator + ",;\t"):
+            rows = _rows(path, data.removeprefix(codecs.BOM_UTF8), separator)
+            with suppress(InputError):
+                _, titles, _ = next(rows, (1, [], b""))
+                if {"reply", "digest"} <= set(titles):
+                    break
+        else:
             raise not_a_result(path, 1)
         if lost := [title for title in titles if title not in self._titles]:
             raise InputError(
@@ -58,8 +64,14 @@ class CsvForm(Form):
                 "remove that column, choose another --output, or give --overwrite"
             )
         for index, (line, values, spelled) in enumerate(rows):
-            if len(values) != len(titles) or is_damaged("".join(values)):
+            is_whole = len(values) == len(titles)
+            is_unended = spelled.startswith(b'"') and not spelled.endswith(b"\n")
+            if is_unended and not (is_whole and values[-1]):  # it was cut off between two cells
+                return
+            if not is_whole:
                 raise not_a_result(path, line)
+            if is_damaged("".join(values)):
+                raise InputError(f"{path}, line {line} is not UTF-8: save it again as CSV UTF-8")
             cells = dict(zip(titles, values, strict=True))
             digest, reply = cells.pop("digest"), {c: cells.pop(c, "") for c in self._outputs}
             texts = [{"text": reply.pop(c)} for c in self._outputs if c.startswith("reply")]
@@ -72,29 +84,28 @@ class CsvForm(Form):
         before = (saved.fields.get("input", {}).get(title) for title in self._titles)
         return any(old and old != new for old, new in zip(before, now, strict=False))
 
-    def _rows(self, path: Path, data: bytes) -> Iterator[tuple[int, list[str], bytes]]:
-        """Each with its line and its bytes. A last row that was cut off is left out."""
-        source, start, line = io.BytesIO(data), 0, 1
-        lines = (each.decode(errors="surrogateescape") for each in source)
-        csv.field_size_limit(max(len(data), csv.field_size_limit()))
-        reader = csv.reader(lines, delimiter=self._separator, strict=True)
-        try:
-            for values in reader:
-                spelled, start = data[start : source.tell()], source.tell()
-                if spelled.startswith(b'"') and not spelled.endswith(b"\n"):
-                    return
-                if any(values):
-                    yield line, values, spelled
-                line = reader.line_num + 1
-        except csv.Error:
-            if source.tell() < len(data):
-                raise not_a_result(path, line) from None
-
     def _line(self, cells: Iterable[str]) -> bytes:
         """All are quoted, or a spreadsheet that splits at semicolons could find a formula."""
         text = io.StringIO()
         csv.writer(text, delimiter=self._separator, quoting=csv.QUOTE_ALL).writerow(cells)
         return text.getvalue().encode(errors="backslashreplace")
+
+
+def _rows(path: Path, data: bytes, separator: str) -> Iterator[tuple[int, list[str], bytes]]:
+    """Each with its line and its bytes. A last row that was cut off inside a cell is left out."""
+    source, start, line = io.BytesIO(data), 0, 1
+    lines = (each.decode(errors="surrogateescape") for each in source)
+    csv.field_size_limit(max(len(data), csv.field_size_limit()))
+    reader = csv.reader(lines, delimiter=separator, strict=True)
+    try:
+        for values in reader:
+            spelled, start = data[start : source.tell()], source.tell()
+            if any(values):
+                yield line, values, spelled
+            line = reader.line_num + 1
+    except csv.Error:
+        if source.tell() < len(data):
+            raise not_a_result(path, line) from None
 
 
 def _reply_columns(entries: Sequence[Entry], shared: Mapping[str, Any]) -> list[str]:

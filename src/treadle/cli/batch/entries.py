@@ -114,6 +114,8 @@ def _entry(table: Table, row: Row, form: PromptFlags, template: Template | None)
             entry.options = _options(others, nested)
             if table.format == "parquet":  # every row has every column, and null leaves one out
                 entry.options = {k: v for k, v in entry.options.items() if v is not None}
+            if table.format != "json" and isinstance(prompt, str) and not prompt.strip():
+                raise InputError("the row's 'prompt' is empty")  # a cell that nobody filled in
             entry.prompts = [_prompt(prompt, messages, form)]
     except InputError as error:
         entry.error = str(error)

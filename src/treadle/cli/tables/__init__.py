@@ -46,6 +46,8 @@ def read_table(path: Path, wanted: Sequence[str], format: str | None = None) -> 
         table = _read_text(name, text, wanted, format)
     if not table.rows:
         raise InputError(f"{name} holds no rows")
+    if table.format == "json" and len(table.rows) == 1:
+        json_rows.check_not_columns(name, table.rows[0], wanted)
     return table
 
 
@@ -76,14 +78,15 @@ def _read_text(name: str, text: str, wanted: Sequence[str], format: str | None) 
         return Table(name, "json", _marking_damage(rows, lines))
     if format != "lines":
         header = delimited.find_header(text, wanted)
-        # Among plain lines, a later one may have a column's name by chance.
-        if header and (format or not header.rows_above or delimited.has_names(text, header)):
+        if header and (format or delimited.is_header(text, header)):
             _check_undamaged(name, lines)
             return delimited.read_delimited(name, text, header, wanted)
         likely = delimited.likely_header(text)
-        if likely and (format or delimited.is_regular(text, likely)):
+        if likely and (
+            format or delimited.is_table(text, likely) or delimited.is_one_column(text, likely)
+        ):
             _check_undamaged(name, lines)
-            raise missing_columns(name, wanted, [v for v in likely.cells.values if v.strip()])
+            raise missing_columns(name, wanted, likely.columns)
     rows = [Row(number, {LINE_COLUMN: line}) for number, line in lines.items()]
     return Table(name, "lines", _marking_damage(rows, lines), is_plain=True)
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
-from treadle.cli.tables.table import Row, Table, folded
+from treadle.cli.tables.table import Row, Table, folded, listed
 from treadle.errors import InputError
 
 _SEPARATORS = ",;\t|"
@@ -20,6 +20,7 @@ _NO_SEPARATOR = "\0"  # which no text holds
 _MOST_ROWS_ABOVE = 30  # a header
 _LONGEST_CELL = 2**31 - 1
 _NAME = re.compile(r"(\w[\w#%()/.-]*( [\w#%()/.-]+){0,3}(?<!\.))?")  # of a column, not a sentence
+_LETTER = re.compile(r"[^\W\d_]")
 
 
 class Cells(NamedTuple):
@@ -37,6 +38,10 @@ class Header(NamedTuple):
     cells: Cells
     rows_above: int
 
+    @property
+    def columns(self) -> list[str]:
+        return [each for each in self.cells.values if each.strip()]
+
 
 def find_header(text: str, wanted: Sequence[str]) -> Header | None:
     """The first row that has every wanted column."""
@@ -44,47 +49,95 @@ def find_header(text: str, wanted: Sequence[str]) -> Header | None:
     found = [each for each in _first_rows(text) if names <= set(map(folded, each.cells.values))]
     found.sort(key=lambda each: (each.cells.line, -each.cells.width, -len(each.cells.values)))
     if found and found[0].cells.width == 1:  # a title may be a column's name, too
-        below = (each for each in found if each.rows_above == found[0].rows_above + 1)
-        return next((each for each in below if has_names(text, each)), found[0])
+        return next((each for each in found[1:] if is_table(text, each)), found[0])
     return next(iter(found), None)
 
 
 def likely_header(text: str) -> Header | None:
-    """For messages, when no row has the wanted columns."""
+    """For when no row has the wanted columns: the first of the widest that could name some."""
     rows = list(_first_rows(text))
-    named = [each for each in rows if all(map(_NAME.fullmatch, each.cells.values))]
-    return max(named or rows, key=lambda each: each.cells.width, default=None)
+    named = [each for each in rows if _are_titles(each.cells)]
+    return max(named or rows, key=lambda each: (each.cells.width, -each.cells.line), default=None)
 
 
-def has_names(text: str, header: Header) -> bool:
-    """Whether the row is several names with no space between them, which prose is not."""
-    names = next(_from_header(text, header)).values
-    return header.cells.width > 1 and all(map(_NAME.fullmatch, names))
+def is_header(text: str, header: Header) -> bool:
+    """For text of no known format, where prose may have a column's name by chance."""
+    if header.cells.width == 1:
+        return not header.rows_above or is_one_column(text, header)
+    if all(map(_NAME.fullmatch, next(_from_header(text, header)).values)) or is_table(text, header):
+        return True
+    # With a space after each comma, as prose has, it takes rows that all fit.
+    is_likely = not header.rows_above or " " not in "".join(header.columns)
+    first, *rows = _from_header(text, header, skipinitialspace=True)
+    return is_likely and {len(row.values) for row in rows} == {len(first.values)}
 
 
-def is_regular(text: str, header: Header) -> bool:
-    """Whether text of no known format is laid out as only a table would be."""
+def is_table(text: str, header: Header) -> bool:
+    """Whether there are several columns, which most of the rows below fill as prose would not."""
+    if header.cells.width == 1:
+        return False
     first, *rows = _from_header(text, header)
-    if len(first.values) == 1 and _NAME.fullmatch(first.values[0]):
-        with suppress(csv.Error):
-            return any("\n" in row.values[0] for row in _split(text, _NO_SEPARATOR, strict=True))
-    return has_names(text, header) and {len(row.values) for row in rows} == {len(first.values)}
+    fitting = (row.values for row in rows if len(row.values) == len(first.values))
+    unspaced = sum(not any(each.startswith(" ") for each in values) for values in fitting)
+    return (_are_titles(first) and 2 * unspaced > len(rows)) or _quotes_lines(text, header)
+
+
+def is_one_column(text: str, header: Header) -> bool:
+    """Whether it is a name over cells that span lines, which plain lines would cut up."""
+    is_name = header.cells.width == 1 and bool(_NAME.fullmatch(header.cells.values[0]))
+    return is_name and _quotes_lines(text, header)
+
+
+def _quotes_lines(text: str, header: Header) -> bool:
+    """Whether its quotes are those of a table, and some hold a line break."""
+    separator = header.separator if len(header.cells.values) > 1 else _NO_SEPARATOR
+    with suppress(csv.Error):
+        rows = list(_split(_without_title(text, header), separator, strict=True))
+        return any("\n" in value for row in rows for value in row.values)
+    return False
+
+
+def _are_titles(cells: Cells) -> bool:
+    """Data has numbers, and prose a space after its commas. An index column has no title."""
+    titles = cells.values[not cells.values[0] : cells.width]
+    return all(_LETTER.search(each) and not each.startswith(" ") for each in titles)
+
+
+def _check_header(name: str, text: str, header: Header, wanted: Sequence[str]) -> None:
+    """A value that happens to be a column's name must not make its row the header."""
+    *above, own = islice(_split(text, header.separator), header.rows_above + 1)
+    for row in above:
+        if row.width >= header.cells.width > 1 and (_are_titles(row) or not _are_titles(own)):
+            raise InputError(
+                f"{name}: line {row.line} could be the header, with {listed(row.values)}, but only "
+                f"line {header.cells.line} has {listed(wanted)}. Name a column of the header in "
+                "--template, or remove what is above the header"
+            )
 
 
 def read_delimited(name: str, text: str, header: Header, wanted: Sequence[str]) -> Table:
+    _check_header(name, text, header, wanted)
     titles = [folded(each) for each in header.cells.values]
     if repeated := [each for each in wanted if titles.count(folded(each)) > 1]:
         raise InputError(f"{name} has several columns named {repeated[0]!r}: rename all but one")
     body = _body(name, text, header)
-    body = [each for each in body if each.values != header.cells.values]  # of joined files
+    notes = []
+    if header.rows_above:
+        notes += [
+            f"{name}: the header is line {header.cells.line}, and what is above is passed over"
+        ]
+    if again := {row.line for row in body if list(map(folded, row.values)) == titles}:
+        notes += [
+            f"{name}: rows that repeat the header, as line {min(again)} does, are passed over"
+        ]
+        body = [row for row in body if row.line not in again]
     _check_widths(name, header, body, max(titles.index(folded(each)) for each in wanted) + 1)
     columns = _columns(header.cells.values, body)
     rows = [
         Row(line, {title: values[i] if i < len(values) else "" for i, title in columns.items()})
         for line, values in body
     ]
-    notes = [f"{name}: the header is line {header.cells.line}, and what is above is passed over"]
-    return Table(name, "csv", rows, notes=notes if header.rows_above else [])
+    return Table(name, "csv", rows, notes=notes)
 
 
 def _first_rows(text: str) -> Iterator[Header]:
@@ -94,8 +147,8 @@ def _first_rows(text: str) -> Iterator[Header]:
             yield Header(separator, cells, above)
 
 
-def _from_header(text: str, header: Header) -> Iterator[Cells]:
-    return _split(_without_title(text, header), header.separator)
+def _from_header(text: str, header: Header, **dialect: Any) -> Iterator[Cells]:
+    return _split(_without_title(text, header), header.separator, **dialect)
 
 
 def _without_title(text: str, header: Header) -> str:
@@ -142,7 +195,9 @@ def _check_widths(name: str, header: Header, body: list[Cells], least: int) -> N
     for row in body:
         count = len(row.values)
         is_piece = count < width and (count < max(least, 2) or before + count - 1 == width)
-        if is_piece or row.width > len(header.cells.values):
+        # A column may lack a title, but the rest of a sentence is no column.
+        spills = row.width > width and row.values[width].startswith(" ")
+        if is_piece or spills or row.width > len(header.cells.values):
             raise InputError(
                 f"{name}, line {row.line}: the row has {count} cell{'s' * (count > 1)}, but the "
                 f"header has {width}. A cell that holds {header.separator!r} or a line break needs "

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from treadle.cli.tables.table import LINE_COLUMN, Row, Table
@@ -51,6 +51,19 @@ def read_document(name: str, text: str) -> Table:
         items = [{LINE_COLUMN: item} for item in items]
     rows = [_row(number, item) for number, item in enumerate(items, 1)]
     return Table(name, "json", rows, "row", is_plain)
+
+
+def check_not_columns(name: str, row: Row, wanted: Sequence[str]) -> None:
+    """For a file's only object, which may hold whole columns, as pandas writes by default."""
+    if not all(isinstance(value, dict | list) for value in row.cells.values()):
+        return
+    for column in filter(None, map(row.column, wanted)):
+        cell = row.cells[column]
+        if any(isinstance(each, str) for each in (cell.values() if type(cell) is dict else cell)):
+            raise InputError(
+                f"{name} is one object, whose {column!r} could be one value or a whole column: "
+                'write an object for each row (in pandas, orient="records")'
+            )
 
 
 def _values(text: str) -> Iterator[Any]:

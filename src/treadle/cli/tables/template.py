@@ -6,7 +6,7 @@ import re
 from treadle.cli.tables.table import Row
 from treadle.errors import InputError
 
-_COLUMN = r"\{([^{}\"\n]*[^{}\"\s][^{}\"\n]*)\}"
+_COLUMN = r"\{(?!\s*')([^{}\"\n]*[^{}\"\s][^{}\"\n]*)\}"
 
 
 class Template:
