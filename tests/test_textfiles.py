@@ -7,20 +7,23 @@ ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
-@pytest.mark.parametrize("mark", ["", "\ufeff"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("text", ['{"a": "é🧵"}\n\nend\n', "你好，世界\n", "Привет\n", ""])
-def test_every_encoding_reads_as_clean_text(tmp_path, encoding, mark, newline, text):
+@pytest.mark.parametrize(
+    "text", ['{"a": "é🧵"}\n\nend\n', "\ufeff你好，世界\n", "\ufeffПривет\n", "\ufeff", ""]
+)
+def test_every_encoding_reads_as_clean_text(tmp_path, encoding, newline, text):
     path = tmp_path / "prompts.txt"
-    path.write_bytes((mark + text.replace("\n", newline)).encode(encoding))
-    assert read_text(path) == text
+    path.write_bytes(text.replace("\n", newline).encode(encoding))
+    assert read_text(path) == text.removeprefix("\ufeff")
 
 
 @pytest.mark.parametrize(
     ("data", "message"),
     [
         ("café au lait".encode("latin-1"), "not valid UTF-8 text at byte 3"),
-        ("hello".encode("utf-16")[:-1], "not valid UTF-16-LE"),
+        ("hello".encode("utf-16")[:-1], "not valid UTF-16"),
+        (b"one.txt\0two.txt\0", "holds a NUL"),
+        ("Привет\n".encode("utf-16-le"), "Save text as UTF-8"),
         (b"GGUF\x03\0\0\0\0\0\0", "not a text file"),
     ],
 )

@@ -9,15 +9,6 @@ from typing import Any, cast
 
 from treadle.errors import InputError, TreadleError
 
-# UTF-32 comes first, since its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
-
 # A lone surrogate stands for bytes that cannot be decoded, since no valid text holds one.
 codecs.register_error("treadle.mark", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
 
@@ -42,15 +33,16 @@ def decode_text(
     keep_damaged: bool = False,
 ) -> str:
     """With `keep_damaged`, undecodable bytes are no error, and `is_damaged` finds their place."""
-    encoding = _detect_encoding(data)
+    encoding = json.detect_encoding(data)  # by its byte-order mark, or its first zero bytes
     try:
         text = data.decode(encoding, "treadle.mark" if keep_damaged else "strict")
     except UnicodeDecodeError as cause:
+        kind = encoding.upper().removesuffix("-SIG")
         raise error(
-            f"{name} is not valid {encoding.upper()} text at byte {cause.start}: save it as UTF-8"
+            f"{name} is not valid {kind} text at byte {cause.start}: save it as UTF-8"
         ) from cause
     if "\0" in text:
-        raise error(f"{name} is not a text file: it holds a NUL character")
+        raise error(f"{name} is not a text file: it holds a NUL character. Save text as UTF-8")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -75,18 +67,3 @@ def read_json(
     if not isinstance(value, dict):
         raise error(f"{path} must hold a JSON object, not {type(value).__name__}")
     return value
-
-
-def _detect_encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # Text in UTF-8 has no zero bytes. In the wider encodings, their places give the byte order.
-    if b"\0" not in data or len(data) % 2:
-        return "utf-8"
-    if len(data) % 4 == 0:
-        if not any(data[3::4]) and max(data[2::4]) <= 0x10:
-            return "utf-32-le"
-        if not any(data[0::4]) and max(data[1::4]) <= 0x10:
-            return "utf-32-be"
-    return "utf-16-le" if data[1::2].count(0) >= data[0::2].count(0) else "utf-16-be"
