@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from treadle.backends import Sampling
 from treadle.config import ModelConfig
 from treadle.engine import checks
+from treadle.engine.requests.request import SharedImage
 from treadle.errors import InputError
 from treadle.text.constraining.constraints import (
     EFFORTS,
@@ -166,6 +167,7 @@ class OptionReader:
     def share(self, given: Mapping[str, Any]) -> Callable[[object], Options]:
         """Checks the options of many prompts. The result gives one prompt's, from its overrides."""
         shared = self._checked(given)
+        shared["images"] = [SharedImage(image) for image in shared.get("images", ())]
         built = self._options(shared, {}).built
 
         def read(overrides: object) -> Options:

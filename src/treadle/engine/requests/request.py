@@ -45,6 +45,14 @@ class Stored:
             storage.write_state(state_slot, self.state)
 
 
+@dataclass
+class SharedImage:
+    """An image that many prompts hold, and that only the first has to decode."""
+
+    source: object
+    pixels: NDArray[np.uint8] | None = None
+
+
 class PromptImage(NamedTuple):
     start: int  # the index of its first token
     tokens: int

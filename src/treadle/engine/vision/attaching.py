@@ -16,7 +16,7 @@ from treadle.checkpoints.vision import find_tower, read_vision_config
 from treadle.config import ModelConfig
 from treadle.config.vision import VisionConfig
 from treadle.engine.loading.setup import Setup
-from treadle.engine.requests.request import Illustrated, PromptImage
+from treadle.engine.requests.request import Illustrated, PromptImage, SharedImage
 from treadle.engine.vision.encoder import (
     MakeFunction,
     Slices,
@@ -147,7 +147,9 @@ class Vision:
             positions.append(_text_positions(position, place - done))
             position, done = position + place - done, place + 1
 
-            pixels = encoder.processor._scale(image, f"image {number}")
+            shared = image if isinstance(image, SharedImage) else SharedImage(image)
+            if (pixels := shared.pixels) is None:
+                pixels = shared.pixels = encoder.processor._scale(shared.source, f"image {number}")
             side = patching.patch_size * patching.merge_size
             rows, columns = pixels.shape[0] // side, pixels.shape[1] // side
             # These decide the patches and the grid, in an eighth of their bytes.
