@@ -53,6 +53,38 @@ def test_a_short_call_starts_at_once_and_no_reply_changes(count, n, loading, fol
     assert list(map(essence, results)) == list(map(essence, expected))
 
 
+@pytest.mark.parametrize(
+    "loading",
+    [
+        {"max_active": 2, "prefix_cache": False},
+        {"max_active": 3, "swap_mib": 1, "speculate": "ngram"},
+        {"kv_cache_pages": 14, "state_slots": 3},
+    ],
+    ids=str,
+)
+def test_a_short_call_starts_behind_a_queue_of_separate_ones(loading, folder):
+    prompts, steps = [ids(30, i) for i in range(24)], {}
+
+    def add(tokens, logits):
+        if len(tokens) == 50:
+            steps["added"] = model.stats().steps
+            manager.add_request(ids(20, 99), "short", logits_processor=note, **OPTIONS)
+
+    def note(tokens, logits):
+        steps.setdefault("drew", model.stats().steps)
+
+    with treadle.load(folder, threads=1, context=144, **loading) as model:
+        manager = model.manager()
+        with manager.pause():
+            names = [manager.add_request(prompts[0], logits_processor=add, **LONG)]
+            names += [manager.add_request(prompt, **LONG) for prompt in prompts[1:]]
+        results = [manager.get_result(name, 60) for name in (*names, "short")]
+    assert steps["drew"] - steps["added"] <= 2
+    with treadle.load(folder, threads=1, prefix_cache=False) as ample:
+        expected = [*ample.generate_batch(prompts, **LONG), ample.generate(ids(20, 99), **OPTIONS)]
+    assert list(map(essence, results)) == list(map(essence, expected))
+
+
 def test_an_image_is_encoded_while_another_call_has_many_waiting(tmp_path):
     tiny_qwen3_5(tmp_path, vision=True)
     prompt = [20, IMAGE_PAD, 21]

@@ -134,6 +134,14 @@ def test_a_long_history_that_is_cached_makes_a_short_prompt():
     assert "next turn" in run.ended
 
 
+def test_a_burst_of_separate_requests_keeps_its_order():
+    run = Run(max_active=2)
+    several(30, 600, 200)(run)
+    run.step(10**4)
+    assert list(run.ended) == list(range(30))
+    assert not run.scheduler.stats()["preemptions"]
+
+
 def test_short_requests_go_on_starting_beside_a_queue_of_long_ones():
     run = Run(pages=400)
     several(100, 30)(run)

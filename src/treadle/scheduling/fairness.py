@@ -106,8 +106,10 @@ class Fairness:
         youngest = max(self._active, key=_dispensability)
         if youngest.guest_until <= step:
             return youngest
-        hosts = (s for s in self._active if s.guest_until <= step and s.computed >= s.turn_ends)
-        chosen = max(hosts, key=_dispensability, default=youngest)
+        hosts = (s for s in self._active if s.computed >= s.turn_ends)
+        chosen = max(
+            hosts, key=lambda s: (s.guest_until <= step, _dispensability(s)), default=youngest
+        )
         chosen.is_charged = True
         return chosen
 

@@ -26,6 +26,7 @@ class Line:
         self._unrefused: set[Sequence] = set()
         self._tickets = itertools.count(1)
         self._length = 0
+        self._burst_step = self._burst = 0  # the latest arrival's step, and the groups new in it
 
     def __len__(self) -> int:
         return self._length
@@ -43,7 +44,11 @@ class Line:
     def add(self, s: Sequence) -> None:
         group = s.group
         if not (group.active or group.waiting):
-            self.latest = [s, *self.latest][:_LATEST]
+            if s.waiting_since != self._burst_step:
+                self._burst_step, self._burst = s.waiting_since, 0
+            self._burst += 1
+            self.latest.insert(0, s)  # but a burst is a load, and keeps its order
+            self.latest = self.latest[:_LATEST] if self._burst <= _LATEST else []
             if len(s.tokens) <= SHORT_PROMPT:
                 self.newcomers[s] = None
         self._take_out(group)
