@@ -127,7 +127,7 @@ class Planner:
         decodes: list[Sequence] = []
         prompts: list[Sequence] = []
         for s in self.active.values():
-            if not s.in_flight:
+            if not (s.in_flight or s.is_held):
                 (decodes if s.decoding else prompts).append(s)
         budget = self._limits.max_batch_tokens
         if not (prompts or self._line):

@@ -38,6 +38,7 @@ class Sequence:
     planned: int = 0  # tokens for the batch that is being made
     decoding: bool = False
     in_flight: bool = False
+    is_held: bool = False  # it keeps its place, but sits steps out
     ending: Reason | None = None  # decided while in flight
     cached_tokens: int | None = None  # None until it is first admitted
     ticket: int = 0  # its age: drawn when it first comes to the front of its group
