@@ -27,6 +27,8 @@ Messages = Sequence[Mapping[str, Any]]
 Prompt = str | TokenIds | Messages
 
 _RAW_REPLY_TOKENS = 128  # raw text may never reach an end token
+_PIECE = 2**14  # characters that are counted at a time
+_CUT_TOKENS = 64  # more than a cut can add to a count
 _TOOLS_NEED_MESSAGES = "tools go with messages, not with a raw prompt"
 
 
@@ -203,14 +205,17 @@ class RequestBuilder:
         return self.vision.attach(ids, images, bounded=bounded) if self.vision else None
 
     def _refuse_huge(self, text: str) -> None:
-        """Tokenising megabytes takes seconds, beyond interrupting, so a part is tried first."""
-        part = 8 * self.max_length + 2**16
-        count = len(self._tokenizer.encode(text[:part])) if len(text) > 2 * part else 0
-        if count > self.max_length + 64:
-            raise InputError(
-                f"the prompt's {len(text):,} characters are too many, at about "
-                f"{count * len(text) // part} tokens: {self._limit}"
-            )
+        """A megabyte takes a second to tokenise, so a text unlikely to fit is counted in pieces."""
+        if len(text.encode(errors="replace")) <= 6 * self.max_length + 2**16:
+            return
+        count = 0
+        for pieces, end in enumerate(range(_PIECE, len(text), _PIECE), start=1):
+            count += len(self._tokenizer.encode(text[end - _PIECE : end]))
+            if count - _CUT_TOKENS * pieces > self.max_length:
+                raise InputError(
+                    f"the prompt's {len(text):,} characters are too many, at about "
+                    f"{count * len(text) // end} tokens: {self._limit}"
+                )
 
 
 def _is_chat(prompt: object) -> bool:
