@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,7 @@ from tests.support.grammars import END, allows, call_shape, guide_for, json_form
 from treadle import InputError
 from treadle.text.constraining.constraints import read_response_format
 from treadle.text.constraining.masks import has_token
+from treadle.text.constraining.workers import Worker
 from treadle.text.replies.parsing import Shape
 
 _CAPPED = """
@@ -62,7 +64,7 @@ def workers():
             pytest.param(*row, marks=pytest.mark.extended)
             for row in [
                 ("call_shape('xml', chain(1000))", b"<tool_call>", "followed"),
-                ("lark('/' + '(a|)' * 4000 + 'a{9}' * 50 + '/')", b"a" * 50, "too many"),
+                ("lark('X\\nA: /a?/\\nX: ' + 'A ' * 4000 + '/a{450}/')", b"a" * 50, "too many"),
                 ("json_format(copies())", b"", "limits of 512 MiB"),
             ]
         ),
@@ -89,6 +91,14 @@ def test_the_process_outlives_a_hostile_grammar(wanted, text, outcome):
         (lambda: json_format({"patternProperties": {"a?" * 20000: {}}}), "groups and repeats"),
         (lambda: call_shape("xml", {"properties": {"a": {"pattern": "a?" * 20000}}}), "repeats"),
         (lambda: lark('"a"? ' * 20000), "groups and repeats in a line"),
+        *(
+            (lambda unit=unit: regex(unit * 257), "257 optional parts in a row.* 256")
+            for unit in ["a?", "a*?", "(a|)", "(?:|ab)+", "[^)]{0,2}", r"(\(?)", r"\p{L}?"]
+        ),
+        (lambda: regex(f"x({'a?' * 200})({'b?' * 200}|c)"), "400 optional parts"),
+        (lambda: json_format({"pattern": "a?" * 2000}), "optional parts"),
+        (lambda: lark(f"/{'a?' * 2000}/"), "optional parts"),
+        (lambda: {"type": "grammar", "grammar": "root ::= " + '"a"?\n' * 2000}, "optional parts"),
         (lambda: regex("a" * 10**6), "characters in a regex"),
         (lambda: lark('"a"\n|' * 10**5), "characters in the grammar"),
         (lambda: json_format(chain(5000)), "5,001 definitions"),
@@ -104,6 +114,21 @@ def test_past_a_limit_nothing_is_compiled(make, message):
     with pytest.raises(InputError, match=message):
         guide_for(make())
     assert workers() <= before
+
+
+@pytest.mark.parametrize(
+    ("pattern", "text"),
+    [
+        ("a?" * 256, "a" * 256),
+        ("ab?" * 1000, "a" * 1000),
+        ("(a?b)" * 1000, "b" * 1000),
+        ("|".join(f"a?{i}?" for i in range(1000)), "999"),
+        ("[?*]" * 1000, "?" * 1000),
+    ],
+    ids=lambda value: value[:8],
+)
+def test_many_optional_parts_are_followed_if_few_are_in_a_row(pattern, text):
+    assert allows(regex(pattern), text)
 
 
 def test_equal_formats_share_one_worker():
@@ -142,10 +167,47 @@ def test_one_reply_fails_alone_in_a_shared_worker(fault):
     if fault == "a crash":
         [worker] = workers() - before
         worker.kill()
+    failing.foresee(ord("z"))
+    other.foresee(ord("c"))
     with pytest.raises(InputError):
         failing.advance(ord("z"))
     other.advance(ord("c"))
     assert other.is_complete
+
+
+def test_a_reply_outlives_its_worker():
+    before = workers()
+    guide = guide_for(regex("lives"))
+    for byte in b"lives":
+        for worker in workers() - before:
+            with suppress(psutil.NoSuchProcess):
+                worker.kill()
+        guide.advance(byte)
+    assert guide.is_complete
+
+
+def test_a_reply_that_ends_two_workers_fails(monkeypatch):
+    guide = guide_for(regex("ab(cd|ef)ghi"))
+    guide.advance(ord("a"))
+    ask = Worker.ask  # a worker ends at a question that it cannot read
+    monkeypatch.setattr(
+        Worker, "ask", lambda self, *said: ask(self, *(said if type(said[0]) is str else [None]))
+    )
+    with pytest.raises(InputError, match="more than the limits"):
+        guide.advance(ord("b"))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_has_workers_of_its_own():
+    wanted = regex("[ab]|x(yz|zy)")
+    guide_for(wanted)
+    if (child := os.fork()) == 0:
+        try:
+            guide_for(wanted).advance(ord("a"))  # which has the id of the parent's next reply
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    assert allows(wanted, "xyz")
 
 
 def test_workers_come_back_after_they_are_killed():

@@ -105,6 +105,11 @@ class Scheduler:
             self._end(s, "cancelled")
         return s is not None
 
+    def hold(self, request_id: Hashable, *, is_held: bool) -> None:
+        """A held request keeps its place but gets no rows, except on coming back from waiting."""
+        if s := self._sequences.get(request_id):
+            s.is_held = is_held
+
     def pop_finished(self) -> list[Finished]:
         finished, self._finished = self._finished, []
         if finished and self._awaited:  # those wait for their last token

@@ -16,7 +16,7 @@ from treadle.text.replies.parsing import MessageParser
 from treadle.text.replies.pieces import ToolCallDelta, joined_calls
 
 if TYPE_CHECKING:
-    from treadle.text.constraining.guidance import Guide
+    from treadle.text.constraining.guides import Guide
 
 _LOOKAHEAD = 32  # more tokens than drafts or overlapped steps ever run ahead of the host
 
@@ -37,7 +37,7 @@ class MessageStream:
         guide: "Guide | None",
         budget: ThinkingBudget | None,
     ) -> None:
-        self.parser, self._text, self._guide, self._budget = parser, text, guide, budget
+        self.parser, self._text, self.guide, self._budget = parser, text, guide, budget
         self.stopped = False
         self.skipped = text.skipped  # the control tokens that spell nothing
         self.is_cut = True  # until the model itself ends the reply
@@ -54,21 +54,21 @@ class MessageStream:
     def is_constrained(self) -> bool:
         """Now, or within the next few tokens."""
         if self._budget and self.parser.may_think:
-            return self._guide is not None or self._count + _LOOKAHEAD >= self._budget.tokens
-        return self._guide is not None
+            return self.guide is not None or self._count + _LOOKAHEAD >= self._budget.tokens
+        return self.guide is not None
 
     def allowed(self) -> Mask | None:
         if self._budget and (token := self._due()) is not None:
             return mask_of([token], self._budget.vocab_size)
-        return self._guide.allowed if self._guide else None
+        return self.guide.allowed if self.guide else None
 
     def push(self, token_id: int) -> str:
         self._forced += self._budget is not None and self._due() is not None
         self._count += 1
         was_open = not self.parser.has_thought
-        if self._guide:
+        if self.guide:
             try:
-                self._guide.advance(token_id)
+                self.guide.advance(token_id)
             except InputError as error:
                 self.error = InputError(f"the reply's grammar cannot be followed: {error}")
         text = self._text.push(token_id)
@@ -76,13 +76,13 @@ class MessageStream:
         self.parser.push(text)
         if was_open and (self.parser.is_thinking or self.parser.has_thought):
             self.reasoning_tokens = self._count
-        is_complete = bool(self._guide and self._guide.is_complete)
+        is_complete = bool(self.guide and self.guide.is_complete)
         self.stopped = self.parser.is_done or self._text.stopped or is_complete
         return self._take()
 
     def finish(self) -> str:
-        if self._guide:
-            self._guide.close()
+        if self.guide:
+            self.guide.close()
         self.parser.push(self._text.finish())
         self.parser.finish(is_cut=self.is_cut and not self.stopped)
         self.stopped |= self.stop_string is not None
@@ -102,7 +102,7 @@ class MessageStream:
         if self._count < tokens or not self.parser.is_thinking or self._forced >= len(closing):
             return None
         token = closing[self._forced]
-        return token if not self._guide or has_token(self._guide.allowed, token) else None
+        return token if not self.guide or has_token(self.guide.allowed, token) else None
 
 
 class ShapedReply(Reply):
@@ -110,7 +110,8 @@ class ShapedReply(Reply):
         self, context: Context, options: Options, sample: int, room: int, message: MessageStream
     ) -> None:
         super().__init__(context, options, sample, room, message)
-        self._message = message
+        self._message, self.guide = message, message.guide
+        self.held: tuple[int, TokenLogprob | None] | None = None
         self._reasoning_before = self._calls_before = 0  # pieces from before the last token
 
     @property
@@ -118,6 +119,20 @@ class ShapedReply(Reply):
         return super().needs_last_token or self._message.is_constrained
 
     def accept(self, token: int, logprob: TokenLogprob | None) -> None:
+        """Only the next mask tells whether a token ends the reply, so it is held until then."""
+        if self.guide and token not in self.options.eos_token_ids:
+            self.guide.foresee(token)
+            self.held = token, logprob
+        else:
+            self._accept(token, logprob)
+
+    def accept_held(self) -> None:
+        """Waits for the mask, unless it has come."""
+        assert self.held
+        held, self.held = self.held, None
+        self._accept(*held)
+
+    def _accept(self, token: int, logprob: TokenLogprob | None) -> None:
         message = self._message
         self._reasoning_before, self._calls_before = len(message.reasoning), len(message.calls)
         message.is_cut = token not in self.options.eos_token_ids

@@ -20,7 +20,8 @@ from treadle.text.replies.parsing import MessageParser, Shape
 from treadle.text.tools import read_tools
 
 if TYPE_CHECKING:
-    from treadle.text.constraining.guidance import GrammarVocabulary, Guide
+    from treadle.text.constraining.guidance import GrammarVocabulary
+    from treadle.text.constraining.guides import Guide
 
 _TAIL = 16  # tokens at a prompt's end, enough to hold a marker that is spelled byte by byte
 

@@ -7,7 +7,7 @@ Only one thread at a time uses this.
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from treadle.backends import Backend, DeviceBackend
 from treadle.engine.requests.reply import Reply
 from treadle.engine.requests.request import Request
+from treadle.engine.stepping.held import HeldReplies, has_slow_masks
 from treadle.engine.stepping.image_queue import ImageQueue
 from treadle.engine.stepping.moves import apply_moves
 from treadle.engine.stepping.pacing import Pacer
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 CLOSED = "the model has been closed"
 RECENT_STEPS = 128
+_NAP_SECONDS = 0.01  # with nothing to do but wait for masks, before it looks for new requests
 
 
 class Stepper:
@@ -53,7 +55,7 @@ class Stepper:
     def _begin(self, limits: Limits) -> None:
         restore: Any = weakref.WeakMethod(self._restore)  # so a dropped model is freed at once
         self.scheduler = Scheduler(**asdict(limits), restore=lambda *args: restore()(*args))
-        self._images = ImageQueue()
+        self._images, self._held = ImageQueue(), HeldReplies()
         self.pending: Step | None = None  # whose tokens are still on the device
 
     def add(self, requests: list[Request]) -> None:
@@ -100,10 +102,12 @@ class Stepper:
     def step(self, closing: Callable[[], bool]) -> None:
         if self._images.groups and (ready := self._images.work()):
             (self._retire if ready.error else self._submit)(ready)
+        self._catch_up(0)
         drafts = self.speculation.drafts() if self.speculation else None
         batch = self.scheduler.schedule(self._pacer.prefill_tokens, drafts)
         if batch is None:
             self.settle()
+            self._catch_up(_NAP_SECONDS)
             return
         self.recent.append(batch)
         step = Step(batch, self.requests)
@@ -117,8 +121,11 @@ class Stepper:
                 is_sound = False
                 step.fail(lost)
             elif has_logits:
-                self._pacer.record(batch, time.perf_counter() - started)
-                step.draw(self.backend, self._overlap)
+                self._pacer.record(batch, seconds := time.perf_counter() - started)
+                requests = [request for _, request in step.rows]
+                self._release(requests)  # any that were scheduled before their masks were late
+                step.draw(self.backend, self._overlap and not any(map(has_slow_masks, requests)))
+                self._hold(step, seconds)
                 is_done = True
         except BaseException as error:
             is_sound &= not self._collect()
@@ -188,11 +195,33 @@ class Stepper:
             step.rows = [(row, r) for row, r in step.rows if r.id in self.requests]
             step.fail(failure := _as_failure(error))
         self.scheduler.fill_in([token or 0 for token in tokens])
+        self._hold(step, 0)
         self._cancel_failed(step)
         for reply in step.replies:
             if reply.reason:
                 self.scheduler.cancel(reply.id)
         return failure
+
+    def _hold(self, step: Step, seconds: float) -> None:
+        """Replies sit steps out until their masks come."""
+        self._held.add(step.replies, seconds)
+        self._release()
+        for reply in self._held.replies:
+            self.scheduler.hold(reply.id, is_held=True)
+
+    def _catch_up(self, seconds: float) -> None:
+        if self._held.replies:
+            self._held.wait(seconds)
+            self._release()
+            self._retire_finished()
+
+    def _release(self, needed: Iterable[Request] = ()) -> None:
+        for reply in self._held.release(needed) if self._held.replies else ():
+            self.scheduler.hold(reply.id, is_held=False)
+            if reply in self._held.ended:
+                self._retire(reply)
+            elif reply.reason or reply.error:
+                self.scheduler.cancel(reply.id)
 
     def _cancel_failed(self, step: Step) -> None:
         for _, request in step.rows:
@@ -210,10 +239,14 @@ class Stepper:
             request.cached_tokens = finished.cached_tokens
             if finished.finish_reason == "error" and not request.error:  # the step was abandoned
                 request.error = request.cancel_error if request.cancelled else TreadleError(CLOSED)
-            self._retire(request)
+            if finished.finish_reason == "length" and request in self._held.replies:
+                self._held.ended.add(request)
+            else:
+                self._retire(request)
 
     def _retire(self, request: Request) -> None:
         del self.requests[request.id]
+        self._held.discard(request)
         request.stored = request.media = None
         if self.disk:
             self.disk.forget(request)

@@ -11,7 +11,6 @@ import gc
 import os
 import pickle
 import resource
-import select
 import signal
 import socket
 import sys
@@ -24,9 +23,9 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-# Times are of the CPU, so the machine's load does not count.
-COMPILE_SECONDS = 3.0
-STEP_SECONDS, MEAN_STEP_SECONDS = 1.0, 0.2  # for one mask
+# llguidance's limits count work, so they are the same on any machine. These are for what they miss:
+# CPU times, far above what a grammar within those needs.
+COMPILE_SECONDS, STEP_SECONDS = 10.0, 5.0  # a step is one mask
 MEMORY = 512 * 2**20  # bytes, beyond the vocabulary
 _STACK = 128 * 2**20  # llguidance takes about 10 KiB for each reference in a chain
 _WORN = 16 * 2**20  # of lexer states, which replies share and which are never freed
@@ -54,11 +53,8 @@ class Link:
     def recv(self) -> Any:
         return pickle.load(self._reader)
 
-    def poll(self) -> bool:
-        """Whether a message, or the end, has come."""
-        waiting = select.poll()
-        waiting.register(self._end, select.POLLIN)
-        return bool(waiting.poll(0))
+    def fileno(self) -> int:
+        return self._end.fileno()
 
 
 class _Spelling:
@@ -121,25 +117,27 @@ def _work(link: Link, tokenizer: LLTokenizer) -> None:
     first = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
     answer = _look_ahead(first)
     _limit_memory(base + MEMORY)
-    link.send((*answer, False))
+    link.send(([answer], 0.0, False))
     _follow(link, first)
 
 
 def _follow(link: Link, first: LLMatcher) -> None:
     matchers: dict[int, LLMatcher] = {}  # by reply
-    worn, seconds_left = _peak_memory() + _WORN, STEP_SECONDS
+    worn = _peak_memory() + _WORN
     while True:
-        reply, tokens, ended = link.recv()
-        seconds_left = min(max(seconds_left, 0) + MEAN_STEP_SECONDS, STEP_SECONDS)
-        signal.setitimer(signal.ITIMER_PROF, seconds_left)
-        start = time.thread_time()
-        for other in ended:
-            matchers.pop(other, None)
-        if reply not in matchers:
-            matchers[reply] = first.deep_copy()
-        matchers[reply].consume_tokens(tokens)
-        link.send((*_look_ahead(matchers[reply]), _peak_memory() > worn))
-        seconds_left -= time.thread_time() - start
+        moves, ended = link.recv()
+        start, outlooks = time.thread_time(), []
+        for reply in ended:
+            matchers.pop(reply, None)
+        for reply, tokens in moves:
+            signal.setitimer(signal.ITIMER_PROF, STEP_SECONDS)
+            if reply not in matchers:
+                matchers[reply] = first.deep_copy()
+            matchers[reply].consume_tokens(tokens)
+            outlooks.append(_look_ahead(matchers[reply]))
+            if matchers[reply].is_error():  # replies share a lexer, which keeps an error for good
+                break
+        link.send((outlooks, time.thread_time() - start, _peak_memory() > worn))
 
 
 def _look_ahead(matcher: LLMatcher) -> tuple[bytes, bool, str]:

@@ -1,13 +1,14 @@
 """Starts the processes of worker.py, and talks to them."""
 
 import os
+import select
 import socket
 import subprocess
 import sys
 import threading
 import weakref
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pickle import UnpicklingError
 from typing import Any
 
@@ -20,8 +21,7 @@ _LIGHT_SHARE = 0.1  # of the limits on compiling, within which nearly every gram
 _heavy = threading.BoundedSemaphore(2)  # the others take turns, so that memory stays bounded
 _OVERRUN = (
     f"it needs more than the limits of {program.MEMORY >> 20} MiB, {program.COMPILE_SECONDS:g} s "
-    f"to compile, and {program.STEP_SECONDS:g} s for a token ({program.MEAN_STEP_SECONDS:g} s on "
-    "average)"
+    f"to compile, and {program.STEP_SECONDS:g} s for a token"
 )
 
 
@@ -33,24 +33,36 @@ class Worker:
     """A process that lasts as long as this object. One thread at a time may ask it."""
 
     def __init__(self, link: program.Link, spell: Spell) -> None:
-        self._link, self._spell = link, spell
-        self.has_failed = self.is_worn = False
-        self.ended: deque[int] = deque()  # replies that it has yet to forget
+        self.link, self._spell, self._owner = link, spell, os.getpid()
 
     @property
-    def is_gone(self) -> bool:
-        return self.has_failed or self._link.poll()  # it never speaks first
+    def is_inherited(self) -> bool:
+        """Through a fork. The process that made it may still be talking to it."""
+        return self._owner != os.getpid()
 
-    def ask(self, *message: object) -> Any:
-        self.has_failed = True  # unless the whole answer is read
+    def ask(self, *message: object) -> None:
+        """One question at a time. If the worker has ended, `answer` says so."""
+        with suppress(OSError):
+            self.link.send(message)
+
+    def answer(self, *, wait: bool) -> Any:
+        """None if it has yet to come."""
         try:
-            self._link.send(message)
-            while isinstance(answer := self._link.recv(), bytes):
-                self._link.send(self._spell(answer))
+            while wait or wait_for_any([self], 0):
+                if not isinstance(answer := self.link.recv(), bytes):
+                    return answer
+                self.link.send(self._spell(answer))
         except (EOFError, OSError, UnpicklingError):
             raise OverrunError(_OVERRUN) from None
-        self.has_failed = False
-        return answer
+        return None
+
+
+def wait_for_any(workers: Iterable[Worker], seconds: float) -> bool:
+    """Whether one of them has spoken or ended."""
+    waiting = select.poll()
+    for worker in workers:
+        waiting.register(worker.link, select.POLLIN)
+    return bool(waiting.poll(1000 * seconds))
 
 
 class Workers:
@@ -61,17 +73,17 @@ class Workers:
         self._parent: _Parent | None = None
         self._lock = threading.Lock()
 
-    def start(self, grammar: str | list[str], *, may_wait: bool) -> tuple[Worker, Any]:
+    def compile(self, grammar: str | list[str]) -> tuple[Worker, Any]:
         """A new worker, and its first answer."""
-        if not may_wait:
-            return self._start(grammar, 1)
-        try:
-            return self._start(grammar, _LIGHT_SHARE)
-        except OverrunError:
-            with _heavy:
-                return self._start(grammar, 1)
+        with suppress(OverrunError):
+            worker = self.start(grammar, _LIGHT_SHARE)
+            return worker, worker.answer(wait=True)
+        with _heavy:
+            worker = self.start(grammar)
+            return worker, worker.answer(wait=True)
 
-    def _start(self, grammar: str | list[str], share: float) -> tuple[Worker, Any]:
+    def start(self, grammar: str | list[str], share: float = 1) -> Worker:
+        """A new worker, which has begun to compile."""
         try:
             with self._lock:
                 parent, self._parent = self._parent, None  # an interrupted one is of no more use
@@ -81,7 +93,8 @@ class Workers:
         except OSError as error:
             reason = error.strerror or error
             raise ResourceError(f"cannot start a process to run grammars in: {reason}") from error
-        return worker, worker.ask(grammar, share)
+        worker.ask(grammar, share)
+        return worker
 
 
 class _Parent:
