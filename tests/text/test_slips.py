@@ -92,6 +92,10 @@ def test_a_call_without_its_marker(form, call, end):
         f"Write `{XML}`.",
         f"Like this:\n```json\n{JSON}\n```",
         f"You could send {JSON} to it.",
+        "Use the <function=f> tag for that.",
+        "Write <function=f>",
+        '{"name": "f", "parameters": {"type": "object"}}',
+        f'{{"examples": [\n  {JSON},\n  {JSON}\n]}}',
     ],
 )
 def test_what_only_looks_like_a_call_stays_text(text):

@@ -93,7 +93,7 @@ class _Writer:
             unmarked.append(f"{through_tag} {self._any_call(form)}")
         elif form is CallForm.HERMES:
             before = _spaced(f"{quoted(CALL_CLOSE)}?", '"{"', quoted('"name"'), '":"', "")
-            after = _spaced('","', r'/"(arguments|parameters)"/', '":"')
+            after = _spaced('","', quoted('"arguments"'), '":"')
             before, after = self._define(before, "HEAD"), self._define(after, "HEAD")
             names = {quoted(quoted(name)): rule for name, rule in self._arguments.items()}
             for name, arguments in names.items():

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 
 from treadle.text.forms import ARGS, CALL_CLOSE, CALL_ID, FUNCTION_OPEN, CallForm
 from treadle.text.replies.cursor import Cursor, Reading, Sink
-from treadle.text.replies.xml_arguments import TAG_NAME, XmlArguments
+from treadle.text.replies.xml_arguments import NEXT_TAGS, TAG_NAME, XmlArguments
 from treadle.text.tools import Tool
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
@@ -54,18 +54,19 @@ class CallReader:
         cursor = self._cursor
         if (yield from cursor.take(FUNCTION_OPEN)):
             name = yield from cursor.run(TAG_NAME)
-            return name.strip() in self._tools and (yield from cursor.take(">"))
+            is_offered = name.strip() in self._tools and (yield from cursor.take(">"))
+            return is_offered and bool((yield from cursor.comes(NEXT_TAGS)))
         for literal in ("{", '"name"', ":", '"'):
             if not (yield from cursor.token(literal)):
                 return False
         if (yield from cursor.run(_PLAIN_NAME)) not in self._tools:
             return False
-        if not ((yield from cursor.take('"')) and (yield from cursor.token(","))):
+        if not (yield from cursor.take('"')):
             return False
-        for key in _ARGUMENT_KEYS:
-            if (yield from cursor.token(f'"{key}"')):
-                return (yield from cursor.token(":")) and (yield from cursor.token("{"))
-        return False
+        for literal in (",", '"arguments"', ":", "{"):  # with "parameters", it is a definition
+            if not (yield from cursor.token(literal)):
+                return False
+        return True
 
     def _begin(self, name: str) -> None:
         self._on_call(name)

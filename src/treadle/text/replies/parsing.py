@@ -58,6 +58,7 @@ class MessageParser:
         self._spaces = ""  # kept back, since whitespace around markers belongs to no part
         self._has_reasoning = self._has_text = self._lost_call = False
         self._follows_prose = self._is_in_code = False
+        self._open_lists = 0  # in the prose, which may be JSON with an item like a call
         self._reading = self._message()
 
     @property
@@ -162,7 +163,7 @@ class MessageParser:
             is_call &= is_xml or not self._follows_prose
         else:
             begins_line = not self._follows_prose or "\n" in self._spaces
-            is_call = not self._is_in_code and (is_xml or begins_line)
+            is_call = not self._is_in_code and (is_xml or (begins_line and self._open_lists <= 0))
         cursor.ahead = start + cursor.ahead
         cursor.mark()
         is_call = is_call and (yield from self._calls.begins_call())
@@ -197,6 +198,7 @@ class MessageParser:
     def _add_prose(self, text: str) -> None:
         text = self._without_last_spaces(text)
         self._follows_prose |= bool(text)
+        self._open_lists += text.count("[") - text.count("]")
         self._is_in_code ^= text.count("`") % 2 == 1
         self._add_text(text.lstrip() if self._calls.count and not self._has_text else text)
 

@@ -15,10 +15,10 @@ from treadle.text.replies.cursor import Cursor, Reading, Sink
 from treadle.text.tools import Tool
 
 TAG_NAME = re.compile(r"[^<>\n]*")
-_NEXT_TAGS = (PARAMETER_OPEN, FUNCTION_CLOSE, CALL_CLOSE)
-_VALUE_ENDS = [lead + tag for tag in (PARAMETER_CLOSE, *_NEXT_TAGS) for lead in ("\n", "")]
+NEXT_TAGS = (PARAMETER_OPEN, FUNCTION_CLOSE, CALL_CLOSE)
+_VALUE_ENDS = [lead + tag for tag in (PARAMETER_CLOSE, *NEXT_TAGS) for lead in ("\n", "")]
 # What must follow a closing tag, unless the reply ends there.
-_FOLLOWERS = {PARAMETER_CLOSE: _NEXT_TAGS, FUNCTION_CLOSE: (CALL_CLOSE,), CALL_CLOSE: (CALL_OPEN,)}
+_FOLLOWERS = {PARAMETER_CLOSE: NEXT_TAGS, FUNCTION_CLOSE: (CALL_CLOSE,), CALL_CLOSE: (CALL_OPEN,)}
 
 
 class XmlArguments:
@@ -44,7 +44,7 @@ class XmlArguments:
         return True
 
     def _next_tag(self) -> Reading[str | None]:
-        for tag in _NEXT_TAGS:
+        for tag in NEXT_TAGS:
             if (yield from self._cursor.token(tag)):
                 return tag
         return FUNCTION_CLOSE if self._texts and self._cursor.is_over else None
