@@ -10,7 +10,7 @@ from treadle.server.bodies import Body, parse_body
 from treadle.server.guards import owner_of
 from treadle.server.intake import receive_body, unless_left
 from treadle.server.json_text import to_json, to_json_in_pieces
-from treadle.server.lanes import SMALL_BYTES, on_thread, unless_small
+from treadle.server.lanes import SMALL_BYTES, note_arrival, on_thread, unless_small
 from treadle.server.service import Service
 
 Handler = Callable[[Service, Any], Awaitable[Any]]
@@ -49,6 +49,7 @@ class Api(FastAPI):
         async def endpoint(request: Request) -> Response:
             settings = self.service.settings
             data = await receive_body(request, settings.max_body_bytes)
+            note_arrival()
             work = respond(data, owner_of(request.scope, settings))
             is_small = len(data) <= SMALL_BYTES
             return await (work if is_small else unless_left(request.receive, work))

@@ -18,10 +18,8 @@ to_json = json.JSONEncoder(separators=(",", ":")).encode
 _SCANNED = 2**16  # characters at a time
 _WRITTEN = 1024  # items of a list at a time
 # Other threads get their turn whenever the parser calls a Python function.
-_TURNS: dict[str, Any] = {
-    "parse_int": lambda digits: int(digits),
-    "object_pairs_hook": lambda pairs: dict(pairs),
-}
+_TURNS: dict[str, Any] = {"parse_int": lambda digits: int(digits), "object_hook": lambda made: made}
+_NESTED = frozenset({dict, list})
 # What is counted, the marks that count it outside strings, and the limit.
 _COUNTED = (
     ("objects and arrays", "{[", MAX_JSON_CONTAINERS),
@@ -41,13 +39,13 @@ def parse_json(given: str | bytes | bytearray, name: str) -> Any:
         raise too_deep from None
     except ValueError as error:
         raise ApiError(f"{name} is not valid JSON: {error}") from None
-    level = [value] if isinstance(value, dict | list) else []
+    level = [value] if type(value) in _NESTED else []
     for _ in range(MAX_JSON_DEPTH):
         level = [
             child
             for parent in level
             for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, (dict, list))
+            if type(child) in _NESTED
         ]
         if not level:
             return value

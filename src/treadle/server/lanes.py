@@ -5,21 +5,63 @@ thread that runs Python makes the event loop and the engine wait longer for the 
 """
 
 import asyncio
+import itertools
+import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
+from functools import partial
+from queue import PriorityQueue
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 SMALL_BYTES = 2**14  # a few milliseconds of parsing, whatever they hold
 _LARGE_BYTES = 2**19
-_MIDDLE = ThreadPoolExecutor(2, "treadle-middle")
-_LARGE = ThreadPoolExecutor(1, "treadle-large")
+_arrival: ContextVar[float] = ContextVar("arrival")
+
+
+class _Lane:
+    """The oldest request's work goes first.
+
+    A request has several steps. In plain order, every body that waits would be parsed before any
+    was done with, at twenty times its bytes, and the collector would pause for them all.
+    """
+
+    def __init__(self, threads: int, name: str) -> None:
+        self._threads, self._numbers = ThreadPoolExecutor(threads, name), itertools.count()
+        self._waiting: PriorityQueue[tuple[float, int, Future[Any], Callable[[], Any]]]
+        self._waiting = PriorityQueue()
+
+    def submit(self, work: Callable[[], _T]) -> Future[_T]:
+        future: Future[_T] = Future()
+        self._waiting.put((_arrival.get(time.monotonic()), next(self._numbers), future, work))
+        self._threads.submit(self._run_oldest)
+        return future
+
+    def _run_oldest(self) -> None:
+        _, _, future, work = self._waiting.get()
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+                del future  # the traceback holds this frame, which would make a cycle
+
+
+_MIDDLE, _LARGE = _Lane(2, "treadle-middle"), _Lane(1, "treadle-large")
+
+
+def note_arrival() -> None:
+    """Of the request that this task, and those that it starts, will answer."""
+    _arrival.set(time.monotonic())
 
 
 async def on_thread(size: int, work: Callable[..., _T], *arguments: Any) -> _T:
     """`size` is about the bytes of JSON that it works on. A cancel drops work that still waits."""
-    lane = None if size <= SMALL_BYTES else _MIDDLE if size <= _LARGE_BYTES else _LARGE
-    return await asyncio.get_running_loop().run_in_executor(lane, work, *arguments)
+    if size <= SMALL_BYTES:
+        return await asyncio.get_running_loop().run_in_executor(None, work, *arguments)
+    lane = _MIDDLE if size <= _LARGE_BYTES else _LARGE
+    return await asyncio.wrap_future(lane.submit(partial(work, *arguments)))
 
 
 async def unless_small(size: int, work: Callable[..., _T], *arguments: Any) -> _T:
