@@ -25,6 +25,7 @@ import httpx
 import psutil
 
 import treadle
+from tests.support.commands import user
 from tests.support.server import Server, wait_for
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -79,7 +80,7 @@ def hundred_prompts(**fields):
 
 
 def tokenizing(text):
-    return posting("/tokenize", {"prompt": (text * (2**22 // len(text) + 1))[: 2**22]})
+    return posting("/tokenize", {"prompt": text * (2**22 // len(text.encode()))})
 
 
 def connect(server):
@@ -146,6 +147,8 @@ CASES = [
     Case("a million {} as messages", lambda _: chat(messages=[{}] * 10**6), True),
     Case("a million unknown keys", lambda _: chat(**{f"k{n}": 0 for n in range(10**6)}), True),
     Case("ten million ids", lambda _: posting("/detokenize", {"tokens": [20] * 10**7}), True),
+    Case("299,000 unknown keys", lambda _: chat(**{f"k{n}": "" for n in range(299_000)}), True),
+    Case("a prompt of 1 MB", lambda _: chat(messages=[user("A weaver. " * 100_000)]), True),
     Case("1,400,000 ids", lambda _: posting("/detokenize", {"tokens": [20] * 1_400_000})),
     Case(
         "100 prompts, full logit_bias",
@@ -211,13 +214,13 @@ def run(case, send, options):
         Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # the peak starts again
         before = peak_mib(process.pid)
         with watching_health(server.url) as waits:
-            started = time.perf_counter()
+            started, used = time.perf_counter(), sum(process.cpu_times()[:2])
             status, words = send(server)
-            seconds = time.perf_counter() - started
+            seconds, used = time.perf_counter() - started, sum(process.cpu_times()[:2]) - used
         grown = peak_mib(process.pid) - before
     is_late = case.is_past_a_limit and (status != 400 or seconds > REFUSAL_SECONDS)
     is_sound = status < 500 and not is_late and max(waits) <= HEALTH_SECONDS
-    figures = f"{status} | {seconds:.2f} | {grown:.0f} | {max(waits):.3f}"
+    figures = f"{status} | {seconds:.2f} | {used:.2f} | {grown:.0f} | {max(waits):.3f}"
     print(f"| {case.name} | {figures} | {'' if is_sound else 'MISSED: '}{words[:90]} |", flush=True)
     return is_sound
 
@@ -232,8 +235,8 @@ def main():
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(4 * DESCRIPTORS, most), most))
     size = treadle.load_tokenizer(options.model).vocab_size
-    print("| Case | Status | Seconds | Peak growth, MiB | Slowest /health, s | |")
-    print("|---|---|---|---|---|---|")
+    print("| Case | Status | Seconds | Server's CPU, s | Peak growth, MiB | Slowest /health, s | |")
+    print("|---|---|---|---|---|---|---|")
     chosen = [case for case in CASES if re.search(options.only, case.name)]
     outcomes = [run(case, case.prepare(size), options) for case in chosen]
     raise SystemExit(not all(outcomes))

@@ -5,6 +5,7 @@ import json
 import re
 import threading
 import tracemalloc
+from itertools import accumulate
 
 import httpx
 import pytest
@@ -12,7 +13,7 @@ import pytest
 from tests.support.commands import user
 from tests.support.exchanges import HELLO, refusal
 from tests.support.server import PATIENCE, wait_for
-from treadle.server import ServerSettings, create_app
+from treadle.server import ServerSettings, api, create_app, lanes
 from treadle.server.app import _POSTS
 from treadle.server.protocols import plain
 from treadle.server.protocols.chat_request import ChatBody
@@ -97,7 +98,13 @@ def test_crowded_json_is_refused_before_it_is_built(app, path, make, words):
         (
             CHAT,
             lambda: body(**SHORT, chat_template_kwargs={"x" * 2**24: 1}),
-            "characters are too many",
+            "bytes are too many",
+        ),
+        ("/tokenize", lambda: body(prompt="織" * 1_400_000), "4,200,000 bytes.*4,194,304"),
+        (
+            MESSAGES + "/count_tokens",
+            lambda: body(messages=[user("織" * 4_300_000)]),
+            "bytes are too many",
         ),
         (
             "/v1/completions",
@@ -180,6 +187,48 @@ def test_large_requests_hold_up_no_other_and_end_with_their_clients(app, monkeyp
     finally:
         release.set()
     assert len(begun) == 1
+
+
+def test_large_bodies_are_not_all_parsed_before_the_first_is_answered(app, monkeypatch):
+    steps, release, ask, parse = [], threading.Event(), ChatBody.ask, api.parse_body
+    submitted, submit = [], lanes._LARGE.submit
+
+    def parsing(*arguments):
+        release.wait(PATIENCE)
+        steps.append("parse")
+        return parse(*arguments)
+
+    def asking(self):
+        steps.append("ask")
+        return ask(self)
+
+    def counted(work):
+        def run():
+            # As a long step does, it ends after the loop has heard of the step before.
+            asyncio.run_coroutine_threadsafe(settle(), loop).result(PATIENCE)
+            return work()
+
+        loop = asyncio.get_running_loop()
+        submitted.append(future := submit(run))
+        return future
+
+    async def settle():
+        for _ in range(10):
+            await asyncio.sleep(0)
+
+    async def main():
+        async with client_of(app) as client:
+            large = body(**SHORT, user="x" * 2**19)
+            replies = asyncio.gather(*(client.post(CHAT, content=large) for _ in range(12)))
+            await asyncio.to_thread(wait_for, lambda: len(submitted) == 12)
+            release.set()
+            assert all(reply.status_code == 200 for reply in await replies)
+
+    monkeypatch.setattr(api, "parse_body", parsing)
+    monkeypatch.setattr(ChatBody, "ask", asking)
+    monkeypatch.setattr(lanes._LARGE, "submit", counted)
+    asyncio.run(main())
+    assert max(accumulate(1 if step == "parse" else -1 for step in steps)) <= 2
 
 
 def test_the_rest_of_many_prompts_is_not_built_once_the_client_has_left(app, monkeypatch):

@@ -12,8 +12,8 @@ from treadle.server.json_text import refuse_crowded
 from treadle.server.settings import MAX_IMAGES, MAX_REPLIES
 
 Message = dict[str, Any]
-_ALWAYS_TOKENIZED = 2**20  # characters
-_LONGEST_MEAN_TOKEN = 32  # characters: real text has about four
+_ALWAYS_TOKENIZED = 2**20  # bytes
+_LONGEST_MEAN_TOKEN = 32  # bytes: real text has about four
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,10 +60,10 @@ class Ask:
         texts = [[prompt] for prompt in self.prompts if isinstance(prompt, str)]
         shown = [self.options.get(name) for name in ("tools", "chat_template_kwargs")]
         chat = [self.instructions, self.messages, *shown]
-        size = max(map(_characters, [*texts, chat]))
+        size = max(map(text_bytes, [*texts, chat]))
         if size > max(_ALWAYS_TOKENIZED, _LONGEST_MEAN_TOKEN * context):
             raise treadle.InputError(
-                f"the prompt's {size:,} characters are too many: the context is {context} tokens"
+                f"the prompt's {size:,} bytes are too many: the context is {context} tokens"
             )
         calls = [call["function"] for each in self.messages for call in each.get("tool_calls", ())]
         arguments = [call["arguments"] for call in calls if isinstance(call["arguments"], str)]
@@ -93,11 +93,12 @@ def footprint(value: object) -> int:
     return getsizeof(value) + inside
 
 
-def _characters(value: object) -> int:
+def text_bytes(value: object) -> int:
+    """Of all the text in plain data, in UTF-8. They decide the cost of tokenising it."""
     if isinstance(value, str):
-        return len(value)
+        return len(value if value.isascii() else value.encode(errors="replace"))
     if isinstance(value, dict):
-        return sum(map(len, value)) + sum(map(_characters, value.values()))
+        return sum(map(text_bytes, chain(value, value.values())))
     if isinstance(value, list):
-        return sum(map(_characters, value))
+        return sum(map(text_bytes, value))
     return len(str(value)) if isinstance(value, int | float) else 0

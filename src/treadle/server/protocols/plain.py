@@ -7,14 +7,14 @@ from fastapi import APIRouter, Response
 
 import treadle
 from treadle.server.api import json_response, sized_response
-from treadle.server.asks import Ask
+from treadle.server.asks import Ask, text_bytes
 from treadle.server.bodies import Body, Ids
 from treadle.server.errors import ApiError
 from treadle.server.lanes import on_thread, unless_small
 from treadle.server.protocols.common import MaxTokens, Sampled, Stops
 from treadle.server.replying import Answer
 from treadle.server.service import Service
-from treadle.server.settings import MAX_DETOKENIZED_BYTES, MAX_TOKENIZED_CHARACTERS
+from treadle.server.settings import MAX_DETOKENIZED_BYTES, MAX_TOKENIZED_BYTES
 from treadle.server.writer import Writer
 
 
@@ -53,8 +53,8 @@ async def generate(service: Service, body: GenerateBody) -> Answer:
 
 async def tokenize(service: Service, body: TokenizeBody) -> Response:
     """Gives `{tokens, count, max_model_len}`."""
-    if len(body.prompt) > MAX_TOKENIZED_CHARACTERS:
-        message = f"the limit is {MAX_TOKENIZED_CHARACTERS:,} characters, not {len(body.prompt):,}"
+    if (size := text_bytes(body.prompt)) > MAX_TOKENIZED_BYTES:
+        message = f"the text has {size:,} bytes, and the limit is {MAX_TOKENIZED_BYTES:,}"
         raise ApiError(message, param="prompt")
     model = service.host.find(body.model).current.model
     encode, context = model.tokenizer.encode, model.config.context

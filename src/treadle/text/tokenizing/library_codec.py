@@ -26,7 +26,7 @@ _RESTORE_BYTES = [
     {"type": "ByteFallback"},
     {"type": "Fuse"},
 ]
-_LONG_TEXT = 2**15  # characters. A longer text is encoded without the GIL
+_LONG_TEXT = 2**11  # characters, or a few milliseconds. A longer text is encoded without the GIL
 _STRIP_SPACE = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
 
 
