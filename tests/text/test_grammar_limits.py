@@ -1,5 +1,6 @@
 """No grammar can end the process, whatever its shape. The hostile ones run in a capped child."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -54,6 +55,12 @@ def copies():
 def workers():
     parents = {child.pid for child in psutil.Process().children()}
     return {process for process in psutil.process_iter(["ppid"]) if process.info["ppid"] in parents}
+
+
+def workers_before():
+    """With a new vocabulary, whose grammars will have new workers."""
+    vocabulary.cache_clear()
+    return workers()
 
 
 @pytest.mark.parametrize(
@@ -132,7 +139,7 @@ def test_many_optional_parts_are_followed_if_few_are_in_a_row(pattern, text):
 
 
 def test_equal_formats_share_one_worker():
-    before = workers()
+    before = workers_before()
     guides = [guide_for(json_format({"enum": ["ab", "cd"]})) for _ in range(100)]
     for guide, text in zip(guides, [b'"a', b'"c'] * 50, strict=True):
         for byte in text:
@@ -141,16 +148,39 @@ def test_equal_formats_share_one_worker():
     assert len(workers() - before) == 1
 
 
+def test_a_worker_serves_one_small_grammar_after_another():
+    before, seen = workers_before(), set()
+    for i in range(12):
+        assert allows(regex(f"n{i}"), f"n{i}")
+        assert not allows(regex(f"n{i}"), f"n{i - 8}")
+        seen |= workers() - before
+    assert len(seen) == 8
+
+
+def test_a_collected_reply_leaves_no_broken_worker():
+    workers_before()
+    guide = guide_for(regex("cycle"))
+    guide.advance(ord("c"))
+    guide.itself = guide
+    for i in range(8):
+        guide_for(regex(f"m{i}"))
+    del guide
+    gc.collect()
+    for i in range(3):
+        assert allows(regex(f"o{i}"), f"o{i}")
+
+
 def test_waiting_replies_hold_few_workers():
+    workers_before()
     first = guide_for(regex("xyz"))
     first.advance(ord("x"))
     before = workers()
     guides = [guide_for(regex(f"a{i}")) for i in range(40)]
     for _ in range(600):  # until those that were let go have ended
-        if len(workers() - before) <= 32:
+        if len(workers() - before) <= 33:
             break
         psutil.wait_procs(workers() - before, timeout=0.1)
-    assert len(workers() - before) <= 32
+    assert len(workers() - before) <= 33  # one of which is spare
     guides[0].advance(ord("a"))
     first.advance(ord("y"))
     assert has_token(guides[0].allowed, ord("0"))
@@ -159,7 +189,7 @@ def test_waiting_replies_hold_few_workers():
 
 @pytest.mark.parametrize("fault", ["a crash", "an error"])
 def test_one_reply_fails_alone_in_a_shared_worker(fault):
-    before = workers()
+    before = workers_before()
     shape = Shape(format=read_response_format(regex(f"[ab]c|{fault}!")))
     failing, other = vocabulary().guides(shape, [END], 2)
     failing.advance(ord("a"))
@@ -176,7 +206,7 @@ def test_one_reply_fails_alone_in_a_shared_worker(fault):
 
 
 def test_a_reply_outlives_its_worker():
-    before = workers()
+    before = workers_before()
     guide = guide_for(regex("lives"))
     for byte in b"lives":
         for worker in workers() - before:
@@ -211,7 +241,7 @@ def test_a_forked_process_has_workers_of_its_own():
 
 
 def test_workers_come_back_after_they_are_killed():
-    before = workers()
+    before = workers_before()
     assert allows(regex("again"), "again")
     [worker] = workers() - before
     parent = worker.parent()

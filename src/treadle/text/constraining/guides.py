@@ -22,6 +22,7 @@ _REASONS = {
     "symbols.len() < u16::MAX": "it is over the limit of about 65,000 rules and terminals",
 }
 _MOST_IDLE = 32  # workers with no reply under way. Another grammar is compiled again in its turn
+_WORN = 16 * 2**20  # bytes of lexer states, which replies share and which are never freed
 _reply_ids = itertools.count()
 
 Outlook = tuple[bytes, bool]  # a mask, and whether the text may end here
@@ -32,18 +33,18 @@ class Grammar:
 
     def __init__(self, text: str, workers: Workers, idle: "deque[weakref.ref[Grammar]]") -> None:
         self._text, self._workers, self._idle = text, workers, idle
-        worker, ([first], _, _) = workers.compile(text)
+        worker, ([first], _, size) = workers.compile(text)
         if isinstance(start := _outlook(*first), InputError):
             raise start
         self.start = start
         self._line: _Line | None = None
-        self._keep(_Line(worker, is_compiling=False))
+        self._keep(_Line(workers, worker, size))
 
     def line(self) -> "_Line":
         line = self._line
         if line and not (line.is_worn or line.has_failed or line.worker.is_inherited):
             return line
-        return self._keep(_Line(self._workers.start(self._text), is_compiling=True))
+        return self._keep(_Line(self._workers, self._workers.start(self._text)))
 
     def _keep(self, line: "_Line") -> "_Line":
         self._line = line
@@ -61,13 +62,23 @@ class _Move(NamedTuple):
 class _Line:
     """The replies that wait for one worker. It is asked for all their masks at once."""
 
-    def __init__(self, worker: Worker, *, is_compiling: bool) -> None:
-        self.worker, self._is_compiling = worker, is_compiling
-        self.has_failed = self.is_worn = False
+    def __init__(self, workers: Workers, worker: Worker, size: int | None = None) -> None:
+        """`size` is the bytes that the worker had gained once it had compiled, if it has."""
+        self._workers, self.worker, self._is_compiling = workers, worker, size is None
+        self._size = self._first_size = size or 0
+        self.has_failed = False
         self.seconds = 0.0  # of CPU time, for its last answer
         self.waiting: dict[int, _Move] = {}  # by reply
         self.ended: deque[int] = deque()  # replies that the worker has yet to forget
         self._asked: list[Guide] = []
+
+    def __del__(self) -> None:
+        if self._size < _WORN and not (self.has_failed or self._asked or self._is_compiling):
+            self._workers.spare.append(self.worker)
+
+    @property
+    def is_worn(self) -> bool:
+        return self._size > self._first_size + _WORN
 
     def move_on(self) -> None:
         """Hands out the answer if it has come, and asks the next question."""
@@ -92,9 +103,10 @@ class _Line:
             for guide in asked:
                 guide.next, guide.is_suspect = error if guide.is_suspect else None, True
         else:
-            outlooks, self.seconds, self.is_worn = answer
+            outlooks, self.seconds, self._size = answer
             self.has_failed = bool(outlooks[-1][-1])
             if self._is_compiling:
+                self._first_size = self._size
                 outlooks *= len(asked) if self.has_failed else 0
             for guide, outlook in zip(asked, outlooks, strict=False):  # they stop at an error
                 guide.next, guide.is_suspect = _outlook(*outlook), False

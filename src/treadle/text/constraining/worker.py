@@ -1,7 +1,8 @@
 """The program in which llguidance runs, so that no grammar can take the engine's process down.
 
 It indexes a vocabulary, and then forks a worker for each socket that it is sent. A worker serves
-one grammar until its socket closes. The kernel ends one that overruns its time, memory or stack.
+one grammar at a time until its socket closes. The kernel ends one that overruns its time, memory or
+stack.
 
 It runs as a script, and imports nothing of Treadle, so that it starts and forks quickly.
 """
@@ -28,7 +29,6 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 COMPILE_SECONDS, STEP_SECONDS = 10.0, 5.0  # a step is one mask
 MEMORY = 512 * 2**20  # bytes, beyond the vocabulary
 _STACK = 128 * 2**20  # llguidance takes about 10 KiB for each reference in a chain
-_WORN = 16 * 2**20  # of lexer states, which replies share and which are never freed
 _LONGEST_FORCED = 1024  # bytes to spell at a step, of which only the first token counts
 _LIMITS = LLParserLimits(  # the defaults would refuse 2,000 tools
     max_items_in_row=20_000,
@@ -104,28 +104,28 @@ def main() -> None:
 
 
 def _work(link: Link, tokenizer: LLTokenizer) -> None:
-    """Given a list of grammars, it only tells which are valid."""
     with contextlib.suppress(OSError):  # if the machine runs out of memory, Linux ends this first
         Path("/proc/self/oom_score_adj").write_text("1000")
-    base = _peak_memory() + _STACK
+    base = _peak_memory()
+    while True:
+        _serve(link, tokenizer, base)
+
+
+def _serve(link: Link, tokenizer: LLTokenizer, base: int) -> None:
+    """One grammar, until an empty message. Given a list, it only tells which are valid."""
     grammar, share = link.recv()
-    _limit_memory(base + int(share * MEMORY))
+    _limit_memory(base + _STACK + int(share * MEMORY))
     signal.setitimer(signal.ITIMER_PROF, share * COMPILE_SECONDS)
     if isinstance(grammar, list):
         link.send([not LLMatcher.validate_grammar(each) for each in grammar])
         return
     first = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
-    answer = _look_ahead(first)
-    _limit_memory(base + MEMORY)
-    link.send(([answer], 0.0, False))
-    _follow(link, first)
-
-
-def _follow(link: Link, first: LLMatcher) -> None:
+    outlook = _look_ahead(first)
+    _limit_memory(base + _STACK + MEMORY)
+    link.send(([outlook], 0.0, _peak_memory() - base))  # with CPU seconds, and bytes gained
     matchers: dict[int, LLMatcher] = {}  # by reply
-    worn = _peak_memory() + _WORN
-    while True:
-        moves, ended = link.recv()
+    while message := link.recv():
+        moves, ended = message
         start, outlooks = time.thread_time(), []
         for reply in ended:
             matchers.pop(reply, None)
@@ -137,7 +137,7 @@ def _follow(link: Link, first: LLMatcher) -> None:
             outlooks.append(_look_ahead(matchers[reply]))
             if matchers[reply].is_error():  # replies share a lexer, which keeps an error for good
                 break
-        link.send((outlooks, time.thread_time() - start, _peak_memory() > worn))
+        link.send((outlooks, time.thread_time() - start, _peak_memory() - base))
 
 
 def _look_ahead(matcher: LLMatcher) -> tuple[bytes, bool, str]:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pickle import UnpicklingError
@@ -17,6 +18,7 @@ from treadle.text.constraining import worker as program
 
 Spell = Callable[[bytes], list[int]]
 
+_MOST_SPARE = 16
 _LIGHT_SHARE = 0.1  # of the limits on compiling, within which nearly every grammar stays
 _heavy = threading.BoundedSemaphore(2)  # the others take turns, so that memory stays bounded
 _OVERRUN = (
@@ -72,15 +74,28 @@ class Workers:
         self._tokens, self._spell = tokens, spell
         self._parent: _Parent | None = None
         self._lock = threading.Lock()
+        self.spare: deque[Worker] = deque(maxlen=_MOST_SPARE)  # a new one takes milliseconds
 
     def compile(self, grammar: str | list[str]) -> tuple[Worker, Any]:
-        """A new worker, and its first answer."""
+        """A worker, and its first answer."""
         with suppress(OverrunError):
-            worker = self.start(grammar, _LIGHT_SHARE)
+            if worker := self._take_spare():
+                worker.ask(grammar, _LIGHT_SHARE)
+            else:
+                worker = self.start(grammar, _LIGHT_SHARE)
             return worker, worker.answer(wait=True)
         with _heavy:
             worker = self.start(grammar)
             return worker, worker.answer(wait=True)
+
+    def _take_spare(self) -> Worker | None:
+        with suppress(IndexError):
+            worker = self.spare.pop()
+            while worker.is_inherited or worker.link.fileno() < 0:  # closed by a garbage collection
+                worker = self.spare.pop()
+            worker.ask()  # it drops its last grammar
+            return worker
+        return None
 
     def start(self, grammar: str | list[str], share: float = 1) -> Worker:
         """A new worker, which has begun to compile."""
