@@ -120,7 +120,7 @@ def picture(url):
         ({"messages": [user([picture("data:image/png;base64,é")])]}, "base64"),
         ({"messages": [user([{"type": "text"}])]}, "messages.0.content.0"),
         ({"chat_template_kwargs": {"messages": []}}, "messages"),
-        ({"messages": [user([{"type": "text", "text": "x" * 2**19}] * 3)]}, "characters"),
+        ({"messages": [user([{"type": "text", "text": "x" * 2**19}] * 3)]}, "bytes are too many"),
         ({"messages": [{"role": "assistant", "function_call": {}}]}, "function_call"),
         ({"temperature": -1}, "temperature"),
         ({"seed": 1, "random_seed": 2}, "another name"),
