@@ -64,6 +64,8 @@ class LlamaCpp:
         params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE  # a mapped file gets no huge pages
         self.model = llama_cpp.llama_model_load_from_file(bytes(path), params)
         self.api, self.threads = llama_cpp, threads
+        if not self.model:
+            raise ValueError(f"llama.cpp cannot load {path}")
 
     def __del__(self):
         self.api.llama_model_free(self.model)

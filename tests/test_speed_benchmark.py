@@ -94,7 +94,8 @@ def test_at_depth_each_engine_reads_its_prompt_once(llama_cpp, tiny, tmp_path, m
 
 def test_llama_cpp_is_timed_on_a_recurrent_model_too(llama_cpp, tmp_path):
     tiny_qwen3_5(tmp_path / "model")
-    peer = LlamaCpp(treadle.convert(tmp_path / "model", tmp_path / "model.gguf", "f32"), 1)
+    path = treadle.convert(tmp_path / "model", tmp_path / "m.gguf", "f32", allow_differences=True)
+    peer = LlamaCpp(path, 1)
     assert min(peer.run(Work(1, 16, 4), "off")) > 0
 
 
