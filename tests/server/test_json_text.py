@@ -52,3 +52,15 @@ def test_a_limit_is_exact():
     assert len(json_text.parse_json(json.dumps([[]] * 99_999), "it")) == 99_999
     with pytest.raises(ApiError, match="100,000"):
         json_text.parse_json(json.dumps([[]] * 100_000), "it")
+
+
+def test_only_numbers_can_fill_a_wide_object():
+    def members(count, value):
+        return dict.fromkeys(map(str, range(count)), value)
+
+    allowed = {"logit_bias": members(262_144, -1.5), "notes": [members(9, "")] * 100}
+    assert json_text.parse_json(json.dumps(allowed), "it") == allowed
+    assert len(json_text.parse_json(json.dumps(members(50_000, "")), "it")) == 50_000
+    for wide in (members(50_001, 1), {"notes": {"first": {}, **members(50_000, "")}}):
+        with pytest.raises(ApiError, match=r"one object.*50,000"):
+            json_text.parse_json(json.dumps(wide), "it")

@@ -93,7 +93,7 @@ def test_crowded_json_is_refused_before_it_is_built(app, path, make, words):
         (CHAT, lambda: body(messages=HELLO, tools=[{}] * 2049), "tools: there are 2,049.*2,048"),
         (MESSAGES, lambda: body(messages=HELLO, tools=[{}] * 2049), "tools: there are 2,049"),
         (RESPONSES, lambda: body(input="a", tools=[{}] * 2049), "tools: there are 2,049"),
-        (CHAT, lambda: keys(100_000), "100,000 fields.*1,000"),
+        (CHAT, lambda: keys(40_000), "40,000 fields.*1,000"),
         (CHAT, lambda: body(**SHORT, stop=[0] * 50_000), "stop: there are 50,000"),
         (
             CHAT,
