@@ -4,7 +4,7 @@ import itertools
 from array import array
 from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,9 @@ from treadle.backends import Backend, Media, Storage, TokenLogprob
 from treadle.engine.results import Delta
 from treadle.errors import TreadleError
 from treadle.scheduling import Limits, Row
+
+if TYPE_CHECKING:
+    from treadle.text.constraining.guides import Guide
 
 _ids = itertools.count()
 
@@ -89,6 +92,7 @@ class Request:
     """Between being submitted and being done, it belongs to the engine's thread."""
 
     max_new_tokens = 0
+    guide: "Guide | None" = None  # of a reply under a grammar
 
     def __init__(self, context: Context, logits_from: int) -> None:
         self.id = next(_ids)

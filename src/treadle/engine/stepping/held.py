@@ -2,10 +2,13 @@
 
 import time
 from collections.abc import Iterable
+from typing import TYPE_CHECKING, cast
 
 from treadle.engine.requests.request import Request
-from treadle.engine.requests.shaped_reply import ShapedReply
 from treadle.errors import caused_by
+
+if TYPE_CHECKING:  # plain replies need no parser
+    from treadle.engine.requests.shaped_reply import ShapedReply
 
 _LEAST_PATIENCE = 0.005  # seconds, in which nearly all masks come
 _SLOW = 0.05  # seconds
@@ -18,7 +21,8 @@ class HeldReplies:
 
     def add(self, replies: Iterable[Request], step_seconds: float) -> None:
         """Waits for the masks that should come soon, for at most half as long as their step."""
-        new = {r: r for r in replies if isinstance(r, ShapedReply) and r.held}
+        guided = cast("list[ShapedReply]", [r for r in replies if r.guide])
+        new = {r: r for r in guided if r.held}
         if not new:
             return
         self.replies.update(new.items())
@@ -35,7 +39,7 @@ class HeldReplies:
 
         wait_for([reply.guide for reply in self.replies.values() if reply.guide], seconds)
 
-    def release(self, needed: Iterable[Request] = ()) -> list[ShapedReply]:
+    def release(self, needed: Iterable[Request] = ()) -> "list[ShapedReply]":
         """Those whose masks have come, and those that are needed now, take their tokens."""
         ready = {key: r for key, r in self.replies.items() if r.guide and r.guide.next}
         ready |= {key: self.replies[key] for key in needed if key in self.replies}
@@ -54,6 +58,4 @@ class HeldReplies:
 
 
 def has_slow_masks(request: Request) -> bool:
-    return bool(
-        isinstance(request, ShapedReply) and request.guide and request.guide.seconds > _SLOW
-    )
+    return bool(request.guide and request.guide.seconds > _SLOW)
