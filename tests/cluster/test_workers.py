@@ -65,7 +65,7 @@ def test_a_malformed_address_is_refused(address):
 
 @pytest.fixture
 def job(tmp_path):
-    (tmp_path / "in.txt").write_text("prompt")
+    (tmp_path / "in.txt").write_text("Name a fabric.")
     return ["batch", "-m", tmp_path, tmp_path / "in.txt", "-o", tmp_path / "out.jsonl"]
 
 

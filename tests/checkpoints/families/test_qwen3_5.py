@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import gguf
 import numpy as np
@@ -104,16 +106,22 @@ def test_either_level_of_the_config_ties_the_head(copy, level):
     assert config_of(folder).tied_head
 
 
-def test_the_tower_and_the_predictor_are_never_read(copy, originals, monkeypatch):
+def test_the_tower_is_only_hashed_and_the_predictor_never_read(copy, originals, monkeypatch):
     folder, read_tensors = copy("multimodal"), safetensors_file.read_tensors
     expected = logits_of(originals / "multimodal", TEXT_IDS)
     edit_tensors(folder, lambda found: found | {"mtp.fc.weight": torch.ones(96, 192)})
-    text_bytes = 0
+    text_bytes, tower_reads = 0, Counter()
+
+    def read_tower(tensor):
+        tower_reads[tensor.name] += 1
+        return np.zeros(tensor.nbytes, np.uint8)
 
     def guarded(path):
         nonlocal text_bytes
         for tensor in read_tensors(path):
-            if tensor.name.startswith(("model.visual.", "mtp.")):
+            if tensor.name.startswith("model.visual."):
+                yield replace(tensor, read=partial(read_tower, tensor))
+            elif tensor.name.startswith("mtp."):
                 yield replace(tensor, read=lambda: pytest.fail("a tensor set aside was read"))
             else:
                 text_bytes += tensor.nbytes
@@ -121,7 +129,9 @@ def test_the_tower_and_the_predictor_are_never_read(copy, originals, monkeypatch
 
     monkeypatch.setattr(safetensors_file, "read_tensors", guarded)
     assert config_of(folder).weight_types == {"F32": text_bytes}
+    assert not tower_reads
     np.testing.assert_array_equal(logits_of(folder, TEXT_IDS), expected)
+    assert set(tower_reads.values()) == {1}
 
 
 @pytest.mark.parametrize("moe", [False, True])
