@@ -44,6 +44,7 @@ def test_a_chat_ends_by_itself(smol):
     assert (out.finish_reason, out.stopped_on_eos, out.token_ids[-1]) == ("stop", True, 2)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("recipe", ["q8_0", "q4_k_m"])
 def test_quantised_arithmetic_is_as_accurate_as_llama_cpps(
     llama_cpp, smol_gguf, reference, tmp_path, recipe

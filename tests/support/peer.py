@@ -95,5 +95,9 @@ def mean_kl(reference, logits):
         values = values - values.max(-1, keepdims=True)
         return values - np.log(np.exp(values).sum(-1, keepdims=True))
 
-    p, q = log_softmax(reference), log_softmax(logits)
-    return float((np.exp(p) * (p - q)).sum(-1).mean())
+    def divergence(expected, row):
+        p, q = log_softmax(expected), log_softmax(row)
+        return (np.exp(p) * (p - q)).sum()
+
+    # A row at a time stays in the processor's cache.
+    return float(np.mean([divergence(*rows) for rows in zip(reference, logits, strict=True)]))
