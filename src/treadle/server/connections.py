@@ -108,7 +108,8 @@ class Connection(HttpToolsProtocol):
         if self._owed > 0 and not self.flow.write_paused:
             self._stop_waiting()
         else:  # below zero, a refused request's body is still coming
-            self._wait(self._shared.client_seconds if self._owed else IDLE_SECONDS)
+            is_pending = self._owed or self.flow.write_paused
+            self._wait(self._shared.client_seconds if is_pending else IDLE_SECONDS)
             self._is_idle = not self._owed
 
     def _wait(self, seconds: float) -> None:
