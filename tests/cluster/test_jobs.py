@@ -58,7 +58,7 @@ def test_a_job_that_loses_one_of_two_workers_gives_the_local_file(tiny, cluster,
 
 
 def test_a_chunk_that_kills_every_worker_ends_the_job(tiny, cluster, tmp_path):
-    (tmp_path / "in.txt").write_text("prompt")
+    (tmp_path / "in.txt").write_text("Name a fabric.")
     slow = ["--n", 4096, "--max-active", 1, "--max-new-tokens", 100, "--ignore-eos"]
     job = ["batch", "-m", tiny.folder, tmp_path / "in.txt", "-o", tmp_path / "out.jsonl", *slow]
     command = command_line(*job, "--ray", cluster.address)

@@ -36,6 +36,10 @@ struct Probe {
     return floats.back().data();
   }
   Floats vector(int size) { return {numbers(size), size}; }
+  Floats scales(int size) {
+    for (float& each : floats.emplace_back(size)) each = float(1 << chance() % 5) / 4;
+    return {floats.back().data(), size};
+  }
   Buffer buffer(int rows, int width) { return {numbers(rows * width), rows, width, Rows::kTokens}; }
 
   // Any bits will do, except that scales must be moderate. So wherever one could be, the top byte
@@ -129,7 +133,7 @@ struct Probe {
                          latent ? Floats{} : vector(4),
                          0.01f,
                          latent ? Floats{} : vector(80),
-                         type == kQ8 && !latent ? vector(80) : Floats{},
+                         type == kQ8 && !latent ? scales(80) : Floats{},
                          output};
           if (!latent) op.value = buffer(rows, 80);
           run("attention " + std::to_string(int(type)), op, output, start);

@@ -117,6 +117,8 @@ def test_a_long_prefill_sends_keep_alives_and_health_answers(narrow, path, field
 def test_a_slow_reader_holds_nobody_up(narrow):
     """Its reply is several times what the sockets can hold."""
     body = {"messages": HELLO, "max_tokens": 5000, "ignore_eos": True, "stream": True, "n": 2}
+    letter = narrow.http.post("/tokenize", json={"prompt": "a"}).json()["tokens"][-1]
+    body["logit_bias"] = {letter: 100}  # only tokens that write text have logprobs
     before = narrow.metric("treadle_generated_tokens_total")
     with sent(
         narrow, body | {"logprobs": True, "top_logprobs": 20}, "/v1/chat/completions"
