@@ -61,6 +61,6 @@ def test_only_numbers_can_fill_a_wide_object():
     allowed = {"logit_bias": members(262_144, -1.5), "notes": [members(9, "")] * 100}
     assert json_text.parse_json(json.dumps(allowed), "it") == allowed
     assert len(json_text.parse_json(json.dumps(members(50_000, "")), "it")) == 50_000
-    for wide in (members(50_001, 1), {"notes": {"first": {}, **members(50_000, "")}}):
-        with pytest.raises(ApiError, match=r"one object.*50,000"):
+    for wide in (members(50_001, 1), {"notes": {"first": {}, **members(50_001, "")}}):
+        with pytest.raises(ApiError, match=r"in a row.*50,000"):
             json_text.parse_json(json.dumps(wide), "it")

@@ -12,7 +12,7 @@ from treadle.server.settings import (
     MAX_JSON_DEPTH,
     MAX_JSON_KEYS,
     MAX_JSON_VALUES,
-    MAX_OBJECT_KEYS,
+    MAX_KEYS_IN_A_ROW,
 )
 
 to_json = json.JSONEncoder(separators=(",", ":")).encode
@@ -22,7 +22,7 @@ _WRITTEN = 1024  # items of a list at a time
 # Other threads get their turn whenever the parser calls a Python function.
 _TURNS: dict[str, Any] = {"parse_int": lambda digits: int(digits), "object_hook": lambda made: made}
 _NESTED = frozenset({dict, list})
-_BRACE, _KEY_OF_NUMBER = re.compile("([{}])"), re.compile(r":\s*[-0-9]")
+_BRACE, _KEY_OF_NUMBER = re.compile("[{}]"), re.compile(r":\s*[-0-9]")
 # What is counted, the marks that count it outside strings, and the limit.
 _COUNTED = (
     ("objects and arrays", "{[", MAX_JSON_CONTAINERS),
@@ -66,28 +66,28 @@ def refuse_crowded(texts: list[str], name: str) -> None:
             if counts[index] > most:
                 limit = most + (marks == ",")
                 raise ApiError(f"there are too many {what} in {name}: the limit is {limit:,}")
-    if counts[1] > MAX_OBJECT_KEYS:
+    if counts[1] > MAX_KEYS_IN_A_ROW:
         for text in texts:
             _refuse_wide(text, name)
 
 
 def _refuse_wide(text: str, name: str) -> None:
-    """The parser keeps the GIL through a whole object, unless it meets numbers there."""
-    keys = [0]  # outside any object, and then in each that is open
-    for piece in _outside_strings(text):
-        for run in _BRACE.split(piece):
-            if run == "{":
-                keys.append(0)
-            elif run == "}" and len(keys) > 1:
-                keys.pop()
-            elif count := run.count(":"):
-                is_inner = len(keys) > 2
-                keys[-1] += count - (len(_KEY_OF_NUMBER.findall(run)) if is_inner else 0)
-                if keys[-1] > MAX_OBJECT_KEYS:
-                    raise ApiError(
-                        f"there are too many keys in one object of {name}: "
-                        f"the limit is {MAX_OBJECT_KEYS:,}"
-                    )
+    """The parser keeps the GIL from one brace to the next, unless it meets numbers between them."""
+    depth = keys = 0
+
+    def count(run: str) -> int:
+        return run.count(":") - (len(_KEY_OF_NUMBER.findall(run)) if depth > 1 else 0)
+
+    for piece in _outside_strings(text):  # a run that lies within one piece is short enough
+        first = _BRACE.search(piece)
+        keys += count(piece[: first.start()] if first else piece)
+        if keys > MAX_KEYS_IN_A_ROW:
+            raise ApiError(
+                f"there are too many keys in a row in {name}: the limit is {MAX_KEYS_IN_A_ROW:,}"
+            )
+        if first:
+            depth += piece.count("{") - piece.count("}")
+            keys = count(piece[max(map(piece.rfind, "{}")) :])
 
 
 def to_json_in_pieces(value: object) -> str:

@@ -24,7 +24,7 @@ from treadle.server.settings import ServerSettings
 _log = logging.getLogger("treadle.server")
 # The loop waits this long for the GIL after each system call, while a thread prepares a large
 # request. Python's own is 0.005.
-_SWITCH_SECONDS = 0.001
+_SWITCH_SECONDS = 0.0002
 _BACKLOG = 2048  # connections that the system holds until they are accepted
 
 

@@ -13,7 +13,7 @@ MAX_JSON_DEPTH = 64
 # In one body. They have room for a `logit_bias` of every token, and a prompt of a million ids.
 MAX_JSON_CONTAINERS = 100_000  # objects and arrays
 MAX_JSON_KEYS = 300_000
-MAX_OBJECT_KEYS = 50_000  # of one object. Inside a body, those with numbers do not count
+MAX_KEYS_IN_A_ROW = 50_000  # between two braces. In an inner object, those of numbers do not count
 MAX_JSON_VALUES = 1_500_000
 MAX_FIELDS = 1000  # of a body, a message or another object of a protocol's
 MAX_ITEMS = MOST_MESSAGES  # of a list: messages, input items, the parts of a message
