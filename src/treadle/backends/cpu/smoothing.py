@@ -3,7 +3,8 @@
 Biases can give all keys a common part tens of times larger than their differences. Subtracting it
 lowers all of a query's scores alike, which leaves the softmax as it was. And the features of a q8_0
 block share one step, which is too coarse for those that queries weigh most. Multiplying a key's
-feature by what divides the query's changes no score.
+feature by what divides the query's changes no score. The offset is valid only while scores go
+straight into the softmax: a soft cap or a sink would see it.
 
 Both come from the weights alone, through the native kernels, so every load finds the same bits.
 """
