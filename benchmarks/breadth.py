@@ -11,8 +11,8 @@ import treadle
 from benchmarks.contenders import LlamaCpp, Transformers, Treadle, give_peers_huge_pages
 from benchmarks.models import model_file
 from benchmarks.rounds import alternate, hardware, heading, ratios, row, spread
-from treadle.machine import default_threads
-from treadle.measuring import DECODE, PREFILL, STANDARD_WORK, Work
+from treadle.cli.measuring import DECODE, PREFILL, STANDARD_WORK, Work
+from treadle.system.machine import default_threads
 from treadle.weights import WEIGHT_TYPES
 
 THREADS = default_threads()

@@ -11,7 +11,7 @@ import sys
 import time
 
 import treadle
-from treadle.measuring import time_work
+from treadle.cli.measuring import time_work
 
 _HUGE_PAGES = "glibc.malloc.hugetlb=1"
 

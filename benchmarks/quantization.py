@@ -26,8 +26,8 @@ from benchmarks.rounds import hardware, heading, row
 from tests.support.peer import peer_quantize, peer_quantize_matrix
 from tests.support.references import restore_weights
 from treadle._quantize import quantize
+from treadle.cli.measuring import DECODE, PREFILL, time_work
 from treadle.conversion import RECIPES, convert
-from treadle.measuring import DECODE, PREFILL, time_work
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Chapters of Python's language reference that are mostly prose. Each gives its first 512 tokens.

@@ -14,7 +14,7 @@ from statistics import median
 import treadle
 from benchmarks.models import model_file
 from benchmarks.rounds import heading, ratios, row, spread
-from treadle.machine import default_threads
+from treadle.system.machine import default_threads
 
 MODELS = "smol-q8_0", "1b-q4_k_m"
 # Each prints a line at its first token.

@@ -11,7 +11,7 @@ from statistics import median
 import treadle
 from benchmarks.models import model_file
 from treadle.backends.cpu import CpuBackend
-from treadle.measuring import Work
+from treadle.cli.measuring import Work
 
 SETTINGS = {
     "Greedy": {"temperature": 0},

@@ -14,7 +14,7 @@ from statistics import median
 
 import treadle
 from tests.support.server import Server
-from treadle.machine import default_threads
+from treadle.system.machine import default_threads
 
 
 def chats(streams):

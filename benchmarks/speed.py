@@ -17,8 +17,8 @@ from benchmarks.chart import draw_chart
 from benchmarks.contenders import BatchedBench, LlamaCpp, Treadle, give_peers_huge_pages
 from benchmarks.models import model_file
 from benchmarks.rounds import alternate, hardware, heading, ratios, row, spread
-from treadle.machine import default_threads
-from treadle.measuring import STANDARD_WORK
+from treadle.cli.measuring import STANDARD_WORK
+from treadle.system.machine import default_threads
 
 
 def compare(name, args):

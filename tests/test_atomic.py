@@ -3,7 +3,7 @@
 import os
 import stat
 
-from treadle.atomic import atomic_file
+from treadle.system.atomic import atomic_file
 
 
 def test_only_the_files_of_dead_writers_are_removed(tmp_path, monkeypatch):

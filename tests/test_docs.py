@@ -17,9 +17,9 @@ import pytest
 import treadle
 from tests.support.manual import PAGES, ROOT, Block, Reader, blocks, runnable, shell_commands
 from treadle.cli.dispatch import commands
-from treadle.engine.loading.setup import Setup
+from treadle.options.loading import LoadOptions
 
-LOAD_OPTIONS = {field.name for field in fields(Setup) if field.name[0] != "_"} | {"progress"}
+LOAD_OPTIONS = {field.name for field in fields(LoadOptions) if field.name[0] != "_"} | {"progress"}
 
 
 def stem(page):

@@ -3,7 +3,7 @@ import resource
 
 import pytest
 
-from treadle.machine import available_memory, default_threads
+from treadle.system.machine import available_memory, default_threads
 
 GIB = 2**30
 

@@ -12,8 +12,8 @@ import pytest
 import treadle
 from benchmarks.contenders import BatchedBench, LlamaCpp
 from tests.support.qwen3_5 import tiny_qwen3_5
-from treadle import measuring
-from treadle.measuring import Work
+from treadle.cli import measuring
+from treadle.cli.measuring import Work
 
 # It prints llama-batched-bench's table, and decodes faster without flash attention.
 PEER = """

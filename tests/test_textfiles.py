@@ -1,7 +1,7 @@
 import pytest
 
 from treadle.errors import InputError, ModelError
-from treadle.textfiles import read_json, read_text
+from treadle.system.textfiles import read_json, read_text
 
 ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 

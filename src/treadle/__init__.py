@@ -14,7 +14,7 @@ _HOMES = {
     "engine.loading.load": ["DEFAULT_MODEL", "load"],
     "engine.managing.manager": ["Manager"],
     "engine.model": ["Model"],
-    "engine.requests.options": ["GenerationOptions"],
+    "options.generation": ["GenerationOptions"],
     "engine.results": ["Delta", "Generation", "Stats", "TextToken", "Timings"],
     "engine.session": ["Session"],
     "engine.view": ["EngineView"],
@@ -78,7 +78,6 @@ if TYPE_CHECKING:
     from treadle.engine.loading.load import DEFAULT_MODEL, load
     from treadle.engine.managing.manager import Manager
     from treadle.engine.model import Model
-    from treadle.engine.requests.options import GenerationOptions
     from treadle.engine.results import Delta, Generation, Stats, TextToken, Timings
     from treadle.engine.session import Session
     from treadle.engine.view import EngineView
@@ -90,6 +89,7 @@ if TYPE_CHECKING:
     from treadle.errors import InputError, ModelError, QueueFullError, ResourceError, TreadleError
     from treadle.extending import register_architecture
     from treadle.images.processor import ImageProcessor
+    from treadle.options.generation import GenerationOptions
     from treadle.scheduling import Scheduler
     from treadle.text import Tokenizer, load_tokenizer
     from treadle.text.replies.pieces import ToolCallDelta

@@ -13,9 +13,9 @@ from numpy.typing import ArrayLike, NDArray
 from treadle import _native
 from treadle.backends.cpu import CpuFunction
 from treadle.config import Routing
-from treadle.engine import checks
 from treadle.errors import InputError, ModelError
 from treadle.graph import Expert, Graph, Value
+from treadle.options import checks
 from treadle.weights import Tensor
 
 __all__ = ["attention", "experts", "latent_attention", "route"]

@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.commands import json_lines, treadle_command
 from tests.support.tiny import tiny_llama
-from treadle.measuring import Work
+from treadle.cli.measuring import Work
 
 
 @pytest.fixture(scope="module")

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 import treadle
-from treadle import peers
 from treadle.cli.dispatch import commands, dispatch
-from treadle.engine.loading.setup import Setup
+from treadle.options import peers
+from treadle.options.loading import LoadOptions
 
 ROWS = [row for table in peers.TABLES.values() for row in table]
-LOADING = {field.name for field in fields(Setup)}
+LOADING = {field.name for field in fields(LoadOptions)}
 GENERATING = set(treadle.GenerationOptions.__annotations__)
 FLAGS = {
     name: {flag for parameter in command.params for flag in parameter.opts}

@@ -153,7 +153,7 @@ def test_no_later_rename_or_chmod_excuses_a_write(small, live, other):
 
 def test_so_does_one_that_was_mapped_for_lack_of_memory(tmp_path, monkeypatch):
     tiny_llama(tmp_path, hidden_size=256, intermediate_size=4096)
-    monkeypatch.setattr(treadle.machine, "available_memory", lambda: 80 << 20)
+    monkeypatch.setattr(treadle.system.machine, "available_memory", lambda: 80 << 20)
     monkeypatch.setattr(treadle.engine.loading.promises, "_promises", set())
     model = treadle.load(tmp_path, max_batch_tokens=8)
     assert model.stats().mmap

@@ -31,7 +31,9 @@ def long_model(tmp_path_factory):
 @pytest.fixture
 def limit(monkeypatch):
     monkeypatch.setattr(promises, "_promises", weakref.WeakSet())  # without other tests' models
-    return lambda mib: monkeypatch.setattr(treadle.machine, "available_memory", lambda: mib * MIB)
+    return lambda mib: monkeypatch.setattr(
+        treadle.system.machine, "available_memory", lambda: mib * MIB
+    )
 
 
 def test_the_context_is_the_trained_one_unless_memory_is_short(long_model, limit):

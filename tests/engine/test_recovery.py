@@ -13,7 +13,7 @@ import treadle
 from tests.support.features import OPTIONS, cold, essence, ids
 from tests.support.server import wait_for
 from treadle.backends.cpu import CpuBackend
-from treadle.engine.loading.blueprint import Blueprint
+from treadle.engine.loading.traced import TracedModel
 from treadle.engine.saving import session_file
 from treadle.engine.saving.disk_cache import DiskCache
 from treadle.scheduling import Scheduler
@@ -55,7 +55,7 @@ def test_a_session_read_before_an_update_brings_nothing_old_in(
 def test_an_interrupted_update_changes_nothing(small, other_weights, tmp_path, monkeypatch):
     model = treadle.load(small("llama"), cache_dir=tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(Blueprint, "numerics", fail)
+        patch.setattr(TracedModel, "numerics", fail)
         with pytest.raises(MemoryError):
             model.update_weights(other_weights)
     assert_works(model, small("llama"))

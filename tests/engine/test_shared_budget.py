@@ -19,7 +19,7 @@ SMALL = {"threads": 1, "max_batch_tokens": 16}
 @pytest.fixture(autouse=True)
 def machine(monkeypatch):
     monkeypatch.setattr(promises, "_promises", weakref.WeakSet())  # without other tests' models
-    monkeypatch.setattr(treadle.machine, "available_memory", lambda: ROOM * MIB)
+    monkeypatch.setattr(treadle.system.machine, "available_memory", lambda: ROOM * MIB)
 
 
 def folder_with(tmp_path_factory, context):
@@ -93,8 +93,8 @@ def test_pages_in_use_are_not_charged_twice(long):
 
 
 def test_nor_is_a_pool_under_a_ulimit(long, monkeypatch):
-    monkeypatch.setattr(treadle.machine, "has_ulimit", lambda: True)
-    monkeypatch.setattr(treadle.machine, "physical_memory", lambda: 10_000 * MIB)
+    monkeypatch.setattr(treadle.system.machine, "has_ulimit", lambda: True)
+    monkeypatch.setattr(treadle.system.machine, "physical_memory", lambda: 10_000 * MIB)
     assert len({*pools([treadle.load(long, **SMALL) for _ in range(2)])}) == 1
 
 

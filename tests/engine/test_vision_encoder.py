@@ -15,9 +15,10 @@ from tests.support.pictures import (
     relative_error,
 )
 from tests.support.qwen3_5 import tiny_qwen3_5
-from treadle import _native, load_image_processor, load_vision_encoder, machine
+from treadle import _native, load_image_processor, load_vision_encoder
 from treadle.engine.loading import promises
 from treadle.errors import InputError, ModelError, ResourceError
+from treadle.system import machine
 
 IMAGES = [noise(100, 170), noise(350, 290), noise(32, 128)]
 

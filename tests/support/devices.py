@@ -33,7 +33,7 @@ def native(source, **options):
 
 def reply_options(model):
     """A step that must give logprobs is never overlapped."""
-    return OPTIONS | {"logprobs": None} if model._core.blueprint.setup.overlap else OPTIONS
+    return OPTIONS | {"logprobs": None} if model._core.traced.setup.overlap else OPTIONS
 
 
 def backend_of(model):

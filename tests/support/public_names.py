@@ -76,10 +76,10 @@ def _python():
 
 
 def _setup():
-    from treadle.engine.loading.setup import Setup
+    from treadle.options.loading import LoadOptions
 
     named = inspect.signature(treadle.load).parameters
-    return [f for f in dataclasses.fields(Setup) if f.name not in named and f.name[0] != "_"]
+    return [f for f in dataclasses.fields(LoadOptions) if f.name not in named and f.name[0] != "_"]
 
 
 def _scheduler_stats():

@@ -15,9 +15,9 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
-from treadle.atomic import NO_ROOM
 from treadle.checkpoints.hub_client import RemoteFile
 from treadle.errors import ModelError, ResourceError
+from treadle.system.atomic import NO_ROOM
 
 
 def download(file: RemoteFile, cache: Path, report: Callable[[int], None]) -> None:

@@ -13,12 +13,12 @@ from urllib.parse import quote
 
 from huggingface_hub import constants
 
-from treadle.atomic import atomic_file
 from treadle.checkpoints import layout
 from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.hub_address import MAIN
 from treadle.errors import InputError, ModelError, ResourceError
-from treadle.textfiles import read_json
+from treadle.system.atomic import atomic_file
+from treadle.system.textfiles import read_json
 
 _SMALL_FILES = (
     *layout.CONFIG_FILES,

@@ -19,9 +19,9 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     httpx,
 )
 
-from treadle.atomic import NO_ROOM
 from treadle.checkpoints.hub_address import MAIN
 from treadle.errors import ModelError, ResourceError, TreadleError
+from treadle.system.atomic import NO_ROOM
 
 _CHUNK_BYTES = 1 << 15
 _RANGE_BYTES = 8 << 30  # the hub sends no more than 50 GB in one response

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 from treadle.errors import ModelError
-from treadle.textfiles import read_json
+from treadle.system.textfiles import read_json
 
 CONFIG_FILES = ("config.json", "params.json")
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model")

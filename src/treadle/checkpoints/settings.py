@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import ModelError, TreadleError
-from treadle.textfiles import read_json
+from treadle.system.textfiles import read_json
 
 MAX_INTEGER = 2**31 - 1
 

@@ -6,7 +6,7 @@ from statistics import median
 from typing import Annotated
 
 import treadle
-from treadle import measuring
+from treadle.cli import measuring
 from treadle.cli.declaring import Flag
 from treadle.cli.flags import JsonLines, LoadFlags, Source
 from treadle.cli.records import json_line

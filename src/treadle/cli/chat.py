@@ -8,7 +8,7 @@ from treadle.cli.chat_input import is_command, read_turns
 from treadle.cli.flags import LoadFlags, ReplyFlags, Source, System, system_messages
 from treadle.cli.printing import ReplyPrinter
 from treadle.cli.terminal import complain, say
-from treadle.textfiles import is_damaged
+from treadle.system.textfiles import is_damaged
 
 _HELP = "Ctrl-C cuts a reply short, /reset starts afresh, and /exit, /quit or Ctrl-D leaves."
 

@@ -11,7 +11,7 @@ from treadle.cli.declaring import Argument, Flag
 from treadle.cli.divergence import measure
 from treadle.cli.flags import SOURCE_HELP, JsonLines, LoadFlags, PromptFlags, ReplyFlags, model_flag
 from treadle.cli.records import print_event
-from treadle.textfiles import read_text
+from treadle.system.textfiles import read_text
 
 _COLUMNS = {"perplexity": "{:.4f}", "kl": "{:.6f}", "top_token_agreement": "{:.2%}"}
 

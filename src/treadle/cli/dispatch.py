@@ -81,7 +81,7 @@ def _with_advice(error: click.UsageError) -> str:
 
 def _hint(error: click.NoSuchOption) -> list[str]:
     """Sentences. Click goes by likeness alone, and would offer --page-size for --ctx-size."""
-    from treadle import peers  # only mistakes need it
+    from treadle.options import peers  # only mistakes need it
 
     given, flags = error.option_name, _flags(error.ctx.command) if error.ctx else []
     row = peers.row_for(given)

@@ -7,10 +7,10 @@ from functools import partial
 from typing import Annotated, Any, cast
 
 import treadle
-from treadle import gpus
 from treadle.cli.declaring import Flag, FlagGroup
 from treadle.cli.terminal import progress_bars, say
 from treadle.errors import InputError
+from treadle.system import gpus
 
 _load = partial(Flag, section="Loading", variable=True)
 _memory = partial(Flag, section="Memory", variable=True)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import treadle
 from treadle.cli.declaring import Flag
 from treadle.cli.flags import parse_json
-from treadle.textfiles import read_json
+from treadle.system.textfiles import read_json
 
 JsonSchema = Annotated[str | None, Flag("A JSON schema that replies must fit, or its file.")]
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from treadle.cli.terminal import complain, say
 from treadle.errors import InputError
-from treadle.textfiles import decode_text
+from treadle.system.textfiles import decode_text
 
 NAME = "standard input"
 _MOST_BYTES = 2**26  # of a prompt: some ten million tokens

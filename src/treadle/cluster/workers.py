@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from treadle import machine
 from treadle.cluster.connection import LOCAL, check_extra, joined_cluster, private_cluster
 from treadle.errors import InputError, ResourceError
+from treadle.system import machine
 
 Resources = Mapping[str, float]  # in Ray's terms, such as {"CPU": 8, "GPU": 1}
 _WAIT_VARIABLE, _WAIT_SECONDS = "TREADLE_RAY_WAIT", 60

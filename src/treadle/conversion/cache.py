@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-from treadle.atomic import Destination, write_error
 from treadle.checkpoints import families
 from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.gguf_file import read_tensors
@@ -22,6 +21,7 @@ from treadle.conversion.checked import checked_file
 from treadle.conversion.converter import convert_files
 from treadle.conversion.recipes import find_recipe
 from treadle.errors import ModelError, ResourceError
+from treadle.system.atomic import Destination, write_error
 from treadle.weights import Progress, Tensor
 
 # Raise this with any change to the weights that a conversion writes. Batch jobs then start anew.

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from treadle.atomic import atomic_file
 from treadle.checkpoints.snapshot import Snapshot
+from treadle.system.atomic import atomic_file
 
 
 @contextmanager

@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from treadle.architectures import trace
-from treadle.atomic import Destination, write_error
 from treadle.checkpoints import Checkpoint, ModelFiles, locate, open_checkpoint
 from treadle.checkpoints.families import FAMILY_KEY
 from treadle.checkpoints.settings import MAX_INTEGER
 from treadle.conversion.checked import checked_file
 from treadle.conversion.recipes import Recipe, find_recipe
 from treadle.errors import InputError, ModelError
-from treadle.machine import default_threads
+from treadle.system.atomic import Destination, write_error
+from treadle.system.machine import default_threads
 from treadle.weights import Progress
 
 

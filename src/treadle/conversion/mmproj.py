@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from treadle.architectures.qwen3_5_vision import trace_tower
-from treadle.atomic import Destination
 from treadle.checkpoints import ModelFiles, layout, vision
 from treadle.checkpoints.gguf_file import read_metadata
 from treadle.config.vision import CHANNELS, VisionConfig
@@ -19,6 +18,7 @@ from treadle.conversion.checked import checked_file
 from treadle.conversion.encoding import Export
 from treadle.conversion.recipes import RECIPES
 from treadle.errors import InputError, ModelError
+from treadle.system.atomic import Destination
 from treadle.weights import WEIGHT_TYPES, Tensor
 
 _OWNER_KEY = "clip.treadle.model_file"  # tells an earlier conversion's file from a stranger's

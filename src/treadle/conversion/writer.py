@@ -7,8 +7,8 @@ import gguf
 import numpy as np
 from gguf import GGUFValueType as ValueType
 
-from treadle.atomic import Destination
 from treadle.conversion.encoding import Export, encoded_chunks
+from treadle.system.atomic import Destination
 from treadle.weights import Progress
 
 _NUMPY_TYPES = {kind.name.lower(): kind for kind in ValueType}

@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.backends import Backend, Footprint
-from treadle.engine.loading.blueprint import Blueprint
 from treadle.engine.loading.placement import warm_up
 from treadle.engine.loading.promises import Promise
+from treadle.engine.loading.traced import TracedModel
+from treadle.engine.request import Context, Request
 from treadle.engine.requests.builder import RequestBuilder
-from treadle.engine.requests.options import OptionReader
 from treadle.engine.requests.reply import Reply, gather
-from treadle.engine.requests.request import Context, Request
 from treadle.engine.results import Delta, Generation
 from treadle.engine.stepping.loop import Engine, Event
+from treadle.options.generation import OptionReader
 from treadle.scheduling import Limits
 
 
@@ -24,15 +24,15 @@ class Core:
     engine: Engine
     options: OptionReader
     build: RequestBuilder
-    blueprint: Blueprint
+    traced: TracedModel
     footprint: Footprint
     stamps: tuple[str, ...]  # what identifies the back end and any vision tower
-    make_backend: Callable[[Blueprint], Backend]
+    make_backend: Callable[[TracedModel], Backend]
     promise: Promise
     gauges: Callable[[], dict[str, Any]] = dict  # the device's state, as fields of `Stats`
 
     def __post_init__(self) -> None:
-        self.identity = self.blueprint.identity()  # read now, as the files may change
+        self.identity = self.traced.identity()  # read now, as the files may change
 
     @property
     def limits(self) -> Limits:
@@ -52,13 +52,13 @@ class Core:
 
     def update_weights(self, arrays: object) -> None:
         with self.engine.exclusive() as stepper:
-            blueprint = self.blueprint.updated(arrays)
-            with blueprint.reading():
-                backend, identity = self.make_backend(blueprint), blueprint.identity()
-            numerics = blueprint.numerics(*self.stamps)
+            traced = self.traced.updated(arrays)
+            with traced.reading():
+                backend, identity = self.make_backend(traced), traced.identity()
+            numerics = traced.numerics(*self.stamps)
 
             def commit() -> None:
-                self.blueprint, self.identity = blueprint, identity
+                self.traced, self.identity = traced, identity
                 stepper.replace_backend(backend, numerics)
 
             # Nothing has changed so far. An interrupt cannot land on another thread.

@@ -4,13 +4,13 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
-from treadle.engine import checks
 from treadle.engine.core import Core
-from treadle.engine.requests.options import Options
+from treadle.engine.request import Request
 from treadle.engine.requests.reply import Reply, gather
-from treadle.engine.requests.request import Request
 from treadle.engine.results import Generation
 from treadle.errors import InputError, TreadleError
+from treadle.options import checks
+from treadle.options.generation import Options
 
 OnResult = Callable[[int, Generation], None]
 

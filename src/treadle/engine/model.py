@@ -11,14 +11,15 @@ from numpy.typing import NDArray
 
 from treadle.backends import TokenLogprob
 from treadle.config import ModelConfig
-from treadle.engine import checks, many_prompts
+from treadle.engine import many_prompts
 from treadle.engine.core import Core, deltas_of
+from treadle.engine.request import Request
 from treadle.engine.requests.builder import Messages, Prompt, TokenIds
-from treadle.engine.requests.options import GenerationOptions, ReplyOptions, Tools
 from treadle.engine.requests.reply import Reply, gather
-from treadle.engine.requests.request import Request
 from treadle.engine.results import Delta, Generation, Stats
 from treadle.errors import InputError
+from treadle.options import checks
+from treadle.options.generation import GenerationOptions, ReplyOptions, Tools
 from treadle.text import ChatFormat, Tokenizer
 
 if TYPE_CHECKING:  # a plain run needs none of these, so each waits for its method
@@ -171,7 +172,7 @@ class Model:
         from treadle.engine.managing.manager import Manager
 
         if max_queue_size is None:
-            return Manager(self._core, self._core.blueprint.setup.max_queue_size)
+            return Manager(self._core, self._core.traced.setup.max_queue_size)
         return Manager(self._core, checks.integer("max_queue_size", max_queue_size, 1))
 
     def update_weights(self, weights: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
@@ -189,14 +190,14 @@ class Model:
     @property
     def fingerprint(self) -> str:
         """Changes with the files, `quantize`, the KV type, RoPE and the tokenizer."""
-        return self._hash_with_tokenizer(self._core.blueprint.fingerprint)
+        return self._hash_with_tokenizer(self._core.traced.fingerprint)
 
     def digest(self) -> str:
         """Like `fingerprint`, but by the contents of the loaded files, which it reads once."""
-        blueprint, vision = self._core.blueprint, self._core.build.vision
+        traced, vision = self._core.traced, self._core.build.vision
         self._core.engine.check_open()
-        facts: list[object] = [blueprint.digest(), vision and vision.digests()]
-        if blueprint.setup.tokenizer is not None:  # so the files do not describe it
+        facts: list[object] = [traced.digest(), vision and vision.digests()]
+        if traced.setup.tokenizer is not None:  # so the files do not describe it
             facts += map(self.tokenizer.token_bytes, range(self.tokenizer.vocab_size))
         return self._hash_with_tokenizer(facts)
 
@@ -234,7 +235,7 @@ class Model:
         self._core.promise.release()
 
     def __repr__(self) -> str:
-        name, device = self._core.blueprint.source.name, self._facts.get("device", "cpu")
+        name, device = self._core.traced.source.name, self._facts.get("device", "cpu")
         return f"<treadle.Model {name!r}, context {self.config.context}, on {device}>"
 
     def __enter__(self) -> Self:

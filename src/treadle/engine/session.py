@@ -17,14 +17,15 @@ from typing import Any, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.engine import checks
 from treadle.engine.core import Core
+from treadle.engine.request import Context, Export, Reading
 from treadle.engine.requests.builder import TokenIds
-from treadle.engine.requests.options import Options, ReplyOptions, Tools
-from treadle.engine.requests.request import Context, Export, Illustrated, Reading
 from treadle.engine.results import Delta, Generation
 from treadle.engine.saving import session_file, spelling
 from treadle.errors import InputError, ModelError, TreadleError
+from treadle.images.prompt import MultimodalPrompt
+from treadle.options import checks
+from treadle.options.generation import Options, ReplyOptions, Tools
 from treadle.text import Tokenizer, gather_images
 from treadle.text.prompts.messages import plain_data
 
@@ -53,7 +54,7 @@ class Session:
 
     def reset(self) -> None:
         self._history = session_file.History()
-        self._illustrated: Illustrated | None = None
+        self._illustrated: MultimodalPrompt | None = None
 
     def fork(self) -> "Session":
         return copy.copy(self)  # a history is never changed, only replaced
@@ -185,7 +186,9 @@ class Session:
                 return context
         raise InputError(f"{refusal}: its tokens no longer spell {missing[0]!r:.60}")
 
-    def _remember(self, illustrated: Illustrated | None, history: session_file.History) -> None:
+    def _remember(
+        self, illustrated: MultimodalPrompt | None, history: session_file.History
+    ) -> None:
         spans = [(p.start, p.tokens) for p in illustrated.images] if illustrated else []
         self._illustrated, self._history = illustrated, history._replace(image_spans=spans)
 

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import treadle
-from treadle.machine import Company
 from treadle.server import model_files
 from treadle.server.allocator import release_free_memory
 from treadle.server.errors import ApiError
 from treadle.server.settings import ServerSettings
+from treadle.system.machine import Company
 from treadle.weights import Progress
 
 PROBE_SALT = "treadle probe"  # so that no client is told of a cache hit on a check

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from treadle import ModelError
 from treadle.server.settings import local_path
-from treadle.textfiles import read_json
+from treadle.system.textfiles import read_json
 
 _WEIGHTS = (".safetensors", ".gguf", ".pth", ".bin")
 _SUFFIXES = (".safetensors", ".gguf", ".pth", ".json", ".model", ".jinja", ".tiktoken")

@@ -10,13 +10,13 @@ import torch
 import treadle
 from tests.support.commands import treadle_command
 from tests.support.devices import load
-from treadle import gpus
 from treadle.backends.torch import caches, devices, weights
 from treadle.cli.flags import LoadFlags
 from treadle.engine.loading import device_choice, promises
-from treadle.engine.loading.blueprint import Blueprint
-from treadle.engine.loading.setup import Setup
 from treadle.engine.loading.torch_placement import TorchPlacement
+from treadle.engine.loading.traced import TracedModel
+from treadle.options.loading import LoadOptions
+from treadle.system import gpus
 
 MIB = 2**20
 TORCH = {"backend": "torch"}
@@ -39,9 +39,9 @@ def two_cards(monkeypatch):
 
 
 def choose(folder, **options):
-    setup = Setup.read(options)
-    blueprint = Blueprint.open(treadle.checkpoints.locate(folder), setup)
-    return device_choice.fit(device_choice.candidates(setup, has_batch_size=False), blueprint, None)
+    setup = LoadOptions.read(options)
+    traced = TracedModel.open(treadle.checkpoints.locate(folder), setup)
+    return device_choice.fit(device_choice.candidates(setup, has_batch_size=False), traced, None)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_without_a_c_compiler_the_default_is_plain_kernels(two_cards, tiny, capl
 
 
 def test_the_pool_is_a_share_of_the_card_and_swap_is_the_hosts(two_cards, tiny, monkeypatch):
-    monkeypatch.setattr(treadle.machine, "available_memory", lambda: 10_000 * MIB)
+    monkeypatch.setattr(treadle.system.machine, "available_memory", lambda: 10_000 * MIB)
     monkeypatch.setattr(promises, "_promises", set())  # without other tests' models
 
     def mib(free, **options):
@@ -211,7 +211,7 @@ def test_commands_mention_a_gpu_unless_a_device_was_chosen(tiny, tmp_path, monke
 
 
 def test_every_option_of_the_back_end_is_a_flag():
-    names = [field.name for field in fields(Setup)]
+    names = [field.name for field in fields(LoadOptions)]
     own = names[names.index("device") : names.index("warmup") + 1]
     assert set(own) <= set(LoadFlags().options())
 

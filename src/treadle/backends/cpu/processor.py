@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle import _native, machine
+from treadle import _native
 from treadle.backends.cpu.memory import reserve
 from treadle.errors import InputError
+from treadle.system import machine
 
 SLICE_SECONDS = 0.05  # how long the native loop runs before Python gets a say
 

@@ -5,8 +5,8 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
-from treadle import machine
 from treadle.errors import InputError, ResourceError
+from treadle.system import machine
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 # Only CUDA's allocator has an error type of its own.

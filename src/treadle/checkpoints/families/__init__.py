@@ -8,7 +8,7 @@ from treadle.checkpoints.family import Family
 from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.settings import Settings
 from treadle.errors import ModelError
-from treadle.textfiles import read_json
+from treadle.system.textfiles import read_json
 
 FAMILY_KEY = "treadle.family"  # in the GGUF files that we write
 

@@ -13,7 +13,7 @@ from treadle.cli.batch.entries import Entry
 from treadle.cli.batch.forms import Form, Saved, not_a_result
 from treadle.cli.tables import cell_text
 from treadle.errors import InputError
-from treadle.textfiles import is_damaged
+from treadle.system.textfiles import is_damaged
 
 _MOST_SAMPLES = 4096  # beyond which the engine refuses a row
 _FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")

@@ -14,11 +14,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from treadle.atomic import write_error
 from treadle.cli.batch.digests import Claim
 from treadle.cli.batch.forms import Form, Saved, side_row
 from treadle.cli.terminal import say
 from treadle.errors import InputError
+from treadle.system.atomic import write_error
 
 Claimer = Callable[[str, Mapping[str, Any]], Claim | None]
 

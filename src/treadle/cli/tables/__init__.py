@@ -10,7 +10,7 @@ from treadle.cli.tables.parquet import read_parquet
 from treadle.cli.tables.table import LINE_COLUMN, Format, Row, Table, folded, listed
 from treadle.cli.tables.template import Template, cell_text
 from treadle.errors import InputError
-from treadle.textfiles import decode_text, is_damaged, read_bytes
+from treadle.system.textfiles import decode_text, is_damaged, read_bytes
 
 __all__ = ["LINE_COLUMN", "Row", "Table", "Template", "cell_text", "missing_columns", "read_table"]
 

@@ -2,7 +2,7 @@
 
 setup           the options of `load`, checked
 device_choice   the device that they mean; `torch_choice` has the settings for a GPU
-blueprint       the files, opened and traced
+traced       the files, opened and traced
 placement       what the model needs there, and how its back end is built; also `torch_placement`
                 and `rank_placement`
 budget          how the memory is divided

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from treadle.backends import Footprint
-from treadle.engine.loading.setup import Setup
 from treadle.errors import InputError, ResourceError
+from treadle.options.loading import LoadOptions
 
 MIB = 2**20
 _HEADROOM = 64 * MIB  # for Python, the tokenizer and the requests themselves
@@ -38,7 +38,7 @@ def working_bytes(need: Footprint, max_batch_tokens: int) -> int:
 
 def plan(
     need: Footprint,
-    setup: Setup,
+    setup: LoadOptions,
     longest_context: int,
     available: int,
     device: Device | None = None,

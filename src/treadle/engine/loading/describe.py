@@ -5,14 +5,14 @@ import os
 from dataclasses import dataclass, replace
 from functools import partial
 
-from treadle import machine
 from treadle.backends.cpu import footprint, instruction_set
 from treadle.checkpoints import ModelFiles, examine
 from treadle.config import ModelConfig
-from treadle.engine.loading.blueprint import Blueprint
 from treadle.engine.loading.budget import working_bytes
 from treadle.engine.loading.load import end_ids
-from treadle.engine.loading.setup import DEFAULT_BATCH_TOKENS, Setup
+from treadle.engine.loading.traced import TracedModel
+from treadle.options.loading import DEFAULT_BATCH_TOKENS, LoadOptions
+from treadle.system import machine
 from treadle.text import read_tokenizer
 from treadle.weights import Progress
 
@@ -42,14 +42,14 @@ def describe(
 
     Of a model on the hub, only the config, the tokenizer and the weights' headers are fetched.
     """
-    setup = Setup.read({"context": context, "kv_type": kv_type})
+    setup = LoadOptions.read({"context": context, "kv_type": kv_type})
     return examine(source, partial(_describe, setup), progress)
 
 
-def _describe(setup: Setup, files: ModelFiles) -> Description:
-    blueprint = Blueprint.open(files, setup)
-    checkpoint, config = blueprint.checkpoint, blueprint.checkpoint.config
-    need = footprint(blueprint.trace, setup.kv_type)
+def _describe(setup: LoadOptions, files: ModelFiles) -> Description:
+    traced = TracedModel.open(files, setup)
+    checkpoint, config = traced.checkpoint, traced.checkpoint.config
+    need = footprint(traced.trace, setup.kv_type)
     tokenizer = read_tokenizer(files)
     context = setup.context or config.context
     return Description(

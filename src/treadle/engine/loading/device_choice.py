@@ -4,12 +4,12 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from treadle import gpus
-from treadle.engine.loading.blueprint import Blueprint
 from treadle.engine.loading.budget import USEFUL_CONTEXT, Budget, working_bytes
 from treadle.engine.loading.placement import Placement
-from treadle.engine.loading.setup import Setup
+from treadle.engine.loading.traced import TracedModel
 from treadle.errors import InputError, ResourceError
+from treadle.options.loading import LoadOptions
+from treadle.system import gpus
 
 _DRAFT_SHARE = 0.1  # of the free memory, for a draft model's pool
 
@@ -25,7 +25,7 @@ class Fit(NamedTuple):
     draft_memory: int
 
 
-def candidates(setup: Setup, *, has_batch_size: bool) -> Candidates:
+def candidates(setup: LoadOptions, *, has_batch_size: bool) -> Candidates:
     """Before any download, so that an absent device is refused at once."""
     if setup.device != "auto":
         return Candidates(_place(setup, has_batch_size))
@@ -40,17 +40,17 @@ def candidates(setup: Setup, *, has_batch_size: bool) -> Candidates:
     return Candidates(_place(replace(setup, device="cuda"), has_batch_size), cpu)
 
 
-def fit(candidates: Candidates, blueprint: Blueprint, draft: Blueprint | None) -> Fit:
+def fit(candidates: Candidates, traced: TracedModel, draft: TracedModel | None) -> Fit:
     first, fallback = candidates
     try:
-        chosen = _fit(first, blueprint, draft)
+        chosen = _fit(first, traced, draft)
         if fallback:
-            _check_room(chosen, blueprint)
+            _check_room(chosen, traced)
     except ResourceError as error:
         if fallback is None:
             raise
         _say(f"using the CPU: {error}")
-        return _fit(fallback, blueprint, draft)
+        return _fit(fallback, traced, draft)
     if fallback:
         from treadle.backends.torch import devices
 
@@ -58,25 +58,25 @@ def fit(candidates: Candidates, blueprint: Blueprint, draft: Blueprint | None) -
     return chosen
 
 
-def _check_room(chosen: Fit, blueprint: Blueprint) -> None:
+def _check_room(chosen: Fit, traced: TracedModel) -> None:
     """Weights that leave room for only a few tokens do not count as fitting."""
     s, context = chosen.place.setup, chosen.budget.context
     is_sized = s.context or s.sizes_pool
-    if not is_sized and context < min(blueprint.checkpoint.config.context, USEFUL_CONTEXT):
+    if not is_sized and context < min(traced.checkpoint.config.context, USEFUL_CONTEXT):
         raise ResourceError(f"{s.device} has room for a context of only {context:,} tokens")
 
 
-def _fit(place: Placement, blueprint: Blueprint, draft: Blueprint | None) -> Fit:
-    place = place.for_model(blueprint)
+def _fit(place: Placement, traced: TracedModel, draft: TracedModel | None) -> Fit:
+    place = place.for_model(traced)
     available, draft_memory = place.available(), 0
     if draft:
         need = place.for_draft().footprint(draft)
         own = need.weights + working_bytes(need, draft.setup.max_batch_tokens)
         draft_memory = own + int((available - own) * _DRAFT_SHARE)
-    return Fit(place, place.plan(blueprint, available - draft_memory), draft_memory)
+    return Fit(place, place.plan(traced, available - draft_memory), draft_memory)
 
 
-def _place(setup: Setup, has_batch_size: bool) -> Placement:
+def _place(setup: LoadOptions, has_batch_size: bool) -> Placement:
     if setup.device == "cpu" and setup.backend != "torch":
         return Placement(setup)
     asked = "backend='torch'" if setup.device == "cpu" else f"device={setup.device!r}"

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from treadle.atomic import atomic_file
 from treadle.checkpoints.held import HeldFile
 from treadle.conversion.cache import cache_folder
 from treadle.errors import TreadleError
+from treadle.system.atomic import atomic_file
 
 _SMALL = 2**24  # bytes, which are read in a moment
 _CLOCK_TICK = 2 * 10**9  # ns. Within one, a file system may give two writes the same times

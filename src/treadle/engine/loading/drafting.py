@@ -5,22 +5,26 @@ from functools import partial
 
 from treadle.checkpoints import locate
 from treadle.config import ModelConfig
-from treadle.engine.loading.blueprint import Blueprint
 from treadle.engine.loading.budget import plan
 from treadle.engine.loading.placement import Placement, warm_up
 from treadle.engine.loading.screening import check_runs
-from treadle.engine.loading.setup import Setup
+from treadle.engine.loading.traced import TracedModel
 from treadle.engine.stepping.speculation import ModelDrafter, NgramDrafter, Speculation
 from treadle.errors import ModelError
+from treadle.options.loading import LoadOptions
 from treadle.scheduling import Limits
 from treadle.text import Tokenizer, read_tokenizer
 from treadle.weights import Progress
 
 
-def open_draft(setup: Setup, tokenizer: Tokenizer, progress: Progress | None) -> Blueprint | None:
+def open_draft(
+    setup: LoadOptions, tokenizer: Tokenizer, progress: Progress | None
+) -> TracedModel | None:
     if setup.speculate == "ngram":
         return None
-    own_setup = Setup(kv_type=setup.kv_type, max_batch_tokens=setup.max_batch_tokens, max_active=8)
+    own_setup = LoadOptions(
+        kv_type=setup.kv_type, max_batch_tokens=setup.max_batch_tokens, max_active=8
+    )
     files = locate(setup.speculate or "", progress=progress, check=partial(check_runs, own_setup))
     with files.snapshot.reading():
         own = read_tokenizer(files)
@@ -29,10 +33,10 @@ def open_draft(setup: Setup, tokenizer: Tokenizer, progress: Progress | None) ->
     sample = range(0, common, max(1, common // 200))
     if sum(own.decode([i]) != tokenizer.decode([i]) for i in sample) > len(sample) / 10:
         raise ModelError(f"{files.name} cannot draft for this model, as its vocabulary is another")
-    return Blueprint.open(files, own_setup, progress)
+    return TracedModel.open(files, own_setup, progress)
 
 
-def draft_limits(draft: Blueprint, place: Placement, memory: int, target: Limits) -> Limits:
+def draft_limits(draft: TracedModel, place: Placement, memory: int, target: Limits) -> Limits:
     """Its pool is never longer than the main model's."""
     need, setup = place.footprint(draft), replace(draft.setup, kv_cache_share=1, mmap=False)
     context = min(draft.checkpoint.config.context, target.max_sequence_length or target.pool_tokens)
@@ -42,7 +46,7 @@ def draft_limits(draft: Blueprint, place: Placement, memory: int, target: Limits
 
 
 def speculation(
-    draft: Blueprint | None,
+    draft: TracedModel | None,
     place: Placement,
     limits: Limits | None,
     target: ModelConfig,

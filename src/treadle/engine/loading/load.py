@@ -10,22 +10,22 @@ from typing import Any
 from treadle.backends import Backend, Function
 from treadle.checkpoints import locate
 from treadle.config import ModelConfig
-from treadle.engine import checks
 from treadle.engine.core import Core
 from treadle.engine.loading import device_choice, promises
-from treadle.engine.loading.blueprint import Blueprint
 from treadle.engine.loading.budget import MIB
 from treadle.engine.loading.placement import warm_up
 from treadle.engine.loading.screening import check_runs
-from treadle.engine.loading.setup import Setup, Source
+from treadle.engine.loading.traced import TracedModel
 from treadle.engine.model import Model
 from treadle.engine.requests.builder import RequestBuilder
-from treadle.engine.requests.options import OptionReader
 from treadle.engine.stepping.loop import Engine
 from treadle.engine.stepping.pacing import Pacer
 from treadle.engine.stepping.stepper import Stepper
 from treadle.errors import InputError, ModelError
 from treadle.graph import Trace
+from treadle.options import checks
+from treadle.options.generation import OptionReader
+from treadle.options.loading import LoadOptions, Source
 from treadle.text import ChatFormat, Tokenizer, as_tokenizer, read_tokenizer
 from treadle.weights import Progress
 
@@ -55,16 +55,16 @@ def load(
     docs/python.md describes these options and the others.
     """
     named = {k: v for k, v in locals().items() if k not in ("source", "progress", "options")}
-    setup = Setup.read(named | options)
+    setup = LoadOptions.read(named | options)
     if progress is not None:
         checks.function("progress", progress)
     candidates = device_choice.candidates(setup, has_batch_size=max_batch_tokens is not None)
 
     files = locate(source, progress=progress, check=partial(check_runs, setup))
-    blueprint = Blueprint.open(files, setup, progress)
+    traced = TracedModel.open(files, setup, progress)
     with ExitStack() as on_failure:
-        with blueprint.reading():
-            model = _build(blueprint, candidates, progress, on_failure)
+        with traced.reading():
+            model = _build(traced, candidates, progress, on_failure)
             on_failure.callback(model.close)
             if setup.warmup and (vision := model._core.build.vision):
                 vision.warmup()
@@ -73,13 +73,13 @@ def load(
 
 
 def _build(
-    blueprint: Blueprint,
+    traced: TracedModel,
     candidates: device_choice.Candidates,
     progress: Progress | None,
     on_failure: ExitStack,
 ) -> Model:
-    files, setup, config = blueprint.source, blueprint.setup, blueprint.checkpoint.config
-    text = cache(partial(_open_text, blueprint))
+    files, setup, config = traced.source, traced.setup, traced.checkpoint.config
+    text = cache(partial(_open_text, traced))
     draft = draft_limits = None
     if setup.speculate:
         from treadle.engine.loading import drafting
@@ -87,13 +87,13 @@ def _build(
         draft = drafting.open_draft(setup, text()[0], progress)
 
     with promises.dividing():
-        place, budget, draft_memory = device_choice.fit(candidates, blueprint, draft)
-        setup, blueprint = place.setup, replace(blueprint, setup=place.setup)
-        need = place.footprint(blueprint)
-        limits = blueprint.limits(need, budget)
+        place, budget, draft_memory = device_choice.fit(candidates, traced, draft)
+        setup, traced = place.setup, replace(traced, setup=place.setup)
+        need = place.footprint(traced)
+        limits = traced.limits(need, budget)
         if draft:
             draft_limits = drafting.draft_limits(draft, place.for_draft(), draft_memory, limits)
-        promise = place.promise(blueprint, limits, budget.mmap)
+        promise = place.promise(traced, limits, budget.mmap)
         on_failure.callback(promise.release)
         if draft and draft_limits:
             promise.add_draft(place.for_draft().host_footprint(draft), draft_limits)
@@ -106,17 +106,17 @@ def _build(
 
     with ThreadPoolExecutor(1) as meanwhile:  # the weights load without the GIL
         opening = meanwhile.submit(text)
-        backend = place.backend(blueprint, limits, budget.mmap, report)
+        backend = place.backend(traced, limits, budget.mmap, report)
     tokenizer, chat = opening.result()
 
     ends = end_ids(config, tokenizer)
     config = replace(config, context=budget.context, kv_type=str(setup.kv_type), eos_token_ids=ends)
     try:
-        reader = OptionReader(config, blueprint.checkpoint.generation)
+        reader = OptionReader(config, traced.checkpoint.generation)
     except InputError as error:
         raise ModelError(f"in the generation config of {files.name}, {error}") from None
 
-    def rebuild(new: Blueprint) -> Backend:
+    def rebuild(new: TracedModel) -> Backend:
         return place.successor(engine.stepper.backend, new, limits, budget.mmap)
 
     def make_function(trace: Trace, max_rows: int) -> Function:
@@ -129,7 +129,7 @@ def _build(
 
         vision = open_vision(files, config, tokenizer, make_function, setup)
     stamps = (*place.stamps(), *([vision.identity()] if vision else []))
-    disk, numerics = None, blueprint.numerics(*stamps)
+    disk, numerics = None, traced.numerics(*stamps)
     if setup.cache_dir:
         from treadle.engine.saving.disk_cache import DiskCache
 
@@ -148,7 +148,7 @@ def _build(
 
     facts = place.facts() | {"mmap": budget.mmap}
     builder = RequestBuilder(config, limits, tokenizer, chat, vision)
-    core = Core(engine, reader, builder, blueprint, need, stamps, rebuild, promise, place.gauges)
+    core = Core(engine, reader, builder, traced, need, stamps, rebuild, promise, place.gauges)
     return Model(config, tokenizer, chat, core, facts)
 
 
@@ -156,16 +156,16 @@ def end_ids(config: ModelConfig, tokenizer: Tokenizer) -> tuple[int, ...]:
     return tuple(dict.fromkeys((*config.eos_token_ids, *tokenizer.eos_token_ids)))
 
 
-def _open_text(blueprint: Blueprint) -> tuple[Tokenizer, ChatFormat]:
-    setup = blueprint.setup
+def _open_text(traced: TracedModel) -> tuple[Tokenizer, ChatFormat]:
+    setup = traced.setup
     if setup.tokenizer is None:
-        tokenizer = read_tokenizer(blueprint.source)
+        tokenizer = read_tokenizer(traced.source)
     else:
-        tokenizer = _own_tokenizer(setup, blueprint.checkpoint.config)
+        tokenizer = _own_tokenizer(setup, traced.checkpoint.config)
     return tokenizer, ChatFormat(tokenizer, setup.chat_template)
 
 
-def _own_tokenizer(setup: Setup, config: ModelConfig) -> Tokenizer:
+def _own_tokenizer(setup: LoadOptions, config: ModelConfig) -> Tokenizer:
     tokenizer = as_tokenizer(setup.tokenizer, config.vocab_size)
     if tokenizer.vocab_size > config.vocab_size:
         raise InputError(

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from treadle import machine
 from treadle.backends import Backend, Footprint
 from treadle.backends.cpu import CpuBackend, footprint, instruction_set
 from treadle.checkpoints.held import HeldFile
 from treadle.engine.loading import promises
-from treadle.engine.loading.blueprint import Blueprint
 from treadle.engine.loading.budget import Budget, plan
-from treadle.engine.loading.setup import Setup
+from treadle.engine.loading.traced import TracedModel
 from treadle.graph import Trace
+from treadle.options.loading import LoadOptions
 from treadle.scheduling import Limits
+from treadle.system import machine
 from treadle.weights import Progress
 
 
@@ -26,32 +26,32 @@ class Placement:
 
     has_lazy_pool = True  # all of whose pages take memory only once they are used
 
-    def __init__(self, setup: Setup, beside: CpuBackend | None = None) -> None:
+    def __init__(self, setup: LoadOptions, beside: CpuBackend | None = None) -> None:
         """`beside` is a back end whose threads to share."""
         self.setup, self._beside = setup, beside
         self._isa, self._threads = instruction_set(), setup.threads or machine.default_threads()
 
-    def for_model(self, blueprint: Blueprint) -> "Placement":
+    def for_model(self, traced: TracedModel) -> "Placement":
         """Itself, unless the model's size calls for another."""
         return self
 
-    def footprint(self, blueprint: Blueprint) -> Footprint:
-        return footprint(blueprint.trace, self.setup.kv_type)
+    def footprint(self, traced: TracedModel) -> Footprint:
+        return footprint(traced.trace, self.setup.kv_type)
 
-    def host_footprint(self, blueprint: Blueprint) -> Footprint:
+    def host_footprint(self, traced: TracedModel) -> Footprint:
         """The part that the native kernels take. A torch back end fills its pool as it loads."""
-        return self.footprint(blueprint)
+        return self.footprint(traced)
 
     def available(self) -> int:
         return promises.available_memory(with_spare=True)
 
-    def plan(self, blueprint: Blueprint, available: int) -> Budget:
-        context = blueprint.checkpoint.config.context
+    def plan(self, traced: TracedModel, available: int) -> Budget:
+        context = traced.checkpoint.config.context
         borrowed = promises.spare_memory()
-        return plan(self.footprint(blueprint), self.setup, context, available, borrowed=borrowed)
+        return plan(self.footprint(traced), self.setup, context, available, borrowed=borrowed)
 
-    def promise(self, blueprint: Blueprint, limits: Limits, mmap: bool) -> promises.Promise:
-        need, whole = self.host_footprint(blueprint), self.footprint(blueprint)
+    def promise(self, traced: TracedModel, limits: Limits, mmap: bool) -> promises.Promise:
+        need, whole = self.host_footprint(traced), self.footprint(traced)
         return promises.Promise(
             need._replace(weights=0) if mmap else need,
             limits,
@@ -60,14 +60,14 @@ class Placement:
         )
 
     def backend(
-        self, blueprint: Blueprint, limits: Limits, mmap: bool, progress: Progress | None
+        self, traced: TracedModel, limits: Limits, mmap: bool, progress: Progress | None
     ) -> Backend:
-        trace, mapped = blueprint.mapped_trace(progress) if mmap else (blueprint.trace, [])
+        trace, mapped = traced.mapped_trace(progress) if mmap else (traced.trace, [])
         return self._native(trace, limits, mapped, progress)
 
-    def successor(self, old: Backend, blueprint: Blueprint, limits: Limits, mmap: bool) -> Backend:
+    def successor(self, old: Backend, traced: TracedModel, limits: Limits, mmap: bool) -> Backend:
         """With new weights. The old back end must go on working if this fails."""
-        return self.backend(blueprint, limits, mmap, None)
+        return self.backend(traced, limits, mmap, None)
 
     def for_draft(self, target: Backend | None = None) -> "Placement":
         """Where a draft model runs. It takes its memory from what is `available` here."""

@@ -10,12 +10,12 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from treadle import machine
 from treadle.backends import Footprint
 from treadle.engine.loading.budget import DEFAULT_SHARE, MIB
 from treadle.engine.stepping.loop import Engine
 from treadle.errors import ResourceError, TreadleError
 from treadle.scheduling import Limits
+from treadle.system import machine
 
 
 class Promise:

@@ -11,19 +11,19 @@ from treadle.backends.torch.parallel.backend import ParallelBackend
 from treadle.backends.torch.parallel.follower import Follower, device_of
 from treadle.backends.torch.parallel.ranks import LEAST_STARTUP, Ranks
 from treadle.backends.torch.settings import Settings
-from treadle.engine.loading.blueprint import Blueprint
 from treadle.engine.loading.budget import Budget
-from treadle.engine.loading.setup import Setup
 from treadle.engine.loading.torch_placement import TorchPlacement
+from treadle.engine.loading.traced import TracedModel
 from treadle.errors import InputError, TreadleError
 from treadle.graph import Trace, ops
 from treadle.graph.sharding import shard
+from treadle.options.loading import LoadOptions
 from treadle.scheduling import Limits
 from treadle.weights import Progress
 
 
 class RankPlacement(TorchPlacement):
-    def __init__(self, setup: Setup, settings: Settings) -> None:
+    def __init__(self, setup: LoadOptions, settings: Settings) -> None:
         """On torchrun's other ranks this never returns: they follow rank 0, and then exit."""
         if not setup.threads and settings.device == "cpu":
             threads = max(settings.threads // setup.tensor_parallel, 1)
@@ -50,9 +50,9 @@ class RankPlacement(TorchPlacement):
         weakref.finalize(self, ranks.close)
         return ranks
 
-    def footprint(self, blueprint: Blueprint) -> Footprint:
+    def footprint(self, traced: TracedModel) -> Footprint:
         """Of all the ranks together, which is what stored tokens and states take."""
-        return Footprint(*map(sum, self._needs(blueprint)))
+        return Footprint(*map(sum, self._needs(traced)))
 
     def available(self) -> int:
         """To each rank."""
@@ -61,30 +61,30 @@ class RankPlacement(TorchPlacement):
         others = self._ranks.free_memory  # first, since NCCL takes some of the driver's
         return min(super().available(), *others)
 
-    def plan(self, blueprint: Blueprint, available: int) -> Budget:
+    def plan(self, traced: TracedModel, available: int) -> Budget:
         """Every rank has the same pages, so the one that needs most decides how many."""
         most, context = (
-            Footprint(*map(max, self._needs(blueprint))),
-            blueprint.checkpoint.config.context,
+            Footprint(*map(max, self._needs(traced))),
+            traced.checkpoint.config.context,
         )
-        budget = self._plan(blueprint.trace, most, self.setup, context, available)
-        share = most.per_cached_token / max(self.footprint(blueprint).per_cached_token, 1)
+        budget = self._plan(traced.trace, most, self.setup, context, available)
+        share = most.per_cached_token / max(self.footprint(traced).per_cached_token, 1)
         return budget._replace(swap_pages=int(budget.swap_pages * (share or 1)))
 
     def backend(
-        self, blueprint: Blueprint, limits: Limits, mmap: bool, progress: Progress | None
+        self, traced: TracedModel, limits: Limits, mmap: bool, progress: Progress | None
     ) -> Backend:
-        shards = self._shards(blueprint.trace)
+        shards = self._shards(traced.trace)
         return ParallelBackend(self._ranks, shards, limits, self.settings, progress)
 
-    def successor(self, old: Backend, blueprint: Blueprint, limits: Limits, mmap: bool) -> Backend:
+    def successor(self, old: Backend, traced: TracedModel, limits: Limits, mmap: bool) -> Backend:
         assert isinstance(old, ParallelBackend)
-        shards = self._shards(blueprint.trace)
+        shards = self._shards(traced.trace)
         return ParallelBackend(self._ranks, shards, limits, self.settings, replaced=old)
 
-    def _needs(self, blueprint: Blueprint) -> list[tuple[int, ...]]:
+    def _needs(self, traced: TracedModel) -> list[tuple[int, ...]]:
         """Each field of the footprint, for every rank."""
-        return list(zip(*map(self._footprint, self._shards(blueprint.trace)), strict=True))
+        return list(zip(*map(self._footprint, self._shards(traced.trace)), strict=True))
 
     def _shards(self, trace: Trace) -> list[Trace]:
         if not (self._sharded and self._sharded[0] is trace):

@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from treadle.checkpoints import ModelFiles
-from treadle.engine.loading.blueprint import Blueprint
-from treadle.engine.loading.setup import Setup
+from treadle.engine.loading.traced import TracedModel
+from treadle.options.loading import LoadOptions
 from treadle.text import ChatFormat, as_tokenizer, read_tokenizer
 
 
-def check_runs(setup: Setup, files: ModelFiles) -> None:
+def check_runs(setup: LoadOptions, files: ModelFiles) -> None:
     """Takes the steps of a load that read no weights, so `files` may be stand-ins."""
-    config = Blueprint.open(files, replace(setup, quantize=None)).checkpoint.config
+    config = TracedModel.open(files, replace(setup, quantize=None)).checkpoint.config
     if setup.quantize is not None:
         from treadle.conversion.converter import open_floats
         from treadle.conversion.recipes import find_recipe

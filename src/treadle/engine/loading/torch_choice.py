@@ -5,19 +5,19 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import TypeVar
 
-from treadle import gpus, machine
 from treadle.backends.torch import devices
 from treadle.backends.torch.settings import Settings
-from treadle.engine.loading.setup import Setup
 from treadle.engine.loading.torch_placement import TorchPlacement
 from treadle.errors import InputError
+from treadle.options.loading import LoadOptions
+from treadle.system import gpus, machine
 
 _CUDA_BATCH_TOKENS = 2048
 _DECODE_PADDING, _PREFILL_PADDING = 16, 128  # about twenty graphs of each kind
 _T = TypeVar("_T")
 
 
-def place_on(device: str, setup: Setup, asked: str, has_batch_size: bool) -> TorchPlacement:
+def place_on(device: str, setup: LoadOptions, asked: str, has_batch_size: bool) -> TorchPlacement:
     """`asked` is the option that led here, for messages."""
     settings = _settings(setup, device)
     if setup.mmap and setup.gpu_layers is None:
@@ -46,7 +46,7 @@ def place_on(device: str, setup: Setup, asked: str, has_batch_size: bool) -> Tor
     return TorchPlacement(setup, settings)
 
 
-def _settings(setup: Setup, device: str) -> Settings:
+def _settings(setup: LoadOptions, device: str) -> Settings:
     is_cuda, kernels = device.startswith("cuda"), _kernels(setup.kernels, device)
     persistent = _either(setup.persistent_buffers, True)
     needs = {"a CUDA device": devices.has_graphs(device), "persistent_buffers": persistent}

@@ -10,11 +10,11 @@ from treadle.backends.torch import devices, memory
 from treadle.backends.torch.backend import TorchBackend
 from treadle.backends.torch.settings import Settings
 from treadle.engine.loading import promises
-from treadle.engine.loading.blueprint import Blueprint
 from treadle.engine.loading.budget import DEFAULT_SHARE, Budget, Device, plan
 from treadle.engine.loading.placement import Placement
-from treadle.engine.loading.setup import Setup
+from treadle.engine.loading.traced import TracedModel
 from treadle.graph import Trace
+from treadle.options.loading import LoadOptions
 from treadle.scheduling import Limits
 from treadle.weights import Progress
 
@@ -27,42 +27,42 @@ class TorchPlacement(Placement):
 
     has_lazy_pool = False
 
-    def __init__(self, setup: Setup, settings: Settings) -> None:
+    def __init__(self, setup: LoadOptions, settings: Settings) -> None:
         super().__init__(setup)
         self.settings = settings
 
-    def for_model(self, blueprint: Blueprint) -> Placement:
+    def for_model(self, traced: TracedModel) -> Placement:
         layers = self.setup.gpu_layers
         if layers == 0:
             return Placement(replace(self.setup, device="cpu", backend="native"))
-        if layers is not None and layers < count_layers(blueprint.trace):
+        if layers is not None and layers < count_layers(traced.trace):
             return SplitPlacement(self.setup, self.settings)
         return self
 
-    def footprint(self, blueprint: Blueprint) -> Footprint:
-        return self._footprint(blueprint.trace)
+    def footprint(self, traced: TracedModel) -> Footprint:
+        return self._footprint(traced.trace)
 
-    def host_footprint(self, blueprint: Blueprint) -> Footprint:
+    def host_footprint(self, traced: TracedModel) -> Footprint:
         return Footprint(0, 0, 0, 0)
 
     def available(self) -> int:
         free = devices.free_memory(self.settings.device)
         return free if self.settings.is_cuda else min(free, promises.available_memory())
 
-    def plan(self, blueprint: Blueprint, available: int) -> Budget:
-        context, need = blueprint.checkpoint.config.context, self.footprint(blueprint)
-        return self._plan(blueprint.trace, need, self.setup, context, available)
+    def plan(self, traced: TracedModel, available: int) -> Budget:
+        context, need = traced.checkpoint.config.context, self.footprint(traced)
+        return self._plan(traced.trace, need, self.setup, context, available)
 
     def backend(
-        self, blueprint: Blueprint, limits: Limits, mmap: bool, progress: Progress | None
+        self, traced: TracedModel, limits: Limits, mmap: bool, progress: Progress | None
     ) -> Backend:
-        return TorchBackend(blueprint.trace, limits, self.settings, progress=progress)
+        return TorchBackend(traced.trace, limits, self.settings, progress=progress)
 
-    def successor(self, old: Backend, blueprint: Blueprint, limits: Limits, mmap: bool) -> Backend:
+    def successor(self, old: Backend, traced: TracedModel, limits: Limits, mmap: bool) -> Backend:
         """It takes over the pool, as there is no room for two."""
         if not isinstance(old, TorchBackend):
-            return super().successor(old, blueprint, limits, mmap)
-        return TorchBackend(blueprint.trace, limits, self.settings, caches=old.caches)
+            return super().successor(old, traced, limits, mmap)
+        return TorchBackend(traced.trace, limits, self.settings, caches=old.caches)
 
     def for_draft(self, target: Backend | None = None) -> Placement:
         return TorchPlacement(self.setup, self.settings)
@@ -82,7 +82,7 @@ class TorchPlacement(Placement):
         return memory.footprint(trace, self.settings)
 
     def _plan(
-        self, trace: Trace, need: Footprint, setup: Setup, context: int, available: int
+        self, trace: Trace, need: Footprint, setup: LoadOptions, context: int, available: int
     ) -> Budget:
         device = Device(self.settings.device, DEFAULT_SHARE)
         if self.settings.is_cuda:
@@ -94,21 +94,21 @@ class TorchPlacement(Placement):
 class SplitPlacement(TorchPlacement):
     """The first `gpu_layers` on a torch device, and the rest on the native kernels."""
 
-    def footprint(self, blueprint: Blueprint) -> Footprint:
-        return Footprint(*map(sum, zip(*self._needs(blueprint), strict=True)))
+    def footprint(self, traced: TracedModel) -> Footprint:
+        return Footprint(*map(sum, zip(*self._needs(traced), strict=True)))
 
-    def host_footprint(self, blueprint: Blueprint) -> Footprint:
-        return self._needs(blueprint)[1]
+    def host_footprint(self, traced: TracedModel) -> Footprint:
+        return self._needs(traced)[1]
 
-    def plan(self, blueprint: Blueprint, available: int) -> Budget:
+    def plan(self, traced: TracedModel, available: int) -> Budget:
         """The pool has as many pages as the tighter side has room for."""
-        setup, context = self.setup, blueprint.checkpoint.config.context
+        setup, context = self.setup, traced.checkpoint.config.context
         if setup.kv_cache_mib:  # which is the size of both sides together
-            whole = plan(self.footprint(blueprint), setup, context, _AMPLE)
+            whole = plan(self.footprint(traced), setup, context, _AMPLE)
             slots = whole.state_slots or None
             setup = replace(setup, kv_cache_mib=None, kv_cache_pages=whole.pages, state_slots=slots)
-        near, far = self._needs(blueprint)
-        device = self._plan(self._halves(blueprint.trace)[0], near, setup, context, available)
+        near, far = self._needs(traced)
+        device = self._plan(self._halves(traced.trace)[0], near, setup, context, available)
         left = promises.available_memory()
         if not self.settings.is_cuda:  # both sides draw on one memory
             pool = device.pages * setup.page_size * near.per_cached_token
@@ -124,12 +124,12 @@ class SplitPlacement(TorchPlacement):
         )
 
     def backend(
-        self, blueprint: Blueprint, limits: Limits, mmap: bool, progress: Progress | None
+        self, traced: TracedModel, limits: Limits, mmap: bool, progress: Progress | None
     ) -> Backend:
-        return self._build(blueprint, limits, mmap, progress, None)
+        return self._build(traced, limits, mmap, progress, None)
 
-    def successor(self, old: Backend, blueprint: Blueprint, limits: Limits, mmap: bool) -> Backend:
-        return self._build(blueprint, limits, mmap, None, old)
+    def successor(self, old: Backend, traced: TracedModel, limits: Limits, mmap: bool) -> Backend:
+        return self._build(traced, limits, mmap, None, old)
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"gpu_layers": self.setup.gpu_layers}
@@ -137,19 +137,19 @@ class SplitPlacement(TorchPlacement):
     def _halves(self, trace: Trace) -> tuple[Trace, Trace]:
         return split_trace(trace, self.setup.gpu_layers or 0)
 
-    def _needs(self, blueprint: Blueprint) -> tuple[Footprint, Footprint]:
-        first, second = self._halves(blueprint.trace)
+    def _needs(self, traced: TracedModel) -> tuple[Footprint, Footprint]:
+        first, second = self._halves(traced.trace)
         return self._footprint(first), footprint(second, self.setup.kv_type)
 
     def _build(
         self,
-        blueprint: Blueprint,
+        traced: TracedModel,
         limits: Limits,
         mmap: bool,
         progress: Progress | None,
         old: Backend | None,
     ) -> SplitBackend:
-        trace, mapped = blueprint.mapped_trace(progress) if mmap else (blueprint.trace, [])
+        trace, mapped = traced.mapped_trace(progress) if mmap else (traced.trace, [])
         first, second = self._halves(trace)
         before = old.first if isinstance(old, SplitBackend) else None
         caches = before.caches if isinstance(before, TorchBackend) else None

@@ -7,15 +7,15 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Self, Unpack
 
-from treadle.engine import checks
 from treadle.engine.core import Core
 from treadle.engine.managing.mailbox import Mailbox
 from treadle.engine.requests.builder import Prompt
-from treadle.engine.requests.options import GenerationOptions
 from treadle.engine.results import Delta, Generation
 from treadle.engine.stepping.loop import Event
 from treadle.engine.stepping.waiting import wait_for
 from treadle.errors import InputError, QueueFullError, TreadleError
+from treadle.options import checks
+from treadle.options.generation import GenerationOptions
 
 if TYPE_CHECKING:
     from treadle.engine.managing.relay import Relay

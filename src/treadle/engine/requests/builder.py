@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.config import ModelConfig
-from treadle.engine import checks
-from treadle.engine.requests.options import Options
+from treadle.engine.request import Context, Echo, Reading, Scoring
 from treadle.engine.requests.reply import Reply, plain_replies
-from treadle.engine.requests.request import Context, Echo, Illustrated, Reading, Scoring
 from treadle.errors import InputError, TreadleError
+from treadle.images.prompt import MultimodalPrompt
+from treadle.options import checks
+from treadle.options.generation import Options
 from treadle.scheduling import Limits
 from treadle.scheduling.prefix import common_length
 from treadle.text import ChatFormat, Tokenizer, gather_images
@@ -199,7 +200,7 @@ class RequestBuilder:
 
     def _illustrated(
         self, ids: list[int], images: Sequence[object], *, bounded: bool
-    ) -> Illustrated | None:
+    ) -> MultimodalPrompt | None:
         if images and not self.vision:
             raise InputError(f"a {self._config.architecture} model takes no images")
         return self.vision.attach(ids, images, bounded=bounded) if self.vision else None

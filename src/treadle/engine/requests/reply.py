@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Protocol
 
 from treadle.backends import Draw, TokenLogprob
+from treadle.engine.request import Context, Request
 from treadle.engine.requests.alignment import Aligner
-from treadle.engine.requests.options import Options
-from treadle.engine.requests.request import Context, Request
 from treadle.engine.results import Delta, FinishReason, Generation, Timings
+from treadle.options.generation import Options
 from treadle.text import TextStream, Tokenizer
 from treadle.text.constraining.masks import Mask
 from treadle.text.replies.pieces import ToolCallDelta

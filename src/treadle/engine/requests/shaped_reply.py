@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from treadle.backends import TokenLogprob
-from treadle.engine.requests.options import Options
+from treadle.engine.request import Context
 from treadle.engine.requests.reply import Reply
-from treadle.engine.requests.request import Context
 from treadle.engine.results import Delta, FinishReason, Generation
 from treadle.errors import InputError
+from treadle.options.generation import Options
 from treadle.text import TextStream
 from treadle.text.constraining.masks import Mask, has_token, mask_of
 from treadle.text.replies.parsing import MessageParser

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from treadle.engine.requests.options import Options
+from treadle.engine.request import Context
 from treadle.engine.requests.reply import Reply, plain_replies
-from treadle.engine.requests.request import Context
 from treadle.engine.requests.shaped_reply import MessageStream, ShapedReply, ThinkingBudget
 from treadle.errors import InputError
+from treadle.options.generation import Options
 from treadle.text import TextStream, Tokenizer
 from treadle.text.forms import MARKERS, CallForm
 from treadle.text.prompts.traits import Traits

@@ -20,10 +20,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends import Footprint, Storage
-from treadle.engine.loading.setup import DISK_BLOCK as BLOCK
-from treadle.engine.requests.request import Request, Segment, Stored
+from treadle.engine.request import Request
 from treadle.engine.saving.records import DamagedError, read_header, read_parts, write_record
+from treadle.engine.saving.stored import Segment, Stored
 from treadle.errors import InputError
+from treadle.options.loading import DISK_BLOCK as BLOCK
 from treadle.scheduling import Row
 
 _MAGIC = b"TRDLCACH"

@@ -11,12 +11,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from treadle.atomic import atomic_file
 from treadle.backends import Footprint
-from treadle.engine.requests.request import Segment, Stored, first_needed
+from treadle.engine.request import first_needed
 from treadle.engine.saving.records import DamagedError, read_header, read_parts, write_record
+from treadle.engine.saving.stored import Segment, Stored
 from treadle.errors import InputError
 from treadle.scheduling import Limits
+from treadle.system.atomic import atomic_file
 from treadle.text.prompts.messages import plain_data
 
 _MAGIC, _VERSION = b"TRDLSESS", 1

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, cast
 
-from treadle.engine.requests.request import Request
+from treadle.engine.request import Request
 from treadle.errors import caused_by
 
 if TYPE_CHECKING:  # plain replies need no parser

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends import Media
-from treadle.engine.requests.request import Request
+from treadle.engine.request import Request
 from treadle.errors import TreadleError, caused_by
 
 _REMEMBERED_BYTES = 128 * 2**20  # of features, so that a chat encodes each image once

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from treadle.engine.requests.request import Request
+from treadle.engine.request import Request
 from treadle.engine.results import Delta
 from treadle.engine.stepping.stepper import CLOSED, Stepper
 from treadle.engine.stepping.waiting import take

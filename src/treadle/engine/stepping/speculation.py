@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Protocol
 
 from treadle.backends import Backend
+from treadle.engine.kv_transfer import apply_moves
 from treadle.engine.requests.reply import Reply
-from treadle.engine.stepping.moves import apply_moves
 from treadle.engine.stepping.step import Step
 from treadle.scheduling import Limits, Scheduler
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, cast
 
 from treadle.backends import Backend, DeviceBackend, Draw, Media
+from treadle.engine.request import Export, Reading, Request
 from treadle.engine.requests.reply import Reply
-from treadle.engine.requests.request import Export, Reading, Request
 from treadle.engine.stepping import drawing
 from treadle.errors import TreadleError
 from treadle.scheduling import Batch, Row

@@ -13,11 +13,11 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from treadle.backends import Backend, DeviceBackend
+from treadle.engine.kv_transfer import apply_moves
+from treadle.engine.request import Request
 from treadle.engine.requests.reply import Reply
-from treadle.engine.requests.request import Request
 from treadle.engine.stepping.held import HeldReplies, has_slow_masks
 from treadle.engine.stepping.image_queue import ImageQueue
-from treadle.engine.stepping.moves import apply_moves
 from treadle.engine.stepping.pacing import Pacer
 from treadle.engine.stepping.step import Step
 from treadle.errors import TreadleError, caused_by

@@ -15,8 +15,6 @@ from treadle.checkpoints.settings import Settings
 from treadle.checkpoints.vision import find_tower, read_vision_config
 from treadle.config import ModelConfig
 from treadle.config.vision import VisionConfig
-from treadle.engine.loading.setup import Setup
-from treadle.engine.requests.request import Illustrated, PromptImage, SharedImage
 from treadle.engine.vision.encoder import (
     MakeFunction,
     Slices,
@@ -27,8 +25,10 @@ from treadle.engine.vision.encoder import (
 from treadle.engine.vision.tower import Tower
 from treadle.errors import InputError, ModelError, TreadleError
 from treadle.images.processor import checked_token_limit
+from treadle.images.prompt import MultimodalPrompt, PromptImage, SharedImage
+from treadle.options.loading import LoadOptions
+from treadle.system.textfiles import read_json
 from treadle.text import Tokenizer
-from treadle.textfiles import read_json
 
 _IMAGE_TOKEN, _VIDEO_TOKEN = "<|image_pad|>", "<|video_pad|>"
 
@@ -38,7 +38,7 @@ def open_vision(
     config: ModelConfig,
     tokenizer: Tokenizer,
     make_function: MakeFunction,
-    setup: Setup,
+    setup: LoadOptions,
 ) -> "Vision | None":
     """None for a family that takes no images. The tower's weights are read when one comes."""
     mmproj, limit = setup.mmproj, checked_token_limit(setup.max_image_tokens)
@@ -97,7 +97,7 @@ class Vision:
 
     def attach(
         self, token_ids: list[int], images: Sequence[object], *, bounded: bool = True
-    ) -> Illustrated | None:
+    ) -> MultimodalPrompt | None:
         """Decodes the images, and makes room for them in the prompt. None for plain text.
 
         Unless `bounded`, the prompt may outgrow the context: for counting its tokens.
@@ -137,7 +137,7 @@ class Vision:
         images: Sequence[object],
         encoder: VisionEncoder,
         bounded: bool,
-    ) -> Illustrated:
+    ) -> MultimodalPrompt:
         patching = encoder._config.patching
         ids: list[int] = []
         positions, placed = [], []
@@ -167,7 +167,7 @@ class Vision:
                 )
         ids += token_ids[done:]
         positions.append(_text_positions(position, len(token_ids) - done))
-        return Illustrated(ids, np.hstack(positions).astype(np.int32), placed)
+        return MultimodalPrompt(ids, np.hstack(positions).astype(np.int32), placed)
 
 
 def _encode(encoder: VisionEncoder, pixels: NDArray[np.uint8]) -> Slices:

@@ -17,12 +17,12 @@ from treadle.backends.cpu.function import CpuFunction
 from treadle.backends.cpu.memory import footprint
 from treadle.checkpoints import locate
 from treadle.checkpoints.vision import find_tower, read_vision_config
-from treadle.engine import checks
 from treadle.engine.loading import promises
 from treadle.engine.vision.tower import Tower
 from treadle.errors import InputError, ModelError, ResourceError
 from treadle.graph import Trace, fuse
 from treadle.images.processor import ImageProcessor, checked_token_limit, patch_places
+from treadle.options import checks
 
 FilePath = str | os.PathLike[str]
 MakeFunction = Callable[[Trace, int], Function]

@@ -10,6 +10,7 @@ from typing import Any
 import tokenizers
 
 from treadle.errors import ModelError
+from treadle.system.textfiles import is_damaged, read_json, read_text
 from treadle.text.checks import library_errors, one_line
 from treadle.text.tokenizing.character_map import check_character_map
 from treadle.text.tokenizing.codec import Frame
@@ -17,7 +18,6 @@ from treadle.text.tokenizing.library_codec import LibraryCodec, own_frame, steps
 from treadle.text.tokenizing.tokenizer import UNMISTAKABLE_END_NAMES, Tokenizer
 from treadle.text.tokenizing.tokenizer_model import read_tokenizer_model
 from treadle.text.tokenizing.vocabulary import TOKEN_FLAGS, check_lengths, padding_token
-from treadle.textfiles import is_damaged, read_json, read_text
 
 _TOKEN_FLAGS = ("special", *TOKEN_FLAGS)
 # In Transformers 4, these classes make their frame from the config, whatever tokenizer.json has.

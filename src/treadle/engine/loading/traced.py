@@ -16,20 +16,20 @@ from treadle.checkpoints import Checkpoint, ModelFiles, open_checkpoint
 from treadle.checkpoints.families import revision
 from treadle.checkpoints.held import HeldFile, hold
 from treadle.config import ModelConfig
-from treadle.engine import checks
 from treadle.engine.loading.budget import Budget
-from treadle.engine.loading.setup import DISK_BLOCK, Setup
 from treadle.errors import InputError, ModelError
 from treadle.graph import Trace, fuse, ops
+from treadle.options import checks
+from treadle.options.loading import DISK_BLOCK, LoadOptions
 from treadle.scheduling import Limits
 from treadle.weights import WEIGHT_TYPES, Progress, Tensor
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class TracedModel:
     source: ModelFiles
     files: ModelFiles  # the source or, with `quantize`, its conversion
-    setup: Setup
+    setup: LoadOptions
     checkpoint: Checkpoint
     trace: Trace
     stamps: str  # changes whenever the files do
@@ -37,12 +37,14 @@ class Blueprint:
     weight_files: list[HeldFile]  # those that the checkpoint maps
 
     @staticmethod
-    def open(source: ModelFiles, setup: Setup, progress: Progress | None = None) -> "Blueprint":
+    def open(
+        source: ModelFiles, setup: LoadOptions, progress: Progress | None = None
+    ) -> "TracedModel":
         with source.snapshot.reading():
-            return Blueprint._open(source, setup, progress)
+            return TracedModel._open(source, setup, progress)
 
     @staticmethod
-    def _open(source: ModelFiles, setup: Setup, progress: Progress | None) -> "Blueprint":
+    def _open(source: ModelFiles, setup: LoadOptions, progress: Progress | None) -> "TracedModel":
         files = source
         if setup.quantize is not None:
             from treadle.conversion import cached_conversion
@@ -63,7 +65,7 @@ class Blueprint:
         else:
             weights = [files.header.file.held]
         stamps = _stamps(source), revision(source)
-        return Blueprint(source, files, setup, checkpoint, model_trace, *stamps, weights)
+        return TracedModel(source, files, setup, checkpoint, model_trace, *stamps, weights)
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -147,7 +149,7 @@ class Blueprint:
         facts = self.fingerprint, build, more
         return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
-    def updated(self, arrays: object) -> "Blueprint":
+    def updated(self, arrays: object) -> "TracedModel":
         """With these arrays in place of the files' tensors of the same names."""
         pairs = arrays.items() if isinstance(arrays, Mapping) else arrays
         new = dict(map(_tensor, pairs if isinstance(pairs, Iterable) else [pairs]))
@@ -156,12 +158,12 @@ class Blueprint:
                 f"the vision tower cannot be updated: leave out {towers[0]} and its like"
             )
         source = replace(self.source, replacements={**self.source.replacements, **new})
-        updated = Blueprint.open(source, self.setup)
+        updated = TracedModel.open(source, self.setup)
         if source.snapshot.differs_from(self.source.snapshot):
             self._check_replaced_by(updated)
         return updated
 
-    def _check_replaced_by(self, new: "Blueprint") -> None:
+    def _check_replaced_by(self, new: "TracedModel") -> None:
         """Files that have changed may give neither a weight nor a setting."""
         changed = f"the files of {self.source.name} have changed since loading"
         stored = open_checkpoint(new.source) if self.setup.quantize else new.checkpoint

@@ -3,7 +3,8 @@
 from collections.abc import Hashable, Mapping
 
 from treadle.backends import CopyingStorage, Storage
-from treadle.engine.requests.request import Request, Segment, Stored
+from treadle.engine.request import Request
+from treadle.engine.saving.stored import Segment, Stored
 from treadle.scheduling import Batch, CopyPage, CopyState, SwapIn, SwapOut
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from treadle.backends import KvTypes
-from treadle.engine import checks
 from treadle.errors import InputError
-from treadle.machine import Company
+from treadle.options import checks
 from treadle.scheduling import Limits
+from treadle.system.machine import Company
 
 DEFAULT_BATCH_TOKENS = 512
 DISK_BLOCK = 32  # tokens in each entry of the disk cache
@@ -19,7 +19,7 @@ Source = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setup:
+class LoadOptions:
     """None leaves the choice to us."""
 
     quantize: str | None = None
@@ -75,11 +75,13 @@ class Setup:
     speculate: Source | None = None
 
     @staticmethod
-    def read(given: Mapping[str, Any]) -> "Setup":
+    def read(given: Mapping[str, Any]) -> "LoadOptions":
         """An option without a check here is checked by the code that uses it."""
-        checks.known_names(given, [field.name for field in fields(Setup)])
+        checks.known_names(given, [field.name for field in fields(LoadOptions)])
         chosen = {name: value for name, value in given.items() if value is not None}
-        setup = Setup(**{k: _CHECKS[k](k, v) if k in _CHECKS else v for k, v in chosen.items()})
+        setup = LoadOptions(
+            **{k: _CHECKS[k](k, v) if k in _CHECKS else v for k, v in chosen.items()}
+        )
         sizes = [name for name in chosen if name.startswith("kv_cache_")]
         if len(sizes) > 1:
             raise InputError(f"{' and '.join(sizes)} each size the KV pool: give only one")

@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from treadle.backends import Sampling
 from treadle.config import ModelConfig
-from treadle.engine import checks
-from treadle.engine.requests.request import SharedImage
 from treadle.errors import InputError
+from treadle.images.prompt import SharedImage
+from treadle.options import checks
 from treadle.text.constraining.constraints import (
     EFFORTS,
     ResponseFormat,

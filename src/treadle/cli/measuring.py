@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle import machine
 from treadle.backends.cpu import CpuBackend, reading_times
 from treadle.engine.model import Model
 from treadle.errors import InputError, TreadleError
 from treadle.graph import Trace, ops
 from treadle.scheduling import Batch
+from treadle.system import machine
 
 _LONG_PROMPT = 512  # tokens. A shorter one only sets the stage for decoding
 
@@ -104,7 +104,7 @@ def profile(model: Model, work: Work) -> list[tuple[str, float]]:
 
 
 def _trace(model: Model) -> Trace:
-    return model._core.blueprint.trace
+    return model._core.traced.trace
 
 
 def _bytes_read(op: ops.Op) -> float:

@@ -31,7 +31,7 @@ def known_names(given: Iterable[object], known: Collection[str], other: str = "g
 
 
 def _hint(name: str, known: Collection[str], other: str) -> str:
-    from treadle import peers  # only mistakes need it
+    from treadle.options import peers  # only mistakes need it
 
     row = peers.row_for(name) or peers.Row(name, " ".join(peers.misspelled(name, known)))
     ours = row.ours.split()

@@ -2,16 +2,17 @@
 
 import itertools
 from array import array
-from collections.abc import Callable, Generator, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from treadle.backends import Backend, Media, Storage, TokenLogprob
 from treadle.engine.results import Delta
+from treadle.engine.saving.stored import Segment, Stored
 from treadle.errors import TreadleError
+from treadle.images.prompt import MultimodalPrompt
 from treadle.scheduling import Limits, Row
 
 if TYPE_CHECKING:
@@ -20,62 +21,12 @@ if TYPE_CHECKING:
 _ids = itertools.count()
 
 
-class Segment(NamedTuple):
-    """The keys and values of some tokens."""
-
-    start: int
-    end: int
-    data: NDArray[np.uint8]
-
-
-@dataclass
-class Stored:
-    """Computed tokens outside the pool: swapped out, or from a file. Any state is at their end."""
-
-    end: int
-    segments: list[Segment]
-    state: NDArray[np.uint8] | None = None
-    numerics: str | None = None  # of the model that computed them, if they come from outside
-
-    @property
-    def span(self) -> range:
-        return range(self.segments[0].start, self.end)
-
-    def write(self, storage: Storage, pages: Sequence[int], state_slot: int) -> None:
-        for segment in self.segments:
-            storage.write_tokens(pages, *segment)
-        if self.state is not None:
-            storage.write_state(state_slot, self.state)
-
-
-@dataclass
-class SharedImage:
-    """An image that many prompts hold, and that only the first has to decode."""
-
-    source: object
-    pixels: NDArray[np.uint8] | None = None
-
-
-class PromptImage(NamedTuple):
-    start: int  # the index of its first token
-    tokens: int
-    digest: bytes  # equal only where the patches and the grid are
-    # Yields None after each slice of work, and last the [tokens, hidden] features.
-    encode: Callable[[], Generator[NDArray[np.float32] | None]]
-
-
-class Illustrated(NamedTuple):
-    token_ids: list[int]  # with each placeholder repeated for its image's tokens
-    positions: NDArray[np.int32]  # [3, tokens]: time, row and column
-    images: list[PromptImage]
-
-
 @dataclass(frozen=True)
 class Context:
     """A checked prompt, and how the prefix cache treats it."""
 
     token_ids: list[int]
-    illustrated: Illustrated | None = None
+    illustrated: MultimodalPrompt | None = None
     checkpoints: Sequence[int] = ()  # lengths at which later prompts are likely to diverge
     cache: bool | None = None  # None follows the model's setting
     salt: Hashable = None

@@ -1,0 +1,1 @@
+"""The options of `load` and of generation: their names, ranges and defaults."""

@@ -1,0 +1,1 @@
+"""What Treadle asks of the operating system: files, cores, memory and GPUs."""
