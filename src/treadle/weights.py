@@ -1,7 +1,7 @@
 """Weights as every other layer sees them: a type tag, a shape and bytes."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -20,6 +20,8 @@ class WeightType:
     name: str
     block_size: int  # weights in a block
     block_bytes: int
+    gguf_id: int | None = None  # its number in a GGUF file, if one can hold it
+    fallback: str | None = None  # what a conversion writes for rows that are not whole blocks
 
     @property
     def is_float(self) -> bool:
@@ -29,24 +31,27 @@ class WeightType:
         return math.prod(shape) // self.block_size * self.block_bytes
 
 
+# The only list of types: the build reads each row's name and sizes for the kernels, too. A new
+# type takes a row here, a trait in native/kernels/formats.h, and for GPUs its layout in
+# backends/torch/kernels/formats.py.
 WEIGHT_TYPES = {
     kind.name: kind
     for kind in (
-        WeightType("F32", 1, 4),
-        WeightType("F16", 1, 2),
-        WeightType("BF16", 1, 2),
-        WeightType("Q4_0", 32, 18),
-        WeightType("Q4_1", 32, 20),
-        WeightType("Q5_0", 32, 22),
-        WeightType("Q5_1", 32, 24),
-        WeightType("Q8_0", 32, 34),
-        WeightType("IQ4_NL", 32, 18),
-        WeightType("Q2_K", 256, 84),
-        WeightType("Q3_K", 256, 110),
-        WeightType("Q4_K", 256, 144),
-        WeightType("Q5_K", 256, 176),
-        WeightType("Q6_K", 256, 210),
-        WeightType("IQ4_XS", 256, 136),
+        WeightType("F32", 1, 4, gguf_id=0),
+        WeightType("F16", 1, 2, gguf_id=1),
+        WeightType("BF16", 1, 2, gguf_id=30),
+        WeightType("Q4_0", 32, 18, gguf_id=2),
+        WeightType("Q4_1", 32, 20, gguf_id=3),
+        WeightType("Q5_0", 32, 22, gguf_id=6),
+        WeightType("Q5_1", 32, 24, gguf_id=7),
+        WeightType("Q8_0", 32, 34, gguf_id=8),
+        WeightType("IQ4_NL", 32, 18, gguf_id=20),  # has Q4_0's size and less error
+        WeightType("Q2_K", 256, 84, gguf_id=10, fallback="IQ4_NL"),
+        WeightType("Q3_K", 256, 110, gguf_id=11, fallback="IQ4_NL"),
+        WeightType("Q4_K", 256, 144, gguf_id=12, fallback="Q5_0"),
+        WeightType("Q5_K", 256, 176, gguf_id=13, fallback="Q5_1"),
+        WeightType("Q6_K", 256, 210, gguf_id=14, fallback="Q8_0"),
+        WeightType("IQ4_XS", 256, 136, gguf_id=23),
         # AWQ, row by row: an F16 scale, an F16 zero point, then for every 32 weights 16 bytes
         # whose low nibbles are the first 16 of them. A weight is (nibble - zero) * scale.
         WeightType("AWQ32", 32, 20),
@@ -91,6 +96,7 @@ class Tensor:
         return replace(self, shape=shape, read=lambda: self.read()[start * size : stop * size])
 
     def reshaped(self, *shape: int) -> "Tensor":
+        """The same bytes under another shape, whose rows must be whole blocks."""
         if math.prod(shape) != math.prod(self.shape) or shape[-1] % self.type.block_size:
             raise ModelError(
                 f"tensor {self.name} has shape {list(self.shape)}, "
@@ -119,10 +125,15 @@ class Weights:
         inner._prefix, inner._taken = f"{self._prefix}{name}.", self._taken
         return inner
 
+    def layers(self, count: int) -> Iterator["Weights"]:
+        """The scopes "layers.0", "layers.1" and so on."""
+        return (self.scope(f"layers.{index}") for index in range(count))
+
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in self._tensors
 
     def take(self, name: str, *shape: int) -> Tensor:
+        """The tensor of this name, which must exist and have this shape."""
         name = self._prefix + name
         tensor = self._tensors.get(name)
         if tensor is None:
@@ -136,7 +147,7 @@ class Weights:
         return tensor
 
     def check_all_taken(self) -> None:
-        """A tensor left over means that we would compute a different model."""
+        """Refuses a tensor that is left over: without it we would compute a different model."""
         unused = [tensor.name for name, tensor in self._tensors.items() if name not in self._taken]
         if unused:
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""

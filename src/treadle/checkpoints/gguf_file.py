@@ -21,14 +21,8 @@ MAX_HEADER_BYTES = 128 << 20
 MAX_ENTRIES = 1 << 16  # keys, and tensors, in one file
 MAX_STRINGS = 1_500_000  # in all arrays together; the largest vocabularies need under a million
 
-_TENSOR_TYPES = {
-    0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1",
-    10: "Q2_K", 11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K", 16: "IQ2_XXS",
-    17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S",
-    23: "IQ4_XS", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 29: "IQ1_M", 30: "BF16",
-    31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4",
-    40: "NVFP4", 41: "Q1_0",
-}  # fmt: skip
+_TENSOR_TYPES = {kind.gguf_id: kind for kind in WEIGHT_TYPES.values() if kind.gguf_id is not None}
+_RETIRED_TYPES = {31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8"}  # unknown to the gguf package
 _NUMBER_FORMATS = {
     0: "<B", 1: "<b", 2: "<H", 3: "<h", 4: "<I", 5: "<i", 6: "<f", 7: "<?",
     10: "<Q", 11: "<q", 12: "<d",
@@ -110,14 +104,8 @@ def placements(header: Header) -> Iterator[Placement]:
         raise file.corrupt(f"its alignment, {alignment}, is not a power of two")
     data_start = header.size + -header.size % alignment
     for name, shape, type_id, offset in header.descriptors:
-        type_name = _TENSOR_TYPES.get(type_id, f"number {type_id}")
-        kind = WEIGHT_TYPES.get(type_name)
-        if kind is None:
-            supported = ", ".join(name for name in WEIGHT_TYPES if name in _TENSOR_TYPES.values())
-            raise ModelError(
-                f"tensor {name} in {file.path} has type {type_name}, which is not supported "
-                f"(supported: {supported})"
-            )
+        if (kind := _TENSOR_TYPES.get(type_id)) is None:
+            raise _unsupported(f"tensor {name} in {file.path}", type_id)
         if 0 in shape:
             raise file.corrupt(f"tensor {name} has the empty shape {list(shape)}")
         if shape[-1] % kind.block_size:
@@ -128,6 +116,16 @@ def placements(header: Header) -> Iterator[Placement]:
         if offset % alignment:
             raise file.corrupt(f"tensor {name} has offset {offset:,}, no multiple of {alignment}")
         yield Placement(name, kind, shape, data_start + offset)
+
+
+def _unsupported(tensor: str, type_id: int) -> ModelError:
+    from gguf import GGMLQuantizationType
+
+    names = {kind.value: kind.name for kind in GGMLQuantizationType} | _RETIRED_TYPES
+    return ModelError(
+        f"{tensor} has type {names.get(type_id, f'number {type_id}')}, which is not supported "
+        f"(supported: {', '.join(kind.name for kind in _TENSOR_TYPES.values())})"
+    )
 
 
 class _Parser:

@@ -12,8 +12,9 @@ from treadle.weights import WEIGHT_TYPES, Tensor, WeightType
 MAX_HEADER_BYTES = 8 << 20  # room for some 60,000 tensors in one file
 _MAX_HEADER_ITEMS = 1 << 19  # a matrix takes eight
 
+_FLOATS = {name: kind for name, kind in WEIGHT_TYPES.items() if kind.is_float}
 # AWQ and unused buffers need more types than weights may have.
-_TYPES = {name: WEIGHT_TYPES[name] for name in ("F32", "F16", "BF16")} | {
+_TYPES = _FLOATS | {
     name: WeightType(name, 1, size)
     for size, names in {
         1: ("BOOL", "U8", "I8"),
@@ -71,7 +72,7 @@ def _placement(file: MappedFile, name: str, entry: object, data_start: int) -> P
     if dtype not in _TYPES:
         raise ModelError(
             f"tensor {name} in {file.path} has type {reprlib.repr(dtype)}, which is not supported "
-            "(supported: F32, F16, BF16)"
+            f"(supported: {', '.join(_FLOATS)})"
         )
     place = Placement(name, _TYPES[dtype], tuple(shape), data_start + start)
     if place.end != data_start + end:
