@@ -28,10 +28,15 @@ def test_every_public_name_works_as_it_did(current):
         pytest.fail("\n".join(["Users rely on these, so put them back:", *faults]), pytrace=False)
 
 
-def test_no_name_becomes_public_by_accident(current):
+def test_every_name_that_the_manual_shows_is_pinned(current):
     if new := current.keys() - public_names.pinned().keys():
-        advice = "Make these private, or keep them for ever: python -m tests.support.public_names"
+        advice = "The manual shows these, so pin them: python -m tests.support.public_names"
         pytest.fail("\n".join([advice, *sorted(new)]), pytrace=False)
+
+
+def test_a_name_that_no_page_shows_is_free(monkeypatch, current):
+    monkeypatch.setattr(treadle.Session, "unmentioned", lambda self: None, raising=False)
+    assert public_names.current() == current
 
 
 def test_a_change_is_noticed(monkeypatch):

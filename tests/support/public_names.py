@@ -1,4 +1,4 @@
-"""Reads the public interface off the product, as one fact for each name.
+"""Reads the public interface off the product, as one fact for each name that the manual shows.
 
 `python -m tests.support.public_names` writes tests/public_names.txt anew.
 """
@@ -8,45 +8,36 @@ import dis
 import inspect
 import re
 import typing
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 
 import treadle
 
-PINNED = Path(__file__).parents[1] / "public_names.txt"
+ROOT = Path(__file__).parents[2]
+PINNED = ROOT / "tests" / "public_names.txt"
 HEAD = """\
-# Every public name. Lines may be added; none may change or go, since users rely on them.
-# After adding a name, run: python -m tests.support.public_names
+# Every name that the manual shows. Lines may be added; none may change or go once it is released.
+# After showing a name, run: python -m tests.support.public_names
 """
-# The public modules, and their public names. None stands for the module's `__all__`.
-MODULES = {
-    "treadle": None,
-    "treadle.ops": None,
-    "treadle.scheduling": None,
-    "treadle.server": "ServerSettings create_app",
-    "treadle.graph": "Alibi Expert Graph Projection Trace Value",
-    "treadle.weights": "Tensor Weights",
-    "treadle.backends": "Backend Function Storage Draw Media Sampling",
-    "treadle.architectures.blocks": (
-        "decoder embed gated_mlp gpt_layer head layer_norm linear mlp rms_norm self_attention"
-    ),
-    "treadle.architectures.mixture": "mixture_of_experts mlp_or_experts",
-    "treadle.architectures.latent": "latent_attention",
-}
-# Only Treadle makes these, so their constructors are its own affair.
-_HANDED_OUT = "Model Session Manager Tokenizer ImageProcessor VisionEncoder Weights Graph"
-# What users can reach, but only Treadle's other packages or FastAPI have a use for.
-_INTERNAL = re.compile(
-    r"\.(Value\.record|Tensor\.(release|rearranged|reshaped)|Weights\.check_all_taken)\b"
-    r"|oauth2-redirect"
-)
-_PROTOCOLS = "__add__ __call__ __contains__ __enter__ __exit__ __iter__ __len__"
-_MODEL = Path(__file__).parents[1] / "engine" / "kept" / "model"
+MODULES = [
+    "treadle",
+    "treadle.ops",
+    "treadle.server",
+    "treadle.graph",
+    "treadle.weights",
+    "treadle.backends",
+    "treadle.architectures.blocks",
+    "treadle.architectures.mixture",
+    "treadle.architectures.latent",
+]
+# Python calls these for operators and statements, so a page shows them without naming them.
+_OPERATORS = ["add", "sub", "mul", "truediv", "call", "contains", "enter", "exit", "iter", "len"]
+_MODEL = ROOT / "tests" / "engine" / "kept" / "model"
 
 
 def current():
-    facts = [*_python(), *_commands(), *_variables(), *_server()]
-    return {name: fact for name, fact in facts if not _INTERNAL.search(name)}
+    return dict([*_python(), *_commands(), *_variables(), *_server()])
 
 
 def pinned():
@@ -54,118 +45,147 @@ def pinned():
     return dict(line.split(": ", 1) for line in lines)
 
 
+@cache
+def _manual():
+    """The code on each page. architecture.md is left out, since it describes the insides."""
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
+    texts = [page.read_text("utf-8") for page in pages if page.name != "architecture.md"]
+    code = [" ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL)) for text in texts]
+    return code + [path.read_text("utf-8") for path in ROOT.glob("examples/*.py")]
+
+
+@cache
+def _words():
+    return [set(re.findall(r"\w+", page)) for page in _manual()]
+
+
+def is_shown(name, *owners):
+    """Whether a page has this name and, if any owners are given, one of them too."""
+    spellings = {each for owner in owners for each in (owner, owner.lower())}
+    return any(name in page and (not owners or spellings & page) for page in _words())
+
+
+def _is_spelled(text):
+    pattern = re.compile(rf"(?<![\w-]){re.escape(text)}(?!(?<=\w)[\w-])")
+    return any(map(pattern.search, _manual()))
+
+
 def _python():
-    homes = {}  # each class is described once, under its first name
-    for path, names in MODULES.items():
-        module = import_module(path)
-        for name in names.split() if names else module.__all__:
+    classes = {}  # each with its path, and the words by which a page may refer to it
+    returned = []
+    for path in MODULES:
+        module, tail = import_module(path), path.rpartition(".")[2]
+        for name in getattr(module, "__all__", vars(module)):
             value = getattr(module, name)
+            is_own = path == "treadle" or getattr(value, "__module__", "").startswith(path)
+            if not (is_own and is_shown(name, tail)):
+                continue
             if inspect.isclass(value):
-                if homes.setdefault(value, f"{path}.{name}") != f"{path}.{name}":
-                    yield f"{path}.{name}", f"the same as {homes[value]}"
-            elif callable(value):
+                classes.setdefault(value, (f"{path}.{name}", [name]))
+                yield from _class(f"{path}.{name}", value)
+            elif not callable(value):
+                yield f"{path}.{name}", "module" if inspect.ismodule(value) else _spelled(value)
+            elif path == "treadle" or _is_spelled(f"{name}(") or _is_spelled(f"{tail}.{name}"):
                 yield from _function(f"{path}.{name}", value)
-            else:
-                yield f"{path}.{name}", "module" if inspect.ismodule(value) else _shown(value)
-    classes = list(homes)
-    for kind in classes:  # it grows by the classes that these hand out
-        yield from _class(homes.get(kind, f"(unexported) {kind.__name__}"), kind)
-        classes += [each for each in dict.fromkeys(_handed_out_by(kind)) if each not in classes]
-    yield from _fields("treadle.load(**options)", _setup(), "option")
-    yield from ((f"treadle.Scheduler.stats()[{k!r}]", "key") for k in _scheduler_stats())
+                returned += [(kind, f"{path}.{name}", name) for kind in _returned_by(value)]
+    for kind, path, name in returned:
+        classes.setdefault(kind, (path, [name, kind.__name__]))
+    queue = list(classes)
+    for kind in queue:  # it grows by the classes that these hand out, which go by their route
+        path, owners = classes[kind]
+        for name, value, hint in _members(kind):
+            if name.strip("_") in _OPERATORS or (name[0] != "_" and is_shown(name, *owners)):
+                yield from _member(f"{path}.{name}", value)
+                for inner in _classes_in(hint):
+                    if inner not in classes:
+                        classes[inner] = f"{path}.{name}", [name, inner.__name__]
+                        queue.append(inner)
+    yield from _load_options()
+    for name in filter(is_shown, treadle.GenerationOptions.__annotations__):
+        yield f"treadle.Model.generate({name})", "by name"
+    for key in filter(is_shown, treadle.Scheduler(pages=1).stats()):
+        yield f"treadle.Scheduler.stats()[{key!r}]", "key"
 
 
-def _setup():
+def _load_options():
     from treadle.options.loading import LoadOptions
 
     named = inspect.signature(treadle.load).parameters
-    return [f for f in dataclasses.fields(LoadOptions) if f.name not in named and f.name[0] != "_"]
+    for field in dataclasses.fields(LoadOptions):
+        if field.name not in named and is_shown(field.name):
+            yield f"treadle.load({field.name})", f"by name{_default(field)}"
 
 
-def _scheduler_stats():
-    return treadle.Scheduler(pages=1).stats()
-
-
-def _class(name, kind):
+def _class(path, kind):
     bases = [base.__name__ for base in kind.__mro__[1:-2]] if issubclass(kind, Exception) else []
-    yield name, f"a kind of {', '.join(bases)}" if bases else "class"
-    fields = []
-    if typing.is_typeddict(kind):
-        yield from ((f"{name}[{key!r}]", "key") for key in kind.__annotations__)
-    elif dataclasses.is_dataclass(kind):
-        fields = [field for field in dataclasses.fields(kind) if field.name[0] != "_"]
-        yield from _fields(name, fields, "field")
-        fields = [field.name for field in fields]
-    elif fields := getattr(kind, "_fields", []):
-        yield (
-            name + "(*)",
-            f"a tuple of {', '.join(fields)}",
-        )  # callers unpack it, so it cannot grow
-        yield from (
-            (f"{name}.{k}", f"default {_shown(v)}") for k, v in kind._field_defaults.items()
-        )
-    elif inspect.isfunction(kind.__init__) and kind.__init__.__module__.startswith("treadle"):
-        if kind.__name__ not in _HANDED_OUT.split():
-            yield from _function(f"{name}.__init__", kind.__init__, skipped=1)
-        yield from ((f"{name}.{each}", "attribute") for each in _attributes(kind))
-    for member, value in _members(kind):
-        if inspect.isfunction(value):
-            yield from _function(f"{name}.{member}", value, skipped=1)
-        elif isinstance(value, staticmethod | classmethod):
-            yield from _function(f"{name}.{member}", getattr(kind, member))
-        elif member not in fields:
-            yield f"{name}.{member}", "attribute"
-
-
-def _attributes(kind):
-    """Those that its constructor sets."""
-    stores = (op.argval for op in dis.get_instructions(kind.__init__) if op.opname == "STORE_ATTR")
-    return sorted({name for name in stores if name[0] != "_"})
+    yield path, f"a kind of {', '.join(bases)}" if bases else "class"
+    if any(re.search(rf"\b{kind.__name__}\(", page) for page in _manual()) and not bases:
+        yield from _parameters(path, inspect.signature(kind).parameters.values())
 
 
 def _members(kind):
+    """Each one's name, its function or else a word for what it is, and the type that it gives."""
     own = [base for base in reversed(kind.__mro__) if base.__module__.startswith("treadle")]
-    members = {name: value for base in own for name, value in vars(base).items()}
-    return sorted((k, v) for k, v in members.items() if k[0] != "_" or k in _PROTOCOLS.split())
+    word = "key" if typing.is_typeddict(kind) else "attribute"
+    members = dict.fromkeys(_set_by_constructor(kind), (word, None))
+    for base in own:
+        for name, value in vars(base).items():
+            function = getattr(value, "__func__", getattr(value, "fget", value))
+            hint = getattr(function, "__annotations__", {}).get("return")
+            is_method = inspect.isfunction(value) or isinstance(value, staticmethod | classmethod)
+            members[name] = getattr(kind, name) if is_method else word, hint
+        members |= {name: (word, hint) for name, hint in inspect.get_annotations(base).items()}
+    return [(name, *members[name]) for name in sorted(members)]
 
 
-def _handed_out_by(kind):
-    hints = [hint for name, hint in inspect.get_annotations(kind).items() if name[0] != "_"]
-    for _, value in _members(kind):
-        hints.append(getattr(getattr(value, "fget", value), "__annotations__", {}).get("return"))
-    for hint in hints:
-        hints += typing.get_args(hint)
-        if inspect.isclass(hint) and hint.__module__.startswith("treadle"):
-            yield hint
+def _set_by_constructor(kind):
+    if not inspect.isfunction(kind.__init__):
+        return []
+    return [op.argval for op in dis.get_instructions(kind.__init__) if op.opname == "STORE_ATTR"]
 
 
-def _fields(owner, fields, word):
-    for place, field in enumerate(fields, 1):
-        fact = word if field.kw_only else f"{word} {place}"
-        if field.default_factory is not dataclasses.MISSING:
-            fact += f", default {_shown(field.default_factory())}"
-        elif field.default is not dataclasses.MISSING:
-            fact += f", default {_shown(field.default)}"
-        yield f"{owner}.{field.name}", fact
+def _member(path, value):
+    return [(path, value)] if isinstance(value, str) else _function(path, value)
 
 
-def _function(name, function, skipped=0):
-    parameters = list(inspect.signature(function).parameters.values())[skipped:]
+def _returned_by(function):
+    return _classes_in(inspect.get_annotations(function).get("return"))
+
+
+def _classes_in(hint):
+    if inspect.isclass(hint) and hint.__module__.startswith("treadle"):
+        yield hint
+    for inner in typing.get_args(hint):
+        yield from _classes_in(inner)
+
+
+def _default(field):
+    return "" if field.default is dataclasses.MISSING else f", default {_spelled(field.default)}"
+
+
+def _function(path, function):
     is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
-    yield name, "async function" if is_async else "function"
+    yield path, "async function" if is_async else "function"
+    parameters = inspect.signature(function).parameters.values()
+    yield from _parameters(path, [each for each in parameters if each.name != "self"])
+
+
+def _parameters(path, parameters):
+    """A required one goes by its place, as a page may pass it without naming it."""
+    owner = path.rpartition(".")[2]
     for place, each in enumerate(parameters, 1):
+        is_required = each.default is each.empty
         if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
-            yield f"{name}({'*' if each.kind is each.VAR_POSITIONAL else '**'})", "any more"
-            continue
-        how = {each.KEYWORD_ONLY: "by name", each.POSITIONAL_ONLY: f"place {place}"}
-        default = "required" if each.default is each.empty else f"default {_shown(each.default)}"
-        yield (
-            f"{name}({each.name})",
-            f"{how.get(each.kind, f'place {place} or by name')}, {default}",
-        )
+            yield f"{path}({'*' if each.kind is each.VAR_POSITIONAL else '**'})", "any more"
+        elif is_shown(each.name, owner):
+            how = "by name" if each.kind is each.KEYWORD_ONLY else f"place {place} or by name"
+            default = "required" if is_required else f"default {_spelled(each.default)}"
+            yield f"{path}({each.name})", f"{how}, {default}"
+        elif is_required:
+            yield f"{path}(<argument {place}>)", "required"
 
 
-def _shown(value):
+def _spelled(value):
     """A record's own fields are pinned apart, and may grow."""
     return f"{type(value).__name__}()" if dataclasses.is_dataclass(value) else repr(value)
 
@@ -190,14 +210,20 @@ def _commands():
                 place += 1
                 yield f"$ {name} <argument {place}>", ", ".join(facts)
             else:
-                for flag in (*info["opts"], *info["secondary_opts"]):
+                for flag in filter(_is_flag_shown, (*info["opts"], *info["secondary_opts"])):
                     yield f"$ {name} {flag}", ", ".join(facts)
+
+
+def _is_flag_shown(flag):
+    """The manual says that a flag is its Python option with dashes."""
+    option = flag.removeprefix("--").removeprefix("no-").replace("-", "_")
+    return _is_spelled(flag) or is_shown(option)
 
 
 def _variables():
     """Those that are spelled out in the source. A flag's own is with the flag."""
     source = "".join(path.read_text("utf-8") for path in Path(treadle.__path__[0]).rglob("*.py"))
-    for name in sorted(set(re.findall(r'"(TREADLE_[A-Z_]+)"', source))):
+    for name in filter(is_shown, sorted(set(re.findall(r'"(TREADLE_[A-Z_]+)"', source)))):
         yield f"${name}", "variable"
 
 
@@ -208,12 +234,16 @@ def _server():
     from treadle.server import ServerSettings, create_app
 
     app = create_app(ServerSettings(sources=(str(_MODEL),), load_options={"threads": 1}))
-    yield from ((route, "route") for route in sorted(set(_routes(app.routes))))
+    for route in sorted(set(_routes(app.routes))):
+        if _is_spelled(re.sub(r"\{.*", "", route.split()[1]).rstrip("/") or "/"):
+            yield route, "route"
     with TestClient(app, base_url="http://127.0.0.1") as client:
         client.post("/v1/completions", json={"prompt": "a", "max_tokens": 2}).raise_for_status()
         families = list(text_string_to_metric_families(client.get("/metrics").text))
     for family in sorted(families, key=lambda family: family.name):
-        if family.name.startswith("treadle_") and not family.name.endswith("_created"):
+        short = family.name.removeprefix("treadle_")
+        spellings = [each + end for each in (short, family.name) for end in ("", "_total")]
+        if short != family.name and any(map(is_shown, spellings)):
             labels = sorted({label for each in family.samples for label in each.labels} - {"le"})
             yield (
                 f"metric {family.name}",
