@@ -8,10 +8,10 @@ import pytest
 
 import treadle
 from treadle.cli.dispatch import commands, dispatch
-from treadle.options import peers
+from treadle.options import other_engines
 from treadle.options.loading import LoadOptions
 
-ROWS = [row for table in peers.TABLES.values() for row in table]
+ROWS = [row for table in other_engines.TABLES.values() for row in table]
 LOADING = {field.name for field in fields(LoadOptions)}
 GENERATING = set(treadle.GenerationOptions.__annotations__)
 FLAGS = {
@@ -72,7 +72,7 @@ def test_the_manual_has_the_same_tables():
             (*(" ".join(re.findall("`(.+?)`", cell)) for cell in names), note.strip())
             for *names, note in cells
         ]
-    assert tables == peers.TABLES
+    assert tables == other_engines.TABLES
 
 
 def test_every_name_of_theirs_leads_to_names_that_we_have(model, capsys):
@@ -80,8 +80,8 @@ def test_every_name_of_theirs_leads_to_names_that_we_have(model, capsys):
         ours = row.ours.split()
         assert {*ours} <= LOADING.union(GENERATING, *FLAGS.values())
         for name in row.theirs.split():
-            flag, option = peers.as_flag(name), name.lstrip("-").replace("-", "_")
-            wanted = {*map(peers.as_flag, ours)}
+            flag, option = other_engines.as_flag(name), name.lstrip("-").replace("-", "_")
+            wanted = {*map(other_engines.as_flag, ours)}
             takers = [each for each in FLAGS if wanted & FLAGS[each] and flag not in FLAGS[each]]
             assert dispatch([command := (takers or ["bench"])[0], flag]) == 2
             said = capsys.readouterr().err

@@ -62,9 +62,9 @@ class Command(click.Command):
             if word in valued:
                 next(words, None)
             elif re.fullmatch(r"-[a-z][a-z-]+", word):
-                from treadle.options import peers  # only mistakes need it
+                from treadle.options import other_engines  # only mistakes need it
 
-                if peers.row_for(word) or word[:2] not in valued:
+                if other_engines.row_for(word) or word[:2] not in valued:
                     raise click.NoSuchOption(word, ctx=ctx)
         return super().parse_args(ctx, args)
 

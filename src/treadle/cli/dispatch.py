@@ -81,17 +81,19 @@ def _with_advice(error: click.UsageError) -> str:
 
 def _hint(error: click.NoSuchOption) -> list[str]:
     """Sentences. Click goes by likeness alone, and would offer --page-size for --ctx-size."""
-    from treadle.options import peers  # only mistakes need it
+    from treadle.options import other_engines  # only mistakes need it
 
     given, flags = error.option_name, _flags(error.ctx.command) if error.ctx else []
-    row = peers.row_for(given)
-    ours = [*map(peers.as_flag, row.ours.split())] if row else [given]
+    row = other_engines.row_for(given)
+    ours = [*map(other_engines.as_flag, row.ours.split())] if row else [given]
     ours += ["--type"] * ("--quantize" in ours and "--type" not in ours)
     notes = [f"{row.note}."] if row and row.note else []
     meant = [flag for flag in ours if flag in flags]
     takers = [name for name, each in commands.commands.items() if {*ours} & {*_flags(each)}]
     if not (row or takers):
-        meant = [flag for flag in flags if flag.startswith(given)] or peers.misspelled(given, flags)
+        meant = [flag for flag in flags if flag.startswith(given)] or other_engines.misspelled(
+            given, flags
+        )
     if meant:
         return [f"Did you mean {' or '.join(meant)}?", *notes]
     if takers:

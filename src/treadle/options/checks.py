@@ -9,13 +9,11 @@ from collections.abc import Collection, Iterable, Mapping, Set
 from pathlib import Path
 from typing import cast
 
-import numpy as np
-
-from treadle.backends import KV_TYPES, KvTypes
 from treadle.errors import InputError
 
 
 def refuse(name: str, wanted: str, value: object) -> InputError:
+    """The error for a value that is not what is `wanted`. A long value is shortened."""
     try:
         shown = " ".join(reprlib.repr(value).split())
     except ValueError:  # Python will not print thousands of digits
@@ -24,24 +22,13 @@ def refuse(name: str, wanted: str, value: object) -> InputError:
 
 
 def known_names(given: Iterable[object], known: Collection[str], other: str = "generate()") -> None:
-    """`other` is the call that takes the options that this one does not."""
+    """Refuses an unknown option. `other` is the call that takes the ones that this does not."""
     for name in given:
         if name not in known:
-            raise InputError(f"unknown option {name!r:.80}; {_hint(str(name)[:80], known, other)}")
+            from treadle.options import other_engines  # only mistakes need it
 
-
-def _hint(name: str, known: Collection[str], other: str) -> str:
-    from treadle.options import peers  # only mistakes need it
-
-    row = peers.row_for(name) or peers.Row(name, " ".join(peers.misspelled(name, known)))
-    ours = row.ours.split()
-    options = [each for each in ours if not each.startswith("-")]
-    if meant := [each for each in options if each in known]:
-        return f"did you mean {' or '.join(meant)}? {row.note}".rstrip()
-    if ours:
-        place = f"{other} takes {options[0]}" if options else f"the commands take {ours[0]}"
-        return f"{place}. {row.note}" if row.note else place
-    return row.note[0].lower() + row.note[1:] if row.note else "docs/python.md lists them"
+            hint = other_engines.option_hint(str(name)[:80], known, other)
+            raise InputError(f"unknown option {name!r:.80}; {hint}")
 
 
 def text(name: str, value: object) -> str:
@@ -63,29 +50,31 @@ def function(name: str, value: object) -> object:
     raise refuse(name, "a function", value)
 
 
-def integer(name: str, value: object, low: int, high: float = math.inf) -> int:
+def integer(name: str, value: object, low: float, high: float = math.inf) -> int:
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         whole = int(value)
         if low <= whole <= high:
             return whole
     bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-    raise refuse(name, f"an integer {bounds}", value)
+    raise refuse(name, "an integer" if low == -math.inf else f"an integer {bounds}", value)
 
 
 def number(name: str, value: object, low: float, high: float, *, above: bool = False) -> float:
-    """With `above`, the value may not equal `low`."""
-    is_number = (
-        isinstance(value, int | float | np.floating | np.integer) and type(value) is not bool
-    )
-    real = cast(float, value)
-    if is_number and (low < real if above else low <= real) and real <= high:
-        return float(real)
-    bounds = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
+    """A finite number in a range. With `above`, it may not equal `low`."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        real = cast(float, value)
+        if (low < real if above else low <= real) and real <= high and abs(real) < math.inf:
+            return float(real)
+    if high == math.inf:
+        bounds = f"above {low:g}" if above else f"of at least {low:g}"
+    else:
+        bounds = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
     raise refuse(name, f"a number {bounds}", value)
 
 
 def flag(name: str, value: object) -> bool:
-    if isinstance(value, bool | np.bool_):
+    # NumPy's is known by name, since the scheduler imports this module and must not import NumPy.
+    if type(value).__name__ == "bool" and type(value).__module__ in ("builtins", "numpy"):
         return bool(value)
     raise refuse(name, "True or False", value)
 
@@ -101,18 +90,6 @@ def device(name: str, value: object) -> str:
     if isinstance(spelled, str) and re.fullmatch(r"cpu|mps|auto|cuda(:[0-9]{1,3})?", spelled):
         return spelled
     raise refuse(name, "'cpu', 'cuda', 'cuda:N', 'mps' or 'auto'", value)
-
-
-def kv_types(value: object) -> KvTypes:
-    """One type, or the keys' and the values' as a pair or with a comma."""
-    names = value.split(",") if isinstance(value, str) else value
-    if (
-        isinstance(names, list | tuple)
-        and len(names) in (1, 2)
-        and all(n in KV_TYPES for n in names)
-    ):
-        return KvTypes(names[0], names[-1])
-    raise refuse("kv_type", f"one of {', '.join(KV_TYPES)}, or one each for keys and values", value)
 
 
 def items(name: str, value: object, wanted: str = "a list") -> list[object]:

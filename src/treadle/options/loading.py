@@ -1,100 +1,155 @@
-"""The options of `load`, checked."""
+"""The options of `load`."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
-from treadle.backends import KvTypes
 from treadle.errors import InputError
-from treadle.options import checks
-from treadle.scheduling import Limits
-from treadle.system.machine import Company
+from treadle.options import Option, check_given, checks, scheduling
+from treadle.options.scheduling import SchedulingOptions
 
-DEFAULT_BATCH_TOKENS = 512
+KV_TYPES = ("f32", "f16", "bf16", "q8_0")
+DEFAULT_BATCH_TOKENS = SchedulingOptions.max_batch_tokens  # TEMPORARY
 DISK_BLOCK = 32  # tokens in each entry of the disk cache
 Source = str | os.PathLike[str]
 
 
+class KvTypes(NamedTuple):
+    """How the KV cache stores keys, and how it stores values. Each is one of `KV_TYPES`."""
+
+    keys: str
+    values: str
+
+    def __str__(self) -> str:
+        return self.keys if self.keys == self.values else ",".join(self)
+
+
+def _kv_types(name: str, value: object) -> KvTypes:
+    """One type, or the keys' and the values' as a pair or with a comma."""
+    names = value.split(",") if isinstance(value, str) else value
+    pair = list(names) if isinstance(names, list | tuple) else []
+    if len(pair) in (1, 2) and all(each in KV_TYPES for each in pair):
+        return KvTypes(pair[0], pair[-1])
+    wanted = f"one of {', '.join(KV_TYPES)}, or one each for keys and values"
+    raise checks.refuse(name, wanted, value)
+
+
+def _source(name: str, value: object) -> object:
+    """A hub id passes for a path, and must stay as it is spelled."""
+    checks.path(name, value)
+    return value
+
+
+_loading = partial(Option, section="Loading", env=True)
+_memory = partial(Option, section="Memory", env=True)
+_reuse = partial(Option, section=scheduling.SECTION, env=True)
+_gpu = partial(Option, section="GPUs", env=True)
+_python_only = partial(Option, flags=())
+_COUNT: dict[str, Any] = {"low": 1, "high": 2**16}
+_AMOUNT: dict[str, Any] = {"low": 0, "high": 2**40, "above": True}
+
+
 @dataclass(frozen=True, kw_only=True)
-class LoadOptions:
-    """None leaves the choice to us."""
+class LoadOptions(SchedulingOptions):
+    """The options of `load`, checked. Where one is None, the engine chooses."""
 
-    quantize: str | None = None
-    threads: int | None = None
-    mmap: bool | None = None
-    architecture: str | None = None
-    rope_scaling: Mapping[str, Any] | None = None
-    tokenizer: object = None
-    chat_template: str | None = None
-    mmproj: Source | None = None
-    max_image_tokens: int | None = None
+    quantize: Annotated[str | None, _loading("A recipe, such as q8_0 or q4_k_m.")] = None
+    threads: Annotated[
+        int | None, _loading("By default, the physical cores.", low=1, high=1024)
+    ] = None
+    architecture: Annotated[str | None, _loading("Refuse a model of any other.")] = None
+    rope_scaling: Annotated[Mapping[str, Any] | None, _loading("JSON, as in config.json.")] = None
+    tokenizer: Annotated[object, _loading("Another source for the tokenizer.")] = None
+    chat_template: Annotated[str | None, _loading("Jinja text, or a name such as chatml.")] = None
+    mmproj: Annotated[Source | None, _loading("The vision tower's GGUF file.")] = None
+    max_image_tokens: Annotated[int | None, _loading("Larger images are scaled down.", low=1)] = (
+        None
+    )
 
-    device: str = "cpu"
-    backend: str | None = None
-    dtype: str | None = None
-    kernels: str | None = None
-    gpu_layers: int | None = None
-    tensor_parallel: int = 1
-    rank_timeout: float = 300
-    device_sampling: bool | None = None
-    persistent_buffers: bool | None = None
-    decode_graphs: bool | None = None
-    prefill_graphs: bool | None = None
-    decode_padding: int | None = None
-    prefill_padding: int | None = None
-    compile_level: int = 0
-    overlap: bool | None = None
-    warmup: bool | None = None
+    context: Annotated[
+        int | None, _memory("The most tokens of a prompt and its reply.", low=1, high=2**29)
+    ] = None
+    kv_type: Annotated[
+        KvTypes, _memory("f32, f16, bf16 or q8_0; or KEYS,VALUES.", read=_kv_types)
+    ] = KvTypes("f16", "f16")  # noqa: RUF009 (it is immutable)
+    kv_cache_mib: Annotated[float | None, _memory("The KV pool's size.", **_AMOUNT)] = None
+    kv_cache_pages: Annotated[
+        int | None, _memory("The KV pool's size in pages.", low=1, high=2**29)
+    ] = None
+    kv_cache_share: Annotated[
+        float | None, _memory("The KV pool's share of free memory.", low=0, high=1, above=True)
+    ] = None
+    state_slots: Annotated[int | None, _memory("Recurrent states and snapshots.", **_COUNT)] = None
+    swap_mib: Annotated[float, _memory("Room for preempted requests.", low=0, high=2**40)] = 0
+    mmap: Annotated[bool | None, _memory("Leave the weights in their file.")] = None
 
-    context: int | None = None
-    kv_type: KvTypes = KvTypes("f16", "f16")  # noqa: RUF009 (it is immutable)
-    kv_cache_mib: float | None = None
-    kv_cache_pages: int | None = None
-    kv_cache_share: float | None = None
-    state_slots: int | None = None
-    swap_mib: float = 0
-    _company: Company = Company()  # noqa: RUF009 (it is immutable)
+    # A program with several models, such as the server, says what else will need the memory.
+    later_models: Annotated[
+        int, _python_only("Models still to load, each with a like share of the memory.", low=0)
+    ] = 0
+    reloadable: Annotated[bool, _python_only("Leave room for its next version beside it.")] = False
+    previous_pool_mib: Annotated[
+        float, _python_only("The pool of the version that it replaces, to match if it fits.", low=0)
+    ] = 0
 
-    page_size: int = 16
-    max_active: int = 256
-    max_batch_tokens: int = DEFAULT_BATCH_TOKENS
-    max_in_flight: int = 1
-    batching: str = "continuous"
-    admission: str = "preempt"
-    admission_margin: int | None = None
-    policy: str = "fair"
-    prefill_ms: float = 250
-    max_queue_size: int | None = None
+    prefill_ms: Annotated[float, _reuse("What prompts may add to a step.", **_AMOUNT)] = 250
+    max_queue_size: Annotated[int | None, _python_only("Requests that may wait.", low=1)] = None
+    cache_dir: Annotated[
+        Path | None,
+        _reuse("Keeps computed prefixes across restarts.", read=checks.path, metavar="FOLDER"),
+    ] = None
+    cache_dir_mib: Annotated[float, _reuse("The size of --cache-dir.", **_AMOUNT)] = 4096
+    speculate: Annotated[
+        Source | None, _reuse("Draft with ngram, or a smaller model.", read=_source)
+    ] = None
 
-    prefix_cache: bool = True
-    cache_dir: Path | None = None
-    cache_dir_mib: float = 4096
-    speculate: Source | None = None
+    device: Annotated[str, _gpu("cpu, cuda, cuda:N, mps or auto.", read=checks.device)] = "cpu"
+    backend: Annotated[str | None, _gpu("What runs it.", choices=("native", "torch"))] = None
+    dtype: Annotated[str | None, _gpu("The activations' type.", choices=("bf16", "f16", "f32"))] = (
+        None
+    )
+    kernels: Annotated[str | None, _gpu("Triton's or torch's.", choices=("fused", "plain"))] = None
+    gpu_layers: Annotated[int | None, _gpu("Layers on the GPU; the CPU has the rest.", low=0)] = (
+        None
+    )
+    tensor_parallel: Annotated[int, _gpu("GPUs that share the model.", low=1, high=64)] = 1
+    rank_timeout: Annotated[
+        float, _gpu("Seconds to wait for one of those GPUs.", low=0, high=10**6, above=True)
+    ] = 300
+    device_sampling: Annotated[bool | None, _gpu("Draw on the device.")] = None
+    persistent_buffers: Annotated[bool | None, _gpu("Reuse a step's input buffers.")] = None
+    decode_graphs: Annotated[bool | None, _gpu("CUDA graphs for decode.")] = None
+    prefill_graphs: Annotated[bool | None, _gpu("CUDA graphs for other steps.")] = None
+    decode_padding: Annotated[int | None, _gpu("Sequences between graphs' sizes.", **_COUNT)] = None
+    prefill_padding: Annotated[int | None, _gpu("Tokens between graphs' sizes.", **_COUNT)] = None
+    compile_level: Annotated[int, _gpu("torch.compile, 0 to 3.", low=0, high=3)] = 0
+    overlap: Annotated[bool | None, _gpu("Schedule while a step runs.")] = None
+    warmup: Annotated[bool | None, _gpu("Compile and capture at load.")] = None
 
     @staticmethod
     def read(given: Mapping[str, Any]) -> "LoadOptions":
-        """An option without a check here is checked by the code that uses it."""
-        checks.known_names(given, [field.name for field in fields(LoadOptions)])
-        chosen = {name: value for name, value in given.items() if value is not None}
-        setup = LoadOptions(
-            **{k: _CHECKS[k](k, v) if k in _CHECKS else v for k, v in chosen.items()}
-        )
-        sizes = [name for name in chosen if name.startswith("kv_cache_")]
+        """Checks `load`'s keyword arguments: each alone, and then against each other."""
+        if "_company" in given:  # TEMPORARY
+            given = dict(given)
+            names = ("later_models", "reloadable", "previous_pool_mib")
+            given |= dict(zip(names, given.pop("_company"), strict=True))
+        checked = check_given(LoadOptions, given, "generate()")
+        options = LoadOptions(**checked)
+        sizes = [name for name in checked if name.startswith("kv_cache_")]
         if len(sizes) > 1:
             raise InputError(f"{' and '.join(sizes)} each size the KV pool: give only one")
-        if setup.cache_dir and not setup.prefix_cache:
+        if options.cache_dir and not options.prefix_cache:
             raise InputError("cache_dir keeps the prefix cache, which prefix_cache=False turns off")
-        setup._check_backend()
-        setup.limits(pages=1)
-        return setup
+        options._check_backend()
+        return options
 
     def _check_backend(self) -> None:
         if self.backend == "native" and self.device != "cpu":
             raise InputError(f"backend='native' runs on the CPU, not on device={self.device!r}")
-        asked = [name for name in _TORCH_ONLY if getattr(self, name)]
+        asked = [name for name in _TORCH_ONLY if vars(self)[name]]
         asked += ["tensor_parallel"] * (self.tensor_parallel > 1)
         if asked and self.device == "cpu" and self.backend != "torch":
             raise InputError(
@@ -108,48 +163,26 @@ class LoadOptions:
 
     @property
     def sizes_pool(self) -> bool:
+        """Whether the caller chose the KV pool's size."""
         return bool(self.kv_cache_mib or self.kv_cache_pages or self.kv_cache_share)
 
-    def limits(self, **sizes: Any) -> Limits:
-        shared = {f.name for f in fields(Limits)} & {f.name for f in fields(self)} - {"state_slots"}
-        return Limits(**{name: getattr(self, name) for name in shared} | sizes)
+    def scheduling(self) -> dict[str, Any]:
+        """The options that the scheduler takes as they are."""
+        return {each.name: vars(self)[each.name] for each in fields(SchedulingOptions)}
+
+    def limits(self, **sizes: Any) -> Any:  # TEMPORARY
+        from treadle.scheduling import Limits
+
+        return Limits(**self.scheduling() | sizes)
+
+    @property
+    def _company(self) -> Any:  # TEMPORARY
+        from treadle.system.machine import Company
+
+        return Company(self.later_models, self.reloadable, self.previous_pool_mib)
 
 
-_SWITCHES = ("device_sampling", "persistent_buffers", "decode_graphs", "prefill_graphs")
 _TORCH_ONLY = (
     *("dtype", "kernels", "gpu_layers", "decode_padding", "prefill_padding", "compile_level"),
-    *_SWITCHES,
+    *("device_sampling", "persistent_buffers", "decode_graphs", "prefill_graphs"),
 )
-_size = partial(checks.number, low=0, high=2**40, above=True)
-_small_count = partial(checks.integer, low=1, high=2**16)
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "device": checks.device,
-    "backend": partial(checks.choice, choices=["native", "torch"]),
-    "dtype": partial(checks.choice, choices=["bf16", "f16", "f32"]),
-    "kernels": partial(checks.choice, choices=["fused", "plain"]),
-    "gpu_layers": partial(checks.integer, low=0),
-    "tensor_parallel": partial(checks.integer, low=1, high=64),
-    "rank_timeout": partial(checks.number, low=0, high=10**6, above=True),
-    **dict.fromkeys((*_SWITCHES, "overlap", "warmup"), checks.flag),
-    "decode_padding": _small_count,
-    "prefill_padding": _small_count,
-    "compile_level": partial(checks.integer, low=0, high=3),
-    "threads": partial(checks.integer, low=1, high=1024),
-    "mmap": checks.flag,
-    "context": partial(checks.integer, low=1, high=2**29),
-    "kv_type": lambda name, value: checks.kv_types(value),
-    "kv_cache_mib": _size,
-    "kv_cache_pages": partial(checks.integer, low=1, high=2**29),
-    "kv_cache_share": partial(checks.number, low=0, high=1, above=True),
-    "state_slots": _small_count,
-    "swap_mib": partial(checks.number, low=0, high=2**40),
-    "page_size": _small_count,
-    "max_active": _small_count,
-    "max_batch_tokens": _small_count,
-    "prefill_ms": _size,
-    "max_queue_size": partial(checks.integer, low=1),
-    "prefix_cache": checks.flag,
-    "cache_dir": checks.path,
-    "cache_dir_mib": _size,
-    "speculate": lambda name, value: checks.path(name, value) and value,
-}
