@@ -1,4 +1,4 @@
-"""What a scheduler hands to an executor: self-contained integers."""
+"""What a scheduler hands to an executor: rows to compute, and copies to make before them."""
 
 import itertools
 from array import array
@@ -13,11 +13,17 @@ class Row(NamedTuple):
     request_id: Hashable
     tokens: list[int]
     start: int  # the tokens before these, which are already in the cache
-    block_table: tuple[int, ...]  # the pages that hold them all. Those behind a window are 0
+    block_tables: tuple[tuple[int, ...], ...]  # each cache group's pages; 0 behind its window
     logit_count: int  # how many of the last tokens need logits
     state_slot: int = 0
     drafts: int = 0  # how many of the last tokens are guesses, which must not reach the state
     ends_at_checkpoint: bool = False  # where the prefix cache keeps a snapshot of the state
+
+    @property
+    def block_table(self) -> tuple[int, ...]:
+        """The pages of the first cache group, which for most models is the only one."""
+        first = self.block_tables[0]
+        return first if isinstance(first, tuple) else self.block_tables  # TEMPORARY
 
     @property
     def context_length(self) -> int:
@@ -25,14 +31,24 @@ class Row(NamedTuple):
 
 
 class CopyPage(NamedTuple):
-    """Copy-on-write: the first tokens of a shared page go to a page of the request's own."""
+    """Copy the first tokens of a page: to write after a shared prefix, or to compact a group."""
 
     source: int
     target: int
     tokens: int
+    group: int = 0
+
+
+class TrimPool(NamedTuple):
+    """A cache group's pages from this number on hold nothing, and their memory goes to another."""
+
+    group: int
+    pages: int
 
 
 class CopyState(NamedTuple):
+    """Copy a recurrent state between slots: to take a snapshot, or to resume from one."""
+
     source: int
     target: int
 
@@ -43,6 +59,7 @@ class _Swap(NamedTuple):
     start: int
     end: int
     state_slot: int
+    group: int = 0  # a swap is one move for each cache group, in order. The first has the state
 
 
 class SwapOut(_Swap):
@@ -53,7 +70,7 @@ class SwapIn(_Swap):
     """Put back what was kept for this request, into these pages and this slot."""
 
 
-Move = CopyPage | CopyState | SwapOut | SwapIn
+Move = CopyPage | TrimPool | CopyState | SwapOut | SwapIn
 Kind = Literal["prefill", "decode", "mixed"]
 Reason = Literal["stop", "length", "cancelled", "error"]
 
@@ -87,16 +104,16 @@ class Batch:
     def context_lengths(self) -> "array[int]":
         return array("i", (row.context_length for row in self.rows))
 
-    def block_tables(self, padding: int = -1) -> "list[array[int]]":
-        """[rows, the most pages that any of them has]."""
-        width = max((len(row.block_table) for row in self.rows), default=0)
-        return [
-            array("i", (*row.block_table, *[padding] * (width - len(row.block_table))))
-            for row in self.rows
-        ]
+    def block_tables(self, padding: int = -1, group: int = 0) -> "list[array[int]]":
+        """One cache group's tables, as [rows, the most pages that any of them has]."""
+        tables = [row.block_tables[group] for row in self.rows]
+        width = max(map(len, tables), default=0)
+        return [array("i", (*table, *[padding] * (width - len(table)))) for table in tables]
 
 
 class Finished(NamedTuple):
+    """A request that has ended."""
+
     request_id: Hashable
     finish_reason: Reason
     token_ids: list[int]  # the reply

@@ -73,7 +73,7 @@ class Sequence:
             self.request_id,
             self.tokens[start:end] + guesses,
             start,
-            self.pages,
+            (self.pages,),
             logits + drafts if logits > 0 else 0,
             self.state_slot,
             drafts,
