@@ -2,15 +2,15 @@ from pathlib import Path
 
 import pytest
 
-from treadle.checkpoints import ModelFiles, hub, locate
+from treadle.checkpoints import ModelFiles
+from treadle.checkpoints.sources import find
 from treadle.errors import InputError, ModelError
 
 
 @pytest.fixture(autouse=True)
 def make(tmp_path, monkeypatch):
-    """Makes empty files in the current folder. The hub answers with what it was asked."""
+    """Makes empty files in the current folder."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(hub, "fetch", lambda repo, tag, revision, **_: (revision, repo, tag))
 
     def make(*names):
         for name in names:
@@ -26,59 +26,59 @@ def make(tmp_path, monkeypatch):
 def test_hugging_face_folder(make, tmp_path, monkeypatch, source):
     monkeypatch.setenv("HOME", str(tmp_path))
     make("m/config.json", "m/model.safetensors", "m/converted.gguf")
-    assert locate(source) == ModelFiles("m", tmp_path / "m", (), None)
-    assert locate(source).metadata == {}
+    assert find(source) == ModelFiles("m", tmp_path / "m", (), None)
+    assert find(source).metadata == {}
 
 
 def test_parts_and_vision_file_are_one_model(make, tmp_path):
     names = ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf", "mmproj-F16.gguf"]
     make(*names, "mmproj-BF16.gguf", "._other.gguf", "config.json")
     first, second, mmproj = (tmp_path / name for name in names)
-    assert locate(".") == locate(second) == ModelFiles("m", tmp_path, (first, second), mmproj)
+    assert find(".") == find(second) == ModelFiles("m", tmp_path, (first, second), mmproj)
     second.unlink()
     with pytest.raises(ModelError, match="part 2 of 2 is missing"):
-        locate(first)
-    assert locate(first, weights=False).gguf[0] == first
+        find(first)
+    assert find(first, weights=False).gguf[0] == first
 
 
 def test_another_models_vision_file_is_left_alone(make):
     make("llama-Q8_0.gguf", "Qwen-2B-Q4_K_M.gguf", "mmproj-Qwen-2B-f16.gguf")
-    assert locate("llama-Q8_0.gguf").mmproj is None
-    assert locate("Qwen-2B-Q4_K_M.gguf").mmproj.name == "mmproj-Qwen-2B-f16.gguf"
+    assert find("llama-Q8_0.gguf").mmproj is None
+    assert find("Qwen-2B-Q4_K_M.gguf").mmproj.name == "mmproj-Qwen-2B-f16.gguf"
 
 
 def test_links_keep_their_names_and_a_gguf_needs_no_suffix(make, tmp_path):
     make("blobs/sha256-1f")
     Path("m.gguf").symlink_to("blobs/sha256-1f")
-    assert locate("m.gguf").gguf == (tmp_path / "m.gguf",)
-    assert locate("blobs/sha256-1f").gguf == (tmp_path / "blobs/sha256-1f",)
+    assert find("m.gguf").gguf == (tmp_path / "m.gguf",)
+    assert find("blobs/sha256-1f").gguf == (tmp_path / "blobs/sha256-1f",)
 
 
 def test_choosing_among_several_models(make):
     make("d/m-Q4_K.gguf", "d/m-Q4_K_M.gguf", "d/m.f16.gguf", "d/m.bf16.gguf")
     with pytest.raises(ModelError, match=r"4 GGUF models.*m-Q4_K_M\.gguf, m\.bf16\.gguf"):
-        locate("d")
+        find("d")
     tags = {"Q4_K": "m-Q4_K", "q4_k_m": "m-Q4_K_M", "F16": "m.f16", "m.bf16.gguf": "m.bf16"}
-    assert {tag: locate(f"d:{tag}").name for tag in tags} == tags
+    assert {tag: find(f"d:{tag}").name for tag in tags} == tags
     with pytest.raises(ModelError, match=r"no GGUF model for Q2_K; it has m-Q4_K\.gguf"):
-        locate("d:Q2_K")
+        find("d:Q2_K")
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer.model"])
 def test_a_tokenizer_needs_no_weights(make, tmp_path, name):
     make(f"t/{name}")
     for source in ("t", f"t/{name}"):
-        assert locate(source, weights=False) == ModelFiles("t", tmp_path / "t")
+        assert find(source, weights=False) == ModelFiles("t", tmp_path / "t")
     with pytest.raises(ModelError, match=r"has no GGUF model, nor a config.json with"):
-        locate("t")
+        find("t")
     with pytest.raises(ModelError, match=r"has no tokenizer\.json"):
-        locate(".", weights=False)
+        find(".", weights=False)
 
 
 def test_a_stray_weight_file_does_not_stand_for_its_neighbour(make):
     make("config.json", "model.safetensors", "other.safetensors")
     with pytest.raises(ModelError, match="not a whole model"):
-        locate("other.safetensors")
+        find("other.safetensors")
 
 
 @pytest.mark.parametrize(
@@ -92,20 +92,20 @@ def test_a_stray_weight_file_does_not_stand_for_its_neighbour(make):
 def test_a_mistyped_path_does_not_go_to_the_hub(make, source):
     make("models/other.txt")
     with pytest.raises(ModelError, match="there is no file or folder"):
-        locate(source)
+        find(source)
 
 
 def test_hub_ids():
-    assert locate("owner/Model-1.5B") == ("main", "owner/Model-1.5B", None)
-    assert locate("owner/repo:Q4_K_M") == ("main", "owner/repo", "Q4_K_M")
-    assert locate("owner/repo:Q8_0/m.gguf") == ("main", "owner/repo", "Q8_0/m.gguf")
-    assert locate("gpt2") == ("main", "gpt2", None)
+    assert find("owner/Model-1.5B") == ("owner/Model-1.5B", None, "main")
+    assert find("owner/repo:Q4_K_M") == ("owner/repo", "Q4_K_M", "main")
+    assert find("owner/repo:Q8_0/m.gguf") == ("owner/repo", "Q8_0/m.gguf", "main")
+    assert find("gpt2") == ("gpt2", None, "main")
 
 
 @pytest.mark.parametrize("source", ["", " ", None, 3, b"model", "a\0b"])
 def test_what_is_no_source(source):
     with pytest.raises(InputError, match="a folder, a GGUF file or a hub id"):
-        locate(source)
+        find(source)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_what_is_no_source(source):
     ],
 )
 def test_hub_addresses(source, revision, tag):
-    assert locate(source) == (revision, "o/r", tag)
+    assert find(source) == ("o/r", tag, revision)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_hub_addresses(source, revision, tag):
 )
 def test_a_page_that_is_no_model(rest):
     with pytest.raises(ModelError, match="not the address of a model"):
-        locate(f"https://huggingface.co/{rest}")
+        find(f"https://huggingface.co/{rest}")
 
 
 COMPANIONS = [
@@ -147,29 +147,29 @@ COMPANIONS = [
 @pytest.mark.parametrize("name", [*COMPANIONS, "m-mtp-Q4_0.gguf", "m-f16.imatrix.gguf"])
 def test_a_file_beside_a_model_is_no_model(make, name):
     make("d/m-Q8_0.gguf", f"d/{name}")
-    assert locate("d").name == "m-Q8_0"
+    assert find("d").name == "m-Q8_0"
     with pytest.raises(ModelError, match=f"no GGUF model for Q4_0.*not taken for models: {name}"):
-        locate("d:Q4_0")
-    assert locate(f"d:{name}").gguf[0].name == name
+        find("d:Q4_0")
+    assert find(f"d:{name}").gguf[0].name == name
 
 
 @pytest.mark.parametrize("name", ["m-MTP-Q4_0", "m-Q4_0-imatrix", "smtp-helper-Q4_0"])
 def test_a_model_may_have_such_a_word_in_its_name(make, name):
     make(*(f"d/{companion}" for companion in COMPANIONS))
     with pytest.raises(ModelError, match="has no GGUF model"):
-        locate("d")
+        find("d")
     make(f"d/{name}.gguf")
-    assert locate("d").name == locate("d:Q4_0").name == name
+    assert find("d").name == find("d:Q4_0").name == name
 
 
 @pytest.mark.parametrize("name", ["m-Q4_K_M-imatrix", "m-imatrix-Q4_K_M", "m.Q4_K_M.imatrix"])
 def test_a_model_quantised_with_an_imatrix_counts_beside_plainer_ones(make, name):
     make("d/m-F16.gguf", "d/m.imatrix.gguf", f"d/{name}.gguf")
-    assert locate("d:Q4_K_M").name == name
+    assert find("d:Q4_K_M").name == name
     with pytest.raises(ModelError, match="has 2 GGUF models"):
-        locate("d")
+        find("d")
 
 
 def test_a_tag_with_a_drafters_word_picks_the_model_that_has_it(make):
     make("d/m-Q4_0.gguf", "d/m-MTP-Q4_0.gguf", "d/mtp-Q4_0.gguf")
-    assert (locate("d:Q4_0").name, locate("d:MTP-Q4_0").name) == ("m-Q4_0", "m-MTP-Q4_0")
+    assert (find("d:Q4_0").name, find("d:MTP-Q4_0").name) == ("m-Q4_0", "m-MTP-Q4_0")

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from treadle.checkpoints import layout
-from treadle.checkpoints.gguf_file import Header, read_header
-from treadle.checkpoints.snapshot import Snapshot
+from treadle.checkpoints.gguf_file import GgufHeader, read_header
+from treadle.checkpoints.held import Snapshot
 from treadle.errors import ModelError
 from treadle.weights import Tensor
 
@@ -30,7 +30,7 @@ class ModelFiles:
     is_temporary: bool = False  # the file has no name, and lasts only as the mapping in `header`
 
     @cached_property
-    def header(self) -> Header:
+    def header(self) -> GgufHeader:
         """The first GGUF part's header, parsed once for the tokenizer and the weights alike."""
         return read_header(self.gguf[0])
 

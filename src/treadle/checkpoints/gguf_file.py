@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.checkpoints.mapped import MappedFile, Placement, by_name
+from treadle.checkpoints.mapped import MappedFile, TensorInfo, by_name
 from treadle.errors import ModelError
 from treadle.weights import WEIGHT_TYPES, Tensor
 
@@ -20,6 +20,8 @@ MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 128 << 20
 MAX_ENTRIES = 1 << 16  # keys, and tensors, in one file
 MAX_STRINGS = 1_500_000  # in all arrays together; the largest vocabularies need under a million
+# Tensors that hold settings, and so are read when a file is opened.
+ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 
 _TENSOR_TYPES = {kind.gguf_id: kind for kind in WEIGHT_TYPES.values() if kind.gguf_id is not None}
 _RETIRED_TYPES = {31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8"}  # unknown to the gguf package
@@ -45,7 +47,7 @@ class _Descriptor(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Header:
+class GgufHeader:
     """All that comes before the tensors' data."""
 
     file: MappedFile  # kept, so that the tensors are this header's even if the path is replaced
@@ -59,7 +61,7 @@ def read_metadata(path: str | os.PathLike[str]) -> Mapping[str, Any]:
     return read_header(Path(path)).metadata
 
 
-def read_header(path: Path, data: bytes | None = None) -> Header:
+def read_header(path: Path, data: bytes | None = None) -> GgufHeader:
     """`data` stands in for the beginning of a file that is not on this machine."""
     file = MappedFile(path, data)
     header = _Parser(file).header()
@@ -68,7 +70,7 @@ def read_header(path: Path, data: bytes | None = None) -> Header:
     return header
 
 
-def read_tensors(parts: Sequence[Path], first: Header) -> dict[str, Tensor]:
+def read_tensors(parts: Sequence[Path], first: GgufHeader) -> dict[str, Tensor]:
     """The tensors of a model by their names in the file. `first` is the header of `parts[0]`."""
     tensors: list[Tensor] = []
     for index, path in enumerate(parts):
@@ -82,7 +84,7 @@ def read_tensors(parts: Sequence[Path], first: Header) -> dict[str, Tensor]:
             )
         if index == 0:
             expected = _count(header, "split.tensors.count", None)
-        tensors += header.file.tensors(placements(header))
+        tensors += header.file.tensors(tensor_infos(header))
     if expected is not None and expected != len(tensors):
         raise ModelError(
             f"{parts[0]} says that the model has {expected} tensors, "
@@ -91,14 +93,14 @@ def read_tensors(parts: Sequence[Path], first: Header) -> dict[str, Tensor]:
     return by_name(tensors, parts[0])
 
 
-def _count(header: Header, key: str, default: int | None) -> Any:
+def _count(header: GgufHeader, key: str, default: int | None) -> Any:
     value = header.metadata.get(key, default)
     if value is not None and (type(value) is not int or value < 0):
         raise header.file.corrupt(f"{key} is not a whole number")
     return value
 
 
-def placements(header: Header) -> Iterator[Placement]:
+def tensor_infos(header: GgufHeader) -> Iterator[TensorInfo]:
     file, alignment = header.file, _count(header, "general.alignment", 32)
     if alignment.bit_count() != 1:
         raise file.corrupt(f"its alignment, {alignment}, is not a power of two")
@@ -115,7 +117,7 @@ def placements(header: Header) -> Iterator[Placement]:
             )
         if offset % alignment:
             raise file.corrupt(f"tensor {name} has offset {offset:,}, no multiple of {alignment}")
-        yield Placement(name, kind, shape, data_start + offset)
+        yield TensorInfo(name, kind, shape, data_start + offset)
 
 
 def _unsupported(tensor: str, type_id: int) -> ModelError:
@@ -135,7 +137,7 @@ class _Parser:
         self._limit = min(len(file.data), MAX_HEADER_BYTES)
         self._strings_left = MAX_STRINGS
 
-    def header(self) -> Header:
+    def header(self) -> GgufHeader:
         self._check_version()
         tensor_count, key_count = self._number("<Q"), self._number("<Q")
         if max(tensor_count, key_count) > MAX_ENTRIES:
@@ -151,7 +153,7 @@ class _Parser:
             metadata[key] = self._value(key)
         descriptors = [self._descriptor() for _ in range(tensor_count)]
         self._file.release(0, self._position)
-        return Header(self._file, metadata, descriptors, self._position)
+        return GgufHeader(self._file, metadata, descriptors, self._position)
 
     def _check_version(self) -> None:
         path, magic = self._file.path, self._file.data[:4]

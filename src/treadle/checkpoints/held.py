@@ -1,29 +1,33 @@
-"""A model's file, held open. Renaming or deleting it changes nothing, and a write is noticed."""
+"""A model's files, held open. Renaming or deleting one changes nothing, and a write is noticed."""
 
 import ctypes
+import errno
 import hashlib
 import mmap
 import os
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from treadle._guard import Guard
 from treadle.errors import ModelError
+from treadle.system.atomic import atomic_file
 
 _CHUNK = 2**19  # bytes
 _MAP_FIXED = 0x10  # on Linux and macOS; the mmap module lacks it
 
 
 class Stamp(NamedTuple):
-    inode: tuple[int, int]
+    """What `stat` says of an open file."""
+
+    inode: tuple[int, int]  # the device and the number
     size: int
-    modified: int  # ns. A writer can set it back
-    changed: int  # ns. Nobody can, but it also moves with any of the last two fields
+    modified: int  # mtime in ns, which a writer can set back
+    changed: int  # ctime in ns, which nobody can. It also moves when `entry` or `is_at_path` does
     entry: tuple[int, ...]  # links, mode and owners
     is_at_path: bool
 
@@ -33,7 +37,7 @@ class Stamp(NamedTuple):
 
 
 class _Mapping(mmap.mmap):
-    guard: Guard  # which must go before the addresses are used again
+    guard: Guard  # kept here, since it must go before the addresses are used again
 
     @property
     def address(self) -> int:
@@ -41,7 +45,7 @@ class _Mapping(mmap.mmap):
 
 
 def _map(descriptor: int, size: int) -> _Mapping:
-    """Over an anonymous mapping, since `mmap.mmap` would keep a second descriptor open."""
+    """Maps a file over an anonymous mapping: `mmap.mmap` would keep a second descriptor open."""
     data = _Mapping(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
     call = ctypes.CDLL(None, use_errno=True).mmap
     call.restype = ctypes.c_void_p
@@ -55,17 +59,21 @@ def _map(descriptor: int, size: int) -> _Mapping:
 
 
 class HeldFile:
-    """Get one from `hold`. Any thread may use it."""
+    """An open file that can tell whether it has been written to. Get one from `hold`.
+
+    Any thread may use it.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor).atexit = False
-        self.stamp = self._sound = self._stamp()
+        self.stamp = self._stamp()  # when it was opened
+        self._intact = self.stamp  # the latest under which it was known to have its first bytes
         self.known_digest: str | None = None
         self.rewrites = 0  # times that it was touched, or written with the bytes that it had
-        self._unsound: Stamp | None = None  # under which its bytes were found to differ
-        self._has_failed = False  # the last check, after which only the digest can clear it
+        self._damaged: Stamp | None = None  # the latest under which its bytes differed
+        self._has_failed = False  # whether the last check did: then only the digest can clear it
         self._mapping: _Mapping | None = None
         self._guards: list[weakref.ref[Guard]] = []
         self._finish_write()
@@ -78,13 +86,16 @@ class HeldFile:
             try:
                 data = _map(self._descriptor, self.stamp.size)
             except OSError as cause:
-                raise unreadable(self.path, cause) from cause
+                raise _unreadable(self.path, cause) from cause
             data.guard = self.guard(data.address, len(data))
             self._mapping = data
         return self._mapping
 
     def guard(self, address: int, size: int) -> Guard:
-        """For a mapping of this file. Keep the result as long as the mapping, and no longer."""
+        """Catches the bus errors of a mapping of this file, which a truncation causes.
+
+        Keep the result as long as the mapping, and no longer.
+        """
         guard = Guard(address, size)
         self._guards.append(weakref.ref(guard))
         return guard
@@ -94,7 +105,7 @@ class HeldFile:
         try:
             is_same = self._is_same() or self._is_same()  # the first may fall amid a rename
         except OSError as cause:
-            raise unreadable(self.path, cause) from cause
+            raise _unreadable(self.path, cause) from cause
         self._has_failed = not is_same
         if not is_same or self.has_faulted():
             raise ModelError(
@@ -103,6 +114,7 @@ class HeldFile:
             )
 
     def has_faulted(self) -> bool:
+        """Whether a read through a mapping has met a bus error, and so got zeros."""
         return any(guard.has_faulted() for ref in self._guards if (guard := ref()))
 
     def digest(self, stop: Callable[[], bool] = lambda: False) -> str:
@@ -111,32 +123,32 @@ class HeldFile:
             try:
                 found = self._hash(stop)
             except OSError as cause:
-                raise unreadable(self.path, cause) from cause
+                raise _unreadable(self.path, cause) from cause
             self.check()
             self.known_digest = self.known_digest or found or None
         return self.known_digest or ""
 
     def stands_for(self, now: Stamp) -> bool:
         """Whether, without reading it, this is as good as the file that is at the path now."""
-        is_sound = not (self._has_failed or self.has_faulted())
-        return is_sound and now[:3] == self.stamp[:3] and now.shows_no_write_since(self._sound)
+        is_intact = not (self._has_failed or self.has_faulted())
+        return is_intact and now[:3] == self.stamp[:3] and now.shows_no_write_since(self._intact)
 
     def _is_same(self) -> bool:
-        now, sound = self._stamp(), self._sound
-        if now.size != sound.size or now == self._unsound:
+        now, intact = self._stamp(), self._intact
+        if now.size != intact.size or now == self._damaged:
             return False
-        is_suspect = self._has_failed or not now.shows_no_write_since(sound)
-        may_hide_write = now.is_at_path and now.changed != sound.changed  # behind a chmod, say
+        is_suspect = self._has_failed or not now.shows_no_write_since(intact)
+        may_hide_write = now.is_at_path and now.changed != intact.changed  # behind a chmod, say
         if self.known_digest is None:  # nothing tells a touch from a write
             if is_suspect:
                 return False
         elif is_suspect or may_hide_write:
             self._finish_write()
             if self._hash() != self.known_digest or self._stamp() != now:
-                self._unsound = now
+                self._damaged = now
                 return False
             self.rewrites += is_suspect
-        self._sound = now
+        self._intact = now
         return True
 
     def _stamp(self) -> Stamp:
@@ -157,7 +169,7 @@ class HeldFile:
         return digest.hexdigest()
 
     def _finish_write(self) -> None:
-        """A write sets the file's times first and its bytes after. This seek waits for its lock."""
+        """Waits for a write under way, which sets the times before the bytes: a seek locks too."""
         with suppress(OSError):
             os.lseek(self._descriptor, 0, os.SEEK_DATA)
 
@@ -166,16 +178,76 @@ _held: weakref.WeakValueDictionary[Path, HeldFile] = weakref.WeakValueDictionary
 
 
 def hold(path: Path) -> HeldFile:
-    """Gives everyone the same object while the file stays as it is, so that all learn of faults."""
+    """Opens a file. While it stays as it is, all callers share one object and learn of faults."""
     try:
         new = HeldFile(path)
     except OSError as cause:
-        raise unreadable(path, cause) from cause
+        raise _unreadable(path, cause) from cause
     known = _held.get(path)
     if known is None or not known.stands_for(new.stamp):
         known = _held[path] = new
     return known
 
 
-def unreadable(path: Path, cause: OSError) -> ModelError:
+class Snapshot:
+    """A model's files at one moment, which tells whether all reads by path were of that model.
+
+    Take it before the first read, and `check` it after the last.
+    """
+
+    def __init__(self, name: str, list_paths: Callable[[], list[Path]]) -> None:
+        self._name, self._list_paths = name, list_paths
+        self.files = self._hold_all()
+
+    def differs_from(self, other: "Snapshot") -> Path | None:
+        """A file that is in only one of the two, or has other times in each."""
+        ours, theirs = ({(p, file.stamp) for p, file in s.files.items()} for s in (self, other))
+        return min((path for path, _ in ours ^ theirs), default=None)
+
+    def check(self) -> None:
+        """Raises if a file has come, gone or changed."""
+        if path := self.differs_from(Snapshot(self._name, self._list_paths)):
+            raise ModelError(
+                f"{self._name} changed while it was being read ({path.name}): try again"
+            )
+        for file in self.files.values():
+            file.check()
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Checks after the block, even if it fails: a change would explain the failure."""
+        try:
+            yield
+        except Exception:
+            self.check()
+            raise
+        self.check()
+
+    @contextmanager
+    def derived_file(self, path: Path, size: int) -> Iterator[BinaryIO]:
+        """An atomic file for what is made from these files. It appears only if none has changed."""
+        with atomic_file(path, size) as file, self.reading():
+            yield file
+
+    def _hold_all(self) -> dict[Path, HeldFile]:
+        files = {}
+        with _skipping_unreadable():
+            for path in self._list_paths():
+                with _skipping_unreadable():
+                    files[path] = hold(path)
+        return files
+
+
+@contextmanager
+def _skipping_unreadable() -> Iterator[None]:
+    """Whoever needs a file that cannot be listed or read will say what is wrong with it."""
+    try:
+        yield
+    except ModelError as error:
+        cause = error.__cause__
+        if isinstance(cause, OSError) and cause.errno in (errno.EMFILE, errno.ENFILE):
+            raise  # too many open files is no fault of this one's, and would look like a change
+
+
+def _unreadable(path: Path, cause: OSError) -> ModelError:
     return ModelError(f"cannot read {path}: {cause.strerror}")

@@ -1,60 +1,211 @@
-"""Models on the Hugging Face hub. A cached one is not checked for newer versions."""
+"""Models on the Hugging Face hub: their addresses, and their files in the hub's usual cache.
 
-from collections.abc import Callable
-from typing import TypeVar
+A repository's listing is saved beside its files. It tells a complete model from an interrupted
+download, so a complete one opens without the network or the hub's slow imports. A cached model is
+not checked for newer versions.
+"""
 
+import json
+import re
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+from treadle.checkpoints import layout
 from treadle.checkpoints.files import ModelFiles
-from treadle.checkpoints.hub_address import MAIN
-from treadle.checkpoints.hub_cache import CachedModel
-from treadle.weights import Progress
+from treadle.errors import InputError, ModelError, ResourceError
+from treadle.system.atomic import atomic_file
+from treadle.system.textfiles import read_json
 
-_T = TypeVar("_T")
+MAIN = "main"
 
-
-def fetch(
-    repo: str,
-    tag: str | None,
-    *,
-    revision: str = MAIN,
-    weights: bool,
-    progress: Progress | None,
-    check: Callable[[ModelFiles], object] | None = None,
-) -> ModelFiles:
-    """Downloads what the cache lacks, unless `check` refuses stand-ins for it."""
-    model = CachedModel(repo, tag, revision, weights)
-    if files := model.find():
-        return files
-
-    from treadle.checkpoints.hub_client import UnreachableError
-    from treadle.checkpoints.hub_download import Download
-
-    try:
-        return Download(model, progress).finish(check)
-    except UnreachableError:
-        if files := model.find_offline():
-            return files
-        raise
+_HOST = re.compile(r"(https?://)?(www\.)?(hf|huggingface)\.co/", re.IGNORECASE)
+_REPO = r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)"
+_ID = re.compile(rf"{_REPO}(:(?P<tag>\w.*))?", re.ASCII)
+_PAGE = re.compile(
+    rf"{_REPO}/(?P<view>tree|blob|resolve|raw|commit)/(?P<revision>(refs/\w+/)?[^/]+)/?(?P<path>.*)",
+    re.ASCII,
+)
+_REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")  # it becomes a path in the cache
+_NOT_MODELS = ("datasets/", "spaces/", "collections/", "papers/")
+_SMALL_FILES = (
+    *layout.CONFIG_FILES,
+    "generation_config.json",
+    "quant_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
 
 
-def examine(
-    repo: str,
-    tag: str | None,
-    *,
-    revision: str,
-    look: Callable[[ModelFiles], _T],
-    progress: Progress | None,
-) -> _T:
-    """What `look` makes of the cached model, or else of stand-ins for it."""
-    model = CachedModel(repo, tag, revision, weights=True)
-    if files := model.find():
-        return look(files)
+class HubAddress(NamedTuple):
+    repo: str
+    tag: str | None = None  # chooses a GGUF model: by type, file or folder
+    revision: str = MAIN
 
-    from treadle.checkpoints.hub_client import UnreachableError
-    from treadle.checkpoints.hub_download import Download
 
-    try:
-        return Download(model, progress).examine(look)
-    except UnreachableError:
-        if files := model.find_offline():
-            return look(files)
-        raise
+def parse_id(text: str) -> HubAddress | None:
+    """Reads `owner/repo` or `owner/repo:Q4_K_M`. None for any other text."""
+    found = _ID.fullmatch(text)
+    return found and HubAddress(found["repo"], found["tag"])
+
+
+def parse_url(text: str) -> HubAddress | None:
+    """Reads Ollama's `hf.co/` form or a browser's address. None if the host is not the hub."""
+    if not (host := _HOST.match(text)):
+        return None
+    rest = re.split(r"[?#]", text[host.end() :])[0].rstrip("/")
+    if not rest.startswith(_NOT_MODELS):
+        if address := parse_id(rest):
+            return address._replace(tag=None) if address.tag == "latest" else address  # Ollama's
+        page = _PAGE.fullmatch(rest)
+        if page and _REVISION.fullmatch(revision := unquote(page["revision"])):
+            path = unquote(page["path"])
+            if page["view"] != "tree" and not path.lower().endswith(".gguf"):
+                path = path.rpartition("/")[0]  # any other file stands for its folder
+            return HubAddress(page["repo"], path or None, revision)
+    raise ModelError(f"{text} is not the address of a model, such as hf.co/OWNER/REPO")
+
+
+class CachedModel:
+    """A model's place in the cache, and which of its files are there.
+
+    A `listing` is the names of all the files of one commit of the repository.
+    """
+
+    def __init__(self, address: HubAddress, weights: bool) -> None:
+        """Without `weights`, only the model's tokenizer is wanted."""
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        self.repo, self.tag, self.revision = address
+        self.weights = weights
+        self.name = f"{self.repo}:{self.tag}" if self.tag else self.repo
+        self.cache = Path(HF_HUB_CACHE).absolute() / f"models--{self.repo.replace('/', '--')}"
+
+    def snapshot(self, commit: str) -> Path:
+        """The folder in which the cache links a commit's files under their own names."""
+        return self.cache / "snapshots" / commit
+
+    def gguf(self, listing: Collection[str]) -> list[str]:
+        """The parts of the GGUF model that is meant, or none if it is a Hugging Face folder."""
+        is_folder = layout.weight_entries(listing) or (
+            not self.weights and layout.has_vocabulary(listing)
+        )
+        if is_folder and not self.tag:
+            return []
+        return layout.gguf_parts(layout.choose_gguf(listing, self.tag, self.repo))
+
+    def small_files(self, listing: Collection[str]) -> list[str]:
+        """A folder's config, tokenizer and templates."""
+        if self.gguf(listing):
+            return []
+        vocabulary = [name for name in layout.VOCABULARY_FILES if name in listing][:1]
+        templates = [name for name in listing if name.startswith("additional_chat_templates/")]
+        return [name for name in _SMALL_FILES if name in listing] + vocabulary + templates
+
+    def needed(self, commit: str, listing: Collection[str]) -> list[str]:
+        """The files to have, weights last. Shards are among them once their index is here."""
+        if parts := self.gguf(listing):
+            mmproj = layout.choose_mmproj(listing, parts[0])
+            return [*filter(None, [mmproj]), *parts] if self.weights else parts[:1]
+        names = self.small_files(listing)
+        if self.weights:
+            entries, folder = layout.weight_entries(listing), self.snapshot(commit)
+            names += entries
+            if entries[0].endswith(layout.INDEX_SUFFIX) and (folder / entries[0]).is_file():
+                names += layout.weight_files(folder, listing)
+        return names
+
+    def missing(self, commit: str, listing: Collection[str]) -> list[str]:
+        folder = self.snapshot(commit)
+        return [name for name in self.needed(commit, listing) if not (folder / name).is_file()]
+
+    def files_at(self, commit: str, listing: Collection[str]) -> ModelFiles | None:
+        """The model at this commit, if all that is needed of it is here."""
+        folder, parts = self.snapshot(commit), self.gguf(listing)
+        if not self.missing(commit, listing):
+            mmproj = layout.choose_mmproj(listing, parts[0]) if parts and self.weights else None
+            paths = tuple(folder / part for part in parts)
+            return ModelFiles(self.name, folder, paths, folder / mmproj if mmproj else None)
+        if parts and not self.weights and (copy := self._header_copy(commit, parts[0])).is_file():
+            return ModelFiles(self.name, copy.parent, (copy,))
+        return None
+
+    def find(self) -> ModelFiles | None:
+        """The model, if a saved listing shows that all of it is here."""
+        for record in _newest_first(self._records.glob("*.json")):
+            with suppress(ModelError):
+                if files := self.files_at(record.stem, read_json(record, error=ModelError)):
+                    return files
+        return None
+
+    def find_offline(self) -> ModelFiles | None:
+        """The model as other programs, such as Transformers, may have downloaded it."""
+        for commit in self._commits():
+            with suppress(OSError, ModelError):
+                listing = self._offline_listing(commit)
+                is_model = self.gguf(listing) or layout.has_vocabulary(listing)
+                if is_model and (files := self.files_at(commit, listing)):
+                    return files
+        return None
+
+    def save_listing(self, commit: str, sizes: Mapping[str, int | None]) -> None:
+        with suppress(OSError, InputError, ResourceError):  # the whole model may be here already
+            _save(self._records / f"{commit}.json", json.dumps(sizes).encode())
+            (self.cache / "snapshots").mkdir(exist_ok=True)  # the hub's tools expect it
+
+    def save_revision(self, commit: str) -> None:
+        """Points the revision at a commit that is all here. Other programs find files by it."""
+        if self.revision != commit and self.snapshot(commit).is_dir():
+            with suppress(OSError, InputError, ResourceError):
+                _save(self.cache / "refs" / self.revision, commit.encode())
+
+    def save_header(self, commit: str, name: str, header: bytes) -> None:
+        """Keeps the beginning of a GGUF file, when only its tokenizer was wanted."""
+        _save(self._header_copy(commit, name), header)
+
+    @property
+    def _records(self) -> Path:
+        own = self.cache / "treadle"
+        return own if self.revision == MAIN else own / "revisions" / quote(self.revision, safe="")
+
+    def _header_copy(self, commit: str, name: str) -> Path:
+        return self._records / commit / name
+
+    def _commits(self) -> list[str]:
+        """The revision's commit, and then those at which the main branch may have been before."""
+        refs, folder = {}, self.cache / "refs"
+        for path in folder.rglob("*"):
+            with suppress(OSError, ValueError):
+                refs[path.relative_to(folder).as_posix()] = path.read_text().strip()
+        commit = refs.get(self.revision, self.revision)
+        if self.revision != MAIN:
+            return [commit]
+        others = {*refs.values(), *(p.stem for p in self.cache.glob("treadle/revisions/*/*.json"))}
+        snapshots = _newest_first(self.cache.glob("snapshots/*"))
+        return [commit, *(path.name for path in snapshots if path.name not in others)]
+
+    def _offline_listing(self, commit: str) -> list[str]:
+        """The saved listing without absent mmproj files, or else the files that are here."""
+        folder, record = self.snapshot(commit), self._records / f"{commit}.json"
+        here = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+        if not record.exists():
+            return here
+        listing = read_json(record, error=ModelError)
+        return [name for name in listing if name in here or not layout.is_mmproj(name)]
+
+
+def _save(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_file(path, len(data)) as file:
+        file.write(data)
+
+
+def _newest_first(paths: Iterable[Path]) -> list[Path]:
+    return sorted(paths, key=lambda path: -path.stat().st_mtime)

@@ -14,7 +14,7 @@ from treadle.errors import ModelError
 from treadle.weights import Tensor, WeightType
 
 
-class Placement(NamedTuple):
+class TensorInfo(NamedTuple):
     """What a header says of one tensor."""
 
     name: str
@@ -51,33 +51,33 @@ class MappedFile:
             start -= start % mmap.PAGESIZE
             self.data.madvise(mmap.MADV_DONTNEED, start, end - start)
 
-    def tensors(self, placements: Iterable[Placement]) -> list[Tensor]:
+    def tensors(self, infos: Iterable[TensorInfo]) -> list[Tensor]:
         """The tensors in file order, once each is known to have bytes of its own in the file."""
         tensors = []
         previous = None
-        for place in sorted(placements, key=lambda place: (place.start, place.end)):
-            if place.end > len(self.data):
+        for info in sorted(infos, key=lambda info: (info.start, info.end)):
+            if info.end > len(self.data):
                 raise ModelError(
-                    f"{self.path} is cut off or corrupt: tensor {place.name} ends at byte "
-                    f"{place.end:,}, but the file has {len(self.data):,}"
+                    f"{self.path} is cut off or corrupt: tensor {info.name} ends at byte "
+                    f"{info.end:,}, but the file has {len(self.data):,}"
                 )
-            if previous and place.start < previous.end:
+            if previous and info.start < previous.end:
                 raise self.corrupt(
-                    f"tensor {place.name} starts at byte {place.start:,}, "
+                    f"tensor {info.name} starts at byte {info.start:,}, "
                     f"overlapping {previous.name}, which ends at {previous.end:,}"
                 )
             read, release = (
-                partial(self._read, place),
-                partial(self.release, place.start, place.end),
+                partial(self._read, info),
+                partial(self.release, info.start, info.end),
             )
-            tensors.append(Tensor(place.name, place.type, place.shape, read, release))
-            previous = place
+            tensors.append(Tensor(info.name, info.type, info.shape, read, release))
+            previous = info
         return tensors
 
-    def _read(self, place: Placement) -> NDArray[np.uint8]:
-        data = np.frombuffer(self.data, np.uint8, place.end - place.start, place.start)
+    def _read(self, info: TensorInfo) -> NDArray[np.uint8]:
+        data = np.frombuffer(self.data, np.uint8, info.end - info.start, info.start)
         # Old safetensors writers did not pad the header, and kernels need whole numbers aligned.
-        if place.start % (place.type.block_bytes if place.type.is_float else 2):
+        if info.start % (info.type.block_bytes if info.type.is_float else 2):
             data = data.copy()
             data.flags.writeable = False
         return data

@@ -5,7 +5,7 @@ import reprlib
 from pathlib import Path
 from typing import Any
 
-from treadle.checkpoints.mapped import MappedFile, Placement
+from treadle.checkpoints.mapped import MappedFile, TensorInfo
 from treadle.errors import ModelError
 from treadle.weights import WEIGHT_TYPES, Tensor, WeightType
 
@@ -49,7 +49,9 @@ def read_tensors(path: Path) -> list[Tensor]:
     if not isinstance(header, dict):
         raise file.corrupt("its header is not a JSON object")
     header.pop("__metadata__", None)
-    return file.tensors(_placement(file, name, entry, data_start) for name, entry in header.items())
+    return file.tensors(
+        _tensor_info(file, name, entry, data_start) for name, entry in header.items()
+    )
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -59,7 +61,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def _placement(file: MappedFile, name: str, entry: object, data_start: int) -> Placement:
+def _tensor_info(file: MappedFile, name: str, entry: object, data_start: int) -> TensorInfo:
     if len(name) > 256 or not name.isprintable():
         raise file.corrupt(f"it has a tensor named {reprlib.repr(name)}")
     match entry:
@@ -74,7 +76,7 @@ def _placement(file: MappedFile, name: str, entry: object, data_start: int) -> P
             f"tensor {name} in {file.path} has type {reprlib.repr(dtype)}, which is not supported "
             f"(supported: {', '.join(_FLOATS)})"
         )
-    place = Placement(name, _TYPES[dtype], tuple(shape), data_start + start)
+    place = TensorInfo(name, _TYPES[dtype], tuple(shape), data_start + start)
     if place.end != data_start + end:
         raise file.corrupt(
             f"tensor {name} of shape {shape} and type {dtype} needs "

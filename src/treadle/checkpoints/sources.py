@@ -1,15 +1,20 @@
 """Turns what the user typed into files on this machine."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from treadle.checkpoints import layout
+from treadle.checkpoints import hub, layout
 from treadle.checkpoints.files import ModelFiles
-from treadle.checkpoints.hub_address import HubAddress, read_id, read_url
 from treadle.errors import InputError, ModelError
 from treadle.weights import Progress
+
+if TYPE_CHECKING:
+    from treadle.checkpoints.hub_download import Download
+
+# Called with a folder and the names of its files, of which only the small ones are there yet.
+ConfigCheck = Callable[[Path, Collection[str]], object]
 
 _T = TypeVar("_T")
 _FOLDER_FILE_SUFFIXES = (".safetensors", ".pth", ".json", ".model")
@@ -22,38 +27,59 @@ def locate(
     weights: bool = True,
     progress: Progress | None = None,
     check: Callable[[ModelFiles], object] | None = None,
+    check_config: ConfigCheck | None = None,
 ) -> ModelFiles:
     """Finds a folder, a GGUF file, or a model on the hub by id or URL, downloading if it must.
 
     Without `weights`, only a tokenizer has to be there, and nothing more is downloaded. Before any
-    weights are, `check` may refuse stand-ins for the files, in which the weights are zeros.
+    weights are, `check` may refuse stand-ins for the files, in which the weights are zeros. Before
+    even their headers are, `check_config` may refuse a folder by its config.
     """
-    found = _find(source, weights)
-    if isinstance(found, ModelFiles):
-        return found
-
-    from treadle.checkpoints import hub
-
-    repo, tag, revision = found
-    return hub.fetch(repo, tag, revision=revision, weights=weights, progress=progress, check=check)
+    return _open(
+        source, weights, progress, check_config, lambda files: files, lambda d: d.finish(check)
+    )
 
 
 def examine(
     source: str | os.PathLike[str],
     look: Callable[[ModelFiles], _T],
     progress: Progress | None = None,
+    *,
+    check_config: ConfigCheck | None = None,
 ) -> _T:
-    """What `look` makes of a model's files. Those on the hub are stand-ins, as in `locate`."""
-    found = _find(source, weights=True)
+    """What `look` makes of a model's files, or of stand-ins if they are only on the hub."""
+    return _open(source, True, progress, check_config, look, lambda d: d.examine(look))
+
+
+def _open(
+    source: object,
+    weights: bool,
+    progress: Progress | None,
+    check_config: ConfigCheck | None,
+    if_local: Callable[[ModelFiles], _T],
+    if_remote: Callable[["Download"], _T],
+) -> _T:
+    """Tries the disk, the hub's cache and the hub, and last what other programs have cached."""
+    found = find(source, weights)
     if isinstance(found, ModelFiles):
-        return look(found)
+        return if_local(found)
+    model = hub.CachedModel(found, weights)
+    if files := model.find():
+        return if_local(files)
 
-    from treadle.checkpoints import hub
+    from treadle.checkpoints.hub_client import UnreachableError
+    from treadle.checkpoints.hub_download import Download
 
-    return hub.examine(found.repo, found.tag, revision=found.revision, look=look, progress=progress)
+    try:
+        return if_remote(Download(model, progress, check_config))
+    except UnreachableError:
+        if files := model.find_offline():
+            return if_local(files)
+        raise
 
 
-def _find(source: object, weights: bool) -> ModelFiles | HubAddress:
+def find(source: object, weights: bool = True) -> ModelFiles | hub.HubAddress:
+    """The local files that a source names, or else its address on the hub. Nothing is fetched."""
     text = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     if not isinstance(text, str) or not text.strip() or "\0" in text:
         raise InputError(f"a model is given as a folder, a GGUF file or a hub id, not {source!r}")
@@ -64,14 +90,14 @@ def _find(source: object, weights: bool) -> ModelFiles | HubAddress:
             return _locate_file(path, weights)
         if path.is_dir():
             return _locate_folder(path, None, weights)
-        if isinstance(source, str) and not base_path.is_dir() and (address := read_url(text)):
+        if isinstance(source, str) and not base_path.is_dir() and (address := hub.parse_url(text)):
             return address
         if base and tag and base_path.is_dir():
             return _locate_folder(base_path, tag, weights)
         if path.exists():
             raise ModelError(f"{text} is neither a regular file nor a folder")
         names_file = text.lower().endswith(_FILE_SUFFIXES) and not tag
-        if not isinstance(source, str) or names_file or not (address := read_id(text)):
+        if not isinstance(source, str) or names_file or not (address := hub.parse_id(text)):
             raise ModelError(f"there is no file or folder {text}")
         if "/" in base and base_path.parent.is_dir():
             raise ModelError(

@@ -12,12 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-from treadle.checkpoints import families
+from treadle.architectures.loading import revision
 from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.gguf_file import read_tensors
 from treadle.checkpoints.held import HeldFile
-from treadle.checkpoints.mapped import MappedFile, Placement
-from treadle.conversion.checked import checked_file
+from treadle.checkpoints.mapped import MappedFile, TensorInfo
 from treadle.conversion.converter import convert_files
 from treadle.conversion.recipes import find_recipe
 from treadle.errors import ModelError, ResourceError
@@ -57,7 +56,7 @@ def cached_rearrangement(
     places, size = {}, 0
     for key, tensor in sorted(tensors.items()):
         if tensor.rearranged:
-            places[key] = Placement(tensor.name, tensor.type, tensor.shape, size)
+            places[key] = TensorInfo(tensor.name, tensor.type, tensor.shape, size)
             size = places[key].end + -places[key].end % 64
     if not places:
         return dict(tensors), []
@@ -93,7 +92,7 @@ def _cached(
     origin = files.gguf[0] if files.gguf else files.folder
     folder = cache_folder() / "quantized" / f"{label}-{_digest(str(origin.resolve()))}"
     snapshot = files.snapshot
-    version = (QUANTIZER_VERSION, _METADATA_VERSION, families.revision(files), files.identity())
+    version = (QUANTIZER_VERSION, _METADATA_VERSION, revision(files), files.identity())
     path = folder / f"{kind}-{_digest(version)}{suffix}"
     with suppress(ModelError):
         return read(path)
@@ -103,7 +102,7 @@ def _cached(
                 return read(path)
             for outdated in folder.glob(f"{kind}-*{suffix}"):
                 outdated.unlink(missing_ok=True)
-            write(partial(checked_file, path, snapshot))
+            write(partial(snapshot.derived_file, path))
             return read(path)
     except (OSError, ResourceError) as cause:
         error = write_error(folder, cause) if isinstance(cause, OSError) else cause

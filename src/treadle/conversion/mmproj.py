@@ -14,7 +14,6 @@ from treadle.architectures.qwen3_5_vision import trace_tower
 from treadle.checkpoints import ModelFiles, layout, vision
 from treadle.checkpoints.gguf_file import read_metadata
 from treadle.config.vision import CHANNELS, VisionConfig
-from treadle.conversion.checked import checked_file
 from treadle.conversion.encoding import Export
 from treadle.conversion.recipes import RECIPES
 from treadle.errors import InputError, ModelError
@@ -32,7 +31,7 @@ def plan_mmproj(files: ModelFiles, output: Path, threads: int) -> Callable[[], N
     path = output.with_name(layout.own_mmproj(output.name))
     if tower is None:
         return None
-    destination = partial(checked_file, path, files.snapshot)
+    destination = partial(files.snapshot.derived_file, path)
     if files.gguf:
         is_its_own = files.metadata.get("general.architecture") in _GGUF_FAMILIES
         if not is_its_own or (path.is_file() and filecmp.cmp(tower, path, shallow=False)):

@@ -5,8 +5,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from treadle.checkpoints.held import hold
-from treadle.checkpoints.snapshot import Snapshot
+from treadle.checkpoints.held import Snapshot, hold
 from treadle.checkpoints.vision import read_vision_config, read_vision_tensors, tower_paths
 from treadle.engine.loading.digests import hash_aside
 from treadle.errors import ModelError
