@@ -16,7 +16,10 @@ MAX_INTEGER = 2**31 - 1
 
 @dataclass(frozen=True)
 class Settings:
-    """A null counts as absent, and a setting that is read without a default must be present."""
+    """The keys of a JSON config or a GGUF header.
+
+    A null counts as absent, and a key that is read without a default must be present.
+    """
 
     values: Mapping[str, Any]
     origin: str  # for messages
@@ -57,7 +60,7 @@ class Settings:
             raise self.invalid(key, f"{'zero or ' if zero else ''}a positive number{bound}")
         return float(value)
 
-    def flag(self, key: str, default: bool) -> bool:
+    def flag(self, key: str, default: bool | None = None) -> bool:
         value = self.get(key, default)
         if not isinstance(value, bool):
             raise self.invalid(key, "true or false")
@@ -67,6 +70,14 @@ class Settings:
         value = self.get(key, default)
         if not isinstance(value, str):
             raise self.invalid(key, "a string")
+        return value
+
+    def per_layer(self, key: str, layers: int, allowed: tuple[Any, ...]) -> list[Any]:
+        """A list with one of the `allowed` values for each layer."""
+        self.require(key, allowed)
+        value = self.get(key)
+        if not isinstance(value, list) or len(value) != layers:
+            raise self.invalid(key, f"a list with an entry for each of the {layers} layers")
         return value
 
     def section(self, key: str) -> "Settings":

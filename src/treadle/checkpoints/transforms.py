@@ -22,13 +22,24 @@ class Stack:
     shape: tuple[int, ...]
 
 
+def concatenated(source: Tensor | Stack) -> Tensor:
+    """A stack as one tensor. Its parts must have one type."""
+    if isinstance(source, Tensor):
+        return source
+
+    def read() -> NDArray[np.uint8]:
+        return np.concatenate([part.read() for part in source.parts])
+
+    return replace(source.parts[0], shape=source.shape, read=read, rearranged=True)
+
+
 def stacked(parts: Sequence[Tensor]) -> Stack:
-    """Along a new first axis."""
+    """Tensors of one shape, along a new first axis."""
     return Stack(tuple(parts), (len(parts), *parts[0].shape))
 
 
 def joined(parts: Sequence[Tensor]) -> Stack:
-    """Along the first axis."""
+    """Tensors one after another, along their first axis."""
     return Stack(tuple(parts), (sum(part.shape[0] for part in parts), *parts[0].shape[1:]))
 
 
