@@ -6,7 +6,7 @@ import random
 import pytest
 
 from treadle import Scheduler
-from treadle.scheduling.fairness import PATIENCE, TURN
+from treadle.scheduling.admission import PATIENCE, TURN
 
 
 class Run:

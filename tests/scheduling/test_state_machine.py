@@ -12,9 +12,21 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from treadle import Scheduler
-from treadle.scheduling import CopyPage, CopyState, SwapIn, SwapOut, fairness
+from treadle.scheduling import CacheGroup, CopyPage, CopyState, SwapIn, SwapOut, TrimPool, admission
 
+BLOCK = 2
 FAIR = "fair", "preempt", "continuous"
+GROUPS = [
+    (CacheGroup(),),
+    (CacheGroup(),),
+    (CacheGroup(2),),
+    (CacheGroup(7),),
+    (CacheGroup(None, 1), CacheGroup(2, 5)),
+    (CacheGroup(None, 4), CacheGroup(1, 22)),
+    (CacheGroup(None, 3), CacheGroup(7, 2)),
+    (CacheGroup(None, 2), CacheGroup(7, 3), CacheGroup(3, 7)),
+    (CacheGroup(9, 1), CacheGroup(4, 1)),
+]
 LIMITS = st.fixed_dictionaries(
     {
         "pages": st.integers(6, 12),
@@ -27,7 +39,7 @@ LIMITS = st.fixed_dictionaries(
         "admission_margin": st.sampled_from([0, None]),
         "policy": st.sampled_from(["fair", "fair", "fair", "fifo", "prefill_first"]),
         "prefix_cache": st.sampled_from([True, True, False]),
-        "window": st.sampled_from([None, None, 2, 7]),
+        "cache_groups": st.sampled_from(GROUPS),
         "state_slots": st.sampled_from([0, 0, 2, 6]),
         "swap_pages": st.sampled_from([0, 3, 50]),
     }
@@ -37,9 +49,9 @@ LIMITS = st.fixed_dictionaries(
 @pytest.fixture(autouse=True)
 def brief_turns(monkeypatch):
     """So that requests as short as these come to trade places."""
-    monkeypatch.setattr(fairness, "TURN", 1)
-    monkeypatch.setattr(fairness, "PATIENCE", 3)
-    monkeypatch.setattr(fairness, "_GUEST_TURN", 1)
+    monkeypatch.setattr(admission, "TURN", 1)
+    monkeypatch.setattr(admission, "PATIENCE", 3)
+    monkeypatch.setattr(admission, "_GUEST_TURN", 1)
 
 
 def hashes(tokens):
@@ -59,13 +71,32 @@ def alone(prompt, count):
 class Machine(RuleBasedStateMachine):
     @initialize(limits=LIMITS)
     def start(self, limits):
-        self.scheduler = Scheduler(**limits)
+        self.scheduler = Scheduler(**limits, restore=self.restore)
         self.limits = self.scheduler.limits
         self.cache, self.states, self.swapped = {}, {}, {}
+        self.extents = Counter()
         self.expected, self.live, self.flights = [], {}, []
 
-    def slot(self, table, position):
-        return table[position // self.limits.page_size], position % self.limits.page_size
+    def slot(self, group, table, position):
+        page, offset = divmod(position, self.limits.page_size)
+        return group, table[page], offset
+
+    def write(self, entries):
+        """A group's memory reaches to the highest page that it has written since its last trim."""
+        for (group, page, offset), value in entries:
+            self.cache[group, page, offset] = value
+            self.extents[group] = max(self.extents[group], page + 1)
+        taken = sum(self.extents[i] * g.token_bytes for i, g in enumerate(self.limits.groups))
+        assert taken <= self.limits.pages * self.limits.page_cost
+
+    def restore(self, request_id, have):
+        """Every third request has a file, in blocks that need not end where pages do."""
+        end = (self.live[request_id] - 1) // BLOCK * BLOCK
+        if request_id % 3:
+            return None
+        size, groups = self.limits.page_size, range(len(self.limits.groups))
+        starts = [self.limits.first_page_seen(end, g) * size // BLOCK * BLOCK for g in groups]
+        return [range(start, end) for start in starts]
 
     @rule(data=st.data(), count=st.integers(1, 3), salt=st.sampled_from([None, None, "other"]))
     def arrive(self, data, count, salt):
@@ -74,7 +105,7 @@ class Machine(RuleBasedStateMachine):
             earlier = data.draw(st.sampled_from([[], *self.expected]))
             prompt = earlier[: data.draw(st.integers(0, 12))]
             prompt += data.draw(st.lists(st.integers(0, 2), min_size=not prompt, max_size=5))
-            new = min(data.draw(st.integers(0, 16)), self.limits.pool_tokens + 1 - len(prompt))
+            new = min(data.draw(st.integers(0, 16)), self.limits.pool_context + 1 - len(prompt))
             marks = data.draw(st.lists(st.integers(1, 12), max_size=2))
             self.scheduler.submit(
                 len(self.expected), prompt, new, cache_salt=salt, checkpoints=marks, group=group
@@ -86,7 +117,7 @@ class Machine(RuleBasedStateMachine):
     @rule(right=st.integers(0, 3), wrong=st.integers(0, 2))
     def schedule(self, right, wrong):
         drafts = {}
-        for request_id, s in self.scheduler._active.items():
+        for request_id, s in self.scheduler.running.items():
             coming = self.expected[request_id][len(s.tokens) :]
             drafts[request_id] = coming[:right] + [9] * wrong
         if batch := self.scheduler.schedule(drafts=drafts):
@@ -97,30 +128,40 @@ class Machine(RuleBasedStateMachine):
 
     def apply(self, move):
         match move:
-            case CopyPage(source, target, tokens):
-                self.cache.update({(target, i): self.cache[source, i] for i in range(tokens)})
+            case CopyPage(source, target, tokens, group):
+                copied = [self.cache.get((group, source, i)) for i in range(tokens)]
+                self.write(((group, target, i), entry) for i, entry in enumerate(copied))
+            case TrimPool(group, pages):
+                self.cache = {k: v for k, v in self.cache.items() if k[0] != group or k[1] < pages}
+                self.extents[group] = min(self.extents[group], pages)
             case CopyState(source, target):
                 self.states[target] = self.states[source]
-            case SwapOut(request_id, table, start, end, slot):
-                entries = [self.cache[self.slot(table, i)] for i in range(start, end)]
-                self.swapped[request_id] = entries, self.states.get(slot)
-            case SwapIn(request_id, table, start, end, slot):
-                entries, self.states[slot] = self.swapped.pop(request_id)
-                self.cache.update(
-                    zip((self.slot(table, i) for i in range(start, end)), entries, strict=True)
-                )
+            case SwapOut(request_id, table, start, end, slot, group):
+                entries = [self.cache[self.slot(group, table, i)] for i in range(start, end)]
+                self.swapped[request_id, group] = entries, self.states.get(slot)
+            case SwapIn(request_id, table, start, end, slot, group):
+                truth = hashes(self.expected[request_id])
+                from_file = truth[start + 1 : end + 1], truth[end]
+                entries, self.states[slot] = self.swapped.pop((request_id, group), from_file)
+                slots = (self.slot(group, table, i) for i in range(start, end))
+                self.write(zip(slots, entries, strict=True))
+
+    def slots(self, row, position):
+        return [self.slot(group, table, position) for group, table in enumerate(row.block_tables)]
 
     def compute(self, row):
         truth = hashes(self.expected[row.request_id])
-        first = max(0, row.start - self.limits.window + 1) if self.limits.window else 0
-        seen = [self.cache[self.slot(row.block_table, i)] for i in range(first, row.start)]
-        assert seen == truth[first + 1 : row.start + 1]
+        for group, (window, _) in enumerate(self.limits.groups):
+            first = max(0, row.start - window + 1) if window else 0
+            seen = [self.cache[self.slots(row, i)[group]] for i in range(first, row.start)]
+            assert seen == truth[first + 1 : row.start + 1]
         rolling, known = truth[row.start], len(row.tokens) - row.drafts
         if self.limits.state_slots and row.start:
             assert self.states[row.state_slot] == rolling
         drawn = []
         for i, token in enumerate(row.tokens):
-            rolling = self.cache[self.slot(row.block_table, row.start + i)] = hash((rolling, token))
+            rolling = hash((rolling, token))
+            self.write((slot, rolling) for slot in self.slots(row, row.start + i))
             if i < known:
                 self.states[row.state_slot] = rolling
             if i == known - 1 or (i >= known and drawn == row.tokens[known : i + 1]):
@@ -141,8 +182,11 @@ class Machine(RuleBasedStateMachine):
             assert self.flights or not len(self.scheduler)  # nothing deadlocks
             self.pages_and_slots_are_conserved()
 
+    def sequences(self):
+        return [*self.scheduler.waiting, *self.scheduler.running.values()]
+
     def one_group_has_it_all(self):
-        limits, sequences = self.limits, self.scheduler._sequences.values()
+        limits, sequences = self.limits, self.sequences()
         is_fair = (limits.policy, limits.admission, limits.batching) == FAIR
         groups = {s.group for s in sequences}
         return is_fair and not self.flights and [group.active > 1 for group in groups] == [True]
@@ -150,24 +194,24 @@ class Machine(RuleBasedStateMachine):
     @precondition(one_group_has_it_all)
     @rule()
     def a_newcomer_starts_beside_it(self):
-        [oldest, *_] = self.scheduler._active.values()
+        [oldest, *_] = self.scheduler.running.values()
         has_room = self.limits.pages - self.limits.pages_for(len(oldest.tokens) + 1) >= 3
         number = len(self.expected)
         self.scheduler.submit(number, [1], 4, cache_salt=number)
         self.live[number] = 1
         self.expected.append(alone([1], 4))
         self.schedule(0, 0)
-        assert self.scheduler._sequences[number].cached_tokens == 0 or not has_room
-        assert oldest.request_id in self.scheduler._active or not has_room
+        assert number in self.scheduler.running or not has_room
+        assert oldest.request_id in self.scheduler.running or not has_room
 
     @precondition(lambda self: self.flights)
     @rule()
     def fail(self):
-        batch, _ = self.flights.pop()
+        batch, _ = self.flights.pop()  # the newest, whose tables no later batch has renumbered
         for row in batch.rows:
             self.states[row.state_slot] = "ruined"
             for i in range(row.start, row.context_length):
-                self.cache[self.slot(row.block_table, i)] = "ruined"
+                self.cache.update(dict.fromkeys(self.slots(row, i), "ruined"))
         self.scheduler.fail_batch(batch)
 
     @precondition(lambda self: self.live)
@@ -192,30 +236,25 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def pages_and_slots_are_conserved(self):
-        memory, active = self.scheduler._memory, self.scheduler._active.values()
-        assert memory.pages.references == Counter(
-            p for s in active for p in s.pages[s.first_page :]
-        )
-        assert memory.states.references == Counter(
+        kv_cache, active = self.scheduler.kv_cache, self.scheduler.running.values()
+        for group, pool in enumerate(kv_cache.pages.pools):
+            assert pool.references == Counter(p for s in active for p in s.held_pages(group))
+            for s in active:
+                assert s.first_pages[group] == self.limits.first_page_seen(s.computed, group)
+        assert kv_cache.states.references == Counter(
             s.state_slot for s in active if self.limits.state_slots
         )
-        for pool in (memory.pages, memory.states):
-            everything = [
-                *pool.references,
-                *pool._idle,
-                *pool._returned,
-                *range(pool._untouched, pool.size),
-            ]
-            assert sorted(everything) == list(range(pool.size))
-        swapped = sum(s.swapped_pages for s in self.scheduler._admission.waiting)
-        assert memory.swapped_pages == swapped <= self.limits.swap_pages
+        for pool in (*kv_cache.pages.pools, kv_cache.states):
+            empty = [*pool._returned, *range(pool._untouched, pool.size)]
+            assert sorted([*pool.references, *pool.idle, *empty]) == list(range(pool.size))
+        swapped = sum(s.swapped for s in self.scheduler.waiting)
+        assert kv_cache.swapped == swapped <= self.limits.swap_pages * self.limits.page_cost
         assert self.limits.admission == "preempt" or not self.scheduler.stats()["preemptions"]
 
     @invariant()
-    def the_line_has_those_that_do_not_run(self):
-        line, active = self.scheduler._admission.waiting, self.scheduler._active.values()
+    def the_queue_has_those_that_do_not_run(self):
+        line, active = self.scheduler.waiting, self.scheduler.running.values()
         assert len(line) == len({*line}) == len(self.scheduler) - len(active)
-        assert {*line, *active} == {*self.scheduler._sequences.values()}
         assert {*line.newcomers, *line.latest} <= {*line}
         assert {*line.groups.values()} == {s.group for s in (*line, *active)}
         for group in line.groups.values():
@@ -236,7 +275,7 @@ class Machine(RuleBasedStateMachine):
         assert not self.live
         assert self.scheduler.stats()["free_pages"] == self.limits.pages
         self.scheduler.clear_cache()
-        assert not self.scheduler._memory._tree._root.children
+        assert not any(tree.root.children for tree in self.scheduler.kv_cache._trees)
 
 
 TestScheduler = Machine.TestCase

@@ -10,9 +10,10 @@ from operator import attrgetter
 from typing import Literal, NamedTuple, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from treadle.engine.stepping.loop import Engine
-from treadle.scheduling import Batch, Scheduler
+from treadle.scheduling import Batch, Limits, Scheduler
 
 FREE, CACHED, SHARED = -1, -2, -3  # a cell that is none of these holds a request's id
 MIN_CELLS, MAX_CELLS = 128, 2048
@@ -22,7 +23,10 @@ _ATTEMPTS = 4
 
 @dataclass(frozen=True, kw_only=True)
 class PoolView:
-    """The four counts add up to `pages`."""
+    """The KV pool, in pages of every layer. The four counts add up to `pages`.
+
+    Cache groups lie one after another, and a group's page counts by its share of the bytes.
+    """
 
     pages: int
     page_size: int  # tokens
@@ -36,6 +40,8 @@ class PoolView:
 
 @dataclass(frozen=True, kw_only=True)
 class RequestView:
+    """A running request."""
+
     id: int
     phase: Literal["prefill", "decode"]
     prompt_tokens: int
@@ -47,6 +53,8 @@ class RequestView:
 
 @dataclass(frozen=True, kw_only=True)
 class StepView:
+    """What one step computed."""
+
     id: int
     requests: int
     prefill_tokens: int
@@ -56,6 +64,8 @@ class StepView:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineView:
+    """The result of `Model.view`."""
+
     time: float  # `time.monotonic()`
     pool: PoolView
     running: tuple[RequestView, ...]  # oldest first
@@ -67,20 +77,24 @@ class _Holder(NamedTuple):
     """The fields of a scheduler's `Sequence` that the view needs."""
 
     request_id: int
-    pages: tuple[int, ...]
-    first_page: int
+    block_tables: tuple[tuple[int, ...], ...]
+    first_pages: tuple[int, ...]
     tokens: list[int]
     prompt_length: int
     cached_tokens: int | None
     computed: int
     decoding: bool
 
+    def held_pages(self, group: int) -> tuple[int, ...]:
+        return self.block_tables[group][self.first_pages[group] :]
 
-class _Glance(NamedTuple):
+
+class _Snapshot(NamedTuple):
+    """What the view copies from the scheduler, as briefly as it can."""
+
     holders: list[_Holder]
-    shown: range  # of the pages
-    cached_among_shown: list[int]
-    cached: int
+    sizes: list[int]  # of the cache groups' pools
+    cached: list[list[int]]  # each pool's idle pages
     waiting: int
 
 
@@ -88,64 +102,77 @@ _read_holder = attrgetter(*_Holder._fields)
 
 
 def view_of(engine: Engine) -> EngineView:
+    """The engine's pool, requests and latest steps. Any thread may ask."""
     scheduler = engine.stepper.scheduler
-    for _ in range(_ATTEMPTS):  # a glance is brief, so the engine seldom moves during one
+    for _ in range(_ATTEMPTS):  # a snapshot is brief, so the engine seldom moves during one
         before = scheduler.stats()
-        glance, batches = _glance(scheduler), list(engine.stepper.recent)
+        snapshot, batches = _snapshot(scheduler), list(engine.stepper.recent)
         if scheduler.stats() == before:
             break
+    limits = scheduler.limits
     return EngineView(
         time=time.monotonic(),
-        pool=_pool(glance, scheduler.limits.pages, scheduler.limits.page_size),
-        running=tuple(map(_request, glance.holders)),
-        waiting=glance.waiting,
+        pool=_pool(snapshot, limits),
+        running=tuple(_request(holder, limits) for holder in snapshot.holders),
+        waiting=snapshot.waiting,
         steps=tuple(map(_step, batches)),
     )
 
 
-def _glance(scheduler: Scheduler) -> _Glance:
-    """The only code here that reads the scheduler's insides. It loops over no live container."""
+def _snapshot(scheduler: Scheduler) -> _Snapshot:
+    """Copies live containers in single calls, which no other thread can interrupt."""
     # No Python runs inside this `map`, so all the block tables are from one instant.
-    fields = list(map(_read_holder, list(scheduler._active.values())))
-    pool = scheduler._memory.pages
-    # Low pages go out first. Doubling keeps the picture still while the used part grows.
-    span = min(pool.size, max(MIN_CELLS, 1 << pool._untouched.bit_length()))
-    shown = range(0, span, -(-span // MAX_CELLS))
-    return _Glance(
+    fields = list(map(_read_holder, list(scheduler.running.values())))
+    pools = scheduler.kv_cache.pages.pools
+    return _Snapshot(
         [_Holder(*values) for values in fields],
-        shown,
-        list(filter(pool._idle.__contains__, shown)),
-        pool.idle,
-        len(scheduler._admission.waiting),
+        [pool.size for pool in pools],
+        [list(pool.idle) for pool in pools],
+        len(scheduler.waiting),
     )
 
 
-def _pool(glance: _Glance, pages: int, page_size: int) -> PoolView:
-    """Who holds what comes from the block tables alone, so the parts cannot disagree."""
-    owners = np.full(glance.shown.stop, FREE)
-    owners[glance.cached_among_shown] = CACHED
-    for holder in glance.holders:
-        held = np.array(holder.pages[holder.first_page :], np.intp)
+def _owners(snapshot: _Snapshot, group: int) -> NDArray[np.intp]:
+    """A cell for each page of a cache group. Owners come from the block tables alone."""
+    tables = [np.array(holder.held_pages(group), np.intp) for holder in snapshot.holders]
+    cached = np.array(snapshot.cached[group], np.intp)
+    # The pool may have shrunk or grown between the reads.
+    size = max(snapshot.sizes[group], *(pages.max(initial=-1) + 1 for pages in (cached, *tables)))
+    owners = np.full(size, FREE, np.intp)
+    owners[cached] = CACHED
+    for holder, held in zip(snapshot.holders, tables, strict=True):
         is_taken = (owners[held] >= 0) | (owners[held] == SHARED)
         owners[held] = np.where(is_taken, SHARED, holder.request_id)
-    owned, shared, cached = (
-        int(kind.sum()) for kind in (owners >= 0, owners == SHARED, owners == CACHED)
-    )
-    if glance.shown.step > 1:  # only a sample of the cached pages was read
-        cached = min(glance.cached, pages - owned - shared)
+    return owners
+
+
+def _pool(snapshot: _Snapshot, limits: Limits) -> PoolView:
+    groups = [_owners(snapshot, group) for group in range(len(limits.groups))]
+    owners = np.concatenate([*groups, [FREE]])  # the last stands for all that was never used
+    costs = np.repeat([group.token_bytes for group in limits.groups], list(map(len, groups)))
+    # Rounding the running total keeps the counts within the pool.
+    kinds = owners >= 0, owners == SHARED, owners == CACHED
+    totals = np.cumsum([costs[kind[:-1]].sum() for kind in kinds])
+    owned, held, used = np.minimum(-(-totals // limits.page_cost), limits.pages).tolist()
+    # Doubling keeps the picture still while the used part grows.
+    touched = int(costs.sum()) // limits.page_cost
+    span = min(limits.pages, max(MIN_CELLS, 1 << touched.bit_length()))
+    stride = -(-span // MAX_CELLS)
+    shown = np.searchsorted(costs.cumsum(), np.arange(0, span, stride) * limits.page_cost, "right")
     return PoolView(
-        pages=pages,
-        page_size=page_size,
+        pages=limits.pages,
+        page_size=limits.page_size,
         owned=owned,
-        shared=shared,
-        cached=cached,
-        free=pages - owned - shared - cached,
-        cells=tuple(owners[:: glance.shown.step].tolist()),
-        stride=glance.shown.step,
+        shared=held - owned,
+        cached=used - held,
+        free=limits.pages - used,
+        cells=tuple(owners[shown].tolist()),
+        stride=stride,
     )
 
 
-def _request(holder: _Holder) -> RequestView:
+def _request(holder: _Holder, limits: Limits) -> RequestView:
+    cost = sum(len(holder.held_pages(i)) * g.token_bytes for i, g in enumerate(limits.groups))
     return RequestView(
         id=holder.request_id,
         phase="decode" if holder.decoding else "prefill",
@@ -153,7 +180,7 @@ def _request(holder: _Holder) -> RequestView:
         cached_tokens=holder.cached_tokens or 0,
         computed_tokens=holder.computed,
         generated_tokens=len(holder.tokens) - holder.prompt_length,
-        pages=len(holder.pages[holder.first_page :]),
+        pages=-(-cost // limits.page_cost),
     )
 
 

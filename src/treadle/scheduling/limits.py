@@ -1,33 +1,14 @@
 """A scheduler's configuration: its pools, the model's cache groups, and its policies."""
 
+import math
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from treadle.errors import InputError
-
-_LEAST = {
-    "pages": 1,
-    "page_size": 1,
-    "max_active": 1,
-    "max_batch_tokens": 1,
-    "max_sequence_length": 1,
-    "max_in_flight": 1,
-    "admission_margin": 0,
-    "window": 1,
-    "window_margin": 0,
-    "state_slots": 0,
-    "swap_pages": 0,
-    "state_pages": 0,
-}
-_OPTIONAL = ("max_sequence_length", "admission_margin", "window")
-_CHOICES = {
-    "batching": ("continuous", "static"),
-    "admission": ("preempt", "reserve"),
-    "policy": ("fair", "fifo", "prefill_first"),
-    "prefix_cache": (True, False),
-}
+from treadle.options import Option, checks, declared
+from treadle.options.scheduling import SchedulingOptions
 
 
 class CacheGroup(NamedTuple):
@@ -38,7 +19,7 @@ class CacheGroup(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class Limits(SchedulingOptions):
     """The options of `Scheduler`, checked, and the arithmetic of pages that follows from them.
 
     All cache groups draw on one budget. `pages`, `swap_pages` and `admission_margin` count pages
@@ -46,32 +27,21 @@ class Limits:
     `token_bytes`, and a page of every layer costs their sum, `page_cost`.
     """
 
-    pages: int
-    page_size: int = 16  # tokens
-    max_active: int = 256  # requests that may hold pages at once
-    max_batch_tokens: int = 512
-    max_sequence_length: int | None = None  # a prompt and its reply together
-    max_in_flight: int = 1  # batches that are scheduled but not complete
-    batching: str = "continuous"
-    admission: str = "preempt"
-    admission_margin: int | None = None  # pages to leave free; None is one for each active request
-    policy: str = "fifo"
+    pages: Annotated[int, Option("The size of the KV pool.", low=1)]
+    max_sequence_length: Annotated[int | None, Option("Of a prompt and its reply.", low=1)] = None
+    policy: str = "fifo"  # only the caller knows which requests belong together
     prefix_cache: bool = False
-    window: int | None = None  # of a model whose layers all look back equally far
-    cache_groups: tuple[CacheGroup, ...] = ()  # of one whose layers differ: the widest first
-    window_margin: int = 0  # tokens to keep behind each window
-    state_slots: int = 0  # for a model with recurrent layers
-    swap_pages: int = 0  # room for preempted requests outside the pool
-    state_pages: int = 0  # what a state takes of that room
+    window: Annotated[int | None, Option("The one that all layers have.", low=1)] = None
+    cache_groups: tuple[CacheGroup, ...] = ()  # in place of `window`, the widest first
+    window_margin: Annotated[int, Option("Tokens to keep behind each window.", low=0)] = 0
+    state_slots: Annotated[int, Option("For a model with recurrent layers.", low=0)] = 0
+    swap_pages: Annotated[int, Option("Room for preempted requests.", low=0)] = 0
+    state_pages: Annotated[int, Option("What a state takes of that room.", low=0)] = 0
 
     def __post_init__(self) -> None:
-        for name, least in _LEAST.items():
-            value = getattr(self, name)
-            if not (value is None and name in _OPTIONAL):
-                check_integer(name, value, least)
-        for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
-                raise InputError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+        for name, option in declared(Limits).items():
+            if not ((value := vars(self)[name]) is None and option.optional):
+                replace(option, high=math.inf).check(value)  # only a back end's buffers are bounded
         self._check_groups()
 
     def _check_groups(self) -> None:
@@ -81,10 +51,10 @@ class Limits:
         if groups and self.window:
             raise InputError("give window or cache_groups, not both")
         for window, token_bytes in groups:
-            check_integer("a cache group's token_bytes", token_bytes, 1)
+            checks.integer("a cache group's token_bytes", token_bytes, 1)
             if window is not None:
-                check_integer("a cache group's window", window, 1)
-        reaches = [group.window or float("inf") for group in groups]
+                checks.integer("a cache group's window", window, 1)
+        reaches = [group.window or math.inf for group in groups]
         if reaches != sorted(set(reaches), reverse=True):
             raise InputError("cache_groups must have different windows, the widest first")
 
@@ -152,8 +122,3 @@ class Limits:
     def pool_pages_for(self, length: int, chunk: int = 1) -> int:
         """The smallest `pages` that lets one sequence reach this length."""
         return -(-self.peak_cost(length, chunk) // self.page_cost)
-
-
-def check_integer(name: str, value: object, least: int) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or value < least:
-        raise InputError(f"{name} must be an integer of at least {least}, not {value!r}")

@@ -1,8 +1,12 @@
-"""The prefix cache's index: a tree with a node for each page of tokens that has been computed."""
+"""The prefix cache's index: a tree with a node for each page of tokens that has been computed.
+
+Each cache group has a tree of its own. Snapshots of recurrent states hang in the first group's.
+"""
 
 from bisect import bisect_left, insort
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from treadle.scheduling.limits import Limits
@@ -13,7 +17,10 @@ Key = tuple[int, ...]
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """A key shorter than a page makes a leaf. Its page may still be growing, so readers copy it."""
+    """One page of tokens, after those of its ancestors.
+
+    A key shorter than a page makes a leaf. Its page may still be growing, so readers copy it.
+    """
 
     parent: "Node | None" = None
     key: Any = ()  # or, just under the root, a salt
@@ -24,27 +31,34 @@ class Node:
     holders: int = 0  # sequences that will add to it
 
 
-class Match(NamedTuple):
+class PrefixMatch(NamedTuple):
+    """A cached prefix from which a request can go on."""
+
     length: int = 0
-    pages: Sequence[int | None] = ()  # of which the last may be partial
+    pages: Sequence[Sequence[int | None]] = ()  # by cache group. The last page may be partial
     state_slot: int | None = None
     seen: int = 0  # how far the tokens were seen before, even if they cannot be resumed from there
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """The length of the longest common prefix."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 class PrefixTree:
-    def __init__(self, limits: Limits, pages: Pool, states: Pool) -> None:
-        self._limits, self._pages, self._states = limits, pages, states
-        self._root = Node(holders=1)
+    """Finds one cache group's pages by the tokens that they hold, and all the tokens before."""
 
-    def match(self, salt: Hashable, keys: list[int], most: int) -> Match:
-        """The longest start of keys[:most] from which a request can go on."""
-        size = self._limits.page_size
-        path = [self._root.children.get(salt) or Node()]
+    def __init__(self, page_size: int, pages: Pool) -> None:
+        self._page_size, self._pages = page_size, pages
+        self.root = Node(holders=1)
+
+    def lookup(
+        self, salt: Hashable, keys: list[int], most: int
+    ) -> tuple[list[Node], list[int | None], int]:
+        """The longest known start of keys[:most]: its nodes, its pages, and its length."""
+        size = self._page_size
+        path = [self.root.children.get(salt) or Node()]
         while True:
             start = (len(path) - 1) * size
             key = tuple(keys[start : min(start + size, most)])
@@ -52,40 +66,20 @@ class PrefixTree:
                 break
             path.append(path[-1].children[key])
         tail_length, tail_page = self._best_tail(path[-1], key)
-        pages, seen = [*(node.page for node in path[1:]), tail_page], start + tail_length
-        holes = [index for index, page in enumerate(pages) if page is None]
-        for length, slot in self._resumable(path, keys, seen):
-            first, end = self._limits.first_page_seen(length), self._limits.pages_for(length)
-            if bisect_left(holes, first) == bisect_left(holes, end):
-                return Match(length, pages[:end], slot, seen)
-        return Match(seen=seen)
+        return path, [*(node.page for node in path[1:]), tail_page], start + tail_length
 
     def _best_tail(self, node: Node, key: Key) -> tuple[int, int | None]:
-        """In sorted order, a key's neighbours share the most with it."""
-        at = bisect_left(node.order, key)
+        """The most of a partial page's tokens that a child starts with, and that child's page."""
+        at = bisect_left(node.order, key)  # in sorted order, its neighbours share the most
         near = (node.children[other] for other in node.order[max(at - 1, 0) : at + 1])
         found = [
             (common_length(key, child.key), child.page) for child in near if child.page is not None
         ]
         return max(found, default=(0, None))
 
-    def _resumable(
-        self, path: list[Node], keys: list[int], seen: int
-    ) -> Iterator[tuple[int, int | None]]:
-        """Longest first. A recurrent state is a point and not a range, so it needs a snapshot."""
-        if not self._limits.state_slots:
-            yield seen, None
-        for depth, node in reversed(list(enumerate(path))):
-            start = depth * self._limits.page_size
-            if not self._limits.state_slots:
-                yield start, None
-            for tail in sorted(node.states, key=len, reverse=True):
-                end = start + len(tail)
-                if end <= seen and tail == tuple(keys[start:end]):
-                    yield end, node.states[tail]
-
     def enter(self, salt: Hashable) -> Node:
-        node = self._root.children.setdefault(salt, Node(self._root, salt))
+        """The node at which a sequence starts to publish. It is held until `leave`."""
+        node = self.root.children.setdefault(salt, Node(self.root, salt))
         node.holders += 1
         return node
 
@@ -101,19 +95,22 @@ class PrefixTree:
         return child
 
     def add_tail(self, node: Node, key: Key, page: int) -> None:
+        """Adds a partial page, unless a cached one already starts with its tokens."""
         length, known = self._best_tail(node, key)
         if known is not None and length == len(key):
             self._pages.touch(known)
         else:
             self._add(node, key, page)
 
-    def add_state(self, node: Node, tail: Key, slot: int) -> None:
-        def forget() -> None:
+    def add_state(self, node: Node, tail: Key, slot: int, states: Pool) -> None:
+        """Keeps the snapshot of a state that has seen a node's tokens, and then `tail`."""
+
+        def forget(_: int | None) -> None:
             del node.states[tail]
             self._prune(node)
 
         node.states[tail] = slot
-        self._states.remember(slot, forget)
+        states.remember(slot, forget)
 
     def _add(self, node: Node, key: Key, page: int | None) -> Node:
         child = node.children.get(key)
@@ -124,18 +121,19 @@ class PrefixTree:
             insort(node.order, key)
         if child.page is None and page is not None:
             child.page = page
-            self._pages.remember(page, lambda: self._evict(child))
+            self._pages.remember(page, partial(self._move, child))
             self._drop_outgrown(node, key)
         return child
 
     def _drop_outgrown(self, node: Node, key: Key) -> None:
+        """Forgets a partial page whose tokens are the start of this key."""
         at = bisect_left(node.order, key)
         shorter = node.children[node.order[at - 1]]
         if at and shorter.page is not None and key[: len(shorter.key)] == shorter.key:
             self._pages.forget(shorter.page)
 
-    def _evict(self, node: Node) -> None:
-        node.page = None
+    def _move(self, node: Node, page: int | None) -> None:
+        node.page = page
         self._prune(node)
 
     def _prune(self, node: Node) -> None:
@@ -143,6 +141,41 @@ class PrefixTree:
             node.parent and node.page is None and not (node.children or node.states or node.holders)
         ):
             del node.parent.children[node.key]
-            if node.parent is not self._root:
+            if node.parent is not self.root:
                 del node.parent.order[bisect_left(node.parent.order, node.key)]
             node = node.parent
+
+
+def longest_match(
+    trees: Sequence[PrefixTree], limits: Limits, salt: Hashable, keys: list[int], most: int
+) -> PrefixMatch:
+    """The longest start of keys[:most] for which every group has the pages that it looks back on.
+
+    A group of full layers needs the whole prefix, and a windowed group only its last window.
+    """
+    paths, pages, lengths = zip(*(tree.lookup(salt, keys, most) for tree in trees), strict=True)
+    evicted = [[index for index, page in enumerate(own) if page is None] for own in pages]
+    for length, slot in _resumable(limits, paths[0], keys, min(lengths)):
+        end = limits.pages_for(length)
+        if all(
+            bisect_left(holes, limits.first_page_seen(length, group)) == bisect_left(holes, end)
+            for group, holes in enumerate(evicted)
+        ):
+            return PrefixMatch(length, [own[:end] for own in pages], slot, lengths[0])
+    return PrefixMatch(seen=lengths[0])
+
+
+def _resumable(
+    limits: Limits, path: list[Node], keys: list[int], most: int
+) -> Iterator[tuple[int, int | None]]:
+    """Lengths to try, longest first, each with the snapshot that a recurrent model needs there."""
+    if not limits.state_slots:
+        yield most, None
+    for depth in reversed(range(most // limits.page_size + 1)):
+        start, states = depth * limits.page_size, path[depth].states
+        if not limits.state_slots:
+            yield start, None
+        for tail in sorted(states, key=len, reverse=True):
+            end = start + len(tail)
+            if end <= most and tail == tuple(keys[start:end]):
+                yield end, states[tail]

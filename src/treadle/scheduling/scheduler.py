@@ -6,27 +6,56 @@ whose computed tokens went back to what the cache still has.
 """
 
 from collections.abc import Collection, Hashable, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from treadle.errors import InputError, TreadleError
-from treadle.scheduling.admission import Admission, Restore
-from treadle.scheduling.batch import Batch, Finished, Reason
-from treadle.scheduling.limits import Limits, check_integer
-from treadle.scheduling.memory import Memory
-from treadle.scheduling.planner import Planner
+from treadle.options import checks
+from treadle.scheduling.admission import (
+    Admission,
+    FairPolicy,
+    MakeWay,
+    Restore,
+    kept_for_prompts,
+    prompt_shares,
+)
+from treadle.scheduling.batch import Batch, Finished, Kind, Reason, SwapIn, SwapOut
+from treadle.scheduling.kv_cache import KVCacheManager
+from treadle.scheduling.limits import Limits
+from treadle.scheduling.prefix import PrefixMatch
 from treadle.scheduling.sequence import Sequence
+
+MIN_PREFILL_TOKENS = 16
+
+
+@dataclass
+class _Counts:
+    """Totals since the scheduler was made."""
+
+    steps: int = 0
+    peak_active: int = 0
+    largest_decode_batch: int = 0
+    preemptions: int = 0
+    swaps: int = 0
+    cached_tokens: int = 0
 
 
 class Scheduler:
-    """docs/scheduling.md describes the limits and the executor's part. It is not thread-safe."""
+    """Turns requests into batches for an executor. It is not thread-safe.
+
+    Its options are the fields of `Limits`. docs/scheduling.md describes the executor's part.
+    """
 
     def __init__(self, *, restore: Restore | None = None, **limits: Any) -> None:
         self.limits = Limits(**limits)
-        self._memory = Memory(self.limits)
-        self._admission = Admission(self.limits, self._memory, restore)
-        self._planner = Planner(self.limits, self._memory, self._admission)
-        self._active, self._counts = self._planner.active, self._planner.counts
+        self.kv_cache = KVCacheManager(self.limits)
+        self._admission = Admission(self.limits, self.kv_cache, restore)
+        self.waiting = self._admission.waiting
+        self.running: dict[Hashable, Sequence] = {}  # those that hold pages, as they started
+        self._fairness = FairPolicy(self._admission, self.running.values())
+        self._counts = _Counts()
+        self._has_window = any(group.window for group in self.limits.groups)
         self._sequences: dict[Hashable, Sequence] = {}
         self._flights: dict[int, Batch] = {}
         self._finished: list[Finished] = []
@@ -37,15 +66,16 @@ class Scheduler:
         return len(self._sequences)
 
     def stats(self) -> dict[str, Any]:
-        pages, states = self._memory.pages, self._memory.states
+        """Counts of requests, steps and pages. A page here is one of every layer."""
+        kv_cache, page_cost = self.kv_cache, self.limits.page_cost
         return vars(self._counts) | {
-            "active": len(self._active),
-            "waiting": len(self._admission.waiting),
-            "admission_waits": self._admission.waiting.waits,
-            "free_pages": pages.free,
-            "cached_pages": pages.idle,
-            "peak_pages": pages.peak,
-            "free_state_slots": states.free,
+            "active": len(self.running),
+            "waiting": len(self.waiting),
+            "admission_waits": self.waiting.waits,
+            "free_pages": kv_cache.pages.free // page_cost,
+            "cached_pages": kv_cache.pages.idle // page_cost,
+            "peak_pages": -(-kv_cache.peak // page_cost),
+            "free_state_slots": kv_cache.states.free,
         }
 
     def submit(
@@ -68,8 +98,9 @@ class Scheduler:
         """
         limits, tokens = self.limits, list(token_ids)
         keys = tokens if cache_keys is None else list(cache_keys)
-        longest = min(limits.max_sequence_length or limits.pool_tokens + 1, limits.pool_tokens + 1)
-        most = min(longest - (max_new_tokens != 0), limits.pool_tokens)
+        room = limits.pool_context  # a reply's last token is never computed, and needs none
+        longest = min(limits.max_sequence_length or room + 1, room + 1)
+        most = min(longest - (max_new_tokens != 0), room)
         logits_from = len(tokens) - 1 if logits_from is None else logits_from
         if request_id in self._sequences:
             raise InputError(f"there is already a request {request_id!r}")
@@ -78,13 +109,13 @@ class Scheduler:
         if len(keys) != len(tokens) or not 0 <= logits_from < len(tokens):
             raise InputError(f"cache_keys or logits_from does not fit {len(tokens)} tokens")
         if max_new_tokens is not None:
-            check_integer("max_new_tokens", max_new_tokens, 0)
+            checks.integer("max_new_tokens", max_new_tokens, 0)
             longest = min(longest, len(tokens) + max_new_tokens)
         uses_cache = limits.prefix_cache if cache is None else cache
         name = None if limits.policy != "fair" else object() if group is None else group
         self._sequences[request_id] = Sequence(
             request_id=request_id,
-            group=self._admission.waiting.group(name),
+            group=self.waiting.group(name),
             waiting_since=self._counts.steps,
             tokens=tokens,
             keys=keys,
@@ -95,9 +126,11 @@ class Scheduler:
             first_logits=logits_from,
             uses_cache=uses_cache,
             salt=cache_salt,
+            block_tables=((),) * len(limits.groups),
+            first_pages=(0,) * len(limits.groups),
             checkpoints=set(checkpoints) if uses_cache and limits.state_slots else set(),
         )
-        self._admission.waiting.add(self._sequences[request_id])
+        self.waiting.add(self._sequences[request_id])
 
     def cancel(self, request_id: Hashable) -> bool:
         """Ends a request, at once or when its batch returns. False if there is no such request."""
@@ -111,6 +144,7 @@ class Scheduler:
             s.is_held = is_held
 
     def pop_finished(self) -> list[Finished]:
+        """The requests that have ended since the last call."""
         finished, self._finished = self._finished, []
         if finished and self._awaited:  # those wait for their last token
             awaited = {s.request_id for s in self._awaited}
@@ -130,7 +164,7 @@ class Scheduler:
             raise TreadleError(
                 f"max_in_flight is {self.limits.max_in_flight}: complete or fail a batch first"
             )
-        if batch := self._planner.next_batch(prefill_tokens, drafts):
+        if batch := self._next_batch(prefill_tokens, drafts):
             self._flights[batch.id] = batch
         return batch
 
@@ -144,19 +178,19 @@ class Scheduler:
         self._check_in_flight(batch)
         gains = []
         for row in batch.rows:  # all are checked before anything changes
-            s = self._active[row.request_id]
-            gains.append((s, row, s.gain(row, tokens.get(row.request_id))))
+            s = self.running[row.request_id]
+            gains.append((s, row, s.new_tokens(row, tokens.get(row.request_id))))
         del self._flights[batch.id]
         size, recurrent = self.limits.page_size, self.limits.state_slots > 0
         for s, row, new in gains:
             was_decoding = s.decoding
-            s.land(row, new, recurrent)
+            s.finish_row(row, new, recurrent)
             if s.ending:
                 self._finish(s, s.ending)
             elif s.computed in s.checkpoints:
-                self._memory.snapshot(s)
-            elif not was_decoding or s.computed // size > row.start // size or self.limits.window:
-                self._memory.publish(s, with_tail=not was_decoding)
+                self.kv_cache.snapshot(s)
+            elif not was_decoding or s.computed // size > row.start // size or self._has_window:
+                self.kv_cache.publish(s, with_tail=not was_decoding)
 
     def complete_ahead(self, batch: Batch, request_ids: list[Hashable]) -> None:
         """Records a step whose tokens are still being drawn, so that the next can be scheduled.
@@ -164,7 +198,7 @@ class Scheduler:
         Until `fill_in`, the token of `request_ids[i]` is `~i`, in the next batch's rows too.
         """
         self._check_in_flight(batch)
-        drawing = {row.request_id: self._active[row.request_id] for row in batch.rows}
+        drawing = {row.request_id: self.running[row.request_id] for row in batch.rows}
         if strangers := [each for each in request_ids if each not in drawing]:
             raise InputError(f"batch {batch.id} has no request {strangers[0]!r}")
         self.complete_batch(batch, {each: ~i for i, each in enumerate(request_ids)})
@@ -192,7 +226,7 @@ class Scheduler:
         """Ends a batch's requests with `error`. Their pages return; earlier steps stay cached."""
         self._check_in_flight(batch)
         for row in batch.rows:
-            s = self._active[row.request_id]
+            s = self.running[row.request_id]
             self._finish(s, s.ending or "error", state_is_sound=False)
         del self._flights[batch.id]
 
@@ -200,25 +234,200 @@ class Scheduler:
         """Forgets all that was computed, as after a change of weights. Requests start over."""
         if self._flights:
             raise TreadleError("the cache cannot be cleared while a batch is in flight")
-        for s in self._admission.waiting:
-            self._memory.drop_swap(s)
-            s.computed = s.first_page = 0
-        for s in reversed(list(self._active.values())):
-            self._planner.set_aside(s)
+        for s in self.waiting:
+            self.kv_cache.drop_swap(s)
+            s.start_over()
+        for s in reversed(list(self.running.values())):
+            self._requeue(s)
         for s in self._sequences.values():
             if len(s.tokens) == s.prompt_length:  # logits that were already given are outdated too
                 s.logits_from = s.first_logits
-        self._memory.clear()
+        self.kv_cache.clear()
 
     def resize(self, pages: int) -> None:
         """Changes the pool's size. Pages that were ever used, or that requests may need, stay."""
-        check_integer("pages", pages, 1)
+        checks.integer("pages", pages, 1)
         credit = self._admission.credit
         needs = [credit(s) for s in self._sequences.values()]
         if self.limits.admission == "reserve":
-            needs.append(sum(map(credit, self._active.values())))
-        self._memory.pages.resize(max([pages, *needs]))
-        self.limits = replace(self.limits, pages=self._memory.pages.size)
+            needs.append(sum(map(credit, self.running.values())))
+        pages = max(pages, self._admission.pages_in(max([self.kv_cache.pages.allotted, *needs])))
+        self.kv_cache.pages.capacity = pages * self.limits.page_cost
+        self.limits = replace(self.limits, pages=pages)
+
+    def _next_batch(
+        self, prefill_tokens: int | None, drafts: Mapping[Any, list[int]] | None
+    ) -> Batch | None:
+        """Spends a step's tokens: who runs, how far, and who is preempted if the pool is full."""
+        counts, moves = self._counts, self.kv_cache.moves
+        may_admit = len(self.waiting.groups) < 2 or self._share_places()
+        preemptions = counts.preemptions
+        self._plan(prefill_tokens, may_admit=may_admit)
+        while preemptions != counts.preemptions and not self._planned_tokens():
+            preemptions = counts.preemptions  # they have made room, so plan again
+            self._plan(prefill_tokens, may_admit=True)
+
+        guesses = self._fit_drafts(drafts) if drafts else {}  # first, as it may renumber pages
+        rows, decodes, prompt_tokens = [], 0, 0
+        for s in self.running.values():
+            if not s.planned:
+                continue
+            if s.decoding:
+                decodes += 1
+            else:
+                prompt_tokens += s.planned
+            rows.append(s.start_row(guesses.get(s, []) if guesses else []))
+        if not rows and not any(isinstance(move, SwapIn | SwapOut) for move in moves):
+            return None
+
+        counts.steps += 1
+        self._fairness.record_step(decodes + prompt_tokens)
+        if len(self.running) > counts.peak_active:
+            counts.peak_active = len(self.running)
+        if decodes > counts.largest_decode_batch:
+            counts.largest_decode_batch = decodes
+        kind: Kind = "prefill" if not decodes else "mixed" if prompt_tokens else "decode"
+        self.kv_cache.moves = []
+        return Batch(tuple(rows), tuple(moves), counts.steps, kind, prompt_tokens)
+
+    def _requeue(self, s: Sequence) -> None:
+        """Frees a running request's pages, and puts it first among those of its group that wait."""
+        s.reached, s.waiting_since = max(s.reached, s.computed), self._counts.steps
+        self.kv_cache.release(self.running.pop(s.request_id))
+        s.planned, s.decoding = 0, False
+        self.waiting.stop(s, waits=True)
+
+    def _preempt(self, s: Sequence) -> None:
+        self._counts.preemptions += 1
+        self._counts.swaps += self.kv_cache.try_swap_out(s)
+        self._requeue(s)
+
+    def _admit(self, s: Sequence, make_way: MakeWay | None = None) -> bool:
+        if not self._admission.admit(s, self.running.values(), make_way):
+            return False
+        self.running[s.request_id] = s
+        self._fairness.record_start(s)
+        return True
+
+    def _share_places(self) -> bool:
+        """Starts what would otherwise wait on other groups. False if the first must still wait."""
+        waiting, fair, budget = self.waiting, self._fairness, self.limits.max_batch_tokens
+        if self.limits.batching == "static":
+            return True
+        make_way = self._make_way if self.limits.admission == "preempt" else None
+        is_refused = False
+        while waiting and not is_refused and fair.may_prefill(waiting.first, budget):
+            is_refused = not self._admit(waiting.first, make_way)
+        for s in waiting.latest[:] if make_way else ():  # or a long queue would shut everyone out
+            may_try = fair.can_favour and fair.may_be_guest(
+                s, self.kv_cache.match(s).length, budget
+            )
+            if may_try and self._admit(s, partial(self._make_way, is_guest=True)):
+                s.is_charged |= is_refused
+                fair.record_guest(s, self._counts.steps)
+        while make_way and waiting.newcomers and (fair.can_favour or not is_refused):
+            s = next(iter(waiting.newcomers))
+            if s is waiting.first or not (fair.may_prefill(s, budget) and self._admit(s, make_way)):
+                break
+            s.is_charged |= is_refused  # it took room that an older request was waiting for
+        return not is_refused
+
+    def _make_way(
+        self, s: Sequence, match: PrefixMatch, lack: int, *, is_guest: bool = False
+    ) -> bool:
+        leaving = self._fairness.making_way(s, match, lack, self._counts.steps, is_guest=is_guest)
+        for other in leaving:
+            self._preempt(other)
+        return bool(leaving)
+
+    def _planned_tokens(self) -> int:
+        return sum(s.planned for s in self.running.values())
+
+    def _plan(self, prefill_tokens: int | None, *, may_admit: bool) -> None:
+        """Sets `planned` of the requests that will run, and gives them the pages for it."""
+        decodes: list[Sequence] = []
+        prompts: list[Sequence] = []
+        for s in self.running.values():
+            if not (s.in_flight or s.is_held):
+                (decodes if s.decoding else prompts).append(s)
+        budget = self.limits.max_batch_tokens
+        if not (prompts or self.waiting):
+            self._plan_each(decodes, budget)
+        elif self.limits.policy == "prefill_first":
+            if self._plan_prompts(prompts, budget, may_admit=True) == budget:
+                self._plan_each(decodes, budget)
+        else:
+            preemptions = self._counts.preemptions
+            kept = kept_for_prompts(prompts, budget) if len(self.waiting.groups) > 1 else 0
+            if len(decodes) > budget - kept:  # some must sit out
+                decodes.sort(key=lambda s: s.group.active)
+            budget = self._plan_each(decodes, budget - kept) + kept
+            if decodes and prefill_tokens is not None:
+                budget = min(budget, max(prefill_tokens, MIN_PREFILL_TOKENS))
+            may_admit &= preemptions == self._counts.preemptions
+            self._plan_prompts(prompts, budget, may_admit=may_admit)
+
+    def _plan_prompts(self, prompts: list[Sequence], budget: int, *, may_admit: bool) -> int:
+        """Admits requests while the budget lasts, plans the prompts, and gives what is left."""
+        wanted = sum(s.uncomputed for s in prompts)
+        while (
+            may_admit and wanted < budget and self.waiting and self._admit(s := self.waiting.first)
+        ):
+            prompts.append(s)
+            wanted += s.uncomputed
+        if wanted <= budget or all(s.group is prompts[0].group for s in prompts):
+            return self._plan_each(prompts, budget)
+        shares = prompt_shares([s for s in prompts if s.request_id in self.running], budget)
+        return budget - sum(share - self._plan_each([s], share) for s, share in shares.items())
+
+    def _plan_each(self, sequences: list[Sequence], budget: int) -> int:
+        """Plans those of the requests that still run, in order. Gives the rest of the budget."""
+        for s in sequences:
+            end = len(s.tokens)
+            if end > s.computed + budget:  # `min` is a call, and this runs for every request
+                end = s.computed + budget
+            if s.checkpoints:
+                end = s.next_stop(end)
+            if s.request_id not in self.running:  # preempted since it was listed
+                continue
+            if end > len(s.block_tables[0]) * self.limits.page_size:
+                end = self._allocate(s, end)
+            if end:
+                s.planned = end - s.computed
+                budget -= s.planned
+        return budget
+
+    def _allocate(self, s: Sequence, length: int) -> int:
+        """Gives a request the pages for a length, preempting others or itself if the pool is full.
+
+        The result is the length that it may compute to, or 0 if it must sit this step out.
+        """
+        while length > (reach := self.kv_cache.reach(s)):
+            if (
+                len(self.running) == 1
+            ):  # a shorter step fits, as windowed groups free pages after it
+                length = reach
+                break
+            other = self._fairness.to_preempt(self._counts.steps)
+            if other.in_flight:
+                return 0
+            self._preempt(other)
+            if other is s:
+                return 0
+        self.kv_cache.grow(s, length)
+        return length
+
+    def _fit_drafts(self, drafts: Mapping[Any, list[int]]) -> dict[Sequence, list[int]]:
+        """As much of each draft as the step and the free pages hold: none is worth a preemption."""
+        spare, fitted = self.limits.max_batch_tokens - self._planned_tokens(), {}
+        for s in self.running.values():
+            if s.decoding and 0 < s.planned == s.uncomputed and s.request_id in drafts:
+                end = len(s.tokens)
+                most = min(spare, self.kv_cache.reach(s) - end, s.max_length - end - 1)
+                guesses = fitted[s] = drafts[s.request_id][:most]
+                self.kv_cache.grow(s, end + len(guesses))
+                spare -= len(guesses)
+        return fitted
 
     def _check_in_flight(self, batch: Batch) -> None:
         if self._flights.get(batch.id) is not batch:
@@ -232,12 +441,12 @@ class Scheduler:
 
     def _finish(self, s: Sequence, reason: Reason, *, state_is_sound: bool = True) -> None:
         del self._sequences[s.request_id]
-        if self._active.pop(s.request_id, None):
-            self._memory.release(s, state_is_sound=state_is_sound)
-            self._admission.waiting.stop(s, waits=False)
+        if self.running.pop(s.request_id, None):
+            self.kv_cache.release(s, state_is_sound=state_is_sound)
+            self.waiting.stop(s, waits=False)
         else:
-            self._admission.waiting.drop(s)
-            self._memory.drop_swap(s)
+            self.waiting.drop(s)
+            self.kv_cache.drop_swap(s)
         self._counts.cached_tokens += s.cached_tokens or 0
         reply = s.tokens[s.prompt_length :]
         self._finished.append(Finished(s.request_id, reason, reply, s.cached_tokens or 0))

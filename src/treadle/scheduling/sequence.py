@@ -11,7 +11,7 @@ from treadle.scheduling.prefix import Node
 
 
 @dataclass(eq=False, slots=True)
-class Group:
+class RequestGroup:
     """Requests that count as one when the engine is shared out, such as a call's."""
 
     name: Hashable
@@ -21,8 +21,10 @@ class Group:
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Sequence:
+    """A request's tokens, how many of them are computed, and the pages that hold those."""
+
     request_id: Hashable
-    group: Group
+    group: RequestGroup
     tokens: list[int]  # all that are known
     keys: list[int]  # what the prefix cache knows them by. The same list, unless there are images
     prompt_length: int
@@ -48,23 +50,34 @@ class Sequence:
     guest_until: int = 0  # the step until which it keeps a place that it got out of turn
     is_charged: bool = False  # what it loses when it is next set aside is the cost of a favour
 
-    pages: tuple[int, ...] = ()
-    first_page: int = 0  # those before it have left the window
+    block_tables: tuple[tuple[int, ...], ...]  # by cache group. Replaced, since rows share them
+    first_pages: tuple[int, ...]  # by cache group. The pages before it have left the window
     state_slot: int = 0
-    swapped_pages: int = 0  # its room outside the pool, while it is swapped out
-    node: Node | None = None  # where its first `published` pages end in the prefix tree
-    published: int = 0
+    swapped: int = 0  # the cost of what it holds outside the pool, while it is swapped out
+    nodes: list[Node] = field(default_factory=list)  # where its published pages end in each tree
+    published: int = 0  # whole pages that the prefix cache has been given
 
     @property
-    def gap(self) -> int:
+    def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
+
+    def held_pages(self, group: int) -> tuple[int, ...]:
+        return self.block_tables[group][self.first_pages[group] :]
+
+    def set_table(self, group: int, table: tuple[int, ...]) -> None:
+        tables = self.block_tables
+        self.block_tables = (*tables[:group], table, *tables[group + 1 :])
+
+    def start_over(self) -> None:
+        """Counts nothing as computed. It must hold no pages."""
+        self.computed, self.first_pages = 0, (0,) * len(self.first_pages)
 
     def next_stop(self, end: int) -> int:
         """A step that would pass a checkpoint on its way to `end` stops there."""
         return min([end, *(at for at in self.checkpoints if at > self.computed)])
 
-    def take_off(self, guesses: list[int]) -> Row:
-        """Its planned tokens, and these after them, are now in flight."""
+    def start_row(self, guesses: list[int]) -> Row:
+        """Puts its planned tokens in flight, with these drafted ones after them."""
         start, drafts = self.computed, len(guesses)
         end = start + self.planned
         logits = end - (self.logits_from if self.logits_from > start else start)
@@ -73,15 +86,15 @@ class Sequence:
             self.request_id,
             self.tokens[start:end] + guesses,
             start,
-            (self.pages,),
+            self.block_tables,
             logits + drafts if logits > 0 else 0,
             self.state_slot,
             drafts,
             end in self.checkpoints,
         )
 
-    def gain(self, row: Row, given: int | list[int] | None) -> list[int]:
-        """The tokens that it would gain from a row, checked. Nothing changes."""
+    def new_tokens(self, row: Row, given: int | list[int] | None) -> list[int]:
+        """Checks what an executor gave for a row, and gives the tokens to add. Nothing changes."""
         known = len(row.tokens) - row.drafts
         if self.ending or not row.start + known == len(self.tokens) < self.max_length:
             return []
@@ -94,8 +107,8 @@ class Sequence:
             f"request {self.request_id!r} needs its right drafts and one token, not {given}"
         )
 
-    def land(self, row: Row, new: list[int], recurrent: bool) -> None:
-        """Its row has been computed, and it has gained these tokens."""
+    def finish_row(self, row: Row, new: list[int], recurrent: bool) -> None:
+        """Records that its row has been computed, and adds the new tokens."""
         self.in_flight = False
         self.computed += len(row.tokens) - row.drafts
         if not new:
