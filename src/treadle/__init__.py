@@ -10,9 +10,10 @@ _HOMES = {
     "backends": ["TokenLogprob"],
     "config": ["ModelConfig"],
     "conversion": ["convert"],
+    "engine.async_stream": ["AsyncStream"],
     "engine.loading.describe": ["Description", "describe"],
     "engine.loading.load": ["DEFAULT_MODEL", "load"],
-    "engine.managing.manager": ["Manager"],
+    "engine.manager": ["Manager"],
     "engine.model": ["Model"],
     "options.generation": ["GenerationOptions"],
     "engine.results": ["Delta", "Generation", "Stats", "TextToken", "Timings"],
@@ -30,6 +31,7 @@ _SUBMODULES = ["architectures", "backends", "graph", "ops", "scheduling", "serve
 
 __all__ = [
     "DEFAULT_MODEL",
+    "AsyncStream",
     "Delta",
     "Description",
     "EngineView",
@@ -74,9 +76,10 @@ if TYPE_CHECKING:
     from treadle.backends import TokenLogprob
     from treadle.config import ModelConfig
     from treadle.conversion import convert
+    from treadle.engine.async_stream import AsyncStream
     from treadle.engine.loading.describe import Description, describe
     from treadle.engine.loading.load import DEFAULT_MODEL, load
-    from treadle.engine.managing.manager import Manager
+    from treadle.engine.manager import Manager
     from treadle.engine.model import Model
     from treadle.engine.results import Delta, Generation, Stats, TextToken, Timings
     from treadle.engine.session import Session

@@ -12,7 +12,7 @@ import weakref
 import pytest
 
 import treadle
-from tests.support.server import wait_for
+from tests.support.engines import wait_until_closing, wait_until_idle
 from treadle.backends.cpu import CpuBackend, backend
 
 
@@ -21,10 +21,8 @@ def model(tiny):
     return treadle.load(tiny.folder)
 
 
-def wait_until_idle(model):
-    if thread := model._core.engine._thread:
-        thread.join(60)
-        assert not thread.is_alive()
+def wait_until_empty(model):
+    wait_until_idle(model)
     assert model.stats().free_pages == model.stats().pool_pages
 
 
@@ -34,7 +32,7 @@ def test_closing_a_stream_cancels_within_a_step(model, permits):
     next(stream)
     stream.close()
     permits.release()
-    wait_until_idle(model)
+    wait_until_empty(model)
     assert model.stats().steps <= 2
 
 
@@ -54,7 +52,7 @@ def test_an_interrupt_abandons_the_step_in_hand(model, monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             model.generate([5] * 100)
         interrupted.set()
-        wait_until_idle(model)
+        wait_until_empty(model)
     assert completed == [False]
     assert model.generate([5], seed=1).token_ids == expected
 
@@ -93,7 +91,7 @@ def test_an_interrupt_that_does_not_wake_the_caller_ends_its_wait(model, monkeyp
     with pytest.raises(KeyboardInterrupt):
         wait(model)
     interrupted.set()
-    wait_until_idle(model)
+    wait_until_empty(model)
     assert in_time == [True]
 
 
@@ -102,7 +100,7 @@ def test_a_failed_step_fails_its_requests_and_the_engine_goes_on(model, monkeypa
         patch.setattr(CpuBackend, "sample", lambda *_: 1 / 0)
         with pytest.raises(treadle.TreadleError, match="a step failed: ZeroDivisionError"):
             model.generate([5])
-    wait_until_idle(model)
+    wait_until_empty(model)
     assert len(model.generate([5], max_new_tokens=3, ignore_eos=True).token_ids) == 3
 
 
@@ -110,10 +108,9 @@ def test_a_closed_model_fails_what_runs_and_what_comes(model, permits):
     stream = model.stream([5], ignore_eos=True)
     permits.release()
     next(stream)
-    engine = model._core.engine
 
     def permit_once_closed():
-        wait_for(lambda: engine.is_closed)
+        wait_until_closing(model)
         permits.release()
 
     threading.Thread(target=permit_once_closed).start()
@@ -128,8 +125,8 @@ def test_a_closed_model_fails_what_runs_and_what_comes(model, permits):
 def test_a_dropped_model_is_freed(tiny):
     model = treadle.load(tiny.folder)
     model.generate([5])
-    wait_until_idle(model)
-    native = weakref.ref(model._core.engine.stepper.backend)
+    wait_until_empty(model)
+    native = weakref.ref(model.runner.backend)
     del model
     gc.collect()
     assert native() is None
@@ -166,10 +163,12 @@ def test_a_model_says_what_it_is(tiny):
 
 def test_a_forked_child_can_use_the_model(tiny):
     script = (
-        "import time\n"  # the engine's thread lingers after its answer, as on a busy machine
-        "stepper = model._core.engine.stepper\n"
-        "retire = stepper._retire\n"
-        "stepper._retire = lambda request: (retire(request), time.sleep(0.1))\n"
+        # The engine's thread lingers after its answer until the fork begins, as on a busy machine.
+        "import threading\n"
+        "from treadle.engine.engine import Engine\n"
+        "forking, step = threading.Event(), Engine.step\n"
+        "os.register_at_fork(before=forking.set)\n"
+        "Engine.step = lambda engine: (step(engine), engine.requests or forking.wait(60))\n"
         "show = lambda: print(model.generate([5] * 99, seed=1).token_ids, flush=True)\n"
         "show()\n"
         "if os.fork(): sys.exit(os.wait()[1])\n"

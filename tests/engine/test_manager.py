@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import treadle
-from tests.support.commands import user
 from tests.support.features import OPTIONS, cold, essence, ids
 
 PROMPT = ids(40)
@@ -47,12 +46,13 @@ def test_results_are_collected_by_id_or_as_they_end(model, alone):
 def test_iterating_gives_the_reply(model, alone, streaming):
     manager = model.manager()
     deltas = list(
-        manager.request_id_iter(manager.add_request(PROMPT, streaming=streaming, **OPTIONS))
+        manager.request_id_iter(manager.add_request(PROMPT, "it", streaming=streaming, **OPTIONS))
     )
     assert len(deltas) == (24 if streaming else 1)
     assert "".join(delta.text for delta in deltas) == alone.text
     assert essence(deltas[-1].result) == essence(alone)
-    assert not manager._open
+    with pytest.raises(treadle.InputError, match="collected"):
+        manager.get_result("it")
 
 
 def test_a_handler_runs_on_the_callers_loop_and_a_failing_one_harms_nobody(model, alone):
@@ -80,28 +80,7 @@ def test_a_handler_runs_on_the_callers_loop_and_a_failing_one_harms_nobody(model
     assert calls == [(threading.current_thread(), token) for token in alone.token_ids]
     assert [type(failure) for failure in failures] == [ZeroDivisionError]
     assert manager.join(60)
-    assert not manager._open
-
-
-def test_the_asyncio_interface(model, alone):
-    async def streamed():
-        return [delta.token_id async for delta in model.astream(PROMPT, **OPTIONS)]
-
-    async def main():
-        with model.manager().pause():
-            task = asyncio.create_task(model.agenerate("never"))
-            while not model.stats().waiting:
-                await asyncio.sleep(0.001)
-            task.cancel()
-            while model.stats().waiting:
-                await asyncio.sleep(0.001)
-        return await asyncio.gather(
-            model.agenerate(PROMPT, **OPTIONS), streamed(), model.achat([user("a")], **OPTIONS)
-        )
-
-    out, tokens, answer = asyncio.run(asyncio.wait_for(main(), 60))
-    assert (essence(out), tokens) == (essence(alone), alone.token_ids)
-    assert essence(answer) == essence(model.chat([user("a")], **OPTIONS))
+    assert manager.get_result() is None  # the handlers have collected both
 
 
 def test_a_logits_processor_steers_only_its_own_request(model, alone):
@@ -207,9 +186,9 @@ def test_a_failed_step_fails_only_its_batch(tiny, alone, monkeypatch, where):
     model = treadle.load(tiny.folder, max_active=1)
     model.generate(PROMPT, **OPTIONS)
     target = (
-        (model._core.engine.stepper.backend, "forward")
+        (model.runner.backend, "forward")
         if where == "forward"
-        else (model._core.engine.stepper.backend.caches, "write_tokens")
+        else (model.runner.backend.caches, "write_tokens")
     )
 
     def fail_once(*arguments):

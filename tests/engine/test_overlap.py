@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 
 import treadle
+from tests.support.engines import wait_until_pausing
 from tests.support.features import cold, essence, ids
 from treadle.backends.cpu import CpuBackend
+from treadle.engine.engine import Engine
 from treadle.engine.loading import load as loading
-from treadle.engine.stepping.stepper import Stepper
 
 OPTIONS = {"max_new_tokens": 24, "ignore_eos": True, "seed": 5}
 PROMPTS = [ids(length, seed) for seed, length in enumerate((40, 3, 17, 64, 1))]
@@ -52,13 +53,14 @@ class Device:
 
 
 def overlapped(source, overlap=True, **options):
-    def stepper(backend, limits, pacer, speculation, disk, numerics, *_, **__):
-        return Stepper(Device(backend), limits, pacer, speculation, disk, numerics, overlap)
+    def engine(runner, limits, **settings):
+        runner.backend = Device(runner.backend)
+        return Engine(runner, limits, **settings | {"overlap": overlap})
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loading, "Stepper", stepper)
+        patch.setattr(loading, "Engine", engine)
         model = treadle.load(source, threads=1, **options)
-    return model, model._core.engine.stepper.backend
+    return model, model.runner.backend
 
 
 def answers(model, prompts=PROMPTS, **options):
@@ -139,9 +141,7 @@ def test_a_pause_leaves_no_step_half_done_and_a_cancel_keeps_the_tokens(tiny):
     def hold_until_paused():
         if device.ahead == 3:
             running.set()
-            engine = model._core.engine
-            while not engine._pauses:
-                threading.Event().wait(0.001)
+            wait_until_pausing(model)
 
     device.on_fetch = hold_until_paused
     request = manager.add_request(PROMPTS[0], **OPTIONS)

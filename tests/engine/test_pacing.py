@@ -1,10 +1,10 @@
 import types
 
 import treadle
+from tests.support.engines import wait_for_an_arrival
 from tests.support.features import ids
-from tests.support.server import wait_for
 from treadle.backends.cpu import CpuBackend
-from treadle.engine.stepping import stepper
+from treadle.engine import runner
 
 
 def chunks_beside_a_stream(small, monkeypatch, seconds_per_token, **options):
@@ -13,7 +13,7 @@ def chunks_beside_a_stream(small, monkeypatch, seconds_per_token, **options):
 
     def costly(backend, batch, *arguments):
         if batch.kind == "decode" and not chunks:  # the stream must not end before the prompt comes
-            wait_for(lambda: model._core.engine._arrivals)
+            wait_for_an_arrival(model)
         added = batch.prompt_tokens * seconds_per_token * (1 + batch.rows[-1].start / 4000)
         clock[0] += 0.02 + added
         if batch.kind == "mixed":
@@ -21,7 +21,7 @@ def chunks_beside_a_stream(small, monkeypatch, seconds_per_token, **options):
         return forward(backend, batch, *arguments)
 
     monkeypatch.setattr(CpuBackend, "forward", costly)
-    monkeypatch.setattr(stepper, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(runner, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
     model = treadle.load(small("hybrid"), prefix_cache=False, **options)
     stream = model.stream(ids(20), ignore_eos=True, max_new_tokens=4000)
     next(stream)

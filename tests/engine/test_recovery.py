@@ -3,15 +3,14 @@
 import subprocess
 import sys
 import threading
-import time
 
 import numpy as np
 import pytest
 from safetensors.torch import load_file
 
 import treadle
+from tests.support.engines import wait_until_pausing
 from tests.support.features import OPTIONS, cold, essence, ids
-from tests.support.server import wait_for
 from treadle.backends.cpu import CpuBackend
 from treadle.engine.loading.traced import TracedModel
 from treadle.engine.saving import session_file
@@ -68,8 +67,7 @@ def test_logits_that_span_an_update_are_all_new(small, other_weights, monkeypatc
     def update_after_this_step(*arguments):
         monkeypatch.undo()
         updater.start()
-        while not model._core.engine._pauses:
-            time.sleep(0.001)
+        wait_until_pausing(model)
         return forward(*arguments)
 
     monkeypatch.setattr(CpuBackend, "forward", update_after_this_step)
@@ -96,18 +94,17 @@ def test_a_callback_can_destroy_its_manager(small):
     assert manager.get_result(request, timeout=60).error == "the manager was stopped"
 
 
-def test_reading_a_stream_inside_ones_own_pause_is_refused(small, permits):
-    model = treadle.load(small("llama"))
-    stream = model.stream(PROMPT, ignore_eos=True)
-    permits.release()
+def test_reading_a_stream_inside_ones_own_pause_is_refused(small):
+    model, in_second_step = treadle.load(small("llama")), threading.Event()
+
+    def hold_the_second_step(token_ids, logits):
+        if len(token_ids) == len(PROMPT) + 1:
+            in_second_step.set()
+            wait_until_pausing(model)
+
+    stream = model.stream(PROMPT, ignore_eos=True, logits_processor=hold_the_second_step)
     next(stream)
-
-    def end_the_step_in_hand():
-        wait_for(lambda: model._core.engine._pauses)
-        permits.release()
-
-    wait_for(lambda: model.stats().steps == 2)
-    threading.Thread(target=end_the_step_in_hand).start()
+    assert in_second_step.wait(60)
     with model.manager().pause(), pytest.raises(treadle.TreadleError, match="paused"):
         list(stream)
 
@@ -115,7 +112,13 @@ def test_reading_a_stream_inside_ones_own_pause_is_refused(small, permits):
 def test_a_failing_disk_or_draft_model_costs_no_reply(small, tmp_path, monkeypatch):
     model = treadle.load(small("llama"), cache_dir=tmp_path, speculate=small("llama"))
     monkeypatch.setattr(DiskCache, "_queue", fail)
-    monkeypatch.setattr(model._core.engine.stepper.speculation._drafter._backend, "forward", fail)
+    # Only the draft model's back end is left to fail.
+    model.runner.backend.forward = model.runner.backend.forward
+    with monkeypatch.context() as patch:
+        patch.setattr(CpuBackend, "forward", fail)
+        out = model.generate(PROMPT, **OPTIONS)
+    assert essence(out) == essence(cold(small("llama")).generate(PROMPT, **OPTIONS))
+    assert model.stats().drafted_tokens == 0
     assert_works(model, small("llama"))
 
 

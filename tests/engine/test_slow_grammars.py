@@ -11,7 +11,7 @@ import treadle
 from tests.engine.test_overlap import is_empty, overlapped
 from tests.support.features import essence
 from tests.text.test_grammar_limits import regex, workers
-from treadle.engine.stepping import held
+from treadle.engine import grammar_waitlist
 from treadle.text.constraining.workers import Worker
 
 PLAIN = {"max_new_tokens": 20, "ignore_eos": True, "seed": 1}
@@ -72,8 +72,8 @@ def test_late_masks_change_no_reply(tiny, monkeypatch, overlap, slow):
         expected, answer, looks = answers(), Worker.answer, []
         assert {reason for _, reason in expected} == {"length", "stop"}
         monkeypatch.setattr(Worker, "answer", every_fifth_time)
-        monkeypatch.setattr(held, "_SLOW", slow)
-        monkeypatch.setattr(held, "_LEAST_PATIENCE", 0)
+        monkeypatch.setattr(grammar_waitlist, "_SLOW", slow)
+        monkeypatch.setattr(grammar_waitlist, "_LEAST_PATIENCE", 0)
         assert answers() == expected
         assert is_empty(model)
 

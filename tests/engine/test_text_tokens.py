@@ -4,7 +4,7 @@ import pytest
 
 from tests.engine.test_tools import ASK, CALL, TOOLS, model_of, script
 from treadle import TokenLogprob
-from treadle.engine.requests.alignment import Aligner
+from treadle.engine.alignment import Aligner
 
 __all__ = ["model_of"]
 

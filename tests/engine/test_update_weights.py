@@ -1,12 +1,12 @@
 import shutil
 import threading
-import time
 
 import numpy as np
 import pytest
 from safetensors.torch import load_file
 
 import treadle
+from tests.support.engines import wait_until_pausing
 from tests.support.families import edit_tensors
 from tests.support.features import BUILDERS, OPTIONS, cold, essence, ids
 
@@ -37,8 +37,7 @@ def test_running_requests_are_recomputed_with_the_new_weights(small):
         """Holds the fourth token's step until the pause has been asked for."""
         if len(token_ids) == len(PROMPT) + 3:
             reached.set()
-            while not model._core.engine._pauses:
-                time.sleep(0.001)
+            wait_until_pausing(model)
 
     manager, greedy = model.manager(), OPTIONS | {"temperature": 0}
     request = manager.add_request(PROMPT, logits_processor=linger, **greedy)

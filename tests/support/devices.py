@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import treadle
+from tests.support.engines import loader_of
 from tests.support.features import OPTIONS
 
 DEVICES = [
@@ -33,11 +34,11 @@ def native(source, **options):
 
 def reply_options(model):
     """A step that must give logprobs is never overlapped."""
-    return OPTIONS | {"logprobs": None} if model._core.traced.setup.overlap else OPTIONS
+    return OPTIONS | {"logprobs": None} if loader_of(model).traced.setup.overlap else OPTIONS
 
 
 def backend_of(model):
-    return model._core.engine.stepper.backend
+    return model.runner.backend
 
 
 def assert_same_replies(outs, expected):

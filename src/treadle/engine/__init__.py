@@ -1,5 +1,6 @@
 """Loads a model, and serves its requests from one loop.
 
-Start at `model.py`, which is what callers see. `loading/` makes one, `requests/` turns its calls
-into work, and `stepping/` does that work.
+A token's path: `model.py` has `input_processor.py` make a request, and hands it to `engine.py`.
+Each step there asks the scheduler for a batch, has `runner.py` compute it, and adds the new tokens
+to their requests' outputs (`request.py`). The other files serve features that a request may use.
 """

@@ -1,29 +1,39 @@
-"""A loaded model, as callers see it."""
+"""A loaded model, as callers see it. Its methods make requests, and wait for the engine."""
 
 import hashlib
 import os
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends import TokenLogprob
-from treadle.config import ModelConfig
-from treadle.engine import many_prompts
-from treadle.engine.core import Core, deltas_of
-from treadle.engine.request import Request
-from treadle.engine.requests.builder import Messages, Prompt, TokenIds
-from treadle.engine.requests.reply import Reply, gather
+from treadle.engine.engine import EngineThread
+from treadle.engine.input_processor import InputProcessor, Messages, Prompt, TokenIds
+from treadle.engine.loading.model_loader import ModelLoader
+from treadle.engine.loading.placement import warm_up
+from treadle.engine.request import GenerateRequest, Request, TokenizedPrompt, merge_samples
 from treadle.engine.results import Delta, Generation, Stats
-from treadle.errors import InputError
+from treadle.engine.runner import ModelRunner
+from treadle.errors import InputError, TreadleError
+from treadle.graph import Trace
 from treadle.options import checks
-from treadle.options.generation import GenerationOptions, ReplyOptions, Tools
-from treadle.text import ChatFormat, Tokenizer
+from treadle.options.generation import GenerationOptions, Options, ReplyOptions, Tools
 
 if TYPE_CHECKING:  # a plain run needs none of these, so each waits for its method
-    from treadle.engine.managing.manager import Manager
+    from treadle.engine.async_stream import AsyncStream
+    from treadle.engine.manager import Manager
     from treadle.engine.session import Session
     from treadle.engine.view import EngineView
 
@@ -33,49 +43,63 @@ _Built = TypeVar("_Built")
 class Model:
     """Made by `treadle.load`. Any thread may call it, and concurrent calls share each step."""
 
-    def __init__(
-        self,
-        config: ModelConfig,
-        tokenizer: Tokenizer,
-        chat: ChatFormat,
-        core: Core,
-        facts: Mapping[str, Any],
-    ) -> None:
-        self.config, self.tokenizer = config, tokenizer
-        self._chat, self._core, self._facts = chat, core, facts
+    def __init__(self, inputs: InputProcessor, thread: EngineThread, loader: ModelLoader) -> None:
+        self.config, self.tokenizer = inputs.config, inputs.tokenizer
+        self._inputs, self._thread, self._loader = inputs, thread, loader
+
+    @property
+    def _core(self) -> Any:  # TEMPORARY
+        from types import SimpleNamespace
+
+        loader, runner = self._loader, self._thread.engine.runner
+        return SimpleNamespace(
+            engine=self._thread,
+            traced=loader.traced,
+            footprint=loader.footprint,
+            numerics=lambda: runner.numerics,
+        )
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generation:
         """Continues text or token ids as they are. Only messages get the chat template."""
-        return self._core.answer(self._replies(prompt, options))
+        requests = self._requests(prompt, options)
+        self._thread.run(requests)
+        return merge_samples(requests)
 
     def chat(
         self, messages: Messages, tools: Tools | None = None, **options: Unpack[ReplyOptions]
     ) -> Generation:
         """Answers OpenAI-style messages."""
-        return self._core.answer(self._chat_replies(messages, tools, options))
+        requests = self._chat_requests(messages, tools, options)
+        self._thread.run(requests)
+        return merge_samples(requests)
 
     def stream(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generator[Delta]:
         """A reply to text, token ids or messages, token by token. Closing the iterator cancels."""
-        return self._core.deltas(self._replies(prompt, options, streaming=True))
+        return self._thread.stream(self._requests(prompt, options, streaming=True))
 
     async def agenerate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generation:
         """`generate` for asyncio. Cancelling the task cancels the request."""
-        return await self._answer_async(await _in_thread(self._replies, prompt, options))
+        requests = await _in_thread(self._requests, prompt, options)
+        await self._run_async(requests)
+        return merge_samples(requests)
 
     async def achat(
         self, messages: Messages, tools: Tools | None = None, **options: Unpack[ReplyOptions]
     ) -> Generation:
-        return await self._answer_async(
-            await _in_thread(self._chat_replies, messages, tools, options)
-        )
+        """`chat` for asyncio. Cancelling the task cancels the request."""
+        requests = await _in_thread(self._chat_requests, messages, tools, options)
+        await self._run_async(requests)
+        return merge_samples(requests)
 
     async def astream(
         self, prompt: Prompt, **options: Unpack[GenerationOptions]
     ) -> AsyncGenerator[Delta]:
-        replies = await _in_thread(self._replies, prompt, options, True)
-        async with aclosing(self._core.engine.run_async(replies)) as events:
-            async for event in events:
-                for delta in deltas_of(event):
+        """`stream` for asyncio. Closing the iterator or cancelling the task cancels the request."""
+        with self._open_stream(await _in_thread(self._requests, prompt, options, True)) as stream:
+            while deltas := await stream.read():
+                for _, delta in deltas:
+                    if stream.error and delta.finish_reason == "error":
+                        raise stream.error
                     yield delta
 
     def generate_batch(
@@ -83,7 +107,7 @@ class Model:
         prompts: Sequence[Prompt],
         per_prompt: Sequence[GenerationOptions | None] | None = None,
         *,
-        on_result: many_prompts.OnResult | None = None,
+        on_result: Callable[[int, Generation], None] | None = None,
         progress_bar: bool = False,
         **options: Unpack[GenerationOptions],
     ) -> list[Generation]:
@@ -92,16 +116,29 @@ class Model:
         `per_prompt` overrides the shared options. `on_result` gets each index and result as soon as
         it is ready, on the caller's thread.
         """
-        return many_prompts.generate_batch(
-            self._core, prompts, per_prompt, options, on_result, progress_bar
-        )
+        read = self._inputs.options.share(options)  # a bad shared option is no single row's fault
+        rows = checks.items("prompts", prompts)
+        own = [None] * len(rows) if per_prompt is None else checks.items("per_prompt", per_prompt)
+        if len(own) != len(rows):
+            raise InputError(f"there are {len(rows)} prompts, but options for {len(own)}")
+        results: dict[int, Generation] = {}
+        with (
+            _progress_bar(len(rows), progress_bar) as advance,
+            closing(self._as_completed(rows, own, read)) as completed,
+        ):
+            for index, result in completed:
+                results[index] = result
+                advance()
+                if on_result:
+                    on_result(index, result)
+        return [results[index] for index in range(len(rows))]
 
     def logits(
         self, token_ids: TokenIds, images: Sequence[object] | None = None
     ) -> NDArray[np.float32]:
         """[positions, vocabulary]: row i predicts the token after token_ids[i]."""
-        request = self._core.build.reading(token_ids, images)
-        self._core.wait([request])
+        request = self._inputs.logits_request(token_ids, images)
+        self._thread.run([request])
         return request.values
 
     def score(
@@ -112,37 +149,39 @@ class Model:
         cache_salt: str | None = None,
     ) -> list[NDArray[np.float32]]:
         """For each pair, the logprob of every token of the continuation, given the prompt."""
-        salt = self._salt(cache_salt)
+        salt = self._inputs.cache_salt(cache_salt)
         firsts = checks.items("prompts", prompts)
         seconds = checks.items("continuations", continuations)
         if len(firsts) != len(seconds):
             raise InputError(f"there are {len(firsts)} prompts, but {len(seconds)} continuations")
         requests = [
-            self._core.build.scoring(a, b, salt) for a, b in zip(firsts, seconds, strict=True)
+            self._inputs.score_request(a, b, salt) for a, b in zip(firsts, seconds, strict=True)
         ]
-        self._core.wait(requests)
+        self._thread.run(requests)
         return [request.values for request in requests]
 
     def token_logprobs(
         self, token_ids: TokenIds, top: int = 0, *, cache_salt: str | None = None
     ) -> list[TokenLogprob]:
         """For each token after the first, its logprob and the `top` likeliest in its place."""
-        request = self._core.build.echo(token_ids, top, self._salt(cache_salt))
+        request = self._inputs.logprobs_request(token_ids, top, self._inputs.cache_salt(cache_salt))
         if request:
-            self._core.wait([request])
+            self._thread.run([request])
         return request.logprobs if request else []
 
     async def atoken_logprobs(
         self, token_ids: TokenIds, top: int = 0, *, cache_salt: str | None = None
     ) -> list[TokenLogprob]:
-        request = await _in_thread(self._core.build.echo, token_ids, top, self._salt(cache_salt))
+        """`token_logprobs` for asyncio."""
+        salt = self._inputs.cache_salt(cache_salt)
+        request = await _in_thread(self._inputs.logprobs_request, token_ids, top, salt)
         if request:
-            await self._wait_async([request])
+            await self._run_async([request])
         return request.logprobs if request else []
 
     def count_tokens(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> int:
         """The `prompt_tokens` that the same request would have, even beyond the context."""
-        return self._core.build.count(prompt, self._core.options.read(options))
+        return self._inputs.count_tokens(prompt, self._inputs.options.read(options))
 
     def render_chat(
         self,
@@ -152,90 +191,103 @@ class Model:
         **template_args: Any,
     ) -> str:
         """The text that the model's chat template makes of the messages."""
-        return self._chat.render(messages, add_generation_prompt, tools, **template_args)
+        return self._inputs.chat.render(messages, add_generation_prompt, tools, **template_args)
 
     def session(self, *, cache_salt: str | None = None) -> "Session":
         """A history that can be continued, forked and saved."""
         from treadle.engine.session import Session
 
-        return Session(self._core, self.tokenizer, self.config.vocab_size, cache_salt)
+        return Session(self._inputs, self._thread, self._loader, cache_salt)
 
     def load_session(
         self, path: str | os.PathLike[str], *, cache_salt: str | None = None
     ) -> "Session":
-        session = self.session(cache_salt=cache_salt)
-        session._load(checks.path("the session's path", path))
-        return session
+        """Opens a session that `Session.save` wrote."""
+        from treadle.engine.session import Session
+
+        saved = checks.path("the session's path", path)
+        return Session(self._inputs, self._thread, self._loader, cache_salt, saved)
 
     def manager(self, *, max_queue_size: int | None = None) -> "Manager":
         """A running manager, for requests by id. It shares the engine with this model's methods."""
-        from treadle.engine.managing.manager import Manager
+        from treadle.engine.manager import Manager
 
-        if max_queue_size is None:
-            return Manager(self._core, self._core.traced.setup.max_queue_size)
-        return Manager(self._core, checks.integer("max_queue_size", max_queue_size, 1))
+        most = self._loader.traced.setup.max_queue_size
+        if max_queue_size is not None:
+            most = checks.integer("max_queue_size", max_queue_size, 1)
+        return Manager(self._inputs, self._thread, self.warmup, most)
 
     def update_weights(self, weights: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
         """Replaces weights by their names in the checkpoint, as if the model were loaded afresh.
 
         Running requests keep their tokens and are computed again. Nothing cached is used again.
         """
-        self._core.update_weights(weights)
+        with self._thread.exclusive() as engine:
+            self._loader.update_weights(engine, weights)
 
     @property
     def chat_template(self) -> str | None:
         """The text of the template that chats use: the tokenizer's, unless `load` was given one."""
-        return self._chat.template
+        return self._inputs.chat.template
+
+    @property
+    def runner(self) -> ModelRunner:
+        """What runs its steps, for profilers."""
+        return self._thread.engine.runner
+
+    @property
+    def trace(self) -> Trace:
+        """The ops of its forward pass, for profilers."""
+        return self._loader.traced.trace
 
     @property
     def fingerprint(self) -> str:
         """Changes with the files, `quantize`, the KV type, RoPE and the tokenizer."""
-        return self._hash_with_tokenizer(self._core.traced.fingerprint)
+        return self._hash_with_tokenizer(self._loader.traced.fingerprint)
 
     def digest(self) -> str:
         """Like `fingerprint`, but by the contents of the loaded files, which it reads once."""
-        traced, vision = self._core.traced, self._core.build.vision
-        self._core.engine.check_open()
+        traced, vision = self._loader.traced, self._inputs.vision
+        self._thread.check_open()
         facts: list[object] = [traced.digest(), vision and vision.digests()]
         if traced.setup.tokenizer is not None:  # so the files do not describe it
             facts += map(self.tokenizer.token_bytes, range(self.tokenizer.vocab_size))
         return self._hash_with_tokenizer(facts)
 
     def stats(self) -> Stats:
-        stepper = self._core.engine.stepper
-        scheduler, speculation = stepper.scheduler, stepper.speculation
-        limits, need = scheduler.limits, self._core.footprint
-        pool = limits.pool_tokens * need.per_cached_token + limits.state_slots * need.per_state
+        """The engine's state now, and its counts since the model was loaded."""
+        scheduler, speculator = self._thread.engine.scheduler, self._thread.engine.speculator
         return Stats(
-            **self._facts,
             **scheduler.stats(),
-            **self._core.gauges(),
-            pool_mib=pool / 2**20,
-            pool_pages=limits.pages,
-            page_size=limits.page_size,
-            state_slots=limits.state_slots,
-            drafted_tokens=speculation.drafted if speculation else 0,
-            accepted_tokens=speculation.accepted if speculation else 0,
+            **self._loader.stats(scheduler.limits),
+            drafted_tokens=speculator.drafted if speculator else 0,
+            accepted_tokens=speculator.accepted if speculator else 0,
         )
 
     def warmup(self) -> None:
         """Prepares any GPU and runs a full step now, so that the first request need not."""
-        self._core.warmup()
+        with self._thread.exclusive() as engine:
+            warm_up(engine.runner.backend)
+        length = min(engine.scheduler.limits.max_batch_tokens, self._inputs.max_length - 1)
+        options = replace(self._inputs.options.read({"ignore_eos": True}), max_new_tokens=2)
+        if length > 0:
+            prompt = TokenizedPrompt([0] * length, cache=False)
+            self._thread.run(self._inputs.requests_for(prompt, options, is_chat=False))
 
     def view(self) -> "EngineView":
         """Who holds each page, and what the latest steps computed."""
         from treadle.engine.view import view_of
 
-        return view_of(self._core.engine)
+        return view_of(self._thread)
 
     def close(self) -> None:
         """Frees the weights and the cache. Requests that are still running fail."""
-        self._core.engine.close()
-        self._core.build.vision = None
-        self._core.promise.release()
+        self._thread.close()
+        self._inputs.vision = None
+        self._loader.release_memory()
 
     def __repr__(self) -> str:
-        name, device = self._core.traced.source.name, self._facts.get("device", "cpu")
+        name, device = self._loader.traced.source.name, self._loader.traced.setup.device
         return f"<treadle.Model {name!r}, context {self.config.context}, on {device}>"
 
     def __enter__(self) -> Self:
@@ -244,39 +296,77 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _replies(
+    def _requests(
         self, prompt: Prompt, options: Mapping[str, Any], streaming: bool = False
-    ) -> list[Reply]:
-        return self._core.build.replies(
-            prompt, self._core.options.read(options), streaming=streaming
-        )
+    ) -> list[GenerateRequest]:
+        read = self._inputs.options.read(options)
+        return self._inputs.requests(prompt, read, streaming=streaming)
 
-    def _chat_replies(
+    def _chat_requests(
         self, messages: Messages, tools: Tools | None, options: Mapping[str, Any]
-    ) -> list[Reply]:
-        return self._core.build.chat_replies(
-            messages, self._core.options.read(options, {"tools": tools})
-        )
+    ) -> list[GenerateRequest]:
+        read = self._inputs.options.read(options, {"tools": tools})
+        return self._inputs.chat_requests(messages, read)
+
+    def _as_completed(
+        self, prompts: list[object], own: list[Any], read: Callable[[object], Options]
+    ) -> Generator[tuple[int, Generation]]:
+        """Yields each prompt's index and result, once all its samples have ended."""
+        samples: dict[int, list[GenerateRequest]] = {}
+        for index, (prompt, overrides) in enumerate(zip(prompts, own, strict=True)):
+            try:
+                samples[index] = self._inputs.requests(prompt, read(overrides))
+            except TreadleError as error:
+                yield index, Generation(finish_reason="error", error=str(error))
+        index_of = {request: index for index, group in samples.items() for request in group}
+        running = {index: len(group) for index, group in samples.items()}
+        with closing(self._thread.events(list(index_of))) as events:
+            for index in (index_of[e] for e in events if isinstance(e, GenerateRequest)):
+                running[index] -= 1
+                if not running[index]:
+                    yield index, merge_samples(samples[index])
+
+    @contextmanager
+    def _open_stream(self, requests: Sequence[Request]) -> Iterator["AsyncStream"]:
+        """Submits requests from an event loop. Leaving the block cancels those that still run."""
+        from treadle.engine.async_stream import AsyncStream
+
+        stream = AsyncStream(self._thread, requests)
+        try:
+            self._thread.submit(requests)
+            yield stream
+        finally:
+            stream.cancel()
+
+    async def _run_async(self, requests: Sequence[Request]) -> None:
+        with self._open_stream(requests) as stream:
+            await stream.results()
+        if stream.error:
+            raise stream.error
 
     def _hash_with_tokenizer(self, facts: object) -> str:
         probe = self.tokenizer.vocab_size, self.tokenizer.encode("A probe: 12345, naïve\n\n  text.")
         return hashlib.sha256(ascii((facts, probe)).encode()).hexdigest()[:32]
 
-    def _salt(self, cache_salt: object) -> str | None:
-        return self._core.options.read({"cache_salt": cache_salt}).cache_salt
-
-    async def _wait_async(self, requests: Sequence[Request]) -> None:
-        async with aclosing(self._core.engine.run_async(requests)) as events:
-            async for event in events:
-                deltas_of(event)  # raises a failure
-
-    async def _answer_async(self, replies: list[Reply]) -> Generation:
-        await self._wait_async(replies)
-        return gather([reply.outcome() for reply in replies])
-
 
 async def _in_thread(build: Callable[..., _Built], *arguments: object) -> _Built:
-    """Tokenising a long prompt or decoding an image would hold up the event loop."""
+    """Builds requests off the event loop, which a long prompt or an image would hold up."""
     import asyncio  # slow to import, and the caller has it already
 
     return await asyncio.to_thread(build, *arguments)
+
+
+@contextmanager
+def _progress_bar(total: int, is_shown: bool) -> Iterator[Callable[[], None]]:
+    """Gives the function that advances it."""
+    if not is_shown:
+        yield lambda: None
+        return
+    from rich import console, progress
+
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
+    with progress.Progress(
+        *columns, console=console.Console(stderr=True), redirect_stdout=False
+    ) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda: bar.advance(task)

@@ -1,32 +1,38 @@
-"""The work that callers hand to the engine, and how each kind uses its logits."""
+"""The work that callers hand to the engine, and the output that it builds up."""
 
 import itertools
+import time
 from array import array
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from treadle.backends import Backend, Media, Storage, TokenLogprob
-from treadle.engine.results import Delta
-from treadle.engine.saving.stored import Segment, Stored
-from treadle.errors import TreadleError
-from treadle.images.prompt import MultimodalPrompt
+from treadle.backends import Backend, Draw, Media, Storage, TokenLogprob
+from treadle.engine.alignment import Aligner
+from treadle.engine.results import Delta, FinishReason, Generation, Timings
+from treadle.errors import TreadleError, caused_by
+from treadle.options.generation import Options
 from treadle.scheduling import Limits, Row
+from treadle.text import TextStream, Tokenizer
+from treadle.text.constraining.masks import Mask
+from treadle.text.replies.pieces import ToolCallDelta
 
 if TYPE_CHECKING:
+    from treadle.engine.saving.stored import Stored
+    from treadle.images.prompt import MultimodalPrompt
     from treadle.text.constraining.guides import Guide
 
 _ids = itertools.count()
 
 
 @dataclass(frozen=True)
-class Context:
+class TokenizedPrompt:
     """A checked prompt, and how the prefix cache treats it."""
 
     token_ids: list[int]
-    illustrated: MultimodalPrompt | None = None
+    multimodal: "MultimodalPrompt | None" = None
     checkpoints: Sequence[int] = ()  # lengths at which later prompts are likely to diverge
     cache: bool | None = None  # None follows the model's setting
     salt: Hashable = None
@@ -34,44 +40,267 @@ class Context:
 
     def __post_init__(self) -> None:
         keys = list(self.token_ids)
-        for p in self.illustrated.images if self.illustrated else ():
+        for p in self.multimodal.images if self.multimodal else ():
             keys[p.start : p.start + p.tokens] = [-1 - int.from_bytes(p.digest)] * p.tokens
         object.__setattr__(self, "keys", keys)
 
+    @property
+    def illustrated(self) -> "MultimodalPrompt | None":  # TEMPORARY
+        return self.multimodal
+
 
 class Request:
-    """Between being submitted and being done, it belongs to the engine's thread."""
+    """One sequence to compute. From being submitted until it ends, the engine's thread owns it."""
 
     max_new_tokens = 0
-    guide: "Guide | None" = None  # of a reply under a grammar
+    finish_reason: FinishReason | None = None  # once a token has ended its reply
+    matcher: "Guide | None" = None  # follows its reply through a grammar
 
-    def __init__(self, context: Context, logits_from: int) -> None:
+    def __init__(self, prompt: TokenizedPrompt, logits_from: int) -> None:
         self.id = next(_ids)
         self.group = self.id  # the same for all that one call submits, which share fairly as one
-        self.context = context
-        self.tokens = array("i", context.token_ids)
+        self.prompt = prompt
+        self.context = prompt  # TEMPORARY
+        self.tokens = array("i", prompt.token_ids)
         self.logits_from = logits_from  # the first position whose logits it wants
-        self.media: Media | None = None
-        self.stored: Stored | None = None
+        self.media: Media | None = None  # its images, once they are encoded
+        self.stored: Stored | None = None  # keys and values to swap in
         self.started = self.cancelled = False
         self.cancel_error: TreadleError | None = None  # if a cancel should count as a failure
         self.cached_tokens = 0
         self.error: TreadleError | None = None
-        self.notify: Callable[[Request | Delta], None] = lambda event: None
+        # Called on the engine's thread, where it must neither block nor raise.
+        self.notify: Callable[[Event], None] = ignore
 
     def keys(self, start: int, end: int) -> list[int]:
-        prompt = self.context.keys
+        """What the prefix cache knows the tokens [start, end) by."""
+        prompt = self.prompt.keys
         return prompt[start:end] + self.tokens[max(start, len(prompt)) : end].tolist()
 
 
-class Reading(Request):
-    """Reads the logits of tokens that are all known in advance."""
+Event = Request | Delta  # a request that has ended, or a streamed token
 
-    def __init__(self, context: Context, logits_from: int, *row_shape: int) -> None:
-        super().__init__(context, logits_from)
+
+def ignore(event: Event) -> None:
+    """The `notify` of a request that nobody listens to."""
+
+
+class RequestOutput:
+    """A reply so far: its tokens, text, logprobs and timings, and why it ended."""
+
+    matcher: "Guide | None" = None
+    error: TreadleError | None = None  # if its grammar cannot be followed
+
+    def __init__(
+        self, options: Options, max_tokens: int, tokenizer: Tokenizer, detokenizer: TextStream
+    ) -> None:
+        self.options, self.max_tokens = options, max_tokens
+        self.finish_reason: FinishReason | None = None
+        self._detokenizer = detokenizer
+        self._token_ids: list[int] = []
+        self._pieces: list[str] = []  # the text that each token made certain
+        self._logprobs: list[TokenLogprob] = []
+        self._timestamps: list[float] = []
+        has_logprobs = options.logprobs is not None
+        self._aligner = Aligner(tokenizer, detokenizer.skipped) if has_logprobs else None
+        self._placed_before = 0  # of the aligner's tokens, before the last was added
+        self._created = self._first_token = self._last_token = time.perf_counter()
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether `allowed_tokens` may rule any out, now or within the next few tokens."""
+        return False
+
+    @property
+    def aligned_tokens(self) -> int:
+        """How many of the tokens have their place in the text."""
+        return len(self._aligner.placed) if self._aligner else 0
+
+    def allowed_tokens(self) -> Mask | None:
+        """The tokens that may come next. None is all."""
+        return None
+
+    def add(self, token: int, logprob: TokenLogprob | None) -> None:
+        """Turns a new token into text, and sees whether it ends the reply."""
+        self._last_token = time.perf_counter()
+        if not self._pieces:
+            self._first_token = self._last_token
+        self._token_ids.append(token)
+        if logprob:
+            self._logprobs.append(logprob)
+        if self.options.record_timestamps:
+            self._timestamps.append(time.time())
+        is_eos = token in self.options.eos_token_ids
+        self._pieces.append("" if is_eos else self._detokenize(token))
+        if self._aligner and logprob:
+            self._placed_before = len(self._aligner.placed)
+            self._aligner.add(logprob, self._pieces[-1], is_end=is_eos)
+        if is_eos or self._has_stopped() or len(self._pieces) == self.max_tokens:
+            self.flush()  # which may complete a stop string
+            self.finish_reason = self._stop_reason() if is_eos or self._has_stopped() else "length"
+
+    def flush(self) -> None:
+        """Adds the text that was kept back, now that no token follows."""
+        rest = self._remaining_text()
+        self._pieces[-1] += rest
+        if self._aligner:
+            self._aligner.finish(rest)
+
+    def delta(self, sample: int) -> Delta:
+        """What the last token added."""
+        return Delta(
+            text=self._pieces[-1],
+            token_id=self._token_ids[-1],
+            logprob=self._logprobs[-1] if self._logprobs else None,
+            sample=sample,
+            text_tokens=tuple(self._aligner.placed[self._placed_before :]) if self._aligner else (),
+        )
+
+    def generation(self) -> Generation:
+        """The whole reply or, if it was cut short, as much as there is."""
+        token_ids, ends = self._token_ids, self.options.eos_token_ids
+        decoding = max(self._last_token - self._first_token, 1e-9)
+        if self._aligner:
+            self._aligner.finish()
+        return Generation(
+            text="".join(self._pieces),
+            token_ids=list(token_ids),
+            finish_reason=self.finish_reason or "cancelled",
+            stopped_on_eos=bool(self.finish_reason) and token_ids[-1] in ends,
+            stop_string=self._detokenizer.stop_string,
+            logprobs=self._logprobs if self._aligner else None,
+            text_tokens=self._aligner.placed if self._aligner else None,
+            timings=Timings(
+                time_to_first_token=self._first_token - self._created,
+                total=self._last_token - self._created,
+                tokens_per_second=max(len(token_ids) - 1, 0) / decoding,
+            ),
+            timestamps=self._timestamps if self.options.record_timestamps else None,
+        )
+
+    # `ParsedOutput` overrides these four, to take reasoning and tool calls out of the text.
+
+    def _detokenize(self, token: int) -> str:
+        return self._detokenizer.push(token)
+
+    def _remaining_text(self) -> str:
+        return self._detokenizer.finish()
+
+    def _has_stopped(self) -> bool:
+        return self._detokenizer.stopped
+
+    def _stop_reason(self) -> FinishReason:
+        return "stop"
+
+
+class GenerateRequest(Request):
+    """Generates one of a prompt's `n` replies."""
+
+    def __init__(self, prompt: TokenizedPrompt, output: RequestOutput, sample: int) -> None:
+        super().__init__(prompt, len(prompt.token_ids) - 1)
+        self.output, self.options = output, output.options
+        self.max_new_tokens, self.matcher = output.max_tokens, output.matcher
+        self.sampling = replace(self.options.sampling, sample=sample)
+        self.prompt_length = len(self.tokens)
+        self.needs_logits = (  # on the host, for more than a draw
+            self.options.logits_processor is not None or self.options.logprobs is not None
+        )
+        self.streaming = False
+        self.on_token: Callable[[Delta], object] | None = None  # False from it halts the reply
+        self.held: tuple[int, TokenLogprob | None] | None = None  # a token that awaits a mask
+
+    @property
+    def can_draft(self) -> bool:
+        """Whether its next draws can be described before the tokens that precede them are known."""
+        return self.options.logits_processor is None and not self.output.is_constrained
+
+    def draw(self, logit_row: int, drafts: Sequence[int] = ()) -> Draw:
+        """What the sampler needs to choose its next token, or the one after these `drafts`."""
+        history = self.tokens + array("i", drafts) if drafts else self.tokens
+        allowed = self.output.allowed_tokens()
+        if len(history) - self.prompt_length < self.options.min_tokens:
+            allowed = _narrowed(allowed, self.options.not_ending)
+        return Draw(logit_row, self.sampling, history, self.prompt_length, allowed)
+
+    def add_token(self, token: int, logprob: TokenLogprob | None) -> None:
+        """Adds a token to the output, and tells any listener. A failure becomes its `error`."""
+        output, sample = self.output, self.sampling.sample
+        try:
+            if self.matcher and not self.held and token not in self.options.eos_token_ids:
+                # Only the grammar's next mask tells whether this token ends the reply.
+                self.matcher.foresee(token)
+                self.held = token, logprob
+                return
+            self.held = None
+            self.tokens.append(token)
+            output.add(token, logprob)
+            halts = self.on_token and self.on_token(output.delta(sample)) is False
+            if halts and not output.finish_reason:
+                output.flush()
+                output.finish_reason = "cancelled"
+            self.finish_reason, self.error = output.finish_reason, output.error or self.error
+            if self.streaming and not self.finish_reason:
+                self.notify(output.delta(sample))
+        except BaseException as error:  # the caller's callback or tokenizer
+            self.error = caused_by("handling a token", error)
+
+    def result(self, request_id: str | None = None) -> Generation:
+        """The reply, once the request has ended."""
+        out = replace(
+            self.output.generation(),
+            prompt_tokens=self.prompt_length,
+            cached_tokens=self.cached_tokens,
+            request_id=request_id,
+        )
+        if self.error:
+            return replace(out, finish_reason="error", stopped_on_eos=False, error=str(self.error))
+        return out
+
+    def last_delta(self, request_id: str | None = None) -> Delta:
+        """Once the request has ended: what has not been streamed, with the whole result."""
+        streamed = self.output.aligned_tokens if self.streaming else 0
+        result, sample = self.result(request_id), self.sampling.sample
+        if self.streaming and self.output.finish_reason:
+            return replace(self.output.delta(sample), result=result)
+        rest = tuple((result.text_tokens or [])[streamed:])
+        end = Delta(
+            text="", token_id=None, logprob=None, sample=sample, text_tokens=rest, result=result
+        )
+        if self.streaming:
+            return end
+        calls = tuple(
+            ToolCallDelta(index=index, id=call["id"], **call["function"])
+            for index, call in enumerate(result.tool_calls)
+        )
+        return replace(end, text=result.text, reasoning=result.reasoning or "", tool_calls=calls)
+
+
+def _narrowed(allowed: Mask | None, wanted: Mask | None) -> Mask | None:
+    """The tokens that are both allowed and wanted or, if there are none, those that are allowed."""
+    if allowed is None or wanted is None:
+        return wanted if allowed is None else allowed
+    both = allowed & wanted
+    return both if both.any() else allowed
+
+
+def merge_samples(samples: Sequence[GenerateRequest], request_id: str | None = None) -> Generation:
+    """The result of one prompt: its first reply, which carries the others as `samples`."""
+    first, *others = [request.result(request_id) for request in samples]
+    return replace(first, _others=tuple(others))
+
+
+class LogitsRequest(Request):
+    """Reads the logits of tokens that are all known in advance, and generates none."""
+
+    def __init__(self, prompt: TokenizedPrompt, logits_from: int, *row_shape: int) -> None:
+        super().__init__(prompt, logits_from)
         self.values = np.empty((len(self.tokens) - logits_from, *row_shape), np.float32)
 
+    def before_step(self, storage: Storage, row: Row) -> None:
+        """Sees the caches as they are before a step computes this row."""
+
     def read(self, backend: Backend, row: Row, logit_rows: range) -> None:
+        """Takes what it wants of a step's logits."""
         self.values[self._part(row)] = backend.logits(logit_rows)
 
     def _part(self, row: Row) -> slice:
@@ -79,11 +308,11 @@ class Reading(Request):
         return slice(end - row.logit_count, end)
 
 
-class Scoring(Reading):
-    """Keeps one number for each position, so its memory does not grow with the vocabulary."""
+class ScoreRequest(LogitsRequest):
+    """Keeps only the logprob of each target, so its memory does not grow with the vocabulary."""
 
-    def __init__(self, context: Context, targets: list[int]) -> None:
-        super().__init__(context, len(context.token_ids) - len(targets))
+    def __init__(self, prompt: TokenizedPrompt, targets: list[int]) -> None:
+        super().__init__(prompt, len(prompt.token_ids) - len(targets))
         self._targets = targets
 
     def read(self, backend: Backend, row: Row, logit_rows: range) -> None:
@@ -91,11 +320,11 @@ class Scoring(Reading):
         self.values[self._part(row)] = [score.logprob for score in scores]
 
 
-class Echo(Reading):
-    """Keeps each token's logprob and its likeliest rivals, and no logits."""
+class LogprobsRequest(LogitsRequest):
+    """Keeps the logprob of each of a prompt's tokens, with the `top` likeliest in its place."""
 
-    def __init__(self, context: Context, targets: list[int], top: int) -> None:
-        super().__init__(context, 0, 0)
+    def __init__(self, prompt: TokenizedPrompt, targets: list[int], top: int) -> None:
+        super().__init__(prompt, 0, 0)
         self._targets, self._top = targets, top
         self.logprobs: list[TokenLogprob] = []
 
@@ -106,26 +335,5 @@ class Echo(Reading):
 
 
 def first_needed(position: int, limits: Limits) -> int:
+    """The first token whose keys and values are kept, when `position` is the next to compute."""
     return limits.first_page_seen(position) * limits.page_size
-
-
-class Export(Reading):
-    """Copies out all but the last token, from which any continuation can be computed.
-
-    For a recurrent model, its context must have a checkpoint there.
-    """
-
-    def __init__(self, context: Context, limits: Limits) -> None:
-        super().__init__(context, len(context.token_ids) - 1)
-        self.exported = Stored(self.logits_from, [])
-        self._first = first_needed(self.logits_from, limits)
-
-    def before_step(self, storage: Storage, row: Row) -> None:
-        if 0 < row.start == self.logits_from:
-            self.exported.state = storage.read_state(row.state_slot)
-
-    def read(self, backend: Backend, row: Row, logit_rows: range) -> None:
-        span = self._first, self.logits_from
-        self.exported.segments = [
-            Segment(*span, backend.caches.read_tokens(row.block_table, *span))
-        ]

@@ -17,16 +17,20 @@ from typing import Any, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.engine.core import Core
-from treadle.engine.request import Context, Export, Reading
-from treadle.engine.requests.builder import TokenIds
+from treadle.backends import Backend, Storage
+from treadle.engine.engine import EngineThread
+from treadle.engine.input_processor import InputProcessor, TokenIds
+from treadle.engine.loading.model_loader import ModelLoader
+from treadle.engine.request import LogitsRequest, TokenizedPrompt, first_needed
 from treadle.engine.results import Delta, Generation
 from treadle.engine.saving import session_file, spelling
+from treadle.engine.saving.stored import Segment, Stored
 from treadle.errors import InputError, ModelError, TreadleError
 from treadle.images.prompt import MultimodalPrompt
 from treadle.options import checks
 from treadle.options.generation import Options, ReplyOptions, Tools
-from treadle.text import Tokenizer, gather_images
+from treadle.scheduling import Limits, Row
+from treadle.text import gather_images
 from treadle.text.prompts.messages import plain_data
 
 OnToken = Callable[[Delta], object]
@@ -36,34 +40,46 @@ class Session:
     """Made by `model.session()`. For one thread at a time. A call that fails changes nothing."""
 
     def __init__(
-        self, core: Core, tokenizer: Tokenizer, vocab_size: int, cache_salt: str | None
+        self,
+        inputs: InputProcessor,
+        thread: EngineThread,
+        loader: ModelLoader,
+        cache_salt: str | None,
+        saved: Path | None = None,
     ) -> None:
-        self._core, self._tokenizer, self._vocab_size = core, tokenizer, vocab_size
-        self._salt = core.options.read({"cache_salt": cache_salt}).cache_salt
-        if not core.limits.prefix_cache:
+        self._inputs, self._thread, self._loader = inputs, thread, loader
+        self._tokenizer, self._vocab_size = inputs.tokenizer, inputs.config.vocab_size
+        self._salt = inputs.cache_salt(cache_salt)
+        if not thread.engine.scheduler.limits.prefix_cache:
             self._salt = uuid.uuid4().hex  # it still keeps its own work, but shares none
         self.reset()
+        if saved is not None:
+            self._load(saved)
 
     @property
     def token_ids(self) -> list[int]:
+        """The whole history, as tokens."""
         return list(self._history.token_ids)
 
     @property
     def messages(self) -> list[dict[str, Any]]:
+        """The chat so far."""
         return copy.deepcopy(list(self._history.messages))
 
     def reset(self) -> None:
+        """Empties the history."""
         self._history = session_file.History()
-        self._illustrated: MultimodalPrompt | None = None
+        self._multimodal: MultimodalPrompt | None = None
 
     def fork(self) -> "Session":
+        """Another session with the same history, and all that was computed for it."""
         return copy.copy(self)  # a history is never changed, only replaced
 
     def feed(self, token_ids: TokenIds | str) -> NDArray[np.float32]:
         """Adds tokens, and gives the logits for the token after them."""
-        ids = self._with(token_ids, add_special=True, parse_special=True)
-        request = Reading(self._context(ids), len(ids) - 1, self._vocab_size)
-        self._core.wait([request])
+        ids = self._extended(token_ids, add_special=True, parse_special=True)
+        request = LogitsRequest(self._prompt(ids), len(ids) - 1, self._vocab_size)
+        self._thread.run([request])
         self._history = self._history._replace(token_ids=ids, is_chat=False)
         logits: NDArray[np.float32] = request.values[0]
         return logits
@@ -81,12 +97,12 @@ class Session:
             raise InputError("a session takes images through chat()")
         ids = self.token_ids
         if prompt is not None or not ids:
-            ids = self._with(
+            ids = self._extended(
                 "" if prompt is None else prompt,
                 read.add_special_tokens,
                 read.parse_special is not False,
             )
-        out = self._answer(self._context(ids, is_reading=False), read, on_token, is_chat=False)
+        out = self._answer(self._prompt(ids, is_reading=False), read, on_token, is_chat=False)
         self._history = self._history._replace(token_ids=ids + out.token_ids, is_chat=False)
         return out
 
@@ -111,59 +127,56 @@ class Session:
             *plain_data([*map(_without_images, added)], "messages"),
         ]
         images = [*self._history.images, *map(_image_file, found)]
-        context = self._core.build.chat_context(messages, replace(read, images=images))
+        tokenized = self._inputs.chat_prompt(messages, replace(read, images=images))
         out = self._answer(
-            replace(context, cache=True, salt=self._salt), read, on_token, is_chat=True
+            replace(tokenized, cache=True, salt=self._salt), read, on_token, is_chat=True
         )
         messages.append(_message(out, messages.pop() if read.continue_final_message else {}))
         self._remember(
-            context.illustrated,
-            session_file.History(context.token_ids + out.token_ids, messages, images),
+            tokenized.multimodal,
+            session_file.History(tokenized.token_ids + out.token_ids, messages, images),
         )
         return out
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the history and what was computed for it. The file appears whole or not at all."""
-        file, core, stored = checks.path("the session's path", path), self._core, None
-        numerics = core.numerics()
+        file, engine, stored = checks.path("the session's path", path), self._thread.engine, None
+        numerics = engine.runner.numerics
         if len(self._history.token_ids) > 1:
-            export = Export(self._context(self.token_ids), core.limits)
+            export = KvExportRequest(self._prompt(self.token_ids), engine.scheduler.limits)
             with suppress(ModelError):  # its files have changed, and the tokens are enough
-                core.wait([export])
-                stored = export.exported if core.numerics() == numerics else None
+                self._thread.run([export])
+                stored = export.exported if engine.runner.numerics == numerics else None
         spellings = spelling.spellings(self._tokenizer, self._history.token_ids)
         history = self._history._replace(spellings=spellings)
-        session_file.write(file, history, core.identity, numerics, stored)
+        session_file.write(file, history, self._loader.identity, numerics, stored)
 
     def _load(self, path: Path) -> None:
-        core = self._core
+        """Takes its history from a file, and puts what the file has computed in the cache."""
+        engine, loader = self._thread.engine, self._loader
         history, stored = session_file.read(
-            path,
-            core.identity,
-            core.numerics(),
-            core.footprint,
-            core.limits,
+            path, loader.identity, engine.runner.numerics, loader.footprint, engine.scheduler.limits
         )
         ids = checks.token_ids(f"the session in {path}", history.token_ids, self._vocab_size)
-        illustrated = None
-        if context := self._retokenized(path, history):
-            ids, illustrated = context.token_ids, context.illustrated
+        multimodal = None
+        if tokenized := self._retokenized(path, history):
+            ids, multimodal = tokenized.token_ids, tokenized.multimodal
         elif history.images:  # they are patched anew, perhaps to another number of tokens
             end = sum(history.image_spans[-1])
             prompt = ids[:end]
             for start, count in reversed(history.image_spans):
                 del prompt[start + 1 : start + count]
-            context = core.build.context(prompt, history.images)
-            ids, illustrated = context.token_ids + ids[end:], context.illustrated
-        core.build.check_length(f"the session in {path} has", len(ids))
-        self._remember(illustrated, history._replace(token_ids=ids, spellings=None))
+            tokenized = self._inputs.prompt(prompt, history.images)
+            ids, multimodal = tokenized.token_ids + ids[end:], tokenized.multimodal
+        self._inputs.check_length(f"the session in {path} has", len(ids))
+        self._remember(multimodal, history._replace(token_ids=ids, spellings=None))
         if stored and ids == history.token_ids:
-            request = Reading(self._context(ids), stored.end, self._vocab_size)
+            request = LogitsRequest(self._prompt(ids), stored.end, self._vocab_size)
             request.stored = stored
-            core.wait([request])
+            self._thread.run([request])
 
-    def _retokenized(self, path: Path, history: session_file.History) -> Context | None:
-        """None if the tokens mean what they did. If not, the messages' tokens or a refusal."""
+    def _retokenized(self, path: Path, history: session_file.History) -> TokenizedPrompt | None:
+        """Tokenises a chat anew if the tokenizer has changed. None if its tokens still hold."""
         tokenizer, ids, messages = self._tokenizer, history.token_ids, history.messages
         refusal = f"{path} was saved with another tokenizer"
         if history.spellings is not None:
@@ -173,53 +186,78 @@ class Session:
         # An early file has only its messages to go by, and a template may have left lines out.
         if not (missing := spelling.missing_lines(tokenizer, ids, messages)):
             return None
-        options = self._core.options.read(
+        options = self._inputs.options.read(
             {"chat_template_kwargs": {"add_generation_prompt": False}}
         )
         with suppress(TreadleError):
-            context = self._core.build.chat_context(
-                messages, replace(options, images=history.images)
-            )
-            if {*missing} <= {*spelling.missing_lines(tokenizer, context.token_ids, messages)}:
+            tokenized = self._inputs.chat_prompt(messages, replace(options, images=history.images))
+            if {*missing} <= {*spelling.missing_lines(tokenizer, tokenized.token_ids, messages)}:
                 return None
             if history.is_chat:
-                return context
+                return tokenized
         raise InputError(f"{refusal}: its tokens no longer spell {missing[0]!r:.60}")
 
-    def _remember(
-        self, illustrated: MultimodalPrompt | None, history: session_file.History
-    ) -> None:
-        spans = [(p.start, p.tokens) for p in illustrated.images] if illustrated else []
-        self._illustrated, self._history = illustrated, history._replace(image_spans=spans)
+    def _remember(self, multimodal: MultimodalPrompt | None, history: session_file.History) -> None:
+        spans = [(p.start, p.tokens) for p in multimodal.images] if multimodal else []
+        self._multimodal, self._history = multimodal, history._replace(image_spans=spans)
 
     def _options(self, given: Mapping[str, Any]) -> Options:
-        options = self._core.options.read(given)
+        options = self._inputs.options.read(given)
         if options.n != 1 or options.cache_salt is not None:
             raise InputError(
                 "a session has one history and one cache_salt: use fork() in place of n"
             )
         return options
 
-    def _with(self, given: object, add_special: bool, parse_special: bool) -> list[int]:
+    def _extended(self, given: object, add_special: bool, parse_special: bool) -> list[int]:
         known = self.token_ids
-        ids = known + self._core.build.ids(
+        ids = known + self._inputs.token_ids(
             "the prompt", given, add_special and not known, parse_special
         )
-        self._core.build.check_length("the session would have", len(ids))
+        self._inputs.check_length("the session would have", len(ids))
         return ids
 
-    def _context(self, ids: list[int], *, is_reading: bool = True) -> Context:
-        """To go on from a last token, its logits are computed again, from the state before it."""
-        return Context(
-            ids, self._illustrated, [len(ids) - 1] if is_reading else [], True, self._salt
+    def _prompt(self, ids: list[int], *, is_reading: bool = True) -> TokenizedPrompt:
+        """With `is_reading`, it keeps the state before the last token, to compute that again."""
+        return TokenizedPrompt(
+            ids, self._multimodal, [len(ids) - 1] if is_reading else [], True, self._salt
         )
 
     def _answer(
-        self, context: Context, options: Options, on_token: OnToken | None, *, is_chat: bool
+        self,
+        tokenized: TokenizedPrompt,
+        options: Options,
+        on_token: OnToken | None,
+        *,
+        is_chat: bool,
     ) -> Generation:
-        [reply] = self._core.build.replies_to(context, options, is_chat=is_chat)
-        reply.on_token = on_token
-        return self._core.answer([reply])
+        [request] = self._inputs.requests_for(tokenized, options, is_chat=is_chat)
+        request.on_token = on_token
+        self._thread.run([request])
+        return request.result()
+
+
+class KvExportRequest(LogitsRequest):
+    """Copies out the keys, values and state of all but the last token, to save a session.
+
+    For a recurrent model, its prompt must have a checkpoint before the last token.
+    """
+
+    def __init__(self, prompt: TokenizedPrompt, limits: Limits) -> None:
+        super().__init__(prompt, len(prompt.token_ids) - 1)
+        self.exported = Stored(self.logits_from, [])
+        self._first = first_needed(self.logits_from, limits)
+
+    def before_step(self, storage: Storage, row: Row) -> None:
+        """Takes the recurrent state, before the step of the last token moves it on."""
+        if 0 < row.start == self.logits_from:
+            self.exported.state = storage.read_state(row.state_slot)
+
+    def read(self, backend: Backend, row: Row, logit_rows: range) -> None:
+        span = self._first, self.logits_from
+        self.exported.segments = [
+            Segment(*span, backend.caches.read_tokens(row.block_table, *span))
+        ]
 
 
 def _message(reply: Generation, begun: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from treadle.engine.loading.budget import plan
 from treadle.engine.loading.placement import Placement, warm_up
 from treadle.engine.loading.screening import check_runs
 from treadle.engine.loading.traced import TracedModel
-from treadle.engine.stepping.speculation import ModelDrafter, NgramDrafter, Speculation
+from treadle.engine.speculation import ModelDrafter, NgramDrafter, Speculator
 from treadle.errors import ModelError
 from treadle.options.loading import LoadOptions
 from treadle.scheduling import Limits
@@ -51,12 +51,12 @@ def speculation(
     limits: Limits | None,
     target: ModelConfig,
     progress: Progress | None,
-) -> Speculation:
+) -> Speculator:
     if draft is None or limits is None:
-        return Speculation(NgramDrafter())
+        return Speculator(NgramDrafter())
     with draft.reading():
         backend = place.backend(draft, limits, False, progress)
     if place.setup.warmup:
         warm_up(backend)
     vocab_size = min(draft.checkpoint.config.vocab_size, target.vocab_size)
-    return Speculation(ModelDrafter(backend, limits, vocab_size))
+    return Speculator(ModelDrafter(backend, limits, vocab_size))

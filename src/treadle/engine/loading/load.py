@@ -7,20 +7,19 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from treadle.backends import Backend, Function
+from treadle.backends import Function
 from treadle.checkpoints import locate
 from treadle.config import ModelConfig
-from treadle.engine.core import Core
+from treadle.engine.engine import Engine, EngineThread
+from treadle.engine.input_processor import InputProcessor
 from treadle.engine.loading import device_choice, promises
 from treadle.engine.loading.budget import MIB
+from treadle.engine.loading.model_loader import ModelLoader
 from treadle.engine.loading.placement import warm_up
 from treadle.engine.loading.screening import check_runs
 from treadle.engine.loading.traced import TracedModel
 from treadle.engine.model import Model
-from treadle.engine.requests.builder import RequestBuilder
-from treadle.engine.stepping.loop import Engine
-from treadle.engine.stepping.pacing import Pacer
-from treadle.engine.stepping.stepper import Stepper
+from treadle.engine.runner import ModelRunner
 from treadle.errors import InputError, ModelError
 from treadle.graph import Trace
 from treadle.options import checks
@@ -65,9 +64,6 @@ def load(
     with ExitStack() as on_failure:
         with traced.reading():
             model = _build(traced, candidates, progress, on_failure)
-            on_failure.callback(model.close)
-            if setup.warmup and (vision := model._core.build.vision):
-                vision.warmup()
         on_failure.pop_all()
     return model
 
@@ -98,6 +94,8 @@ def _build(
         if draft and draft_limits:
             promise.add_draft(place.for_draft().host_footprint(draft), draft_limits)
 
+    loader = ModelLoader(traced, place, limits, promise, mmap=budget.mmap)
+
     def report(stage: str, done: int, total: int) -> None:
         if opening.done():
             opening.result()  # a bad tokenizer need not wait for the weights
@@ -106,7 +104,7 @@ def _build(
 
     with ThreadPoolExecutor(1) as meanwhile:  # the weights load without the GIL
         opening = meanwhile.submit(text)
-        backend = place.backend(traced, limits, budget.mmap, report)
+        backend = loader.load_backend(report)
     tokenizer, chat = opening.result()
 
     ends = end_ids(config, tokenizer)
@@ -116,20 +114,18 @@ def _build(
     except InputError as error:
         raise ModelError(f"in the generation config of {files.name}, {error}") from None
 
-    def rebuild(new: TracedModel) -> Backend:
-        return place.successor(engine.stepper.backend, new, limits, budget.mmap)
-
     def make_function(trace: Trace, max_rows: int) -> Function:
-        engine.check_open()
-        return engine.stepper.backend.function(trace, max_rows)
+        thread.check_open()
+        return runner.backend.function(trace, max_rows)
 
     vision = None
     if config.hybrid or setup.mmproj is not None or setup.max_image_tokens is not None:
         from treadle.engine.vision.attaching import open_vision
 
         vision = open_vision(files, config, tokenizer, make_function, setup)
-    stamps = (*place.stamps(), *([vision.identity()] if vision else []))
-    disk, numerics = None, traced.numerics(*stamps)
+    if vision:
+        loader.stamps += (vision.identity(),)
+    disk, numerics = None, traced.numerics(*loader.stamps)
     if setup.cache_dir:
         from treadle.engine.saving.disk_cache import DiskCache
 
@@ -140,16 +136,22 @@ def _build(
         speculation = drafting.speculation(draft, beside, draft_limits, config, progress)
     if setup.warmup:
         warm_up(backend)
-    pacer = Pacer(setup.prefill_ms / 1000)
+    runner = ModelRunner(backend, numerics, is_recurrent=limits.state_slots > 0)
     engine = Engine(
-        Stepper(backend, limits, pacer, speculation, disk, numerics, overlap=bool(setup.overlap))
+        runner,
+        limits,
+        prefill_seconds=setup.prefill_ms / 1000,
+        speculator=speculation,
+        disk=disk,
+        overlap=bool(setup.overlap),
     )
-    promise.fulfil(engine)
-
-    facts = place.facts() | {"mmap": budget.mmap}
-    builder = RequestBuilder(config, limits, tokenizer, chat, vision)
-    core = Core(engine, reader, builder, traced, need, stamps, rebuild, promise, place.gauges)
-    return Model(config, tokenizer, chat, core, facts)
+    thread = EngineThread(engine)
+    promise.fulfil(thread)
+    model = Model(InputProcessor(config, limits, tokenizer, chat, vision, reader), thread, loader)
+    on_failure.callback(model.close)
+    if setup.warmup and vision:
+        vision.warmup()
+    return model
 
 
 def end_ids(config: ModelConfig, tokenizer: Tokenizer) -> tuple[int, ...]:

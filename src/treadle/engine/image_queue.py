@@ -54,10 +54,10 @@ class ImageQueue:
 
     def _encode(self, request: Request) -> Generator[bool]:
         """Yields after each slice of work: True between images."""
-        illustrated = request.context.illustrated
+        multimodal = request.prompt.multimodal
         embeddings: dict[int, NDArray[np.float32]] = {}
-        assert illustrated
-        for image in illustrated.images:
+        assert multimodal
+        for image in multimodal.images:
             if embeddings and image.digest not in self._features:
                 yield True
             if image.digest not in self._features:  # still, after the others' turns
@@ -70,4 +70,4 @@ class ImageQueue:
             embeddings[image.start] = self._features[image.digest]
             while sum(each.nbytes for each in self._features.values()) > _REMEMBERED_BYTES:
                 self._features.popitem(last=False)
-        request.media = Media(illustrated.positions, embeddings)
+        request.media = Media(multimodal.positions, embeddings)

@@ -1,0 +1,280 @@
+"""Turns a caller's prompt and options into requests that fit the model."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.config import ModelConfig
+from treadle.engine.request import (
+    GenerateRequest,
+    LogitsRequest,
+    LogprobsRequest,
+    RequestOutput,
+    ScoreRequest,
+    TokenizedPrompt,
+)
+from treadle.errors import InputError, TreadleError
+from treadle.options import checks
+from treadle.options.generation import OptionReader, Options
+from treadle.scheduling import Limits
+from treadle.scheduling.prefix import common_length
+from treadle.text import ChatFormat, TextStream, Tokenizer, gather_images
+
+if TYPE_CHECKING:
+    from treadle.engine.structured_output import StructuredOutputs
+    from treadle.engine.vision.attaching import Vision
+    from treadle.images.prompt import MultimodalPrompt
+
+TokenIds = Sequence[int] | NDArray[np.integer]
+Messages = Sequence[Mapping[str, Any]]
+Prompt = str | TokenIds | Messages
+
+_RAW_REPLY_TOKENS = 128  # raw text may never reach an end token
+_PIECE = 2**14  # characters that are counted at a time
+_CUT_TOKENS = 64  # more than a cut can add to a count
+_TOOLS_NEED_MESSAGES = "tools go with messages, not with a raw prompt"
+
+
+class InputProcessor:
+    """Checks, templates and tokenises on the caller's thread, so that no step waits for it."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        limits: Limits,
+        tokenizer: Tokenizer,
+        chat: ChatFormat,
+        vision: "Vision | None",
+        options: OptionReader,
+    ) -> None:
+        self.options = options
+        self.config, self.tokenizer, self.chat, self.vision = config, tokenizer, chat, vision
+        self._is_recurrent = limits.state_slots > 0
+        self.max_length = min(config.context, limits.pool_tokens)
+        self._limit = f"the context is {config.context} tokens"
+        if limits.pool_tokens <= config.context:
+            self._limit = f"the whole KV pool holds {limits.pool_tokens} tokens (kv_cache_mib)"
+            self._limit += f" and the context is {config.context}"
+
+    def requests(
+        self, prompt: Any, options: Options, *, streaming: bool = False
+    ) -> list[GenerateRequest]:
+        """One request for each of the `n` replies to text, token ids or messages."""
+        if _is_chat(prompt):
+            requests = self.chat_requests(prompt, options)
+        elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list):
+            raise InputError(
+                "the prompt must be text, token ids or messages: for several, use generate_batch"
+            )
+        else:
+            ids = self.token_ids("the prompt", prompt, *_raw_settings(options))
+            requests = self.requests_for(self.prompt(ids, options.images), options, is_chat=False)
+        for request in requests:
+            request.streaming = streaming
+        return requests
+
+    def chat_requests(self, messages: Messages, options: Options) -> list[GenerateRequest]:
+        """One request for each of the `n` replies to messages."""
+        return self.requests_for(self.chat_prompt(messages, options), options, is_chat=True)
+
+    def requests_for(
+        self, prompt: TokenizedPrompt, options: Options, *, is_chat: bool
+    ) -> list[GenerateRequest]:
+        """One request for each of the `n` replies to a prompt that is already tokenised."""
+        ids = prompt.token_ids
+        room = self._room(len(ids), options, is_chat=is_chat)
+        if options.cache_salt is not None:
+            prompt = replace(prompt, salt=options.cache_salt)
+        if options.tools and not is_chat:
+            raise InputError(_TOOLS_NEED_MESSAGES)
+        traits = self.chat.traits(options.tools) if is_chat else None
+        # An answer is a new text, with no leading space.
+        continued = () if is_chat and not options.continue_final_message else ids
+        outputs: Sequence[RequestOutput] = ()
+        has_demands = options.response_format or options.tool_choice.mode == "required"
+        if has_demands or options.tools or (traits and traits.thinking):
+            options = self._structured.ban_unwanted_calls(options, traits)
+            outputs = self._structured.outputs(ids, options, room, traits, continued)
+        outputs = outputs or [self._text_output(options, room, continued) for _ in range(options.n)]
+        return [GenerateRequest(prompt, output, sample) for sample, output in enumerate(outputs)]
+
+    def logits_request(self, token_ids: object, images: object) -> LogitsRequest:
+        """A request for the logits at every position."""
+        prompt = self.prompt(
+            self._listed_ids(token_ids), [] if images is None else checks.items("images", images)
+        )
+        return LogitsRequest(prompt, 0, self.config.vocab_size)
+
+    def logprobs_request(
+        self, token_ids: object, top: object, salt: Hashable
+    ) -> LogprobsRequest | None:
+        """A request for a prompt's own logprobs. None for one token, which nothing predicts."""
+        ids = self._listed_ids(token_ids)
+        self.check_length("the prompt has", len(ids))
+        count = checks.integer("top", top, 0, self.config.vocab_size)
+        if len(ids) == 1:
+            return None
+        return LogprobsRequest(TokenizedPrompt(ids[:-1], salt=salt), ids[1:], count)
+
+    def score_request(self, prompt: object, continuation: object, salt: Hashable) -> ScoreRequest:
+        """A request for the logprobs of a continuation."""
+        prompt_ids = self.token_ids("a prompt", prompt)
+        if isinstance(prompt, str) and isinstance(continuation, str):
+            # Encoded alone, a continuation may gain a space that it would not have in the text.
+            self._refuse_huge(continuation)
+            joined = self.tokenizer.encode(prompt + continuation)
+            if joined[: len(prompt_ids)] == prompt_ids:
+                continuation = joined[len(prompt_ids) :]
+        ids = self.token_ids("a continuation", continuation, add_special=False)
+        self.check_length("a prompt and its continuation have", len(prompt_ids) + len(ids))
+        return ScoreRequest(TokenizedPrompt(prompt_ids + ids[:-1], salt=salt), ids)
+
+    def count_tokens(self, prompt: Any, options: Options) -> int:
+        """The length of a prompt, which need not fit."""
+        images = options.images
+        if _is_chat(prompt):
+            messages, images = gather_images(prompt, images)
+            prompt = self._chat_ids(messages, options)
+        elif isinstance(prompt, str) and prompt:
+            prompt = self.tokenizer.encode(prompt, *_raw_settings(options))
+        ids = self.token_ids("the prompt", prompt)
+        multimodal = self._attach_images(ids, images, bounded=False)
+        return len(multimodal.token_ids if multimodal else ids)
+
+    def cache_salt(self, given: object) -> str | None:
+        """Checks a `cache_salt` that comes without other options."""
+        return self.options.read({"cache_salt": given}).cache_salt
+
+    def chat_prompt(self, given: Messages, options: Options) -> TokenizedPrompt:
+        """Renders and tokenises messages, with their images."""
+        messages, images = gather_images(given, options.images)
+        for message in messages if isinstance(messages, list) else ():
+            if isinstance(message, Mapping) and isinstance(content := message.get("content"), str):
+                self._refuse_huge(content)
+        ids = self.token_ids("the prompt", self._chat_ids(messages, options, bounded=True))
+        prompt = self.prompt(ids, images)
+        if not self._is_recurrent:
+            return prompt
+        # Later prompts leave this one after the system message, and before the generation prompt,
+        # which a template may render otherwise once the reply is history.
+        forks, options = [], replace(options, continue_final_message=False)
+        try:
+            history = self._chat_ids(messages, options, add_generation_prompt=False)
+            before_reply = common_length(ids, history)
+            forks.append(before_reply + len(prompt.token_ids) - len(ids))
+            if isinstance(messages[0], Mapping) and messages[0].get("role") in (
+                "system",
+                "developer",
+            ):
+                other_question = [messages[0], {"role": "user", "content": "\x01"}]
+                other_ids = self._chat_ids(other_question, options)
+                forks.append(common_length(prompt.token_ids, other_ids))
+        except TreadleError:
+            pass  # a template that refuses these costs only a snapshot
+        return replace(prompt, checkpoints=forks)
+
+    def prompt(self, ids: list[int], images: Sequence[object]) -> TokenizedPrompt:
+        """Puts images in the places that the ids keep for them, and checks that it all fits."""
+        multimodal = self._attach_images(ids, images, bounded=True)
+        ids = multimodal.token_ids if multimodal else ids
+        self.check_length("the prompt has", len(ids))
+        return TokenizedPrompt(ids, multimodal)
+
+    def token_ids(
+        self, name: str, given: object, add_special: bool = True, parse_special: bool = True
+    ) -> list[int]:
+        """The checked ids of text or ids. `name` is what an error calls them."""
+        if isinstance(given, str):
+            self._refuse_huge(given)
+            given = self.tokenizer.encode(given, add_special, parse_special) if given else []
+        given = checks.items(name, given, "text or a list of token ids")
+        if not given:
+            raise InputError(f"{name} is empty")
+        return checks.token_ids(name, given, self.config.vocab_size)
+
+    def check_length(self, subject: str, length: int) -> None:
+        """Refuses a sequence that is too long, with a message that begins with `subject`."""
+        if length > self.max_length:
+            raise InputError(f"{subject} {length} tokens, but {self._limit}")
+
+    @cached_property
+    def _structured(self) -> "StructuredOutputs":
+        from treadle.engine.structured_output import StructuredOutputs  # plain text needs no parser
+
+        return StructuredOutputs(self.tokenizer, self.config.vocab_size)
+
+    def _room(self, length: int, options: Options, *, is_chat: bool) -> int:
+        """The most tokens that a reply to a prompt of this length may have."""
+        usual = self.max_length if is_chat else options.min_tokens + _RAW_REPLY_TOKENS
+        room = min(options.max_new_tokens or usual, self.max_length - length)
+        if room == 0:
+            raise InputError(f"the prompt's {length} tokens leave none to reply: {self._limit}")
+        if room < options.min_tokens:
+            raise InputError(
+                f"the prompt's {length} tokens leave {room} to reply, and min_tokens is "
+                f"{options.min_tokens}: {self._limit}"
+            )
+        return room
+
+    def _text_output(self, options: Options, room: int, continued: Sequence[int]) -> RequestOutput:
+        """The output of a plain reply, whose text goes on from the `continued` tokens."""
+        detokenizer = TextStream(
+            self.tokenizer,
+            continued,
+            options.stop,
+            options.skip_special_tokens,
+            min_tokens=options.min_tokens,
+        )
+        return RequestOutput(options, room, self.tokenizer, detokenizer)
+
+    def _listed_ids(self, given: object) -> list[int]:
+        return self.token_ids("token_ids", checks.items("token_ids", given, "a list of token ids"))
+
+    def _chat_ids(
+        self, messages: Any, options: Options, *, bounded: bool = False, **more: Any
+    ) -> list[int]:
+        tools = options.tools
+        traits = self.chat.traits(tools)
+        is_unwanted = tools and options.tool_choice.mode == "none"
+        if is_unwanted and self._structured.opener_id(traits) is None:
+            tools = None  # calls cannot be banned, so the model must not hear of the tools
+        thinking = traits.thinking_arguments(options.reasoning_effort, options.thinking_budget)
+        arguments = {**thinking, **options.chat_template_kwargs, **more}
+        settings = bool(options.parse_special), options.continue_final_message
+        check = self._refuse_huge if bounded else lambda text: None
+        return self.chat.encode(messages, tools, arguments, *settings, check)
+
+    def _attach_images(
+        self, ids: list[int], images: Sequence[object], *, bounded: bool
+    ) -> "MultimodalPrompt | None":
+        if images and not self.vision:
+            raise InputError(f"a {self._config.architecture} model takes no images")
+        return self.vision.attach(ids, images, bounded=bounded) if self.vision else None
+
+    def _refuse_huge(self, text: str) -> None:
+        """A megabyte takes a second to tokenise, so a text unlikely to fit is counted in pieces."""
+        if len(text.encode(errors="replace")) <= 6 * self.max_length + 2**16:
+            return
+        count = 0
+        for pieces, end in enumerate(range(_PIECE, len(text), _PIECE), start=1):
+            count += len(self.tokenizer.encode(text[end - _PIECE : end]))
+            if count - _CUT_TOKENS * pieces > self.max_length:
+                raise InputError(
+                    f"the prompt's {len(text):,} characters are too many, at about "
+                    f"{count * len(text) // end} tokens: {self._limit}"
+                )
+
+
+def _is_chat(prompt: object) -> bool:
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+def _raw_settings(options: Options) -> tuple[bool, bool]:
+    """Whether raw text gets special tokens, and whether it can spell them."""
+    if options.tools:
+        raise InputError(_TOOLS_NEED_MESSAGES)
+    return options.add_special_tokens, options.parse_special is not False

@@ -1,1 +1,0 @@
-"""Requests by id, behind `model.manager()`."""
