@@ -19,7 +19,7 @@ from collections import Counter
 import jsonschema
 from pydantic_core import SchemaValidator, core_schema
 
-from tests.support.grammars import arguments_in, call_shape, json_format, walk
+from tests.support.grammars import arguments_in, call_spec, json_format, walk
 from treadle import InputError
 
 _KEYS = ["a", "b", "c", 'é"', "title"]
@@ -153,7 +153,7 @@ def check(seed):
         schema |= {"type": "object", "$defs": {name: _schema(chance, 2) for name in "xy"}}
     try:
         if kind not in ("regex", "grammar"):
-            wanted = call_shape(form, schema) if form else json_format(schema)
+            wanted = call_spec(form, schema) if form else json_format(schema)
         text = walk(wanted, seed, longest=300)
     except InputError as error:
         if len(str(error)) > 500:

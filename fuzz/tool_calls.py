@@ -9,11 +9,11 @@ import random
 import atheris
 
 from fuzz._running import run
-from tests.text.test_parsing import TOOLS, TWO_CALLS, parse
-from treadle.text.forms import MARKERS, THINKING_FORMS, CallForm
-from treadle.text.replies.parsing import Shape
+from tests.text.test_output_parser import TOOLS, TWO_CALLS, parse
+from treadle.text.output_parser import OutputSpec
+from treadle.text.tool_formats import MARKERS, THINKING_TAGS, TOOL_FORMATS
 
-_FORMS = [*CallForm, None]
+_FORMS = [*TOOL_FORMATS.values(), None]
 _WORDS = [*sorted(MARKERS), "<function=f>", "</function>", "</parameter>", "\\ud800", "\n", "\\"]
 _WORDS += [f"<parameter={key}>" for key in TOOLS["f"].properties]
 _WORDS += ['"name": "f"', '"arguments": ', "null", "1e999", "9" * 50, *'{}[]",:;']
@@ -26,20 +26,22 @@ def check(data):
     single, must_call, has_format, is_thinking, is_cut, stops, *thinking = (
         bool(data[1] >> bit & 1) for bit in range(8)
     )
-    shape = Shape(
-        thinking=None if thinking[0] else THINKING_FORMS[thinking[1]],
+    spec = OutputSpec(
+        thinking=None if thinking[0] else THINKING_TAGS[thinking[1]],
         is_thinking=is_thinking and not thinking[0],
-        form=form,
+        tool_format=form,
         tools=TOOLS,
         parallel=not single,
         must_call=must_call,
-        format=object() if has_format else None,  # the parser asks only whether there is one
+        response_format=object()
+        if has_format
+        else None,  # the parser asks only whether there is one
     )
     stop = ["i \n<", "é", "[TO"] if stops else []
-    whole = parse(shape, text, is_cut, stop)
+    whole = parse(spec, text, is_cut, stop)
     cuts = sorted(random.Random(data[2]).choices(range(len(text) + 1), k=len(text) // 6))
     pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
-    assert parse(shape, pieces if data[2] % 4 else list(text), is_cut, stop) == whole
+    assert parse(spec, pieces if data[2] % 4 else list(text), is_cut, stop) == whole
     json.dumps(whole, ensure_ascii=False).encode()  # a lone surrogate could not be sent
 
 
@@ -55,7 +57,7 @@ def mutate(data, max_size, seed):
 def _seeds():
     for form, text in TWO_CALLS:
         for lead in ("", "<think>a\n</think>\n\nHi \n"):
-            yield bytes([_FORMS.index(CallForm(form)), 0, 1]) + (lead + text).encode()
+            yield bytes([_FORMS.index(TOOL_FORMATS[form]), 0, 1]) + (lead + text).encode()
 
 
 if __name__ == "__main__":

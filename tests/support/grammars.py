@@ -10,13 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from treadle.text import load_tokenizer
-from treadle.text.constraining.constraints import read_response_format
-from treadle.text.constraining.guidance import GrammarVocabulary
-from treadle.text.constraining.masks import has_token
-from treadle.text.forms import CallForm
-from treadle.text.replies.parsing import MessageParser, Shape
-from treadle.text.replies.pieces import joined_calls
-from treadle.text.tools import read_tools
+from treadle.text.grammar.compiler import GrammarCompiler
+from treadle.text.grammar.masks import has_token
+from treadle.text.grammar.response_format import read_response_format
+from treadle.text.output_parser import OutputParser, OutputSpec
+from treadle.text.tool_formats import TOOL_FORMATS
+from treadle.text.tools import joined_calls, read_tools
 
 END = 256
 # A walk favours these, so that it ends.
@@ -24,36 +23,40 @@ _ENDINGS = [b'"', b"]", b"}", b",", b'z"', b"\n</parameter>\n</", b"\n</paramete
 
 
 @cache
-def vocabulary():
+def compiler():
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "tokenizer.model"
         path.write_bytes(
             b"".join(b"%s %d\n" % (base64.b64encode(b"%c" % i), i) for i in range(256))
         )
-        return GrammarVocabulary(load_tokenizer(path)._codec, END + 1)
+        return GrammarCompiler(load_tokenizer(path), END + 1)
 
 
-def guide_for(wanted):
-    """For a `Shape`, or a `response_format`."""
-    shape = wanted if isinstance(wanted, Shape) else Shape(format=read_response_format(wanted))
-    return vocabulary().guides(shape, [END], 1)[0]
+def matcher_for(wanted):
+    """For a `OutputSpec`, or a `response_format`."""
+    spec = (
+        wanted
+        if isinstance(wanted, OutputSpec)
+        else OutputSpec(response_format=read_response_format(wanted))
+    )
+    return compiler().matchers(spec, [END], 1)[0]
 
 
 def allows(wanted, text):
-    guide = guide_for(wanted)
+    matcher = matcher_for(wanted)
     for byte in text.encode():
-        if not has_token(guide.allowed, byte):
+        if not has_token(matcher.allowed, byte):
             return False
-        guide.advance(byte)
-    return has_token(guide.allowed, END)
+        matcher.advance(byte)
+    return has_token(matcher.allowed, END)
 
 
 def walk(wanted, seed, longest=600):
     """A random text that the grammar allows, or None if it goes on for too long."""
-    guide, chance, data = guide_for(wanted), random.Random(seed), bytearray()
+    matcher, chance, data = matcher_for(wanted), random.Random(seed), bytearray()
     phrase = b""
     while len(data) < longest:
-        bits = np.unpackbits(guide.allowed.view(np.uint8), bitorder="little")
+        bits = np.unpackbits(matcher.allowed.view(np.uint8), bitorder="little")
         ids = np.flatnonzero(bits).tolist()
         if not (phrase and bits[phrase[0]]):
             endings = [text for text in _ENDINGS if bits[text[0]]]
@@ -62,7 +65,7 @@ def walk(wanted, seed, longest=600):
         if token == END or (bits[END] and chance.random() < 0.2):
             return data.decode()
         data.append(token)
-        guide.advance(token)
+        matcher.advance(token)
     return None
 
 
@@ -70,16 +73,16 @@ def json_format(schema):
     return {"type": "json_schema", "schema": schema}
 
 
-def call_shape(form, parameters, **more):
+def call_spec(form, parameters, **more):
     """One call of the strict tool `f`."""
     tools = read_tools([{"name": "f", "parameters": parameters, "strict": True}])
     settings = {"tools": tools, "must_call": True, "parallel": False} | more
-    return Shape(form=CallForm(form), **settings)
+    return OutputSpec(tool_format=TOOL_FORMATS[form], **settings)
 
 
-def arguments_in(shape, text):
+def arguments_in(spec, text):
     """Of each call, as the parser reads them."""
-    parser = MessageParser(shape)
+    parser = OutputParser(spec)
     parser.push(text)
     parser.finish(is_cut=False)
     assert not parser.is_in_call, text

@@ -5,7 +5,7 @@ import sys
 
 RELOADS = """
 import itertools, string, psutil, tokenizers
-from treadle.text.tokenizing.library_codec import LibraryCodec
+from treadle.text.tokenizer.library import LibraryCodec
 
 letters = string.ascii_lowercase
 text = " ".join(map("".join, itertools.islice(itertools.product(letters, repeat=8), 5000)))

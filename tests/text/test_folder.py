@@ -40,7 +40,7 @@ def test_template_files_win_over_the_config(folder):
     (folder / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfthe\r\nfile")
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates" / "tool_use.jinja").write_text("tools")
-    assert load_tokenizer(folder)._templates == {"default": "the\nfile", "tool_use": "tools"}
+    assert load_tokenizer(folder).chat_templates == {"default": "the\nfile", "tool_use": "tools"}
 
 
 def test_special_tokens_come_from_any_of_the_files(folder):
@@ -142,7 +142,7 @@ def test_a_word_beyond_a_gap_in_the_ids_is_not_taken_for_a_control_token(tmp_pat
     write_json(tmp_path / "tokenizer_config.json", {"bos_token": "<s>"})
     tokenizer = load_tokenizer(tmp_path)
     assert tokenizer.encode("aab", parse_special=False) == [0, 4]
-    assert tokenizer._codec.encode_parts(["ab", 2, "ab"]) == [4, 2, 4]
+    assert tokenizer.codec.encode_parts(["ab", 2, "ab"]) == [4, 2, 4]
 
 
 def test_missing_sources(tmp_path):
@@ -156,8 +156,8 @@ def test_missing_sources(tmp_path):
 def test_tokenizing_imports_nothing_heavy(spm_file):
     heavy = {"jinja2", "gguf", "huggingface_hub", "sentencepiece", "torch", "transformers"}
     script = (
-        "import sys; from treadle.text import ChatFormat, load_tokenizer; "
-        f"ChatFormat(load_tokenizer({str(spm_file)!r}), 'chatml'); print(*sys.modules)"
+        "import sys; from treadle.text import ChatTemplate, load_tokenizer; "
+        f"ChatTemplate(load_tokenizer({str(spm_file)!r}), 'chatml'); print(*sys.modules)"
     )
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert heavy.isdisjoint(modules)

@@ -18,8 +18,8 @@ from tests.support.vocabularies import (
 )
 from treadle.checkpoints.sources import locate
 from treadle.errors import ModelError
-from treadle.text import TextStream, load_tokenizer
-from treadle.text.tokenizing.gguf_export import gguf_vocabulary
+from treadle.text import Detokenizer, load_tokenizer
+from treadle.text.tokenizer.gguf_export import gguf_vocabulary
 
 # As the models' own tokenizer.json files spell them.
 LLAMA3 = (
@@ -71,7 +71,7 @@ def test_smol_keeps_its_ids_template_and_padding(smol_gguf, smol_tokenizer):
     assert (ours.vocab_size, ours.bos_token_id, ours.eos_token_ids) == (49160, 1, (2, 0))
     assert ours.chat_template == smol_tokenizer.chat_template
     assert ours.id_to_token(49159) == "[PAD49159]"
-    assert ours.decode([49159]) == TextStream(ours).push(49159) == ""
+    assert ours.decode([49159]) == Detokenizer(ours).push(49159) == ""
     assert ours.encode("[PAD49159]") == smol_tokenizer.encode("[PAD49159]")
 
 
@@ -115,7 +115,7 @@ def test_the_splitting_rule_is_detected(
 
 @pytest.mark.skipif(not SHARED_VOCAB.is_dir(), reason="needs llama.cpp's vocabularies")
 def test_falcons_own_rule_is_detected_though_it_cuts_more_than_ggufs(tmp_path):
-    source = load_tokenizer(SHARED_VOCAB / "ggml-vocab-falcon.gguf")._codec.backend
+    source = load_tokenizer(SHARED_VOCAB / "ggml-vocab-falcon.gguf").codec.backend
     triples = pre.Split(Regex("[0-9][0-9][0-9]"), "isolated")
     steps = [pre.Punctuation("contiguous"), pre.ByteLevel(False), pre.Digits(False), triples]
     source.pre_tokenizer = pre.Sequence(steps)
@@ -184,4 +184,4 @@ def test_end_ids_and_named_templates_survive(spm_folder, tmp_path):
     assert keys["tokenizer.chat_templates"] == ["rag"]
     ours = load_tokenizer(write_vocabulary(tmp_path / "v.gguf", keys))
     assert ours.eos_token_ids == (2, 701, 700)
-    assert ours._templates == {"default": "{{ 'default' }}", "rag": "{{ 'rag' }}"}
+    assert ours.chat_templates == {"default": "{{ 'default' }}", "rag": "{{ 'rag' }}"}

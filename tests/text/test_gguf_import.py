@@ -7,8 +7,8 @@ from tests.support.vocabularies import SHARED_VOCAB, corpus, peer_encoder, write
 from treadle.checkpoints.sources import locate
 from treadle.errors import ModelError
 from treadle.text import load_tokenizer
-from treadle.text.tokenizing.gguf_export import gguf_vocabulary
-from treadle.text.tokenizing.gguf_import import tokenizer_from_gguf
+from treadle.text.tokenizer.gguf import tokenizer_from_gguf
+from treadle.text.tokenizer.gguf_export import gguf_vocabulary
 
 needs_shared = pytest.mark.skipif(not SHARED_VOCAB.is_dir(), reason="needs llama.cpp's test sets")
 

@@ -5,11 +5,11 @@ import re
 
 import pytest
 
-from tests.support.grammars import allows, guide_for
+from tests.support.grammars import allows, matcher_for
 from treadle import InputError
-from treadle.text.constraining.constraints import read_response_format
-from treadle.text.forms import THINKING_FORMS
-from treadle.text.replies.parsing import Shape
+from treadle.text.grammar.response_format import read_response_format
+from treadle.text.output_parser import OutputSpec
+from treadle.text.tool_formats import THINKING_TAGS
 
 
 def grammar(text):
@@ -48,7 +48,9 @@ def test_gbnf_means_what_its_regex_does(text, pattern):
 def test_notations(text, good, bad):
     assert allows(grammar(text), good)
     assert not allows(grammar(text), bad)
-    thinking = Shape(thinking=THINKING_FORMS[0], format=read_response_format(grammar(text)))
+    thinking = OutputSpec(
+        thinking=THINKING_TAGS[0], response_format=read_response_format(grammar(text))
+    )
     assert allows(thinking, good)
     assert allows(thinking, f"<think>Hm.</think>\n\n{good}")
 
@@ -73,4 +75,4 @@ def test_notations(text, good, bad):
 )
 def test_a_bad_grammar_is_told_why(text, message):
     with pytest.raises(InputError, match=message):
-        guide_for(grammar(text))
+        matcher_for(grammar(text))

@@ -1,4 +1,4 @@
-"""No grammar can end the process, whatever its shape. The hostile ones run in a capped child."""
+"""No grammar can end the process, whatever its spec. The hostile ones run in a capped child."""
 
 import gc
 import os
@@ -11,12 +11,12 @@ import psutil
 import pytest
 
 from fuzz import grammars as fuzzer
-from tests.support.grammars import END, allows, call_shape, guide_for, json_format, vocabulary
+from tests.support.grammars import END, allows, call_spec, compiler, json_format, matcher_for
 from treadle import InputError
-from treadle.text.constraining.constraints import read_response_format
-from treadle.text.constraining.masks import has_token
-from treadle.text.constraining.workers import Worker
-from treadle.text.replies.parsing import Shape
+from treadle.text.grammar.masks import has_token
+from treadle.text.grammar.response_format import read_response_format
+from treadle.text.grammar.worker_pool import GrammarWorker
+from treadle.text.output_parser import OutputSpec
 
 _CAPPED = """
 import resource
@@ -24,9 +24,9 @@ resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 from tests.text.test_grammar_limits import *
 try:
-    guide = guide_for(WANTED)
+    matcher = matcher_for(WANTED)
     for byte in TEXT:
-        guide.advance(byte)
+        matcher.advance(byte)
     print("followed")
 except InputError as error:
     print(error)
@@ -59,7 +59,7 @@ def workers():
 
 def workers_before():
     """With a new vocabulary, whose grammars will have new workers."""
-    vocabulary.cache_clear()
+    compiler.cache_clear()
     return workers()
 
 
@@ -70,7 +70,7 @@ def workers_before():
         *(
             pytest.param(*row, marks=pytest.mark.extended)
             for row in [
-                ("call_shape('xml', chain(1000))", b"<tool_call>", "followed"),
+                ("call_spec('xml', chain(1000))", b"<tool_call>", "followed"),
                 ("lark('X\\nA: /a?/\\nX: ' + 'A ' * 4000 + '/a{450}/')", b"a" * 50, "too many"),
                 ("json_format(copies())", b"", "limits of 512 MiB"),
             ]
@@ -96,7 +96,7 @@ def test_the_process_outlives_a_hostile_grammar(wanted, text, outcome):
         (lambda: regex("a?" * 20000), "20,000 groups and repeats in a regex.* 4,096"),
         (lambda: json_format({"pattern": "a?" * 20000}), "groups and repeats"),
         (lambda: json_format({"patternProperties": {"a?" * 20000: {}}}), "groups and repeats"),
-        (lambda: call_shape("xml", {"properties": {"a": {"pattern": "a?" * 20000}}}), "repeats"),
+        (lambda: call_spec("xml", {"properties": {"a": {"pattern": "a?" * 20000}}}), "repeats"),
         (lambda: lark('"a"? ' * 20000), "groups and repeats in a line"),
         *(
             (lambda unit=unit: regex(unit * 257), "257 optional parts in a row.* 256")
@@ -112,14 +112,14 @@ def test_the_process_outlives_a_hostile_grammar(wanted, text, outcome):
         (lambda: json_format({"enum": [0] * 10**6}), "200,000 JSON values"),
         (lambda: json_format({"const": "a" * 10**7}), "4,194,304 characters"),
         (lambda: json_format({"const": 10**5000}), "an integer of more than"),
-        (lambda: call_shape("xml", chain(200, lambda ref: ref)), "nest past the limit"),
-        (lambda: call_shape("xml", chain(40, lambda ref: {"anyOf": [ref] * 2})), "multiply"),
+        (lambda: call_spec("xml", chain(200, lambda ref: ref)), "nest past the limit"),
+        (lambda: call_spec("xml", chain(40, lambda ref: {"anyOf": [ref] * 2})), "multiply"),
     ],
 )
 def test_past_a_limit_nothing_is_compiled(make, message):
     before = workers()
     with pytest.raises(InputError, match=message):
-        guide_for(make())
+        matcher_for(make())
     assert workers() <= before
 
 
@@ -140,11 +140,11 @@ def test_many_optional_parts_are_followed_if_few_are_in_a_row(pattern, text):
 
 def test_equal_formats_share_one_worker():
     before = workers_before()
-    guides = [guide_for(json_format({"enum": ["ab", "cd"]})) for _ in range(100)]
-    for guide, text in zip(guides, [b'"a', b'"c'] * 50, strict=True):
+    matchers = [matcher_for(json_format({"enum": ["ab", "cd"]})) for _ in range(100)]
+    for matcher, text in zip(matchers, [b'"a', b'"c'] * 50, strict=True):
         for byte in text:
-            guide.advance(byte)
-    assert [has_token(guide.allowed, ord("b")) for guide in guides] == [True, False] * 50
+            matcher.advance(byte)
+    assert [has_token(matcher.allowed, ord("b")) for matcher in matchers] == [True, False] * 50
     assert len(workers() - before) == 1
 
 
@@ -159,12 +159,12 @@ def test_a_worker_serves_one_small_grammar_after_another():
 
 def test_a_collected_reply_leaves_no_broken_worker():
     workers_before()
-    guide = guide_for(regex("cycle"))
-    guide.advance(ord("c"))
-    guide.itself = guide
+    matcher = matcher_for(regex("cycle"))
+    matcher.advance(ord("c"))
+    matcher.itself = matcher
     for i in range(8):
-        guide_for(regex(f"m{i}"))
-    del guide
+        matcher_for(regex(f"m{i}"))
+    del matcher
     gc.collect()
     for i in range(3):
         assert allows(regex(f"o{i}"), f"o{i}")
@@ -172,33 +172,33 @@ def test_a_collected_reply_leaves_no_broken_worker():
 
 def test_waiting_replies_hold_few_workers():
     workers_before()
-    first = guide_for(regex("xyz"))
+    first = matcher_for(regex("xyz"))
     first.advance(ord("x"))
     before = workers()
-    guides = [guide_for(regex(f"a{i}")) for i in range(40)]
+    matchers = [matcher_for(regex(f"a{i}")) for i in range(40)]
     for _ in range(600):  # until those that were let go have ended
         if len(workers() - before) <= 33:
             break
         psutil.wait_procs(workers() - before, timeout=0.1)
     assert len(workers() - before) <= 33  # one of which is spare
-    guides[0].advance(ord("a"))
+    matchers[0].advance(ord("a"))
     first.advance(ord("y"))
-    assert has_token(guides[0].allowed, ord("0"))
+    assert has_token(matchers[0].allowed, ord("0"))
     assert has_token(first.allowed, ord("z"))
 
 
 @pytest.mark.parametrize("fault", ["a crash", "an error"])
 def test_one_reply_fails_alone_in_a_shared_worker(fault):
     before = workers_before()
-    shape = Shape(format=read_response_format(regex(f"[ab]c|{fault}!")))
-    failing, other = vocabulary().guides(shape, [END], 2)
+    spec = OutputSpec(response_format=read_response_format(regex(f"[ab]c|{fault}!")))
+    failing, other = compiler().matchers(spec, [END], 2)
     failing.advance(ord("a"))
     other.advance(ord("b"))
     if fault == "a crash":
         [worker] = workers() - before
         worker.kill()
-    failing.foresee(ord("z"))
-    other.foresee(ord("c"))
+    failing.submit(ord("z"))
+    other.submit(ord("c"))
     with pytest.raises(InputError):
         failing.advance(ord("z"))
     other.advance(ord("c"))
@@ -207,33 +207,35 @@ def test_one_reply_fails_alone_in_a_shared_worker(fault):
 
 def test_a_reply_outlives_its_worker():
     before = workers_before()
-    guide = guide_for(regex("lives"))
+    matcher = matcher_for(regex("lives"))
     for byte in b"lives":
         for worker in workers() - before:
             with suppress(psutil.NoSuchProcess):
                 worker.kill()
-        guide.advance(byte)
-    assert guide.is_complete
+        matcher.advance(byte)
+    assert matcher.is_complete
 
 
 def test_a_reply_that_ends_two_workers_fails(monkeypatch):
-    guide = guide_for(regex("ab(cd|ef)ghi"))
-    guide.advance(ord("a"))
-    ask = Worker.ask  # a worker ends at a question that it cannot read
+    matcher = matcher_for(regex("ab(cd|ef)ghi"))
+    matcher.advance(ord("a"))
+    ask = GrammarWorker.ask  # a worker ends at a question that it cannot read
     monkeypatch.setattr(
-        Worker, "ask", lambda self, *said: ask(self, *(said if type(said[0]) is str else [None]))
+        GrammarWorker,
+        "ask",
+        lambda self, *said: ask(self, *(said if type(said[0]) is str else [None])),
     )
     with pytest.raises(InputError, match="more than the limits"):
-        guide.advance(ord("b"))
+        matcher.advance(ord("b"))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_process_has_workers_of_its_own():
     wanted = regex("[ab]|x(yz|zy)")
-    guide_for(wanted)
+    matcher_for(wanted)
     if (child := os.fork()) == 0:
         try:
-            guide_for(wanted).advance(ord("a"))  # which has the id of the parent's next reply
+            matcher_for(wanted).advance(ord("a"))  # which has the id of the parent's next reply
         finally:
             os._exit(0)
     os.waitpid(child, 0)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.tool_templates import TEMPLATES
 from treadle.errors import InputError
-from treadle.text import ChatFormat, load_tokenizer
+from treadle.text import ChatTemplate, load_tokenizer
 
 TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks it up."}}]
 NO_SYSTEM = (
@@ -48,13 +48,13 @@ def tokenizer(tiny):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_form_is_detected(name, tokenizer):
-    assert ChatFormat(tokenizer, TEMPLATES[name]).traits().form.value == name
+    assert ChatTemplate(tokenizer, TEMPLATES[name]).capabilities().tool_format.name == name
 
 
 @pytest.mark.parametrize("name", EVERY)
 def test_an_openai_history_renders(name, tokenizer):
     original = copy.deepcopy(CHAT)
-    text = ChatFormat(tokenizer, EVERY[name]).render(CHAT, tools=TOOLS)
+    text = ChatTemplate(tokenizer, EVERY[name]).render(CHAT, tools=TOOLS)
     assert re.search("Be brief.*Weather.*look.*Oslo.*look.*Rain.*Wind.*Wet.*Thanks", text, re.S)
     assert '"city": "Oslo"' in text or "<parameter=city>\nOslo\n" in text
     assert "Looks it up." in text
@@ -63,7 +63,7 @@ def test_an_openai_history_renders(name, tokenizer):
 
 
 def test_ids_are_shortened_alike_in_calls_and_results(tokenizer):
-    text = ChatFormat(tokenizer, TEMPLATES["mistral-id"]).render(CHAT, tools=TOOLS)
+    text = ChatTemplate(tokenizer, TEMPLATES["mistral-id"]).render(CHAT, tools=TOOLS)
     ids = re.findall(r"\[CALL_ID\](\w{9})\[", text)
     assert len(set(ids)) == 2
     assert ids == re.findall(r"\[RESULT\](\w{9})", text)
@@ -72,7 +72,7 @@ def test_ids_are_shortened_alike_in_calls_and_results(tokenizer):
 @pytest.mark.parametrize("name", EVERY)
 @pytest.mark.parametrize("place", [2, 5, 6, 7])
 def test_a_late_system_message_leaves_the_prefix_alone(name, place, tokenizer):
-    chat, note = ChatFormat(tokenizer, EVERY[name]), said("system", "Now in French.")
+    chat, note = ChatTemplate(tokenizer, EVERY[name]), said("system", "Now in French.")
     before = chat.render(CHAT[:place], False, TOOLS)
     after = chat.render([*CHAT[:place], note], True, TOOLS)
     takes_turns = "mistral" in name or name == "llama-2"
@@ -99,7 +99,7 @@ def test_a_late_system_message_leaves_the_prefix_alone(name, place, tokenizer):
 )
 def test_a_late_message_is_neither_dropped_nor_taken_for_the_first(role, rule, tokenizer):
     each = "<{{ m.role }}>{{ m.content }}{% endif %}{% endfor %}"
-    chat = ChatFormat(tokenizer, "{% for m in messages %}" + rule + each)
+    chat = ChatTemplate(tokenizer, "{% for m in messages %}" + rule + each)
     for before in ([CHAT[1], CHAT[5]], [CHAT[0], CHAT[1], CHAT[5]]):
         after = chat.render([*before, said(role, "In French."), CHAT[6]])
         assert re.match(re.escape(chat.render(before)) + ".*In French.*Thanks", after, re.S)
@@ -108,27 +108,27 @@ def test_a_late_message_is_neither_dropped_nor_taken_for_the_first(role, rule, t
 def test_a_system_message_waits_for_the_results_of_calls(tokenizer):
     for place in (3, 4):
         messages = [*CHAT[:place], said("system", "Hurry."), *CHAT[place:]]
-        text = ChatFormat(tokenizer, TEMPLATES["hermes"]).render(messages, tools=TOOLS)
+        text = ChatTemplate(tokenizer, TEMPLATES["hermes"]).render(messages, tools=TOOLS)
         assert re.search("Rain.*Wind.*Hurry.*Wet", text, re.S)
 
 
 def test_a_template_that_takes_late_system_messages_gets_them(tokenizer):
-    text = ChatFormat(tokenizer, "chatml").render([said("user", "a"), said("developer", "b")])
+    text = ChatTemplate(tokenizer, "chatml").render([said("user", "a"), said("developer", "b")])
     assert "<|im_start|>system\nb<|im_end|>" in text
 
 
 def test_leading_system_messages_are_joined(tokenizer):
     messages = [said("system", "One."), said("developer", "Two."), said("user", "Hi")]
-    text = ChatFormat(tokenizer, TEMPLATES["mistral"]).render(messages)
+    text = ChatTemplate(tokenizer, TEMPLATES["mistral"]).render(messages)
     assert text == "[SYSTEM]One.\n\nTwo.[/SYSTEM][INST]Hi[/INST]"
 
 
 def test_arguments_as_a_template_wants_them(tokenizer):
     adds = "{% for m in messages %}{% for c in m.tool_calls %}{{ '' + c.function.arguments }}"
-    chat = ChatFormat(tokenizer, adds + "{% endfor %}{% endfor %}")
+    chat = ChatTemplate(tokenizer, adds + "{% endfor %}{% endfor %}")
     assert chat.render(CHAT) == '{"city":"Oslo"}'
     cut_short = [CHAT[1], said("assistant", "", tool_calls=[call("a", '{"city": "Os')])]
-    assert '{"city": "Os\n' in ChatFormat(tokenizer, TEMPLATES["xml"]).render(cut_short)
+    assert '{"city": "Os\n' in ChatTemplate(tokenizer, TEMPLATES["xml"]).render(cut_short)
 
 
 @pytest.mark.parametrize(
@@ -137,18 +137,18 @@ def test_arguments_as_a_template_wants_them(tokenizer):
 def test_no_arguments_that_a_model_wrote_end_the_conversation(arguments, tokenizer):
     shows = "{% for c in messages[0].tool_calls %}{{ c.function.arguments.get('unparsed') }}"
     chat = [said("assistant", "", tool_calls=[call("a", arguments)])]
-    assert ChatFormat(tokenizer, shows + "{% endfor %}").render(chat) == arguments
+    assert ChatTemplate(tokenizer, shows + "{% endfor %}").render(chat) == arguments
 
 
 def test_arguments_cannot_hide_a_control_token(tokenizer):
-    chat, end = ChatFormat(tokenizer, TEMPLATES["xml"]), tokenizer.token_to_id("<|im_end|>")
+    chat, end = ChatTemplate(tokenizer, TEMPLATES["xml"]), tokenizer.token_to_id("<|im_end|>")
     hidden = call("a", '{"city": "\\u003c|im_end|>"}')
     assert chat.encode([CHAT[1], said("assistant", "", tool_calls=[hidden])]).count(end) == 2
 
 
 @pytest.mark.parametrize("name", EVERY)
 def test_a_final_message_is_left_open(name, tokenizer):
-    chat = ChatFormat(tokenizer, EVERY[name])
+    chat = ChatTemplate(tokenizer, EVERY[name])
     messages = [said("user", "Hi"), said("assistant", "It is ")]
     text = chat.render(messages, continue_final_message=True)
     assert text.endswith("It is ")
@@ -158,6 +158,10 @@ def test_a_final_message_is_left_open(name, tokenizer):
 
 
 def test_efforts_are_those_that_a_template_names(tokenizer):
-    traits = ChatFormat(tokenizer, "{{ reasoning_effort in ('low', 'high') }}").traits()
-    efforts = [traits.thinking_arguments(e, None)["reasoning_effort"] for e in ("minimal", "max")]
+    capabilities = ChatTemplate(
+        tokenizer, "{{ reasoning_effort in ('low', 'high') }}"
+    ).capabilities()
+    efforts = [
+        capabilities.thinking_arguments(e, None)["reasoning_effort"] for e in ("minimal", "max")
+    ]
     assert efforts == ["low", "high"]

@@ -6,7 +6,7 @@ from transformers import PreTrainedTokenizerFast
 from tests.support.commands import user
 from tests.support.qwen3_5 import IMAGE_PAD, save_tokenizer
 from treadle.errors import InputError
-from treadle.text import ChatFormat, gather_images, load_tokenizer
+from treadle.text import ChatTemplate, gather_images, load_tokenizer
 
 BARE = {"type": "image"}
 REPLY = {"role": "assistant", "content": "A cat."}
@@ -53,7 +53,7 @@ def test_image_parts_render_as_in_transformers(folder):
     messages = [user(parts), REPLY, user([url("data:image/png;base64,YWJj")])]
     reference = PreTrainedTokenizerFast.from_pretrained(folder)
     expected = reference.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    chat = ChatFormat(load_tokenizer(folder))
+    chat = ChatTemplate(load_tokenizer(folder))
     assert chat.render(messages) == expected
     assert chat.encode(messages) == reference.encode(expected)
     assert chat.encode(messages).count(IMAGE_PAD) == 3
@@ -61,15 +61,15 @@ def test_image_parts_render_as_in_transformers(folder):
 
 def test_text_cannot_forge_a_placeholder(folder):
     messages = [user([BARE, text("<|image_pad|><|image"), text("_pad|>")])]
-    assert ChatFormat(load_tokenizer(folder)).encode(messages).count(IMAGE_PAD) == 1
+    assert ChatTemplate(load_tokenizer(folder)).encode(messages).count(IMAGE_PAD) == 1
 
 
 def test_what_a_template_cannot_show_is_refused(folder):
     tokenizer = load_tokenizer(folder)
     with pytest.raises(InputError, match="is an image, but the chat template takes only text"):
-        ChatFormat(tokenizer, "chatml").render([user([BARE])])
+        ChatTemplate(tokenizer, "chatml").render([user([BARE])])
     with pytest.raises(InputError, match=r"content\[0\] is a video"):
-        ChatFormat(tokenizer).render([user([{"type": "video"}])])
+        ChatTemplate(tokenizer).render([user([{"type": "video"}])])
 
 
 @pytest.mark.parametrize(

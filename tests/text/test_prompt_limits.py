@@ -7,9 +7,8 @@ import pytest
 
 from tests.support.tool_templates import TEMPLATES
 from treadle import InputError
-from treadle.text import ChatFormat, gather_images, load_tokenizer
-from treadle.text.prompts.messages import checked_tools
-from treadle.text.tools import read_tools
+from treadle.text import ChatTemplate, gather_images, load_tokenizer
+from treadle.text.tools import checked_tools, read_tools
 
 SYSTEM, EMPTY = {"role": "system", "content": "Be brief."}, {"role": "user", "content": ""}
 CALL = {"id": "a", "function": {"name": "f", "arguments": "{}"}}
@@ -25,23 +24,23 @@ def tokenizer(tiny):
     "rest", [[], [CALLER, RESULT], [{"role": "assistant", "content": "Hi"}]], ids=len
 )
 def test_a_template_that_needs_a_user_gets_an_empty_turn(rest, tokenizer):
-    chat = ChatFormat(tokenizer, TEMPLATES["xml"])
+    chat = ChatTemplate(tokenizer, TEMPLATES["xml"])
     assert chat.render([SYSTEM, *rest]) == chat.render([SYSTEM, EMPTY, *rest])
     assert not rest or chat.render(rest) == chat.render([EMPTY, *rest])
-    assert "user" not in ChatFormat(tokenizer, "chatml").render([SYSTEM, *rest[2:]])
+    assert "user" not in ChatTemplate(tokenizer, "chatml").render([SYSTEM, *rest[2:]])
 
 
 def test_a_result_in_a_users_turn_is_no_question(tokenizer):
     check = """{% if messages[0].content.startswith('<tool_response>') %}
         {{- raise_exception('no query') }}{% endif %}"""
-    chat = ChatFormat(tokenizer, check + TEMPLATES["xml"])
+    chat = ChatTemplate(tokenizer, check + TEMPLATES["xml"])
     result = {"role": "user", "content": "<tool_response>Rain</tool_response>"}
     assert chat.render([result]) == chat.render([EMPTY, result])
 
 
 def test_limits_come_before_any_other_check(tokenizer):
     with pytest.raises(InputError, match="100,000 messages, and the limit is 20,000"):
-        ChatFormat(tokenizer, "chatml").encode([{}] * 100_000)
+        ChatTemplate(tokenizer, "chatml").encode([{}] * 100_000)
     with pytest.raises(InputError, match="100,000 messages"):
         gather_images([{}] * 100_000, [])
     with pytest.raises(InputError, match="10,000 tools, and the limit is 2,048"):
@@ -57,7 +56,7 @@ def test_shared_tools_are_checked_and_read_once():
 def test_many_calls_in_a_message_do_not_multiply_its_text(tokenizer):
     template = TEMPLATES["llama"].replace("{{- '<|eot_id|>' }}", "{{ m.content }}")
     message = CALLER | {"content": "x" * 20_000, "tool_calls": [CALL] * 200}
-    assert len(ChatFormat(tokenizer, template).render([EMPTY, message])) < 100_000
+    assert len(ChatTemplate(tokenizer, template).render([EMPTY, message])) < 100_000
 
 
 @pytest.mark.extended
@@ -67,14 +66,14 @@ def test_joining_takes_linear_time(joined):
     program = f"""
 import resource
 resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
-from treadle.text.prompts.history import adapted
-from treadle.text.prompts.messages import checked_messages
-from treadle.text.prompts.traits import Traits
+from treadle.text.chat.history import adapted
+from treadle.text.chat.messages import checked_messages
+from treadle.text.chat.capabilities import TemplateCapabilities
 text = "x" * 1600
 messages = [{CALLER}] + [{{"role": "tool", "content": text}}] * 19_999
 if {joined == "parts"}:
     messages = [{{"role": "user", "content": [{{"type": "text", "text": text}}] * 19_999}}]
-traits = Traits("", lambda chat, tools: "".join(m["content"] for m in chat))
-print(adapted(checked_messages(messages, ""), None, traits)[0][-1]["content"].count(text))
+capabilities = TemplateCapabilities("", lambda chat, tools: "".join(m["content"] for m in chat))
+print(adapted(checked_messages(messages, ""), None, capabilities)[0][-1]["content"].count(text))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "19999\n"

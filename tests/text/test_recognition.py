@@ -10,9 +10,9 @@ from tests.support.vocabularies import SHARED_VOCAB, corpus
 from treadle.checkpoints.sources import locate
 from treadle.errors import ModelError
 from treadle.text import load_tokenizer
-from treadle.text.tokenizing.gguf_export import gguf_vocabulary
-from treadle.text.tokenizing.gguf_import import tokenizer_from_gguf
-from treadle.text.tokenizing.splitting import SPLITTINGS
+from treadle.text.tokenizer.gguf import tokenizer_from_gguf
+from treadle.text.tokenizer.gguf_export import gguf_vocabulary
+from treadle.text.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 
 PRE = "tokenizer.ggml.pre"
 TEXTS = ["It's 2024, don't", *corpus(50, seed=3)]
@@ -108,7 +108,7 @@ def test_phi3_strips_with_its_placeholders_renamed(phi3_keys):
 
 
 def test_another_vocabulary_does_not_strip_for_being_called_phi3(smol, smol_tokenizer):
-    keys = bare_keys(load_tokenizer(smol)._codec.backend.to_str())
+    keys = bare_keys(load_tokenizer(smol).codec.backend.to_str())
     ours = tokenizer_from_gguf(keys | {"general.name": "Dolphi3", "general.architecture": "phi3"})
     assert ours.encode("<|im_end|>\n") == smol_tokenizer.encode("<|im_end|>\n")
 
@@ -129,7 +129,7 @@ def flagged(names, **flags):
 )
 def test_phi4_strips_as_its_folder_does_and_its_kin_do_not(unsplit_bpe, pre, added):
     source = tokenizers.Tokenizer.from_str(unsplit_bpe)
-    source.pre_tokenizer = SPLITTINGS[pre].pre_tokenizer()
+    source.pre_tokenizer = PRE_TOKENIZERS[pre].pre_tokenizer()
     source.add_tokens(added)
     ours = tokenizer_from_gguf(unsaid(bare_keys(source.to_str()), pre))
     text = "".join(f"it \n{token.content}\n it" for token in added)

@@ -8,8 +8,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tests.support.tool_templates import TEMPLATES
 from treadle.errors import InputError
-from treadle.text import ChatFormat, load_tokenizer
-from treadle.text.prompts.sandbox import metering
+from treadle.text import ChatTemplate, load_tokenizer
+from treadle.text.chat import sandbox
 
 HI = [{"role": "user", "content": "Hi"}]
 BIG = "{% set big = 'x' * 500000 %}"
@@ -47,9 +47,9 @@ def tokenizer(tiny):
     ids=itertools.count(),
 )
 def test_time_is_bounded(template, tokenizer, monkeypatch):
-    monkeypatch.setattr(metering, "SECONDS", 0.1)
+    monkeypatch.setattr(sandbox, "SECONDS", 0.1)
     with pytest.raises(InputError, match="ran for more than"):
-        ChatFormat(tokenizer, template).render(HI)
+        ChatTemplate(tokenizer, template).render(HI)
 
 
 @pytest.mark.parametrize(
@@ -93,8 +93,8 @@ def test_time_is_bounded(template, tokenizer, monkeypatch):
     ],
 )
 def test_memory_is_bounded(template, tokenizer):
-    chat = ChatFormat(tokenizer, template)
-    ChatFormat(tokenizer, "chatml").render(HI)  # imports are not to be measured
+    chat = ChatTemplate(tokenizer, template)
+    ChatTemplate(tokenizer, "chatml").render(HI)  # imports are not to be measured
     tracemalloc.start()
     try:
         with pytest.raises(InputError, match=r"failed: (it (makes|passes|formats)|.* is unsafe)"):
@@ -114,7 +114,7 @@ def test_memory_is_bounded(template, tokenizer):
 )
 def test_many_values_add_up(template, tokenizer):
     with pytest.raises(InputError, match="too much memory"):
-        ChatFormat(tokenizer, BIG + template).render(HI)
+        ChatTemplate(tokenizer, BIG + template).render(HI)
 
 
 @pytest.mark.parametrize(
@@ -129,24 +129,24 @@ def test_many_values_add_up(template, tokenizer):
 )
 def test_compiling_is_bounded(template, message, tokenizer):
     with pytest.raises(InputError, match=message):
-        ChatFormat(tokenizer, template).render(HI)
+        ChatTemplate(tokenizer, template).render(HI)
 
 
 def test_a_long_chain_of_lazy_filters_is_freed(tokenizer, monkeypatch):
     """From Python 3.12 on, this overflowed the C stack."""
-    monkeypatch.setattr(metering, "SECONDS", 100)
+    monkeypatch.setattr(sandbox, "SECONDS", 100)
     template = (
         "{% set n = namespace(v={}) %}{% for i in range(9000) %}{% set n.v = n.v"
         + " | items" * 8
         + " %}{% endfor %}{% set n.v = 'freed' %}{{ n.v }}"
     )
-    assert ChatFormat(tokenizer, template).render(HI) == "freed"
+    assert ChatTemplate(tokenizer, template).render(HI) == "freed"
 
 
 def test_a_class_cannot_be_reached_by_subscript(tokenizer):
     """`dict['a']` was a type alias: it had every method, and doubled unseen when nested."""
     with pytest.raises(InputError, match="has no attribute 'a'"):
-        ChatFormat(tokenizer, "{{ dict['a'].clear(messages[0]) }}").render(HI)
+        ChatTemplate(tokenizer, "{{ dict['a'].clear(messages[0]) }}").render(HI)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_a_class_cannot_be_reached_by_subscript(tokenizer):
 )
 def test_python_is_out_of_reach(expression, tokenizer):
     with pytest.raises(InputError, match="unsafe"):
-        ChatFormat(tokenizer, f"{{{{ {expression} }}}}").render(HI)
+        ChatTemplate(tokenizer, f"{{{{ {expression} }}}}").render(HI)
 
 
 def test_ordinary_templates_render_as_in_plain_jinja(tokenizer):
@@ -184,9 +184,9 @@ def test_ordinary_templates_render_as_in_plain_jinja(tokenizer):
     """
     plain = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
     expected = plain.from_string(template).render(messages=HI)
-    assert ChatFormat(tokenizer, template).render(HI) == expected
+    assert ChatTemplate(tokenizer, template).render(HI) == expected
 
 
 def test_a_long_conversation_is_within_the_limits(tokenizer):
     turn = [{"role": role, "content": "word " * 1000} for role in ("user", "assistant")]
-    assert len(ChatFormat(tokenizer, TEMPLATES["xml"]).render(turn * 500)) > 5_000_000
+    assert len(ChatTemplate(tokenizer, TEMPLATES["xml"]).render(turn * 500)) > 5_000_000

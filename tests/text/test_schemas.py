@@ -14,9 +14,9 @@ import pydantic
 import pytest
 from pydantic import BaseModel, Field
 
-from tests.support.grammars import allows, arguments_in, call_shape, guide_for, json_format, walk
+from tests.support.grammars import allows, arguments_in, call_spec, json_format, matcher_for, walk
 from treadle import InputError
-from treadle.text.forms import THINKING_FORMS, CallForm
+from treadle.text.tool_formats import THINKING_TAGS, TOOL_FORMATS
 from treadle.text.tools import read_tools
 
 ZOD = json.loads((Path(__file__).parent / "zod_schemas.json").read_text())
@@ -62,14 +62,14 @@ def written(form, arguments):
 
 def check_calls(form, schema, candidates):
     """Exactly the valid ones can be written, and they read back."""
-    shape, validator = call_shape(form, schema), jsonschema.Draft202012Validator(schema)
+    spec, validator = call_spec(form, schema), jsonschema.Draft202012Validator(schema)
     for arguments in candidates:
         text = written(form, arguments)
-        assert allows(shape, text) == validator.is_valid(arguments), text
+        assert allows(spec, text) == validator.is_valid(arguments), text
         if validator.is_valid(arguments):
-            assert arguments_in(shape, text) == [arguments]
-    for text in walks(shape, 2):
-        validator.validate(*arguments_in(shape, text))
+            assert arguments_in(spec, text) == [arguments]
+    for text in walks(spec, 2):
+        validator.validate(*arguments_in(spec, text))
 
 
 @pytest.mark.parametrize(
@@ -102,10 +102,10 @@ def test_what_pydantic_writes(annotation, example):
     for text in walks(model, 3):
         model.model_validate_json(text)
     for form in ("xml", "hermes"):
-        shape = call_shape(form, model)
-        assert allows(shape, written(form, {"value": example}))
-        for text in walks(shape, 2):
-            model.model_validate_json(json.dumps(*arguments_in(shape, text)))
+        spec = call_spec(form, model)
+        assert allows(spec, written(form, {"value": example}))
+        for text in walks(spec, 2):
+            model.model_validate_json(json.dumps(*arguments_in(spec, text)))
 
 
 def test_a_class_can_be_a_tool_and_can_have_a_set():
@@ -151,7 +151,7 @@ def test_a_tag_decides_the_types_of_other_xml_arguments():
     check_calls("xml", {"oneOf": [kind("name", TEXT), kind("row", WHOLE)]}, candidates)
 
 
-@pytest.mark.parametrize("form", [form.value for form in CallForm])
+@pytest.mark.parametrize("form", TOOL_FORMATS)
 def test_arguments_come_in_any_order(form):
     inner = {"type": "object", "properties": {"x": FLAG, "y": FLAG}}
     schema = {"properties": {"a": TEXT, "b": WHOLE, "c": inner}, "required": ["b"]}
@@ -159,18 +159,18 @@ def test_arguments_come_in_any_order(form):
     orders = [keys for count in (1, 2, 3) for keys in itertools.permutations(values, count)]
     check_calls(form, schema, [{key: values[key] for key in keys} for keys in orders[::2]])
     twice = written(form, {"b": 1, "a": "1", "z": "1"}).replace("z", "a")
-    assert not allows(call_shape(form, schema), twice)
+    assert not allows(call_spec(form, schema), twice)
 
 
 @pytest.mark.parametrize("form", ["xml", "hermes"])
 def test_many_arguments_and_unlisted_ones(form):
     keys = [f"k{i}" for i in range(70)]
     schema = {"properties": dict.fromkeys(keys, WHOLE), "required": ["k69"]}
-    assert allows(call_shape(form, schema), written(form, {"k68": 1, "k69": 1, "k0": 1}))
-    assert not allows(call_shape(form, schema), written(form, {"k68": 1}))
-    shape = call_shape(form, schema | {"required": keys})
-    assert allows(shape, written(form, dict.fromkeys(keys[:6] + keys[:5:-1], 1)))
-    assert not allows(shape, written(form, dict.fromkeys(keys[:-1], 1)))
+    assert allows(call_spec(form, schema), written(form, {"k68": 1, "k69": 1, "k0": 1}))
+    assert not allows(call_spec(form, schema), written(form, {"k68": 1}))
+    spec = call_spec(form, schema | {"required": keys})
+    assert allows(spec, written(form, dict.fromkeys(keys[:6] + keys[:5:-1], 1)))
+    assert not allows(spec, written(form, dict.fromkeys(keys[:-1], 1)))
     schema = {"properties": {"a": TEXT}, "additionalProperties": WHOLE}
     check_calls(form, schema, [{"z": 1, "a": "1", "y": 2}, {"z": "x"}])
 
@@ -207,19 +207,19 @@ def test_what_cannot_be_enforced_is_refused_only_if_strict(form):
     for part, word in ((overlapping, "oneOf"), ({"type": "array", "uniqueItems": True}, "unique")):
         schema = {"properties": {"a": part}}
         with pytest.raises(InputError, match=word):
-            guide_for(call_shape(form, schema))
+            matcher_for(call_spec(form, schema))
         tools = read_tools([{"name": "f", "parameters": schema}])
-        assert allows(call_shape(form, {}, tools=tools), written(form, {}))
+        assert allows(call_spec(form, {}, tools=tools), written(form, {}))
 
 
 @pytest.mark.parametrize("form", ["xml", "hermes"])
 def test_slips_under_a_grammar_are_held_to_the_schema(form):
     schema = {"properties": {"a": TEXT, "b": WHOLE}, "required": ["b"]}
-    shape = call_shape(form, schema, must_call=False, thinking=THINKING_FORMS[0])
+    spec = call_spec(form, schema, must_call=False, thinking=THINKING_TAGS[0])
     good, bad = written(form, {"a": "1", "b": 2}), written(form, {"a": "1"})
     for slip in ("<tool_call>\n", "</parameter>\n"):
-        assert allows(shape, good.replace(slip, ""))
-        assert arguments_in(shape, good.replace(slip, "")) == [{"a": "1", "b": 2}]
-        assert not allows(shape, bad.replace(slip, ""))
-    assert not allows(shape, f"<think>{good}</think>\n\n")
-    assert allows(shape, f"<think>{good}</think>\n\n{good}")
+        assert allows(spec, good.replace(slip, ""))
+        assert arguments_in(spec, good.replace(slip, "")) == [{"a": "1", "b": 2}]
+        assert not allows(spec, bad.replace(slip, ""))
+    assert not allows(spec, f"<think>{good}</think>\n\n")
+    assert allows(spec, f"<think>{good}</think>\n\n{good}")

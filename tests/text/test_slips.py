@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.text.test_parsing import parse, shape_of
+from tests.text.test_output_parser import parse, shape_of
 
 XML = "<function=f>\n<parameter=count>\n1\n</parameter>\n</function>"
 JSON = '{"name": "f", "arguments": {"count": 1}}'

@@ -1,17 +1,22 @@
-"""Text to token ids and back: tokenizers, chat templates and stream decoding."""
+"""Text to token ids and back: tokenizers, chat templates, tool parsers and structured output."""
 
-from treadle.text.prompts.chat import ChatFormat
-from treadle.text.prompts.messages import gather_images
-from treadle.text.replies.stream import TextStream
-from treadle.text.tokenizing.loading import as_tokenizer, load_tokenizer, read_tokenizer
-from treadle.text.tokenizing.tokenizer import Tokenizer
+from treadle.text.chat.messages import gather_images
+from treadle.text.chat.template import ChatTemplate
+from treadle.text.detokenizer import Detokenizer
+from treadle.text.prompts.chat import ChatFormat  # noqa: F401
+from treadle.text.tokenizer import as_tokenizer, load_tokenizer, read_tokenizer
+from treadle.text.tokenizer.base import Tokenizer
 
 __all__ = [
-    "ChatFormat",
-    "TextStream",
+    "ChatTemplate",
+    "Detokenizer",
     "Tokenizer",
     "as_tokenizer",
     "gather_images",
     "load_tokenizer",
     "read_tokenizer",
 ]
+
+
+def TextStream(tokenizer, *args, kept=(), **more):  # noqa: N802 TEMPORARY
+    return Detokenizer(tokenizer, *args, keep_special=[*map(tokenizer.id_to_token, kept)], **more)

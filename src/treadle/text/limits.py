@@ -28,12 +28,13 @@ _GRAMMAR_TOKEN = re.compile(
 
 
 def check_count(what: str, count: int, most: int) -> None:
+    """Refuses more than `most` of something."""
     if count > most:
         raise InputError(f"there are {count:,} {what}, and the limit is {most:,}")
 
 
 def check_size(value: object, what: str) -> None:
-    """Looks no further than the limit, so data that is huge or holds itself is refused at once."""
+    """Refuses JSON data beyond the limits. It stops there, so huge or cyclic data costs little."""
     count, length, pending = 1, 0, [value]
     while pending:
         item = pending.pop()
@@ -53,12 +54,14 @@ def check_size(value: object, what: str) -> None:
 
 
 def check_regex(pattern: str) -> None:
+    """Refuses a regex that would take too long to compile."""
     check_count("characters in a regex", len(pattern), LONGEST_GRAMMAR)
     _check_operators(pattern, "a regex")
     _check_optional(pattern, _REGEX_TOKEN)
 
 
 def check_grammar(grammar: str) -> None:
+    """Refuses a GBNF or Lark grammar that would take too long to compile."""
     check_count("characters in the grammar", len(grammar), LONGEST_GRAMMAR)
     for line in grammar.split("\n"):
         _check_operators(line, "a line of the grammar")
@@ -72,7 +75,9 @@ def _check_operators(text: str, what: str) -> None:
 
 
 @dataclass(slots=True)
-class _Group:
+class _OpenGroup:
+    """Counts the optional parts in a row within one pair of parentheses."""
+
     run: int = 0  # optional parts in a row, before the last part
     last: int = 0  # optional parts in the last part, or 0 if it cannot be empty
     has_required: bool = False  # in this choice, before the last part
@@ -94,7 +99,7 @@ class _Group:
 def _check_optional(text: str, tokens: re.Pattern[str]) -> None:
     if sum(map(text.count, "?*{|")) <= MOST_OPTIONAL:
         return
-    groups = [_Group()]  # those that are open
+    groups = [_OpenGroup()]  # those that are open
     for token in tokens.finditer(text):
         group = groups[-1]
         if token.lastgroup == "optional":
@@ -105,7 +110,7 @@ def _check_optional(text: str, tokens: re.Pattern[str]) -> None:
         elif token[0] == "|":
             group.end_choice()
         elif token[0].startswith("("):
-            groups.append(_Group())
+            groups.append(_OpenGroup())
         elif token[0] == ")" and len(groups) > 1:
             optional = groups.pop().end_choice()
             groups[-1].add(optional)

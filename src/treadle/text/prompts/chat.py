@@ -87,7 +87,7 @@ class ChatFormat:
         template = self._select(tools)
         if template not in self._traits:
             # Not a method, which would make a cycle and keep the tokenizer in memory.
-            render = partial(_trial, template, self._tokenizer._named_tokens)
+            render = partial(_trial, template, self._tokenizer.special_tokens)
             self._traits[template] = Traits(template, render)
         return self._traits[template]
 
@@ -126,7 +126,7 @@ class ChatFormat:
         from treadle.text.prompts.history import adapted, finished, left_open
 
         messages, tools = adapted(variables["messages"], variables["tools"], traits)
-        variables = {**self._tokenizer._named_tokens, **variables, "tools": tools}
+        variables = {**self._tokenizer.special_tokens, **variables, "tools": tools}
         if continues:
             messages, variables["add_generation_prompt"] = left_open(messages), False
         fault = InputError if self._is_override else ModelError

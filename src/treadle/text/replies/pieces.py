@@ -6,14 +6,7 @@ from itertools import groupby
 from typing import Any
 
 
-@dataclass(frozen=True, kw_only=True)
-class ToolCallDelta:
-    """The next part of one tool call."""
-
-    index: int  # of the call in the reply
-    id: str | None = None  # in the call's first part only, like the name
-    name: str | None = None
-    arguments: str = ""  # more of the JSON text
+from treadle.text.tools import ToolCallDelta  # noqa: E402
 
 
 @dataclass

@@ -37,7 +37,7 @@ class XmlArguments:
             tag = (yield from self._value(key)) if (yield from self._cursor.take(">")) else None
         if tag is None:
             return False
-        variants = [self._tool.fitting(self._texts)] if self._undecided else None
+        variants = [self._tool.best_alternative(self._texts)] if self._undecided else None
         for key in self._undecided:
             self._add(key, typed_json(self._texts[key], self._tool.branches(key, variants)))
         self._write("}")
@@ -66,7 +66,7 @@ class XmlArguments:
         text = self._texts[key] = "".join(parts)
         if is_string:
             self._write('"')
-        elif len(self._tool.variants) > 1 and len(types_of(branches)) > 1:
+        elif len(self._tool.alternatives) > 1 and len(types_of(branches)) > 1:
             self._undecided.append(key)
         else:
             self._add(key, typed_json(text, branches))

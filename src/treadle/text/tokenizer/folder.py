@@ -12,15 +12,13 @@ import tokenizers
 from treadle.errors import ModelError
 from treadle.system.textfiles import is_damaged, read_json, read_text
 from treadle.text.checks import library_errors, one_line
-from treadle.text.tokenizing.character_map import check_character_map
-from treadle.text.tokenizing.codec import Frame
-from treadle.text.tokenizing.library_codec import LibraryCodec, own_frame, steps_of
-from treadle.text.tokenizing.tokenizer import UNMISTAKABLE_END_NAMES, Tokenizer
-from treadle.text.tokenizing.tokenizer_model import read_tokenizer_model
-from treadle.text.tokenizing.vocabulary import TOKEN_FLAGS, check_lengths, padding_token
+from treadle.text.tokenizer.base import UNMISTAKABLE_END_NAMES, Affixes, Tokenizer
+from treadle.text.tokenizer.library import LibraryCodec, own_affixes, steps_of
+from treadle.text.tokenizer.tokenizer_model import check_character_map, read_tokenizer_model
+from treadle.text.tokenizer.vocabulary import TOKEN_FLAGS, check_lengths, padding_token
 
 _TOKEN_FLAGS = ("special", *TOKEN_FLAGS)
-# In Transformers 4, these classes make their frame from the config, whatever tokenizer.json has.
+# In Transformers 4, these classes make their affixes from the config, whatever tokenizer.json has.
 _BOS_CLASSES = ("Llama", "CodeLlama", "Gemma", "Cohere")  # with a BOS unless it says otherwise
 _FRAMING_CLASSES = (*_BOS_CLASSES, "GPTNeoX")
 _MOST_PADDING = 65_536  # unused ids before and among the added tokens; more means a corrupt file
@@ -28,6 +26,7 @@ _SCORED_PIECES = re.compile(r':\s*\[\s*\[\s*"(?:[^"\\]|\\.)*+"\s*,\s*[-\d]')  # 
 
 
 def vocabulary_file(folder: Path) -> Path:
+    """The folder's `tokenizer.json`, or else its `tokenizer.model`."""
     for name in ("tokenizer.json", "tokenizer.model"):
         if (folder / name).is_file():
             return folder / name
@@ -49,8 +48,8 @@ def tokenizer_from_file(path: Path) -> Tokenizer:
     named_tokens = _ids_in_model_config(backend, folder) | named_tokens
     named_tokens = _add_named_tokens(backend, named_tokens, config)
     with library_errors(ModelError, f"{path} is not a valid tokenizer"):  # it tries a text
-        frame = _frame(backend, named_tokens, config, is_json)
-        codec = LibraryCodec(backend, frame, padding)
+        affixes = _affixes(backend, named_tokens, config, is_json)
+        codec = LibraryCodec(backend, affixes, padding)
     return Tokenizer(codec, named_tokens, _read_templates(folder, config))
 
 
@@ -60,7 +59,7 @@ def read_optional(path: Path) -> dict[str, Any]:
 
 
 def templates_by_name(value: Any) -> dict[str, str]:
-    """Transformers holds one template, a mapping of them, or a list of names and templates."""
+    """Chat templates by name, from any of Transformers' layouts: one, a mapping, or a list."""
     if isinstance(value, list) and all(isinstance(entry, dict) for entry in value):
         value = {str(entry.get("name")): entry.get("template") for entry in value}
     templates = value if isinstance(value, dict) else {"default": value} if value else {}
@@ -70,7 +69,7 @@ def templates_by_name(value: Any) -> dict[str, str]:
 
 
 def _check_unigram_pieces(members: list[tuple[str, Any]]) -> None:
-    """For any JSON object, as the library builds a model even if a later one replaces it."""
+    """Checks any JSON object's `vocab`: the library builds a model even if a later replaces it."""
     for key, value in members:
         if key == "vocab" and isinstance(value, list):
             check_lengths([str(pair[0]) for pair in value if pair and isinstance(pair, list)])
@@ -81,6 +80,7 @@ def _read_json(path: Path) -> tokenizers.Tokenizer:
 
 
 def parse_tokenizer_json(text: str, origin: str) -> tokenizers.Tokenizer:
+    """Builds a backend from the text of a `tokenizer.json`. `origin` names it in errors."""
     with library_errors(ModelError, f"{origin} is not a valid tokenizer"):
         if _SCORED_PIECES.search(text):  # parsing every file twice would delay the start
             json.loads(text, object_pairs_hook=_check_unigram_pieces)
@@ -135,7 +135,7 @@ def _added_token(entry: Mapping[str, Any]) -> tokenizers.AddedToken:
 
 
 def _ids_in_model_config(backend: tokenizers.Tokenizer, folder: Path) -> dict[str, str]:
-    """For tokenizers that name no tokens themselves, as GPT-2's does not."""
+    """The BOS and EOS in `config.json`, for a tokenizer that names none itself, like GPT-2's."""
     config = read_optional(folder / "config.json")
     added = backend.get_added_tokens_decoder()
     ids = {role: config.get(f"{role}_id") for role in ("bos_token", "eos_token")}
@@ -165,16 +165,19 @@ def _add_named_tokens(
     return named
 
 
-def _frame(
+def _affixes(
     backend: tokenizers.Tokenizer,
     named_tokens: Mapping[str, str],
     config: Mapping[str, Any],
     is_json: bool,
-) -> Frame:
-    """`add_bos_token` and `add_eos_token` add a token in any class, and remove one in some."""
-    own = own_frame(backend)
+) -> Affixes:
+    """The ids around a text.
+
+    `add_bos_token` and `add_eos_token` add a token in any class, and remove one in some.
+    """
+    own = own_affixes(backend)
     kind = str(config.get("tokenizer_class"))
-    # Transformers 5 writes "backend", and saves the frame in tokenizer.json alone.
+    # Transformers 5 writes "backend", and saves the affixes in tokenizer.json alone.
     adds_bos = not is_json or (kind.startswith(_BOS_CLASSES) and "backend" not in config)
 
     def side(role: str, ids: tuple[int, ...], default: bool) -> tuple[int, ...]:
@@ -184,7 +187,7 @@ def _frame(
             return (token_id,)
         return ids if wanted or not kind.startswith(_FRAMING_CLASSES) else ()
 
-    return Frame(side("bos_token", own.prefix, adds_bos), side("eos_token", own.suffix, False))
+    return Affixes(side("bos_token", own.prefix, adds_bos), side("eos_token", own.suffix, False))
 
 
 def _read_templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:

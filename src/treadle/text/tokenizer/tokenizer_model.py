@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from tokenizers import Regex, Tokenizer, normalizers
 
 from treadle.errors import ModelError
 from treadle.text.checks import library_errors, one_line
-from treadle.text.tokenizing.character_map import check_character_map
-from treadle.text.tokenizing.decoders import byte_level_token
-from treadle.text.tokenizing.splitting import SPLITTINGS
-from treadle.text.tokenizing.vocabulary import (
+from treadle.text.tokenizer.library import byte_level_token
+from treadle.text.tokenizer.pre_tokenizers import PRE_TOKENIZERS
+from treadle.text.tokenizer.vocabulary import (
     TokenType,
     add_typed_tokens,
     merges_by_score,
@@ -39,13 +39,19 @@ _CHARACTER_MAP, _SPACE_PREFIX, _SQUEEZE_SPACES = 2, 3, 4
 _UNIGRAM, _BPE = 1, 2
 
 
+_BLOCK = 256  # units. A node's children are at its base XOR their byte, and so in one block
+_IS_VALUE, _IS_SCALED, _HAS_VALUE = 1 << 31, 1 << 9, 1 << 8
+
+
 class BareTokenizer(NamedTuple):
+    """A backend and its special tokens by role, before a folder's settings are applied."""
+
     backend: Tokenizer
     named_tokens: dict[str, str]
 
 
 def read_tokenizer_model(data: bytes, config: Mapping[str, Any]) -> BareTokenizer:
-    """`config` is the `tokenizer_config.json` beside the file, or empty."""
+    """Parses either kind of file. `config` is the `tokenizer_config.json` beside it, or empty."""
     try:
         if re.match(rb"[A-Za-z0-9+/=]+ \d+\r?\n", data):
             return _read_ranks(data, config)
@@ -57,7 +63,7 @@ def read_tokenizer_model(data: bytes, config: Mapping[str, Any]) -> BareTokenize
 
 
 def _read_ranks(data: bytes, config: Mapping[str, Any]) -> BareTokenizer:
-    """Each line has a token's bytes in base 64, and its rank, which is also its id."""
+    """Parses lines that each have a token's bytes in base 64 and its rank, which is its id."""
     fields = data.split()
     tokens = [byte_level_token(base64.b64decode(token, validate=True)) for token in fields[::2]]
     if len(tokens) < 256 or list(map(int, fields[1::2])) != list(range(len(tokens))):
@@ -67,7 +73,7 @@ def _read_ranks(data: bytes, config: Mapping[str, Any]) -> BareTokenizer:
     if not config.get("added_tokens_decoder"):
         tokens += [f"<|{name}|>" for name in _LLAMA3_CONTROLS]
         types += [TokenType.CONTROL] * len(_LLAMA3_CONTROLS)
-    backend = merging_backend(tokens, merges, SPLITTINGS["llama-bpe"])
+    backend = merging_backend(tokens, merges, PRE_TOKENIZERS["llama-bpe"])
     add_typed_tokens(backend, tokens, types)
     named_tokens = {"bos_token": "<|begin_of_text|>", "eos_token": "<|end_of_text|>"}
     return BareTokenizer(backend, named_tokens)
@@ -146,3 +152,27 @@ def _protobuf_fields(data: bytes) -> dict[int, list[Any]]:
         fields[number].append(data[position : position + size])
         position += size
     return fields
+
+
+def check_character_map(data: bytes) -> None:
+    """Checks SentencePiece's character map, whose offsets the library follows on trust.
+
+    The map is a trie's size in bytes, the trie as a double array of 32-bit units, and the UTF-8
+    texts that replace its keys. Unchecked, a damaged one loads, and then panics on certain
+    characters.
+    """
+    size = int.from_bytes(data[:4], "little")
+    if not 0 < size <= len(data) - 4 or size % (4 * _BLOCK):
+        raise ModelError(f"its character map of {len(data):,} bytes claims a trie of {size:,}")
+    units = np.frombuffer(data, "<u4", size // 4, 4)
+    is_node = units < _IS_VALUE
+    is_node[0] = True  # the root is followed whatever it holds
+    places = np.flatnonzero(is_node)
+    nodes = units[places]
+    bases = places ^ np.where(nodes & _IS_SCALED, nodes >> 10 << 8, nodes >> 10)
+    if bases.max() >= len(units):
+        raise ModelError("its character map points outside its trie")
+    starts = units[bases[nodes & _HAS_VALUE > 0]] & _IS_VALUE - 1
+    texts = np.frombuffer(data, np.uint8, offset=4 + size)
+    if (starts >= len(texts)).any() or (texts[starts] >> 6 == 0b10).any():
+        raise ModelError("its character map points outside its texts, or into a character")

@@ -1,14 +1,14 @@
-"""Finds the reader for a model's tokenizer."""
+"""Tokenizers, from a folder, a GGUF file or the caller's own object."""
 
 import os
 from pathlib import Path
 
 from treadle.checkpoints import ModelFiles, locate
 from treadle.errors import ModelError
-from treadle.text.tokenizing.folder import tokenizer_from_file, vocabulary_file
-from treadle.text.tokenizing.foreign import wrap_tokenizer
-from treadle.text.tokenizing.gguf_import import tokenizer_from_gguf
-from treadle.text.tokenizing.tokenizer import Tokenizer
+from treadle.text.tokenizer.base import Tokenizer
+from treadle.text.tokenizer.custom import wrap_tokenizer
+from treadle.text.tokenizer.folder import tokenizer_from_file, vocabulary_file
+from treadle.text.tokenizer.gguf import tokenizer_from_gguf
 
 
 def read_tokenizer(files: ModelFiles) -> Tokenizer:

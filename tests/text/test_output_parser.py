@@ -4,10 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from treadle.text.forms import MARKERS, THINKING_FORMS, CallForm
-from treadle.text.replies.parsing import MessageParser, Shape
-from treadle.text.replies.pieces import joined_calls
-from treadle.text.tools import read_tools
+from treadle.text.output_parser import OutputParser, OutputSpec
+from treadle.text.tool_formats import MARKERS, THINKING_TAGS, TOOL_FORMATS
+from treadle.text.tools import joined_calls, read_tools
 
 PROPERTIES = {
     "text": {"type": "string"},
@@ -22,7 +21,7 @@ PROPERTIES = {
 }
 SCHEMA = {"type": "object", "properties": PROPERTIES, "$defs": {"list": {"type": "array"}}}
 TOOLS = read_tools([{"name": "f", "parameters": SCHEMA}, {"name": "g"}])
-THINK = THINKING_FORMS[0]
+THINK = THINKING_TAGS[0]
 ARGUMENTS = '{"text": "} \\" </tool_call> [ARGS] é\\\\", "items": [{"a": []}]}'
 XML_F = "<tool_call>\n<function=f>\n{}</function>\n</tool_call>"
 TWO_CALLS = [
@@ -64,11 +63,11 @@ TWO_CALLS = [
 
 
 def shape_of(form, **more):
-    return Shape(thinking=THINK, form=CallForm(form), tools=TOOLS, **more)
+    return OutputSpec(thinking=THINK, tool_format=TOOL_FORMATS[form], tools=TOOLS, **more)
 
 
-def parse(shape, chunks, is_cut=False, stop=()):
-    parser, pieces = MessageParser(shape, stop), []
+def parse(spec, chunks, is_cut=False, stop=()):
+    parser, pieces = OutputParser(spec, stop), []
     for chunk in [chunks] if isinstance(chunks, str) else chunks:
         parser.push(chunk)
         pieces.append(parser.take())
@@ -120,12 +119,12 @@ def test_any_split_of_any_output_gives_the_same_message():
             place = rng.randrange(len(text) + 1)
             text = text[:place] + rng.choice(noise) + text[place + rng.choice([0, 0, 1, 20]) :]
         text = text[: rng.choice([None, rng.randrange(len(text))])]
-        shape = shape_of(form, parallel=rng.random() < 0.8, is_thinking=rng.random() < 0.1)
+        spec = shape_of(form, parallel=rng.random() < 0.8, is_thinking=rng.random() < 0.1)
         settings = {"is_cut": rng.random() < 0.5, "stop": rng.choice([(), (), ["i \n<"], ["\n"]])}
         cuts = sorted(rng.sample(range(len(text) + 1), rng.randrange(len(text) + 1)))
         chunks = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
-        whole = parse(shape, text, **settings)
-        assert parse(shape, chunks, **settings) == whole, chunks
+        whole = parse(spec, text, **settings)
+        assert parse(spec, chunks, **settings) == whole, chunks
         with_calls += bool(whole["calls"])
     assert with_calls > 600
 
@@ -185,6 +184,6 @@ def test_stop_strings_look_only_at_the_answer():
 
 
 def test_thinking_that_the_prompt_opened():
-    shape = Shape(thinking=THINKING_FORMS[1], is_thinking=True)
-    assert list(parse(shape, "Hm.[/THINK]\nNo.").values())[:2] == ["Hm.", "\nNo."]
-    assert list(parse(replace(shape, thinking=THINK), "Hm.</thi").values())[:2] == ["Hm.</thi", ""]
+    spec = OutputSpec(thinking=THINKING_TAGS[1], is_thinking=True)
+    assert list(parse(spec, "Hm.[/THINK]\nNo.").values())[:2] == ["Hm.", "\nNo."]
+    assert list(parse(replace(spec, thinking=THINK), "Hm.</thi").values())[:2] == ["Hm.</thi", ""]

@@ -13,8 +13,8 @@ from tokenizers import models, normalizers, pre_tokenizers, trainers
 from tests.support.vocabularies import FRAGMENTS, peer_encoder, write_vocabulary
 from treadle.checkpoints.sources import locate
 from treadle.text import load_tokenizer
-from treadle.text.tokenizing.gguf_export import gguf_vocabulary
-from treadle.text.tokenizing.splitting import SPLITTINGS
+from treadle.text.tokenizer.gguf_export import gguf_vocabulary
+from treadle.text.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 
 # As llama.cpp's loader lists them, in llama-cpp-python 0.3.38.
 NAMES = """
@@ -34,7 +34,7 @@ MORE = (
     *("<sentinel:3>", "IMGIMGABZ", " " * 9, "\r", "~", "^", "+"),
 )
 PIECES = [piece for piece in FRAGMENTS + MORE if piece != "x\u0323\u0301"] + ["q\u0301"]  # in NFC
-ONE_OF_EACH = list({rule: name for name, rule in SPLITTINGS.items()}.values())
+ONE_OF_EACH = list({rule: name for name, rule in PRE_TOKENIZERS.items()}.values())
 COUNT = 200  # texts for each name
 CONTROLS = ["<unk>", "<|go|>", "<mask>"]
 # Where llama.cpp's simpler patterns part from the models' own. It takes all letters for one case,
@@ -80,8 +80,8 @@ def words_and_merges(spelling):
     return words, [" ".join(m) for m in model["merges"] if "<mask>" not in (*m, "".join(m))]
 
 
-def vocabulary(name):
-    spelling = SPLITTINGS[name].spelling
+def compiler(name):
+    spelling = PRE_TOKENIZERS[name].spelling
     words, merges = words_and_merges(spelling)
     has_bytes = spelling != "bytes" and name != "soprano"
     fallback = [f"<0x{byte:02X}>" for byte in range(256 * has_bytes)]
@@ -115,7 +115,7 @@ def joined(samples, unlike):
 
 
 def test_the_names_are_llama_cpps():
-    assert sorted(SPLITTINGS) == sorted(NAMES)
+    assert sorted(PRE_TOKENIZERS) == sorted(NAMES)
 
 
 @pytest.mark.parametrize(
@@ -126,8 +126,8 @@ def test_the_names_are_llama_cpps():
     ],
 )
 def test_each_name_gives_llama_cpps_tokens(llama_cpp, name, tmp_path):
-    path = write_vocabulary(tmp_path / "v.gguf", vocabulary(name))
-    ours, rule = load_tokenizer(path), SPLITTINGS[name]
+    path = write_vocabulary(tmp_path / "v.gguf", compiler(name))
+    ours, rule = load_tokenizer(path), PRE_TOKENIZERS[name]
     samples = [
         *texts(COUNT, seed=1),
         "zz",
@@ -165,7 +165,7 @@ def test_each_name_gives_llama_cpps_tokens(llama_cpp, name, tmp_path):
 )
 def test_where_llama_cpp_simplifies_the_models_own_pattern_holds(name, words):
     text = "".join(words)
-    cut = SPLITTINGS[name].pre_tokenizer().pre_tokenize_str(text)
+    cut = PRE_TOKENIZERS[name].pre_tokenizer().pre_tokenize_str(text)
     assert [text[start:end] for _, (start, end) in cut] == words
 
 
@@ -175,13 +175,13 @@ def test_where_llama_cpp_simplifies_the_models_own_pattern_holds(name, words):
     [
         name
         for name in ONE_OF_EACH
-        if SPLITTINGS[name].spelling == "bytes" and not SPLITTINGS[name].cleaning()
+        if PRE_TOKENIZERS[name].spelling == "bytes" and not PRE_TOKENIZERS[name].cleaning()
     ],
 )
 def test_conversion_tells_the_rules_apart(name, tmp_path):
-    rule, source = SPLITTINGS[name], tokenizers.Tokenizer.from_str(trained("bytes"))
+    rule, source = PRE_TOKENIZERS[name], tokenizers.Tokenizer.from_str(trained("bytes"))
     source.pre_tokenizer, source.model.ignore_merges = rule.pre_tokenizer(), rule.whole_words
     source.decoder = tokenizers.decoders.ByteLevel()
     source.save(str(tmp_path / "tokenizer.json"))
     keys = gguf_vocabulary(locate(tmp_path, weights=False), 3500)
-    assert SPLITTINGS[keys["tokenizer.ggml.pre"]].patterns == rule.patterns
+    assert PRE_TOKENIZERS[keys["tokenizer.ggml.pre"]].patterns == rule.patterns

@@ -7,9 +7,9 @@ import pytest
 import tokenizers
 
 from treadle.text import as_tokenizer, load_tokenizer
-from treadle.text.constraining.constraints import ResponseFormat
-from treadle.text.constraining.guidance import GrammarVocabulary
-from treadle.text.replies.parsing import Shape
+from treadle.text.grammar.compiler import GrammarCompiler
+from treadle.text.grammar.response_format import ResponseFormat
+from treadle.text.output_parser import OutputSpec
 
 CHOICES = [" the naïve мир", "the 🙂 World", "12\n"]
 
@@ -46,15 +46,15 @@ def tokenizer(request, tiny, spm_file, spm_folder, train_sentencepiece, tmp_path
 
 def test_any_walk_through_the_masks_spells_a_choice(tokenizer):
     size, rng, seen = tokenizer.vocab_size + 40, random.Random(0), set()
-    vocabulary = GrammarVocabulary(tokenizer._codec, size)
-    shape = Shape(format=ResponseFormat("choice", CHOICES))
+    vocabulary = GrammarCompiler(tokenizer, size)
+    spec = OutputSpec(response_format=ResponseFormat("choice", CHOICES))
     anchor = tokenizer.encode("a", add_special_tokens=False)
-    for guide in vocabulary.guides(shape, [], 40):
+    for matcher in vocabulary.matchers(spec, [], 40):
         ids = []
-        while not guide.is_complete:
-            bits = np.unpackbits(guide.allowed.view(np.uint8), bitorder="little")
+        while not matcher.is_complete:
+            bits = np.unpackbits(matcher.allowed.view(np.uint8), bitorder="little")
             ids.append(rng.choice(np.flatnonzero(bits).tolist()))
-            guide.advance(ids[-1])
+            matcher.advance(ids[-1])
         text = tokenizer.decode(anchor + ids)[1:]
         assert "".join(map(vocabulary.decoder().push, ids)) == text
         assert b"".join(map(tokenizer.token_bytes, ids)) == text.encode()

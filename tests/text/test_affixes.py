@@ -8,8 +8,8 @@ from tokenizers import processors
 from tests.support.tiny import BOS, TURN_END, save_tokenizer
 from tests.support.vocabularies import SHARED_VOCAB, peer_encoder, write_json, write_vocabulary
 from treadle.checkpoints.sources import locate
-from treadle.text import ChatFormat, load_tokenizer
-from treadle.text.tokenizing.gguf_export import gguf_vocabulary
+from treadle.text import ChatTemplate, load_tokenizer
+from treadle.text.tokenizer.gguf_export import gguf_vocabulary
 
 ON, OFF, EOS = {"add_bos_token": True}, {"add_bos_token": False}, {"add_eos_token": True}
 # The class, whether tokenizer.json adds a BOS, the config, and the tokens around a text.
@@ -72,7 +72,7 @@ def test_a_folder_agrees_with_its_gguf_from_either_converter(
 def test_no_prompt_gets_a_second_bos(tmp_path):
     config = ON | {"chat_template": "{{ bos_token }}{{ messages[0].content }}"}
     tokenizer = load_tokenizer(save(tmp_path, "LlamaTokenizerFast", False, config))
-    chat, messages = ChatFormat(tokenizer), [{"role": "user", "content": "a"}]
+    chat, messages = ChatTemplate(tokenizer), [{"role": "user", "content": "a"}]
     expected = [tokenizer.bos_token_id, tokenizer.token_to_id("a")]
     assert chat.encode(messages) == tokenizer.encode(chat.render(messages)) == expected
     assert tokenizer.encode("a") == expected
@@ -81,7 +81,7 @@ def test_no_prompt_gets_a_second_bos(tmp_path):
 @pytest.mark.skipif(not SHARED_VOCAB.is_dir(), reason="needs llama.cpp's vocabularies")
 def test_deepseek_coder_starts_with_its_bos(tmp_path):
     published = load_tokenizer(SHARED_VOCAB / "ggml-vocab-deepseek-coder.gguf")
-    published._codec.backend.save(str(tmp_path / "tokenizer.json"))  # with no post-processor
+    published.codec.backend.save(str(tmp_path / "tokenizer.json"))  # with no post-processor
     config = {"tokenizer_class": "LlamaTokenizerFast", "bos_token": published.id_to_token(32013)}
     write_json(tmp_path / "tokenizer_config.json", config | ON)
     ids = load_tokenizer(tmp_path).encode("def f():")

@@ -3,7 +3,7 @@ import tokenizers
 from sentencepiece import SentencePieceProcessor
 
 from treadle.errors import InputError
-from treadle.text import ChatFormat, TextStream, as_tokenizer
+from treadle.text import ChatTemplate, Detokenizer, as_tokenizer
 
 TEXT = "Hello 🙂 the , quick</s>中文"
 
@@ -36,7 +36,7 @@ def test_a_transformers_tokenizer_keeps_its_template(spm_folder):
     theirs = AutoTokenizer.from_pretrained(spm_folder)
     theirs.chat_template = "{{ bos_token }}{{ messages[0].content }}{{ eos_token }}"
     ours, messages = as_tokenizer(theirs), [{"role": "user", "content": "Hello"}]
-    assert ChatFormat(ours).encode(messages) == theirs.apply_chat_template(messages)["input_ids"]
+    assert ChatTemplate(ours).encode(messages) == theirs.apply_chat_template(messages)["input_ids"]
     assert (ours.vocab_size, ours.eos_token_ids) == (len(theirs), (2, 700))
 
 
@@ -48,7 +48,7 @@ def test_a_transformers_tokenizer_written_in_python():
     assert ours.encode(TEXT) == theirs.encode(TEXT)
     assert ours.decode(ours.encode(TEXT), skip_special_tokens=True) == TEXT.replace("</s>", "")
     assert (ours.vocab_size, ours.eos_token_ids) == (len(theirs), (1,))
-    chat = ChatFormat(ours, "{{ messages[0].content }}{{ eos_token }}")
+    chat = ChatTemplate(ours, "{{ messages[0].content }}{{ eos_token }}")
     assert chat.encode([{"role": "user", "content": "</s>"}]) == [*(b + 3 for b in b"</s>"), 1]
 
 
@@ -64,9 +64,9 @@ def test_an_object_with_only_encode_and_decode():
     ours = as_tokenizer(Utf8(), vocab_size=256)
     assert ours.encode(TEXT) == list(TEXT.encode())
     assert (ours.token_to_id("a"), ours.token_to_id("ab"), ours.eos_token_ids) == (97, None, ())
-    stream = TextStream(ours)
+    stream = Detokenizer(ours)
     assert [stream.push(i) for i in [*"a€".encode(), 256]] == ["a", "", "", "€", ""]
-    ids = ChatFormat(ours, "chatml").encode([{"role": "user", "content": "Hi"}])
+    ids = ChatTemplate(ours, "chatml").encode([{"role": "user", "content": "Hi"}])
     assert bytes(ids) == b"<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
 
 

@@ -6,11 +6,11 @@ from sentencepiece import SentencePieceProcessor
 
 from tests.support.vocabularies import any_text, ordinary_text
 from treadle.errors import InputError
-from treadle.text import TextStream, as_tokenizer
+from treadle.text import Detokenizer, as_tokenizer
 
 
 def pieces(tokenizer, ids, prompt_ids=(), stop=(), skip_special_tokens=False):
-    stream = TextStream(tokenizer, prompt_ids, stop, skip_special_tokens)
+    stream = Detokenizer(tokenizer, prompt_ids, stop, skip_special_tokens)
     return [*map(stream.push, ids), stream.finish()]
 
 
@@ -55,7 +55,7 @@ def test_a_reply_continues_its_prompts_text(tokenizer, prompt, reply):
 
 @given(st.lists(st.integers(0, 49151) | st.integers(17, 250), max_size=30))
 def test_broken_bytes_decode_as_in_the_library(smol_tokenizer, ids):
-    expected = smol_tokenizer._codec.backend.decode(ids, skip_special_tokens=False)
+    expected = smol_tokenizer.codec.backend.decode(ids, skip_special_tokens=False)
     assert "".join(pieces(smol_tokenizer, ids)) == expected
 
 
@@ -72,7 +72,7 @@ def test_other_decoders_of_the_library():
 )
 def test_stop_strings_hold_back_no_more_and_no_less_than_they_must(tokenizer, text, stop):
     ids = tokenizer.encode(text, add_special_tokens=False)
-    stream, sent = TextStream(tokenizer, stop=stop), ""
+    stream, sent = Detokenizer(tokenizer, stop=stop), ""
     for count, token_id in enumerate(ids, start=1):
         sent += stream.push(token_id)
         known = tokenizer.decode(ids[:count]).rstrip("\ufffd")
@@ -112,4 +112,4 @@ def test_work_grows_with_neither_prompt_nor_reply():
 @pytest.mark.parametrize("stop", [[""], [3], ["\ud800"]])
 def test_bad_stop_strings(stop, smol_tokenizer):
     with pytest.raises(InputError, match="a stop string"):
-        TextStream(smol_tokenizer, stop=stop)
+        Detokenizer(smol_tokenizer, stop=stop)

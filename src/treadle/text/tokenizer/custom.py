@@ -1,4 +1,4 @@
-"""Wraps a tokenizer object that the caller brings."""
+"""Wraps a tokenizer object that the caller brings, by the methods that it has."""
 
 import inspect
 import operator
@@ -11,27 +11,28 @@ import tokenizers
 
 from treadle.errors import InputError
 from treadle.text.checks import library_errors, one_line
-from treadle.text.tokenizing.codec import Codec, Decoder, Frame
-from treadle.text.tokenizing.decoders import (
+from treadle.text.tokenizer.base import (
     BYTE_PIECE,
-    WindowDecoder,
+    Affixes,
+    Codec,
+    Tokenizer,
     bytes_by_trial,
     sentencepiece_bytes,
 )
-from treadle.text.tokenizing.folder import templates_by_name
-from treadle.text.tokenizing.library_codec import LibraryCodec
-from treadle.text.tokenizing.tokenizer import Tokenizer
+from treadle.text.tokenizer.folder import templates_by_name
+from treadle.text.tokenizer.library import LibraryCodec
 
 _ANY_ID = 2**31 - 1  # the size of a vocabulary whose size nobody tells
 
 
 def wrap_tokenizer(wrapped: Any, vocab_size: int | None) -> Tokenizer:
+    """Makes a Tokenizer of a Transformers or `tokenizers` object, or any with encode and decode."""
     backend = getattr(wrapped, "backend_tokenizer", wrapped)
     codec: Codec
     if isinstance(backend, tokenizers.Tokenizer):
         codec = LibraryCodec(_copy(backend))
     elif all(callable(getattr(wrapped, method, None)) for method in ("encode", "decode")):
-        codec = ForeignCodec(wrapped, vocab_size)
+        codec = _CustomCodec(wrapped, vocab_size)
     else:
         raise InputError(
             "a tokenizer must be a path, a hub id, or an object with encode and decode methods, "
@@ -48,22 +49,26 @@ def wrap_tokenizer(wrapped: Any, vocab_size: int | None) -> Tokenizer:
     return Tokenizer(codec, named_tokens, templates, () if eos_id is None else (eos_id,))
 
 
-class ForeignCodec:
+class _CustomCodec:
     """Needs only `encode(text)` and `decode(ids)`, and uses Transformers' extras where present."""
+
+    has_exact_bytes = strips_space = False
 
     def __init__(self, wrapped: Any, vocab_size: int | None) -> None:
         self._wrapped = wrapped
         self._lock = threading.Lock()  # nothing says that the object is safe for threads
         self._is_transformers = hasattr(wrapped, "added_tokens_decoder")
-        self._can_omit_frame = _accepts(wrapped.encode, "add_special_tokens")
+        self._can_omit_affixes = _accepts(wrapped.encode, "add_special_tokens")
         self._spelled: dict[str, int] = {}  # tokens that `id_to_token` has named
         self.size = _number(wrapped, "__len__", "vocab_size", "n_vocab") or vocab_size or _ANY_ID
         added = getattr(wrapped, "added_tokens_decoder", {})
         named = getattr(wrapped, "all_special_tokens", ())
         self.controls = {t.content: i for i, t in added.items() if t.special or t.content in named}
-        self.frame = Frame()
-        if self._can_omit_frame:
-            self.frame = Frame.between(self.encode("a"), self._encode("a", add_special_tokens=True))
+        self.affixes = Affixes()
+        if self._can_omit_affixes:
+            self.affixes = Affixes.between(
+                self.encode("a"), self._encode("a", add_special_tokens=True)
+            )
 
     def encode(self, text: str) -> list[int]:
         return self._encode(text)
@@ -81,9 +86,6 @@ class ForeignCodec:
         if not isinstance(text, str):
             raise InputError(f"the tokenizer's decode gave {type(text).__name__}, not a string")
         return text
-
-    def decoder(self, context: Sequence[int]) -> Decoder:
-        return WindowDecoder(self.decode, context)
 
     def token_bytes(self, token_id: int) -> bytes:
         try:
@@ -117,7 +119,7 @@ class ForeignCodec:
         return self.encode("a")
 
     def _encode(self, text: str, **options: bool) -> list[int]:
-        if self._can_omit_frame:
+        if self._can_omit_affixes:
             options.setdefault("add_special_tokens", False)
         result = self._call("encode", text, **options)
         try:
@@ -134,7 +136,7 @@ class ForeignCodec:
 
 
 def _copy(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
-    """Its owner may go on changing the original, as Transformers does to truncate."""
+    """Copies a backend, since its owner may go on changing it, as Transformers does to truncate."""
     with library_errors(InputError, "the tokenizer cannot be copied"):
         copy: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(backend.to_str())
     if copy.get_vocab_size(False) == 0:

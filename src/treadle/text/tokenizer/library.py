@@ -10,13 +10,10 @@ import tokenizers
 
 from treadle.errors import InputError
 from treadle.text.checks import library_errors
-from treadle.text.tokenizing.codec import Decoder, Frame
-from treadle.text.tokenizing.decoders import (
+from treadle.text.tokenizer.base import (
     BYTE_PIECE,
     SPACE_MARK,
-    ByteDecoder,
-    WindowDecoder,
-    byte_level_bytes,
+    Affixes,
     bytes_by_trial,
     sentencepiece_bytes,
 )
@@ -28,6 +25,13 @@ _RESTORE_BYTES = [
 ]
 _LONG_TEXT = 2**11  # characters, or a few milliseconds. A longer text is encoded without the GIL
 _STRIP_SPACE = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+
+
+# Byte-level BPE writes each byte as one visible character: itself, or the next free from U+0100.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_INVISIBLE = sorted(set(range(256)).difference(_VISIBLE))
+_BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(_INVISIBLE)}
+_CHARACTER_OF = {byte: character for character, byte in _BYTE_OF.items()}
 
 
 def steps_of(component: Any) -> list[dict[str, Any]]:
@@ -42,23 +46,23 @@ def steps_of(component: Any) -> list[dict[str, Any]]:
     return [] if component is None else flatten(json.loads(component.__getstate__()))
 
 
-def own_frame(backend: tokenizers.Tokenizer) -> Frame:
-    """What the backend's post-processor adds. Its truncation and padding are switched off."""
+def own_affixes(backend: tokenizers.Tokenizer) -> Affixes:
+    """What the backend's post-processor adds. This switches its truncation and padding off."""
     backend.no_truncation()
     backend.no_padding()
-    return Frame.between(_encode(backend, "a").ids, _encode(backend, "a", framed=True).ids)
+    return Affixes.between(_encode(backend, "a").ids, _encode(backend, "a", framed=True).ids)
 
 
 class LibraryCodec:
-    """Takes the backend over and never changes it again, which makes it safe for threads."""
+    """A codec on a `tokenizers` backend, which it never changes again, so threads can share it."""
 
     def __init__(
         self,
         backend: tokenizers.Tokenizer,
-        frame: Frame | None = None,
+        affixes: Affixes | None = None,
         padding: Collection[int] = (),
     ) -> None:
-        """`frame` defaults to the backend's own. `padding` holds ids that stand for no text."""
+        """`affixes` default to the backend's own. `padding` holds ids that stand for no text."""
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = False
@@ -70,17 +74,18 @@ class LibraryCodec:
         self.size = max(backend.get_vocab_size(False), max(self.added, default=-1) + 1)
         if backend.id_to_token(self.size) or not backend.id_to_token(self.size - 1):
             self.size = max(backend.get_vocab().values()) + 1  # the ids have gaps
-        self.frame = frame or own_frame(backend)
+        self.affixes = affixes or own_affixes(backend)
 
         steps = steps_of(backend.decoder)
-        self._strips_space = steps == [*_RESTORE_BYTES, _STRIP_SPACE]
+        self.strips_space = steps == [*_RESTORE_BYTES, _STRIP_SPACE]
         self._spell: Callable[[str], bytes] | None = None
         self._bytes = dict.fromkeys(padding, b"")  # filled as tokens are met
         if [step["type"] for step in steps] == ["ByteLevel"]:
-            self._spell = byte_level_bytes
+            self._spell = _byte_level_bytes
             self._bytes |= {i: token.content.encode() for i, token in self.added.items()}
-        elif self._strips_space or steps == _RESTORE_BYTES:
+        elif self.strips_space or steps == _RESTORE_BYTES:
             self._spell = sentencepiece_bytes
+        self.has_exact_bytes = self._spell is not None
 
     def encode(self, text: str) -> list[int]:
         return _ids(self.backend, text)
@@ -92,18 +97,16 @@ class LibraryCodec:
         if self._spell is None:
             with library_errors(InputError, "the tokenizer cannot decode these ids"):
                 return str(self.backend.decode(token_ids, skip_special_tokens=False))
-        text = b"".join(map(self._bytes_of, token_ids)).decode(errors="replace")
-        return text.removeprefix(" ") if self._strips_space else text
-
-    def decoder(self, context: Sequence[int]) -> Decoder:
-        if self._spell is None:
-            return WindowDecoder(self.decode, context)
-        return ByteDecoder(self._bytes_of, strip_space=self._strips_space and not context)
+        text = b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
+        return text.removeprefix(" ") if self.strips_space else text
 
     def token_bytes(self, token_id: int) -> bytes:
-        if self._spell is not None or token_id in self._bytes:
-            return self._bytes_of(token_id)
+        if (data := self._bytes.get(token_id)) is not None:
+            return data
         token = self.id_to_token(token_id)
+        if self._spell is not None:
+            data = self._bytes[token_id] = self._spell(token)
+            return data
         if BYTE_PIECE.fullmatch(token):
             return sentencepiece_bytes(token)
         return bytes_by_trial(self.decode, self._anchor, token_id)
@@ -113,13 +116,6 @@ class LibraryCodec:
 
     def token_to_id(self, token: str) -> int | None:
         return self.backend.token_to_id(token)
-
-    def _bytes_of(self, token_id: int) -> bytes:
-        data = self._bytes.get(token_id)
-        if data is None:
-            assert self._spell is not None
-            data = self._bytes[token_id] = self._spell(self.id_to_token(token_id))
-        return data
 
     @cached_property
     def _anchor(self) -> list[int]:
@@ -173,7 +169,7 @@ class _LiteralEncoder:
 
 
 def _ids_to_skip(bare: tokenizers.Tokenizer, count: int) -> range:
-    """New ids count on from the number of words. Where ids have gaps, words have some of those."""
+    """The ids to fill before adding `count` tokens, as a vocabulary with gaps has some of them."""
     first = free = unseen = bare.get_vocab_size(False)
     while unseen < free + count:
         if bare.id_to_token(unseen) is not None:
@@ -194,3 +190,15 @@ def _ids(backend: tokenizers.Tokenizer, text: str) -> list[int]:
 def _encode(backend: tokenizers.Tokenizer, text: str, framed: bool = False) -> tokenizers.Encoding:
     with library_errors(InputError, "the tokenizer cannot encode this text"):
         return backend.encode(text, add_special_tokens=framed)
+
+
+def byte_level_token(data: bytes) -> str:
+    """Spells bytes as byte-level BPE does."""
+    return data.decode("latin-1").translate(_CHARACTER_OF)
+
+
+def _byte_level_bytes(token: str) -> bytes:
+    try:
+        return bytes(_BYTE_OF[character] for character in token)
+    except KeyError:  # added to the vocabulary as plain text
+        return token.encode()

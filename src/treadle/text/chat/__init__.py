@@ -1,0 +1,1 @@
+"""From messages to a prompt, through a chat template."""
