@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.architectures.qwen3_5_vision import trace_tower
+from treadle.architectures.old_tower import trace_tower
 from treadle.checkpoints import ModelFiles, layout, vision
 from treadle.checkpoints.gguf_file import read_metadata
 from treadle.config.vision import CHANNELS, VisionConfig

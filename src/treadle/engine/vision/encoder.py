@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.architectures.qwen3_5_vision import trace_tower
+from treadle.architectures.old_tower import trace_tower
 from treadle.backends import Function, KvTypes
 from treadle.backends.cpu.function import CpuFunction
 from treadle.backends.cpu.memory import footprint
