@@ -7,6 +7,7 @@ import pytest
 
 import treadle
 from tests.support.awq import pack_awq
+from tests.support.engines import engine_of
 from tests.support.tiny import tiny_llama
 from treadle.engine.loading import promises
 
@@ -69,9 +70,7 @@ def test_swap_is_clamped_to_half_of_what_is_left(long_model, limit):
     limit(1100)
     for asked, granted in [(100, 100), (10**6, 400)]:
         model = treadle.load(long_model, kv_cache_mib=185, swap_mib=asked)
-        assert model._core.engine.stepper.scheduler.limits.swap_pages / 8 == pytest.approx(
-            granted, rel=0.03
-        )
+        assert engine_of(model).scheduler.limits.swap_pages / 8 == pytest.approx(granted, rel=0.03)
         model.close()
 
 

@@ -32,7 +32,7 @@ def with_swapped(source, target, first, second):
 
 def as_first_released(path):
     with path.open("rb") as file:
-        header = read_header(file, b"TRDLSESS", 1)
+        header = read_header(file, b"TRDLSESS", 2)
     header.pop("spellings", None)
     with path.open("wb") as file:
         write_record(file, b"TRDLSESS", 1, header, [])

@@ -26,7 +26,7 @@ class Bare:
         return batch
 
     def view(self):
-        return view_of(SimpleNamespace(stepper=self))
+        return view_of(SimpleNamespace(engine=self))
 
 
 def counts(pool):

@@ -20,11 +20,11 @@ from numpy.typing import NDArray
 from treadle.backends import Backend, Storage
 from treadle.engine.engine import EngineThread
 from treadle.engine.input_processor import InputProcessor, TokenIds
+from treadle.engine.kv_transfer import HostKV
 from treadle.engine.loading.model_loader import ModelLoader
-from treadle.engine.request import LogitsRequest, TokenizedPrompt, first_needed
+from treadle.engine.request import LogitsRequest, TokenizedPrompt
 from treadle.engine.results import Delta, Generation
 from treadle.engine.saving import session_file, spelling
-from treadle.engine.saving.stored import Segment, Stored
 from treadle.errors import InputError, ModelError, TreadleError
 from treadle.images.prompt import MultimodalPrompt
 from treadle.options import checks
@@ -245,19 +245,19 @@ class KvExportRequest(LogitsRequest):
 
     def __init__(self, prompt: TokenizedPrompt, limits: Limits) -> None:
         super().__init__(prompt, len(prompt.token_ids) - 1)
-        self.exported = Stored(self.logits_from, [])
-        self._first = first_needed(self.logits_from, limits)
+        self.exported: HostKV | None = None
+        self._limits = limits
+        self._state: NDArray[np.uint8] | None = None
 
     def before_step(self, storage: Storage, row: Row) -> None:
         """Takes the recurrent state, before the step of the last token moves it on."""
         if 0 < row.start == self.logits_from:
-            self.exported.state = storage.read_state(row.state_slot)
+            self._state = storage.read_state(row.state_slot)
 
     def read(self, backend: Backend, row: Row, logit_rows: range) -> None:
-        span = self._first, self.logits_from
-        self.exported.segments = [
-            Segment(*span, backend.caches.read_tokens(row.block_table, *span))
-        ]
+        self.exported = HostKV.copy_out(
+            backend.caches, self._limits, row.block_tables, self.logits_from, self._state
+        )
 
 
 def _message(reply: Generation, begun: Mapping[str, Any]) -> dict[str, Any]:

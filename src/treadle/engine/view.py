@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.engine.stepping.loop import Engine
+from treadle.engine.engine import EngineThread
 from treadle.scheduling import Batch, Limits, Scheduler
 
 FREE, CACHED, SHARED = -1, -2, -3  # a cell that is none of these holds a request's id
@@ -101,12 +101,12 @@ class _Snapshot(NamedTuple):
 _read_holder = attrgetter(*_Holder._fields)
 
 
-def view_of(engine: Engine) -> EngineView:
+def view_of(thread: EngineThread) -> EngineView:
     """The engine's pool, requests and latest steps. Any thread may ask."""
-    scheduler = engine.stepper.scheduler
+    scheduler = thread.engine.scheduler
     for _ in range(_ATTEMPTS):  # a snapshot is brief, so the engine seldom moves during one
         before = scheduler.stats()
-        snapshot, batches = _snapshot(scheduler), list(engine.stepper.recent)
+        snapshot, batches = _snapshot(scheduler), list(thread.engine.recent)
         if scheduler.stats() == before:
             break
     limits = scheduler.limits

@@ -20,7 +20,9 @@ class KVCacheManager:
 
     def __init__(self, limits: Limits) -> None:
         self._limits, self._groups = limits, range(len(limits.groups))
-        self._windowed = [index for index in self._groups if limits.groups[index].window]
+        self._windows = [
+            (i, g.window + limits.window_margin) for i, g in enumerate(limits.groups) if g.window
+        ]
         self.pages = PagePools(limits, self._renumber)
         self.states = Pool(limits.state_slots, MAX_SNAPSHOTS)
         self.moves: list[Move] = []  # for the next batch
@@ -137,9 +139,10 @@ class KVCacheManager:
         if with_tail and s.computed % size:
             for group, node in enumerate(s.nodes):
                 self._trees[group].add_tail(node, self._tail(s), s.block_tables[group][s.published])
-        for group in self._windowed:
-            if (first := self._limits.first_page_seen(s.computed, group)) > s.first_pages[group]:
-                self._leave_behind(s, group, first)
+        s.publish_at = (s.computed // size + 1) * size
+        for group, window in self._windows:
+            self._leave_behind(s, group, self._limits.first_page_seen(s.computed, group))
+            s.publish_at = min(s.publish_at, (s.first_pages[group] + 1) * size + window - 1)
 
     def snapshot(self, s: Sequence) -> None:
         """Publishes a sequence's tokens, and a copy of its recurrent state if a slot is free."""

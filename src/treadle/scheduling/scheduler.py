@@ -55,7 +55,6 @@ class Scheduler:
         self.running: dict[Hashable, Sequence] = {}  # those that hold pages, as they started
         self._fairness = FairPolicy(self._admission, self.running.values())
         self._counts = _Counts()
-        self._has_window = any(group.window for group in self.limits.groups)
         self._sequences: dict[Hashable, Sequence] = {}
         self._flights: dict[int, Batch] = {}
         self._finished: list[Finished] = []
@@ -181,7 +180,7 @@ class Scheduler:
             s = self.running[row.request_id]
             gains.append((s, row, s.new_tokens(row, tokens.get(row.request_id))))
         del self._flights[batch.id]
-        size, recurrent = self.limits.page_size, self.limits.state_slots > 0
+        recurrent = self.limits.state_slots > 0
         for s, row, new in gains:
             was_decoding = s.decoding
             s.finish_row(row, new, recurrent)
@@ -189,7 +188,7 @@ class Scheduler:
                 self._finish(s, s.ending)
             elif s.computed in s.checkpoints:
                 self.kv_cache.snapshot(s)
-            elif not was_decoding or s.computed // size > row.start // size or self._has_window:
+            elif not was_decoding or s.computed >= s.publish_at:
                 self.kv_cache.publish(s, with_tail=not was_decoding)
 
     def complete_ahead(self, batch: Batch, request_ids: list[Hashable]) -> None:

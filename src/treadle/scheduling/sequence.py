@@ -55,6 +55,7 @@ class Sequence:
     state_slot: int = 0
     swapped: int = 0  # the cost of what it holds outside the pool, while it is swapped out
     nodes: list[Node] = field(default_factory=list)  # where its published pages end in each tree
+    publish_at: int = 0  # how many computed tokens will next fill a page, or move a window off one
     published: int = 0  # whole pages that the prefix cache has been given
 
     @property

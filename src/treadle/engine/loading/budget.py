@@ -90,8 +90,8 @@ def plan(
             f"{other if weights else ''}"
         )
 
-    own, company = max(left - borrowed, left / 2), setup._company
-    preferred = min(company.earlier_pool_mib * MIB, left * _MATCHING_SHARE)
+    own = max(left - borrowed, left / 2)
+    preferred = min(setup.previous_pool_mib * MIB, left * _MATCHING_SHARE)
     if setup.kv_cache_share:
         pages, slots = _at_least_a_page(
             f"kv_cache_share={setup.kv_cache_share:g}",
@@ -100,8 +100,8 @@ def plan(
             need,
         )
     elif not setup.kv_cache_mib:
-        fair = own * (device.share if device else DEFAULT_SHARE) / (1 + company.more_models)
-        if company.will_be_swapped:  # the largest pool that the next version can match
+        fair = own * (device.share if device else DEFAULT_SHARE) / (1 + setup.later_models)
+        if setup.reloadable:  # the largest pool that the next version can match
             matched = (left - weights - working) * _MATCHING_SHARE / (1 + _MATCHING_SHARE)
             fair = min(fair, max(matched, fair / 2))
         share, ample = divide(max(fair, preferred))

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from treadle.backends import Footprint
+from treadle.engine.engine import EngineThread
 from treadle.engine.loading.budget import DEFAULT_SHARE, MIB
-from treadle.engine.stepping.loop import Engine
 from treadle.errors import ResourceError, TreadleError
 from treadle.scheduling import Limits
 from treadle.system import machine
@@ -25,11 +25,11 @@ class Promise:
         self, need: Footprint, limits: Limits, *, swap_bytes: int, is_elastic: bool
     ) -> None:
         self._limits = limits
-        self._engine: Engine | None = None
+        self._thread: EngineThread | None = None
         self._weights, self._state_bytes = need.weights, need.per_state
         self._page_bytes = need.per_cached_token * limits.page_size
         self._fixed = need.per_batch_token * limits.max_batch_tokens + swap_bytes
-        longest = limits.pages_for(limits.max_sequence_length or limits.pool_tokens) + 1
+        longest = limits.pool_pages_for(limits.max_length) + 1
         self._least_pages = min(longest, limits.pages) if is_elastic else limits.pages
         _promises.add(self)
 
@@ -40,9 +40,9 @@ class Promise:
             need.per_cached_token * limits.pool_tokens + need.per_state * limits.state_slots
         )
 
-    def fulfil(self, engine: Engine) -> None:
+    def fulfil(self, thread: EngineThread) -> None:
         """The weights are now in memory, where the system counts them."""
-        self._weights, self._engine = 0, engine
+        self._weights, self._thread = 0, thread
         rebalance()
 
     def release(self) -> None:
@@ -59,7 +59,7 @@ class Promise:
         """The bytes that the pool could give back, from its present size or from this one."""
         now, used, _ = self._usage()
         most = (pages or now) - max(used, self._least_pages)
-        return max(most, 0) * self._page_bytes if self._engine else 0
+        return max(most, 0) * self._page_bytes if self._thread else 0
 
     def most_spare(self) -> int:
         return self.spare(self._limits.pages)
@@ -67,16 +67,16 @@ class Promise:
     def keep_spare(self, size: int) -> None:
         now, used, _ = self._usage()
         pages = max(used, self._least_pages) + size // self._page_bytes
-        if self._engine and pages != now:
+        if self._thread and pages != now:
             # It refuses if it has just been closed, or if this is one of its callbacks.
-            with suppress(TreadleError), self._engine.exclusive() as stepper:
-                stepper.scheduler.resize(min(pages, self._limits.pages))
+            with suppress(TreadleError), self._thread.exclusive() as engine:
+                engine.scheduler.resize(min(pages, self._limits.pages))
 
     def _usage(self) -> tuple[int, int, int]:
         """The pool's pages, and the pages and state slots that are sure to be in memory."""
-        if self._engine is None:
+        if self._thread is None:
             return self._limits.pages, 0, 0
-        scheduler = self._engine.stepper.scheduler
+        scheduler = self._thread.engine.scheduler
         stats, limits = scheduler.stats(), scheduler.limits
         used = limits.pages - stats["free_pages"] + stats["cached_pages"]
         return limits.pages, used, limits.state_slots - stats["free_state_slots"]

@@ -1,8 +1,8 @@
 """The prefix cache's copy on disk, which outlasts the process.
 
-A file holds one block of tokens, or a recurrent state with the tokens since the last whole block.
-Its name is a hash of the numerics, the salt and every token up to its end, so files never change:
-processes need no locks, and a file that is missing or damaged is only a miss.
+A file holds one cache group's block of tokens, or a recurrent state with every group's tokens since
+the last whole block. Its name is a hash of the numerics, the salt and every token up to its end, so
+files never change: processes need no locks, and a file that is missing or damaged is only a miss.
 """
 
 import hashlib
@@ -12,20 +12,21 @@ import stat
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends import Footprint, Storage
+from treadle.engine.kv_transfer import HostKV, Segment, window_starts
 from treadle.engine.request import Request
 from treadle.engine.saving.records import DamagedError, read_header, read_parts, write_record
-from treadle.engine.saving.stored import Segment, Stored
 from treadle.errors import InputError
 from treadle.options.loading import DISK_BLOCK as BLOCK
-from treadle.scheduling import Row
+from treadle.scheduling import Limits, Row
 
 _MAGIC = b"TRDLCACH"
 _BACKLOG = 256  # files that may wait for the disk before the engine waits too
@@ -34,9 +35,19 @@ _Parts = list[NDArray[np.uint8]]
 
 
 class DiskCache:
-    def __init__(self, parent: Path, max_bytes: int, numerics: str, footprint: Footprint) -> None:
+    """Only the engine's thread calls it. A thread of its own writes the files."""
+
+    def __init__(
+        self,
+        parent: Path,
+        max_bytes: int,
+        numerics: str,
+        footprint: Footprint,
+        limits: Limits = Limits(pages=1),  # noqa: B008 TEMPORARY
+    ) -> None:
         self._folder = _private_folder(parent)
-        self._max_bytes, self._footprint = max_bytes, footprint
+        self._max_bytes, self._limits, self._state_bytes = max_bytes, limits, footprint.per_state
+        self._token_bytes = [footprint.per_cached_token for g in range(len(limits.groups))]
         self.numerics = numerics
         self._chains: dict[int, list[bytes]] = {}  # by request: the hash after each block so far
         self._reset_writer()
@@ -48,47 +59,47 @@ class DiskCache:
         self._lock, self._is_writing = threading.Lock(), False
         self._process = os.getpid()  # a forked child has the queue, but not its thread
 
-    def restore(self, request: Request, have: int) -> Stored | None:
+    def restore(self, request: Request, have: int) -> HostKV | None:
         """As much more of a prompt as the disk has, for a request that has `have` tokens."""
-        most, segments = request.logits_from, []
-        ends = self._state_ends(request, have) if self._footprint.per_state else [most]
-        for start in range(have // BLOCK * BLOCK, max(ends, default=0) - BLOCK + 1, BLOCK):
-            parts = self._read(self._name(request, start + BLOCK, "kv"), BLOCK)
-            if not parts:
-                break
-            segments.append(Segment(start, start + BLOCK, parts[0]))
-        reach = segments[-1].end if segments else have // BLOCK * BLOCK
-        if not self._footprint.per_state:
-            return Stored(reach, segments) if segments else None
+        block = cache(partial(self._read_block, request))
+        first = reach = have // BLOCK * BLOCK
+        ends = self._state_ends(request, have) if self._state_bytes else [request.logits_from]
+        while reach + BLOCK <= max(ends, default=0) and block(0, reach):
+            reach += BLOCK
+        if not self._state_bytes:
+            ends = list(range(first + BLOCK, reach + 1, BLOCK))
         for end in sorted((end for end in ends if end < reach + BLOCK), reverse=True):
-            if parts := self._read(
-                self._name(request, end, "state"), end % BLOCK, self._footprint.per_state
-            ):
-                tail = Segment(end - end % BLOCK, end, parts[0])
-                return Stored(end, [*(s for s in segments if s.end <= end), tail], parts[1])
+            stored = self._read_state(request, end) if self._state_bytes else HostKV(end, [])
+            if stored and (blocks := self._blocks_before(end, first, block)) is not None:
+                stored.segments[:0] = blocks
+                return stored
         return None
 
     def save(
         self, storage: Storage, request: Request, row: Row, end: int, *, with_state: bool
     ) -> None:
         """Keeps the blocks that a step completed, up to `end`, and perhaps the state there."""
+        tables = list(enumerate(row.block_tables))
         for start in range(row.start // BLOCK * BLOCK, end - BLOCK + 1, BLOCK):
-            name = self._name(request, start + BLOCK, "kv")
-            if not self._touch(name):
-                self._queue(name, [storage.read_tokens(row.block_table, start, start + BLOCK)])
+            for group, table in tables:
+                if not self._touch(name := self._name(request, start + BLOCK, f"kv{group}")):
+                    self._queue(name, [storage.read_tokens(table, start, start + BLOCK)])
         if with_state and not self._touch(name := self._name(request, end, "state")):
-            tail = storage.read_tokens(row.block_table, end - end % BLOCK, end)
+            tails = [storage.read_tokens(table, end - end % BLOCK, end) for g, table in tables]
             state = storage.read_state(row.state_slot)
-            self._queue(name, [tail] if state is None else [tail, state])
+            self._queue(name, tails if state is None else [*tails, state])
 
     def forget(self, request: Request) -> None:
+        """Drops the hashes of a request that has ended."""
         self._chains.pop(request.id, None)
 
     def rekey(self, numerics: str) -> None:
+        """From now on, reads and writes the files of other weights."""
         self.numerics = numerics
         self._chains.clear()
 
     def flush(self) -> None:
+        """Waits until all that was saved is on the disk."""
         if self._is_writing and self._process == os.getpid():
             self._unwritten.join()
 
@@ -97,7 +108,7 @@ class DiskCache:
             return hashlib.sha256(earlier + ascii(value).encode()).digest()
 
         if request.id not in self._chains:
-            self._chains[request.id] = [link(b"", (self.numerics, request.context.salt))]
+            self._chains[request.id] = [link(b"", (self.numerics, request.prompt.salt))]
         chain = self._chains[request.id]
         for start in range((len(chain) - 1) * BLOCK, end - BLOCK + 1, BLOCK):
             chain.append(link(chain[-1], request.keys(start, start + BLOCK)))
@@ -106,20 +117,47 @@ class DiskCache:
         )
 
     def _state_ends(self, request: Request, have: int) -> list[int]:
+        """The lengths beyond `have` at which the disk has a state for this prompt."""
         names = {entry.name for entry in self._entries() if entry.name.endswith(".state")}
         ends = {int(end) for name in names if (end := name.partition("-")[0]).isdecimal()}
         wanted = (end for end in ends if have < end <= request.logits_from)
         return [end for end in wanted if self._name(request, end, "state") in names]
 
-    def _read(self, name: str, tokens: int, *other_sizes: int) -> _Parts | None:
+    def _blocks_before(
+        self, end: int, first: int, block: Callable[[int, int], Segment | None]
+    ) -> list[Segment] | None:
+        """The whole blocks from `first` that each group needs at `end`. None if one is missing."""
+        starts = [first, *(max(first, at) for at in window_starts(self._limits, end)[1:])]
+        found = []
+        for group in reversed(range(len(starts))):  # windows first, as they may be missing
+            for index in range(starts[group] // BLOCK, end // BLOCK):
+                if not (segment := block(group, index * BLOCK)):
+                    return None
+                found.append(segment)
+        return found
+
+    def _read_block(self, request: Request, group: int, start: int) -> Segment | None:
+        name = self._name(request, start + BLOCK, f"kv{group}")
+        parts = self._read(name, [BLOCK * self._token_bytes[group]])
+        return Segment(start, start + BLOCK, parts[0], group) if parts else None
+
+    def _read_state(self, request: Request, end: int) -> HostKV | None:
+        """A state, with the tokens since the last whole block."""
+        sizes = [end % BLOCK * size for size in self._token_bytes]
+        if not (
+            parts := self._read(self._name(request, end, "state"), [*sizes, self._state_bytes])
+        ):
+            return None
+        tails = [Segment(end - end % BLOCK, end, data, g) for g, data in enumerate(parts[:-1])]
+        return HostKV(end, tails, parts[-1])
+
+    def _read(self, name: str, sizes: list[int]) -> _Parts | None:
         try:
             with (self._folder / name).open("rb") as file:
                 header = read_header(file, _MAGIC, 1)
                 if header.get("name") != name:
                     raise DamagedError("it belongs under another name")
-                parts = read_parts(
-                    file, header, [tokens * self._footprint.per_cached_token, *other_sizes]
-                )
+                parts = read_parts(file, header, sizes)
         except DamagedError:
             self._remove(name)  # so that it is written again
             return None
@@ -129,6 +167,7 @@ class DiskCache:
         return parts
 
     def _touch(self, name: str) -> bool:
+        """Marks a file as just used. False if there is none."""
         try:
             os.utime(self._folder / name)
         except OSError:

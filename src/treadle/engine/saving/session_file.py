@@ -1,29 +1,33 @@
-"""A saved session, version 1: a record (see records.py) with no pickle in it.
+"""A saved session: a record (see records.py) with no pickle in it.
 
 The header has the tokens, messages and images, which are all that any release needs. The parts are
-keys and values, and any recurrent state. They are used only where `numerics` is the same.
-`spellings` says what each token stood for. The earliest files lack it.
+the keys and values of each cache group, from the token that `first_stored` gives for it, and then
+any recurrent state. They are used only where `numerics` is the same. `spellings` says what each
+token stood for. The earliest files lack it.
+
+Version 1 kept all layers in one part, and its `first_stored` was one number.
 """
 
 import base64
 import reprlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from treadle.backends import Footprint
-from treadle.engine.request import first_needed
+from treadle.engine.kv_transfer import HostKV, Segment, window_starts
 from treadle.engine.saving.records import DamagedError, read_header, read_parts, write_record
-from treadle.engine.saving.stored import Segment, Stored
 from treadle.errors import InputError
 from treadle.scheduling import Limits
 from treadle.system.atomic import atomic_file
 from treadle.text.prompts.messages import plain_data
 
-_MAGIC, _VERSION = b"TRDLSESS", 1
+_MAGIC, _VERSION = b"TRDLSESS", 2
 
 
 class History(NamedTuple):
+    """All that a session is. What was computed for it can be computed again."""
+
     token_ids: Sequence[int] = ()
     messages: Sequence[Any] = ()  # their image parts are bare
     images: Sequence[bytes] = ()  # image files
@@ -33,8 +37,9 @@ class History(NamedTuple):
 
 
 def write(
-    path: Path, history: History, model: Mapping[str, Any], numerics: str, stored: Stored | None
+    path: Path, history: History, model: Mapping[str, Any], numerics: str, stored: HostKV | None
 ) -> None:
+    """Writes a session whole or not at all. `model` has the facts that identify its model."""
     header = {
         "model": model,
         "token_ids": history.token_ids,
@@ -42,22 +47,21 @@ def write(
         "messages": plain_data(history.messages, "the messages"),
         "images": [base64.b64encode(image).decode() for image in history.images],
         "image_spans": history.image_spans,
-        "first_stored": stored.span.start if stored else None,
+        "first_stored": [segment.start for segment in stored.segments] if stored else None,
         "is_chat": history.is_chat,
         "numerics": numerics if stored else None,
     }
-    parts = (
-        [stored.segments[0].data, *([] if stored.state is None else [stored.state])]
-        if stored
-        else []
-    )
+    parts = [segment.data for segment in stored.segments] if stored else []
+    if stored and stored.state is not None:
+        parts.append(stored.state)
     with atomic_file(path, sum(part.size for part in parts)) as file:
         write_record(file, _MAGIC, _VERSION, header, parts)
 
 
 def read(
     path: Path, model: Mapping[str, Any], numerics: str, footprint: Footprint, limits: Limits
-) -> tuple[History, Stored | None]:
+) -> tuple[History, HostKV | None]:
+    """A file's history, and its keys and values if this model can use them."""
     try:
         with path.open("rb") as file:
             header = read_header(file, _MAGIC, _VERSION)
@@ -68,25 +72,30 @@ def read(
                         f"{path} is from another model: its {fact} is {reprlib.repr(theirs)}, "
                         f"not {value!r}"
                     )
-            end = len(history.token_ids) - 1
-            start = first_needed(end, limits)
-            if (header.get("numerics"), header.get("first_stored")) != (numerics, start):
+            if header.get("numerics") != numerics:
                 return history, None
-            expected = [
-                (end - start) * footprint.per_cached_token,
-                *[footprint.per_state] * bool(footprint.per_state),
-            ]
-            try:
-                data, *state = read_parts(file, header, expected)
-            except DamagedError:
-                return history, None  # the tokens are enough
-            return history, Stored(
-                end, [Segment(start, end, data)], next(iter(state), None), numerics
-            )
+            return history, _computed(file, header, footprint, limits)
     except DamagedError as error:
         raise InputError(f"{path} cannot be opened as a session: {error}") from None
     except OSError as cause:
         raise InputError(f"cannot read {path}: {cause.strerror}") from cause
+
+
+def _computed(
+    file: BinaryIO, header: Mapping[str, Any], footprint: Footprint, limits: Limits
+) -> HostKV | None:
+    """None if the parts are damaged or in other cache groups, since the tokens are enough."""
+    end, saved = len(header["token_ids"]) - 1, header.get("first_stored")
+    starts = window_starts(limits, end)
+    if starts != ([saved] if isinstance(saved, int) else saved):  # a number is version 1
+        return None
+    sizes = [(end - at) * footprint.per_cached_token for group, at in enumerate(starts)]
+    try:
+        parts = read_parts(file, header, sizes + [footprint.per_state] * bool(footprint.per_state))
+    except DamagedError:
+        return None
+    segments = [Segment(start, end, parts[group], group) for group, start in enumerate(starts)]
+    return HostKV(end, segments, parts[-1] if footprint.per_state else None, header["numerics"])
 
 
 def _history(header: Mapping[str, Any]) -> History:
