@@ -25,7 +25,7 @@ _HOMES = {
     "images.processor": ["ImageProcessor"],
     "scheduling": ["Scheduler"],
     "text": ["Tokenizer", "load_tokenizer"],
-    "text.replies.pieces": ["ToolCallDelta"],
+    "text.tools": ["ToolCallDelta"],
 }
 _SUBMODULES = ["architectures", "backends", "graph", "ops", "scheduling", "server", "weights"]
 
@@ -95,7 +95,7 @@ if TYPE_CHECKING:
     from treadle.options.generation import GenerationOptions
     from treadle.scheduling import Scheduler
     from treadle.text import Tokenizer, load_tokenizer
-    from treadle.text.replies.pieces import ToolCallDelta
+    from treadle.text.tools import ToolCallDelta
 else:
 
     def __getattr__(name):

@@ -186,6 +186,6 @@ def test_the_product_imports_neither_torch_nor_transformers(tiny):
         "llama_cpp",
         "gguf",
         "llguidance",
-        "treadle.text.replies.parsing",
+        "treadle.text.output_parser",
     }
     assert not unneeded & set(run_script(tiny, script))

@@ -12,7 +12,7 @@ from tests.engine.test_overlap import is_empty, overlapped
 from tests.support.features import essence
 from tests.text.test_grammar_limits import regex, workers
 from treadle.engine import grammar_waitlist
-from treadle.text.constraining.workers import Worker
+from treadle.text.grammar.worker_pool import GrammarWorker
 
 PLAIN = {"max_new_tokens": 20, "ignore_eos": True, "seed": 1}
 SHAPED = {"response_format": regex("([ab][cd]){4}"), "seed": 2}
@@ -69,9 +69,9 @@ def test_late_masks_change_no_reply(tiny, monkeypatch, overlap, slow):
         return answer(worker, wait=wait) if len(looks) % 5 == 0 else None
 
     with model:
-        expected, answer, looks = answers(), Worker.answer, []
+        expected, answer, looks = answers(), GrammarWorker.answer, []
         assert {reason for _, reason in expected} == {"length", "stop"}
-        monkeypatch.setattr(Worker, "answer", every_fifth_time)
+        monkeypatch.setattr(GrammarWorker, "answer", every_fifth_time)
         monkeypatch.setattr(grammar_waitlist, "_SLOW", slow)
         monkeypatch.setattr(grammar_waitlist, "_LEAST_PATIENCE", 0)
         assert answers() == expected
@@ -79,14 +79,14 @@ def test_late_masks_change_no_reply(tiny, monkeypatch, overlap, slow):
 
 
 def test_a_step_asks_a_worker_once(tiny, monkeypatch):
-    ask, sizes = Worker.ask, []
+    ask, sizes = GrammarWorker.ask, []
 
     def counting(worker, moves, *rest):
         if threading.current_thread().name == "treadle-engine":
             sizes.append(len(moves))
         ask(worker, moves, *rest)
 
-    monkeypatch.setattr(Worker, "ask", counting)
+    monkeypatch.setattr(GrammarWorker, "ask", counting)
     with treadle.load(tiny.folder, threads=1) as model:
         model.generate_batch(["Hi"] * 16, **SHAPED)
     assert max(sizes) == 16

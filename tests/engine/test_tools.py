@@ -18,7 +18,7 @@ from tests.support.qwen3_5 import tiny_qwen3_5
 from tests.support.tiny import save_tokenizer, tiny_llama
 from tests.support.tool_templates import TEMPLATES
 from treadle import InputError
-from treadle.text.forms import MARKERS
+from treadle.text.tool_formats import MARKERS
 
 ASK = [{"role": "user", "content": "Weather?"}]
 SCHEMA = {
@@ -422,7 +422,7 @@ def test_endless_forced_text_runs_to_the_limit(options, model_of):
 
 
 def test_a_grammar_that_outgrows_its_limits_fails_alone(model_of, monkeypatch):
-    monkeypatch.setattr("treadle.text.constraining.grammars._NO_FORCING", "")
+    monkeypatch.setattr("treadle.text.grammar.builder._NO_FORCING", "")
     rows = [{"response_format": {"type": "regex", "pattern": "[ab]c{1000000000}"}}, {}]
     failed, plain = model_of().generate_batch([ASK, ASK], rows, max_new_tokens=9, ignore_eos=True)
     assert (failed.finish_reason, plain.finish_reason) == ("error", "length")

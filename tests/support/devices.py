@@ -34,7 +34,7 @@ def native(source, **options):
 
 def reply_options(model):
     """A step that must give logprobs is never overlapped."""
-    return OPTIONS | {"logprobs": None} if loader_of(model).traced.setup.overlap else OPTIONS
+    return OPTIONS | {"logprobs": None} if loader_of(model).traced.options.overlap else OPTIONS
 
 
 def backend_of(model):

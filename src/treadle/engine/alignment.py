@@ -8,7 +8,7 @@ from collections.abc import Set
 from treadle.backends import TokenLogprob
 from treadle.engine.results import TextToken
 from treadle.text import Tokenizer
-from treadle.text.forms import MARKERS
+from treadle.text.tool_formats import MARKERS
 
 _MARKER = re.compile("|".join(map(re.escape, MARKERS)).encode())
 _CONTINUATIONS = bytes(range(0x80, 0xC0))  # the bytes of UTF-8 that begin no character

@@ -25,23 +25,23 @@ class GrammarWaitlist:
             self._scheduler.hold(request.id, is_held=True)
         patience = max(step_seconds / 2, _LEAST_PATIENCE)
         deadline = time.perf_counter() + patience
-        quick = [r.matcher for r in requests if r.matcher and r.matcher.seconds < patience]
+        quick = [r.matcher for r in requests if r.matcher and r.matcher.mask_seconds < patience]
         self.wait(0)
-        while any(m.next is None for m in quick) and (left := deadline - time.perf_counter()) > 0:
+        while any(not m.is_ready for m in quick) and (left := deadline - time.perf_counter()) > 0:
             self.wait(left)
 
     def wait(self, seconds: float) -> None:
         """Takes in the masks that have come, and waits so long for the first if none has."""
-        from treadle.text.constraining.guides import wait_for  # imports llguidance
+        from treadle.text.grammar.matcher import wait_for_masks  # imports llguidance
 
-        wait_for([r.matcher for r in self.requests.values() if r.matcher], seconds)
+        wait_for_masks([r.matcher for r in self.requests.values() if r.matcher], seconds)
 
     def release(self, needed: Iterable[Request] = ()) -> list[GenerateRequest]:
         """Lets go of those whose masks have come, and of the `needed`, for whose masks it waits.
 
         Gives those of them that the scheduler had already finished.
         """
-        ready = {key: r for key, r in self.requests.items() if r.matcher and r.matcher.next}
+        ready = {key: r for key, r in self.requests.items() if r.matcher and r.matcher.is_ready}
         ready |= {r.id: self.requests[r.id] for r in needed if r.id in self.requests}
         for request in ready.values():
             del self.requests[request.id]
@@ -61,4 +61,4 @@ class GrammarWaitlist:
 
 def has_slow_masks(request: Request) -> bool:
     """Whether a step that ran ahead of this request's last token would have to wait for a mask."""
-    return bool(request.matcher and request.matcher.seconds > _SLOW)
+    return bool(request.matcher and request.matcher.mask_seconds > _SLOW)

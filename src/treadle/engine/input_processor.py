@@ -17,12 +17,12 @@ from treadle.engine.request import (
     ScoreRequest,
     TokenizedPrompt,
 )
+from treadle.engine.request_options import OptionReader, RequestOptions
 from treadle.errors import InputError, TreadleError
 from treadle.options import checks
-from treadle.options.generation import OptionReader, Options
 from treadle.scheduling import Limits
 from treadle.scheduling.prefix import common_length
-from treadle.text import ChatFormat, TextStream, Tokenizer, gather_images
+from treadle.text import ChatTemplate, Detokenizer, Tokenizer, gather_images
 
 if TYPE_CHECKING:
     from treadle.engine.structured_output import StructuredOutputs
@@ -47,21 +47,21 @@ class InputProcessor:
         config: ModelConfig,
         limits: Limits,
         tokenizer: Tokenizer,
-        chat: ChatFormat,
+        chat: ChatTemplate,
         vision: "Vision | None",
         options: OptionReader,
     ) -> None:
         self.options = options
         self.config, self.tokenizer, self.chat, self.vision = config, tokenizer, chat, vision
         self._is_recurrent = limits.state_slots > 0
-        self.max_length = min(config.context, limits.pool_tokens)
+        self.max_length = min(config.context, limits.pool_context)
         self._limit = f"the context is {config.context} tokens"
-        if limits.pool_tokens <= config.context:
-            self._limit = f"the whole KV pool holds {limits.pool_tokens} tokens (kv_cache_mib)"
+        if limits.pool_context <= config.context:
+            self._limit = f"the whole KV pool holds {limits.pool_context} tokens (kv_cache_mib)"
             self._limit += f" and the context is {config.context}"
 
     def requests(
-        self, prompt: Any, options: Options, *, streaming: bool = False
+        self, prompt: Any, options: RequestOptions, *, streaming: bool = False
     ) -> list[GenerateRequest]:
         """One request for each of the `n` replies to text, token ids or messages."""
         if _is_chat(prompt):
@@ -77,12 +77,12 @@ class InputProcessor:
             request.streaming = streaming
         return requests
 
-    def chat_requests(self, messages: Messages, options: Options) -> list[GenerateRequest]:
+    def chat_requests(self, messages: Messages, options: RequestOptions) -> list[GenerateRequest]:
         """One request for each of the `n` replies to messages."""
         return self.requests_for(self.chat_prompt(messages, options), options, is_chat=True)
 
     def requests_for(
-        self, prompt: TokenizedPrompt, options: Options, *, is_chat: bool
+        self, prompt: TokenizedPrompt, options: RequestOptions, *, is_chat: bool
     ) -> list[GenerateRequest]:
         """One request for each of the `n` replies to a prompt that is already tokenised."""
         ids = prompt.token_ids
@@ -91,14 +91,14 @@ class InputProcessor:
             prompt = replace(prompt, salt=options.cache_salt)
         if options.tools and not is_chat:
             raise InputError(_TOOLS_NEED_MESSAGES)
-        traits = self.chat.traits(options.tools) if is_chat else None
+        capabilities = self.chat.capabilities(options.tools) if is_chat else None
         # An answer is a new text, with no leading space.
         continued = () if is_chat and not options.continue_final_message else ids
         outputs: Sequence[RequestOutput] = ()
         has_demands = options.response_format or options.tool_choice.mode == "required"
-        if has_demands or options.tools or (traits and traits.thinking):
-            options = self._structured.ban_unwanted_calls(options, traits)
-            outputs = self._structured.outputs(ids, options, room, traits, continued)
+        if has_demands or options.tools or (capabilities and capabilities.thinking):
+            options = self._structured.ban_unwanted_calls(options, capabilities)
+            outputs = self._structured.outputs(ids, options, room, capabilities, continued)
         outputs = outputs or [self._text_output(options, room, continued) for _ in range(options.n)]
         return [GenerateRequest(prompt, output, sample) for sample, output in enumerate(outputs)]
 
@@ -133,7 +133,7 @@ class InputProcessor:
         self.check_length("a prompt and its continuation have", len(prompt_ids) + len(ids))
         return ScoreRequest(TokenizedPrompt(prompt_ids + ids[:-1], salt=salt), ids)
 
-    def count_tokens(self, prompt: Any, options: Options) -> int:
+    def count_tokens(self, prompt: Any, options: RequestOptions) -> int:
         """The length of a prompt, which need not fit."""
         images = options.images
         if _is_chat(prompt):
@@ -149,7 +149,7 @@ class InputProcessor:
         """Checks a `cache_salt` that comes without other options."""
         return self.options.read({"cache_salt": given}).cache_salt
 
-    def chat_prompt(self, given: Messages, options: Options) -> TokenizedPrompt:
+    def chat_prompt(self, given: Messages, options: RequestOptions) -> TokenizedPrompt:
         """Renders and tokenises messages, with their images."""
         messages, images = gather_images(given, options.images)
         for message in messages if isinstance(messages, list) else ():
@@ -207,7 +207,7 @@ class InputProcessor:
 
         return StructuredOutputs(self.tokenizer, self.config.vocab_size)
 
-    def _room(self, length: int, options: Options, *, is_chat: bool) -> int:
+    def _room(self, length: int, options: RequestOptions, *, is_chat: bool) -> int:
         """The most tokens that a reply to a prompt of this length may have."""
         usual = self.max_length if is_chat else options.min_tokens + _RAW_REPLY_TOKENS
         room = min(options.max_new_tokens or usual, self.max_length - length)
@@ -220,9 +220,11 @@ class InputProcessor:
             )
         return room
 
-    def _text_output(self, options: Options, room: int, continued: Sequence[int]) -> RequestOutput:
+    def _text_output(
+        self, options: RequestOptions, room: int, continued: Sequence[int]
+    ) -> RequestOutput:
         """The output of a plain reply, whose text goes on from the `continued` tokens."""
-        detokenizer = TextStream(
+        detokenizer = Detokenizer(
             self.tokenizer,
             continued,
             options.stop,
@@ -235,14 +237,16 @@ class InputProcessor:
         return self.token_ids("token_ids", checks.items("token_ids", given, "a list of token ids"))
 
     def _chat_ids(
-        self, messages: Any, options: Options, *, bounded: bool = False, **more: Any
+        self, messages: Any, options: RequestOptions, *, bounded: bool = False, **more: Any
     ) -> list[int]:
         tools = options.tools
-        traits = self.chat.traits(tools)
+        capabilities = self.chat.capabilities(tools)
         is_unwanted = tools and options.tool_choice.mode == "none"
-        if is_unwanted and self._structured.opener_id(traits) is None:
+        if is_unwanted and self._structured.opener_id(capabilities) is None:
             tools = None  # calls cannot be banned, so the model must not hear of the tools
-        thinking = traits.thinking_arguments(options.reasoning_effort, options.thinking_budget)
+        thinking = capabilities.thinking_arguments(
+            options.reasoning_effort, options.thinking_budget
+        )
         arguments = {**thinking, **options.chat_template_kwargs, **more}
         settings = bool(options.parse_special), options.continue_final_message
         check = self._refuse_huge if bounded else lambda text: None
@@ -273,7 +277,7 @@ def _is_chat(prompt: object) -> bool:
     return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
-def _raw_settings(options: Options) -> tuple[bool, bool]:
+def _raw_settings(options: RequestOptions) -> tuple[bool, bool]:
     """Whether raw text gets special tokens, and whether it can spell them."""
     if options.tools:
         raise InputError(_TOOLS_NEED_MESSAGES)

@@ -24,12 +24,13 @@ from treadle.engine.input_processor import InputProcessor, Messages, Prompt, Tok
 from treadle.engine.loading.model_loader import ModelLoader
 from treadle.engine.loading.placement import warm_up
 from treadle.engine.request import GenerateRequest, Request, TokenizedPrompt, merge_samples
+from treadle.engine.request_options import RequestOptions
 from treadle.engine.results import Delta, Generation, Stats
 from treadle.engine.runner import ModelRunner
 from treadle.errors import InputError, TreadleError
 from treadle.graph import Trace
 from treadle.options import checks
-from treadle.options.generation import GenerationOptions, Options, ReplyOptions, Tools
+from treadle.options.generation import GenerationOptions, ReplyOptions, Tools
 
 if TYPE_CHECKING:  # a plain run needs none of these, so each waits for its method
     from treadle.engine.async_stream import AsyncStream
@@ -212,7 +213,7 @@ class Model:
         """A running manager, for requests by id. It shares the engine with this model's methods."""
         from treadle.engine.manager import Manager
 
-        most = self._loader.traced.setup.max_queue_size
+        most = self._loader.traced.options.max_queue_size
         if max_queue_size is not None:
             most = checks.integer("max_queue_size", max_queue_size, 1)
         return Manager(self._inputs, self._thread, self.warmup, most)
@@ -250,7 +251,7 @@ class Model:
         traced, vision = self._loader.traced, self._inputs.vision
         self._thread.check_open()
         facts: list[object] = [traced.digest(), vision and vision.digests()]
-        if traced.setup.tokenizer is not None:  # so the files do not describe it
+        if traced.options.tokenizer is not None:  # so the files do not describe it
             facts += map(self.tokenizer.token_bytes, range(self.tokenizer.vocab_size))
         return self._hash_with_tokenizer(facts)
 
@@ -287,7 +288,7 @@ class Model:
         self._loader.release_memory()
 
     def __repr__(self) -> str:
-        name, device = self._loader.traced.source.name, self._loader.traced.setup.device
+        name, device = self._loader.traced.source.name, self._loader.traced.options.device
         return f"<treadle.Model {name!r}, context {self.config.context}, on {device}>"
 
     def __enter__(self) -> Self:
@@ -309,7 +310,7 @@ class Model:
         return self._inputs.chat_requests(messages, read)
 
     def _as_completed(
-        self, prompts: list[object], own: list[Any], read: Callable[[object], Options]
+        self, prompts: list[object], own: list[Any], read: Callable[[object], RequestOptions]
     ) -> Generator[tuple[int, Generation]]:
         """Yields each prompt's index and result, once all its samples have ended."""
         samples: dict[int, list[GenerateRequest]] = {}

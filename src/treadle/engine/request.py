@@ -11,18 +11,18 @@ import numpy as np
 
 from treadle.backends import Backend, Draw, Media, Storage, TokenLogprob
 from treadle.engine.alignment import Aligner
+from treadle.engine.request_options import RequestOptions
 from treadle.engine.results import Delta, FinishReason, Generation, Timings
 from treadle.errors import TreadleError, caused_by
-from treadle.options.generation import Options
 from treadle.scheduling import Limits, Row
-from treadle.text import TextStream, Tokenizer
-from treadle.text.constraining.masks import Mask
-from treadle.text.replies.pieces import ToolCallDelta
+from treadle.text import Detokenizer, Tokenizer
+from treadle.text.grammar.masks import Mask
+from treadle.text.tools import ToolCallDelta
 
 if TYPE_CHECKING:
     from treadle.engine.saving.stored import Stored
     from treadle.images.prompt import MultimodalPrompt
-    from treadle.text.constraining.guides import Guide
+    from treadle.text.grammar.matcher import GrammarMatcher
 
 _ids = itertools.count()
 
@@ -54,7 +54,7 @@ class Request:
 
     max_new_tokens = 0
     finish_reason: FinishReason | None = None  # once a token has ended its reply
-    matcher: "Guide | None" = None  # follows its reply through a grammar
+    matcher: "GrammarMatcher | None" = None  # follows its reply through a grammar
 
     def __init__(self, prompt: TokenizedPrompt, logits_from: int) -> None:
         self.id = next(_ids)
@@ -88,11 +88,15 @@ def ignore(event: Event) -> None:
 class RequestOutput:
     """A reply so far: its tokens, text, logprobs and timings, and why it ended."""
 
-    matcher: "Guide | None" = None
+    matcher: "GrammarMatcher | None" = None
     error: TreadleError | None = None  # if its grammar cannot be followed
 
     def __init__(
-        self, options: Options, max_tokens: int, tokenizer: Tokenizer, detokenizer: TextStream
+        self,
+        options: RequestOptions,
+        max_tokens: int,
+        tokenizer: Tokenizer,
+        detokenizer: Detokenizer,
     ) -> None:
         self.options, self.max_tokens = options, max_tokens
         self.finish_reason: FinishReason | None = None
@@ -228,7 +232,7 @@ class GenerateRequest(Request):
         try:
             if self.matcher and not self.held and token not in self.options.eos_token_ids:
                 # Only the grammar's next mask tells whether this token ends the reply.
-                self.matcher.foresee(token)
+                self.matcher.submit(token)
                 self.held = token, logprob
                 return
             self.held = None

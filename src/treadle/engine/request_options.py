@@ -8,17 +8,11 @@ from typing import Any, TypeVar, cast
 from treadle.backends import Sampling
 from treadle.config import ModelConfig
 from treadle.errors import InputError
-from treadle.images.prompt import SharedImage
 from treadle.options import check_given, checks, declared
 from treadle.options.generation import EFFORT_BUDGETS, GenerationOptions, LogitsProcessor, Tools
-from treadle.text.constraining.constraints import (
-    ResponseFormat,
-    ToolChoice,
-    read_response_format,
-    read_tool_choice,
-)
-from treadle.text.constraining.masks import Mask, mask_of
-from treadle.text.prompts.messages import checked_tools
+from treadle.text.grammar.masks import Mask, mask_of
+from treadle.text.grammar.response_format import ResponseFormat, read_response_format
+from treadle.text.tools import ToolChoice, checked_tools, read_tool_choice
 
 _Built = TypeVar("_Built")
 _DEFAULTS = {name: option.default for name, option in declared(GenerationOptions).items()}
@@ -90,7 +84,10 @@ class OptionReader:
     def share(self, given: Mapping[str, Any]) -> Callable[[object], RequestOptions]:
         """Checks the options of many prompts. The result gives one prompt's, from its overrides."""
         shared = self._checked(given)
-        shared["images"] = [SharedImage(image) for image in shared.get("images", ())]
+        if shared.get("images"):
+            from treadle.images.prompt import SharedImage
+
+            shared["images"] = [SharedImage(image) for image in shared["images"]]
         built = self._options(shared, {}).built
 
         def read(overrides: object) -> RequestOptions:

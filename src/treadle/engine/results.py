@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from treadle.backends import TokenLogprob
-from treadle.text.replies.pieces import ToolCallDelta
+from treadle.text.tools import ToolCallDelta
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled", "error"]
 

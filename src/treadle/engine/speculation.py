@@ -136,7 +136,7 @@ class ModelDrafter:
     def __init__(self, backend: Backend, limits: Limits, vocab_size: int) -> None:
         self._backend, self._vocab_size = backend, vocab_size  # ids that both models have
         self._limits, self._scheduler = limits, Scheduler(**asdict(limits))
-        self._longest = min(limits.max_sequence_length or limits.pool_tokens, limits.pool_tokens)
+        self._longest = limits.max_length
 
     def draft(self, wanted: Mapping[GenerateRequest, int]) -> dict[int, list[int]]:
         requests: dict[Hashable, GenerateRequest] = {

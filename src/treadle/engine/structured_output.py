@@ -10,20 +10,19 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from treadle.backends import TokenLogprob
 from treadle.engine.request import RequestOutput
+from treadle.engine.request_options import RequestOptions
 from treadle.engine.results import Delta, FinishReason, Generation
 from treadle.errors import InputError
-from treadle.options.generation import Options
-from treadle.text import TextStream, Tokenizer
-from treadle.text.constraining.masks import Mask, has_token, mask_of
-from treadle.text.forms import MARKERS, CallForm
-from treadle.text.prompts.traits import Traits
-from treadle.text.replies.parsing import MessageParser, Shape
-from treadle.text.replies.pieces import ToolCallDelta, joined_calls
-from treadle.text.tools import read_tools
+from treadle.text import Detokenizer, Tokenizer
+from treadle.text.chat.capabilities import TemplateCapabilities
+from treadle.text.grammar.masks import Mask, has_token, mask_of
+from treadle.text.output_parser import OutputParser, OutputSpec
+from treadle.text.tool_formats import MARKERS
+from treadle.text.tools import ToolCallDelta, joined_calls, read_tools
 
 if TYPE_CHECKING:
-    from treadle.text.constraining.guidance import GrammarVocabulary
-    from treadle.text.constraining.guides import Guide
+    from treadle.text.grammar.compiler import GrammarCompiler
+    from treadle.text.grammar.matcher import GrammarMatcher
 
 _TAIL = 16  # tokens at a prompt's end, enough to hold a marker that is spelled byte by byte
 _LOOKAHEAD = 32  # more tokens than drafts or overlapped steps ever run ahead of the host
@@ -42,12 +41,12 @@ class ParsedOutput(RequestOutput):
 
     def __init__(
         self,
-        options: Options,
+        options: RequestOptions,
         max_tokens: int,
         tokenizer: Tokenizer,
-        detokenizer: TextStream,
-        parser: MessageParser,
-        matcher: "Guide | None",
+        detokenizer: Detokenizer,
+        parser: OutputParser,
+        matcher: "GrammarMatcher | None",
         budget: ThinkingBudget | None,
     ) -> None:
         super().__init__(options, max_tokens, tokenizer, detokenizer)
@@ -149,71 +148,73 @@ class StructuredOutputs:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
-        self._vocabulary: GrammarVocabulary | None = None
+        self._compiler: GrammarCompiler | None = None
         self._lock = threading.Lock()
 
     def outputs(
         self,
         ids: list[int],
-        options: Options,
+        options: RequestOptions,
         room: int,
-        traits: Traits | None,
+        capabilities: TemplateCapabilities | None,
         continued: Sequence[int],
     ) -> list[ParsedOutput]:
         """An output for each reply to the prompt `ids`, or none if plain text will do.
 
-        A raw prompt has no traits, and its replies have no reasoning and no calls.
+        A raw prompt has no chat template, and its replies have no reasoning and no calls.
         """
-        spec = self._spec(ids, options, traits)
-        if not (spec.thinking or spec.form or spec.format):
+        spec = self._spec(ids, options, capabilities)
+        if not (spec.thinking or spec.tool_format or spec.response_format):
             return []
-        vocabulary, budget = None, self._budget(spec, options)
-        matchers: Sequence[Guide | None] = [None] * options.n
-        markers = {*(spec.form.markers if spec.form else ()), *(spec.thinking or ())}
+        compiler, budget = None, self._budget(spec, options)
+        matchers: Sequence[GrammarMatcher | None] = [None] * options.n
+        markers = {*(spec.tool_format.markers if spec.tool_format else ()), *(spec.thinking or ())}
         if spec.needs_grammar:
-            vocabulary, markers = self._grammar_vocabulary(), set(MARKERS)
-            matchers = vocabulary.guides(spec, options.eos_token_ids, options.n)
-        controls = self._tokenizer._codec.controls
-        kept = {controls[marker] for marker in markers if marker in controls}
+            compiler, markers = self._grammar_compiler(), set(MARKERS)
+            matchers = compiler.matchers(spec, options.eos_token_ids, options.n)
         prompt_hash = hashlib.sha256(array("i", ids)).digest()
 
         def output(sample: int) -> ParsedOutput:
-            detokenizer = TextStream(
+            detokenizer = Detokenizer(
                 self._tokenizer,
                 continued,
                 options.stop,
                 options.skip_special_tokens,
-                kept=kept,
-                decoder=vocabulary.decoder() if vocabulary else None,
+                keep_special=markers,
+                decoder=compiler.decoder() if compiler else None,
                 min_tokens=options.min_tokens,
                 controls_only=True,  # the parser looks for other stop strings, in the answer alone
             )
             origin = prompt_hash + f"{options.sampling.seed} {sample}".encode()  # of calls' ids
-            parser = MessageParser(spec, options.stop, origin)
+            parser = OutputParser(spec, options.stop, origin)
             return ParsedOutput(
                 options, room, self._tokenizer, detokenizer, parser, matchers[sample], budget
             )
 
         return [output(sample) for sample in range(options.n)]
 
-    def opener_id(self, traits: Traits) -> int | None:
+    def opener_id(self, capabilities: TemplateCapabilities) -> int | None:
         """The token without which the model begins no call, if there is one."""
-        if traits.form is CallForm.LLAMA:
+        if not capabilities.tool_format.needs_opener:
             return None
-        token = self._tokenizer.token_to_id(traits.form.opener)
+        token = self._tokenizer.token_to_id(capabilities.tool_format.opener)
         return token if token is not None and token < self._vocab_size else None
 
-    def ban_unwanted_calls(self, options: Options, traits: Traits | None) -> Options:
+    def ban_unwanted_calls(
+        self, options: RequestOptions, capabilities: TemplateCapabilities | None
+    ) -> RequestOptions:
         """With tools and `tool_choice="none"`, bans the token that opens a call."""
-        if not (traits and options.tools and options.tool_choice.mode == "none"):
+        if not (capabilities and options.tools and options.tool_choice.mode == "none"):
             return options
-        if (opener := self.opener_id(traits)) is None:
+        if (opener := self.opener_id(capabilities)) is None:
             return options
         given = options.sampling.logit_bias
         bias = options.once(("ban", opener), lambda: [*(dict(given) | {opener: -math.inf}).items()])
         return replace(options, sampling=replace(options.sampling, logit_bias=bias))
 
-    def _spec(self, ids: list[int], options: Options, traits: Traits | None) -> Shape:
+    def _spec(
+        self, ids: list[int], options: RequestOptions, capabilities: TemplateCapabilities | None
+    ) -> OutputSpec:
         """What a reply may hold, by its options, the chat template and the end of its prompt."""
         tools = read_tools(options.tools)
         mode, name = options.tool_choice
@@ -225,18 +226,18 @@ class StructuredOutputs:
             raise InputError(
                 "continue_final_message cannot go with response_format or a required tool call"
             )
-        spec = Shape(format=options.response_format)
-        if traits and tools and mode != "none":
+        spec = OutputSpec(response_format=options.response_format)
+        if capabilities and tools and mode != "none":
             # A model that never learnt to call tools does not know when to stop calling them.
-            is_single = name is not None or (mode == "required" and not traits.shows_tools)
+            is_single = name is not None or (mode == "required" and not capabilities.supports_tools)
             spec = replace(
                 spec,
-                form=traits.form,
+                tool_format=capabilities.tool_format,
                 tools=tools if name is None else {name: tools[name]},
                 must_call=mode == "required",
                 parallel=options.parallel_tool_calls and not is_single,
             )
-        if traits and (thinking := traits.thinking):
+        if capabilities and (thinking := capabilities.thinking):
             known = [i for i in ids[-_TAIL:] if i < self._tokenizer.vocab_size]
             tail = self._tokenizer.decode(known).rstrip()
             if tail.endswith(thinking.open):
@@ -245,18 +246,18 @@ class StructuredOutputs:
                 return replace(spec, thinking=thinking)
         return spec
 
-    def _budget(self, spec: Shape, options: Options) -> ThinkingBudget | None:
+    def _budget(self, spec: OutputSpec, options: RequestOptions) -> ThinkingBudget | None:
         if spec.thinking is None or options.thinking_budget is None:
             return None
         close = spec.thinking.close
         token = self._tokenizer.token_to_id(close)
-        ids = self._grammar_vocabulary().spell(close) if token is None else [token]
+        ids = self._grammar_compiler().spell(close) if token is None else [token]
         return ThinkingBudget(options.thinking_budget, ids, self._vocab_size)
 
-    def _grammar_vocabulary(self) -> "GrammarVocabulary":
-        from treadle.text.constraining.guidance import GrammarVocabulary  # imports llguidance
+    def _grammar_compiler(self) -> "GrammarCompiler":
+        from treadle.text.grammar.compiler import GrammarCompiler  # imports llguidance
 
         with self._lock:
-            if self._vocabulary is None:
-                self._vocabulary = GrammarVocabulary(self._tokenizer._codec, self._vocab_size)
-            return self._vocabulary
+            if self._compiler is None:
+                self._compiler = GrammarCompiler(self._tokenizer, self._vocab_size)
+            return self._compiler

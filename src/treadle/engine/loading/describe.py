@@ -2,16 +2,17 @@
 
 import math
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
+from treadle.architectures.loading import check_config
 from treadle.backends.cpu import footprint, instruction_set
 from treadle.checkpoints import ModelFiles, examine
 from treadle.config import ModelConfig
 from treadle.engine.loading.budget import working_bytes
-from treadle.engine.loading.load import end_ids
+from treadle.engine.loading.load import served_config
 from treadle.engine.loading.traced import TracedModel
-from treadle.options.loading import DEFAULT_BATCH_TOKENS, LoadOptions
+from treadle.options.loading import LoadOptions
 from treadle.system import machine
 from treadle.text import read_tokenizer
 from treadle.weights import Progress
@@ -19,6 +20,8 @@ from treadle.weights import Progress
 
 @dataclass(frozen=True, kw_only=True)
 class Description:
+    """What `describe` finds. Sizes are in bytes."""
+
     name: str
     config: ModelConfig
     parameters: int
@@ -42,29 +45,24 @@ def describe(
 
     Of a model on the hub, only the config, the tokenizer and the weights' headers are fetched.
     """
-    setup = LoadOptions.read({"context": context, "kv_type": kv_type})
-    return examine(source, partial(_describe, setup), progress)
+    options = LoadOptions.read({"context": context, "kv_type": kv_type})
+    return examine(source, partial(_describe, options), progress, check_config=check_config)
 
 
-def _describe(setup: LoadOptions, files: ModelFiles) -> Description:
-    traced = TracedModel.open(files, setup)
+def _describe(options: LoadOptions, files: ModelFiles) -> Description:
+    traced = TracedModel.open(files, options)
     checkpoint, config = traced.checkpoint, traced.checkpoint.config
-    need = footprint(traced.trace, setup.kv_type)
+    need = footprint(traced.trace, options.kv_type)
     tokenizer = read_tokenizer(files)
-    context = setup.context or config.context
+    context = options.context or config.context
     return Description(
         name=files.name,
-        config=replace(
-            config,
-            context=context,
-            kv_type=str(setup.kv_type),
-            eos_token_ids=end_ids(config, tokenizer),
-        ),
+        config=served_config(config, options, context, tokenizer),
         parameters=sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values()),
         chat_template=tokenizer.chat_template,
         weight_bytes=need.weights,
         kv_bytes=need.per_cached_token * context + need.per_state,
-        working_bytes=working_bytes(need, DEFAULT_BATCH_TOKENS),
+        working_bytes=working_bytes(need, options.max_batch_tokens),
         available_bytes=machine.available_memory(),
         kernels=instruction_set(),
         threads=machine.default_threads(),

@@ -5,28 +5,32 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from treadle.architectures.loading import check_config
 from treadle.backends import Function
-from treadle.checkpoints import locate
+from treadle.checkpoints import ModelFiles, locate
 from treadle.config import ModelConfig
 from treadle.engine.engine import Engine, EngineThread
 from treadle.engine.input_processor import InputProcessor
-from treadle.engine.loading import device_choice, promises
-from treadle.engine.loading.budget import MIB
+from treadle.engine.loading import promises
+from treadle.engine.loading.budget import MIB, plan
 from treadle.engine.loading.model_loader import ModelLoader
-from treadle.engine.loading.placement import warm_up
-from treadle.engine.loading.screening import check_runs
+from treadle.engine.loading.placement import Candidates, Placement, candidates, fit, warm_up
 from treadle.engine.loading.traced import TracedModel
 from treadle.engine.model import Model
+from treadle.engine.request_options import OptionReader
 from treadle.engine.runner import ModelRunner
 from treadle.errors import InputError, ModelError
 from treadle.graph import Trace
 from treadle.options import checks
-from treadle.options.generation import OptionReader
 from treadle.options.loading import LoadOptions, Source
-from treadle.text import ChatFormat, Tokenizer, as_tokenizer, read_tokenizer
+from treadle.scheduling import Limits
+from treadle.text import ChatTemplate, Tokenizer, as_tokenizer, read_tokenizer
 from treadle.weights import Progress
+
+if TYPE_CHECKING:
+    from treadle.engine.speculation import Speculator
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -34,15 +38,15 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def load(
     source: Source = DEFAULT_MODEL,
     quantize: str | None = None,
-    device: str = "cpu",
+    device: str = LoadOptions.device,
     threads: int | None = None,
     context: int | None = None,
     kv_cache_mib: float | None = None,
-    kv_type: str | tuple[str, str] = "f16",
+    kv_type: str | tuple[str, str] = str(LoadOptions.kv_type),
     max_batch_tokens: int | None = None,
-    batching: str = "continuous",
-    admission: str = "preempt",
-    prefix_cache: bool = True,
+    batching: str = LoadOptions.batching,
+    admission: str = LoadOptions.admission,
+    prefix_cache: bool = LoadOptions.prefix_cache,
     cache_dir: str | os.PathLike[str] | None = None,
     speculate: Source | None = None,
     *,
@@ -54,123 +58,184 @@ def load(
     docs/python.md describes these options and the others.
     """
     named = {k: v for k, v in locals().items() if k not in ("source", "progress", "options")}
-    setup = LoadOptions.read(named | options)
+    checked = LoadOptions.read(named | options)
     if progress is not None:
         checks.function("progress", progress)
-    candidates = device_choice.candidates(setup, has_batch_size=max_batch_tokens is not None)
+    devices = candidates(checked, has_batch_size=max_batch_tokens is not None)
 
-    files = locate(source, progress=progress, check=partial(check_runs, setup))
-    traced = TracedModel.open(files, setup, progress)
+    traced = TracedModel.open(_locate(source, checked, progress), checked, progress)
     with ExitStack() as on_failure:
         with traced.reading():
-            model = _build(traced, candidates, progress, on_failure)
+            model = _build(traced, devices, progress, on_failure)
         on_failure.pop_all()
     return model
 
 
 def _build(
-    traced: TracedModel,
-    candidates: device_choice.Candidates,
-    progress: Progress | None,
-    on_failure: ExitStack,
+    traced: TracedModel, devices: Candidates, progress: Progress | None, on_failure: ExitStack
 ) -> Model:
-    files, setup, config = traced.source, traced.setup, traced.checkpoint.config
-    text = cache(partial(_open_text, traced))
+    files, options, config = traced.source, traced.options, traced.checkpoint.config
+    text = cache(partial(_open_text, files, options, config))
     draft = draft_limits = None
-    if setup.speculate:
-        from treadle.engine.loading import drafting
+    if options.speculate and options.speculate != "ngram":
+        draft = _open_draft(options.speculate, options, text()[0], progress)
 
-        draft = drafting.open_draft(setup, text()[0], progress)
-
+    # Choose the device, and divide its memory.
     with promises.dividing():
-        place, budget, draft_memory = device_choice.fit(candidates, traced, draft)
-        setup, traced = place.setup, replace(traced, setup=place.setup)
-        need = place.footprint(traced)
-        limits = traced.limits(need, budget)
+        placement, budget, draft_memory = fit(devices, traced, draft)
+        options, traced = placement.options, replace(traced, options=placement.options)
+        limits = traced.limits(placement.footprint(traced), budget)
         if draft:
-            draft_limits = drafting.draft_limits(draft, place.for_draft(), draft_memory, limits)
-        promise = place.promise(traced, limits, budget.mmap)
+            draft_limits = _draft_limits(draft, placement.for_draft(), draft_memory, limits)
+        promise = placement.promise(traced, limits, budget.mmap)
         on_failure.callback(promise.release)
         if draft and draft_limits:
-            promise.add_draft(place.for_draft().host_footprint(draft), draft_limits)
+            promise.add_draft(placement.for_draft().host_footprint(draft), draft_limits)
 
-    loader = ModelLoader(traced, place, limits, promise, mmap=budget.mmap)
-
+    # Read the weights and, as that needs no GIL, the tokenizer meanwhile.
     def report(stage: str, done: int, total: int) -> None:
         if opening.done():
             opening.result()  # a bad tokenizer need not wait for the weights
         if progress:
             progress(stage, done, total)
 
-    with ThreadPoolExecutor(1) as meanwhile:  # the weights load without the GIL
+    loader = ModelLoader(traced, placement, limits, promise, mmap=budget.mmap)
+    with ThreadPoolExecutor(1) as meanwhile:
         opening = meanwhile.submit(text)
         backend = loader.load_backend(report)
     tokenizer, chat = opening.result()
 
-    ends = end_ids(config, tokenizer)
-    config = replace(config, context=budget.context, kv_type=str(setup.kv_type), eos_token_ids=ends)
-    try:
-        reader = OptionReader(config, traced.checkpoint.generation)
-    except InputError as error:
-        raise ModelError(f"in the generation config of {files.name}, {error}") from None
-
+    # Make what turns prompts into requests.
     def make_function(trace: Trace, max_rows: int) -> Function:
         thread.check_open()
         return runner.backend.function(trace, max_rows)
 
+    config = served_config(config, options, budget.context, tokenizer)
+    try:
+        reader = OptionReader(config, traced.checkpoint.generation)
+    except InputError as error:
+        raise ModelError(f"in the generation config of {files.name}, {error}") from None
     vision = None
-    if config.hybrid or setup.mmproj is not None or setup.max_image_tokens is not None:
+    if config.hybrid or options.mmproj is not None or options.max_image_tokens is not None:
         from treadle.engine.vision.attaching import open_vision
 
-        vision = open_vision(files, config, tokenizer, make_function, setup)
+        vision = open_vision(files, config, tokenizer, make_function, options)
     if vision:
         loader.stamps += (vision.identity(),)
-    disk, numerics = None, traced.numerics(*loader.stamps)
-    if setup.cache_dir:
+    inputs = InputProcessor(config, limits, tokenizer, chat, vision, reader)
+
+    # Make the engine.
+    disk, speculator, numerics = None, None, traced.numerics(*loader.stamps)
+    if options.cache_dir:
         from treadle.engine.saving.disk_cache import DiskCache
 
-        disk = DiskCache(setup.cache_dir, int(setup.cache_dir_mib * MIB), numerics, need)
-    speculation = None
-    if setup.speculate:
-        beside = place.for_draft(backend)
-        speculation = drafting.speculation(draft, beside, draft_limits, config, progress)
-    if setup.warmup:
+        size = int(options.cache_dir_mib * MIB)
+        disk = DiskCache(options.cache_dir, size, numerics, loader.footprint)
+    if options.speculate:
+        beside = placement.for_draft(backend)
+        speculator = _speculator(draft, beside, draft_limits, config, progress)
+    if options.warmup:
         warm_up(backend)
     runner = ModelRunner(backend, numerics, is_recurrent=limits.state_slots > 0)
     engine = Engine(
         runner,
         limits,
-        prefill_seconds=setup.prefill_ms / 1000,
-        speculator=speculation,
+        prefill_seconds=options.prefill_ms / 1000,
+        speculator=speculator,
         disk=disk,
-        overlap=bool(setup.overlap),
+        overlap=bool(options.overlap),
     )
     thread = EngineThread(engine)
     promise.fulfil(thread)
-    model = Model(InputProcessor(config, limits, tokenizer, chat, vision, reader), thread, loader)
+
+    model = Model(inputs, thread, loader)
     on_failure.callback(model.close)
-    if setup.warmup and vision:
+    if options.warmup and vision:
         vision.warmup()
     return model
 
 
-def end_ids(config: ModelConfig, tokenizer: Tokenizer) -> tuple[int, ...]:
-    return tuple(dict.fromkeys((*config.eos_token_ids, *tokenizer.eos_token_ids)))
+def served_config(
+    config: ModelConfig, options: LoadOptions, context: int, tokenizer: Tokenizer
+) -> ModelConfig:
+    """A checkpoint's config as callers see it: with its context, KV type and all end tokens."""
+    ends = tuple(dict.fromkeys((*config.eos_token_ids, *tokenizer.eos_token_ids)))
+    return replace(config, context=context, kv_type=str(options.kv_type), eos_token_ids=ends)
 
 
-def _open_text(traced: TracedModel) -> tuple[Tokenizer, ChatFormat]:
-    setup = traced.setup
-    if setup.tokenizer is None:
-        tokenizer = read_tokenizer(traced.source)
+def _locate(source: Source, options: LoadOptions, progress: Progress | None) -> ModelFiles:
+    """Finds a model's files. One that would not load is refused before its weights download."""
+
+    def check(files: ModelFiles) -> None:  # reads no weights, so the files may be stand-ins
+        config = TracedModel.open(files, replace(options, quantize=None)).checkpoint.config
+        if options.quantize is not None:
+            from treadle.conversion.converter import open_floats
+            from treadle.conversion.recipes import find_recipe
+
+            find_recipe(options.quantize)
+            open_floats(files)
+        _open_text(files, options, config)
+
+    return locate(source, progress=progress, check=check, check_config=check_config)
+
+
+def _open_text(
+    files: ModelFiles, options: LoadOptions, config: ModelConfig
+) -> tuple[Tokenizer, ChatTemplate]:
+    if options.tokenizer is None:
+        tokenizer = read_tokenizer(files)
     else:
-        tokenizer = _own_tokenizer(setup, traced.checkpoint.config)
-    return tokenizer, ChatFormat(tokenizer, setup.chat_template)
+        tokenizer = as_tokenizer(options.tokenizer, config.vocab_size)
+        if tokenizer.vocab_size > config.vocab_size:
+            raise InputError(
+                f"the tokenizer has {tokenizer.vocab_size} tokens, "
+                f"and the model {config.vocab_size}"
+            )
+    return tokenizer, ChatTemplate(tokenizer, options.chat_template)
 
 
-def _own_tokenizer(setup: LoadOptions, config: ModelConfig) -> Tokenizer:
-    tokenizer = as_tokenizer(setup.tokenizer, config.vocab_size)
-    if tokenizer.vocab_size > config.vocab_size:
-        raise InputError(
-            f"the tokenizer has {tokenizer.vocab_size} tokens, and the model {config.vocab_size}"
-        )
-    return tokenizer
+def _open_draft(
+    source: Source, target: LoadOptions, tokenizer: Tokenizer, progress: Progress | None
+) -> TracedModel:
+    """Traces a draft model, which must have the main model's vocabulary."""
+    options = LoadOptions(
+        kv_type=target.kv_type, max_batch_tokens=target.max_batch_tokens, max_active=8
+    )
+    files = _locate(source, options, progress)
+    with files.snapshot.reading():
+        own = read_tokenizer(files)
+    # Vocabularies of one family often differ in their last few, special, tokens.
+    common = min(own.vocab_size, tokenizer.vocab_size)
+    sample = range(0, common, max(1, common // 200))
+    if sum(own.decode([i]) != tokenizer.decode([i]) for i in sample) > len(sample) / 10:
+        raise ModelError(f"{files.name} cannot draft for this model, as its vocabulary is another")
+    return TracedModel.open(files, options, progress)
+
+
+def _draft_limits(draft: TracedModel, placement: Placement, memory: int, target: Limits) -> Limits:
+    """Sizes a draft model's pool, which is never longer than the main model's."""
+    need, options = placement.footprint(draft), replace(draft.options, kv_cache_share=1, mmap=False)
+    context = min(draft.checkpoint.config.context, target.max_length)
+    budget = plan(need, options, context, memory)
+    pages = min(budget.pages, max(target.pool_tokens, context) // options.page_size + 1)
+    return draft.limits(need, budget._replace(pages=pages))
+
+
+def _speculator(
+    draft: TracedModel | None,
+    placement: Placement,
+    limits: Limits | None,
+    target: ModelConfig,
+    progress: Progress | None,
+) -> "Speculator":
+    """Drafts with a model, whose weights it reads, or without one from n-grams."""
+    from treadle.engine.speculation import ModelDrafter, NgramDrafter, Speculator
+
+    if draft is None or limits is None:
+        return Speculator(NgramDrafter())
+    with draft.reading():
+        backend = placement.backend(draft, limits, False, progress)
+    if placement.options.warmup:
+        warm_up(backend)
+    vocab_size = min(draft.checkpoint.config.vocab_size, target.vocab_size)
+    return Speculator(ModelDrafter(backend, limits, vocab_size))

@@ -1,18 +1,27 @@
-"""Where a model runs: what it needs there, what there is, and how its back end is built."""
+"""Where a model runs: which device, what it needs there, and how its back end is built."""
 
-from typing import Any
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from typing import Any, NamedTuple
 
-from treadle.backends import Backend, Footprint
+from treadle.backends import Backend, Footprint, Media
 from treadle.backends.cpu import CpuBackend, footprint, instruction_set
 from treadle.checkpoints.held import HeldFile
 from treadle.engine.loading import promises
-from treadle.engine.loading.budget import Budget, plan
+from treadle.engine.loading.budget import USEFUL_CONTEXT, Budget, plan, working_bytes
 from treadle.engine.loading.traced import TracedModel
+from treadle.errors import InputError, ModelError, ResourceError
 from treadle.graph import Trace
 from treadle.options.loading import LoadOptions
-from treadle.scheduling import Limits
-from treadle.system import machine
+from treadle.scheduling import Batch, Limits
+from treadle.system import gpus, machine
 from treadle.weights import Progress
+
+_DRAFT_SHARE = 0.1  # of the free memory, for a draft model's pool
 
 
 def warm_up(backend: Backend) -> None:
@@ -22,59 +31,65 @@ def warm_up(backend: Backend) -> None:
 
 
 class Placement:
-    """On the native kernels."""
+    """Runs a model on the native kernels. Subclasses run it on torch devices."""
 
-    has_lazy_pool = True  # all of whose pages take memory only once they are used
+    has_lazy_pool = True  # its pages take memory only once they are used
 
-    def __init__(self, setup: LoadOptions, beside: CpuBackend | None = None) -> None:
+    def __init__(self, options: LoadOptions, beside: CpuBackend | None = None) -> None:
         """`beside` is a back end whose threads to share."""
-        self.setup, self._beside = setup, beside
-        self._isa, self._threads = instruction_set(), setup.threads or machine.default_threads()
+        self.options, self._beside = options, beside
+        self.setup = options  # TEMPORARY
+        self._isa, self._threads = instruction_set(), options.threads or machine.default_threads()
 
     def for_model(self, traced: TracedModel) -> "Placement":
-        """Itself, unless the model's size calls for another."""
+        """The placement for this model: itself, unless `gpu_layers` calls for another."""
         return self
 
     def footprint(self, traced: TracedModel) -> Footprint:
-        return footprint(traced.trace, self.setup.kv_type)
+        """The memory that the model needs here."""
+        return footprint(traced.trace, self.options.kv_type)
 
     def host_footprint(self, traced: TracedModel) -> Footprint:
-        """The part that the native kernels take. A torch back end fills its pool as it loads."""
+        """The part of the footprint that the native kernels take. Torch takes its own at once."""
         return self.footprint(traced)
 
     def available(self) -> int:
+        """The bytes that a model may take here."""
         return promises.available_memory(with_spare=True)
 
     def plan(self, traced: TracedModel, available: int) -> Budget:
+        """Divides `available` bytes between the weights and the pools."""
         context = traced.checkpoint.config.context
         borrowed = promises.spare_memory()
-        return plan(self.footprint(traced), self.setup, context, available, borrowed=borrowed)
+        return plan(self.footprint(traced), self.options, context, available, borrowed=borrowed)
 
     def promise(self, traced: TracedModel, limits: Limits, mmap: bool) -> promises.Promise:
+        """Keeps the host memory that the model will take from the process's other models."""
         need, whole = self.host_footprint(traced), self.footprint(traced)
         return promises.Promise(
             need._replace(weights=0) if mmap else need,
             limits,
             swap_bytes=limits.swap_pages * limits.page_size * whole.per_cached_token,
-            is_elastic=self.has_lazy_pool and not self.setup.sizes_pool,
+            is_elastic=self.has_lazy_pool and not self.options.sizes_pool,
         )
 
     def backend(
         self, traced: TracedModel, limits: Limits, mmap: bool, progress: Progress | None
     ) -> Backend:
+        """Reads the weights, and makes a back end with pools of these sizes."""
         trace, mapped = traced.mapped_trace(progress) if mmap else (traced.trace, [])
         return self._native(trace, limits, mapped, progress)
 
     def successor(self, old: Backend, traced: TracedModel, limits: Limits, mmap: bool) -> Backend:
-        """With new weights. The old back end must go on working if this fails."""
+        """Makes a back end with new weights. The `old` one must go on working if this fails."""
         return self.backend(traced, limits, mmap, None)
 
     def for_draft(self, target: Backend | None = None) -> "Placement":
         """Where a draft model runs. It takes its memory from what is `available` here."""
-        return Placement(self.setup, target if isinstance(target, CpuBackend) else None)
+        return Placement(self.options, target if isinstance(target, CpuBackend) else None)
 
     def stamps(self) -> tuple[str, ...]:
-        """What else decides how stored keys and values were rounded."""
+        """What decides how keys and values are rounded here, beyond the model and the build."""
         return ()
 
     def facts(self) -> dict[str, Any]:
@@ -82,20 +97,157 @@ class Placement:
         return {"threads": self._threads, "kernels": self._isa}
 
     def gauges(self) -> dict[str, Any]:
-        """And those that do."""
+        """Fields of `Stats` that give the device's state now."""
         return {}
 
     def _native(
         self, trace: Trace, limits: Limits, mapped: list[HeldFile], progress: Progress | None
     ) -> CpuBackend:
-        """`mapped` has the files that the weights stay in, if they do."""
-        threads, kv_types = self._beside or self._threads, self.setup.kv_type
+        """Makes a native back end. `mapped` has the files that the weights stay in, if they do."""
+        threads, kv_types = self._beside or self._threads, self.options.kv_type
         if mapped:
-            from treadle.engine.loading.mapped_backend import MappedBackend
-
             return MappedBackend(
                 mapped, trace, limits, threads=threads, kv_types=kv_types, progress=progress
             )
         return CpuBackend(
             trace, limits, threads=threads, kv_types=kv_types, mmap=False, progress=progress
         )
+
+
+class MappedBackend(CpuBackend):
+    """The native back end for `mmap`, which gives out nothing that it computed from changed files.
+
+    A step that raises publishes no token and no page, so the check belongs inside it.
+    """
+
+    def __init__(
+        self, files: Sequence[HeldFile], trace: Trace, limits: Limits, **options: Any
+    ) -> None:
+        from treadle.engine.loading.digests import hash_aside
+
+        super().__init__(trace, limits, mmap=True, **options)
+        self._files = files
+        size = sum(file.stamp.size for file in files)
+        hash_aside(partial(_learn_digests, files, weakref.ref(self)), size)
+
+    def forward(
+        self, batch: Batch, media: Mapping[Hashable, Media], abandon: Callable[[], bool]
+    ) -> bool:
+        while True:
+            before = self._checked_rewrites()
+            is_done = super().forward(batch, media, abandon)
+            if self._checked_rewrites() == before:
+                return is_done
+            # The bytes are right again, but may not have been throughout the step.
+            if self.caches.states:  # which the step has moved on, so it cannot run twice
+                raise ModelError("the model's files were touched during a step: try again")
+
+    def _checked_rewrites(self) -> int:
+        for file in self._files:
+            file.check()
+        return sum(file.rewrites for file in self._files)
+
+
+def _learn_digests(files: Sequence[HeldFile], backend: weakref.ref[MappedBackend]) -> None:
+    """Hashes mapped files, so that a later check can tell a touch from a write."""
+    from treadle.engine.loading.digests import digest_of
+
+    for file in files:
+        with suppress(ModelError):  # the next step reports it
+            digest_of(file, stop=lambda: backend() is None)
+
+
+class Candidates(NamedTuple):
+    """The placements that the options of `load` allow."""
+
+    first: Placement
+    fallback: Placement | None = None  # for `device="auto"`, if the model does not fit
+
+
+class Fit(NamedTuple):
+    """The placement that a model gets, and how its memory is divided."""
+
+    placement: Placement
+    budget: Budget
+    draft_memory: int  # bytes, for a draft model's weights and pool
+
+    @property
+    def place(self) -> Placement:  # TEMPORARY
+        return self.placement
+
+
+def candidates(options: LoadOptions, *, has_batch_size: bool) -> Candidates:
+    """Finds the devices to try, so that an absent one is refused before any download."""
+    if options.device != "auto":
+        return Candidates(_placement_for(options, has_batch_size))
+    # What was asked of a GPU does not bind the CPU.
+    on_cpu = replace(options, device="cpu", gpu_layers=None, kernels=None)
+    cpu = _placement_for(replace(on_cpu, decode_graphs=None, prefill_graphs=None), has_batch_size)
+    try:
+        _find_device("cuda", "a GPU")
+    except InputError as error:
+        _log_choice(f"using the CPU: {error}")
+        return Candidates(cpu)
+    return Candidates(_placement_for(replace(options, device="cuda"), has_batch_size), cpu)
+
+
+def fit(candidates: Candidates, traced: TracedModel, draft: TracedModel | None) -> Fit:
+    """Plans the memory on the first of the candidates that has room for the model."""
+    first, fallback = candidates
+    try:
+        chosen = _fit(first, traced, draft)
+        if fallback:
+            _check_room(chosen, traced)
+    except ResourceError as error:
+        if fallback is None:
+            raise
+        _log_choice(f"using the CPU: {error}")
+        return _fit(fallback, traced, draft)
+    if fallback:
+        from treadle.backends.torch import devices
+
+        _log_choice(f"using {devices.name(chosen.place.setup.device)}")
+    return chosen
+
+
+def _check_room(chosen: Fit, traced: TracedModel) -> None:
+    """Weights that leave room for only a few tokens do not count as fitting."""
+    options, context = chosen.placement.options, chosen.budget.context
+    is_sized = options.context or options.sizes_pool
+    if not is_sized and context < min(traced.checkpoint.config.context, USEFUL_CONTEXT):
+        raise ResourceError(f"{options.device} has room for a context of only {context:,} tokens")
+
+
+def _fit(placement: Placement, traced: TracedModel, draft: TracedModel | None) -> Fit:
+    placement = placement.for_model(traced)
+    available, draft_memory = placement.available(), 0
+    if draft:
+        need = placement.for_draft().footprint(draft)
+        own = need.weights + working_bytes(need, draft.options.max_batch_tokens)
+        draft_memory = own + int((available - own) * _DRAFT_SHARE)
+    return Fit(placement, placement.plan(traced, available - draft_memory), draft_memory)
+
+
+def _placement_for(options: LoadOptions, has_batch_size: bool) -> Placement:
+    if options.device == "cpu" and options.backend != "torch":
+        return Placement(options)
+    asked = "backend='torch'" if options.device == "cpu" else f"device={options.device!r}"
+    device = _find_device(options.device, asked)
+    from treadle.engine.loading.torch_placement import place_on
+
+    return place_on(device, options, asked, has_batch_size)
+
+
+def _find_device(device: str, asked: str) -> str:
+    if find_spec("torch") is None:
+        raise InputError(f"{asked} needs torch, which is not installed: {gpus.INSTALL}")
+    from treadle.backends.torch import devices
+
+    return devices.find(device)
+
+
+def _log_choice(message: str) -> None:
+    """Logs what `device="auto"` chose, as a warning, which Python shows by default."""
+    import logging
+
+    logging.getLogger("treadle").warning("device='auto': %s", message)

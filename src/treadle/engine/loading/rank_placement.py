@@ -23,17 +23,19 @@ from treadle.weights import Progress
 
 
 class RankPlacement(TorchPlacement):
-    def __init__(self, setup: LoadOptions, settings: Settings) -> None:
+    """Runs a shard of the model on each of `tensor_parallel` ranks."""
+
+    def __init__(self, options: LoadOptions, settings: Settings) -> None:
         """On torchrun's other ranks this never returns: they follow rank 0, and then exit."""
-        if not setup.threads and settings.device == "cpu":
-            threads = max(settings.threads // setup.tensor_parallel, 1)
+        if not options.threads and settings.device == "cpu":
+            threads = max(settings.threads // options.tensor_parallel, 1)
             settings = replace(settings, threads=threads)
             devices.use_threads(threads)
-        super().__init__(setup, settings)
-        self._size, self._job = setup.tensor_parallel, launch.find_job(setup.tensor_parallel)
+        super().__init__(options, settings)
+        self._size, self._job = options.tensor_parallel, launch.find_job(options.tensor_parallel)
         self._sharded: tuple[Trace, list[Trace]] | None = None
         if self._job and self._job.rank:
-            _follow(self._job, max(setup.rank_timeout, LEAST_STARTUP))
+            _follow(self._job, max(options.rank_timeout, LEAST_STARTUP))
         elif self._job:
             _ = self._ranks  # the others are waiting, and a download could outlast their patience
         else:
@@ -46,16 +48,16 @@ class RankPlacement(TorchPlacement):
 
     @cached_property
     def _ranks(self) -> Ranks:
-        ranks = Ranks(self._size, self.settings, self.setup.rank_timeout, self._job)
+        ranks = Ranks(self._size, self.settings, self.options.rank_timeout, self._job)
         weakref.finalize(self, ranks.close)
         return ranks
 
     def footprint(self, traced: TracedModel) -> Footprint:
-        """Of all the ranks together, which is what stored tokens and states take."""
+        """The memory of all the ranks together, which is what stored tokens and states take."""
         return Footprint(*map(sum, self._needs(traced)))
 
     def available(self) -> int:
-        """To each rank."""
+        """The bytes that each rank may take."""
         if not self.settings.is_cuda:
             return super().available() // self._size
         others = self._ranks.free_memory  # first, since NCCL takes some of the driver's
@@ -67,7 +69,7 @@ class RankPlacement(TorchPlacement):
             Footprint(*map(max, self._needs(traced))),
             traced.checkpoint.config.context,
         )
-        budget = self._plan(traced.trace, most, self.setup, context, available)
+        budget = self._plan(traced.trace, most, self.options, context, available)
         share = most.per_cached_token / max(self.footprint(traced).per_cached_token, 1)
         return budget._replace(swap_pages=int(budget.swap_pages * (share or 1)))
 

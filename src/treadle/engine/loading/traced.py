@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from treadle.architectures import trace
+from treadle.architectures.loading import Checkpoint, open_checkpoint, revision
 from treadle.backends import Footprint
 from treadle.backends.cpu import build_stamp
-from treadle.checkpoints import Checkpoint, ModelFiles, open_checkpoint
-from treadle.checkpoints.families import revision
+from treadle.checkpoints import ModelFiles
 from treadle.checkpoints.held import HeldFile, hold
 from treadle.config import ModelConfig
 from treadle.engine.loading.budget import Budget
@@ -27,9 +26,11 @@ from treadle.weights import WEIGHT_TYPES, Progress, Tensor
 
 @dataclass(frozen=True)
 class TracedModel:
+    """A checkpoint and its fused trace, with the files and options that they came from."""
+
     source: ModelFiles
     files: ModelFiles  # the source or, with `quantize`, its conversion
-    setup: LoadOptions
+    options: LoadOptions
     checkpoint: Checkpoint
     trace: Trace
     stamps: str  # changes whenever the files do
@@ -38,67 +39,71 @@ class TracedModel:
 
     @staticmethod
     def open(
-        source: ModelFiles, setup: LoadOptions, progress: Progress | None = None
+        source: ModelFiles, options: LoadOptions, progress: Progress | None = None
     ) -> "TracedModel":
+        """Reads the files' headers and traces the model. With `quantize`, converts it first."""
         with source.snapshot.reading():
-            return TracedModel._open(source, setup, progress)
+            return TracedModel._open(source, options, progress)
 
     @staticmethod
-    def _open(source: ModelFiles, setup: LoadOptions, progress: Progress | None) -> "TracedModel":
+    def _open(source: ModelFiles, options: LoadOptions, progress: Progress | None) -> "TracedModel":
         files = source
-        if setup.quantize is not None:
+        if options.quantize is not None:
             from treadle.conversion import cached_conversion
 
             files = cached_conversion(
-                source, setup.quantize, threads=setup.threads, progress=progress
+                source, options.quantize, threads=options.threads, progress=progress
             )
         checkpoint = open_checkpoint(
             files,
-            architecture=setup.architecture,
-            rope_scaling=setup.rope_scaling,
-            context=setup.context,
+            architecture=options.architecture,
+            rope_scaling=options.rope_scaling,
+            context=options.context,
         )
-        _check_context(setup.context, checkpoint.config)
-        model_trace = fuse(trace(checkpoint.config, checkpoint.tensors))
+        _check_context(options.context, checkpoint.config)
+        model_trace = fuse(checkpoint.trace())
         if files is source:
             weights = [hold(path) for path in source.weight_paths()]
         else:
             weights = [files.header.file.held]
         stamps = _stamps(source), revision(source)
-        return TracedModel(source, files, setup, checkpoint, model_trace, *stamps, weights)
+        return TracedModel(source, files, options, checkpoint, model_trace, *stamps, weights)
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """For a block that reads the files. It raises if they were not the same throughout."""
+        """Wraps a block that reads the files, and raises if they changed meanwhile."""
         with self.source.snapshot.reading():
             yield
         for file in self.weight_files:
             file.check()
 
     def mapped_trace(self, progress: Progress | None) -> tuple[Trace, list[HeldFile]]:
-        """For `mmap`: the same trace, with all its matrices in files, and those files."""
+        """A trace for `mmap`, all of whose matrices lie in files, and those files."""
         if self.source.replacements:
             return self.trace, self.weight_files
         from treadle.conversion import cached_rearrangement
 
         mapped, more = cached_rearrangement(self.files, self.checkpoint.tensors, progress)
-        return fuse(trace(self.checkpoint.config, mapped)), self.weight_files + more
+        return fuse(replace(self.checkpoint, tensors=mapped).trace()), self.weight_files + more
 
     def limits(self, need: Footprint, budget: Budget) -> Limits:
-        setup = self.setup
+        options = self.options
         # A page holds every layer, so it can go only once all of them have left it behind.
         windows = [op.window or 0 for op in self.trace.ops if isinstance(op, ops.Attention)]
         window = max(windows) if windows and all(windows) else None
-        if window and setup.cache_dir:
+        if window and options.cache_dir:
             window += DISK_BLOCK  # the disk takes and gives whole blocks
-        return setup.limits(
-            pages=budget.pages,
-            max_sequence_length=budget.context,
-            window=window,
-            state_slots=budget.state_slots,
-            swap_pages=budget.swap_pages,
-            state_pages=-(-need.per_state // (max(need.per_cached_token, 1) * setup.page_size)),
-        )
+        sizes = {
+            "pages": budget.pages,
+            "max_sequence_length": budget.context,
+            "window": window,
+            "state_slots": budget.state_slots,
+            "swap_pages": budget.swap_pages,
+            "state_pages": -(
+                -need.per_state // (max(need.per_cached_token, 1) * options.page_size)
+            ),
+        }
+        return Limits(**options.scheduling() | sizes)
 
     def identity(self) -> dict[str, Any]:
         """What tells this model from others, whatever its format, quantisation or machine."""
@@ -116,11 +121,11 @@ class TracedModel:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal only where two loads compute the same, on this machine."""
+        """A hash that two loads on this machine share only if they compute the same."""
         return self._hash(self.stamps)
 
     def digest(self) -> str:
-        """The same, by the files' contents. Names count only in a folder, where they give roles."""
+        """A fingerprint by the files' contents. Names count only in a folder, for their roles."""
         from treadle.engine.loading.digests import digest_of
 
         source = self.source
@@ -130,10 +135,10 @@ class TracedModel:
 
     def _hash(self, files: str) -> str:
         config = self.checkpoint.config
-        facts = files, self.setup.quantize and _recipe_stamp(self.setup.quantize)
+        facts = files, self.options.quantize and _recipe_stamp(self.options.quantize)
         rope = vars(config.rope) if config.rope else None
-        digest = hashlib.sha256(ascii((facts, rope, config.windows, self.setup.kv_type)).encode())
-        if (s := self.setup).backend == "torch":
+        digest = hashlib.sha256(ascii((facts, rope, config.windows, self.options.kv_type)).encode())
+        if (s := self.options).backend == "torch":
             kind = s.device.partition(":")[0]
             digest.update(
                 ascii((kind, s.dtype, s.kernels, s.gpu_layers, s.tensor_parallel)).encode()
@@ -144,13 +149,13 @@ class TracedModel:
         return digest.hexdigest()[:32]
 
     def numerics(self, *more: str) -> str:
-        """The same, for stored keys and values, which another build could round otherwise."""
+        """A fingerprint for stored keys and values, which another build could round otherwise."""
         build = build_stamp()
         facts = self.fingerprint, build, more
         return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
     def updated(self, arrays: object) -> "TracedModel":
-        """With these arrays in place of the files' tensors of the same names."""
+        """Traces the model again, with these arrays in place of the tensors of the same names."""
         pairs = arrays.items() if isinstance(arrays, Mapping) else arrays
         new = dict(map(_tensor, pairs if isinstance(pairs, Iterable) else [pairs]))
         if towers := [name for name in new if "visual" in name.split(".")]:
@@ -158,15 +163,15 @@ class TracedModel:
                 f"the vision tower cannot be updated: leave out {towers[0]} and its like"
             )
         source = replace(self.source, replacements={**self.source.replacements, **new})
-        updated = TracedModel.open(source, self.setup)
+        updated = TracedModel.open(source, self.options)
         if source.snapshot.differs_from(self.source.snapshot):
             self._check_replaced_by(updated)
         return updated
 
     def _check_replaced_by(self, new: "TracedModel") -> None:
-        """Files that have changed may give neither a weight nor a setting."""
+        """Refuses an update that would take a weight or a setting from files that have changed."""
         changed = f"the files of {self.source.name} have changed since loading"
-        stored = open_checkpoint(new.source) if self.setup.quantize else new.checkpoint
+        stored = open_checkpoint(new.source) if self.options.quantize else new.checkpoint
         if any(tensor.name not in new.source.replacements for tensor in stored.tensors.values()):
             raise ModelError(f"{changed}: pass every weight")
         before, now = (
