@@ -5,8 +5,7 @@ import sys
 import warnings
 
 from fuzz._running import HOME, may_refuse
-from treadle.architectures import trace
-from treadle.checkpoints import open_checkpoint
+from treadle.architectures.loading import open_checkpoint
 from treadle.text import read_tokenizer
 
 MODELS = HOME / "models"
@@ -53,7 +52,7 @@ def models():
 def use_weights(files):
     with may_refuse():
         checkpoint = open_checkpoint(files)
-        trace(checkpoint.config, checkpoint.tensors)
+        checkpoint.trace()
         for tensor in checkpoint.tensors.values():
             assert len(tensor.read()) == tensor.nbytes
 

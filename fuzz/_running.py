@@ -12,7 +12,7 @@ import atheris
 
 with atheris.instrument_imports(include=["treadle"]):  # so no harness may import it before this
     from treadle import TreadleError, architectures, checkpoints, text
-    from treadle.checkpoints import families
+    from treadle.architectures import families
 
     for package in (architectures, checkpoints, families, text):  # much is imported on demand
         for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):

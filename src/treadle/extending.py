@@ -6,21 +6,19 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from treadle import architectures
-from treadle.checkpoints import families
-from treadle.checkpoints.family import Dialect, Family, Tensors, without
-from treadle.checkpoints.settings import Settings
-from treadle.config import ModelConfig
-from treadle.errors import InputError, ModelError
+from treadle.architectures import decoder, families
+from treadle.architectures.family import Family, Forward, Registration
+from treadle.architectures.tensor_rows import Bias, Parameter, RotaryPairs, TensorRow
+from treadle.errors import InputError
 
 _NAME = re.compile(r"[\w-]+", re.ASCII)
 _TENSOR_NAME = re.compile(r"[\w-]+(\.(\{\}\.)?[\w-]+)*", re.ASCII)
-_SETTINGS_KEY = "treadle.settings"  # in GGUF, as JSON
+_UNQUANTIZED = ("router", "convolution", "position_embedding")  # last parts of names
 
 
 def register_architecture(
     model_type: str,
-    logits: architectures.Architecture,
+    logits: Forward,
     *,
     like: str = "llama",
     tensors: Mapping[str, str] | None = None,
@@ -35,67 +33,46 @@ def register_architecture(
       ".bias". `{}` stands for a layer's number.
     - `settings` maps more keys of config.json to their defaults. They become `config.extra`.
 
-    Registering a name again replaces the family. docs/extending.md has an example.
+    A registration shadows a built-in family of that name, and replaces an earlier registration.
+    docs/extending.md has an example.
     """
     if not isinstance(model_type, str) or not _NAME.fullmatch(model_type):
         raise InputError(f"model_type must be letters, digits, '_' and '-', not {model_type!r}")
-    if families.is_built_in(model_type):
-        raise InputError(f"{model_type!r} is a built-in architecture, and cannot be replaced")
     if not callable(logits):
         raise InputError(f"logits must be a function of (graph, weights, config), not {logits!r}")
-    try:
-        base = families.find_family(str(like))
-    except ModelError as error:
-        raise InputError(f"like: {error}") from None
+    base = families.built_in(str(like)) or families.REGISTERED.get(str(like))
+    if base is None:
+        raise InputError(f"like: {families.unsupported(str(like))}")
     names, defaults = _checked_names(tensors), _checked_defaults(settings)
-
-    def gguf_keys(config: ModelConfig) -> dict[str, Any]:
-        return {**base.gguf_keys(config), _SETTINGS_KEY: json.dumps(dict(config.extra))}
-
-    families.register(
-        Family(
-            name=model_type,
-            folder=_folder_dialect(base.folder, names, defaults),
-            gguf=_gguf_dialect(base, names, defaults),
-            gguf_architecture=model_type,
-            gguf_keys=gguf_keys,
-            export=base.export,
-            unquantized=base.unquantized,
-            revision=json.dumps([base.name, names, defaults]),
-        )
-    )
-    architectures.register(model_type, logits)
-
-
-def _folder_dialect(base: Dialect, names: dict[str, str], defaults: dict[str, Any]) -> Dialect:
-    def complete(config: ModelConfig, settings: Settings, tensors: Tensors) -> ModelConfig:
-        extra = {key: settings.get(key, default) for key, default in defaults.items()}
-        return replace(base.complete(config, settings, tensors), extra=extra)
-
-    return replace(
+    # Of two rows with one stored name the later has it, and so must the first of `tensors`.
+    own_rows = [_own_row(base, name, stored) for name, stored in reversed(names.items())]
+    families.REGISTERED[model_type] = replace(
         base,
-        tensors={**names, **without(base.tensors, *names)},  # the first to claim a name has it
-        parameters={**names, **without(base.parameters, *names)},
-        fixed=without(base.fixed, *defaults),
-        bias_flags={},
-        biased=(),
-        complete=complete,
+        name=model_type,
+        gguf=model_type,
+        tensors=[_permissive(row) for row in (*base.tensors, *own_rows)],
+        forward=logits,
+        aliases=(),
+        for_llama_cpp=None,
+        meta=None,
+        registration=Registration(base.name, names, defaults),
     )
 
 
-def _gguf_dialect(base: Family, names: dict[str, str], defaults: dict[str, Any]) -> Dialect:
-    def complete(config: ModelConfig, settings: Settings, tensors: Tensors) -> ModelConfig:
-        extra = defaults | settings.json(_SETTINGS_KEY)
-        return replace(base.gguf.complete(config, settings, tensors), extra=extra)
+def _own_row(base: Family, name: str, stored: str) -> TensorRow:
+    """A row for a module or a parameter. GGUF has it by its usual name, or else by ours."""
+    known = base.table.rows.get(name) or next((r for r in decoder.TENSORS if r.name == name), None)
+    row = known or TensorRow(name, quantized=name.rpartition(".")[2] not in _UNQUANTIZED)
+    if known is None and name.endswith("_norm"):  # stored as the family's other norms are
+        row = row._replace(hf_as=base.table.rows["final_norm"].hf_as)
+    return row._replace(hf=(stored, Parameter(stored)), gguf=(*row.spellings("gguf"), name))
 
-    return replace(
-        base.gguf,
-        tensors={**{name: name for name in names}, **base.gguf.tensors},
-        biased=(),
-        # Rows keep their order, on which a tensor that we know nothing of may depend.
-        interleaved_rope=base.folder.interleaved_rope,
-        complete=complete,
-    )
+
+def _permissive(row: TensorRow) -> TensorRow:
+    """Any module may have a bias. Queries and keys keep their order, on which a tensor that we
+    know nothing of may depend."""
+    is_reordered = isinstance(row.gguf_as, RotaryPairs) and not row.gguf_as.last
+    return row._replace(bias=Bias(), gguf_as=None if is_reordered else row.gguf_as)
 
 
 def _checked_names(tensors: object) -> dict[str, str]:

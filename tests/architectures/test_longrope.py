@@ -10,7 +10,8 @@ from tests.support import families
 from tests.support.families import IDS, edit_config, logits_of
 from tests.support.peer import mean_kl, peer_logits
 from tests.support.references import random_ids, reference_logits, relative_error
-from treadle.checkpoints import locate, open_checkpoint
+from treadle.architectures.loading import open_checkpoint
+from treadle.checkpoints import locate
 
 ORIGINAL = "original_max_position_embeddings"
 LENGTH = 256  # llama.cpp rounds its context up to this

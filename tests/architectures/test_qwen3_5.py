@@ -14,7 +14,8 @@ from tests.support.references import (
     reference_logits,
     relative_error,
 )
-from treadle.checkpoints import locate, open_checkpoint
+from treadle.architectures.loading import open_checkpoint
+from treadle.checkpoints import locate
 
 ROPE = qwen3_5.TEXT_DEFAULTS["rope_parameters"]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}

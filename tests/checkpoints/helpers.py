@@ -8,8 +8,9 @@ import gguf
 import numpy as np
 from safetensors.torch import load_file, save_file
 
-from treadle.checkpoints import locate, open_checkpoint
-from treadle.checkpoints.families.llama import FOLDER
+from treadle.architectures.families import llama
+from treadle.architectures.loading import open_checkpoint
+from treadle.checkpoints import locate
 
 GGUF_SIZES = {
     "llama.block_count": 2,
@@ -39,7 +40,7 @@ def edit_weights(folder, changes):
 
 def assert_same_weights(tensors, state):
     """`state` is by Hugging Face name."""
-    by_stored_name = {FOLDER.stored_name(name): t for name, t in tensors.items()}
+    by_stored_name = {llama.FAMILY.table.stored_name(name, "hf"): t for name, t in tensors.items()}
     assert by_stored_name.keys() == state.keys()
     for name, tensor in by_stored_name.items():
         np.testing.assert_array_equal(tensor.floats(), state[name].float().numpy(), err_msg=name)

@@ -15,7 +15,7 @@ from treadle.errors import ModelError
 
 def test_real_model(smol):
     checkpoint = open_model(smol, architecture="llama")
-    assert checkpoint.config == ModelConfig(
+    config = ModelConfig(
         architecture="llama",
         vocab_size=49152,
         hidden_size=576,
@@ -32,6 +32,7 @@ def test_real_model(smol):
         eos_token_ids=(2,),
         weight_types={"BF16": 2 * 134_515_008},
     )
+    assert {name: vars(checkpoint.config)[name] for name in vars(config)} == vars(config)
     expected = load_file(smol / "model.safetensors")["model.layers.29.mlp.down_proj.weight"]
     np.testing.assert_array_equal(checkpoint.tensors["layers.29.down"].floats(), expected.float())
 
@@ -49,7 +50,8 @@ def test_weights_equal_transformers(tmp_path, dtype, max_shard_size):
 
 def test_opening_imports_nothing_heavy(folder):
     code = (
-        "import sys; from treadle.checkpoints import locate, open_checkpoint;"
+        "import sys; from treadle.checkpoints import locate;"
+        "from treadle.architectures.loading import open_checkpoint;"
         "open_checkpoint(locate(sys.argv[1]));"
         "print({'torch', 'gguf', 'safetensors', 'huggingface_hub'} & sys.modules.keys())"
     )

@@ -10,8 +10,9 @@ from tests.checkpoints.helpers import (
     open_model,
     write_gguf,
 )
-from treadle.checkpoints import gguf_file, locate, open_checkpoint
-from treadle.checkpoints.families.llama import GGUF
+from treadle.architectures.families import llama
+from treadle.architectures.loading import open_checkpoint
+from treadle.checkpoints import gguf_file, locate
 from treadle.errors import ModelError
 
 DIVISORS = np.linspace(1, 8, 8, dtype=np.float32)
@@ -32,7 +33,10 @@ def test_gguf_gives_what_the_folder_gives(write, folder, model):
     assert checkpoint.config == replace(expected, rope=replace(expected.rope, interleaved=True))
     assert checkpoint.generation == {}
     assert_same_weights(checkpoint.tensors, model.state_dict())
-    assert all(GGUF.stored_name(name) == tensor.name for name, tensor in checkpoint.tensors.items())
+    assert all(
+        llama.FAMILY.table.stored_name(name, "gguf") == tensor.name
+        for name, tensor in checkpoint.tensors.items()
+    )
 
 
 def test_the_header_is_parsed_once(write, monkeypatch):
@@ -47,9 +51,9 @@ def test_tied_head_biases_and_unknown_tensors(write):
     checkpoint = open_model(write(tensors={"output.weight": None} | extra))
     assert checkpoint.config.tied_head
     assert {"layers.1.key.bias", "blk.0.odd.weight"} <= checkpoint.tensors.keys()
-    assert GGUF.stored_name("layers.1.key.bias") == "blk.1.attn_k.bias"
+    assert llama.FAMILY.table.stored_name("layers.1.key.bias", "gguf") == "blk.1.attn_k.bias"
     with pytest.raises(ModelError, match="has no name"):
-        GGUF.stored_name("blk.0.odd.weight")
+        llama.FAMILY.table.stored_name("blk.0.odd.weight", "gguf")
 
 
 def test_end_ids_and_sampling(write):

@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.peer import mean_kl, open_peer, peer_logits
 from tests.support.tiny import tiny_llama
-from treadle.checkpoints import locate, open_checkpoint
+from treadle.architectures.loading import open_checkpoint
+from treadle.checkpoints import locate
 from treadle.conversion import convert, encoding
 from treadle.errors import InputError, ModelError
 

@@ -14,7 +14,7 @@ from tests.support.peer import open_peer
 from tests.support.tiny import tiny_llama
 from tests.support.vocabularies import corpus, peer_encoder, write_json
 from treadle.checkpoints import locate
-from treadle.text.tokenizing.splitting import SPLITTINGS
+from treadle.text.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 
 SIZE = 900
 TEXTS = [
@@ -35,7 +35,7 @@ def trained(pre_tokenizer, lines, **options):
 
 
 def byte_level(*added, rule=None, **parts):
-    splitter = SPLITTINGS[rule].pre_tokenizer() if rule else pre_tokenizers.ByteLevel(False)
+    splitter = PRE_TOKENIZERS[rule].pre_tokenizer() if rule else pre_tokenizers.ByteLevel(False)
     lines = [*corpus(200), *["ÉCOLE"] * 50]
     backend = trained(splitter, lines, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
     backend.decoder = decoders.ByteLevel()

@@ -7,7 +7,8 @@ import torch
 
 from tests.support.peer import mean_kl, peer_logits, peer_quantize
 from tests.support.tiny import tiny_llama
-from treadle.checkpoints import locate, open_checkpoint
+from treadle.architectures.loading import open_checkpoint
+from treadle.checkpoints import locate
 from treadle.conversion import RECIPES, convert
 from treadle.errors import InputError
 

@@ -58,7 +58,7 @@ def setting(
     - `default` applies where the key is absent, or the format has none. It may be a function of the
       `ConfigReader`. `gguf_default` takes its place for GGUF.
     - The field's annotation says what a value must be: a positive `int` (from `least` on) or
-      `float`, a `bool`, or a `str` that `choices` translates.
+      `float`, a `bool`, a `tuple[bool, ...]` by layer, or a string that `choices` translates.
     - `check(reader, value)` says what a value must be, if it is not that.
     """
     given = {name: value for name, value in locals().items() if value is not _INHERITED}
@@ -121,7 +121,7 @@ class ConfigReader(Generic[_C]):
         return self._class(**{name: self.__getattr__(name) for name in self._declared} | given)
 
     def refuse_unsupported(self, implemented: Collection[str] = ()) -> None:
-        """Refuses a value that the class's `fixed` does not list, unless its key is `implemented`."""
+        """Refuses a value that `fixed` does not list, unless its key is `implemented`."""
         for key, allowed in _declarations(self._class, self.format)[1].items():
             if key not in implemented:
                 self.settings.require(key, allowed)
@@ -130,9 +130,7 @@ class ConfigReader(Generic[_C]):
         """The value of a setting's key, or its default, without any `Key.read`."""
         declared, key, settings = self._declared[name], self._key(name), self.settings
         if key is None or key.name not in settings:
-            has_own = self.format == "gguf" and declared.gguf_default is not _INHERITED
-            default = declared.gguf_default if has_own else declared.default
-            default = default(self) if callable(default) else default
+            default = self.default(name)
             if key is None or (default is not REQUIRED and declared.type is not int):
                 return default
             settings = settings.updated({key.name: default})  # a computed size may be out of range
@@ -142,10 +140,19 @@ class ConfigReader(Generic[_C]):
             return settings.number(key.name, zero=declared.least == 0)
         if declared.type is bool:
             return settings.flag(key.name)
+        if declared.type == tuple[bool, ...]:
+            return tuple(map(bool, settings.per_layer(key.name, self.num_layers, (True, False))))
         text = settings.text(key.name)
         if declared.choices:
             settings.require(key.name, tuple(declared.choices))
         return declared.choices[text] if declared.choices else text
+
+    def default(self, name: str) -> Any:
+        """What a setting is in this format if its key is absent."""
+        declared = self._declared[name]
+        has_own = self.format == "gguf" and declared.gguf_default is not _INHERITED
+        default = declared.gguf_default if has_own else declared.default
+        return default(self) if callable(default) else default
 
     def invalid(self, name: str, wanted: str) -> TreadleError:
         """An error that names a setting by its key in this file."""

@@ -254,12 +254,10 @@ class TensorTable:
     """
 
     def __init__(
-        self, rows: Iterable[TensorRow], hf_prefixes: Mapping[str, str] | None = None
+        self, rows: Sequence[TensorRow], hf_prefixes: Mapping[str, str] | None = None
     ) -> None:
-        self.rows: dict[str, TensorRow] = {}
-        for row in rows:
-            self.rows.pop(row.name, None)
-            self.rows[row.name] = row
+        self.rows = {row.name: row for row in rows}
+        self._in_order = [row for row in rows if self.rows[row.name] is row]
         self._hf_prefixes = hf_prefixes or {}
 
     def row(self, name: str) -> TensorRow | None:
@@ -331,7 +329,7 @@ class TensorTable:
     def _our_names(self) -> dict[Format, dict[str, str]]:
         names: dict[Format, dict[str, str]] = {"hf": {}, "gguf": {}}
         for format, ours in names.items():
-            for row in self.rows.values():
+            for row in self._in_order:
                 for stored in row.spellings(format):
                     if isinstance(stored, Parameter):
                         ours[stored] = row.name

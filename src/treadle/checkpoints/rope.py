@@ -1,22 +1,36 @@
-"""RoPE scaling. Each kind, given in Hugging Face's spelling, becomes divisors and a magnitude."""
+"""Rotary positions, as config.json and GGUF state them.
 
+Each kind of scaling is first put in Hugging Face's spelling, and then becomes divisors and a
+magnitude.
+"""
+
+import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.checkpoints.gguf_file import ROPE_TENSORS
 from treadle.checkpoints.settings import MAX_INTEGER, Settings
 from treadle.config import Rope
+from treadle.errors import InputError, ModelError
+from treadle.weights import Tensor
 
 DEFAULT_THETA = 10_000.0
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
-# In GGUF: the tensors of divisors, and our key for scaling that the standard keys cannot state.
-DIVISORS_TENSOR = "rope_freqs.weight"
-FACTOR_TENSORS = {f"{kind}_factor": f"rope_factors_{kind}.weight" for kind in ("short", "long")}
-TENSORS = (DIVISORS_TENSOR, *FACTOR_TENSORS.values())
-SCALING_KEY = "treadle.rope_scaling"
+DIVISORS_TENSOR = ROPE_TENSORS[0]
+FACTOR_TENSORS = {"short_factor": ROPE_TENSORS[1], "long_factor": ROPE_TENSORS[2]}
+_SCALING_KEY = "treadle.rope_scaling"  # for scaling that GGUF's standard keys cannot state
+_GGUF_KEYS = {
+    ORIGINAL_CONTEXT: "rope.scaling.original_context_length",
+    "beta_fast": "rope.scaling.yarn_beta_fast",
+    "beta_slow": "rope.scaling.yarn_beta_slow",
+    "truncate": "rope.scaling.yarn_truncate",
+}
+_USUAL_RAMP = {"beta_fast": (None, 0, 32), "beta_slow": (None, 0, 1), "truncate": (None, True)}
 
 _PARAMETERS = (
     "low_freq_factor", "high_freq_factor", "attention_factor", "beta_fast", "beta_slow", "mscale",
@@ -28,7 +42,102 @@ _KNOWN_KEYS = {
 }  # fmt: skip
 
 
-def read_kind(scaling: Settings) -> str:
+def hf_scaling(config: Settings) -> Settings:
+    """Transformers 5 keeps everything in `rope_parameters`; before, most was at the top level."""
+    scaling = config.section("rope_scaling")
+    return scaling if scaling.values else config.section("rope_parameters")
+
+
+def read_hf(
+    config: Settings, head_dim: int, trained: int, theta: float = DEFAULT_THETA, share: float = 1
+) -> Rope:
+    """`theta`, and the `share` of a head that rotates, apply where the config states none."""
+    scaling = hf_scaling(config)
+    if ORIGINAL_CONTEXT in config:
+        scaling = scaling.updated({ORIGINAL_CONTEXT: config.integer(ORIGINAL_CONTEXT)})
+    theta = scaling.number("rope_theta", config.number("rope_theta", theta))
+    share = scaling.number("partial_rotary_factor", config.number("partial_rotary_factor", share))
+    return scale(_unscaled(theta, int(head_dim * share), head_dim), scaling, trained)[0]
+
+
+def read_gguf(
+    settings: Settings, tensors: Mapping[str, Tensor], head_dim: int, trained: int, **known: float
+) -> Rope:
+    """`known` are parameters of the scaling that a family derives from keys of its own."""
+    dims = settings.integer("rope.dimension_count", head_dim)
+    plain = _unscaled(settings.number("rope.freq_base", DEFAULT_THETA), dims, head_dim)
+    if own := settings.json(_SCALING_KEY):
+        return scale(plain, Settings(own, settings.origin), trained)[0]
+
+    divisors = {key: _read_divisors(tensors[key], dims) for key in ROPE_TENSORS if key in tensors}
+    scaling = Settings(_gguf_scaling(settings, divisors, known), settings.origin)
+    rope, _ = scale(plain, scaling, trained)
+    if (extra := settings.number("rope.scaling.attn_factor", 1)) != 1:
+        magnitude = rope.magnitude * extra
+        stated = rope.scaling and {**rope.scaling, "attention_factor": magnitude}
+        rope = replace(rope, magnitude=magnitude, scaling=stated)
+    if DIVISORS_TENSOR in divisors:
+        combined = np.multiply(divisors[DIVISORS_TENSOR], rope.divisors or 1.0)
+        rope = replace(rope, divisors=tuple(combined.tolist()), scaling=None)
+    return rope
+
+
+def gguf_tensors(rope: Rope, loaded: Sequence[str]) -> dict[str, Sequence[float]]:
+    """The tensors that state the scaling, given those that llama.cpp has `loaded` for a family."""
+    scaling = rope.scaling
+    if scaling and scaling["rope_type"] == "longrope":
+        return {name: scaling[key] for key, name in FACTOR_TENSORS.items() if name in loaded}
+    if rope.divisors and (DIVISORS_TENSOR in loaded or not scaling):
+        return {DIVISORS_TENSOR: rope.divisors}
+    return {}
+
+
+def gguf_keys(rope: Rope, loaded: Sequence[str]) -> dict[str, Any]:
+    """The keys that go with `gguf_tensors`: for llama.cpp if it can, and exactly for us."""
+    if not rope.dims:
+        return {}
+    keys: dict[str, Any] = {"rope.freq_base": float(rope.theta), "rope.dimension_count": rope.dims}
+    scaling, stored, magnitude = (
+        dict(rope.scaling or {}),
+        gguf_tensors(rope, loaded),
+        rope.magnitude,
+    )
+    if scaling and DIVISORS_TENSOR not in stored:
+        kind, factor = scaling["rope_type"], scaling["factor"]
+        keys[_GGUF_KEYS[ORIGINAL_CONTEXT]] = scaling[ORIGINAL_CONTEXT]
+        if stored:
+            keys["rope.scaling.type"] = kind
+        elif kind in ("linear", "yarn"):
+            keys |= {"rope.scaling.type": kind, "rope.scaling.factor": factor}
+        if kind == "yarn":  # readers apply the usual growth themselves
+            magnitude /= 1 + 0.1 * math.log(factor)
+        if not stored and kind != "linear" and len(scaling) > 3:  # more than those three keys
+            keys[_SCALING_KEY] = json.dumps(scaling)
+    if magnitude != 1:
+        keys["rope.scaling.attn_factor"] = magnitude
+    return keys
+
+
+def llama_cpp_misses_scaling(rope: Rope, loaded: Sequence[str]) -> bool:
+    """Whether only our own key can state this scaling."""
+    if not rope.scaling or rope.scaling["rope_type"] == "linear" or gguf_tensors(rope, loaded):
+        return False
+    is_usual = all(rope.scaling.get(key) in usual for key, usual in _USUAL_RAMP.items())
+    return rope.scaling["rope_type"] != "yarn" or not is_usual
+
+
+def override(rope: Rope, given: object, trained_context: int) -> tuple[Rope, int]:
+    """`rope` with the caller's `rope_scaling`, and the length which that reaches."""
+    if not isinstance(given, Mapping):
+        raise InputError(f"rope_scaling must be a mapping, not {type(given).__name__}")
+    if not rope.dims:
+        raise InputError("rope_scaling does not apply: the model has no rotary positions")
+    scaling = Settings(given, "rope_scaling", error=InputError)
+    scaling.require("partial_rotary_factor", (1,))
+    return scale(rope, scaling, trained_context)
+
+
+def _read_kind(scaling: Settings) -> str:
     """Refuses a kind of scaling, or a parameter, that we do not implement."""
     type_key = "rope_type" if "rope_type" in scaling else "type"
     kind = scaling.text(type_key, None if "factor" in scaling else "default")
@@ -44,11 +153,11 @@ def read_kind(scaling: Settings) -> str:
 
 def scale(rope: Rope, scaling: Settings, trained_context: int) -> tuple[Rope, int]:
     """`rope` with `scaling` in place of any that it had, and the length which that reaches."""
-    kind = read_kind(scaling)
+    kind = _read_kind(scaling)
     theta = scaling.number("rope_theta", rope.theta)
     if theta <= 1:
         raise scaling.error(f"the RoPE base in {scaling.origin} is {theta}, but must be above 1")
-    rope = Rope(theta, rope.dims, rope.interleaved)
+    rope = Rope(theta, rope.dims, rope.interleaved, axes=rope.axes)
     if kind in ("default", "none"):
         return rope, trained_context
 
@@ -90,6 +199,61 @@ def fix_factors(rope: Rope, wanted: int | None, context: int) -> tuple[Rope, int
     return rope, min(context, original)
 
 
+def _unscaled(theta: float, dims: int, head_dim: int) -> Rope:
+    if dims % 2 or not 0 < dims <= head_dim:
+        raise ModelError(
+            f"the model rotates {dims} features of each head, "
+            f"which must be an even number from 2 to the head size, {head_dim}"
+        )
+    return Rope(theta, dims)
+
+
+def _gguf_scaling(
+    settings: Settings, divisors: Mapping[str, list[float]], known: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The standard keys in Hugging Face's spelling."""
+    scaling = {name: settings.get(key) for name, key in _GGUF_KEYS.items()} | dict(known)
+    if divisors.keys() & FACTOR_TENSORS.values():
+        settings.require("rope.scaling.type", ("none", "longrope"))
+        factors = {key: divisors.get(name) for key, name in FACTOR_TENSORS.items()}
+        return scaling | factors | {"rope_type": "longrope", "attention_factor": 1}
+    settings.require("rope.scaling.type", ("none", "linear", "yarn"))
+    # Older files give a linear factor alone, under another key. Zero means none.
+    old_factor = settings.number("rope.scale_linear", 0, zero=True)
+    factor = settings.number("rope.scaling.factor", old_factor, zero=True)
+    kind = settings.text("rope.scaling.type", "linear")
+    if kind == "yarn" and "attention_factor" not in scaling:
+        scaling |= _attention_factor(settings)
+    return scaling | {"rope_type": kind, "factor": factor} if factor else {}
+
+
+def _attention_factor(settings: Settings) -> dict[str, float]:
+    """llama.cpp's converter writes a config's whole magnitude and its multiplier to one key.
+
+    YaRN sharpens attention, so a whole magnitude is at least 1. A smaller value is a multiplier,
+    which takes that sharpening back. So is any beside an extrapolation factor, since only configs
+    in vLLM's terms have one, and the files that llama.cpp's library saves.
+    """
+    key = "rope.scaling.yarn_attn_factor"
+    if key not in settings:
+        return {}
+    value = settings.number(key)
+    multiplies = value < 1 or "rope.scaling.yarn_ext_factor" in settings
+    return {"attn_factor" if multiplies else "attention_factor": value}
+
+
+def _read_divisors(tensor: Tensor, dims: int) -> list[float]:
+    if tensor.shape != (dims // 2,):
+        raise ModelError(
+            f"tensor {tensor.name} has shape {list(tensor.shape)}, "
+            f"but the model's config calls for [{dims // 2}]"
+        )
+    values = tensor.floats()
+    if not np.all(np.isfinite(values) & (values > 0)):
+        raise ModelError(f"tensor {tensor.name} must hold positive numbers only")
+    return [float(value) for value in values]
+
+
 def _factors(scaling: Settings, key: str, rope: Rope) -> tuple[float, ...]:
     values = scaling.get(key)
     if not isinstance(values, list | tuple) or len(values) != rope.dims // 2:
@@ -111,7 +275,7 @@ def _llama3(rope: Rope, scaling: Settings, original: int) -> NDArray[np.float64]
 
 
 def _yarn(rope: Rope, scaling: Settings, original: int) -> NDArray[np.float64]:
-    """As Llama 3, but the blend is linear in the pair's index."""
+    """Slows the pairs that turn only a few times, with a blend that is linear in their index."""
 
     def pair_that_turns(times: float) -> float:
         return rope.dims / 2 * math.log(original / (times * math.tau), rope.theta)

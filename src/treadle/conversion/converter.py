@@ -5,17 +5,23 @@ import warnings
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from treadle.architectures import trace
-from treadle.checkpoints import Checkpoint, ModelFiles, locate, open_checkpoint
-from treadle.checkpoints.families import FAMILY_KEY
+import numpy as np
+
+from treadle.architectures.loading import Checkpoint, check_config, open_checkpoint
+from treadle.checkpoints import ModelFiles, locate, rope
+from treadle.checkpoints.contents import FAMILY_KEY
 from treadle.checkpoints.settings import MAX_INTEGER
-from treadle.conversion.checked import checked_file
+from treadle.checkpoints.transforms import Stack
 from treadle.conversion.recipes import Recipe, find_recipe
 from treadle.errors import InputError, ModelError
 from treadle.system.atomic import Destination, write_error
 from treadle.system.machine import default_threads
-from treadle.weights import Progress
+from treadle.weights import WEIGHT_TYPES, Progress, Tensor
+
+if TYPE_CHECKING:
+    from treadle.conversion.encoding import Export
 
 
 def convert(
@@ -45,12 +51,12 @@ def convert(
     _check_count("threads", threads)
     if not isinstance(allow_differences, bool):
         raise InputError(f"allow_differences must be True or False, not {allow_differences!r:.80}")
-    files = locate(source, progress=progress, check=_check_convertible)
+    files = locate(source, progress=progress, check=_check_convertible, check_config=check_config)
     snapshot = files.snapshot
     if path.exists() and any(map(path.samefile, files.paths())):
         raise InputError(f"{path} is a file of the model being converted: choose another output")
     write_mmproj = plan_mmproj(files, path, threads or default_threads())
-    destination = partial(checked_file, path, snapshot)
+    destination = partial(snapshot.derived_file, path)
     notice = convert_files(
         files,
         destination,
@@ -78,17 +84,14 @@ def convert_files(
     needs_vocabulary: bool = True,
     allow_differences: bool = False,
 ) -> str:
-    """Returns what the user should know about the file in llama.cpp, if anything."""
+    """Writes located files as GGUF. Returns a notice if llama.cpp will refuse the result."""
     # A start that finds its conversion in the cache needs none of these.
     from treadle.conversion.metadata import gguf_metadata, vocabulary_keys
     from treadle.conversion.portability import make_portable
-    from treadle.conversion.tensors import plan_exports, with_usual_scores
     from treadle.conversion.writer import write_gguf
 
     _check_count("threads", threads)
-    checkpoint = with_usual_scores(open_floats(files))
-    if context is not None:
-        checkpoint = replace(checkpoint, config=replace(checkpoint.config, trained_context=context))
+    checkpoint = _as_written(open_floats(files), context)
     try:
         vocabulary = vocabulary_keys(files, checkpoint.config.vocab_size)
     except (InputError, ModelError):
@@ -99,10 +102,48 @@ def convert_files(
     notice = ""
     if not allow_differences:
         own_tokenizer = not files.gguf or FAMILY_KEY in files.metadata
-        metadata, notice = make_portable(metadata, checkpoint.config, own_tokenizer)
-    exports = plan_exports(checkpoint, recipe)
+        metadata, notice = make_portable(metadata, checkpoint, own_tokenizer)
+    exports = _plan_exports(checkpoint, recipe)
     write_gguf(destination, metadata, exports, threads or default_threads(), progress)
     return notice
+
+
+def _as_written(checkpoint: Checkpoint, context: int | None) -> Checkpoint:
+    """The same model in the form that llama.cpp runs, declaring `context` if that is given."""
+    config, tensors = checkpoint.config, dict(checkpoint.tensors)
+    if rewrite := checkpoint.family.for_llama_cpp:
+        config, tensors = rewrite(config, tensors)
+    if context is not None:
+        config = replace(config, trained_context=context)
+        if table := tensors.get("position_embedding"):
+            if context > table.shape[0]:
+                raise InputError(
+                    f"context={context} exceeds the model's {table.shape[0]} positions"
+                )
+            tensors["position_embedding"] = table.rows(0, context)
+    return replace(checkpoint, config=config, tensors=tensors)
+
+
+def _plan_exports(checkpoint: Checkpoint, recipe: Recipe) -> "list[Export]":
+    """Each tensor's name and type in the file, in the order of the layers."""
+    from treadle.conversion.encoding import Export
+
+    def place(name: str) -> tuple[int, str]:
+        return (int(name.split(".")[1]) if name.startswith("layers.") else -1), name
+
+    config, table, exports = checkpoint.config, checkpoint.family.table, []
+    for name, values in rope.gguf_tensors(config.rope, config.rope_tensors).items():
+        vector = Tensor.of(np.array(values), name)
+        exports.append(Export(name, (vector,), vector.shape, vector.type))
+    outgoing = table.write(dict(checkpoint.tensors), config, "gguf")
+    for name in sorted(outgoing, key=place):
+        source, stored = outgoing[name], table.stored_name(name, "gguf")
+        kind = recipe.type_of(name, source.shape, config)
+        if (row := table.row(name)) and not row.quantized:
+            kind = WEIGHT_TYPES["F32"]
+        parts = source.parts if isinstance(source, Stack) else (source,)
+        exports.append(Export(stored, parts, source.shape, kind))
+    return exports
 
 
 def _check_convertible(files: ModelFiles) -> None:
@@ -112,6 +153,7 @@ def _check_convertible(files: ModelFiles) -> None:
 
 
 def open_floats(files: ModelFiles) -> Checkpoint:
+    """A checkpoint that can be converted: whole, and not yet quantised."""
     checkpoint = open_checkpoint(files)
     for tensor in checkpoint.tensors.values():
         if not tensor.type.is_float:
@@ -119,7 +161,7 @@ def open_floats(files: ModelFiles) -> Checkpoint:
                 f"{files.name} is already quantised ({tensor.name} is {tensor.type.name}), and "
                 "converting it would keep that error: start from its F32, F16 or BF16 original"
             )
-    trace(checkpoint.config, checkpoint.tensors)  # refuses a missing, unused or misshapen tensor
+    checkpoint.trace()  # refuses a missing, unused or misshapen tensor
     return checkpoint
 
 

@@ -1,29 +1,30 @@
 """The keys of a converted file, in the spellings that both llama.cpp and our reader take."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from treadle.checkpoints import Checkpoint, ModelFiles
-from treadle.checkpoints.families import FAMILY_KEY, find_family
-from treadle.checkpoints.family import Family
-from treadle.checkpoints.from_gguf import ALL_ENDS_KEY, END_KEYS, SAMPLING_KEYS
-from treadle.config import ModelConfig
-from treadle.conversion import rope_keys
+from treadle.architectures.family import EXTRA_KEY
+from treadle.architectures.hparams import gguf_keys
+from treadle.architectures.loading import Checkpoint
+from treadle.checkpoints import ModelFiles
+from treadle.checkpoints.contents import ALL_ENDS_KEY, END_KEYS, FAMILY_KEY, SAMPLING_KEYS
 from treadle.conversion.recipes import Recipe
-from treadle.text.tokenizing.gguf_export import gguf_vocabulary
-from treadle.text.tokenizing.gguf_import import (
+from treadle.text.tokenizer.base import UNMISTAKABLE_END_NAMES
+from treadle.text.tokenizer.gguf import (
     FLAG_KEYS,
     KIND_KEY,
     PRE_KEY,
     TREADLE_ONLY,
     flagged_ids,
-    splitting_name,
+    is_named_phi3,
+    phi3_stripping,
+    pre_tokenizer_name,
 )
-from treadle.text.tokenizing.recognition import is_named_phi3, phi3_stripping
-from treadle.text.tokenizing.tokenizer import UNMISTAKABLE_END_NAMES
+from treadle.text.tokenizer.gguf_export import gguf_vocabulary
 
 _BLOCK_LAYOUT_VERSION = 2
 _TOKENS_KEY = "tokenizer.ggml.tokens"
@@ -31,15 +32,16 @@ _PHI_3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}  # llama.cpp needs the
 
 
 def vocabulary_keys(files: ModelFiles, vocab_size: int) -> dict[str, Any]:
+    """The "tokenizer." keys, made from a folder's tokenizer or copied from a GGUF source."""
     if not files.gguf:
-        # Or llama.cpp's decoding may drop the space before a punctuation mark.
+        # Unless told not to, llama.cpp's decoding may drop the space before a punctuation mark.
         return gguf_vocabulary(files, vocab_size) | {"tokenizer.ggml.clean_spaces": False}
     keys = {key: value for key, value in files.metadata.items() if key.startswith("tokenizer.")}
     if KIND_KEY in keys:
         keys[KIND_KEY] = str(keys[KIND_KEY]).removesuffix(TREADLE_ONLY)
     # The copy states what a reader had to recognise in the source.
     if keys.get(KIND_KEY) == "gpt2":
-        keys[PRE_KEY] = splitting_name(files.metadata)
+        keys[PRE_KEY] = pre_tokenizer_name(files.metadata)
     for flag, ids in flagged_ids(files.metadata).items() if _TOKENS_KEY in keys else ():
         keys[FLAG_KEYS[flag]] = np.array(sorted(ids), np.int32)
     return keys
@@ -48,10 +50,11 @@ def vocabulary_keys(files: ModelFiles, vocab_size: int) -> dict[str, Any]:
 def gguf_metadata(
     files: ModelFiles, checkpoint: Checkpoint, vocabulary: Mapping[str, Any], recipe: Recipe
 ) -> dict[str, Any]:
-    """A GGUF source's own keys, such as its licence, are kept unless they describe its layout."""
-    config = checkpoint.config
-    family = find_family(config.architecture)
-    architecture = family.gguf_architecture
+    """All the keys. A GGUF source's own, such as its licence, stay unless they are outdated."""
+    config, family = checkpoint.config, checkpoint.family
+    architecture, model_keys = family.gguf, gguf_keys(config)
+    if family.registration:
+        model_keys[EXTRA_KEY] = json.dumps(dict(config.extra))
     outdated = ("split.", "tokenizer.", "general.alignment", "treadle.", f"{architecture}.")
     keys = {"general.architecture": architecture, "general.name": files.name}
     keys |= {key: value for key, value in files.metadata.items() if not key.startswith(outdated)}
@@ -65,7 +68,7 @@ def gguf_metadata(
             SAMPLING_KEYS[option]: np.int32(value) if option == "top_k" else np.float32(value)
             for option, value in checkpoint.generation.items()
         },
-        **{f"{architecture}.{key}": value for key, value in _model_keys(family, config).items()},
+        **{f"{architecture}.{key}": value for key, value in model_keys.items()},
         FAMILY_KEY: family.name,
         **vocabulary,
         **_end_keys(config.eos_token_ids, vocabulary),
@@ -80,18 +83,6 @@ def _fitting_name(name: str, vocabulary: Mapping[str, Any]) -> str:
     if stripping and _PHI_3_TOKENS.issubset(tokens) and stripping == phi3_stripping(tokens, types):
         return name if is_named_phi3(name) else f"{name} (phi3)"
     return re.sub("(?i)(?<=phi)-?(?=3)|(?<=modern)-(?=bert)", " ", name)
-
-
-def _model_keys(family: Family, config: ModelConfig) -> dict[str, Any]:
-    settings = vars(config) | vars(config.block) | {"value_dim": config.head_dim}
-    settings["window"] = next(filter(None, config.windows), None)
-    if None in config.windows:
-        kinds = ["sliding_attention" if window else "full_attention" for window in config.windows]
-        settings["layer_types"] = kinds
-    keys = {key: settings.get(name) for name, key in family.gguf.keys.items()}
-    keys |= rope_keys.keys(family, config.rope)
-    keys |= family.gguf_keys(config)
-    return {key: value for key, value in keys.items() if value is not None}
 
 
 def unstated_ends(end_ids: tuple[int, ...], keys: Mapping[str, Any]) -> list[int]:

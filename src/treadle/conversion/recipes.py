@@ -10,15 +10,6 @@ from treadle.weights import WEIGHT_TYPES, WeightType
 # Chooses a type from a layer's index and the model's sizes.
 LayerRule = Callable[[int, ModelConfig], str]
 
-# For rows that are not a multiple of 256. IQ4_NL has Q4_0's size and less error.
-SMALL_BLOCK_TYPES = {
-    "Q2_K": "IQ4_NL",
-    "Q3_K": "IQ4_NL",
-    "Q4_K": "Q5_0",
-    "Q5_K": "Q5_1",
-    "Q6_K": "Q8_0",
-}
-
 
 @dataclass(frozen=True)
 class Recipe:
@@ -32,11 +23,11 @@ class Recipe:
     down: str | LayerRule | None = None
 
     def type_of(self, name: str, shape: tuple[int, ...], config: ModelConfig) -> WeightType:
-        """The type for the tensor with this canonical name."""
+        """The type for the tensor with this row name."""
         if len(shape) == 1:
             return WEIGHT_TYPES["F32"]
         wanted = self._wanted(name, config)
-        for candidate in (wanted, SMALL_BLOCK_TYPES.get(wanted, wanted)):
+        for candidate in (wanted, WEIGHT_TYPES[wanted].fallback or wanted):
             if shape[-1] % WEIGHT_TYPES[candidate].block_size == 0:
                 return WEIGHT_TYPES[candidate]
         return WEIGHT_TYPES["F16"]

@@ -1,0 +1,90 @@
+"""One module for each family, named for its `model_type`. Adding the module is all it takes.
+
+A module is imported only when a search reaches it, and the likeliest names are tried first.
+"""
+
+import pkgutil
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from importlib import import_module
+from os.path import commonprefix
+
+from treadle.architectures.family import EXTRA_KEY, Family
+from treadle.checkpoints.contents import FolderContents, GgufContents
+from treadle.errors import ModelError
+
+REGISTERED: dict[str, Family] = {}  # by `register_architecture`. These shadow the modules
+
+
+def all_families(likely: str = "") -> Iterator[Family]:
+    """The built-in families, beginning with those whose names are most like `likely`."""
+    wanted = likely.replace("_", "")
+
+    def distance(module: str) -> tuple[int, int, str]:
+        shared = commonprefix([module.replace("_", ""), wanted])  # noqa: RUF071 (no paths)
+        return -len(shared), len(module), module
+
+    for module in sorted((found.name for found in pkgutil.iter_modules(__path__)), key=distance):
+        yield import_module(f"{__name__}.{module}").FAMILY
+
+
+def built_in(model_type: str) -> Family | None:
+    return next((f for f in all_families(model_type) if model_type in (f.name, *f.aliases)), None)
+
+
+def find(contents: FolderContents | GgufContents, expected: str | None = None) -> Family:
+    """The family of a model's files. It is an error if that is not the `expected` one."""
+    if isinstance(contents, GgufContents):
+        family = _of_gguf(contents, expected)
+    elif contents.model_type is None:
+        family = _shadowed(next(family.meta for family in all_families() if family.meta))
+    elif found := REGISTERED.get(contents.model_type) or built_in(contents.model_type):
+        family = found
+    else:
+        raise unsupported(contents.model_type)
+    if expected not in (None, family.name, *family.aliases):
+        raise ModelError(
+            f"the model's architecture is {family.name!r}, but {expected!r} was expected"
+        )
+    return family
+
+
+def unsupported(found: str, known: Iterable[str] | None = None) -> ModelError:
+    """The error for an unknown architecture. `known` are by default all values of `model_type`."""
+    known = known or (name for f in all_families() for name in (f.name, *f.aliases))
+    supported = ", ".join(sorted(name for name in {*known, *REGISTERED} if name.islower()))
+    return ModelError(f"architecture {found!r:.80} is not supported (supported: {supported})")
+
+
+def _of_gguf(contents: GgufContents, expected: str | None) -> Family:
+    architecture, settings = contents.architecture, contents.settings
+    if EXTRA_KEY in settings:  # its names and its order of rows may be the registration's own
+        if architecture not in REGISTERED:
+            raise ModelError(
+                f"{settings.origin} was converted under register_architecture({architecture!r:.80}"
+                "), and needs it: register that first, or convert the model again without it"
+            )
+        return REGISTERED[architecture]
+    stated = built_in(contents.model_type) if contents.model_type else None
+    if stated and stated.gguf == architecture:
+        return _shadowed(stated)
+    # Others' files do not tell Mistral from Llama, so the caller's word counts.
+    named = built_in(expected) if isinstance(expected, str) else None
+    for candidates in ([named] if named else [], all_families(architecture)):
+        for family in candidates:
+            if family.gguf == architecture and family.claims(settings):
+                return _shadowed(family)
+    if architecture in REGISTERED:
+        return REGISTERED[architecture]
+    raise unsupported(architecture, [family.gguf for family in all_families()])
+
+
+def _shadowed(family: Family) -> Family:
+    """A built-in family, for files in its own spelling, with any registered forward function.
+
+    Such files lack a registration's own tensors and settings, so one that has any cannot run them.
+    """
+    shadow = REGISTERED.get(family.name)
+    if shadow is None or (own := shadow.registration) is None or own.tensors or own.settings:
+        return family
+    return replace(family, forward=shadow.forward, for_llama_cpp=None)

@@ -1,0 +1,114 @@
+"""Qwen3.5, by itself or beside its vision tower. Most layers are recurrent, and a few attend."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from treadle.architectures import decoder, recurrent
+from treadle.architectures.blocks import embed, head, linear, rms_norm
+from treadle.architectures.decoder import GGUF_PREDICTORS, Reader
+from treadle.architectures.families import qwen2
+from treadle.architectures.family import Family
+from treadle.architectures.hparams import Fixed, Key, setting
+from treadle.architectures.mixture import mlp_or_experts
+from treadle.architectures.qwen3_5_vision import QwenTower
+from treadle.architectures.recurrent import HybridConfig, gated_delta_net
+from treadle.architectures.tensor_rows import LESS_ONE, TensorRow, in_layers
+from treadle.checkpoints import rope
+from treadle.checkpoints.settings import Settings
+from treadle.config import Rope
+from treadle.graph import Graph, Value
+from treadle.weights import Weights
+
+_SECTIONS_KEY = "rope.dimension_sections"
+
+
+def _with_axes(plain: Rope, settings: Settings, key: str) -> Rope:
+    """Frequencies take time, row and column in turn. Once a section runs out, time stands in."""
+    sections = settings.get(key, [11, 11, 10])
+    is_counts = isinstance(sections, list) and all(type(n) is int and n >= 0 for n in sections)
+    if not is_counts or len(sections) < 3 or any(sections[3:]):
+        raise settings.invalid(key, "three counts of frequencies: for time, rows and columns")
+    axes = tuple(i % 3 if i // 3 < sections[i % 3] else 0 for i in range(plain.dims // 2))
+    return replace(plain, axes=axes)
+
+
+def _hf_rope(r: Reader) -> Rope:
+    config = r.settings
+    for key in ("rope_parameters", "rope_scaling"):  # M-RoPE's keys move out of these sections
+        section = dict(config.section(key).values)
+        mrope = {name: section.pop(name) for name in list(section) if name.startswith("mrope_")}
+        config = config.updated({key: section, **mrope})
+    config.require("mrope_interleaved", (True,))
+    plain = rope.read_hf(config, r.head_dim, r.trained_context, share=0.25)
+    return _with_axes(plain, config, "mrope_section")
+
+
+def _gguf_rope(r: Reader) -> Rope:
+    plain = rope.read_gguf(r.settings, r.tensors, r.head_dim, r.trained_context)
+    return _with_axes(plain, r.settings, _SECTIONS_KEY)
+
+
+def _rope_keys(c: "Config") -> dict[str, Any]:
+    sections = np.bincount(c.rope.axes or [], minlength=4).astype(np.int32)
+    return rope.gguf_keys(c.rope, c.rope_tensors) | {_SECTIONS_KEY: sections}
+
+
+@dataclass(frozen=True)
+class Config(HybridConfig):
+    num_kv_heads: int = setting(default=4)
+    head_dim: int = setting(default=256)
+    trained_context: int = setting(hf=qwen2.CONTEXT, default=32_768)
+    predictor_layers: int = setting(gguf=GGUF_PREDICTORS)
+    rope: Rope = setting(
+        hf=Key("rope_parameters", _hf_rope), gguf=Key(_SECTIONS_KEY, _gguf_rope, _rope_keys)
+    )
+
+    fixed = Fixed(hf={"attn_output_gate": (True,), "output_gate_type": ("silu", "swish")})
+
+
+TENSORS = (
+    *decoder.TENSORS,
+    *recurrent.TENSORS,
+    TensorRow("final_norm", "model.norm", "output_norm", hf_as=LESS_ONE),
+    *in_layers(
+        TensorRow("attention_norm", "input_layernorm", "attn_norm", hf_as=LESS_ONE),
+        TensorRow("query_norm", "self_attn.q_norm", "attn_q_norm", hf_as=LESS_ONE),
+        TensorRow("key_norm", "self_attn.k_norm", "attn_k_norm", hf_as=LESS_ONE),
+        TensorRow("mlp_norm", "post_attention_layernorm", "post_attention_norm", hf_as=LESS_ONE),
+    ),
+)
+
+
+def _gated_attention(g: Graph, x: Value, w: Weights, c: Config) -> Value:
+    query_and_gate = linear(g, x, w, "query", c.num_heads * 2 * c.head_dim)
+    key = linear(g, x, w, "key", c.num_kv_heads * c.head_dim)
+    value = linear(g, x, w, "value", c.num_kv_heads * c.head_dim)
+    query, gate = g.split(query_and_gate, [c.head_dim, c.head_dim], c.num_heads)
+    query = g.rope(rms_norm(g, query, w, "query_norm", c, c.head_dim), c.rope, c.head_dim)
+    key = g.rope(rms_norm(g, key, w, "key_norm", c, c.head_dim), c.rope, c.head_dim)
+    mixed = g.attention(query, key, value, c.head_dim)
+    return linear(g, g.gate(gate, mixed, "sigmoid"), w, "attention_output", x.width)
+
+
+def logits(g: Graph, w: Weights, c: Config) -> Value:
+    x = embed(g, w, c)
+    for index, layer in enumerate(w.layers(c.num_layers)):
+        mixer = gated_delta_net if c.recurrent_layers[index] else _gated_attention
+        x = x + mixer(g, rms_norm(g, x, layer, "attention_norm", c), layer, c)
+        x = x + mlp_or_experts(g, rms_norm(g, x, layer, "mlp_norm", c), layer, c, index)
+    return head(g, rms_norm(g, x, w, "final_norm", c), w, c)
+
+
+FAMILY = Family(
+    "qwen3_5",
+    aliases=("qwen3_5_text",),
+    gguf="qwen35",
+    config=Config,
+    tensors=TENSORS,
+    forward=logits,
+    vision=QwenTower,
+    hf_prefixes={"model.language_model.": "model."},
+    ignored=r"rotary_emb\.inv_freq$|^(model\.)?mtp\.",
+)

@@ -1,0 +1,64 @@
+"""A model family: its settings, its tensors and its forward function."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from treadle.architectures.decoder import DecoderConfig
+from treadle.architectures.tensor_rows import TensorRow, Tensors, TensorTable
+from treadle.checkpoints.settings import Settings
+from treadle.graph import Graph, Value
+from treadle.weights import Weights
+
+if TYPE_CHECKING:  # only a family that takes images pays for this import
+    from treadle.architectures.vision import VisionTower
+
+# Records a model's ops, given the family's config. It returns the logits, or outputs by name.
+Forward = Callable[[Graph, Weights, Any], Value | Mapping[str, Value]]
+
+# A GGUF key with `config.extra` as JSON. Only files converted under a registration have it.
+EXTRA_KEY = "treadle.settings"
+
+
+class Registration(NamedTuple):
+    """What `register_architecture` added to the family that it started from."""
+
+    like: str
+    tensors: Mapping[str, str]
+    settings: Mapping[str, Any]  # the defaults of `config.extra`
+
+
+@dataclass(frozen=True)
+class Family:
+    """Each module in `families` has one of these, as `FAMILY`."""
+
+    name: str  # Hugging Face's `model_type`, and `config.architecture`
+    _: KW_ONLY
+    gguf: str  # `general.architecture`
+    config: type[DecoderConfig]
+    tensors: Sequence[TensorRow]
+    forward: Forward
+    vision: "type[VisionTower] | None" = None
+
+    aliases: tuple[str, ...] = ()  # other values of `model_type`
+    # Where families share a GGUF architecture: whether a file with these keys is this one's.
+    claims: Callable[[Settings], bool] = lambda _: True
+    # Other beginnings of Hugging Face's tensor names, each with the one that the rows have.
+    hf_prefixes: Mapping[str, str] = field(default_factory=dict)
+    # A regular expression for stored names to pass over: buffers, and parts that are not run.
+    ignored: str = r"rotary_emb\.inv_freq$"
+    # Rewrites a model, before it is converted, as an equal one that llama.cpp can run.
+    for_llama_cpp: Callable[[Any, Tensors], tuple[Any, Tensors]] | None = None
+    meta: "Family | None" = None  # the family in Meta's spelling, for folders with a params.json
+    registration: Registration | None = None
+
+    @cached_property
+    def table(self) -> TensorTable:
+        return TensorTable(self.tensors, self.hf_prefixes)
+
+    @property
+    def revision(self) -> str:
+        """Tells one registration of a name from another, for whatever is cached."""
+        return json.dumps(self.registration) if self.registration else ""

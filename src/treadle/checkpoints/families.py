@@ -1,0 +1,1 @@
+from treadle.architectures.loading import revision as revision  # TEMPORARY

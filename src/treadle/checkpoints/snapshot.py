@@ -1,3 +1,0 @@
-from treadle.checkpoints.held import Snapshot
-
-__all__ = ["Snapshot"]
