@@ -23,8 +23,13 @@ from treadle.engine.engine import EngineThread
 from treadle.engine.input_processor import InputProcessor, Messages, Prompt, TokenIds
 from treadle.engine.loading.model_loader import ModelLoader
 from treadle.engine.loading.placement import warm_up
-from treadle.engine.request import GenerateRequest, Request, TokenizedPrompt, merge_samples
-from treadle.engine.request_options import RequestOptions
+from treadle.engine.request import (
+    GenerateRequest,
+    Request,
+    RequestOptions,
+    TokenizedPrompt,
+    merge_samples,
+)
 from treadle.engine.results import Delta, Generation, Stats
 from treadle.engine.runner import ModelRunner
 from treadle.errors import InputError, TreadleError

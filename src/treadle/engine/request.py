@@ -3,28 +3,71 @@
 import itertools
 import time
 from array import array
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
-from treadle.backends import Backend, Draw, Media, Storage, TokenLogprob
+from treadle.backends import Backend, Draw, Media, Sampling, Storage, TokenLogprob
 from treadle.engine.alignment import Aligner
-from treadle.engine.request_options import RequestOptions
 from treadle.engine.results import Delta, FinishReason, Generation, Timings
 from treadle.errors import TreadleError, caused_by
+from treadle.options.generation import LogitsProcessor, Tools
 from treadle.scheduling import Limits, Row
 from treadle.text import Detokenizer, Tokenizer
 from treadle.text.grammar.masks import Mask
-from treadle.text.tools import ToolCallDelta
+from treadle.text.grammar.response_format import ResponseFormat
+from treadle.text.tools import ToolCallDelta, ToolChoice
 
 if TYPE_CHECKING:
     from treadle.engine.saving.stored import Stored
     from treadle.images.prompt import MultimodalPrompt
     from treadle.text.grammar.matcher import GrammarMatcher
 
+_Built = TypeVar("_Built")
 _ids = itertools.count()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestOptions:
+    """`GenerationOptions` as the engine reads them. Meanings and defaults are declared there."""
+
+    sampling: Sampling
+    eos_token_ids: frozenset[int]  # all that end the reply, with `stop_token_ids`
+    not_ending: Mask | None = None  # the tokens that may be among the first `min_tokens`
+    built: dict[Hashable, Any]  # see `once`
+
+    max_new_tokens: int | None
+    min_tokens: int
+    stop: Sequence[str]
+    logprobs: int | None
+    n: int
+    chat_template_kwargs: Mapping[str, Any]
+    add_special_tokens: bool
+    parse_special: bool | None
+    skip_special_tokens: bool
+    images: Sequence[object]
+    tools: Tools | None
+    logits_processor: LogitsProcessor | None
+    record_timestamps: bool
+    cache_salt: str | None
+    response_format: ResponseFormat | None  # None is free text
+    tool_choice: ToolChoice
+    parallel_tool_calls: bool
+    reasoning_effort: str | None
+    thinking_budget: int | None
+    continue_final_message: bool
+
+    def once(self, key: Hashable, build: Callable[[], _Built]) -> _Built:
+        """Builds a thing from these options, for all the prompts of a call that share them.
+
+        `key` holds whatever else it depends on. It must not depend on those that
+        `OptionReader.share` lets a prompt override.
+        """
+        if key not in self.built:
+            self.built[key] = build()
+        return cast(_Built, self.built[key])
 
 
 @dataclass(frozen=True)

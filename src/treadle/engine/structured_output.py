@@ -9,8 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from treadle.backends import TokenLogprob
-from treadle.engine.request import RequestOutput
-from treadle.engine.request_options import RequestOptions
+from treadle.engine.request import RequestOptions, RequestOutput
 from treadle.engine.results import Delta, FinishReason, Generation
 from treadle.errors import InputError
 from treadle.text import Detokenizer, Tokenizer

@@ -12,14 +12,13 @@ from treadle.backends import Function
 from treadle.checkpoints import ModelFiles, locate
 from treadle.config import ModelConfig
 from treadle.engine.engine import Engine, EngineThread
-from treadle.engine.input_processor import InputProcessor
+from treadle.engine.input_processor import InputProcessor, OptionReader
 from treadle.engine.loading import promises
 from treadle.engine.loading.budget import MIB, plan
 from treadle.engine.loading.model_loader import ModelLoader
 from treadle.engine.loading.placement import Candidates, Placement, candidates, fit, warm_up
 from treadle.engine.loading.traced import TracedModel
 from treadle.engine.model import Model
-from treadle.engine.request_options import OptionReader
 from treadle.engine.runner import ModelRunner
 from treadle.errors import InputError, ModelError
 from treadle.graph import Trace
