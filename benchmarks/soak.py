@@ -131,7 +131,7 @@ def soak(server, minutes, rest):
             requests = [clients.submit(request, server, next(seeds)) for _ in range(ROUND)]
             server.http.post("/admin/reload", json={"model": RELOADED}).raise_for_status()
             endings.update(each.result() for each in requests)
-            server.wait_until_idle()
+            wait_for(server.is_idle)
             wait_for(lambda: server.metric("treadle_versions_loaded") == len(MODELS))
             samples.append(footprint(server.process.pid))
             print(f"{len(samples)} reloads, {dict(endings)}: {samples[-1]}", flush=True)

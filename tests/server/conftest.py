@@ -32,7 +32,7 @@ def guarded(tiny, thinker_folder, private_cache):
     """Two models, behind a key."""
     models = "-m", tiny.folder, "--name", "llama", "-m", thinker_folder, "--name", "team/thinker"
     flags = "--kv-type", "f32", "--kv-cache-mib", 32, "--allow-host", "models.test"
-    flags += "--conversation-seconds", 0.2, "--allow-origin", "https://friend.test"
+    flags += "--allow-origin", "https://friend.test"
     with Server(*models, *flags, key="sesame") as server:
         yield server
 

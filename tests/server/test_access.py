@@ -6,12 +6,14 @@ import shutil
 import httpx
 import pytest
 from starlette.responses import Response
+from tests.support.engines import backend_of
 
 import treadle
+from tests.support.asgi import loaded_model
 from tests.support.exchanges import refusal
 from treadle.server import ServerSettings, create_app
-from treadle.server.errors import without_paths
-from treadle.server.guards import Guards
+from treadle.server.api_error import without_paths
+from treadle.server.middleware import AccessControlMiddleware
 
 EVERYWHERE = {"host": "0.0.0.0"}
 
@@ -27,7 +29,7 @@ def send(app, method, url, peer="127.0.0.1", **options):
 
 
 def status(settings, host, path="/v1/models", peer="127.0.0.1"):
-    guards = Guards(Response(), ServerSettings(sources=("a",), **settings))
+    guards = AccessControlMiddleware(Response(), ServerSettings(sources=("a",), **settings))
     return send(guards, "GET", f"http://{host}{path}", peer, headers={"X-Api-Key": "k"}).status_code
 
 
@@ -87,13 +89,13 @@ def test_no_error_says_where_a_model_lies(tiny, tmp_path, monkeypatch, caplog, i
     def fail(*arguments):
         raise treadle.ResourceError(f"cannot write {folder}/cache")
 
-    with app.service.host.find(None).current.model as model:
+    with loaded_model(app).model as model:
         (folder / "config.json").write_text("{")
         errors = [refusal(send(app, "POST", "http://localhost/admin/reload"), 409)]
         assert "config.json" in errors[0]
         shutil.rmtree(folder)
         errors.append(refusal(send(app, "POST", "http://localhost/admin/reload"), 409))
-        monkeypatch.setattr(type(model._core.engine.stepper.backend), "forward", fail)
+        monkeypatch.setattr(type(backend_of(model)), "forward", fail)
         errors.append(send(app, "POST", "http://localhost/generate", json={"prompt": "a"}).text)
         errors.append(send(app, "GET", "http://localhost/health?deep=true").text)
     assert all("cannot write cache" in error for error in errors[2:])

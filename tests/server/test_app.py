@@ -3,16 +3,19 @@
 import asyncio
 import json
 import tempfile
+import threading
 
-import httpx
 import pytest
+from tests.support.engines import backend_of
 
 import treadle
+from tests.support.asgi import background_tasks, begin, client_of, loaded_model
 from tests.support.exchanges import HELLO, refusal
-from tests.support.server import wait_for
+from tests.support.server import PATIENCE
 from treadle.server import ServerSettings, create_app
 from treadle.text.constraining.guidance import Guide
 
+COMPLETIONS = "/v1/completions"
 ENDLESS = {"prompt": [20], "max_tokens": 10**6, "ignore_eos": True}
 SHORT = {"prompt": [20], "max_tokens": 1}
 
@@ -23,67 +26,72 @@ def app(endless_folder):
     options["policy"] = "fifo"  # so that a second request waits
     app = create_app(ServerSettings(sources=(str(endless_folder),), load_options=options))
     yield app
-    version_of(app).close()
+    loaded_model(app).close()
 
 
-def version_of(app):
-    return app.service.host.find(None).current
+def opened_streams(app, monkeypatch):
+    """A queue that gets the engine's stream of each request, once that request is queued."""
+    manager, streams = loaded_model(app).manager, asyncio.Queue()
+    open_stream = manager.open_stream
 
+    async def recording(*prompts, **options):
+        streams.put_nowait(stream := await open_stream(*prompts, **options))
+        return stream
 
-def client_of(app):
-    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
-
-
-async def until(condition):
-    await asyncio.to_thread(wait_for, condition)
-
-
-def begin(app, body, send=None):
-    """Gives a function that makes the client leave."""
-    received = asyncio.Queue()
-    received.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
-    scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b""}
-    scope["headers"] = [(b"host", b"localhost")]
-    answering = asyncio.create_task(app(scope, received.get, send or asyncio.Queue().put))
-
-    async def leave():
-        received.put_nowait({"type": "http.disconnect"})
-        await answering
-
-    return leave
+    monkeypatch.setattr(manager, "open_stream", recording)
+    return streams
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_is_dropped_before_the_next_step(app, stream):
-    version = version_of(app)
-    stats, view = version.model.stats, version.model.view
+@pytest.mark.parametrize("phase", ["decode", "prefill"])
+def test_a_client_that_leaves_is_dropped_before_the_next_step(app, monkeypatch, phase, stream):
+    loaded, streams = loaded_model(app), opened_streams(app, monkeypatch)
+    stats, steps = loaded.model.stats, threading.Semaphore(0)
+    backend = type(backend_of(loaded.model))
+    forward = backend.forward
+
+    def counted(*arguments):
+        steps.release()
+        return forward(*arguments)
+
+    async def two_steps():
+        """Once the second has begun, the first has taken in all that came before."""
+        while steps.acquire(blocking=False):
+            pass
+        for _ in range(2):
+            assert await asyncio.to_thread(steps.acquire, timeout=PATIENCE)
 
     async def main():
-        for phase, body in (("decode", ENDLESS), ("prefill", SHORT | {"prompt": [21] * 100_000})):
-            running = begin(app, body | {"stream": stream})
-            await until(lambda phase=phase: [each.phase for each in view().running] == [phase])
-            queued = begin(app, SHORT | {"stream": stream})
-            await until(lambda: stats().waiting == 1)
-            with version.manager.pause():
-                before = stats()
-                assert before.free_pages < before.pool_pages
-                await queued()
-                await until(lambda: stats().waiting == 0)
-                await running()
-                await until(lambda: stats().free_pages == stats().pool_pages)
-                assert stats().steps == before.steps
+        body = ENDLESS if phase == "decode" else SHORT | {"prompt": [21] * 100_000}
+        leavers = []
+        for each in (body, SHORT):
+            leavers.append(begin(app, COMPLETIONS, each | {"stream": stream}))
+            await streams.get()
+            await two_steps()
+        running, queued = leavers
+        with loaded.manager.pause():
+            before = stats()
+            assert [each.phase for each in loaded.model.view().running] == [phase]
+            assert before.waiting == 1
+            assert before.free_pages < before.pool_pages
+            await queued()
+            assert (stats().active, stats().waiting) == (1, 0)
+            await running()
+            assert (stats().free_pages, stats().steps) == (before.pool_pages, before.steps)
 
+    monkeypatch.setattr(backend, "forward", counted)
     asyncio.run(main())
 
 
-def test_a_reader_that_stalls_holds_no_page_and_loses_nothing(app):
-    stats = version_of(app).model.stats
+def test_a_reader_that_stalls_holds_no_page_and_loses_nothing(app, monkeypatch):
+    stats, streams = loaded_model(app).model.stats, opened_streams(app, monkeypatch)
 
     async def main():
-        sent, before = asyncio.Queue(1), stats().steps  # the headers fill it
-        leave = begin(app, ENDLESS | {"max_tokens": 300, "stream": True, "logprobs": 0}, sent.put)
-        await until(lambda: stats().steps >= before + 300)
-        await until(lambda: stats().free_pages == stats().pool_pages)
+        sent = asyncio.Queue(1)  # the headers fill it
+        body = ENDLESS | {"max_tokens": 300, "stream": True, "logprobs": 0}
+        leave = begin(app, COMPLETIONS, body, sent.put)
+        await (await streams.get()).results()
+        assert stats().free_pages == stats().pool_pages
         async with client_of(app) as client:
             assert (await client.post("/generate", json=SHORT)).status_code == 200
         stream = b""
@@ -98,32 +106,82 @@ def test_a_reader_that_stalls_holds_no_page_and_loses_nothing(app):
 
 
 def test_health_follows_an_engine_that_breaks_and_mends(app, monkeypatch):
-    version = version_of(app)
+    model = loaded_model(app).model
 
     def fail(*arguments):
         raise RuntimeError("the device is lost")
 
+    async def health_after_its_probe(client):
+        await client.get("/health")
+        await background_tasks()
+        return await client.get("/health")
+
     async def main():
         async with client_of(app) as client:
             with monkeypatch.context() as broken:
-                broken.setattr(type(version.model._core.engine.stepper.backend), "forward", fail)
+                broken.setattr(type(backend_of(model)), "forward", fail)
                 assert "is lost" in refusal(await client.post("/generate", json=SHORT), 500)
-                await client.get("/health")
-                await until(lambda: version.fault)
-                response = await client.get("/health")
+                response = await health_after_its_probe(client)
                 assert response.status_code == 503
                 assert "is lost" in response.json()["error"]
                 assert (await client.get("/health?deep=true")).status_code == 503
-            await client.get("/health")
-            await until(lambda: not version.fault)
-            assert (await client.get("/health")).status_code == 200
+            assert (await health_after_its_probe(client)).status_code == 200
 
-            version.model.close()
+            model.close()
             assert "has stopped" in (await client.get("/health")).json()["error"]
             assert (await client.post("/admin/reload")).status_code == 200
             assert (await client.get("/health")).status_code == 200
 
     asyncio.run(main())
+
+
+def test_a_stream_that_fails_ends_with_the_error(app, monkeypatch):
+    def fail(*arguments):
+        raise RuntimeError("the device is lost")
+
+    async def main():
+        body = {"messages": HELLO, "stream": True, "n": 2}
+        async with client_of(app) as client:
+            return await client.post("/v1/chat/completions", json=body)
+
+    monkeypatch.setattr(type(backend_of(loaded_model(app).model)), "forward", fail)
+    *roles, last, _ = asyncio.run(main()).text.split("\n\n")
+    assert len(roles) == 2
+    assert "is lost" in json.loads(last.removeprefix("data: "))["error"]["message"]
+
+
+class SkippingLoop(asyncio.SelectorEventLoop):
+    """An event loop whose clock a test can put forward."""
+
+    skipped = 0
+
+    def time(self):
+        return super().time() + self.skipped
+
+    async def skip(self, seconds):
+        """Returns after the timers that fall due have run."""
+        later = asyncio.Event()
+        self.call_later(seconds, later.set)
+        self.skipped += seconds
+        await later.wait()
+
+
+def test_a_conversation_expires_after_an_hour_without_a_turn(app):
+    async def main():
+        skip = asyncio.get_running_loop().skip
+        async with client_of(app) as client:
+            name = (await client.post("/v1/conversations")).json()["id"]
+            path = f"/v1/conversations/{name}"
+            turn = {"messages": HELLO, "conversation": name, "max_tokens": 1}
+            await skip(3000)
+            assert (await client.post("/v1/chat/completions", json=turn)).status_code == 200
+            await skip(3000)
+            assert (await client.get(path)).json()["id"] == name
+            await skip(601)
+            assert "expired" in refusal(await client.get(path), 404)
+
+    with asyncio.Runner(loop_factory=SkippingLoop) as runner:
+        runner.run(main())
 
 
 def test_a_reload_needs_nowhere_to_write(app, monkeypatch, tmp_path):
@@ -148,4 +206,4 @@ def test_a_grammar_that_fails_in_mid_reply_is_the_clients_fault(app, monkeypatch
 
     monkeypatch.setattr(Guide, "advance", give_up)
     assert "too many states" in refusal(asyncio.run(main()))
-    assert not version_of(app).is_suspect
+    assert not loaded_model(app).is_suspect

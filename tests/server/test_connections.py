@@ -85,7 +85,7 @@ def test_a_trickle_after_a_whole_request_is_closed_too(impatient):
             except ConnectionError:
                 return True
 
-        wait_for(is_closed)
+        wait_for(is_closed)  # each try is a drop of the trickle
 
 
 def test_a_long_answer_and_an_idle_connection_are_no_stall(impatient):
@@ -129,6 +129,7 @@ def test_stalled_connections_give_way_at_the_descriptor_limit(cramped, sent):
         assert httpx.post(cramped.url + CHAT, json=SHORT, trust_env=False, timeout=60).is_success
         assert rest_of(first).startswith(b"HTTP/1.1 503")
         assert psutil.Process(cramped.process.pid).num_fds() < 200
+    cramped.logged("connections are open")
     assert sum("connections are open" in line for line in cramped.log) in (1, 2)
     assert not any("accept" in line for line in cramped.log)
 
@@ -149,11 +150,13 @@ def test_running_out_of_descriptors_is_one_line_of_the_log(tiny, tmp_path):
 
 def test_bodies_in_progress_share_a_budget(cramped):
     large = SHORT | {"user": "x" * (LIMIT // 2)}
+    path = "/v1/completions"  # which no other test's line of the log has
     with ExitStack() as stack:
         clients = [stack.enter_context(connect(cramped)) for _ in range(33)]
         for client in clients:
-            client.sendall(head(LIMIT) + b" " * (LIMIT - 1))
+            client.sendall(head(LIMIT, path) + b" " * (LIMIT - 1))
         [refused, *_], _, _ = select.select(clients, [], [], 60)
         assert refused.recv(4096).startswith(b"HTTP/1.1 429")
         assert cramped.http.post(CHAT, json=SHORT).status_code == 200
-    wait_for(lambda: cramped.http.post(CHAT, json=large).status_code == 200)
+    cramped.logged(f"POST {path} (429|499)", count=len(clients))
+    assert cramped.http.post(CHAT, json=large).status_code == 200

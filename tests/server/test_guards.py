@@ -1,8 +1,10 @@
 import copy
 import json
 import pickle
+import re
 import socket
-from unittest.mock import Mock
+import subprocess
+import sys
 
 import anthropic
 import httpx
@@ -15,8 +17,7 @@ from tests.support.exchanges import HELLO, WEATHER, WEATHER_TOOL, refusal, valid
 from tests.support.pictures import data_url, encoded, noise
 from tests.support.server import PATIENCE
 from treadle import InputError
-from treadle.cli.serve import ServerFlags
-from treadle.server import ServerSettings, running
+from treadle.server import ServerSettings
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of completions
 CHAT = "/v1/chat/completions"
@@ -250,7 +251,7 @@ def test_openapi_describes_each_body(served):
 def test_answers_keep_to_the_openapi_description(served):
     document = served.http.get("/openapi.json").json()
     chat = SOUND[CHAT] | {"stop": "x", "store": False, "random_seed": 1}
-    jsonschema.validate(chat, document | {"$ref": "#/components/schemas/ChatBody"})
+    jsonschema.validate(chat, document | {"$ref": "#/components/schemas/ChatCompletionRequest"})
     for response in (
         served.http.post(CHAT, json=chat),
         served.http.post(CHAT, json=chat | {"stream": True}),
@@ -283,21 +284,35 @@ def test_bad_settings(settings, words):
         ServerSettings(**{"sources": ("a",), **settings})
 
 
-def test_the_flags_have_the_defaults_of_the_settings():
-    settings = ServerSettings(sources=("a",), **ServerFlags().settings())
-    assert pickle.loads(pickle.dumps(settings)) == ServerSettings(sources=("a",))
+def test_settings_can_be_sent_to_a_replica():
+    settings = ServerSettings(sources=("a",), api_key="k", allowed_hosts=("b",))
+    assert pickle.loads(pickle.dumps(settings)) == settings
 
 
-def test_a_port_may_be_taken_before_or_during_the_load(monkeypatch):
-    monkeypatch.setattr(running, "signal", Mock())
-    monkeypatch.setattr(running, "sys", Mock())
-    monkeypatch.setattr(running, "share_one_heap", Mock())
-    monkeypatch.setattr(running, "logging", Mock(INFO=running._log.level))
-    with running._bind("127.0.0.1", 0) as rival:
-        settings = ServerSettings(sources=("a",), port=rival.getsockname()[1])
-        for _ in ("during", "before"):
-            with pytest.raises(InputError, match=f"cannot listen on .* {settings.port}"):
-                running.serve(settings, lambda settings: rival.listen())
+def test_the_settings_are_read_without_the_servers_libraries():
+    script = (
+        "import sys; from treadle.server import ServerSettings\n"
+        "assert not {'fastapi', 'pydantic', 'numpy'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=PATIENCE)
+
+
+def test_a_port_may_be_taken_before_or_during_the_load():
+    """In a process of its own, since `serve` sets up signals, logging and the allocator."""
+    script = """
+import socket, treadle.server
+rival = socket.socket()
+rival.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+rival.bind(("127.0.0.1", 0))
+settings = treadle.server.ServerSettings(sources=("a",), port=rival.getsockname()[1])
+for when in ("during", "before"):
+    try:
+        treadle.server.serve(settings, lambda settings: rival.listen())
+    except treadle.InputError as error:
+        print(when, error)
+"""
+    said = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=PATIENCE)
+    assert re.findall(r"(\w+) cannot listen on 127.0.0.1 port \d+", said) == ["during", "before"]
 
 
 def test_a_model_that_does_not_load_is_one_line(tmp_path):

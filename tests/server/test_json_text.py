@@ -1,4 +1,4 @@
-"""The counts that bound a body, and the writer in pieces, against Python's own `json`."""
+"""The counts that bound a body, and the encoder in pieces, against Python's own `json`."""
 
 import json
 
@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from treadle.server import json_text
-from treadle.server.errors import ApiError
+from treadle.server.api_error import ApiError
+from treadle.server.settings import MAX_JSON_CONTAINERS
 
 TEXTS = st.text('\\",:{[é\n', max_size=8)
 VALUES = st.recursive(
@@ -18,29 +19,27 @@ VALUES = st.recursive(
 QUICK = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 
 
-def without_text(value):
-    """Its JSON with every string left out."""
-    if isinstance(value, dict):
-        return "{" + ",".join(f":{without_text(each)}" for each in value.values()) + "}"
-    if isinstance(value, list):
-        return "[" + ",".join(map(without_text, value)) + "]"
-    return "" if isinstance(value, str) else json.dumps(value)
+def containers_in(value):
+    inside = value.values() if isinstance(value, dict) else value
+    return 1 + sum(map(containers_in, inside)) if isinstance(value, dict | list) else 0
 
 
 @QUICK
-@given(VALUES, st.integers(1, 9))
-def test_strings_are_skipped_wherever_a_piece_ends(value, piece):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_text, "_SCANNED", piece)
-        assert "".join(json_text._outside_strings(json_text.to_json(value))) == without_text(value)
+@given(VALUES, st.integers(0, 12))
+def test_strings_are_skipped_wherever_a_scan_pauses(value, offset):
+    """The value lies across the first 64 KiB, and empty arrays bring the count to the limit."""
+    head = " " * (2**16 - offset) + json.dumps(value, ensure_ascii=False)
+    room = MAX_JSON_CONTAINERS - containers_in(value)
+    json_text.refuse_crowded([head + "[]" * room], "it")
+    with pytest.raises(ApiError, match="objects and arrays"):
+        json_text.refuse_crowded([head + "[]" * (room + 1)], "it")
 
 
 @QUICK
-@given(VALUES)
-def test_pieces_make_the_same_text(value):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_text, "_WRITTEN", 2)
-        assert json_text.to_json_in_pieces(value) == json.dumps(value, separators=(",", ":"))
+@given(VALUES, st.sampled_from([0, 1, 1024, 1025, 2049]))
+def test_pieces_make_the_same_text(value, length):
+    whole = [{"alone": value, "many": [value, *range(length)][:length]}, value]
+    assert json_text.to_json_in_pieces(whole) == json.dumps(whole, separators=(",", ":"))
 
 
 def test_marks_inside_text_are_not_counted():

@@ -1,4 +1,4 @@
-"""Requests that could exhaust the server: they are refused early, or wait in their own lane."""
+"""Requests that could exhaust the server: they are refused early, or wait in their own pool."""
 
 import asyncio
 import json
@@ -7,16 +7,15 @@ import threading
 import tracemalloc
 from itertools import accumulate
 
-import httpx
 import pytest
 
+from tests.support.asgi import background_tasks, begin, client_of, loaded_model
 from tests.support.commands import user
 from tests.support.exchanges import HELLO, refusal
-from tests.support.server import PATIENCE, wait_for
-from treadle.server import ServerSettings, api, create_app, lanes
-from treadle.server.app import _POSTS
+from tests.support.server import PATIENCE
+from treadle.server import ServerSettings, api, create_app, thread_pools
 from treadle.server.protocols import plain
-from treadle.server.protocols.chat_request import ChatBody
+from treadle.server.protocols.openai_chat import ChatCompletionRequest
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 SHORT = {"messages": HELLO, "max_tokens": 1}
@@ -27,11 +26,7 @@ def app(endless_folder):
     options = {"threads": 1, "kv_cache_mib": 128}
     app = create_app(ServerSettings(sources=(str(endless_folder),), load_options=options))
     yield app
-    app.service.host.find(None).current.close()
-
-
-def client_of(app):
-    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
+    loaded_model(app).close()
 
 
 def post(app, path, data):
@@ -127,50 +122,39 @@ def test_no_list_in_any_body_describes_more_than_its_first_fault(app):
         for each in schema if isinstance(schema, list | tuple) else ():
             yield from lists(each)
 
-    assert len(app._bodies) == len(_POSTS)
-    for kind in app._bodies:
+    posts = {path for path, methods in app.openapi()["paths"].items() if "post" in methods}
+    assert app.body_types.keys() == posts
+    found = []
+    for kind in app.body_types.values():
         kind.model_rebuild()
-    found = [each for kind in app._bodies for each in lists(kind.__pydantic_core_schema__)]
+        found += lists(kind.__pydantic_core_schema__)
     assert found
     assert all(each.get("fail_fast") for each in found)
 
 
 def test_detokenizing_is_bounded_by_its_text(app, monkeypatch):
     monkeypatch.setattr(plain, "MAX_DETOKENIZED_BYTES", 100)
-    token = app.service.host.find(None).current.model.tokenizer.token_to_id("x")
+    token = loaded_model(app).model.tokenizer.token_to_id("x")
     assert post(app, "/detokenize", body(tokens=[token] * 100)).json()["text"] == "x" * 100
     assert "101 bytes" in refusal(post(app, "/detokenize", body(tokens=[token] * 101)))
 
 
-def begin(app, path, data):
-    """Gives a function that makes the client leave."""
-    received = asyncio.Queue()
-    received.put_nowait({"type": "http.request", "body": data})
-    scope = {"type": "http", "method": "POST", "path": path, "query_string": b""}
-    scope["headers"] = [(b"host", b"localhost")]
-    answering = asyncio.create_task(app(scope, received.get, asyncio.Queue().put))
-
-    async def leave():
-        received.put_nowait({"type": "http.disconnect"})
-        await answering
-
-    return leave
-
-
 def test_large_requests_hold_up_no_other_and_end_with_their_clients(app, monkeypatch):
-    begun, release, ask = [], threading.Event(), ChatBody.ask
+    begun, has_begun, release = [], threading.Event(), threading.Event()
+    convert = ChatCompletionRequest.to_request
 
     def held(self):
         if self.cache_salt == "large":
             assert threading.current_thread() is not threading.main_thread()
             begun.append(self)
+            has_begun.set()
             release.wait(PATIENCE)
-        return ask(self)
+        return convert(self)
 
     async def main():
         large = body(**SHORT, cache_salt="large", user="x" * 2**20)
         leavers = [begin(app, CHAT, large) for _ in range(40)]
-        await asyncio.to_thread(wait_for, lambda: begun)
+        assert await asyncio.to_thread(has_begun.wait, PATIENCE)
         async with client_of(app) as client:
             assert (await client.get("/health?deep=true")).status_code == 200
             for padding in (0, 2**17):
@@ -181,7 +165,7 @@ def test_large_requests_hold_up_no_other_and_end_with_their_clients(app, monkeyp
             release.set()
             assert (await client.post(CHAT, json=SHORT | {"user": "x" * 2**20})).status_code == 200
 
-    monkeypatch.setattr(ChatBody, "ask", held)
+    monkeypatch.setattr(ChatCompletionRequest, "to_request", held)
     try:
         asyncio.run(main())
     finally:
@@ -190,27 +174,34 @@ def test_large_requests_hold_up_no_other_and_end_with_their_clients(app, monkeyp
 
 
 def test_large_bodies_are_not_all_parsed_before_the_first_is_answered(app, monkeypatch):
-    steps, release, ask, parse = [], threading.Event(), ChatBody.ask, api.parse_body
-    submitted, submit = [], lanes._LARGE.submit
+    steps, release, convert, parse = (
+        [],
+        threading.Event(),
+        ChatCompletionRequest.to_request,
+        api.parse_body,
+    )
+    sizes, all_waiting, offload = [], asyncio.Event(), thread_pools.offload
 
     def parsing(*arguments):
         release.wait(PATIENCE)
         steps.append("parse")
         return parse(*arguments)
 
-    def asking(self):
-        steps.append("ask")
-        return ask(self)
+    def converting(self):
+        steps.append("convert")
+        return convert(self)
 
-    def counted(work):
+    async def counted(size, work, *arguments):
         def run():
             # As a long step does, it ends after the loop has heard of the step before.
             asyncio.run_coroutine_threadsafe(settle(), loop).result(PATIENCE)
-            return work()
+            return work(*arguments)
 
         loop = asyncio.get_running_loop()
-        submitted.append(future := submit(run))
-        return future
+        sizes.append(size)
+        if len(sizes) == 12:
+            all_waiting.set()
+        return await offload(size, run)
 
     async def settle():
         for _ in range(10):
@@ -220,34 +211,37 @@ def test_large_bodies_are_not_all_parsed_before_the_first_is_answered(app, monke
         async with client_of(app) as client:
             large = body(**SHORT, user="x" * 2**19)
             replies = asyncio.gather(*(client.post(CHAT, content=large) for _ in range(12)))
-            await asyncio.to_thread(wait_for, lambda: len(submitted) == 12)
+            await asyncio.wait_for(all_waiting.wait(), PATIENCE)
             release.set()
             assert all(reply.status_code == 200 for reply in await replies)
 
     monkeypatch.setattr(api, "parse_body", parsing)
-    monkeypatch.setattr(ChatBody, "ask", asking)
-    monkeypatch.setattr(lanes._LARGE, "submit", counted)
+    monkeypatch.setattr(ChatCompletionRequest, "to_request", converting)
+    monkeypatch.setattr(thread_pools, "offload", counted)
     asyncio.run(main())
+    assert len(steps) == 24
     assert max(accumulate(1 if step == "parse" else -1 for step in steps)) <= 2
 
 
 def test_the_rest_of_many_prompts_is_not_built_once_the_client_has_left(app, monkeypatch):
-    version = app.service.host.find(None).current
-    built, release, encode = [], threading.Event(), version.model.tokenizer.encode
+    version = loaded_model(app)
+    built, has_begun, release = [], threading.Event(), threading.Event()
+    encode = version.model.tokenizer.encode
 
     def held(text, *flags):
         built.append(text)
+        has_begun.set()
         release.wait(PATIENCE)
         return encode(text, *flags)
 
     async def main():
         leave = begin(app, "/v1/completions", body(prompt=["Hello"] * 100))
-        await asyncio.to_thread(wait_for, lambda: built)
+        assert await asyncio.to_thread(has_begun.wait, PATIENCE)
         await leave()
         release.set()
-        await asyncio.to_thread(wait_for, lambda: not app.service.tasks)
+        await background_tasks()
 
     monkeypatch.setattr(version.model.tokenizer, "encode", held)
     steps = version.model.stats().steps
-    asyncio.run(main())
+    asyncio.run(main())  # which also waits for the loop's threads
     assert (len(built), version.model.stats().steps) == (1, steps)

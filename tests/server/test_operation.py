@@ -1,27 +1,29 @@
+"""A real server as its operator meets it: queues, clients that leave, metrics and shutdown."""
+
 import json
 import re
 import signal
-import socket
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 
-import httpx
 import openai
 import pytest
 
 from tests.support.commands import user
 from tests.support.exchanges import HELLO, refusal
-from tests.support.server import PATIENCE, Server, wait_for
+from tests.support.server import PATIENCE, Server
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of completions
-ENDLESS = {"prompt": [20], "max_tokens": 10**6, "ignore_eos": True}
-LONG_PREFILL = {"prompt": [20] * 200_000, "max_tokens": 1}
+CHAT = "/v1/chat/completions"
+ENDLESS = {"messages": HELLO, "ignore_eos": True, "stream": True}
+LONG_PREFILL = ENDLESS | {"messages": [user("x " * 100_000)]}
 SHORT = {"prompt": [20], "max_tokens": 2}
+# The events of a chat's stream that show how far it has come.
+QUEUED, RUNNING = rb'"role":"assistant"', rb'"content":"[^"]'
 
 
 @pytest.fixture(scope="module")
-def narrow_server(endless_folder):
+def narrow(endless_folder):
     """Two requests run, and two wait."""
     flags = "--max-active", 2, "--max-queue-size", 2, "--kv-cache-mib", 256
     flags += "--keep-alive-seconds", 0.05, "--max-conversations", 2, "--policy", "fifo"
@@ -29,104 +31,95 @@ def narrow_server(endless_folder):
         yield server
 
 
-@pytest.fixture
-def narrow(narrow_server):
-    """With nothing of earlier tests left to count. Replies are counted in the order they end."""
-    narrow_server.wait_until_idle()
-    narrow_server.http.post("/generate", json=SHORT).raise_for_status()
-    return narrow_server
+def connect(server):
+    return HTTPConnection(server.url.removeprefix("http://"), timeout=PATIENCE)
 
 
 @contextmanager
-def sent(server, body, path="/v1/completions"):
-    """A connection whose reply nobody has read yet."""
-    connection = HTTPConnection(server.url.removeprefix("http://"), timeout=PATIENCE)
-    try:
-        connection.request("POST", path, json.dumps(body))
-        yield connection
-    finally:
-        connection.close()
+def streaming(server, body, until=None, path=CHAT):
+    """Gives a response that has been read up to an event. At the end its client leaves."""
+    with closing(connect(server)) as connection:
+        connection.request("POST", path, json.dumps(body), {"X-Api-Key": server.key or ""})
+        with connection.getresponse() as response:
+            assert response.status == 200
+            if until:
+                read_until(response, until)
+            yield response
+    server.logged(response.headers["x-request-id"])  # the server has let go of it
 
 
-def wait_until(server, running, waiting=0):
-    wait_for(
-        lambda: (
-            server.metric("treadle_requests_running") == running
-            and server.metric("treadle_requests_waiting") == waiting
-        )
-    )
+def read_until(response, pattern):
+    assert any(re.search(pattern, line) for line in response)
 
 
 @pytest.mark.parametrize(
-    ("body", "stream"), [(ENDLESS, True), (LONG_PREFILL, False)], ids=["decode", "prefill"]
+    ("body", "event"), [(ENDLESS, RUNNING), (LONG_PREFILL, QUEUED)], ids=["decode", "prefill"]
 )
-def test_a_client_that_leaves_frees_its_pages(narrow, body, stream):
+def test_a_client_that_leaves_frees_its_pages(narrow, body, event):
     before = narrow.metric("treadle_replies_total", finish_reason="cancelled")
-    with sent(narrow, body | {"stream": stream}):
-        wait_for(lambda: narrow.metric("treadle_pages_free") < narrow.metric("treadle_pages") - 2)
-    narrow.wait_until_idle()
-    wait_for(
-        lambda: narrow.metric("treadle_replies_total", finish_reason="cancelled") == before + 1
-    )
+    with streaming(narrow, body, event):
+        assert not narrow.is_idle()
+    assert narrow.is_idle()
+    assert narrow.metric("treadle_replies_total", finish_reason="cancelled") == before + 1
+
+
+def test_a_client_that_leaves_before_its_status_is_noticed(narrow):
+    with closing(connect(narrow)) as connection:
+        connection.request("POST", CHAT, json.dumps(ENDLESS | {"stream": False}))
+        narrow.http.post("/generate", json=SHORT).raise_for_status()
+    narrow.logged(f"POST {CHAT} 499 .* finish=cancelled")
+    assert narrow.is_idle()
 
 
 def test_a_full_queue_gives_429_until_a_waiting_client_leaves(narrow):
-    with ExitStack() as clients:
-        for count in (1, 2):
-            clients.enter_context(sent(narrow, ENDLESS))
-            wait_until(narrow, running=count)
-        with sent(narrow, SHORT), sent(narrow, SHORT | {"stream": True}):
-            wait_until(narrow, running=2, waiting=2)
+    short = ENDLESS | {"max_tokens": 2}
+    with ExitStack() as running:
+        for _ in range(2):
+            running.enter_context(streaming(narrow, ENDLESS, RUNNING))
+        with streaming(narrow, short, QUEUED), streaming(narrow, short, QUEUED):
             with pytest.raises(openai.RateLimitError) as caught:
                 narrow.openai.chat.completions.create(model="m", messages=HELLO)
             assert caught.value.response.headers["retry-after"] == "1"
             refusal(narrow.http.post("/v1/messages", json={"messages": HELLO}), 429)
-        wait_until(narrow, running=2)
-        with sent(narrow, SHORT) as patient:
-            wait_until(narrow, running=2, waiting=1)
-            clients.close()
-            assert patient.getresponse().status == 200
-    narrow.wait_until_idle()
+        with streaming(narrow, short, QUEUED) as patient:
+            running.close()
+            assert b'"finish_reason":"length"' in patient.read()
+    assert narrow.is_idle()
 
 
 @pytest.mark.parametrize(
-    ("path", "field", "sign"),
+    ("path", "field", "queued", "sign"),
     [
-        ("/v1/chat/completions", "messages", b": keep-alive"),
-        ("/v1/messages", "messages", b"event: ping"),
-        ("/v1/responses", "input", b"event: response.in_progress"),
+        (CHAT, "messages", QUEUED, b"^: keep-alive"),
+        ("/v1/messages", "messages", b"^event: message_start", b"^event: ping"),
+        ("/v1/responses", "input", b"^event: response.created", b"^event: response.in_progress"),
     ],
+    ids=["chat", "messages", "responses"],
 )
-def test_a_long_prefill_sends_keep_alives_and_health_answers(narrow, path, field, sign):
+def test_a_long_prefill_sends_keep_alives_and_health_answers(narrow, path, field, queued, sign):
     before = narrow.metric("treadle_generated_tokens_total")
     replies = narrow.metric("treadle_replies_total")
-    with sent(narrow, {field: [user("x " * 100_000)], "stream": True}, path) as connection:
-        wait_until(narrow, running=1)
-        response, seen = connection.getresponse(), 0
-        while seen < 3:
-            line = response.readline()
-            assert line
-            seen += line.startswith(sign)
+    body = {field: LONG_PREFILL["messages"], "stream": True}
+    with streaming(narrow, body, queued, path) as response:
+        for _ in range(3):
+            read_until(response, sign)
         assert narrow.http.get("/health").json() == {"status": "ok"}
-        assert narrow.metric("treadle_requests_running") == 1
-    wait_for(lambda: narrow.metric("treadle_replies_total") == replies + 1)
+        assert not narrow.is_idle()
+    assert narrow.metric("treadle_replies_total") == replies + 1
     assert narrow.metric("treadle_generated_tokens_total") == before  # all of it was in the prefill
 
 
 @pytest.mark.extended  # on real sockets; test_app.py has the quick form
 def test_a_slow_reader_holds_nobody_up(narrow):
     """Its reply is several times what the sockets can hold."""
-    body = {"messages": HELLO, "max_tokens": 5000, "ignore_eos": True, "stream": True, "n": 2}
+    body = ENDLESS | {"max_tokens": 5000, "n": 2, "logprobs": True, "top_logprobs": 20}
     letter = narrow.http.post("/tokenize", json={"prompt": "a"}).json()["tokens"][-1]
     body["logit_bias"] = {letter: 100}  # only tokens that write text have logprobs
-    before = narrow.metric("treadle_generated_tokens_total")
-    with sent(
-        narrow, body | {"logprobs": True, "top_logprobs": 20}, "/v1/chat/completions"
-    ) as slow:
-        wait_for(lambda: narrow.metric("treadle_generated_tokens_total") == before + 10_000)
-        narrow.wait_until_idle()
-        assert narrow.http.post("/generate", json=SHORT).status_code == 200
-        stream = slow.getresponse().read()
+    with streaming(narrow, body, QUEUED) as slow:
+        # Its samples take both places, so two more run only when both have ended.
+        both = narrow.http.post("/v1/completions", json=SHORT | {"n": 2})
+        assert both.status_code == 200
+        stream = slow.read()
     assert stream.count(b'"top_logprobs"') == 10_000
     assert stream.endswith(b"data: [DONE]\n\n")
 
@@ -200,42 +193,40 @@ def test_a_conversation_is_the_same_as_its_history_in_any_protocol(served):
 
 
 def test_a_conversation_takes_its_turns_in_order(narrow):
-    chat, conversation = "/v1/chat/completions", narrow.openai.conversations.create().id
-    body = {"messages": HELLO, "conversation": conversation, "ignore_eos": True, "stream": True}
+    body = ENDLESS | {"conversation": narrow.openai.conversations.create().id}
     short = body | {"max_tokens": 1, "stream_options": {"include_usage": True}}
     with ExitStack() as waiting:
-        with sent(narrow, body, chat):
-            wait_until(narrow, running=1)
+        with streaming(narrow, body, RUNNING):
             # A keep-alive brings the headers, so each has arrived before the next is sent.
-            replies = [waiting.enter_context(sent(narrow, short, chat)).getresponse() for _ in "ab"]
-            wait_until(narrow, running=1)
+            replies = [waiting.enter_context(streaming(narrow, short)) for _ in range(2)]
+            assert narrow.metric("treadle_requests_running") == 1
+            assert narrow.metric("treadle_requests_waiting") == 0
         first, second = (int(re.search(rb'"prompt_tokens":(\d+)', r.read())[1]) for r in replies)
     alone = narrow.openai.chat.completions.create(model="m", messages=HELLO, max_tokens=1)
     assert first == alone.usage.prompt_tokens < second  # the turn that was left is not kept
 
-    assert "n must be 1" in refusal(narrow.http.post(chat, json=body | {"n": 2}))
+    assert "n must be 1" in refusal(narrow.http.post(CHAT, json=body | {"n": 2}))
     narrow.openai.conversations.create()
     assert "2 conversations" in refusal(narrow.http.post("/v1/conversations"), 429)
-
-
-def test_an_idle_conversation_expires(guarded):
-    path = f"/v1/conversations/{guarded.openai.conversations.create().id}"
-    wait_for(lambda: guarded.http.get(path).status_code == 404)
 
 
 def test_sigterm_lets_requests_finish_and_takes_no_more(endless_folder):
     variables = {"TREADLE_MODEL": str(endless_folder), "TREADLE_API_KEY": "sesame"}
     flags = "--max-active", 1, "--kv-cache-mib", 128, "--policy", "fifo"
-    with Server(*flags, env=variables) as server, ThreadPoolExecutor(1) as thread:
-        refusal(server.http.get("/v1/models"), 401)
-        server.http.headers["x-api-key"] = "sesame"
-        with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}):
-            waiting = thread.submit(server.http.post, "/v1/completions", json=ENDLESS | SHORT)
-            wait_until(server, running=1, waiting=1)
+    with Server(*flags, env=variables) as server, ExitStack() as clients:
+        idle = clients.enter_context(closing(connect(server)))
+        idle.request("GET", "/v1/models")
+        assert b"API key" in idle.getresponse().read()
+        server.key = "sesame"
+        with streaming(server, ENDLESS, RUNNING):
+            short = ENDLESS | {"max_tokens": 2}
+            waiting = clients.enter_context(streaming(server, short, QUEUED))
             server.process.send_signal(signal.SIGTERM)
             server.logged("Draining 2 requests")
-            wait_for(lambda: is_refused(server))
-        assert waiting.result().json()["usage"]["completion_tokens"] == 2
+            assert idle.sock.recv(1) == b""  # idle connections are closed after the port is
+            with pytest.raises(ConnectionRefusedError):
+                connect(server).connect()
+        assert b'"finish_reason":"length"' in waiting.read()
         assert server.process.wait(PATIENCE) == 0
 
 
@@ -248,8 +239,3 @@ def test_a_request_that_outlasts_the_drain_is_told(endless_folder):
         with pytest.raises(openai.APIError, match="shutting down"):
             list(stream)
         assert server.process.wait(PATIENCE) == 0
-
-
-def is_refused(server):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", httpx.URL(server.url).port)) != 0

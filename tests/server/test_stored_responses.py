@@ -5,8 +5,8 @@ import pytest
 
 from tests.support.commands import user
 from tests.support.exchanges import HELLO, WEATHER_FUNCTION, refusal, valid
-from treadle.server.errors import ApiError
-from treadle.server.response_store import ResponseStore, Shelf
+from treadle.server.api_error import ApiError
+from treadle.server.stores import ResponseStore, ResponseStoreView
 
 TOOLS = [{"type": "function", **WEATHER_FUNCTION}]
 CALLING = {"tool_choice": "required", "parallel_tool_calls": False, "max_output_tokens": 300}
@@ -80,14 +80,14 @@ def test_a_request_has_one_history(served):
     assert "send one" in refusal(served.http.post("/v1/responses", json=body))
 
 
-def keep(shelf, name, size):
+def keep(store, name, size):
     item = {"id": f"item {name}", "type": "reasoning"}
-    return shelf.keep({"id": name, "output": [item]}, [user("x" * size)])
+    return store.keep({"id": name, "output": [item]}, [user("x" * size)])
 
 
 def test_a_full_store_takes_from_the_key_that_holds_the_most():
     store = ResponseStore(2**20)
-    modest, greedy = Shelf(store, b"modest"), Shelf(store, b"greedy")
+    modest, greedy = ResponseStoreView(store, b"modest"), ResponseStoreView(store, b"greedy")
     keep(modest, "old", 100)
     for number in range(50):
         assert keep(greedy, str(number), 100_000)

@@ -4,6 +4,7 @@ import random
 import shutil
 import signal
 import sys
+import threading
 
 import openai
 import pytest
@@ -13,14 +14,14 @@ import treadle
 from tests.support.commands import user
 from tests.support.exchanges import refusal
 from tests.support.pictures import data_url, noise
-from tests.support.server import PATIENCE, Server, wait_for
+from tests.support.server import PATIENCE, Server
 from tests.support.tiny import tiny_llama
 from treadle.server import model_files
-from treadle.server.errors import ApiError
-from treadle.server.hosting import Host
+from treadle.server.api_error import ApiError
+from treadle.server.registry import ModelRegistry
 from treadle.server.settings import ServerSettings
 
-ASK = {"prompt": "the loom", "max_tokens": 12, "temperature": 0}
+PROMPT = {"prompt": "the loom", "max_tokens": 12, "temperature": 0}
 WEIGHTS = "model.safetensors"
 
 
@@ -33,11 +34,11 @@ def other_folder(tmp_path_factory):
 
 def answer_of(source, **options):
     with treadle.load(source, threads=1, kv_cache_mib=1, **options) as model:
-        return model.generate(ASK["prompt"], max_new_tokens=12, temperature=0).text
+        return model.generate(PROMPT["prompt"], max_new_tokens=12, temperature=0).text
 
 
 def answer(server):
-    return server.http.post("/generate", json=ASK).json()["text"]
+    return server.http.post("/generate", json=PROMPT).json()["text"]
 
 
 def test_a_watched_file_is_swapped_in_only_once_it_is_whole(endless_folder, other_folder, tmp_path):
@@ -94,14 +95,18 @@ def reloading(tmp_path):
     """The shards of a served folder, those of another model, and a function that reloads."""
     live, new = sharded(tmp_path / "live", 0), sharded(tmp_path / "new", 1)
     options = {"threads": 1, "kv_cache_mib": 1}
-    [served] = Host(ServerSettings(sources=(str(tmp_path / "live"),), load_options=options), None)
+    [served] = ModelRegistry(
+        ServerSettings(sources=(str(tmp_path / "live"),), load_options=options)
+    )
 
     async def reload():
         try:
             await served.reload()
         except ApiError as error:
             return str(error)
-        return served.current.model.generate(ASK["prompt"], max_new_tokens=12, temperature=0).text
+        return served.current.model.generate(
+            PROMPT["prompt"], max_new_tokens=12, temperature=0
+        ).text
 
     return live, new, lambda: asyncio.run(reload())
 
@@ -248,6 +253,8 @@ def test_64_clients_get_their_own_answers_across_a_swap(endless_folder, other_fo
             options = {"max_new_tokens": 24, "ignore_eos": True}
             alone.append([model.chat(chat, seed=n, **options).text for n, chat in enumerate(chats)])
 
+    request_ids, ended = [], threading.Semaphore(0)
+
     async def client(api, number, swapped):
         """Asks until it has had an answer from after the swap. Gives the versions that it saw."""
         chance, versions = random.Random(number), []
@@ -261,10 +268,12 @@ def test_64_clients_get_their_own_answers_across_a_swap(endless_folder, other_fo
             is_last, text = swapped.is_set(), ""
             leaves_at = chance.randrange(20) if chance.random() < 0.3 else None
             async with await api.create(messages=chats[number], stream=True, **options) as stream:
+                request_ids.append(stream.response.headers["x-request-id"])
                 async for chunk in stream:
                     text += chunk.choices[0].delta.content or ""
                     if leaves_at is not None and len(text) >= leaves_at:
                         break
+            ended.release()
             if leaves_at is None:
                 versions.append([each[number] for each in alone].index(text))
                 if is_last:
@@ -275,7 +284,7 @@ def test_64_clients_get_their_own_answers_across_a_swap(endless_folder, other_fo
             swapped = asyncio.Event()
 
             def swap():
-                wait_for(lambda: server.metric("treadle_replies_total") >= 32)
+                assert all(ended.acquire(timeout=PATIENCE) for _ in range(64))
                 shutil.copy(other_folder / WEIGHTS, folder)
                 return server.http.post("/admin/reload")
 
@@ -289,8 +298,10 @@ def test_64_clients_get_their_own_answers_across_a_swap(endless_folder, other_fo
         seen = asyncio.run(crowd(server))
         assert all(versions == sorted(versions) and versions[-1] == 1 for versions in seen)
         assert any(versions[0] == 0 for versions in seen)
-        server.wait_until_idle()
-        wait_for(lambda: server.metric("treadle_versions_loaded") == 1)
+        server.logged("POST /v1/chat/completions", count=len(request_ids))
+        server.logged("version 1 is freed")
+        assert server.is_idle()
+        assert server.metric("treadle_versions_loaded") == 1
         assert server.metric("treadle_replies_total", finish_reason="error") == 0
 
 

@@ -16,7 +16,7 @@ PATIENCE = 180  # seconds, on a busy machine
 
 
 def wait_for(condition):
-    """Gives the condition's first true value."""
+    """Polls for a condition's first true value. It is for states that no event announces."""
     deadline = time.monotonic() + PATIENCE
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
@@ -29,6 +29,7 @@ class Server:
 
     def __init__(self, *flags, key=None, env=None, descriptors=None):
         self.key, self.log = key, []
+        self._log_grew, self._has_ended = threading.Condition(), False
         flags = ["--port", 0, "--threads", 1, *flags, *(["--api-key", key] if key else [])]
         limited = ["sh", "-c", f'ulimit -n {descriptors}; exec "$@"', "sh"] if descriptors else []
         self.process = subprocess.Popen(
@@ -78,16 +79,16 @@ class Server:
     def client_options(self):
         return {"api_key": self.key or "none", "max_retries": 0, "timeout": PATIENCE}
 
-    def logged(self, pattern):
-        """Waits for a line of the log, and gives the match."""
+    def logged(self, pattern, count=1):
+        """Waits until the log has `count` matches, and gives the last of those."""
 
-        def search():
-            has_ended = not self._reader.is_alive()
-            match = re.search(pattern, "".join(self.log))
-            assert match or not has_ended, "".join(self.log)
-            return match
+        def matches():
+            return list(re.finditer(pattern, "".join(self.log)))
 
-        return wait_for(search)
+        with self._log_grew:
+            self._log_grew.wait_for(lambda: self._has_ended or len(matches()) >= count, PATIENCE)
+            assert len(matches()) >= count, "".join(self.log)
+            return matches()[count - 1]
 
     def metric(self, name, **labels):
         """The sum of the samples that have these labels."""
@@ -99,17 +100,17 @@ class Server:
             if sample.name == name and labels.items() <= sample.labels.items()
         )
 
-    def wait_until_idle(self):
-        """Until every page is free."""
-        wait_for(
-            lambda: (
-                self.metric("treadle_requests_waiting") == 0
-                and self.metric("treadle_requests_running") == 0
-                and self.metric("treadle_pages_free") == self.metric("treadle_pages")
-            )
-        )
+    def is_idle(self):
+        """Whether no request runs or waits, and every page is free."""
+        busy = self.metric("treadle_requests_waiting") + self.metric("treadle_requests_running")
+        return not busy and self.metric("treadle_pages_free") == self.metric("treadle_pages")
 
     def _read_log(self):
         with self.process.stderr as lines:
             for line in lines:
-                self.log.append(line)
+                with self._log_grew:
+                    self.log.append(line)
+                    self._log_grew.notify_all()
+        with self._log_grew:
+            self._has_ended = True
+            self._log_grew.notify_all()

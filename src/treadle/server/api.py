@@ -1,19 +1,24 @@
-"""Routes whose bodies we read ourselves, within the limits, and still describe in OpenAPI."""
+"""The FastAPI app's base: routes that read their JSON bodies within the server's limits."""
 
+import asyncio
+import hashlib
 from collections.abc import Awaitable, Callable
-from typing import Any, get_type_hints
+from typing import Any, TypeVar, get_type_hints
 
 from fastapi import FastAPI, Request, Response
 from pydantic.json_schema import models_json_schema
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive
 
-from treadle.server.bodies import Body, parse_body
-from treadle.server.guards import owner_of
-from treadle.server.intake import receive_body, unless_left
+from treadle.server.api_error import ApiError
 from treadle.server.json_text import to_json, to_json_in_pieces
-from treadle.server.lanes import SMALL_BYTES, note_arrival, on_thread, unless_small
-from treadle.server.service import Service
+from treadle.server.middleware import api_keys
+from treadle.server.settings import ServerSettings
+from treadle.server.thread_pools import SMALL_BYTES, mark_arrival, offload, offload_if_large
+from treadle.server.validation import RequestBody, parse_body
 
-Handler = Callable[[Service, Any], Awaitable[Any]]
+_T = TypeVar("_T")
+_Route = Callable[[Any], Awaitable[Response]]
 _SCHEMAS = "#/components/schemas/"
 _ERROR = {
     "type": "object",
@@ -32,53 +37,61 @@ _FAILURE = {
 }
 
 
-class Api(FastAPI):
-    def __init__(self, service: Service, **options: Any) -> None:
+class JsonApi(FastAPI):
+    """FastAPI, but with `post_json`: its own parser has no limits, and runs on the event loop."""
+
+    def __init__(self, settings: ServerSettings, **options: Any) -> None:
         failures: dict[int | str, Any] = {"4XX": _FAILURE, "5XX": _FAILURE}
         super().__init__(
             title="Treadle", version="1", redoc_url=None, responses=failures, **options
         )
-        self.service = service
-        self._bodies: list[type[Body]] = []
+        self._settings = settings
+        self.body_types: dict[str, type[RequestBody]] = {}  # by path
 
-    def add_post(self, path: str, handler: Handler) -> None:
-        """The handler's `body` is annotated with its kind. It gives a response, or JSON data."""
-        kind: type[Body] = get_type_hints(handler)["body"]
-        self._bodies.append(kind)
+    def post_json(self, path: str) -> Callable[[_Route], None]:
+        """Decorates a route whose one parameter, `body`, is annotated with a `RequestBody`."""
 
-        async def endpoint(request: Request) -> Response:
-            settings = self.service.settings
-            data = await receive_body(request, settings.max_body_bytes)
-            note_arrival()
-            work = respond(data, owner_of(request.scope, settings))
-            is_small = len(data) <= SMALL_BYTES
-            return await (work if is_small else unless_left(request.receive, work))
+        def add(route: _Route) -> None:
+            kind = self.body_types[path] = get_type_hints(route)["body"]
 
-        async def respond(data: bytearray, owner: bytes) -> Response:
-            body = await unless_small(len(data), parse_body, data, kind, owner)
-            result = await handler(self.service, body)
-            return result if isinstance(result, Response) else json_response(result)
+            async def respond(data: bytearray, owner: bytes) -> Response:
+                return await route(await offload_if_large(len(data), parse_body, data, kind, owner))
 
-        content = {"application/json": {"schema": {"$ref": _SCHEMAS + kind.__name__}}}
-        events: dict[str, Any] = {"content": {"text/event-stream": {}}}
-        self.post(
-            path,
-            name=handler.__name__,
-            description=handler.__doc__,
-            responses={200: events if "stream" in kind.model_fields else {}},
-            openapi_extra={"requestBody": {"content": content}},
-        )(endpoint)
+            async def endpoint(request: Request) -> Response:
+                data = await _read_body(request, self._settings.max_body_bytes)
+                mark_arrival()
+                work = respond(data, self.owner_of(request))
+                is_small = len(data) <= SMALL_BYTES
+                return await (work if is_small else _cancel_on_disconnect(request.receive, work))
+
+            content = {"application/json": {"schema": {"$ref": _SCHEMAS + kind.__name__}}}
+            events: dict[str, Any] = {"content": {"text/event-stream": {}}}
+            self.post(
+                path,
+                name=route.__name__,
+                description=route.__doc__,
+                responses={200: events if "stream" in kind.model_fields else {}},
+                openapi_extra={"requestBody": {"content": content}},
+            )(endpoint)
+
+        return add
+
+    def owner_of(self, request: Request) -> bytes:
+        """Hashes a request's API key. A server without a key takes any, and tells them apart."""
+        key = b"" if self._settings.api_key else next(filter(None, api_keys(request.scope)), b"")
+        return hashlib.sha256(key).digest()
 
     def openapi(self) -> dict[str, Any]:
         document = super().openapi()
         components = document.setdefault("components", {})
         if "securitySchemes" not in components:
             _, schemas = models_json_schema(
-                [(kind, "validation") for kind in self._bodies], ref_template=_SCHEMAS + "{model}"
+                [(kind, "validation") for kind in self.body_types.values()],
+                ref_template=_SCHEMAS + "{model}",
             )
             components.setdefault("schemas", {}).update(schemas["$defs"])
             components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-            document["security"] = [{"key": []}] if self.service.settings.api_key else []
+            document["security"] = [{"key": []}] if self._settings.api_key else []
         return document
 
 
@@ -86,9 +99,43 @@ def json_response(data: object, status: int = 200) -> Response:
     return Response(to_json(data), status, media_type="application/json")
 
 
-async def sized_response(size: int, make: Callable[[], object]) -> Response:
-    """Of JSON data that may be megabytes. `size` is about its bytes."""
+async def large_json_response(size: int, make: Callable[[], object]) -> Response:
+    """Builds and encodes data of about `size` bytes, in a thread if that is many."""
     if size <= SMALL_BYTES:
         return json_response(make())
-    text = await on_thread(size, lambda: to_json_in_pieces(make()))
+    text = await offload(size, lambda: to_json_in_pieces(make()))
     return Response(text, media_type="application/json")
+
+
+async def wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _cancel_on_disconnect(receive: Receive, work: Awaitable[_T]) -> _T:
+    working = asyncio.ensure_future(work)
+    leaving = asyncio.create_task(wait_for_disconnect(receive))
+    try:
+        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+        if leaving.done():
+            raise ApiError("the client left", 499)
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
+
+
+async def _read_body(request: Request, limit: int) -> bytearray:
+    too_large = ApiError(f"the body is over the limit of {limit:,} bytes (--max-body-mib)", 413)
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and (len(declared) > 18 or int(declared) > limit):
+        raise too_large
+    data = bytearray()
+    try:
+        async for chunk in request.stream():
+            data += chunk
+            if len(data) > limit:
+                raise too_large
+    except ClientDisconnect:
+        raise ApiError("the client left before its body was whole", 499) from None
+    return data

@@ -11,7 +11,7 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from treadle.server.errors import ApiError
+from treadle.server.api_error import ApiError
 from treadle.server.settings import MAX_CONNECTIONS, MAX_HEADER_BYTES
 
 IDLE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they close first
@@ -23,19 +23,19 @@ _WARNING_SECONDS = 60
 _log = logging.getLogger("treadle.server")
 
 
-class Connections:
-    """What those of one server share. Making it raises the process's limit on descriptors."""
+class ConnectionLimiter:
+    """The limits on a server's connections. Making it raises the process's descriptor limit."""
 
     def __init__(self, client_seconds: float) -> None:
         self.client_seconds = client_seconds
         descriptors = _raise_descriptor_limit(MAX_CONNECTIONS + _OTHER_DESCRIPTORS)
         self.most = descriptors - min(_OTHER_DESCRIPTORS, descriptors // 2)
-        # Those that wait for their client, the longest wait first.
-        self.waiting: dict[Connection, asyncio.TimerHandle] = {}
+        # The connections that wait for their client, the longest wait first.
+        self.waiting: dict[HttpConnection, asyncio.TimerHandle] = {}
         self._warned = -math.inf
 
     def warn(self, message: str) -> None:
-        """What has happened to one connection is happening to thousands."""
+        """Logs at most once a minute, since what befalls one connection befalls thousands."""
         if time.monotonic() - self._warned >= _WARNING_SECONDS:
             self._warned = time.monotonic()
             _log.warning("%s", message)
@@ -47,12 +47,12 @@ class Connections:
             loop.default_exception_handler(context)
 
 
-class Connection(HttpToolsProtocol):
-    """Uvicorn's own times only the silence between a response and the next byte."""
+class HttpConnection(HttpToolsProtocol):
+    """A connection that times out in any state. Uvicorn's own times only the idle one."""
 
-    def __init__(self, shared: Connections, **arguments: Any) -> None:
+    def __init__(self, limiter: ConnectionLimiter, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._shared = shared
+        self._limiter = limiter
         self._owed = 0  # requests that have come whole, less the responses that have ended
         self._is_idle = False
         self._progress = 0  # bytes since the wait began
@@ -61,12 +61,12 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        shared = self._shared
-        self._wait(shared.client_seconds)
-        if len(self.connections) > shared.most:
-            shared.warn(f"{shared.most} connections are open, so the longest silent are closed")
-            full = ApiError(f"the server has {shared.most} connections, which is its limit", 503)
-            next(iter(shared.waiting))._drop(full)
+        limiter = self._limiter
+        self._wait(limiter.client_seconds)
+        if len(self.connections) > limiter.most:
+            limiter.warn(f"{limiter.most} connections are open, so the longest silent are closed")
+            full = ApiError(f"the server has {limiter.most} connections, which is its limit", 503)
+            next(iter(limiter.waiting))._drop(full)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_waiting()
@@ -76,7 +76,7 @@ class Connection(HttpToolsProtocol):
         self._progress += len(data)
         self._header_bytes += len(data)
         if self._owed <= 0 and (self._is_idle or self._progress >= _PROGRESS_BYTES):
-            self._wait(self._shared.client_seconds)
+            self._wait(self._limiter.client_seconds)
         super().data_received(data)
         if self._header_bytes > MAX_HEADER_BYTES:
             self._drop(ApiError(f"the headers are over {MAX_HEADER_BYTES:,} bytes", 431))
@@ -96,7 +96,7 @@ class Connection(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._wait(self._shared.client_seconds)
+        self._wait(self._limiter.client_seconds)
 
     def resume_writing(self) -> None:
         super().resume_writing()
@@ -109,21 +109,21 @@ class Connection(HttpToolsProtocol):
             self._stop_waiting()
         else:  # below zero, a refused request's body is still coming
             is_pending = self._owed or self.flow.write_paused
-            self._wait(self._shared.client_seconds if is_pending else IDLE_SECONDS)
+            self._wait(self._limiter.client_seconds if is_pending else IDLE_SECONDS)
             self._is_idle = not self._owed
 
     def _wait(self, seconds: float) -> None:
         self._stop_waiting()
         self._progress, self._is_idle = 0, False
         if self in self.connections:
-            self._shared.waiting[self] = self.loop.call_later(seconds, self._time_out)
+            self._limiter.waiting[self] = self.loop.call_later(seconds, self._time_out)
 
     def _stop_waiting(self) -> None:
-        if timer := self._shared.waiting.pop(self, None):
+        if timer := self._limiter.waiting.pop(self, None):
             timer.cancel()
 
     def _time_out(self) -> None:
-        seconds = self._shared.client_seconds
+        seconds = self._limiter.client_seconds
         before, self._unsent = self._unsent, self.transport.get_write_buffer_size()
         if self._unsent not in (0, before):
             self._wait(_READER_PATIENCE * seconds)
@@ -131,7 +131,7 @@ class Connection(HttpToolsProtocol):
             self._drop(ApiError(f"the request stalled for {seconds:g} s (--client-seconds)", 408))
 
     def _drop(self, error: ApiError) -> None:
-        """The client is told why, unless it could take that for a part of another answer."""
+        """Closes it, and tells the client why unless that could pass for part of an answer."""
         self._stop_waiting()
         if not (self._owed or self._is_idle or self.transport.is_closing()):
             body = json.dumps(error.for_openai()).encode()
@@ -144,7 +144,7 @@ class Connection(HttpToolsProtocol):
 
 
 def _raise_descriptor_limit(wanted: int) -> int:
-    """Gives how many of them the process may open. Many systems start at 1,024."""
+    """Gives how many descriptors the process may then open. Many systems start at 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     possible = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
     if soft == resource.RLIM_INFINITY or soft >= possible:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from treadle.server.errors import ApiError
+from treadle.server.api_error import ApiError
 from treadle.server.settings import (
     MAX_JSON_CONTAINERS,
     MAX_JSON_DEPTH,
@@ -32,6 +32,7 @@ _COUNTED = (
 
 
 def parse_json(given: str | bytes | bytearray, name: str) -> Any:
+    """Parses a client's JSON within the limits. `name` says what it is, in errors."""
     too_deep = ApiError(f"{name} is nested more than {MAX_JSON_DEPTH} levels deep")
     try:
         text = given if isinstance(given, str) else given.decode("utf-8-sig", "surrogatepass")
@@ -72,7 +73,7 @@ def refuse_crowded(texts: list[str], name: str) -> None:
 
 
 def _refuse_wide(text: str, name: str) -> None:
-    """The parser keeps the GIL from one brace to the next, unless it meets numbers between them."""
+    """Refuses a long run of keys: the parser holds the GIL until the next brace or number."""
     depth = keys = 0
 
     def count(run: str) -> int:
@@ -91,7 +92,7 @@ def _refuse_wide(text: str, name: str) -> None:
 
 
 def to_json_in_pieces(value: object) -> str:
-    """The same text as `to_json`, for a large value on a thread."""
+    """Gives the text that `to_json` would, in many short calls, so that other threads can run."""
     return "".join(_pieces(value))
 
 

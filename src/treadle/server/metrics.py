@@ -1,4 +1,4 @@
-"""What `/metrics` reports."""
+"""The Prometheus metrics that `/metrics` reports."""
 
 import itertools
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 import treadle
-from treadle.server.hosting import Host
+from treadle.server.registry import ModelRegistry
 
 _SECONDS = [float(f"{digit}e{power}") for power in range(-3, 3) for digit in (1, 2.5, 5)]
 _MIB = 2**20
@@ -40,11 +40,13 @@ _COUNTS = (
 )
 
 
-class Metrics:
-    def __init__(self, host: Host) -> None:
+class ServerMetrics:
+    """Counts HTTP responses and replies, and reads each engine's statistics when it is scraped."""
+
+    def __init__(self, models: ModelRegistry) -> None:
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
-        self._registry.register(_EngineCollector(host))
+        self._registry.register(_EngineCollector(models))
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"treadle_{name}", meaning, labels, registry=self._registry)
@@ -66,7 +68,7 @@ class Metrics:
         self._first = seconds("time_to_first_token", "From arrival to the first token.")
         self._between = seconds("time_between_tokens", "From one token to the next.")
         self._total = seconds("request_duration", "From arrival to the last token.")
-        for name in host.names:  # a series that starts at zero has a rate from its first request
+        for name in models.names:  # a series that starts at zero has a rate from its first request
             for family in (self._prompt, self._cached, self._generated):
                 family.labels(name)
             for histogram in (self._first, self._between, self._total):
@@ -75,8 +77,15 @@ class Metrics:
     def count_response(self, route: str, status: int) -> None:
         self._responses.labels(route, status).inc()
 
-    def count_reply(self, model: str, out: treadle.Generation, arrived: float) -> None:
-        """All of it is counted at its end, so that a token costs nothing here."""
+    def count_replies(self, model: str, results: list[treadle.Generation], arrived: float) -> None:
+        """Counts a request's replies when they have all ended, so that a token costs nothing."""
+        for out in results:
+            self._count_reply(model, out, arrived)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def _count_reply(self, model: str, out: treadle.Generation, arrived: float) -> None:
         self._replies.labels(model, out.finish_reason).inc()
         if not out.timestamps:
             return
@@ -89,16 +98,13 @@ class Metrics:
         for earlier, later in itertools.pairwise(out.timestamps):
             between.observe(max(later - earlier, 0))
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
-
 
 class _EngineCollector(Collector):
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, models: ModelRegistry) -> None:
+        self._models = models
 
     def collect(self) -> Iterator[Metric]:
-        served = list(self._host)
+        served = list(self._models)
         stats = {each.name: each.current.model.stats() for each in served}
         for kind, rows in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTS)):
             for name, field, factor, meaning in rows:

@@ -1,4 +1,4 @@
-"""A model's files, which somebody may be rewriting."""
+"""Tells whether a model's files have changed, and whether their writer has finished."""
 
 import re
 import stat
@@ -18,15 +18,15 @@ _SLICES = 32  # of a file: the zeros that pad a vocabulary are far less than one
 _PART = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
 
 
-class _Stamp(NamedTuple):
-    inodes: tuple[int, int]  # with its folder's: a new one is a new model, even of old shards
+class _FileStamp(NamedTuple):
+    inodes: tuple[int, int]  # the folder's and the file's: a new folder is a new model
     size: int
     modified: int
-    changed: int  # shows a write that kept the other time, but also moves with `entry`
+    changed: int  # ctime shows a write that kept mtime, but also moves with `entry`
     entry: tuple[int, ...]  # links, mode and owners
 
 
-Signature = dict[Path, _Stamp]
+Signature = dict[Path, _FileStamp]
 
 
 class UnsettledError(ModelError):
@@ -38,19 +38,19 @@ def folder_of(path: Path) -> Path:
 
 
 def signature(source: str) -> Signature:
-    """Changes whenever one of the files does. It is empty for a hub id or a missing model."""
+    """Stamps each of a model's files. It is empty for a hub id or a missing model."""
     found: Signature = {}
     with suppress(OSError):
         for file in _files(local[0]) if (local := local_path(source)) else ():
             s = file.stat()
             inodes = file.parent.stat().st_ino, s.st_ino
             entry = s.st_nlink, s.st_mode, s.st_uid, s.st_gid
-            found[file] = _Stamp(inodes, s.st_size, s.st_mtime_ns, s.st_ctime_ns, entry)
+            found[file] = _FileStamp(inodes, s.st_size, s.st_mtime_ns, s.st_ctime_ns, entry)
     return found
 
 
 def writer_of(files: Iterable[Path]) -> int | None:
-    """A process that is writing any weights. Only Linux tells, and only of our user's."""
+    """The id of a process that is writing the weights. Only Linux tells, and only of our user."""
     weights = [file.resolve() for file in files if file.suffix in _WEIGHTS]
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):  # it has ended, or is another user's
@@ -68,7 +68,7 @@ def writer_of(files: Iterable[Path]) -> int | None:
 
 
 def check_finished(files: Signature) -> None:
-    """Refuses what would load, though its writer has not got to the end."""
+    """Refuses weights that would load, though their writer has not got to the end."""
     for file in files:
         if file.suffix in _WEIGHTS and _has_blank_slice(file):
             raise ModelError(f"{file} is unfinished: a long stretch of it is all zeros")
@@ -95,7 +95,7 @@ def weight_sizes(files: Signature) -> dict[Path, int]:
 
 
 def _sets_of_shards(files: Signature) -> list[list[Path]]:
-    """Those that an index lists, or else those whose names differ only in numbers."""
+    """Groups shards by the index that lists them, or else by names that differ only in numbers."""
     sets: dict[str, list[Path]] = {}
     for index in (file for file in files if file.name.endswith(".index.json")):
         if isinstance(names := read_json(index, error=ModelError).get("weight_map"), dict):
@@ -113,7 +113,7 @@ def _is_draft_of(name: str, weights: str) -> bool:
 
 
 def _has_blank_slice(path: Path) -> bool:
-    """As when a writer made the file at its full length, and then stopped."""
+    """A writer that makes a file at its full length, and then stops, leaves a stretch of zeros."""
     size = path.stat().st_size // _SLICES
     with path.open("rb") as file:
 

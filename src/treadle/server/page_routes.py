@@ -1,12 +1,11 @@
 """The page's files, and the view of the engine that it draws."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 
-from fastapi import APIRouter, HTTPException, Response
+from fastapi import FastAPI, HTTPException, Response
 
-import treadle
+from treadle.server.registry import ModelRegistry
 
 _FOLDER = Path(__file__).with_name("page")
 _MEDIA_TYPES = {
@@ -35,27 +34,25 @@ _HEADERS = {
 }
 
 
-def routes(find_model: Callable[[str | None], treadle.Model]) -> APIRouter:
+def add_routes(app: FastAPI, models: ModelRegistry) -> None:
     """`/` and `/page/*` are the same for everyone. `/engine/view` is for holders of the API key."""
-    router = APIRouter()
     # A client's name is only ever a key of this, never a path.
     files = {path.name: path for path in _FOLDER.iterdir() if path.suffix in _MEDIA_TYPES}
 
-    @router.api_route("/page/{name}", methods=["GET", "HEAD"], include_in_schema=False)
+    @app.api_route("/page/{name}", methods=["GET", "HEAD"], include_in_schema=False)
     def page_file(name: str) -> Response:
         if name not in files:
             raise HTTPException(404, f"the page has no file {name!r}")
         path = files[name]
         return Response(path.read_bytes(), headers=_HEADERS, media_type=_MEDIA_TYPES[path.suffix])
 
-    @router.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
+    @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
     def page() -> Response:
         return page_file("index.html")
 
-    @router.get("/engine/view")
+    @app.get("/engine/view")
     def engine_view(model: str | None = None) -> Response:
         """The page pool, the running requests and the latest steps, without any text."""
-        body = json.dumps(find_model(model).view(), default=vars, separators=(",", ":"))
+        view = models.find(model).current.model.view()
+        body = json.dumps(view, default=vars, separators=(",", ":"))
         return Response(body, headers={"Cache-Control": "no-store"}, media_type="application/json")
-
-    return router

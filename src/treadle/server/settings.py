@@ -1,13 +1,13 @@
-"""What an operator chooses, and the limits that are fixed."""
+"""The server's settings, and the limits that are fixed."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from treadle import InputError
-from treadle.text.limits import MOST_MESSAGES, MOST_TOOLS
+from treadle.errors import InputError
+from treadle.options import Option, check_fields
 
 MAX_JSON_DEPTH = 64
 # In one body. They have room for a `logit_bias` of every token, and a prompt of a million ids.
@@ -16,8 +16,6 @@ MAX_JSON_KEYS = 300_000
 MAX_KEYS_IN_A_ROW = 50_000  # between two braces. In an inner object, those of numbers do not count
 MAX_JSON_VALUES = 1_500_000
 MAX_FIELDS = 1000  # of a body, a message or another object of a protocol's
-MAX_ITEMS = MOST_MESSAGES  # of a list: messages, input items, the parts of a message
-MAX_TOOLS = MOST_TOOLS
 MAX_SAMPLES = 128  # `n`
 MAX_REPLIES = 1024  # of one request: its prompts times `n`
 MAX_STOP_STRINGS = 64
@@ -33,44 +31,57 @@ MAX_CONNECTIONS = 8192
 MAX_HEADER_BYTES = 2**16
 
 
+_flag = partial(Option, section="Serving", env=True)
+_count = partial(_flag, low=1)
+_positive = partial(_flag, low=0, above=True)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
-    """Each is a flag of `treadle serve`. docs/server.md describes them."""
+    """What an operator chooses. Each `Option` is also a flag of `treadle serve`."""
 
     sources: tuple[str, ...]
-    names: tuple[str, ...] = ()  # one for each source, if any
+    names: Annotated[
+        tuple[str, ...], _flag("What clients call each model.", flags=("--name",))
+    ] = ()
     load_options: Mapping[str, Any] = field(default_factory=dict)  # for `treadle.load`
-    host: str = "127.0.0.1"
-    port: int = 8000
-    api_key: str | None = field(default=None, repr=False)
-    allowed_origins: tuple[str, ...] = ()
-    allowed_hosts: tuple[str, ...] = ()
-    watch: bool = False
-    max_queue_size: int = 1024
-    max_body_mib: float = 32
-    max_conversations: int = 1024
-    conversation_seconds: float = 3600
-    stored_responses_mib: float = 256
-    client_seconds: float = 30
-    keep_alive_seconds: float = 5
-    drain_seconds: float = 60
+    host: Annotated[str, _flag("The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, _flag("0 takes a free one, and logs it.", low=0, high=2**16 - 1)] = 8000
+    api_key: Annotated[str | None, _flag("Guards all but /health and the page.")] = field(
+        default=None, repr=False
+    )
+    allowed_origins: Annotated[
+        tuple[str, ...], _flag("A web origin that may call, or *.", flags=("--allow-origin",))
+    ] = ()
+    allowed_hosts: Annotated[
+        tuple[str, ...], _flag("A Host header to accept, or *.", flags=("--allow-host",))
+    ] = ()
+    watch: Annotated[bool, _flag("Swap in a model when its files change.")] = False
+    max_queue_size: Annotated[int, _count("More that wait get a 429.")] = 1024
+    max_body_mib: Annotated[float, _positive("The largest request.")] = 32
+    max_conversations: Annotated[int, _count("How many are kept.")] = 1024
+    conversation_seconds: Annotated[float, _positive("How long an idle conversation is kept.")] = (
+        3600
+    )
+    stored_responses_mib: Annotated[
+        float, _flag("The memory for stored responses. 0 stores none.", low=0)
+    ] = 256
+    client_seconds: Annotated[
+        float, _positive("How long a request that is being sent may stall.")
+    ] = 30
+    keep_alive_seconds: Annotated[float, _positive("The longest silence in a stream.")] = 5
+    drain_seconds: Annotated[float, _positive("How long requests may run on after SIGTERM.")] = 60
 
     def __post_init__(self) -> None:
+        check_fields(self)
         if not self.sources:
             raise InputError("a server needs at least one model")
         if self.names and len(self.names) != len(self.sources):
             raise InputError(f"there are {len(self.sources)} models, but {len(self.names)} names")
         if len(self.models) != len(self.sources):
             raise InputError("two models have the same name: give each its own with --name")
-        if not 0 <= self.port < 2**16:
-            raise InputError(f"port must be from 0 to 65535, not {self.port}")
         if self.api_key is not None and not self.api_key.strip():
             raise InputError("the API key is empty")
-        if not 0 <= (stored := self.stored_responses_mib) < math.inf:
-            raise InputError(f"stored_responses_mib must be at least 0, not {stored}")
-        for name in _POSITIVE:
-            if not 0 < getattr(self, name) < math.inf:
-                raise InputError(f"{name} must be more than 0, not {getattr(self, name)}")
 
     @property
     def max_body_bytes(self) -> int:
@@ -80,17 +91,6 @@ class ServerSettings:
     def models(self) -> dict[str, str]:
         """The sources, by the names that clients use."""
         return dict(zip(self.names or map(_name_of, self.sources), self.sources, strict=True))
-
-
-_POSITIVE = (
-    "max_queue_size",
-    "max_body_mib",
-    "max_conversations",
-    "conversation_seconds",
-    "client_seconds",
-    "keep_alive_seconds",
-    "drain_seconds",
-)
 
 
 def local_path(source: str) -> tuple[Path, str] | None:
@@ -107,6 +107,6 @@ def local_path(source: str) -> tuple[Path, str] | None:
 
 
 def _name_of(source: str) -> str:
-    """Clients are not told where a model lies."""
+    """A model's default name, which does not tell clients where its files are."""
     local = local_path(source)
     return local[0].name.removesuffix(".gguf") + local[1] if local else source

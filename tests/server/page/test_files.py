@@ -5,6 +5,7 @@ from pathlib import Path
 
 import httpx
 
+from tests.support.server import wait_for
 from treadle.server import page_routes
 
 FILES = sorted(Path(page_routes.__file__).with_name("page").iterdir())
@@ -38,7 +39,7 @@ def test_the_view_is_of_the_model_that_is_named(server):
     def last_step(**params):
         return server.http.get("/engine/view", params=params).json()["steps"][-1]
 
-    server.wait_until_idle()
+    wait_for(server.is_idle)  # a browser's request may be ending, and nothing here knows its id
     before = last_step()
     messages = [{"role": "user", "content": "Which view is this in?"}]
     request = {"model": "vision", "messages": messages, "max_tokens": 1}

@@ -1,1 +1,5 @@
-"""Each protocol is a translation: its body into an `Ask`, and replies into its own words."""
+"""The HTTP protocols. Each is a translation, and holds no engine logic.
+
+A protocol's file has its request bodies, which become a `GenerationRequest`; its
+`ResponseFormatter`; and `add_routes`, which `create_app` calls.
+"""

@@ -1,34 +1,35 @@
-"""`/generate`, `/tokenize`, `/detokenize` and `/tokenizer_info`."""
+"""The routes that belong to no vendor: `/generate`, and those of the tokenizer."""
 
 from collections import Counter
 from typing import Any, ClassVar
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 
 import treadle
-from treadle.server.api import json_response, sized_response
-from treadle.server.asks import Ask, text_bytes
-from treadle.server.bodies import Body, Ids
-from treadle.server.errors import ApiError
-from treadle.server.lanes import on_thread, unless_small
-from treadle.server.protocols.common import MaxTokens, Sampled, Stops
-from treadle.server.replying import Answer
-from treadle.server.service import Service
+from treadle.server.api import JsonApi, json_response, large_json_response
+from treadle.server.api_error import ApiError
+from treadle.server.handler import GenerationHandler
+from treadle.server.protocols.base import GenerationRequest, ResponseFormatter, text_bytes
+from treadle.server.protocols.sampling import MaxTokens, SamplingBody, StopStrings
+from treadle.server.registry import ModelRegistry
 from treadle.server.settings import MAX_DETOKENIZED_BYTES, MAX_TOKENIZED_BYTES
-from treadle.server.writer import Writer
+from treadle.server.thread_pools import offload, offload_if_large
+from treadle.server.validation import RequestBody, TokenIds
 
 
-class GenerateBody(Sampled):
-    prompt: str | Ids
+class GenerateRequest(SamplingBody):
+    prompt: str | TokenIds
     max_tokens: MaxTokens | None = None
-    stop: Stops | None = None
+    stop: StopStrings | None = None
 
-    def ask(self) -> Ask:
+    def to_request(self) -> GenerationRequest:
         options = self.options(max_new_tokens=self.max_tokens, stop=self.stop)
-        return Ask(model=self.model, prompts=[self.prompt], options=options, size=self.size)
+        return GenerationRequest(
+            model=self.model, prompts=[self.prompt], options=options, size=self.size
+        )
 
 
-class TokenizeBody(Body):
+class TokenizeRequest(RequestBody):
     aliases: ClassVar = {"text": "prompt", "content": "prompt", "add_special": "add_special_tokens"}
 
     prompt: str
@@ -36,63 +37,60 @@ class TokenizeBody(Body):
     parse_special: bool = True
 
 
-class DetokenizeBody(Body):
-    tokens: Ids
+class DetokenizeRequest(RequestBody):
+    tokens: TokenIds
     skip_special_tokens: bool = False
 
 
-class _TextWriter(Writer):
-    def whole(self, results: list[treadle.Generation]) -> dict[str, Any]:
-        return {"text": results[0].text}
+def add_routes(app: JsonApi, handler: GenerationHandler, models: ModelRegistry) -> None:
+    @app.post_json("/generate")
+    async def generate(body: GenerateRequest) -> Response:
+        """Continues the prompt without the chat template, and gives `{text}`."""
+        request = await offload_if_large(body.size, body.to_request)
+        return handler.respond(request, _TextFormatter())
 
+    @app.post_json("/tokenize")
+    async def tokenize(body: TokenizeRequest) -> Response:
+        """Gives `{tokens, count, max_model_len}`."""
+        if (size := text_bytes(body.prompt)) > MAX_TOKENIZED_BYTES:
+            message = f"the text has {size:,} bytes, and the limit is {MAX_TOKENIZED_BYTES:,}"
+            raise ApiError(message, param="prompt")
+        model = models.find(body.model).current.model
+        encode, context = model.tokenizer.encode, model.config.context
+        ids = await offload(
+            body.size, encode, body.prompt, body.add_special_tokens, body.parse_special
+        )
+        answer = {"tokens": ids, "count": len(ids), "max_model_len": context}
+        return await large_json_response(body.size, lambda: answer)
 
-async def generate(service: Service, body: GenerateBody) -> Answer:
-    """Continues the prompt without the chat template, and gives `{text}`."""
-    return Answer(service, await unless_small(body.size, body.ask), _TextWriter())
+    @app.post_json("/detokenize")
+    async def detokenize(body: DetokenizeRequest) -> Response:
+        """Gives `{text}`, and the same as `prompt`, where evaluation harnesses look."""
+        tokenizer = models.find(body.model).current.model.tokenizer
+        text = await offload(body.size, _decode, tokenizer, body)
+        return await large_json_response(len(text), lambda: {"text": text, "prompt": text})
 
-
-async def tokenize(service: Service, body: TokenizeBody) -> Response:
-    """Gives `{tokens, count, max_model_len}`."""
-    if (size := text_bytes(body.prompt)) > MAX_TOKENIZED_BYTES:
-        message = f"the text has {size:,} bytes, and the limit is {MAX_TOKENIZED_BYTES:,}"
-        raise ApiError(message, param="prompt")
-    model = service.host.find(body.model).current.model
-    encode, context = model.tokenizer.encode, model.config.context
-    ids = await on_thread(
-        body.size, encode, body.prompt, body.add_special_tokens, body.parse_special
-    )
-    answer = {"tokens": ids, "count": len(ids), "max_model_len": context}
-    return await sized_response(body.size, lambda: answer)
-
-
-async def detokenize(service: Service, body: DetokenizeBody) -> Response:
-    """Gives `{text}`, and the same as `prompt`, where evaluation harnesses look."""
-    tokenizer = service.host.find(body.model).current.model.tokenizer
-    text = await on_thread(body.size, _decoded, tokenizer, body)
-    return await sized_response(len(text), lambda: {"text": text, "prompt": text})
-
-
-def _decoded(tokenizer: treadle.Tokenizer, body: DetokenizeBody) -> str:
-    """A token may be hundreds of bytes."""
-    counts = Counter(each for each in body.tokens if 0 <= each < tokenizer.vocab_size)
-    size = sum(len(tokenizer.token_bytes(each)) * count for each, count in counts.items())
-    if size > MAX_DETOKENIZED_BYTES:
-        message = f"the text would have {size:,} bytes, and the limit is {MAX_DETOKENIZED_BYTES:,}"
-        raise ApiError(message, param="tokens")
-    return tokenizer.decode(body.tokens, body.skip_special_tokens)
-
-
-def routes(service: Service) -> APIRouter:
-    router = APIRouter()
-
-    @router.get("/tokenizer_info")
+    @app.get("/tokenizer_info")
     async def tokenizer_info(model: str | None = None) -> Response:
         """The special tokens and the chat template, as in `tokenizer_config.json`."""
-        found = service.host.find(model).current.model
+        found = models.find(model).current.model
         return json_response(
             dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token"))
             | found.tokenizer.special_tokens
             | {"chat_template": found.chat_template, "model_max_length": found.config.context}
         )
 
-    return router
+
+class _TextFormatter(ResponseFormatter):
+    def response(self, results: list[treadle.Generation]) -> dict[str, Any]:
+        return {"text": results[0].text}
+
+
+def _decode(tokenizer: treadle.Tokenizer, body: DetokenizeRequest) -> str:
+    """Measures the text before it is built, since a token may be hundreds of bytes."""
+    counts = Counter(each for each in body.tokens if 0 <= each < tokenizer.vocab_size)
+    size = sum(len(tokenizer.token_bytes(each)) * count for each, count in counts.items())
+    if size > MAX_DETOKENIZED_BYTES:
+        message = f"the text would have {size:,} bytes, and the limit is {MAX_DETOKENIZED_BYTES:,}"
+        raise ApiError(message, param="tokens")
+    return tokenizer.decode(body.tokens, body.skip_special_tokens)

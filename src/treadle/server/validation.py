@@ -1,18 +1,19 @@
-"""From the bytes of a request to checked fields."""
+"""The Pydantic bases of every request body, and the parser that applies them."""
 
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from treadle.server.errors import ApiError, unsupported
+from treadle.server.api_error import ApiError, unsupported
 from treadle.server.json_text import parse_json, to_json
-from treadle.server.settings import MAX_FIELDS, MAX_ITEMS, MAX_TOOLS
+from treadle.server.settings import MAX_FIELDS
+from treadle.text.limits import MOST_MESSAGES, MOST_TOOLS
 
 _T = TypeVar("_T")
 
 
 def at_most(most: int) -> BeforeValidator:
-    """Pydantic's own `max_length` checks the items first."""
+    """Limits a length before the items are validated, which Pydantic's `max_length` does not."""
 
     def check(given: Any) -> Any:
         if isinstance(given, list | dict) and len(given) > most:
@@ -23,12 +24,12 @@ def at_most(most: int) -> BeforeValidator:
 
 
 # Every list in a body is one of these. A plain one would describe each of a million faults.
-Many = Annotated[list[_T], Field(fail_fast=True), at_most(MAX_ITEMS)]
-Tools = Annotated[list[_T], Field(fail_fast=True), at_most(MAX_TOOLS)]
-Ids = Annotated[list[int], Field(fail_fast=True)]
+BoundedList = Annotated[list[_T], Field(fail_fast=True), at_most(MOST_MESSAGES)]
+ToolList = Annotated[list[_T], Field(fail_fast=True), at_most(MOST_TOOLS)]
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
 
 
-class Part(BaseModel):
+class ProtocolModel(BaseModel):
     """An object inside a body. Clients hang notes on these, so unknown fields are dropped."""
 
     model_config = ConfigDict(strict=True, defer_build=True)
@@ -36,33 +37,33 @@ class Part(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _read(cls, given: Any) -> Any:
-        return cls.wanted(given) if isinstance(given, dict) else given
+        return cls.normalize(given) if isinstance(given, dict) else given
 
     @classmethod
-    def wanted(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Null means the default."""
+    def normalize(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Rewrites the fields before they are validated. A null means the default."""
         if len(given) > MAX_FIELDS:
             raise ValueError(f"there are {len(given):,} fields, and the limit is {MAX_FIELDS:,}")
         return {name: value for name, value in given.items() if value is not None}
 
 
-def _describe_the_rest(schema: dict[str, Any], kind: type["Body"]) -> None:
+def _describe_other_parameters(schema: dict[str, Any], kind: type["RequestBody"]) -> None:
     """Adds to OpenAPI the parameters that are accepted without being fields."""
     meanings = {
-        **dict.fromkeys(sorted(kind.notes), "Accepted, and changes nothing."),
+        **dict.fromkeys(sorted(kind.ignored), "Accepted, and changes nothing."),
         **{alias: f"Another name for {name}." for alias, name in kind.aliases.items()},
-        **{name: f"Not supported: {reason}." for name, (reason, *_) in kind.refused.items()},
+        **{name: f"Not supported: {reason}." for name, (reason, *_) in kind.unsupported.items()},
     }
     schema["properties"] |= {name: {"description": text} for name, text in meanings.items()}
 
 
-class Body(Part):
-    """An unknown parameter might have changed the result, so it is refused."""
+class RequestBody(ProtocolModel):
+    """A whole body. An unknown parameter might have changed the result, so it is refused."""
 
-    model_config = ConfigDict(extra="forbid", json_schema_extra=_describe_the_rest)
-    notes: ClassVar[frozenset[str]] = frozenset()  # parameters that change no result
-    # Those that we cannot honour: why not, and then the values that ask for nothing.
-    refused: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    model_config = ConfigDict(extra="forbid", json_schema_extra=_describe_other_parameters)
+    ignored: ClassVar[frozenset[str]] = frozenset()  # parameters that change no result
+    # Parameters that we cannot honour: why not, and then the values that ask for nothing.
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
     aliases: ClassVar[dict[str, str]] = {}  # what other servers' clients call our parameters
 
     model: str | None = None
@@ -71,32 +72,33 @@ class Body(Part):
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """The body's length in bytes."""
         return self._size
 
     @property
     def owner(self) -> bytes:
-        """Stands for the API key that it came with."""
+        """A hash of the API key that the request came with."""
         return self._owner
 
     @classmethod
-    def wanted(cls, given: dict[str, Any]) -> dict[str, Any]:
-        given = super().wanted(given)
+    def normalize(cls, given: dict[str, Any]) -> dict[str, Any]:
+        given = super().normalize(given)
         for alias, name in cls.aliases.items():
             if alias in given and given.setdefault(name, given[alias]) != given.pop(alias):
                 raise ApiError(f"{alias} is another name for {name}, but they differ", param=alias)
-        for name in [name for name in given if name in cls.refused]:
-            reason, *harmless = cls.refused[name]
+        for name in [name for name in given if name in cls.unsupported]:
+            reason, *harmless = cls.unsupported[name]
             if given.pop(name) not in harmless:
                 unless = f" unless it is {to_json(harmless[0])}" if harmless else ""
                 raise unsupported(name, reason, unless)
-        return {name: value for name, value in given.items() if name not in cls.notes}
+        return {name: value for name, value in given.items() if name not in cls.ignored}
 
 
-_B = TypeVar("_B", bound=Body)
+_B = TypeVar("_B", bound=RequestBody)
 
 
 def parse_body(data: bytes | bytearray, kind: type[_B], owner: bytes = b"") -> _B:
+    """Validates a JSON body. An `ApiError` names the parameter that is wrong."""
     value = parse_json(data or "{}", "the body")
     if not isinstance(value, dict):
         raise ApiError("the body must be a JSON object")

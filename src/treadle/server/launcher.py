@@ -17,8 +17,13 @@ from starlette.types import ASGIApp
 from treadle import InputError
 from treadle.server.allocator import share_one_heap
 from treadle.server.app import create_app
-from treadle.server.connections import ACCEPTED_AT_ONCE, IDLE_SECONDS, Connection, Connections
-from treadle.server.guards import is_loopback
+from treadle.server.connections import (
+    ACCEPTED_AT_ONCE,
+    IDLE_SECONDS,
+    ConnectionLimiter,
+    HttpConnection,
+)
+from treadle.server.middleware import is_loopback
 from treadle.server.settings import ServerSettings
 
 _log = logging.getLogger("treadle.server")
@@ -31,18 +36,18 @@ _BACKLOG = 2048  # connections that the system holds until they are accepted
 def serve(
     settings: ServerSettings, make_app: Callable[[ServerSettings], ASGIApp] = create_app
 ) -> None:
-    """For the main thread. It logs the address once the port takes connections."""
+    """Serves from the main thread, and logs the address once the port takes connections."""
     share_one_heap()
     sys.setswitchinterval(_SWITCH_SECONDS)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S")
     _log.setLevel(logging.INFO)
-    # While loading it ends the process in order. Uvicorn raises it again once it has drained.
+    # Ends the process in order during the load, and when uvicorn raises it again after draining.
     signal.signal(signal.SIGTERM, _exit)
     with _bind(settings.host, settings.port) as listener:  # first, as a load may take minutes
-        connections = Connections(settings.client_seconds)
+        connections = ConnectionLimiter(settings.client_seconds)
         config = uvicorn.Config(
             make_app(settings),
-            http=partial(Connection, connections),  # type: ignore[arg-type]
+            http=partial(HttpConnection, connections),  # type: ignore[arg-type]
             backlog=ACCEPTED_AT_ONCE,
             lifespan="on",
             ws="none",
@@ -58,11 +63,11 @@ def serve(
         if not (settings.api_key or is_loopback(settings.host)):
             _log.warning("there is no --api-key, so anyone who can reach this port can use it")
         gc.freeze()  # a full collection would otherwise walk every import, while streams wait
-        _Server(config, connections).run([listener])
+        _UvicornServer(config, connections).run([listener])
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, connections: Connections) -> None:
+class _UvicornServer(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, connections: ConnectionLimiter) -> None:
         super().__init__(config)
         self._connections = connections
 
@@ -70,7 +75,7 @@ class _Server(uvicorn.Server):
         asyncio.get_running_loop().set_exception_handler(self._connections.on_loop_error)
         await super().startup(sockets)
         for listener in sockets or ():
-            listener.listen(_BACKLOG)  # asyncio has used one number for both
+            listener.listen(_BACKLOG)  # asyncio set it to ACCEPTED_AT_ONCE
             host, port = listener.getsockname()[:2]
             _log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
 
