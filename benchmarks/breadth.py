@@ -11,7 +11,7 @@ import treadle
 from benchmarks.contenders import LlamaCpp, Transformers, Treadle, give_peers_huge_pages
 from benchmarks.models import model_file
 from benchmarks.rounds import alternate, hardware, heading, ratios, row, spread
-from treadle.cli.measuring import DECODE, PREFILL, STANDARD_WORK, Work
+from treadle.cli.bench import DECODE, PREFILL, STANDARD_WORKLOADS, Workload
 from treadle.system.machine import default_threads
 from treadle.weights import WEIGHT_TYPES
 
@@ -35,7 +35,7 @@ def against_llama_cpp(label, name, *arguments):
 def types(rounds):
     for name in WEIGHT_TYPES:
         if not name.startswith("AWQ"):
-            against_llama_cpp(name, f"slice-{name.lower()}", rounds, (PREFILL, Work(1, 16, 24)))
+            against_llama_cpp(name, f"slice-{name.lower()}", rounds, (PREFILL, Workload(1, 16, 24)))
 
 
 def models(rounds):
@@ -51,7 +51,7 @@ def awq(rounds):
 
 def depth(rounds):
     """A prefill takes minutes, in which a machine drifts. So here each context is filled once."""
-    path, work = model_file("1b-q4_k_m"), STANDARD_WORK[-1]
+    path, work = model_file("1b-q4_k_m"), STANDARD_WORKLOADS[-1]
     ours, theirs = Treadle(path, THREADS), LlamaCpp(path, THREADS)
     decoders = [ours.decoder(work), *(theirs.decoder(work, each) for each in theirs.settings)]
 
@@ -68,7 +68,7 @@ def depth(rounds):
 def transformers(rounds):
     theirs = Transformers(treadle.DEFAULT_MODEL, THREADS)
     compare("SmolLM2 BF16 / Transformers", Treadle(treadle.DEFAULT_MODEL, THREADS), theirs, rounds)
-    ours, work = Treadle(model_file("smol-q8_0"), THREADS), Work(16, 128, 63)
+    ours, work = Treadle(model_file("smol-q8_0"), THREADS), Workload(16, 128, 63)
     theirs.run_batch(work)
     speedups = [theirs.run_batch(work) / sum(ours.run(work)) for _ in range(rounds)]
     print(f"\nQ8_0 against generate_batch, 16 requests of 128 + 64 tokens: {spread(speedups)}")

@@ -11,7 +11,7 @@ import sys
 import time
 
 import treadle
-from treadle.cli.measuring import time_work
+from treadle.cli.bench import time_workload
 
 _HUGE_PAGES = "glibc.malloc.hugetlb=1"
 
@@ -34,7 +34,7 @@ class Treadle:
         self.model.warmup()
 
     def run(self, work, setting=None):
-        return time_work(self.model, work)
+        return time_workload(self.model, work)
 
     def decoder(self, work, setting=None):
         [prompt], session = work.prompts(self.model.config.vocab_size), self.model.session()

@@ -26,7 +26,7 @@ from benchmarks.rounds import hardware, heading, row
 from tests.support.peer import peer_quantize, peer_quantize_matrix
 from tests.support.references import restore_weights
 from treadle._quantize import quantize
-from treadle.cli.measuring import DECODE, PREFILL, time_work
+from treadle.cli.bench import DECODE, PREFILL, time_workload
 from treadle.conversion import RECIPES, convert
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -98,7 +98,7 @@ def time_recipes(folder, recipes, rounds=5):
     for _ in range(rounds):
         for (recipe, work), each in speeds.items():
             time.sleep(0.05)  # lets the last model's threads fall asleep
-            each += work.speeds(*time_work(models[recipe], work)).values()
+            each += work.speeds(*time_workload(models[recipe], work)).values()
     print(heading("Recipe", "MB", "Prefill, 512", "Decode, 1 stream"))
     for recipe in recipes:
         cells = (f"{median(speeds[recipe, work]):,.0f}" for work in (PREFILL, DECODE))

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from treadle.backends.cpu import instruction_set
-from treadle.cli.measuring import memory_bandwidth
+from treadle.cli.bench import memory_bandwidth
 
 
 def alternate(contenders, work, rounds):

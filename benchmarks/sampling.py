@@ -11,7 +11,7 @@ from statistics import median
 import treadle
 from benchmarks.models import model_file
 from treadle.backends.cpu import CpuBackend
-from treadle.cli.measuring import Work
+from treadle.cli.bench import Workload
 
 SETTINGS = {
     "Greedy": {"temperature": 0},
@@ -42,7 +42,7 @@ def record_times(name):
 
 def main():
     model = treadle.load(model_file("1b-q4_k_m"))
-    prompts = Work(16, 16, 64).prompts(model.config.vocab_size)
+    prompts = Workload(16, 16, 64).prompts(model.config.vocab_size)
     forwards, samplings = record_times("forward"), record_times("sample")
     print("| Options | Sampling, ms | Share of the step |\n|---|---|---|")
     for label, options in SETTINGS.items():

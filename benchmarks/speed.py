@@ -17,7 +17,7 @@ from benchmarks.chart import draw_chart
 from benchmarks.contenders import BatchedBench, LlamaCpp, Treadle, give_peers_huge_pages
 from benchmarks.models import model_file
 from benchmarks.rounds import alternate, hardware, heading, ratios, row, spread
-from treadle.cli.measuring import STANDARD_WORK
+from treadle.cli.bench import STANDARD_WORKLOADS
 from treadle.system.machine import default_threads
 
 
@@ -32,7 +32,9 @@ def compare(name, args):
     print(f"\n{name}, {path.stat().st_size / 1e6:,.0f} MB\n\n{lines[0]}")
     results = {}
     for index in args.work:
-        for measure, speeds in alternate(contenders, STANDARD_WORK[index], args.rounds).items():
+        for measure, speeds in alternate(
+            contenders, STANDARD_WORKLOADS[index], args.rounds
+        ).items():
             results[measure] = {engine: median(each) for engine, each in speeds.items()}
             cells = [f"{speed:,.1f}" for speed in results[measure].values()]
             cells += [spread(ratios(speeds["Treadle"], speeds[peer])) for peer in peers]
@@ -66,8 +68,8 @@ def main():
         "--work",
         type=int,
         nargs="+",
-        default=range(len(STANDARD_WORK)),
-        help="by its place in STANDARD_WORK",
+        default=range(len(STANDARD_WORKLOADS)),
+        help="by its place in STANDARD_WORKLOADS",
     )
     parser.add_argument("--mmap", action="store_true", help="run Treadle from the mapped file")
     parser.add_argument(

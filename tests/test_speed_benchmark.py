@@ -12,8 +12,8 @@ import pytest
 import treadle
 from benchmarks.contenders import BatchedBench, LlamaCpp
 from tests.support.qwen3_5 import tiny_qwen3_5
-from treadle.cli import measuring
-from treadle.cli.measuring import Work
+from treadle.cli import bench as bench_command
+from treadle.cli.bench import Workload
 
 # It prints llama-batched-bench's table, and decodes faster without flash attention.
 PEER = """
@@ -38,10 +38,10 @@ def peer(tmp_path):
 
 def test_a_peers_table_is_read_as_seconds(peer):
     bench = BatchedBench([peer, "-rtr"], "model.gguf", 1)
-    assert bench.run(Work(4, 16, 25), "on") == (4 * 16 / 128, 4 * 25 / 10)
-    assert bench.run(Work(1, 512, 0), "on")[0] == 512 / 256  # the second, warm run
+    assert bench.run(Workload(4, 16, 25), "on") == (4 * 16 / 128, 4 * 25 / 10)
+    assert bench.run(Workload(1, 512, 0), "on")[0] == 512 / 256  # the second, warm run
     with pytest.raises(SystemExit, match="wrong flags"):
-        BatchedBench([peer, "-rtr"], "model.gguf", 2).run(Work(1, 512, 0), "on")
+        BatchedBench([peer, "-rtr"], "model.gguf", 2).run(Workload(1, 512, 0), "on")
 
 
 def test_it_writes_the_table_chart_command_and_hardware(
@@ -78,7 +78,7 @@ def test_at_depth_each_engine_reads_its_prompt_once(llama_cpp, tiny, tmp_path, m
 
     model = treadle.convert(tiny.folder, tmp_path / "tiny.gguf", "f16", threads=1)
     monkeypatch.setattr(breadth, "model_file", lambda name: model)
-    monkeypatch.setattr(breadth, "STANDARD_WORK", [Work(1, 100, 4)])
+    monkeypatch.setattr(breadth, "STANDARD_WORKLOADS", [Workload(1, 100, 4)])
     monkeypatch.setattr(breadth, "THREADS", 1)
     fed, decode = [], llama_cpp.llama_decode
 
@@ -96,7 +96,7 @@ def test_llama_cpp_is_timed_on_a_recurrent_model_too(llama_cpp, tmp_path):
     tiny_qwen3_5(tmp_path / "model")
     path = treadle.convert(tmp_path / "model", tmp_path / "m.gguf", "f32", allow_differences=True)
     peer = LlamaCpp(path, 1)
-    assert min(peer.run(Work(1, 16, 4), "off")) > 0
+    assert min(peer.run(Workload(1, 16, 4), "off")) > 0
 
 
 def test_peers_inherit_huge_pages_beside_other_tunables():
@@ -111,8 +111,8 @@ def test_peers_inherit_huge_pages_beside_other_tunables():
 
 
 def test_the_ceiling_is_the_faster_way_of_reading(monkeypatch):
-    assert [len(times) for times in measuring.reading_times(1, 2**20, rounds=3)] == [3, 3]
-    monkeypatch.setattr(measuring.machine, "available_memory", lambda: 2**21)
+    assert [len(times) for times in bench_command.reading_times(1, 2**20, rounds=3)] == [3, 3]
+    monkeypatch.setattr(bench_command.machine, "available_memory", lambda: 2**21)
     for times in ([[1, 2, 9], [3, 4, 5]], [[3, 4, 5], [1, 2, 9]]):
-        monkeypatch.setattr(measuring, "reading_times", Mock(return_value=times))
-        assert measuring.memory_bandwidth(1) == 2**20 / 2
+        monkeypatch.setattr(bench_command, "reading_times", Mock(return_value=times))
+        assert bench_command.memory_bandwidth(1) == 2**20 / 2

@@ -10,7 +10,7 @@ import pytest
 import treadle
 from tests.support.commands import command_line, json_lines, treadle_command, user
 from tests.support.tiny import tiny_llama
-from treadle.cli.batch.entries import entries_of, read_input
+from treadle.cli.batch.inputs import read_input, read_requests
 from treadle.cli.flags import PromptFlags
 
 OPTIONS = {"seed": 1, "max_new_tokens": 12, "ignore_eos": True}
@@ -28,7 +28,7 @@ LINES = [
 
 
 def read_entries(path, form):
-    return entries_of(read_input(path, None, None), form, None)
+    return read_requests(read_input(path, None, None), form, None)
 
 
 @pytest.fixture

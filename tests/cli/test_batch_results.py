@@ -3,11 +3,10 @@ import pytest
 from tests.support.commands import json_lines
 from tests.support.limits import file_size_limit
 from treadle import InputError, ResourceError
-from treadle.cli.batch.csv_form import CsvForm
-from treadle.cli.batch.digests import Claim
-from treadle.cli.batch.entries import Entry
-from treadle.cli.batch.forms import Form, OpenAiForm
-from treadle.cli.batch.results import check_output, open_results
+from treadle.cli.batch.formats import CsvFormat, JsonLinesFormat, OpenAiFormat
+from treadle.cli.batch.inputs import BatchRequest
+from treadle.cli.batch.outputs import check_output, open_output
+from treadle.cli.batch.row_digests import RowMatch
 
 
 @pytest.fixture
@@ -15,14 +14,16 @@ def path(tmp_path):
     return tmp_path / "out.jsonl"
 
 
-def opened(path, digests, make_form=Form):
+def opened(path, digests, make_form=JsonLinesFormat):
     def claim(digest, fields):
-        return Claim(digests.index(digest), digest) if digest in digests else None
+        return RowMatch(digests.index(digest), digest) if digest in digests else None
 
-    return open_results(path, make_form([Entry(1, cells={"x": 'é\n"'})] * len(digests)), claim)
+    return open_output(
+        path, make_form([BatchRequest(1, cells={"x": 'é\n"'})] * len(digests)), claim
+    )
 
 
-def work(path, digests, only=None, make_form=Form):
+def work(path, digests, only=None, make_form=JsonLinesFormat):
     """Answers the missing rows, or `only` some and then stops. Returns what was missing."""
     with opened(path, digests, make_form) as results:
         missing = results.missing()
@@ -67,7 +68,7 @@ def test_either_file_may_be_cut_anywhere(path, name):
         assert texts(path) == "ABCDEF"
 
 
-@pytest.mark.parametrize("make_form", [OpenAiForm, lambda entries: CsvForm(entries, {}, ",")])
+@pytest.mark.parametrize("make_form", [OpenAiFormat, lambda entries: CsvFormat(entries, {}, ",")])
 def test_the_other_forms_may_be_cut_anywhere(path, make_form):
     ends = []
     for index in range(3):
@@ -122,7 +123,7 @@ def test_another_jobs_results_are_refused(path, done):
 def test_a_file_of_another_kind_is_refused(path, suffix, data):
     path.with_name(path.name + suffix).write_bytes(data)
     with pytest.raises(InputError, match="not a result"):
-        check_output(path, Form())
+        check_output(path, JsonLinesFormat())
     assert contents(path) == {path.name + suffix: data}
 
 

@@ -14,10 +14,10 @@ from tests.support.commands import command_line, user
 from tests.support.jobs import read_rows, write_rows
 from tests.support.pictures import encoded, noise
 from tests.support.qwen3_5 import tiny_qwen3_5
-from treadle.cli.batch.answering import Identity
-from treadle.cli.batch.csv_form import CsvForm
-from treadle.cli.batch.entries import Entry
-from treadle.cli.batch.runners import _agreed
+from treadle.cli.batch.executor import ModelIdentity
+from treadle.cli.batch.formats import CsvFormat
+from treadle.cli.batch.inputs import BatchRequest
+from treadle.cli.batch.job import common_identity
 
 FLAGS = ["--seed", 1, "--ignore-eos"]
 SHORT = [*FLAGS, "--max-new-tokens", 4]
@@ -126,8 +126,8 @@ def test_a_table_resumes_as_another_spreadsheet_saves_it(batch, separator):
 
 
 def test_a_table_that_is_cut_at_any_byte_gives_its_whole_rows(tmp_path):
-    form = CsvForm([Entry(1, cells={"text": 'é,"\n'})] * 2, {}, ",")
-    rows = [form.spell(n, f"digest{n}", {"text": '"\r\n'}) for n in range(2)]
+    form = CsvFormat([BatchRequest(1, cells={"text": 'é,"\n'})] * 2, {}, ",")
+    rows = [form.encode(n, f"digest{n}", {"text": '"\r\n'}) for n in range(2)]
     data = form.header + b"".join(rows)
     for size in range(len(data) + 1):
         (tmp_path / "out.csv").write_bytes(data[:size])
@@ -198,7 +198,9 @@ def test_an_output_of_version_1_from_another_model_is_refused(batch, version_1, 
 
 
 def test_nodes_must_hold_the_same_model():
-    one = Identity("weights", None, 512, "dates")
-    assert _agreed("m", {"a": one, "b": one._replace(room=64, fingerprint="later")}).room == 64
+    one = ModelIdentity("weights", None, 512, "dates")
+    assert (
+        common_identity("m", {"a": one, "b": one._replace(room=64, fingerprint="later")}).room == 64
+    )
     with pytest.raises(treadle.ModelError, match="not the same model on a and on b"):
-        _agreed("m", {"a": one, "b": one._replace(digest="others")})
+        common_identity("m", {"a": one, "b": one._replace(digest="others")})

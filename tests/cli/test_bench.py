@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.commands import json_lines, treadle_command
 from tests.support.tiny import tiny_llama
-from treadle.cli.measuring import Work
+from treadle.cli.bench import Workload
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +42,6 @@ def test_a_shallow_depth_is_refused():
 
 
 def test_speeds_count_every_stream_and_leave_the_first_token_to_the_prefill():
-    assert Work(4, 16, 10).speeds(1, 2) == {"Decode, 4 streams": 20}
+    assert Workload(4, 16, 10).speeds(1, 2) == {"Decode, 4 streams": 20}
     speeds = {"Prefill, 1,000 tokens": 250, "Decode at depth 1,000": 5}
-    assert Work(1, 1000, 10).speeds(4, 2) == speeds
+    assert Workload(1, 1000, 10).speeds(4, 2) == speeds

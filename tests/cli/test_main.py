@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.commands import treadle_command
 from treadle.cli.dispatch import commands, dispatch
-from treadle.cli.records import json_line
+from treadle.cli.terminal import json_line
 
 
 def test_the_version_is_the_installed_one(tmp_path):

@@ -16,8 +16,8 @@ from tests.support.commands import command_line, json_lines, treadle_command
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 # The command, with so little patience that every silence outlasts it.
 HASTY = (
-    "from treadle.cli import main, piped; "
-    "piped._BRIEF_SECONDS, piped._LONG_SECONDS = 0.05, 0.1; main()"
+    "from treadle.cli import main, stdin; "
+    "stdin._BRIEF_SECONDS, stdin._LONG_SECONDS = 0.05, 0.1; main()"
 )
 
 

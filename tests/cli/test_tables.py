@@ -9,7 +9,8 @@ import pandas as pd
 import pytest
 
 from treadle import InputError
-from treadle.cli.tables import Row, Template, read_table
+from treadle.cli.tables import read_table
+from treadle.cli.tables.table import PromptTemplate, TableRow
 
 TICKETS = [
     {"id": "007", "text": 'It says "no", then stops.\n\nTwice; really', "team": "Zoë"},
@@ -178,11 +179,11 @@ def test_what_is_ambiguous_or_broken_is_refused_with_its_cause(read, content, na
     ],
 )
 def test_a_template_takes_columns_and_keeps_other_braces(template, text):
-    row = Row(1, {"Ticket_Text": "{n}", "n": 1.5, "none": None, "tags": ["é"]})
-    assert Template(template).fill(row) == text
+    row = TableRow(1, {"Ticket_Text": "{n}", "n": 1.5, "none": None, "tags": ["é"]})
+    assert PromptTemplate(template).fill(row) == text
 
 
 @pytest.mark.parametrize("template", ["Classify:", "{{text}}", "{}"])
 def test_a_template_needs_a_column(template):
     with pytest.raises(InputError, match="names no column"):
-        Template(template)
+        PromptTemplate(template)

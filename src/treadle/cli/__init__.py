@@ -9,6 +9,7 @@ INTERRUPTED = 130  # the status that shells give for Ctrl-C
 
 
 def main() -> NoReturn:
+    """The entry point. It imports the rest only once Ctrl-C is taken care of."""
     # An import that Ctrl-C interrupts ends in a traceback, and not always a KeyboardInterrupt's.
     handler = signal.getsignal(signal.SIGINT)
     if handler is signal.default_int_handler:

@@ -3,20 +3,24 @@
 from typing import Annotated
 
 import treadle
-from treadle.cli.declaring import Flag
-from treadle.cli.flags import Source, Threads
+from treadle.cli.flags import LOAD_OPTIONS, Source
 from treadle.cli.terminal import progress_bars
 from treadle.conversion import RECIPES, own_mmproj
+from treadle.options import Option
 
 
 def convert(
     source: Source,
-    recipe: Annotated[str, Flag(f"One of {', '.join(RECIPES)}.", ("--type",), metavar="RECIPE")],
-    output: Annotated[str, Flag("The GGUF file to write.", ("--output", "-o"), metavar="FILE")],
-    context: Annotated[int | None, Flag("The length that the file declares.")] = None,
-    threads: Threads = None,
+    recipe: Annotated[
+        str, Option(f"One of {', '.join(RECIPES)}.", flags=("--type",), metavar="RECIPE")
+    ],
+    output: Annotated[
+        str, Option("The GGUF file to write.", flags=("--output", "-o"), metavar="FILE")
+    ],
+    context: Annotated[int | None, Option("The length that the file declares.")] = None,
+    threads: Annotated[int | None, LOAD_OPTIONS["threads"]] = None,
     allow_differences: Annotated[
-        bool, Flag("Let llama.cpp load a file that it would run differently.")
+        bool, Option("Let llama.cpp load a file that it would run differently.")
     ] = False,
 ) -> None:
     """Write a model as a GGUF file, quantised or not.
@@ -34,7 +38,7 @@ def convert(
             allow_differences=allow_differences,
         )
     print(f"{path}: {path.stat().st_size / 1e6:,.1f} MB")
-    # It is written after the model, so an older one is not this conversion's.
+    # A vision tower is written after its model, so an older file is not this conversion's.
     tower = path.with_name(own_mmproj(path.name))
     if tower.is_file() and tower.stat().st_mtime_ns >= path.stat().st_mtime_ns:
         print(f"{tower}: {tower.stat().st_size / 1e6:,.1f} MB, the vision tower")

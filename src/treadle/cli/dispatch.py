@@ -4,10 +4,11 @@ import warnings
 
 import click
 
-from treadle import TreadleError
+from treadle import GenerationOptions, TreadleError
 from treadle.cli import INTERRUPTED, batch, bench, chat, compare, convert, inspect, run, serve
-from treadle.cli.declaring import Command
+from treadle.cli.command import FunctionCommand
 from treadle.cli.terminal import complain
+from treadle.options import declared
 
 
 def _show_version(ctx: click.Context, _: click.Parameter, asked: bool) -> None:
@@ -21,12 +22,12 @@ def _show_version(ctx: click.Context, _: click.Parameter, asked: bool) -> None:
         ctx.exit()
 
 
-class _Commands(click.Group):
+class _OrderedGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)  # as they were added, not by the alphabet
 
 
-commands = _Commands(
+commands = _OrderedGroup(
     "treadle",
     help="Runs language models: fast, and with the same answer under any load.",
     epilog='Try: treadle run "What is the capital of France?"',
@@ -51,10 +52,11 @@ for function in (
     compare.compare,
     bench.bench,
 ):
-    commands.add_command(Command(function))
+    commands.add_command(FunctionCommand(function))
 
 
 def dispatch(arguments: list[str]) -> int:
+    """Runs a command line, and returns its exit status."""
     warnings.formatwarning = lambda message, *_: f"treadle: warning: {message}\n"
     try:
         return commands.main(arguments or ["--help"], "treadle", standalone_mode=False) or 0
@@ -73,24 +75,24 @@ def _with_advice(error: click.UsageError) -> str:
         return error.format_message()
     message = error.format_message()
     if isinstance(error, click.NoSuchOption):
-        message = " ".join([f"No such option {error.option_name!r}.", *_hint(error)])
+        message = " ".join([f"No such option {error.option_name!r}.", *_flag_advice(error)])
     if message.startswith("Got unexpected extra argument"):
         message += ". A model goes after -m."
     return f"{message} See `{error.ctx.command_path} --help`."
 
 
-def _hint(error: click.NoSuchOption) -> list[str]:
-    """Sentences. Click goes by likeness alone, and would offer --page-size for --ctx-size."""
+def _flag_advice(error: click.NoSuchOption) -> list[str]:
+    """Advice on an unknown flag. Click's own would offer --page-size for --ctx-size."""
     from treadle.options import other_engines  # only mistakes need it
 
     given, flags = error.option_name, _flags(error.ctx.command) if error.ctx else []
-    row = other_engines.row_for(given)
-    ours = [*map(other_engines.as_flag, row.ours.split())] if row else [given]
+    hint = other_engines.hint_for(given, declared(GenerationOptions))
+    ours = [*map(other_engines.as_flag, hint.ours.split())] if hint else [given]
     ours += ["--type"] * ("--quantize" in ours and "--type" not in ours)
-    notes = [f"{row.note}."] if row and row.note else []
+    notes = [f"{hint.note}."] if hint and hint.note else []
     meant = [flag for flag in ours if flag in flags]
     takers = [name for name, each in commands.commands.items() if {*ours} & {*_flags(each)}]
-    if not (row or takers):
+    if not (hint or takers):
         meant = [flag for flag in flags if flag.startswith(given)] or other_engines.misspelled(
             given, flags
         )
@@ -99,8 +101,8 @@ def _hint(error: click.NoSuchOption) -> list[str]:
     if takers:
         flag = next(each for each in ours if each in _flags(commands.commands[takers[0]]))
         return [f"`treadle {takers[0]}` has {flag}, but this command does not.", *notes]
-    if row and row.ours:
-        return [f"Ours is {row.ours.split()[0]}, an option of a request.", *notes]
+    if hint and hint.ours:
+        return [f"Ours is {hint.ours.split()[0]}, an option of a request.", *notes]
     return notes
 
 

@@ -4,17 +4,16 @@ from dataclasses import asdict
 from typing import Annotated
 
 import treadle
-from treadle.cli.declaring import Flag
-from treadle.cli.flags import Context, KvType, Source
-from treadle.cli.records import json_line
-from treadle.cli.terminal import progress_bars
+from treadle.cli.flags import LOAD_OPTIONS, Source
+from treadle.cli.terminal import json_line, progress_bars
+from treadle.options import Option
 
 
 def inspect(
     source: Source = treadle.DEFAULT_MODEL,
-    context: Context = None,
-    kv_type: KvType = "f16",
-    as_json: Annotated[bool, Flag("Print one JSON object.", ("--json",))] = False,
+    context: Annotated[int | None, LOAD_OPTIONS["context"]] = None,
+    kv_type: Annotated[str, LOAD_OPTIONS["kv_type"]] = str(LOAD_OPTIONS["kv_type"].default),
+    as_json: Annotated[bool, Option("Print one JSON object.", flags=("--json",))] = False,
 ) -> None:
     """Show what a model is, and the memory that it needs."""
     with progress_bars() as progress:

@@ -5,27 +5,28 @@ from dataclasses import asdict, dataclass
 from typing import Annotated, Any
 
 import treadle
-from treadle.cli.declaring import Flag, FlagGroup
+from treadle.cli.command import FlagGroup
 from treadle.cli.flags import SOURCE_HELP, LoadFlags, model_flag
 from treadle.cli.terminal import progress_bars
 from treadle.errors import InputError
+from treadle.options import Option
 
 
-def _flag(name: str, help: str) -> Flag:
-    return Flag(help, (f"--{name}",), section="Serving", variable=True)
+def _flag(name: str, help: str) -> Option:
+    return Option(help, flags=(f"--{name}",), section="Serving", variable=True)
 
 
 @dataclass(frozen=True)
 class ServerFlags(FlagGroup):
     host: Annotated[str, _flag("host", "The address to listen on.")] = "127.0.0.1"
     port: Annotated[int, _flag("port", "0 takes a free one, and logs it.")] = 8000
-    names: Annotated[list[str] | None, _flag("name", "What clients call each model.")] = None
+    names: Annotated[tuple[str, ...] | None, _flag("name", "What clients call each model.")] = None
     api_key: Annotated[str | None, _flag("api-key", "Guards all but /health and the page.")] = None
     allowed_origins: Annotated[
-        list[str] | None, _flag("allow-origin", "A web origin that may call, or *. Repeatable.")
+        tuple[str, ...] | None, _flag("allow-origin", "A web origin that may call, or *.")
     ] = None
     allowed_hosts: Annotated[
-        list[str] | None, _flag("allow-host", "A Host header to accept, or *. Repeatable.")
+        tuple[str, ...] | None, _flag("allow-host", "A Host header to accept, or *.")
     ] = None
     watch: Annotated[bool, _flag("watch", "Swap in a model when its files change.")] = False
     max_queue_size: Annotated[int, _flag("max-queue-size", "More that wait get a 429.")] = 1024
@@ -56,8 +57,8 @@ def serve(
     server: ServerFlags,
     loading: LoadFlags,
     sources: Annotated[
-        list[str] | None,
-        model_flag(f"{SOURCE_HELP} Repeatable. By default, TREADLE_MODEL."),
+        tuple[str, ...] | None,
+        model_flag(f"{SOURCE_HELP} By default, TREADLE_MODEL."),
     ] = None,
     ray: Annotated[str | None, _flag("ray", "Run on the Ray cluster at this address.")] = None,
     replicas: Annotated[int | None, _flag("replicas", "Copies of the server on Ray.")] = None,
@@ -70,7 +71,7 @@ def serve(
     # Click would split the variable at spaces, which a path may have.
     sources = sources or [os.environ.get("TREADLE_MODEL") or treadle.DEFAULT_MODEL]
     settings = http.ServerSettings(
-        sources=tuple(sources), load_options=loading.options(), **server.settings()
+        sources=tuple(sources), load_options=dict(loading), **server.settings()
     )
 
     def make_app(settings: http.ServerSettings) -> Any:

@@ -1,10 +1,11 @@
-"""Messages and progress bars, on standard error."""
+"""What commands print: messages and progress bars on standard error, and JSON lines."""
 
+import json
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from treadle.weights import Progress
 
@@ -16,11 +17,29 @@ _QUIET_SECONDS = 0.5  # a load as quick as this needs no bar, nor the time to im
 
 
 def say(message: str) -> None:
+    """Prints a note on standard error."""
     print(message, file=sys.stderr, flush=True)
 
 
 def complain(message: str) -> None:
+    """Prints an error or a warning on standard error, as one line."""
     say(f"treadle: {' '.join(message.splitlines())}")
+
+
+def print_event(kind: str, **fields: Any) -> None:
+    """Prints one line of a command's --json output."""
+    print(json_line({"event": kind, **fields}), flush=True)
+
+
+def json_line(record: Mapping[str, Any]) -> str:
+    """One line of JSON. It escapes only what UTF-8 cannot hold, or readers take for a line end."""
+    try:
+        line = json.dumps(record, ensure_ascii=False, allow_nan=False)
+    except ValueError:  # JSON has no NaN or infinity, so they become null
+        finite = json.loads(json.dumps(record), parse_constant=lambda _: None)
+        line = json.dumps(finite, ensure_ascii=False)
+    line = line.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)})
+    return line.encode(errors="backslashreplace").decode()
 
 
 @contextmanager

@@ -6,12 +6,13 @@ all derived from these declarations. `generation.py` and `loading.py` hold the l
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, MISSING, dataclass, fields, is_dataclass, replace
 from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
+from treadle.errors import InputError
 from treadle.options import checks
 
 
@@ -72,10 +73,10 @@ class Option:
 def declared(owner: type) -> Mapping[str, Option]:
     """The options of a dataclass or a TypedDict, by name, with those that it inherits."""
     defaults = {each.name: each.default for each in fields(owner)} if is_dataclass(owner) else {}
-    options = {}
-    for base in reversed(owner.__mro__):
+    options: dict[str, Option] = {}
+    for base in owner.__mro__:
         for name, annotation in inspect.get_annotations(base).items():
-            if get_origin(annotation) is Annotated:
+            if get_origin(annotation) is Annotated and name not in options:
                 kind, option = get_args(annotation)
                 default = defaults.get(name, MISSING)
                 options[name] = option.bind(
@@ -85,14 +86,23 @@ def declared(owner: type) -> Mapping[str, Option]:
 
 
 def check_given(
-    owner: type, given: Mapping[str, Any], other_call: str, vocab_size: int = 0
+    owner: type,
+    given: Mapping[str, Any],
+    other_call: str,
+    vocab_size: int = 0,
+    others: Iterable[str] = (),
 ) -> dict[str, Any]:
     """Checks keyword arguments against a class's options. None is left out: it means the default.
 
-    `other_call` takes the options that these do not include. The error for one of those names it.
+    The error for an unknown option may point to `other_call`, which takes the `others`.
     """
     options = declared(owner)
-    checks.known_names(given, options, other_call)
+    for name in given:
+        if name not in options:
+            from treadle.options import other_engines  # only mistakes need it
+
+            hint = other_engines.option_hint(str(name)[:80], options, other_call, others)
+            raise InputError(f"unknown option {name!r:.80}; {hint}")
     values = {k: options[k].check(v, vocab_size) for k, v in given.items() if v is not None}
     return {name: value for name, value in values.items() if value is not None}
 

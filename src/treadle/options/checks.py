@@ -21,16 +21,6 @@ def refuse(name: str, wanted: str, value: object) -> InputError:
     return InputError(f"{name} must be {wanted}, not {shown}")
 
 
-def known_names(given: Iterable[object], known: Collection[str], other: str = "generate()") -> None:
-    """Refuses an unknown option. `other` is the call that takes the ones that this does not."""
-    for name in given:
-        if name not in known:
-            from treadle.options import other_engines  # only mistakes need it
-
-            hint = other_engines.option_hint(str(name)[:80], known, other)
-            raise InputError(f"unknown option {name!r:.80}; {hint}")
-
-
 def text(name: str, value: object) -> str:
     if isinstance(value, str):
         return value
@@ -93,7 +83,7 @@ def device(name: str, value: object) -> str:
 
 
 def items(name: str, value: object, wanted: str = "a list") -> list[object]:
-    """An ordered collection. Text, bytes, mappings and sets are iterable only by accident."""
+    """An ordered collection, as a list. Text, bytes, mappings and sets are refused."""
     if hasattr(value, "tolist"):  # an array or a tensor
         value = value.tolist()
     if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping | Set):

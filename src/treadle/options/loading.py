@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from treadle.errors import InputError
-from treadle.options import Option, check_given, checks, scheduling
+from treadle.options import Option, check_given, checks, declared, scheduling
+from treadle.options.generation import GenerationOptions
 from treadle.options.scheduling import SchedulingOptions
 
 KV_TYPES = ("f32", "f16", "bf16", "q8_0")
@@ -136,7 +137,7 @@ class LoadOptions(SchedulingOptions):
             given = dict(given)
             names = ("later_models", "reloadable", "previous_pool_mib")
             given |= dict(zip(names, given.pop("_company"), strict=True))
-        checked = check_given(LoadOptions, given, "generate()")
+        checked = check_given(LoadOptions, given, "generate()", others=declared(GenerationOptions))
         options = LoadOptions(**checked)
         sizes = [name for name in checked if name.startswith("kv_cache_")]
         if len(sizes) > 1:

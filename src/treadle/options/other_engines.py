@@ -1,7 +1,7 @@
 """Hints for users who give another engine's flag or option. docs/coming-from.md lists them."""
 
 import difflib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 
@@ -165,34 +165,32 @@ TABLES = {
         ),
     ],
 }
-# Named alike everywhere, but peers also take them where a model is loaded.
-_OF_REQUESTS = "top_k top_p min_p presence_penalty frequency_penalty ignore_eos"
 
 
-def option_hint(name: str, known: Collection[str], other_call: str) -> str:
-    """What to tell a Python caller who gave an option that is not among the `known` ones."""
-    row = row_for(name) or Hint(name, " ".join(misspelled(name, known)))
-    ours = row.ours.split()
+def option_hint(name: str, known: Collection[str], other_call: str, others: Iterable[str]) -> str:
+    """What to tell a Python caller whose option is not `known`. `other_call` takes the `others`."""
+    hint = hint_for(name, others) or Hint(name, " ".join(misspelled(name, known)))
+    ours, note = hint.ours.split(), hint.note
     options = [each for each in ours if not each.startswith("-")]
     if meant := [each for each in options if each in known]:
-        return f"did you mean {' or '.join(meant)}? {row.note}".rstrip()
+        return f"did you mean {' or '.join(meant)}? {note}".rstrip()
     if ours:
         place = f"{other_call} takes {options[0]}" if options else f"the commands take {ours[0]}"
-        return f"{place}. {row.note}" if row.note else place
-    return row.note[0].lower() + row.note[1:] if row.note else "docs/python.md lists them"
+        return f"{place}. {note}" if note else place
+    return note[0].lower() + note[1:] if note else "docs/python.md lists them"
 
 
-def row_for(name: str) -> Hint | None:
-    """The row of `TABLES` for a flag or an option. One of our own names stands for itself."""
-    rows, wanted = [row for table in TABLES.values() for row in table], _plain(name)
-    if row := next((row for row in rows if wanted in map(_plain, row.theirs.split())), None):
-        return row
-    ours = " ".join([_OF_REQUESTS, *(row.ours for row in rows)]).split()
+def hint_for(name: str, own_names: Iterable[str] = ()) -> Hint | None:
+    """The hint for a flag or an option. A name of ours, here or in `own_names`, leads to itself."""
+    hints, wanted = [hint for table in TABLES.values() for hint in table], _plain(name)
+    if found := next((each for each in hints if wanted in map(_plain, each.theirs.split())), None):
+        return found
+    ours = " ".join([*own_names, *(hint.ours for hint in hints)]).split()
     return next((Hint(name, each) for each in ours if _plain(each) == wanted), None)
 
 
 def misspelled(name: str, known: Collection[str]) -> list[str]:
-    """The known name that this may be. A looser likeness would mislead."""
+    """The known name that `name` may be a slip for. A looser likeness would mislead."""
     return difflib.get_close_matches(name, known, n=1, cutoff=0.8)
 
 

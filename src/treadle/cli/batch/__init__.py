@@ -6,41 +6,51 @@ from typing import Annotated
 import click
 
 import treadle
-from treadle.cli.batch.flags import ClusterFlags
-from treadle.cli.declaring import Argument, Flag
-from treadle.cli.flags import LoadFlags, PromptFlags, ReplyFlags, Source
-from treadle.cli.formats import JsonSchema, schema_options
+from treadle.cli.command import Argument
+from treadle.cli.flags import GenerationFlags, JsonSchema, LoadFlags, PromptFlags, Source
+from treadle.options import Option
 
 
 def batch(
     path: Annotated[Path, Argument("INPUT")],
     output: Annotated[
         Path,
-        Flag("JSON Lines, or CSV or TSV by its name, in the input's order.", ("--output", "-o")),
+        Option(
+            "JSON Lines, or CSV or TSV by its name, in the input's order.", flags=("--output", "-o")
+        ),
     ],
-    form: PromptFlags,
-    reply: ReplyFlags,
+    prompting: PromptFlags,
+    generation: GenerationFlags,
     loading: LoadFlags,
-    cluster: ClusterFlags,
     source: Source = treadle.DEFAULT_MODEL,
     template: Annotated[
-        str | None, Flag('Builds each prompt from columns, as in "Classify: {text}".')
+        str | None, Option('Builds each prompt from columns, as in "Classify: {text}".')
     ] = None,
     json_schema: JsonSchema = None,
     input_format: Annotated[
-        str | None, Flag("csv, json, lines or parquet. By default, as its name or content shows.")
+        str | None, Option("csv, json, lines or parquet. By default, as its name or content shows.")
     ] = None,
-    overwrite: Annotated[bool, Flag("Discard what the output holds, and start again.")] = False,
+    overwrite: Annotated[bool, Option("Discard what the output holds, and start again.")] = False,
+    ray: Annotated[
+        str | None,
+        Option("Run on Ray: HOST:PORT, or local.", section="Cluster", metavar="ADDRESS", env=True),
+    ] = None,
+    workers: Annotated[
+        int | None,
+        Option("Copies of the model. By default, one a node or a GPU.", section="Cluster", low=1),
+    ] = None,
 ) -> None:
     """Answer a file of prompts.
 
     INPUT is CSV, TSV, JSON, JSON Lines, Parquet, OpenAI's batch format, or a prompt on each line.
     - is standard input or output. Run again, it computes only what is missing or changed.
     """
-    from treadle.cli.batch.answering import Work  # the other commands need neither
-    from treadle.cli.batch.job import Job
+    if workers is not None and ray is None:
+        raise treadle.InputError("--workers needs --ray, such as --ray local")
+    from treadle.cli.batch.executor import BatchExecutor  # the other commands need neither
+    from treadle.cli.batch.job import BatchRun
 
-    work = Work(source, reply.options(**schema_options(json_schema)))
-    job = Job(path, input_format, template, form, work)
-    if not job.run(output, overwrite, loading, cluster):
+    executor = BatchExecutor(source, generation.with_schema(json_schema))
+    job = BatchRun(path, input_format, template, prompting, executor)
+    if not job.run(output, overwrite, loading, ray, workers):
         raise click.exceptions.Exit(1)

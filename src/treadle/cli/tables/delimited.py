@@ -12,30 +12,34 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
-from treadle.cli.tables.table import Row, Table, folded, listed
+from treadle.cli.tables.table import Table, TableRow, folded, listed
 from treadle.errors import InputError
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\0"  # which no text holds
-_MOST_ROWS_ABOVE = 30  # a header
+_MOST_ROWS_ABOVE = 30  # rows of titles and notes that may come before the header
 _LONGEST_CELL = 2**31 - 1
 _NAME = re.compile(r"(\w[\w#%()/.-]*( [\w#%()/.-]+){0,3}(?<!\.))?")  # of a column, not a sentence
 _LETTER = re.compile(r"[^\W\d_]")
 
 
-class Cells(NamedTuple):
+class CsvRow(NamedTuple):
+    """A row's cells, and the line on which it begins."""
+
     line: int
     values: list[str]
 
     @property
     def width(self) -> int:
-        """Without the empty cells at its end."""
+        """The number of cells, without the empty ones at the end."""
         return max((n for n, value in enumerate(self.values, 1) if value.strip()), default=0)
 
 
-class Header(NamedTuple):
+class CsvHeader(NamedTuple):
+    """A row that may be the header, with the separator that it was split by."""
+
     separator: str
-    cells: Cells
+    cells: CsvRow
     rows_above: int
 
     @property
@@ -43,7 +47,7 @@ class Header(NamedTuple):
         return [each for each in self.cells.values if each.strip()]
 
 
-def find_header(text: str, wanted: Sequence[str]) -> Header | None:
+def find_header(text: str, wanted: Sequence[str]) -> CsvHeader | None:
     """The first row that has every wanted column."""
     names = set(map(folded, wanted))
     found = [each for each in _first_rows(text) if names <= set(map(folded, each.cells.values))]
@@ -53,15 +57,15 @@ def find_header(text: str, wanted: Sequence[str]) -> Header | None:
     return next(iter(found), None)
 
 
-def likely_header(text: str) -> Header | None:
-    """For when no row has the wanted columns: the first of the widest that could name some."""
+def likely_header(text: str) -> CsvHeader | None:
+    """The first of the widest rows that could be a header, whatever columns it names."""
     rows = list(_first_rows(text))
     named = [each for each in rows if _are_titles(each.cells)]
     return max(named or rows, key=lambda each: (each.cells.width, -each.cells.line), default=None)
 
 
-def is_header(text: str, header: Header) -> bool:
-    """For text of no known format, where prose may have a column's name by chance."""
+def is_header(text: str, header: CsvHeader) -> bool:
+    """Whether a row is really a header. In text of no known format, it could be prose."""
     if header.cells.width == 1:
         return not header.rows_above or is_one_column(text, header)
     if all(map(_NAME.fullmatch, next(_from_header(text, header)).values)) or is_table(text, header):
@@ -72,7 +76,7 @@ def is_header(text: str, header: Header) -> bool:
     return is_likely and {len(row.values) for row in rows} == {len(first.values)}
 
 
-def is_table(text: str, header: Header) -> bool:
+def is_table(text: str, header: CsvHeader) -> bool:
     """Whether there are several columns, which most of the rows below fill as prose would not."""
     if header.cells.width == 1:
         return False
@@ -82,14 +86,14 @@ def is_table(text: str, header: Header) -> bool:
     return (_are_titles(first) and 2 * unspaced > len(rows)) or _quotes_lines(text, header)
 
 
-def is_one_column(text: str, header: Header) -> bool:
-    """Whether it is a name over cells that span lines, which plain lines would cut up."""
+def is_one_column(text: str, header: CsvHeader) -> bool:
+    """Whether the header is one name over cells that span lines, which plain lines would cut up."""
     is_name = header.cells.width == 1 and bool(_NAME.fullmatch(header.cells.values[0]))
     return is_name and _quotes_lines(text, header)
 
 
-def _quotes_lines(text: str, header: Header) -> bool:
-    """Whether its quotes are those of a table, and some hold a line break."""
+def _quotes_lines(text: str, header: CsvHeader) -> bool:
+    """Whether the text's quotes are those of a table, and some hold a line break."""
     separator = header.separator if len(header.cells.values) > 1 else _NO_SEPARATOR
     with suppress(csv.Error):
         rows = list(_split(_without_title(text, header), separator, strict=True))
@@ -97,14 +101,14 @@ def _quotes_lines(text: str, header: Header) -> bool:
     return False
 
 
-def _are_titles(cells: Cells) -> bool:
-    """Data has numbers, and prose a space after its commas. An index column has no title."""
-    titles = cells.values[not cells.values[0] : cells.width]
+def _are_titles(cells: CsvRow) -> bool:
+    """Whether cells look like titles: not numbers, nor prose with a space after each comma."""
+    titles = cells.values[not cells.values[0] : cells.width]  # an index column has no title
     return all(_LETTER.search(each) and not each.startswith(" ") for each in titles)
 
 
-def _check_header(name: str, text: str, header: Header, wanted: Sequence[str]) -> None:
-    """A value that happens to be a column's name must not make its row the header."""
+def _check_header(name: str, text: str, header: CsvHeader, wanted: Sequence[str]) -> None:
+    """Refuses a header that may be a row of data, with a value that is a column's name."""
     *above, own = islice(_split(text, header.separator), header.rows_above + 1)
     for row in above:
         if row.width >= header.cells.width > 1 and (_are_titles(row) or not _are_titles(own)):
@@ -115,7 +119,8 @@ def _check_header(name: str, text: str, header: Header, wanted: Sequence[str]) -
             )
 
 
-def read_delimited(name: str, text: str, header: Header, wanted: Sequence[str]) -> Table:
+def read_delimited(name: str, text: str, header: CsvHeader, wanted: Sequence[str]) -> Table:
+    """The table under a header. It refuses one that could be read in more than one way."""
     _check_header(name, text, header, wanted)
     titles = [folded(each) for each in header.cells.values]
     if repeated := [each for each in wanted if titles.count(folded(each)) > 1]:
@@ -134,30 +139,33 @@ def read_delimited(name: str, text: str, header: Header, wanted: Sequence[str]) 
     _check_widths(name, header, body, max(titles.index(folded(each)) for each in wanted) + 1)
     columns = _columns(header.cells.values, body)
     rows = [
-        Row(line, {title: values[i] if i < len(values) else "" for i, title in columns.items()})
+        TableRow(
+            line, {title: values[i] if i < len(values) else "" for i, title in columns.items()}
+        )
         for line, values in body
     ]
     return Table(name, "csv", rows, notes=notes)
 
 
-def _first_rows(text: str) -> Iterator[Header]:
+def _first_rows(text: str) -> Iterator[CsvHeader]:
+    """Every candidate for the header: the first rows, split by each separator."""
     for separator in _SEPARATORS:
         rows = _split(text, separator, skipinitialspace=True)
         for above, cells in enumerate(islice(rows, _MOST_ROWS_ABOVE + 1)):
-            yield Header(separator, cells, above)
+            yield CsvHeader(separator, cells, above)
 
 
-def _from_header(text: str, header: Header, **dialect: Any) -> Iterator[Cells]:
+def _from_header(text: str, header: CsvHeader, **dialect: Any) -> Iterator[CsvRow]:
     return _split(_without_title(text, header), header.separator, **dialect)
 
 
-def _without_title(text: str, header: Header) -> str:
-    """Blank lines take its place, so that the others keep their numbers."""
+def _without_title(text: str, header: CsvHeader) -> str:
+    """The text with blank lines above the header, so that the other lines keep their numbers."""
     above = header.cells.line - 1
     return "\n" * above + text.split("\n", above)[-1]
 
 
-def _body(name: str, text: str, header: Header) -> list[Cells]:
+def _body(name: str, text: str, header: CsvHeader) -> list[CsvRow]:
     """The rows under the header."""
     text, names = _without_title(text, header), header.cells.values
     # With one column, a comma is only text, unless it also pads the header.
@@ -176,21 +184,21 @@ def _body(name: str, text: str, header: Header) -> list[Cells]:
         ) from None
 
 
-def _split(text: str, separator: str, **dialect: Any) -> Iterator[Cells]:
+def _split(text: str, separator: str, **dialect: Any) -> Iterator[CsvRow]:
     """The rows that are not empty. An error's text is the line on which its row begins."""
     csv.field_size_limit(_LONGEST_CELL)
     reader, line = csv.reader(io.StringIO(text), delimiter=separator, **dialect), 1
     try:
         for values in reader:
             if any(map(str.strip, values)):
-                yield Cells(line, values)
+                yield CsvRow(line, values)
             line = reader.line_num + 1
     except csv.Error:
         raise csv.Error(line) from None
 
 
-def _check_widths(name: str, header: Header, body: list[Cells], least: int) -> None:
-    """A row may leave out unwanted cells at its end, unless it could be a piece of another."""
+def _check_widths(name: str, header: CsvHeader, body: list[CsvRow], least: int) -> None:
+    """Refuses a row that is too wide, lacks a wanted cell, or could be a piece of another."""
     before = width = header.cells.width
     for row in body:
         count = len(row.values)
@@ -206,7 +214,7 @@ def _check_widths(name: str, header: Header, body: list[Cells], least: int) -> N
         before = count
 
 
-def _columns(titles: list[str], body: list[Cells]) -> dict[int, str]:
+def _columns(titles: list[str], body: list[CsvRow]) -> dict[int, str]:
     """A distinct name for each place, other than those with neither a title nor a value."""
     columns: dict[int, str] = {}
     for place, title in enumerate(map(str.strip, titles)):

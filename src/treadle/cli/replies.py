@@ -1,32 +1,57 @@
-"""Replies that must have a format: the flag that asks for one, and whether a reply met it."""
+"""Replies as the commands report them: streamed, as JSON, and failed if their format was cut."""
 
 import json
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Any
 
 import treadle
-from treadle.cli.declaring import Flag
-from treadle.cli.flags import parse_json
-from treadle.system.textfiles import read_json
-
-JsonSchema = Annotated[str | None, Flag("A JSON schema that replies must fit, or its file.")]
 
 
-def schema_options(given: str | None) -> dict[str, Any]:
-    if given is None:
-        return {}
-    is_inline = given.lstrip().startswith("{")
-    schema = parse_json("--json-schema", given) if is_inline else read_json(given)
-    return {"response_format": {"type": "json_schema", "schema": schema}}
+class ReplyPrinter:
+    """Prints a reply as it arrives: the answer on standard output, reasoning on standard error."""
+
+    def __init__(self) -> None:
+        self._is_reasoning = False
+
+    def show(self, delta: treadle.Delta) -> None:
+        if delta.reasoning:
+            self._is_reasoning = True
+            print(delta.reasoning, end="", file=sys.stderr, flush=True)
+        if self._is_reasoning and (delta.text or delta.result):
+            self._is_reasoning = False
+            print("\n", file=sys.stderr, flush=True)
+        print(delta.text, end="", flush=True)
+
+
+def reply_record(reply: treadle.Generation) -> dict[str, Any]:
+    """The fields of a reply in --json output, and in a batch job's."""
+    record: dict[str, Any] = {
+        "text": reply.text,
+        "generated_token_ids": reply.token_ids,
+        "stopped_on_eos": reply.stopped_on_eos,
+        "finish_reason": reply.finish_reason,
+        "prompt_tokens": reply.prompt_tokens,
+    }
+    if reply.reasoning:
+        record["reasoning"] = reply.reasoning
+    if reply.tool_calls:
+        record["tool_calls"] = reply.tool_calls
+    if reply.logprobs is not None:
+        record["logprobs"] = [entry._asdict() for entry in reply.logprobs]
+    if reply.error:
+        record["error"] = reply.error
+    return record
 
 
 def format_type(options: Mapping[str, Any]) -> str:
+    """The `type` of the options' `response_format`."""
     given = options.get("response_format")
     return str(given.get("type")) if isinstance(given, Mapping) else "text"
 
 
-def checked(reply: treadle.Generation, options: Mapping[str, Any]) -> treadle.Generation:
+def fail_if_cut(reply: treadle.Generation, options: Mapping[str, Any]) -> treadle.Generation:
     """The reply, with an `error` if it ended in the middle of its JSON, pattern or tool call."""
     kind, is_cut = format_type(options), reply.finish_reason == "length"
     if reply.error:

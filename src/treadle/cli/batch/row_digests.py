@@ -16,42 +16,53 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import treadle
-from treadle.cli.batch.answering import Identity
-from treadle.cli.batch.entries import Entry
-from treadle.cli.flags import LoadFlags
-from treadle.cli.formats import checked
+from treadle.cli.batch.executor import ModelIdentity
+from treadle.cli.batch.inputs import BatchRequest
+from treadle.cli.replies import fail_if_cut
 from treadle.text import gather_images
 
 _DIGEST = re.compile(r"(?P<key>(?P<request>\w+)(\.\w+)?)-(?P<prompt>\d{1,9})-(?P<reply>\d{1,9})")
 
 
-class Claim(NamedTuple):
-    row: int  # the index of the one that an earlier answer belongs to
+class RowMatch(NamedTuple):
+    """The row of this job that an earlier answer belongs to."""
+
+    row: int
     digest: str | None  # None if that answer no longer stands
 
 
-class Digests:
+class RowDigests:
+    """Makes the digests of one job's rows, and finds the row that a saved digest belongs to."""
+
     def __init__(
         self,
-        entries: Sequence[Entry],
+        requests: Sequence[BatchRequest],
         options: Mapping[str, Any],
-        model: Identity,
-        loading: LoadFlags,
+        model: ModelIdentity,
+        loading: Mapping[str, Any],
     ) -> None:
-        self._entries, self._options, self._model, self._loading = entries, options, model, loading
-        self._template = loading.chat_template or model.chat_template
-        job = _hash([model.digest, self._template, _unlimited(options)])
-        requests = list(_counted([job, entry.id, *_content(entry)] for entry in entries))
-        self._indices = {request: index for index, request in enumerate(requests)}
+        options = {"ignore_eos": False, **options}  # every saved digest covers this default
+        self._requests, self._options, self._model, self._loading = (
+            requests,
+            options,
+            model,
+            loading,
+        )
+        self._template = loading.get("chat_template") or model.chat_template
+        job = _hash([model.digest, self._template, _without_limit(options)])
+        hashes = list(
+            _distinct_hashes([job, request.id, *_content(request)] for request in requests)
+        )
+        self._indices = {request: index for index, request in enumerate(hashes)}
         read = cache(_file_hash)
-        images = (list(map(read, _image_paths(entry))) for entry in entries)
+        images = (list(map(read, _image_paths(request))) for request in requests)
         self._keys = [
-            f"{request}.{_hash([files, loading.max_image_tokens])}" if files else request
-            for request, files in zip(requests, images, strict=True)
+            f"{request}.{_hash([files, loading.get('max_image_tokens')])}" if files else request
+            for request, files in zip(hashes, images, strict=True)
         ]
 
     def of(self, index: int, replies: Sequence[treadle.Generation]) -> str:
-        """For a new answer. The reply that another limit would change first stands for all."""
+        """A new answer's digest. It counts the reply that another limit would change first."""
         cut = [r for r in replies if r.finish_reason == "length" and not r.stopped_on_eos]
         if cut:
             reply = min(cut, key=lambda each: len(each.token_ids))
@@ -61,35 +72,35 @@ class Digests:
         sizes = f"{reply.prompt_tokens}-{len(reply.token_ids)}"
         return f"{self._keys[index]}-{sizes}{'-cut' * bool(cut)}"
 
-    def claim(self, digest: str, fields: Mapping[str, Any]) -> Claim | None:
-        """None for an answer to something else."""
+    def match(self, digest: str, fields: Mapping[str, Any]) -> RowMatch | None:
+        """The row that a saved answer belongs to. None if it answers something else."""
         if not (parts := _DIGEST.fullmatch(digest.removesuffix("-cut"))):
-            return self._claim_version_1(digest, fields)
+            return self._match_version_1(digest, fields)
         if (index := self._indices.get(parts["request"])) is None:
             return None
         limit, length = self._limit(index), int(parts["reply"])
         stands = parts["key"] == self._keys[index] and (limit is None or length <= limit)
         if stands and self.lacked_room(index, digest):
             stands = int(parts["prompt"]) + length >= self._model.room
-        return Claim(index, digest if stands else None)
+        return RowMatch(index, digest if stands else None)
 
     def lacked_room(self, index: int, digest: str) -> bool:
         """Whether a reply was cut short of its own limit."""
         return digest.endswith("-cut") and not digest.endswith(f"-{self._limit(index)}-cut")
 
     def _limit(self, index: int) -> int | None:
-        limit = self._entries[index].merged(self._options).get("max_new_tokens")
+        limit = self._requests[index].options_over(self._options).get("max_new_tokens")
         return limit if isinstance(limit, int) else None
 
-    def _claim_version_1(self, digest: str, fields: Mapping[str, Any]) -> Claim | None:
-        """Those digests were one hash, which covered the names of images but not their content."""
+    def _match_version_1(self, digest: str, fields: Mapping[str, Any]) -> RowMatch | None:
+        """Matches a digest of version 1: one hash, of images' names but not of their content."""
         if (index := self._version_1_indices.get(digest)) is None:
             return None
-        options = self._entries[index].merged(self._options)
+        options = self._requests[index].options_over(self._options)
         replies = list(map(_generation, fields.get("samples") or [fields]))
-        if "." in self._keys[index] or any(checked(each, options).error for each in replies):
-            return Claim(index, None)
-        return self.claim(self.of(index, replies), fields)
+        if "." in self._keys[index] or any(fail_if_cut(each, options).error for each in replies):
+            return RowMatch(index, None)
+        return self.match(self.of(index, replies), fields)
 
     @cached_property
     def _version_1_indices(self) -> dict[str, int]:
@@ -97,30 +108,30 @@ class Digests:
         indices: dict[str, int] = {}
         rows = [
             [e.id, e.prompts[0], sorted(e.options.items())] if e.prompts and not e.call else []
-            for e in self._entries
+            for e in self._requests
         ]
-        for context in {self._loading.context, None}:
+        for context in {self._loading.get("context"), None}:
             job = _hash([self._model.fingerprint, context, self._template, options])
-            digests = _counted([job, *row] for row in rows)
+            digests = _distinct_hashes([job, *row] for row in rows)
             indices |= {digest: index for index, digest in enumerate(digests)}
         return indices
 
 
-def _content(entry: Entry) -> list[Any]:
-    if entry.call:
-        return [entry.call[0], entry.call[1].decode()]
-    return [entry.prompts, _unlimited(entry.options)]
+def _content(request: BatchRequest) -> list[Any]:
+    if request.call:
+        return [request.call[0], request.call[1].decode()]
+    return [request.prompts, _without_limit(request.options)]
 
 
-def _unlimited(options: Mapping[str, Any]) -> list[tuple[str, Any]]:
+def _without_limit(options: Mapping[str, Any]) -> list[tuple[str, Any]]:
     return sorted(item for item in options.items() if item[0] != "max_new_tokens")
 
 
-def _image_paths(entry: Entry) -> Iterator[str]:
-    """An image that the row itself holds has no path, and gives an empty one."""
-    given = entry.options.get("images")
+def _image_paths(request: BatchRequest) -> Iterator[str]:
+    """The paths of a request's images. One that the row itself holds gives an empty path."""
+    given = request.options.get("images")
     with suppress(treadle.TreadleError):  # the row fails when it runs
-        for prompt in entry.prompts:
+        for prompt in request.prompts:
             for image in gather_images(prompt, given if isinstance(given, list) else [])[1]:
                 yield image if isinstance(image, str) else ""
 
@@ -144,8 +155,8 @@ def _generation(record: Mapping[str, Any]) -> treadle.Generation:
     )
 
 
-def _counted(requests: Iterable[object]) -> Iterator[str]:
-    """Each is the same wherever its row moves. Repeats are counted, as each has its own reply."""
+def _distinct_hashes(requests: Iterable[object]) -> Iterator[str]:
+    """Hashes that do not depend on a row's place. Repeats differ, as each has its own reply."""
     seen: Counter[str] = Counter()
     for request in map(_hash, requests):
         seen[request] += 1

@@ -1,8 +1,9 @@
-"""Turns a table's rows into the requests of a job."""
+"""A batch job's input: each row of a table, or of OpenAI's batch format, becomes a request."""
 
 import difflib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -11,10 +12,11 @@ from typing import Any
 import treadle
 from treadle.cli import tables
 from treadle.cli.flags import PromptFlags, system_messages
-from treadle.cli.formats import format_type
-from treadle.cli.tables import Row, Table, Template
+from treadle.cli.replies import format_type
+from treadle.cli.tables.table import LINE_COLUMN, PromptTemplate, Table, TableRow
 from treadle.cli.terminal import say
 from treadle.errors import InputError
+from treadle.options import declared
 
 _RAW_TOKENS = 128  # raw text may never reach an end token
 _REQUEST_FIELDS = ("prompt", "messages", "options")
@@ -32,18 +34,20 @@ _MEANT = {
 
 
 @dataclass
-class Entry:
+class BatchRequest:
+    """What one row asks for, or the `error` that keeps it from running."""
+
     line: int
     id: Any = None
     prompts: list[Any] = field(default_factory=list)  # each is text, token ids or messages
     options: dict[str, Any] = field(default_factory=dict)
-    cells: dict[str, Any] = field(default_factory=dict)  # its row
-    has_own_columns: bool = False  # which are no part of a request
+    cells: dict[str, Any] = field(default_factory=dict)  # the whole row, by column
+    has_own_columns: bool = False  # whether some are no part of the request, and pass through
     call: tuple[str, bytes] | None = None  # in OpenAI's format: its URL and its body
     error: str | None = None
 
-    def merged(self, shared: Mapping[str, Any]) -> dict[str, Any]:
-        """Its options over those of the job, with `max_new_tokens` if anything limits a reply."""
+    def options_over(self, shared: Mapping[str, Any]) -> dict[str, Any]:
+        """The job's options with the row's over them, and `max_new_tokens` if a limit applies."""
         options = {**shared, **self.options}
         is_raw = bool(self.prompts) and not is_chat(self.prompts[0])
         if is_raw and options.get("max_new_tokens") is None and format_type(options) == "text":
@@ -55,25 +59,28 @@ def is_chat(prompt: object) -> bool:
     return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
 
 
-def read_input(path: Path, template: Template | None, format: str | None) -> Table:
+def read_input(path: Path, template: PromptTemplate | None, format: str | None) -> Table:
+    """Reads the input file, and says what in it was passed over."""
     table = tables.read_table(path, template.columns if template else ["prompt"], format)
     for note in table.notes:
         say(note)
     return table
 
 
-def entries_of(table: Table, form: PromptFlags, template: Template | None) -> list[Entry]:
-    """A fault of one row fails that row. One of the whole table is refused."""
+def read_requests(
+    table: Table, prompting: PromptFlags, template: PromptTemplate | None
+) -> list[BatchRequest]:
+    """A request for each row. A bad row fails alone, and a table with bad columns is refused."""
     if not (table.is_plain and template is None):
         _check_columns(table, template)
-    return [_entry(table, row, form, template) for row in table.rows]
+    return [_request(table, row, prompting, template) for row in table.rows]
 
 
-def _check_columns(table: Table, template: Template | None) -> None:
+def _check_columns(table: Table, template: PromptTemplate | None) -> None:
     columns = table.columns
     if not columns:  # no row could be read, and each says why
         return
-    header = Row(0, dict.fromkeys(columns))
+    header = TableRow(0, dict.fromkeys(columns))
     if template and not all(map(header.column, template.columns)):
         raise tables.missing_columns(table.name, template.columns, columns)
     if not (template or header.column("prompt") or header.column("messages")):
@@ -89,51 +96,54 @@ def _check_columns(table: Table, template: Template | None) -> None:
         )
 
 
-def _entry(table: Table, row: Row, form: PromptFlags, template: Template | None) -> Entry:
+def _request(
+    table: Table, row: TableRow, prompting: PromptFlags, template: PromptTemplate | None
+) -> BatchRequest:
     id_column = row.column("id")
-    entry = Entry(row.line, row.cells[id_column] if id_column else None, cells=row.cells)
+    request = BatchRequest(row.line, row.cells[id_column] if id_column else None, cells=row.cells)
     try:
-        json.dumps(entry.id, allow_nan=False)
+        json.dumps(request.id, allow_nan=False)
     except ValueError:
-        return Entry(
+        return BatchRequest(
             row.line, error='"id" holds NaN or an infinite number, which JSON does not have'
         )
-    entry.has_own_columns = template is not None
+    request.has_own_columns = template is not None
     try:
         if row.error:
             raise InputError(row.error)
         if template:
-            entry.prompts = [form.prompt(template.fill(row))]
+            request.prompts = [prompting.prompt(template.fill(row))]
         elif table.is_plain:
-            entry.prompts = [form.prompt(row.cells[tables.LINE_COLUMN])]
+            request.prompts = [prompting.prompt(row.cells[LINE_COLUMN])]
         else:
             known = {id_column, *map(row.column, _REQUEST_FIELDS)}
             others = {name: value for name, value in row.cells.items() if name not in known}
-            entry.has_own_columns = not all(map(_option_like, others))
+            request.has_own_columns = not all(map(_option_like, others))
             prompt, messages, nested = (row.cells.get(row.column(n) or n) for n in _REQUEST_FIELDS)
-            entry.options = _options(others, nested)
+            request.options = _options(others, nested)
             if table.format == "parquet":  # every row has every column, and null leaves one out
-                entry.options = {k: v for k, v in entry.options.items() if v is not None}
+                request.options = {k: v for k, v in request.options.items() if v is not None}
             if table.format != "json" and isinstance(prompt, str) and not prompt.strip():
                 raise InputError("the row's 'prompt' is empty")  # a cell that nobody filled in
-            entry.prompts = [_prompt(prompt, messages, form)]
+            request.prompts = [_prompt(prompt, messages, prompting)]
     except InputError as error:
-        entry.error = str(error)
-    return entry
+        request.error = str(error)
+    return request
 
 
-def _prompt(prompt: object, messages: Any, form: PromptFlags) -> Any:
+def _prompt(prompt: object, messages: Any, prompting: PromptFlags) -> Any:
     if (prompt is None) == (messages is None):
         raise InputError('a row needs either "prompt" or "messages"')
     if messages is None:
-        return form.prompt(prompt) if isinstance(prompt, str) else prompt
+        return prompting.prompt(prompt) if isinstance(prompt, str) else prompt
     if not is_chat(messages):
         raise InputError('"messages" must be a list of objects with a role and content')
     has_system = messages[0].get("role") == "system"
-    return messages if has_system else system_messages(form.system) + messages
+    return messages if has_system else system_messages(prompting.system) + messages
 
 
 def _options(cells: dict[str, Any], nested: object) -> dict[str, Any]:
+    """A row's options: its columns that are named for one, and then its `options` object."""
     if not isinstance(nested, dict | None):
         raise InputError('"options" must be an object; with --template it is data')
     options = {}
@@ -150,8 +160,48 @@ def _options(cells: dict[str, Any], nested: object) -> dict[str, Any]:
 @cache
 def _option_like(column: str) -> str | None:
     """The option that a column is, or may be a slip for."""
-    name, options = column.strip().lower(), treadle.GenerationOptions.__annotations__
+    name, options = column.strip().lower(), declared(treadle.GenerationOptions)
     # A short word is a letter away from many others: speed, top.
     slips = [each for each in options if len(each) > 4 or each == name]
     close = difflib.get_close_matches(name, slips, n=1, cutoff=0.88)
     return _MEANT.get(name) or next(iter(close), None)
+
+
+def is_openai_batch(table: Table) -> bool:
+    columns = set(table.columns)
+    is_ours = {"prompt", "messages"} & columns
+    return table.format == "json" and {"custom_id", "body"} <= columns and not is_ours
+
+
+def read_openai_requests(table: Table, source: str) -> list[BatchRequest]:
+    """A request for each row in OpenAI's batch format, read by the server's own code."""
+    lines: dict[str, int] = {}
+    for row in table.rows:
+        name = row.cells.get("custom_id")
+        if isinstance(name, str) and lines.setdefault(name, row.line) != row.line:
+            raise InputError(
+                f"{table.name}: {table.unit}s {lines[name]} and {row.line} have the same "
+                f"custom_id, {name!r:.60}, so their replies could not be told apart"
+            )
+    bodies = (row.cells.get("body") for row in table.rows)
+    named = {str(body.get("model") or source) for body in bodies if isinstance(body, dict)}
+    if others := sorted(named - {source}):
+        say(f"the requests name {others[0]:.60}, and {source} answers them: -m sets the model")
+    return list(map(_openai_request, table.rows))
+
+
+def _openai_request(row: TableRow) -> BatchRequest:
+    from treadle.server.offline import translate  # slow to import
+
+    name, url, body = (row.cells.get(each) for each in ("custom_id", "url", "body"))
+    request = BatchRequest(row.line, name, cells={"custom_id": name}, error=row.error)
+    if not (isinstance(name, str) and isinstance(url, str) and isinstance(body, dict)):
+        request.error = row.error or "a request needs a custom_id and a url, as text, and a body"
+    elif str(row.cells.get("method", "POST")).upper() != "POST":
+        request.error = "a request's method must be POST"
+    else:
+        request.call = url, json.dumps(body).encode()
+        with suppress(treadle.TreadleError):  # the executor meets it again, and reports it
+            ask, _ = translate(*request.call)
+            request.prompts, request.options = ask.engine_prompts() * ask.generates, ask.options
+    return request

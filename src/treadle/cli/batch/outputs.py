@@ -1,4 +1,4 @@
-"""A batch job's results, kept so that a second run computes only what is new or changed.
+"""A batch job's output, written so that a second run computes only what is new or changed.
 
 The output always holds the job's first rows, in order. Rows that are ready before their turn wait
 in OUTPUT.pending, and rows that are replaced or removed go to OUTPUT.superseded. A row is
@@ -14,30 +14,30 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from treadle.cli.batch.digests import Claim
-from treadle.cli.batch.forms import Form, Saved, side_row
+from treadle.cli.batch.formats import JsonLinesFormat, SavedRow, json_row
+from treadle.cli.batch.row_digests import RowMatch
 from treadle.cli.terminal import say
 from treadle.errors import InputError
 from treadle.system.atomic import write_error
 
-Claimer = Callable[[str, Mapping[str, Any]], Claim | None]
+Matcher = Callable[[str, Mapping[str, Any]], RowMatch | None]
 
 
-def check_output(path: Path, form: Form, overwrite: bool = False) -> None:
+def check_output(path: Path, format: JsonLinesFormat, overwrite: bool = False) -> None:
     """Refuses a place that plainly cannot take results. It creates nothing."""
     if not path.parent.is_dir():
         raise InputError(f"cannot write {path}: there is no folder {path.parent}")
     if _exists(path) and not overwrite:
-        next(form.read(path), None)
+        next(format.read(path), None)
     for each in _side_files(path):
-        next(_read(each, Form()), None)
+        next(_read(each, JsonLinesFormat()), None)
 
 
 @contextmanager
-def open_results(
-    path: Path, form: Form, claim: Claimer, overwrite: bool = False
-) -> Iterator["Results"]:
-    """`claim` says which row an earlier answer belongs to."""
+def open_output(
+    path: Path, format: JsonLinesFormat, match: Matcher, overwrite: bool = False
+) -> Iterator["OrderedOutput"]:
+    """Locks an output file, and takes over the earlier answers that `match` finds a row for."""
     with ExitStack() as files:
         output = files.enter_context(_open(path))
         try:
@@ -49,24 +49,25 @@ def open_results(
         if overwrite:
             _side_files(path)[0].unlink(missing_ok=True)
             output.truncate(0)
-        yield _Resumable(output, path, form, claim, files)
+        yield ResumableOutput(output, path, format, match, files)
 
 
-class Results:
-    """Rows in their order, on standard output."""
+class OrderedOutput:
+    """Writes rows to standard output in the input's order, whatever order they are added in."""
 
-    def __init__(self, form: Form) -> None:
+    def __init__(self, format: JsonLinesFormat) -> None:
         self.digests: dict[int, str] = {}  # of the rows that have an answer
-        self._form, self._written = form, 0
-        self._early: dict[int, bytes] = {}
+        self._format, self._written = format, 0
+        self._early: dict[int, bytes] = {}  # rows that are ready before their turn
 
     def missing(self) -> list[int]:
-        return [i for i in range(self._written, len(self._form.entries)) if i not in self._early]
+        """The rows that are still to be added."""
+        return [i for i in range(self._written, len(self._format.requests)) if i not in self._early]
 
     def add(self, index: int, digest: str, fields: Mapping[str, Any]) -> None:
         if not fields.get("error"):
             self.digests[index] = digest
-        self._early[index] = self._form.spell(index, digest, fields)
+        self._early[index] = self._format.encode(index, digest, fields)
         self._write_ready()
 
     def _write_ready(self) -> None:
@@ -79,50 +80,57 @@ class Results:
         sys.stdout.buffer.flush()
 
 
-class _Resumable(Results):
+class ResumableOutput(OrderedOutput):
+    """Writes rows to a file in order, and keeps those that are early in OUTPUT.pending."""
+
     def __init__(
-        self, output: BinaryIO, path: Path, form: Form, claim: Claimer, files: ExitStack
+        self,
+        output: BinaryIO,
+        path: Path,
+        format: JsonLinesFormat,
+        match: Matcher,
+        files: ExitStack,
     ) -> None:
-        super().__init__(form)
+        super().__init__(format)
         self._output, self._files = output, files
         self._pending, self._superseded = _side_files(path)
         self._opened: dict[Path, BinaryIO] = {}
-        self._resume(path, claim)
+        self._resume(path, match)
         self._write_ready()
 
     def add(self, index: int, digest: str, fields: Mapping[str, Any]) -> None:
         if index != self._written and not fields.get("error"):
-            _append(self._side_file(self._pending), side_row(index, digest, fields))
+            _append(self._side_file(self._pending), json_row(index, digest, fields))
         super().add(index, digest, fields)
 
-    def _resume(self, path: Path, claim: Claimer) -> None:
+    def _resume(self, path: Path, match: Matcher) -> None:
         """Takes over earlier answers. Failed rows are tried again: their cause may be gone."""
-        unwanted: dict[str, Saved] = {}
+        unwanted: dict[str, SavedRow] = {}
         is_related = False
 
-        def take(saved: Saved) -> int | None:
-            """The row that it answers, if any."""
+        def take(saved: SavedRow) -> int | None:
+            """Keeps a saved answer that still stands, and returns its row."""
             nonlocal is_related
             if saved.fields.get("error"):
                 return None
-            found = claim(saved.digest, saved.fields)
+            found = match(saved.digest, saved.fields)
             is_related |= found is not None
             if found is None or found.digest is None:
-                unwanted[_essence(saved)] = saved
+                unwanted[_content_key(saved)] = saved
                 return None
-            if self._form.would_lose(found.row, saved):
-                unwanted[_essence(saved)] = saved
-            self._early[found.row] = self._form.spell(found.row, found.digest, saved.fields)
+            if self._format.would_lose_cells(found.row, saved):
+                unwanted[_content_key(saved)] = saved
+            self._early[found.row] = self._format.encode(found.row, found.digest, saved.fields)
             self.digests[found.row] = found.digest
             return found.row
 
-        for saved in _read(self._pending, Form()):
+        for saved in _read(self._pending, JsonLinesFormat()):
             take(saved)
-        header, moved = self._form.header, []
+        header, moved = self._format.header, []
         with path.open("rb") as file:
             size = len(header) if file.read(len(header)) == header else 0  # of what stays
             is_in_place = size == len(header)
-            for saved in _read(path, self._form):
+            for saved in _read(path, self._format):
                 index = take(saved)
                 row = self._early[index] if index == self._written else None
                 is_in_place = is_in_place and row is not None and file.read(len(row)) == row
@@ -130,7 +138,7 @@ class _Resumable(Results):
                     size += len(self._early.pop(self._written))
                     self._written += 1
                 elif index is not None:
-                    moved.append(side_row(index, self.digests[index], saved.fields))
+                    moved.append(json_row(index, self.digests[index], saved.fields))
         if unwanted and not is_related:
             files = " and ".join(str(each) for each in (path, self._pending) if each.exists())
             raise InputError(
@@ -139,9 +147,9 @@ class _Resumable(Results):
             )
 
         if unwanted:
-            known = set(map(_essence, _read(self._superseded, Form())))
+            known = set(map(_content_key, _read(self._superseded, JsonLinesFormat())))
             unsaved = (saved for essence, saved in unwanted.items() if essence not in known)
-            rows = b"".join(side_row(each.index, each.digest, each.fields) for each in unsaved)
+            rows = b"".join(json_row(each.index, each.digest, each.fields) for each in unsaved)
             _append(self._side_file(self._superseded), rows, sync=True)
             say(f"rows that were replaced or removed are in {self._superseded}: {len(unwanted)}")
         if moved:
@@ -152,7 +160,7 @@ class _Resumable(Results):
 
     def _write_ready(self) -> None:
         super()._write_ready()
-        if self._written == len(self._form.entries):
+        if self._written == len(self._format.requests):
             _append(self._output, b"", sync=True)
             self._pending.unlink(missing_ok=True)
 
@@ -160,10 +168,10 @@ class _Resumable(Results):
         _append(self._output, data)
 
     def _side_file(self, path: Path) -> BinaryIO:
-        """Open for more rows, after the last that is whole."""
+        """A side file, open to append after its last whole row."""
         if path not in self._opened:
             size, end = 0, b"\n"
-            for saved in _read(path, Form()):
+            for saved in _read(path, JsonLinesFormat()):
                 size, end = size + len(saved.data), saved.data[-1:]
             file = self._opened[path] = self._files.enter_context(_open(path))
             file.truncate(size)
@@ -172,7 +180,7 @@ class _Resumable(Results):
 
 
 def _open(path: Path) -> BinaryIO:
-    """With no buffer, whose rest would be tried again on closing, after a write has failed."""
+    """Opens to append, unbuffered: closing would retry a buffer's rest after a failed write."""
     try:
         return path.open("ab", buffering=0)
     except OSError as cause:
@@ -193,13 +201,13 @@ def _side_files(path: Path) -> tuple[Path, Path]:
     return Path(f"{path}.pending"), Path(f"{path}.superseded")
 
 
-def _essence(saved: Saved) -> str:
-    """The same wherever a row has moved."""
+def _content_key(saved: SavedRow) -> str:
+    """What a saved row holds, apart from its place."""
     return repr((saved.digest, saved.fields))
 
 
-def _read(path: Path, form: Form) -> Iterator[Saved]:
-    return form.read(path) if _exists(path) else iter(())
+def _read(path: Path, format: JsonLinesFormat) -> Iterator[SavedRow]:
+    return format.read(path) if _exists(path) else iter(())
 
 
 def _exists(path: Path) -> bool:
