@@ -1,14 +1,11 @@
 import json
-import re
 import resource
 import shutil
-import subprocess
-import time
 
 import pytest
 
 import treadle
-from tests.support.commands import command_line, json_lines, treadle_command, user
+from tests.support.commands import json_lines, killed_at_byte, treadle_command, user
 from tests.support.tiny import tiny_llama
 from treadle.cli.batch.inputs import read_input, read_requests
 from treadle.cli.flags import PromptFlags
@@ -78,22 +75,19 @@ def test_it_resumes_from_wherever_the_output_was_cut(job, tmp_path):
     assert job("--threads", 1) == marked + whole[first + 1 :]
 
 
-def test_a_killed_job_resumes_to_the_same_file(tiny, tmp_path):
-    (tmp_path / "in.txt").write_text("".join(f"prompt {i}\n" for i in range(2500)))
-    arguments = ["batch", "-m", tiny.folder, tmp_path / "in.txt", "--raw", *FLAGS, "--output"]
+def test_a_killed_job_resumes_to_the_same_file(tiny, tmp_path, batch):
+    count = 2100  # more than the engine is handed at a time
+    (tmp_path / "in.txt").write_text("".join(f"{i}\n" for i in range(count)))
+    arguments = ["in.txt", "--raw", *FLAGS, "--max-new-tokens", 1, "--output"]
     output = tmp_path / "out.jsonl"
-    with subprocess.Popen(command_line(*arguments, output, "--max-active", 1)) as process:
-        while process.poll() is None and not (output.exists() and output.stat().st_size):
-            time.sleep(0.005)
-        process.kill()
+    killed_at_byte(5000, "batch", "-m", tiny.folder, *arguments, output, "--max-active", 1)
     written = output.read_bytes().count(b"\n")
-    assert 0 < written < 2500
-    kept = re.search(r"already has (\d+)", treadle_command(*arguments, output).stderr)
-    assert int(kept[1]) >= written
-    treadle_command(*arguments, tmp_path / "whole.jsonl")
+    batch(*arguments, output)
+    assert 0 < len(batch.prompts) <= count - written < count
+    batch(*arguments, "whole.jsonl")
     assert output.read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
-    last = json_lines(output.read_text())[-1]
-    assert last["text"] == treadle.load(tiny.folder).generate("prompt 2499", **OPTIONS).text
+    expected = treadle.load(tiny.folder).generate("2099", **OPTIONS | {"max_new_tokens": 1})
+    assert json_lines(output.read_text())[-1]["generated_token_ids"] == expected.token_ids
 
 
 def test_a_job_that_runs_out_of_room_says_so_and_resumes(job, tmp_path):

@@ -2,15 +2,13 @@
 
 import os
 import shutil
-import subprocess
-import time
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 import treadle
-from tests.support.commands import command_line, user
+from tests.support.commands import killed_at_byte, user
 from tests.support.jobs import read_rows, write_rows
 from tests.support.pictures import encoded, noise
 from tests.support.qwen3_5 import tiny_qwen3_5
@@ -135,7 +133,6 @@ def test_a_table_that_is_cut_at_any_byte_gives_its_whole_rows(tmp_path):
         assert [saved.digest for saved in form.read(tmp_path / "out.csv")] == whole
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize("output", ["out.csv", "openai.jsonl"])
 def test_every_form_resumes_after_a_kill(batch, output):
     def row(n):
@@ -149,20 +146,31 @@ def test_every_form_resumes_after_a_kill(batch, output):
             return Path(name).read_bytes()
         return [(r["custom_id"], r["response"]["body"]["choices"]) for r in read_rows(Path(name))]
 
-    write_rows(Path("in.jsonl"), map(row, range(400)))
+    write_rows(Path("in.jsonl"), map(row, range(40)))
     flags = [*FLAGS, "--max-new-tokens", 20]
-    command = command_line("batch", "-m", batch.model, "in.jsonl", "-o", output, *flags)
-    with subprocess.Popen([*command, "--max-active", "1"]) as process:
-        while process.poll() is None and not (
-            Path(output).exists() and Path(output).stat().st_size > 2000
-        ):
-            time.sleep(0.002)
-        process.kill()
+    job = ["batch", "-m", batch.model, "in.jsonl", "-o", output, *flags]
+    killed_at_byte(2000, *job, "--max-active", 1)
     written = Path(output).read_bytes().count(b'-cut"\r\n' if output == "out.csv" else b"\n")
     batch("in.jsonl", "-o", output, *flags)
-    assert 0 < len(batch.prompts) <= 400 - written < 400
+    assert 0 < len(batch.prompts) <= 40 - written < 40
     batch("in.jsonl", "-o", f"fresh-{output}", *flags)
     assert replies(output) == replies(f"fresh-{output}")
+
+
+@pytest.mark.parametrize(
+    ("flags", "digest"),
+    [
+        ("", "a0564fd066a1f60b"),
+        ('--ignore-eos --stop a --stop b --temperature 1 --logit-bias {"5":2}', "3190fd6a879cdd93"),
+        ('--no-skip-special-tokens --stop-token-ids 7 --json-schema {"const":1}', "c53fc4e68064d858"),
+    ],
+)
+def test_flags_keep_their_digests_so_that_saved_outputs_resume(batch, monkeypatch, flags, digest):
+    monkeypatch.setattr(treadle.Model, "digest", lambda model: "the same weights")
+    write_rows(Path("in.jsonl"), [{"id": 1, "prompt": "a", "top_k": 1}])
+    job = ["in.jsonl", "-o", "out.jsonl", "--chat-template", "chatml", "--max-new-tokens", 4]
+    batch(*job, *flags.split())
+    assert read_rows(Path("out.jsonl"))[0]["digest"].partition("-")[0] == digest
 
 
 @pytest.fixture

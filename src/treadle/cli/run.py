@@ -111,7 +111,7 @@ def run(
 
 
 def _refuse_model_names(prompts: Sequence[str]) -> None:
-    """Refuses a prompt that is surely a model, and a first prompt that is likely a model or file."""
+    """Refuses a prompt that is surely a model, and a first one that is likely a model or file."""
     is_question_next = len(prompts) > 1 and bool(re.search(r"[\s?]", prompts[1]))
     for place, text in enumerate(prompts):
         is_first, quoted = place == 0, shlex.quote(text)

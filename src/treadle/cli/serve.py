@@ -13,7 +13,7 @@ from treadle.options import Option
 
 
 def _flag(name: str, help: str) -> Option:
-    return Option(help, flags=(f"--{name}",), section="Serving", variable=True)
+    return Option(help, flags=(f"--{name}",), section="Serving", env=True)
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,13 @@ import numbers
 import os
 import re
 import reprlib
+import sys
 from collections.abc import Collection, Iterable, Mapping, Set
 from pathlib import Path
-from typing import cast
 
 from treadle.errors import InputError
+
+_LARGEST_FLOAT = sys.float_info.max
 
 
 def refuse(name: str, wanted: str, value: object) -> InputError:
@@ -52,8 +54,8 @@ def integer(name: str, value: object, low: float, high: float = math.inf) -> int
 def number(name: str, value: object, low: float, high: float, *, above: bool = False) -> float:
     """A finite number in a range. With `above`, it may not equal `low`."""
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        real = cast(float, value)
-        if (low < real if above else low <= real) and real <= high and abs(real) < math.inf:
+        real = int(value) if isinstance(value, numbers.Integral) else float(value)
+        if (low < real if above else low <= real) and real <= high and abs(real) <= _LARGEST_FLOAT:
             return float(real)
     if high == math.inf:
         bounds = f"above {low:g}" if above else f"of at least {low:g}"
