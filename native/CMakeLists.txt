@@ -1,3 +1,8 @@
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ../src/treadle/weights.py)
+execute_process(COMMAND_ERROR_IS_FATAL ANY COMMAND
+  ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/list_weight_types.py ${CMAKE_CURRENT_BINARY_DIR})
+include_directories(${CMAKE_CURRENT_BINARY_DIR})
+
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   bindings.cpp runtime/checks.cpp runtime/cpu.cpp runtime/instruction_sets.cpp runtime/kv_cache.cpp
   runtime/program.cpp runtime/thread_pool.cpp)

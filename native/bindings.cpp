@@ -45,7 +45,6 @@ void bind_memory(nb::module_& m) {
   });
   m.attr("MAX_EXPERTS") = kMaxExperts;
   m.attr("MAX_DELTA_DIM") = kMaxDeltaDim;
-  m.attr("SUPPLIED") = kSupplied;
 
   nb::enum_<Rows>(m, "Rows").value("TOKENS", Rows::kTokens).value("LOGITS", Rows::kLogits);
 
@@ -145,11 +144,21 @@ void bind_ops(nb::module_& m) {
       .value("gelu", kGelu)
       .value("gelu_tanh", kGeluTanh)
       .value("relu", kRelu)
-      .value("sigmoid", kSigmoid);
+      .value("sigmoid", kSigmoid)
+      .value("tanh", kTanh);
+  nb::enum_<Operator>(m, "Operator")
+      .value("add", Operator::kAdd)
+      .value("subtract", Operator::kSubtract)
+      .value("multiply", Operator::kMultiply)
+      .value("divide", Operator::kDivide);
+  nb::enum_<Lookup>(m, "Lookup")
+      .value("token", Lookup::kToken)
+      .value("unsupplied_token", Lookup::kUnsuppliedToken)
+      .value("position", Lookup::kPosition);
   bind_struct<Expert, Matrix, Matrix, Matrix>(m, "Expert");
   bind_struct<Norm, Floats, Floats, float, bool>(m, "Norm");
   bind_struct<Projection, Matrix, Floats>(m, "Projection");
-  bind_struct<EmbedOp, Matrix, bool, Buffer>(m, "EmbedOp");
+  bind_struct<EmbedOp, Matrix, Lookup, Buffer>(m, "EmbedOp");
   bind_struct<NormOp, Buffer, Norm, Buffer>(m, "NormOp");
   bind_struct<LinearOp, Buffer, std::optional<Norm>, std::vector<Projection>, bool,
               std::optional<Buffer>, std::vector<Buffer>>(m, "LinearOp");
@@ -157,12 +166,12 @@ void bind_ops(nb::module_& m) {
   bind_struct<ActivateOp, Buffer, Activation, std::optional<Buffer>, Buffer>(m, "ActivateOp");
   bind_struct<ColumnsOp, std::vector<Buffer>, std::vector<std::tuple<int, int, int>>, Buffer>(
       m, "ColumnsOp");
-  bind_struct<AddOp, Buffer, Buffer, Buffer>(m, "AddOp");
+  bind_struct<ArithmeticOp, Operand, Operator, Operand, Buffer>(m, "ArithmeticOp");
   bind_struct<SelectOp, Buffer, Buffer>(m, "SelectOp");
   bind_struct<AnglesOp, Floats, std::vector<int>, float, Buffer>(m, "AnglesOp");
   bind_struct<RopeOp, Buffer, Buffer, int, bool, Buffer>(m, "RopeOp");
-  bind_struct<AttentionOp, Buffer, Buffer, std::optional<Buffer>, KvCache, float, int, bool, Floats,
-              float, Floats, Floats, Buffer>(m, "AttentionOp");
+  bind_struct<AttentionOp, Buffer, std::optional<Buffer>, std::optional<Buffer>, KvCache, int,
+              float, int, bool, Floats, float, Floats, Floats, Buffer>(m, "AttentionOp");
   bind_struct<RouteOp, Buffer, Floats, bool, int, int, int, bool, float, Buffer>(m, "RouteOp");
   bind_struct<MixtureOp, Buffer, Buffer, std::vector<Expert>, Buffer, Buffer, Buffer>(m,
                                                                                       "MixtureOp");
@@ -220,16 +229,16 @@ void bind_cpu(nb::module_& m) {
 }
 
 void bind_program(nb::module_& m) {
-  using SequenceArgs = std::tuple<int, int, std::vector<int>, int, int>;
+  using SequenceArgs = std::tuple<int, int, std::vector<std::vector<int>>, int, int>;
   nb::class_<Program>(m, "Program")
-      .def(nb::init<Cpu&, int, int, int>(), nb::keep_alive<1, 2>())
+      .def(nb::init<Cpu&, int, int, std::vector<int>>(), nb::keep_alive<1, 2>())
       .def("add", &Program::add, nb::keep_alive<1, 2>())
       .def("begin",
            [](Program& program, std::vector<int> tokens, std::vector<int> positions,
               std::vector<SequenceArgs> args, std::vector<int> logit_rows) {
              std::vector<Sequence> sequences;
-             for (auto& [start, count, pages, state, kept] : args)
-               sequences.push_back({0, count, start, std::move(pages), state, kept});
+             for (auto& [start, count, tables, state, kept] : args)
+               sequences.push_back({0, count, start, std::move(tables), state, kept});
              program.begin(std::move(tokens), std::move(positions), std::move(sequences),
                            std::move(logit_rows));
            })

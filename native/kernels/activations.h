@@ -33,6 +33,16 @@ inline F32 softplus(F32 x) {
   return fma(s + s, series, max(splat(0), x));
 }
 
+// Near zero, 1 - e^-2|x| would lose its digits, so the Taylor series takes over there.
+inline F32 tanh(F32 x) {
+  const F32 e = exp(splat(-2) * abs(x)), far = (splat(1) - e) / (splat(1) + e);
+  F32 series = splat(62.0f / 2835);
+  for (const float term : {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f}) {
+    series = fma(series, x * x, splat(term));
+  }
+  return if_greater(abs(x), splat(0.3f), if_greater(x, splat(0), far, splat(0) - far), x * series);
+}
+
 inline F32 activate(Activation function, F32 x) {
   switch (function) {
     case Activation::kSilu:
@@ -45,6 +55,8 @@ inline F32 activate(Activation function, F32 x) {
       return max(splat(0), x);
     case Activation::kSigmoid:
       return sigmoid(x);
+    case Activation::kTanh:
+      return tanh(x);
   }
   return x;
 }

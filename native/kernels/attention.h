@@ -17,7 +17,7 @@ struct QueryBlock {
   const Step& step;
   const Sequence& sequence;
   int head, first;
-  int group = op.query.width / op.key.width;
+  int group = op.heads_per_kv_head();
   int count = std::min(kQueryBlock, sequence.count* group - first);
 
   int row_of(int q) const { return (first + q) / group; }
@@ -69,7 +69,7 @@ inline void attend_segment(const QueryBlock& block, int segment, SegmentSums sum
   for (int q = 0; q < block.count; ++q) s.states[q].total = splat(0), s.states[q].peak = kNoPeak;
   std::fill_n(sums.outputs, block.count * cache.value_width(), 0.0f);
 
-  const History history{cache,      block.step,        block.sequence,
+  const History history{cache,      block.step,        block.sequence.tables[block.op.table],
                         block.head, s.states[0].first, s.states[block.count - 1].end};
   const bool is_f32 = cache.key_type == CacheType::kF32 && cache.value_type == CacheType::kF32;
   const bool in_place = history.is_readable_in_place() && (is_f32 || block.count <= 2 * kQueryTile);
@@ -118,7 +118,7 @@ struct QueryBlocks {
 
   QueryBlocks(const AttentionOp& op, const Step& step, int* memory)
       : op(op), step(step), before(memory) {
-    const int group = op.query.width / op.key.width;
+    const int group = op.heads_per_kv_head();
     before[0] = 0;
     for (size_t i = 0; i < step.sequences.size(); ++i) {
       before[i + 1] = before[i] + ceil_div(step.sequences[i].count * group, kQueryBlock);
@@ -165,9 +165,11 @@ inline bool share_segments(const QueryBlocks& blocks, const Workspace& workspace
 inline void run(const AttentionOp& op, const Step& step, const Workspace& workspace,
                 ThreadPool& pool) {
   const int rows = step.count(Rows::kTokens);
-  pool.for_each(op.cache.heads * rows, 2 * kLanes, [&](int item, int) {
-    store_in_cache(op, item / rows, item % rows, step.slots[item % rows]);
-  });
+  if (op.key) {
+    pool.for_each(op.cache.heads * rows, 2 * kLanes, [&](int item, int) {
+      store_in_cache(op, item / rows, item % rows, step.slots[op.table][item % rows]);
+    });
+  }
 
   const QueryBlocks blocks(op, step, workspace.integers);
   if (share_segments(blocks, workspace, pool)) return;

@@ -54,7 +54,7 @@ inline void store_in_cache(const AttentionOp& op, int head, int row, int slot) {
 
   const int column = head * cache.head_dim;
   const auto own = [&](Floats all) { return all.data ? all.data + column : nullptr; };
-  const Rounded key(op.key.row(row) + column, cache.head_dim, keys.type, own(op.key_offset),
+  const Rounded key(op.key->row(row) + column, cache.head_dim, keys.type, own(op.key_offset),
                     own(op.key_scale));
   if (keys.element_bytes() == 4) store_in_lane(tile, lane, key.floats, keys.width);
   if (keys.element_bytes() == 2) store_in_lane(tile, lane, key.shorts, keys.width);
@@ -120,7 +120,7 @@ struct Stage {
 struct History {
   const KvCache& cache;
   const Step& step;
-  const Sequence& sequence;
+  std::span<const int> pages;
   int head, first, length;
 
   bool has_whole_tiles() const { return step.page_size % kLanes == 0; }
@@ -133,9 +133,7 @@ struct History {
   }
 
   // Positions outside the history are masked, so any slot that exists will do for them.
-  int slot(int position) const {
-    return step.slot(sequence, std::clamp(position, first, length - 1));
-  }
+  int slot(int position) const { return step.slot(pages, std::clamp(position, first, length - 1)); }
   const uint8_t* tile(int position) const { return cache.tile(head, slot(position) / kLanes); }
 
   Chunk in_place(int start) const {

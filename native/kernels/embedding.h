@@ -44,8 +44,9 @@ void decode_row(const Matrix& matrix, int row, float* to, SpanStorage& storage) 
 
 inline void run(const EmbedOp& op, const Step& step, const Workspace& workspace, ThreadPool& pool) {
   pool.for_each(step.count(Rows::kTokens), 1, [&](int row, int thread) {
-    const int index = op.by_position ? step.position(0, row) : step.tokens[row];
-    if (index == kSupplied) return;
+    const int token = step.tokens[row];
+    if (token < 0 && op.by == Lookup::kUnsuppliedToken) return;
+    const int index = op.by == Lookup::kPosition ? step.position(0, row) : std::max(token, ~token);
     with_format(op.table.type, [&]<class F>(F) {
       decode_row<F>(op.table, index, op.output.row(row), workspace.scratch_as<SpanStorage>(thread));
     });

@@ -73,9 +73,28 @@ inline void run(const ColumnsOp& op, const Step& step, const Workspace&, ThreadP
   });
 }
 
-inline void run(const AddOp& op, const Step& step, const Workspace&, ThreadPool& pool) {
+inline std::span<const float> operand_row(const Operand& operand, int row) {
+  if (const auto* buffer = std::get_if<Buffer>(&operand))
+    return {buffer->row(row), size_t(buffer->width)};
+  const auto* constant = std::get_if<Floats>(&operand);
+  return {constant->data, size_t(constant->size)};
+}
+
+inline void run(const ArithmeticOp& op, const Step& step, const Workspace&, ThreadPool& pool) {
   for_rows(op.output, step, pool, [&](int row, float* to) {
-    for (int i = 0; i < op.output.width; ++i) to[i] = op.left.row(row)[i] + op.right.row(row)[i];
+    const auto a = operand_row(op.left, row), b = operand_row(op.right, row);
+    const auto apply = [&](const auto& function) {
+      for (int i = 0, left = op.output.width; left > 0; i += kLanes, left -= kLanes) {
+        const auto lanes = [&](std::span<const float> from) {
+          return from.size() == 1 ? splat(from[0]) : load_first(from.data() + i, left);
+        };
+        store_first(to + i, left, function(lanes(a), lanes(b)));
+      }
+    };
+    if (op.operation == Operator::kAdd) apply([](F32 x, F32 y) { return x + y; });
+    if (op.operation == Operator::kSubtract) apply([](F32 x, F32 y) { return x - y; });
+    if (op.operation == Operator::kMultiply) apply([](F32 x, F32 y) { return x * y; });
+    if (op.operation == Operator::kDivide) apply([](F32 x, F32 y) { return x / y; });
   });
 }
 

@@ -193,11 +193,16 @@ void quantize_superblocks(const float* weights, size_t blocks, uint8_t* out) {
 }
 
 constexpr Quantizer kQuantizers[] = {
-    {"Q8_0", 32, 34, quantize_groups<Q8_0>},        {"Q5_1", 32, 24, quantize_groups<Q5_1>},
-    {"Q5_0", 32, 22, quantize_groups<Q5_0>},        {"Q4_0", 32, 18, quantize_groups<Q4_0>},
-    {"IQ4_NL", 32, 18, quantize_groups<IQ4_NL>},    {"Q6_K", 256, 210, quantize_superblocks<Q6_K>},
-    {"Q5_K", 256, 176, quantize_superblocks<Q5_K>}, {"Q4_K", 256, 144, quantize_superblocks<Q4_K>},
-    {"Q3_K", 256, 110, quantize_superblocks<Q3_K>}, {"Q2_K", 256, 84, quantize_superblocks<Q2_K>},
+    {info(WeightType::Q8_0), quantize_groups<Q8_0>},
+    {info(WeightType::Q5_1), quantize_groups<Q5_1>},
+    {info(WeightType::Q5_0), quantize_groups<Q5_0>},
+    {info(WeightType::Q4_0), quantize_groups<Q4_0>},
+    {info(WeightType::IQ4_NL), quantize_groups<IQ4_NL>},
+    {info(WeightType::Q6_K), quantize_superblocks<Q6_K>},
+    {info(WeightType::Q5_K), quantize_superblocks<Q5_K>},
+    {info(WeightType::Q4_K), quantize_superblocks<Q4_K>},
+    {info(WeightType::Q3_K), quantize_superblocks<Q3_K>},
+    {info(WeightType::Q2_K), quantize_superblocks<Q2_K>},
 };
 
 }  // namespace

@@ -4,14 +4,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <string_view>
+
+#include "../runtime/matrix.h"
 
 namespace treadle::quantize {
 
 struct Quantizer {
-  std::string_view name;
-  size_t block_size;  // weights in a block
-  size_t block_bytes;
+  TypeInfo type;
   // Blocks are independent. Weights must be finite and within float16's range.
   void (*run)(const float* weights, size_t blocks, uint8_t* out);
 };

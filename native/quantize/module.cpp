@@ -3,7 +3,6 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
 
-#include <algorithm>
 #include <cmath>
 #include <memory>
 #include <stdexcept>
@@ -21,9 +20,10 @@ using Matrix = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::c
 using Bytes = nb::ndarray<nb::numpy, uint8_t, nb::ndim<2>>;
 
 const Quantizer& find_quantizer(const std::string& name) {
-  const auto found = std::ranges::find(quantizers(), name, &Quantizer::name);
-  if (found == quantizers().end()) throw std::invalid_argument("there is no quantiser for " + name);
-  return *found;
+  for (const Quantizer& each : quantizers()) {
+    if (name == each.type.name) return each;
+  }
+  throw std::invalid_argument("there is no quantiser for " + name);
 }
 
 // Scales are float16, so its range is the limit. A NaN fails the comparison too.
@@ -36,13 +36,13 @@ void check_range(const float* weights, size_t count) {
 Bytes quantize(const Matrix& weights, const std::string& type) {
   const Quantizer& quantizer = find_quantizer(type);
   const size_t rows = weights.shape(0), columns = weights.shape(1);
-  if (columns % quantizer.block_size != 0) {
+  if (columns % quantizer.type.block_size != 0) {
     throw std::invalid_argument(type + " needs rows that are a multiple of " +
-                                std::to_string(quantizer.block_size) + " long, not " +
+                                std::to_string(quantizer.type.block_size) + " long, not " +
                                 std::to_string(columns));
   }
-  const size_t row_blocks = columns / quantizer.block_size;
-  const size_t row_bytes = row_blocks * quantizer.block_bytes;
+  const size_t row_blocks = columns / quantizer.type.block_size;
+  const size_t row_bytes = row_blocks * quantizer.type.block_bytes;
   auto out = std::make_unique<uint8_t[]>(rows * row_bytes);
   {
     nb::gil_scoped_release unlocked;

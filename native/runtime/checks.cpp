@@ -39,7 +39,7 @@ void Requirements::check(const Norm& norm) const {
 
 void Requirements::check(const EmbedOp& op) {
   fits(op.output, Rows::kTokens, op.table.columns);
-  int& limit = op.by_position ? positions : tokens;
+  int& limit = op.by == Lookup::kPosition ? positions : tokens;
   limit = std::min(limit, op.table.rows);
 }
 
@@ -92,8 +92,16 @@ void Requirements::check(const ColumnsOp& op) {
   fits(op.output, op.output.rows, int(std::min<int64_t>(width, INT_MAX)));
 }
 
-void Requirements::check(const AddOp& op) {
-  for (const Buffer& each : {op.left, op.right, op.output}) fits(each, op.left.rows, op.left.width);
+void Requirements::check(const ArithmeticOp& op) {
+  fits(op.output, op.output.rows, op.output.width);
+  for (const Operand& each : {op.left, op.right}) {
+    if (const auto* buffer = std::get_if<Buffer>(&each)) {
+      fits(*buffer, op.output.rows, buffer->width == 1 ? 1 : op.output.width);
+    } else {
+      const int size = std::get<Floats>(each).size;
+      require(size == 1 || size == op.output.width, "a constant has the wrong size");
+    }
+  }
 }
 
 void Requirements::check(const SelectOp& op) {
@@ -115,16 +123,19 @@ void Requirements::check(const RopeOp& op) {
 
 void Requirements::check(const AttentionOp& op) {
   const KvCache& cache = op.cache;
-  fits(op.key, Rows::kTokens, cache.heads * cache.head_dim);
-  fits(op.query, Rows::kTokens, op.query.width / op.key.width * op.key.width);
+  const int key_width = cache.heads * cache.head_dim;
+  require(key_width > 0, "a cache has no heads");
+  if (op.key) fits(*op.key, Rows::kTokens, key_width);
+  fits(op.query, Rows::kTokens, op.heads_per_kv_head() * key_width);
   const int heads = op.query.width / cache.head_dim;
   fits(op.output, Rows::kTokens, heads * cache.value_dim);
-  require(cache.latent != op.value.has_value(), "only a latent cache has no values");
+  require(op.value.has_value() == (op.key && !cache.latent), "a key and its value come together");
   if (op.value) fits(*op.value, Rows::kTokens, cache.heads * cache.value_dim);
   require(op.window >= 0 && absent_or(op.alibi_slopes, heads), "bad window or slopes");
-  require(absent_or(op.key_offset, op.key.width) && absent_or(op.key_scale, op.key.width),
+  require(absent_or(op.key_offset, key_width) && absent_or(op.key_scale, key_width),
           "bad key offset or scale");
-  require(cache.tiles >= ceil_div(slots_, kLanes), "the cache is too small");
+  require(size_t(op.table) < pages_.size(), "no such block table");
+  require(cache.tiles >= ceil_div(pages_[op.table] * page_size_, kLanes), "the cache is too small");
   require(int64_t(max_rows_) * heads <= INT_MAX, "too many queries");
   integers = std::max(integers, size_t(max_rows_) + 1);
 }

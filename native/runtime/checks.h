@@ -7,10 +7,11 @@
 
 namespace treadle {
 
-// What all the ops so far have in common.
+// The limits and the workspace that suit every op added so far.
 class Requirements {
  public:
-  Requirements(int max_rows, int slots) : max_rows_(max_rows), slots_(slots) {}
+  Requirements(int max_rows, int page_size, std::vector<int> pages)
+      : max_rows_(max_rows), page_size_(page_size), pages_(std::move(pages)) {}
 
   void add(const Op& op);
 
@@ -31,7 +32,7 @@ class Requirements {
   void check(const HeadLinearOp& op);
   void check(const ActivateOp& op);
   void check(const ColumnsOp& op);
-  void check(const AddOp& op);
+  void check(const ArithmeticOp& op);
   void check(const SelectOp& op);
   void check(const AnglesOp& op);
   void check(const RopeOp& op);
@@ -41,7 +42,8 @@ class Requirements {
   void check(const ConvolveOp& op);
   void check(const DeltaRuleOp& op);
 
-  int max_rows_, slots_;
+  int max_rows_, page_size_;
+  std::vector<int> pages_;  // for each block table
 };
 
 }  // namespace treadle

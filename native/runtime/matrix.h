@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "weight_types.h"  // X(name, weights in a block, bytes in a block), from weights.py
+
 namespace treadle {
 
 constexpr int kLanes = 16;  // a vector has 16 lanes on every instruction set
@@ -18,27 +20,6 @@ constexpr int round_up(int count, int unit) { return ceil_div(count, unit) * uni
 enum class Encoding { kFloat, kInt8By32, kInt8By256 };
 constexpr int kEncodings = 3;
 
-// name, weights in a block, bytes in a block, encoding. A float "block" is simply 32 weights.
-#define TREADLE_WEIGHT_TYPES(X) \
-  X(F32, 32, 128, kFloat)       \
-  X(F16, 32, 64, kFloat)        \
-  X(BF16, 32, 64, kFloat)       \
-  X(Q4_0, 32, 18, kInt8By32)    \
-  X(Q4_1, 32, 20, kInt8By32)    \
-  X(Q5_0, 32, 22, kInt8By32)    \
-  X(Q5_1, 32, 24, kInt8By32)    \
-  X(Q8_0, 32, 34, kInt8By32)    \
-  X(IQ4_NL, 32, 18, kInt8By32)  \
-  X(AWQ32, 32, 20, kInt8By32)   \
-  X(AWQ64, 64, 36, kInt8By32)   \
-  X(AWQ128, 128, 68, kInt8By32) \
-  X(Q2_K, 256, 84, kInt8By256)  \
-  X(Q3_K, 256, 110, kInt8By256) \
-  X(Q4_K, 256, 144, kInt8By256) \
-  X(Q5_K, 256, 176, kInt8By256) \
-  X(Q6_K, 256, 210, kInt8By256) \
-  X(IQ4_XS, 256, 136, kInt8By256)
-
 #define X(name, ...) name,
 enum class WeightType { TREADLE_WEIGHT_TYPES(X) };
 #undef X
@@ -49,7 +30,13 @@ struct TypeInfo {
   Encoding encoding;
 };
 
-#define X(name, size, bytes, encoding) {#name, size, bytes, Encoding::encoding},
+// A float "block" is simply 32 weights.
+constexpr TypeInfo type_info(const char* name, int size, int bytes) {
+  if (size == 1) return {name, 32, 32 * bytes, Encoding::kFloat};
+  return {name, size, bytes, size == 256 ? Encoding::kInt8By256 : Encoding::kInt8By32};
+}
+
+#define X(name, size, bytes) type_info(#name, size, bytes),
 inline constexpr TypeInfo kTypeInfo[] = {TREADLE_WEIGHT_TYPES(X)};
 #undef X
 

@@ -35,11 +35,13 @@ struct Norm {
   bool centered;
 };
 
-constexpr int kSupplied = -1;  // a token whose embedding is already in place
+// What indexes an embedding table. A step gives a token as `~token` if the caller has already put
+// its embedding in place: kUnsuppliedToken then leaves that row alone, and kToken looks it up.
+enum class Lookup { kToken, kUnsuppliedToken, kPosition };
 
 struct EmbedOp {
   Matrix table;
-  bool by_position;
+  Lookup by;
   Buffer output;
 };
 
@@ -71,7 +73,7 @@ struct HeadLinearOp {
   Buffer output;
 };
 
-enum class Activation { kSilu, kGelu, kGeluTanh, kRelu, kSigmoid };
+enum class Activation { kSilu, kGelu, kGeluTanh, kRelu, kSigmoid, kTanh };
 
 // function(input) * factor. An input of width 1 scales the whole row.
 struct ActivateOp {
@@ -87,8 +89,16 @@ struct ColumnsOp {
   Buffer output;
 };
 
-struct AddOp {
-  Buffer left, right, output;
+enum class Operator { kAdd, kSubtract, kMultiply, kDivide };
+
+// Activations, or a constant that is the same in every row. One of width 1 stands for all columns.
+using Operand = std::variant<Buffer, Floats>;
+
+struct ArithmeticOp {
+  Operand left;
+  Operator operation;
+  Operand right;
+  Buffer output;
 };
 
 // Keeps the logit rows. A wider output takes the rows that follow each of them too.
@@ -111,11 +121,13 @@ struct RopeOp {
   Buffer output;
 };
 
-// Stores the step's keys and values, then attends. With no value, the cache holds latents.
+// Stores the step's keys and values, then attends. With no value, the cache holds latents. With no
+// key either, an earlier op has stored them.
 struct AttentionOp {
-  Buffer query, key;
-  std::optional<Buffer> value;
+  Buffer query;
+  std::optional<Buffer> key, value;
   KvCache cache;
+  int table;  // which of a sequence's block tables has this cache's pages
   float scale;
   int window;  // the positions that a query sees, or 0 for all
   bool causal;
@@ -123,6 +135,8 @@ struct AttentionOp {
   float alibi_factor;
   Floats key_offset, key_scale;  // stored: (key - offset) * scale. Queries are divided by the scale
   Buffer output;
+
+  int heads_per_kv_head() const { return query.width / (cache.heads * cache.head_dim); }
 };
 
 constexpr int kMaxExperts = 4096;
@@ -171,25 +185,25 @@ struct DeltaRuleOp {
   int value_dim() const { return output.width / a.width; }
 };
 
-using Op =
-    std::variant<EmbedOp, NormOp, LinearOp, HeadLinearOp, ActivateOp, ColumnsOp, AddOp, SelectOp,
-                 AnglesOp, RopeOp, AttentionOp, RouteOp, MixtureOp, ConvolveOp, DeltaRuleOp>;
+using Op = std::variant<EmbedOp, NormOp, LinearOp, HeadLinearOp, ActivateOp, ColumnsOp,
+                        ArithmeticOp, SelectOp, AnglesOp, RopeOp, AttentionOp, RouteOp, MixtureOp,
+                        ConvolveOp, DeltaRuleOp>;
 
 constexpr int kAxes = 3;
 
 // One request's share of a step.
 struct Sequence {
   int first_row, count;
-  int start;  // the cache index of its first row
-  std::vector<int> pages;
-  int state;  // its slot in the recurrent ops
-  int kept;   // how many of its rows advance that state; the rest are drafts
+  int start;                             // the cache index of its first row
+  std::vector<std::vector<int>> tables;  // its pages in each group of caches
+  int state;                             // its slot in the recurrent ops
+  int kept;  // how many of its rows advance that state; the rest are drafts
 };
 
 struct Step {
   std::vector<int> tokens;
-  std::vector<int> positions;  // [one axis, or kAxes][row]: rotary, not cache indices
-  std::vector<int> slots;      // per row: where its key and value go
+  std::vector<int> positions;           // [one axis, or kAxes][row]: rotary, not cache indices
+  std::vector<std::vector<int>> slots;  // [table][row]: where a key and its value go
   std::vector<int> logit_rows;
   std::vector<Sequence> sequences;
   int page_size;
@@ -200,8 +214,8 @@ struct Step {
   int position(int axis, int row) const {
     return positions[positions.size() == tokens.size() ? row : axis * tokens.size() + row];
   }
-  int slot(const Sequence& sequence, int index) const {
-    return sequence.pages[index / page_size] * page_size + index % page_size;
+  int slot(std::span<const int> pages, int index) const {
+    return pages[index / page_size] * page_size + index % page_size;
   }
 };
 

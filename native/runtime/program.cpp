@@ -31,13 +31,14 @@ uint8_t* Program::Memory::at_least(size_t bytes) {
   return data.get();
 }
 
-Program::Program(Cpu& cpu, int max_rows, int page_size, int pages)
-    : cpu_(cpu),
-      max_rows_(max_rows),
-      pages_(pages),
-      needs_(max_rows, int(int64_t(page_size) * pages)) {
-  require(max_rows > 0 && page_size > 0 && pages > 0, "limits must be positive");
-  require(int64_t(page_size) * pages <= INT_MAX / 2, "too many slots");
+Program::Program(Cpu& cpu, int max_rows, int page_size, std::vector<int> pages)
+    : cpu_(cpu), max_rows_(max_rows), pages_(pages), needs_(max_rows, page_size, pages) {
+  require(max_rows > 0 && page_size > 0, "limits must be positive");
+  for (const int count : pages) {
+    require(count > 0, "limits must be positive");
+    require(int64_t(page_size) * count <= INT_MAX / 2, "too many slots");
+  }
+  step_.slots.resize(pages.size());
   step_.page_size = page_size;
   workspace_.scratch = scratch_.at_least(cpu.threads() * kScratchBytes);
   workspace_.shared = reinterpret_cast<float*>(shared_.at_least(cpu.threads() * kScratchBytes));
@@ -64,28 +65,31 @@ void Program::begin(std::vector<int> tokens, std::vector<int> positions,
   const bool has_positions =
       positions.size() == tokens.size() || positions.size() == kAxes * tokens.size();
   require(tokens.size() <= size_t(max_rows_) && has_positions, "bad number of rows");
-  for (const int token : tokens)
-    require(kSupplied <= token && token < needs_.tokens, "no such token");
+  for (const int token : tokens) require(std::max(token, ~token) < needs_.tokens, "no such token");
   require(all_below(positions, needs_.positions), "no such position");
   require(
       logit_rows.size() <= tokens.size() && all_below(logit_rows, rows + 1 - needs_.merged_rows),
       "no such row");
-  step_.slots.clear();
+  for (std::vector<int>& slots : step_.slots) slots.clear();
+  int next_row = 0;
   for (Sequence& sequence : sequences) {
-    sequence.first_row = int(step_.slots.size());
-    require(
-        sequence.start >= 0 && sequence.count > 0 && sequence.count <= rows - sequence.first_row,
-        "bad sequence");
-    require(sequence.pages.size() <= size_t(pages_) && all_below(sequence.pages, pages_),
-            "no such page");
-    require(size_t(sequence.start) + sequence.count <= sequence.pages.size() * step_.page_size,
-            "too few pages");
+    require(sequence.start >= 0 && sequence.count > 0 && sequence.count <= rows - next_row &&
+                sequence.start <= INT_MAX / 2 - sequence.count,
+            "bad sequence");
+    sequence.first_row = std::exchange(next_row, next_row + sequence.count);
     require(all_below({&sequence.state, 1}, needs_.states), "no such state");
     require(0 <= sequence.kept && sequence.kept <= sequence.count, "bad sequence");
-    for (int i = 0; i < sequence.count; ++i)
-      step_.slots.push_back(step_.slot(sequence, sequence.start + i));
+    require(sequence.tables.size() == pages_.size(), "wrong number of block tables");
+    for (size_t table = 0; table < pages_.size(); ++table) {
+      const std::vector<int>& pages = sequence.tables[table];
+      require(all_below(pages, pages_[table]), "no such page");
+      require(size_t(sequence.start) + sequence.count <= pages.size() * step_.page_size,
+              "too few pages");
+      for (int i = 0; i < sequence.count; ++i)
+        step_.slots[table].push_back(step_.slot(pages, sequence.start + i));
+    }
   }
-  require(step_.slots.size() == tokens.size(), "a row belongs to no sequence");
+  require(next_row == rows, "a row belongs to no sequence");
   step_.tokens = std::move(tokens);
   step_.positions = std::move(positions);
   step_.sequences = std::move(sequences);

@@ -11,8 +11,9 @@ namespace treadle {
 
 class Program {
  public:
-  // A step may have up to `max_rows` tokens, in pages [0, pages) of `page_size` slots each.
-  Program(Cpu& cpu, int max_rows, int page_size, int pages);
+  // A step may have up to `max_rows` tokens. A sequence has a block table for each entry of
+  // `pages`, which says how many pages of `page_size` slots that group of caches has.
+  Program(Cpu& cpu, int max_rows, int page_size, std::vector<int> pages);
 
   // Checks the op's shapes, and sets aside the memory that it needs.
   void add(Op op);
@@ -35,7 +36,8 @@ class Program {
   };
 
   Cpu& cpu_;
-  const int max_rows_, pages_;
+  const int max_rows_;
+  const std::vector<int> pages_;
   Requirements needs_;
   std::vector<Op> ops_;
   std::vector<Streams> products_;        // the weights of each LinearOp

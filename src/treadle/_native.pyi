@@ -11,7 +11,6 @@ MAX_SIDE: int
 MAX_HEAD_DIM: int
 MAX_EXPERTS: int
 MAX_DELTA_DIM: int
-SUPPLIED: int
 NO_TOKEN: int
 
 def instruction_sets() -> list[str]: ...
@@ -36,6 +35,18 @@ class Activation(Enum):
     gelu_tanh = 2
     relu = 3
     sigmoid = 4
+    tanh = 5
+
+class Operator(Enum):
+    add = 0
+    subtract = 1
+    multiply = 2
+    divide = 3
+
+class Lookup(Enum):
+    token = 0
+    unsupplied_token = 1
+    position = 2
 
 class Matrix:
     def __init__(
@@ -71,7 +82,7 @@ class Projection:
     def __init__(self, matrix: Matrix, bias: Floats, /) -> None: ...
 
 class EmbedOp:
-    def __init__(self, table: Matrix, by_position: bool, output: Buffer, /) -> None: ...
+    def __init__(self, table: Matrix, by: Lookup, output: Buffer, /) -> None: ...
 
 class NormOp:
     def __init__(self, input: Buffer, norm: Norm, output: Buffer, /) -> None: ...
@@ -101,8 +112,10 @@ class ColumnsOp:
         self, inputs: Sequence[Buffer], runs: Sequence[tuple[int, int, int]], output: Buffer, /
     ) -> None: ...
 
-class AddOp:
-    def __init__(self, left: Buffer, right: Buffer, output: Buffer, /) -> None: ...
+class ArithmeticOp:
+    def __init__(
+        self, left: Buffer | Floats, operation: Operator, right: Buffer | Floats, output: Buffer, /
+    ) -> None: ...
 
 class SelectOp:
     def __init__(self, input: Buffer, output: Buffer, /) -> None: ...
@@ -121,9 +134,10 @@ class AttentionOp:
     def __init__(
         self,
         query: Buffer,
-        key: Buffer,
+        key: Buffer | None,
         value: Buffer | None,
         cache: KvCache,
+        table: int,
         scale: float,
         window: int,
         causal: bool,
@@ -223,13 +237,15 @@ class Cpu:
     ) -> list[Logprobs]: ...
 
 class Program:
-    def __init__(self, cpu: Cpu, max_rows: int, page_size: int, pages: int, /) -> None: ...
+    def __init__(
+        self, cpu: Cpu, max_rows: int, page_size: int, pages: Sequence[int], /
+    ) -> None: ...
     def add(self, op: object, /) -> None: ...
     def begin(
         self,
         tokens: Sequence[int],
         positions: Sequence[int],
-        sequences: Sequence[tuple[int, int, Sequence[int], int, int]],
+        sequences: Sequence[tuple[int, int, Sequence[Sequence[int]], int, int]],
         logit_rows: Sequence[int],
         /,
     ) -> None: ...

@@ -3,24 +3,24 @@ from collections import Counter
 import numpy as np
 
 from tests.support.references import random_ids
-from treadle.architectures import trace
-from treadle.backends import KvTypes
+from treadle.architectures.loading import open_checkpoint
 from treadle.backends.cpu import CpuBackend
-from treadle.checkpoints import locate, open_checkpoint
+from treadle.checkpoints import locate
 from treadle.graph import Graph, Projection, Rows, assign_buffers, fuse
-from treadle.graph.fusion import narrow_to_logit_rows
+from treadle.graph.passes import narrow_to_logit_rows
+from treadle.options.loading import KvTypes
 from treadle.scheduling import Batch, Limits, Row
 
 
 def traced(folder):
     checkpoint = open_checkpoint(locate(folder))
-    return trace(checkpoint.config, checkpoint.tensors)
+    return checkpoint.trace()
 
 
 def logits(model_trace):
     limits = Limits(max_active=1, max_batch_tokens=20, page_size=32, pages=1)
     backend = CpuBackend(model_trace, limits, threads=2, kv_types=KvTypes("f16", "f16"), mmap=False)
-    assert backend.forward(Batch((Row(0, random_ids(20), 0, (0,), 7),)), {}, lambda: False)
+    assert backend.forward(Batch((Row(0, random_ids(20), 0, ((0,),), 7),)), {}, lambda: False)
     return backend.logits(range(7))
 
 

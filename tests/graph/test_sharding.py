@@ -1,26 +1,22 @@
 """Every architecture's shards, run on threads in one process."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 
 import treadle
+from tests.graph.thread_ranks import ThreadRanks
 from tests.support.awq import pack_awq
 from tests.support.families import IDS, tiny_model
 from tests.support.features import LATENT
 from tests.support.qwen3_5 import tiny_qwen3_5
 from tests.support.references import reference_logits, relative_error
 from tests.support.tiny import tiny_llama
-from treadle.architectures import trace
-from treadle.backends import KvTypes
-from treadle.backends.torch.backend import TorchBackend
-from treadle.backends.torch.parallel.shipping import pack, unpack
-from treadle.backends.torch.settings import Settings
-from treadle.checkpoints import locate, open_checkpoint
+from treadle.architectures.loading import open_checkpoint
+from treadle.backends.torch.settings import TorchSettings
+from treadle.checkpoints import locate
 from treadle.graph import fuse, ops
 from treadle.graph.sharding import shard
+from treadle.options.loading import KvTypes
 from treadle.scheduling import Batch, Limits, Row
 
 GROUPED = {"num_key_value_heads": 2, "intermediate_size": 80}
@@ -41,40 +37,24 @@ FAMILIES = {
     "deepseek_v2": ("deepseek_v2", LATENT | {"moe_intermediate_size": 48}),
     "deepseek_v3": ("deepseek_v3", LATENT | {"moe_intermediate_size": 48, "q_lora_rank": 20}),
 }
-SETTINGS = Settings(kv_types=KvTypes("f32", "f32"))
+SETTINGS = TorchSettings(kv_types=KvTypes("f32", "f32"))
 LIMITS = Limits(pages=5, max_active=1, max_batch_tokens=len(IDS), state_slots=1)
 
 
 def shards_of(source, ranks):
     checkpoint = open_checkpoint(locate(source))
-    whole = fuse(trace(checkpoint.config, checkpoint.tensors))
+    whole = fuse(checkpoint.trace())
     return whole, [shard(whole, rank, ranks) for rank in range(ranks)]
 
 
 def logits_of(shards):
     """A prompt, and then one token, which reads the caches."""
-    barrier, terms = threading.Barrier(len(shards), timeout=60), [None] * len(shards)
-
-    def run(rank):
-        def total(op, term):
-            terms[rank] = term
-            barrier.wait()
-            result = sum(terms)
-            barrier.wait()
-            return result
-
-        data, tensors = pack(shards[rank])
-        shipped = unpack(data, lambda number: tensors[number].read())
-        backend, logits = TorchBackend(shipped, LIMITS, SETTINGS, collectives=total), []
-        for start, ids in ((0, IDS[:-1]), (len(IDS) - 1, IDS[-1:])):
-            row = Row(0, [0] * len(ids) if rank else ids, start, (0, 1, 2, 3, 4), len(ids))
-            backend.forward(Batch((row,)), {}, lambda: False)
-            logits.append(backend.logits(range(len(ids))).copy())
-        return np.concatenate(logits)
-
-    with ThreadPoolExecutor(len(shards)) as pool:
-        logits, *_ = pool.map(run, range(len(shards)))
-    return logits
+    backend, logits = ThreadRanks(shards, LIMITS, SETTINGS), []
+    for start, ids in ((0, IDS[:-1]), (len(IDS) - 1, IDS[-1:])):
+        row = Row(0, ids, start, ((0, 1, 2, 3, 4),), len(ids))
+        backend.forward(Batch((row,)), {}, lambda: False)
+        logits.append(backend.output("logits", range(len(ids))))
+    return np.concatenate(logits)
 
 
 def weight_bytes(trace):
@@ -123,7 +103,7 @@ def test_kv_heads_are_shared_out_or_else_repeated(tiny, ranks, kv_heads):
     """Of four query heads and two KV heads."""
     shards = shards_of(tiny.folder, ranks)[1]
     first = [next(op for op in each.ops if isinstance(op, ops.Attention)) for each in shards]
-    assert [op.kv_heads for op in first] == kv_heads
+    assert [op.cache.kv_heads for op in first] == kv_heads
     assert relative_error(logits_of(shards), reference_logits(tiny.reference, IDS)) < 1e-4
 
 

@@ -77,9 +77,9 @@ struct Probe {
     std::vector<int> indices(rows), pages(ceil_div(start + rows, kLanes));
     std::iota(indices.begin(), indices.end(), 0);
     std::iota(pages.rbegin(), pages.rend(), 0);
-    Program program(cpu, rows, kLanes, int(pages.size()));
+    Program program(cpu, rows, kLanes, {int(pages.size())});
     program.add(op);
-    program.begin(indices, indices, {{0, rows, start, pages, 0, rows}}, {});
+    program.begin(indices, indices, {{0, rows, start, {pages}, 0, rows}}, {});
     program.resume(1e6);
     report(name, {output.data, size_t(rows) * output.width});
   }
@@ -102,7 +102,7 @@ struct Probe {
       const auto type = WeightType(&each - kTypeInfo);
       const int columns = 256 + (each.encoding == Encoding::kFloat ? 37 : each.block_size);
       const Buffer table = buffer(45, columns);
-      run(each.name, EmbedOp{matrix(type, 45, columns), false, table}, table);
+      run(each.name, EmbedOp{matrix(type, 45, columns), Lookup::kToken, table}, table);
       for (const int rows : {1, 2, 3, 4, 5, 6, 7, 13, 35}) {
         const Buffer output = buffer(rows, 45);
         const Norm norm{vector(columns), vector(columns), 1e-5f, rows > 4};
@@ -127,6 +127,7 @@ struct Probe {
                          buffer(rows, 80),
                          {},
                          cache,
+                         0,
                          0.2f,
                          start ? 0 : 40,
                          true,
@@ -137,6 +138,8 @@ struct Probe {
                          output};
           if (!latent) op.value = buffer(rows, 80);
           run("attention " + std::to_string(int(type)), op, output, start);
+          op.key = op.value = std::nullopt;
+          run("shared attention " + std::to_string(int(type)), op, output, start);
         }
       }
     }
@@ -145,8 +148,13 @@ struct Probe {
   void light_ops() {
     const Buffer x = buffer(9, 88), out = buffer(9, 88), angles = buffer(9, 16);
     using enum Activation;
-    for (const Activation function : {kSilu, kGelu, kGeluTanh, kRelu, kSigmoid}) {
+    for (const Activation function : {kSilu, kGelu, kGeluTanh, kRelu, kSigmoid, kTanh}) {
       run("activation", ActivateOp{x, function, buffer(9, 88), out}, out);
+    }
+    using enum Operator;
+    for (const Operator operation : {kAdd, kSubtract, kMultiply, kDivide}) {
+      run("arithmetic", ArithmeticOp{x, operation, scales(88), out}, out);
+      run("broadcast", ArithmeticOp{buffer(9, 1), operation, scales(88), out}, out);
     }
     const auto head = [&] { return matrix(WeightType::F16, 44, 44); };
     run("head products", HeadLinearOp{x, {head(), head()}, out}, out);

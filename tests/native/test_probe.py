@@ -5,6 +5,7 @@ tests of the CPU back end check. probe.cpp is built for each, and emulated.
 import platform
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,15 @@ pytestmark = [
     pytest.mark.extended,
     pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulation is set up for x86-64"),
 ]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def generated_header(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("include")
+    subprocess.run([sys.executable, NATIVE / "list_weight_types.py", folder], check=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CPATH", str(folder))
+        yield
 
 
 def needs(*programs):

@@ -89,7 +89,7 @@ from treadle.backends.cpu.memory import reserve
 
 x, short = np.ones((2, 64), np.float32), reserve((2, 63), np.float32, dense=False)
 out = np.lib.stride_tricks.as_strided(short, x.shape, x.strides)
-op = _native.AddOp(*map(kernels.buffer, (x, x, out)))
+op = _native.ArithmeticOp(x := kernels.buffer(x), _native.Operator.add, x, kernels.buffer(out))
 kernels.run_op(_native.Cpu(kernels.ISAS[0], 1), op, [0, 0])
 """,
     )

@@ -1,9 +1,13 @@
 """Runs single ops on the native kernels, and makes weights of every type for them."""
 
+from dataclasses import fields
+
 import gguf
 import numpy as np
 
-from treadle import _native
+from treadle import GenerationOptions, _native
+from treadle.backends import Sampling
+from treadle.options import declared
 from treadle.weights import WEIGHT_TYPES
 
 ISAS = _native.instruction_sets()
@@ -11,6 +15,13 @@ ISAS = _native.instruction_sets()
 HALF_OFFSETS = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,)} | dict.fromkeys(
     ("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2)
 )
+
+
+def sampling(**given):
+    """`Sampling` with the options' defaults for all that is not given."""
+    known = declared(GenerationOptions)
+    defaults = {f.name: known[f.name].default for f in fields(Sampling) if f.name in known}
+    return Sampling(**defaults | {"seed": 0, "logit_bias": ()} | given)
 
 
 def random_weights(name, rows, columns, fill=None):
@@ -63,17 +74,17 @@ def kv_cache(heads, tiles, dim, keys, values):
     return _native.KvCache(data, dim, dim, *types)
 
 
-def attention_op(query, key, value, cache, scale, output, window=0):
+def attention_op(query, key, value, cache, scale, output, window=0, table=0):
     none = _native.Floats()
     return _native.AttentionOp(
-        query, key, value, cache, scale, window, True, none, 0, none, none, output
+        query, key, value, cache, table, scale, window, True, none, 0, none, none, output
     )
 
 
 def run_op(cpu, op, tokens):
-    program = _native.Program(cpu, len(tokens), len(tokens), 1)
+    program = _native.Program(cpu, len(tokens), len(tokens), [1])
     program.add(op)
-    program.begin(tokens, range(len(tokens)), [(0, len(tokens), [0], 0, 0)], [])
+    program.begin(tokens, range(len(tokens)), [(0, len(tokens), [[0]], 0, 0)], [])
     assert program.resume(60)
 
 

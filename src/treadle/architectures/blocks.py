@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
-from treadle.config import ModelConfig
-from treadle.graph import Alibi, Graph, Projection, Value
+from treadle.config import ModelConfig, Rope
+from treadle.errors import ModelError
+from treadle.graph import Alibi, Graph, KvCache, Projection, Value
 from treadle.weights import Tensor, Weights
 
 Norm = Callable[[Graph, Value, Weights, str, ModelConfig, int | None], Value]
@@ -61,17 +60,31 @@ def self_attention(
     scale: float | None = None,
     window: int | None = None,
     alibi: Alibi | None = None,
+    rope: Rope | None = None,
+    head_dim: int | None = None,
+    cache: KvCache | None = None,
 ) -> Value:
-    """Grouped-query attention. `head_norm` is applied to each query and key before it rotates."""
-    query = linear(g, x, w, "query", c.num_heads * c.head_dim)
-    key = linear(g, x, w, "key", c.num_kv_heads * c.head_dim)
-    value = linear(g, x, w, "value", c.num_kv_heads * c.head_dim)
+    """Grouped-query attention. `head_norm` is applied to each query and key before it rotates.
+
+    `rope` and `head_dim` default to the config's. A `cache` sets the KV heads, their size and the
+    window. Layers may share one: the first stores into it, and the later have no key or value.
+    """
+    if cache is None:
+        cache = KvCache(c.num_kv_heads, head_dim or c.head_dim, window or None)
+    elif head_dim not in (None, cache.head_dim) or window not in (None, cache.window):
+        raise ModelError(f"head_dim={head_dim} and window={window} do not agree with {cache}")
+    size, stores = cache.head_dim, not g.has_stored(cache)
+    heads = {"query": linear(g, x, w, "query", c.num_heads * size)}
+    if stores:
+        heads["key"] = linear(g, x, w, "key", cache.kv_heads * size)
+        value = linear(g, x, w, "value", cache.kv_heads * size)
     if head_norm:
-        query = head_norm(g, query, w, "query_norm", c, c.head_dim)
-        key = head_norm(g, key, w, "key_norm", c, c.head_dim)
+        heads = {name: head_norm(g, y, w, f"{name}_norm", c, size) for name, y in heads.items()}
     if rotary:
-        query, key = g.rope(query, c.rope, c.head_dim), g.rope(key, c.rope, c.head_dim)
-    mixed = g.attention(query, key, value, c.head_dim, scale=scale, window=window, alibi=alibi)
+        heads = {name: g.rope(y, rope or c.rope, size) for name, y in heads.items()}
+    if stores:
+        g.store(cache, heads["key"], value)
+    mixed = g.attend(heads["query"], cache, scale=scale, alibi=alibi)
     return linear(g, mixed, w, "attention_output", x.width)
 
 
@@ -82,12 +95,9 @@ def gated_mlp(g: Graph, x: Value, w: Weights, c: ModelConfig, width: int | None 
 
 
 def mlp(g: Graph, x: Value, w: Weights, c: ModelConfig) -> Value:
-    up = linear(g, x, w, "up", c.intermediate_size)
+    hidden = g.activation(linear(g, x, w, "up", c.intermediate_size), c.block.activation)
     if "activation_factors" in w:  # AWQ's, which a 4-bit matrix cannot absorb
-        factors = _in_every_row(g, w.take("activation_factors", up.width), up)
-        hidden = g.gate(up, factors, c.block.activation)
-    else:
-        hidden = g.activation(up, c.block.activation)
+        hidden = hidden * w.take("activation_factors", hidden.width)
     return linear(g, hidden, w, "down", x.width)
 
 
@@ -98,11 +108,6 @@ def gpt_layer(g: Graph, x: Value, w: Weights, c: ModelConfig, attention: Sublaye
     if not c.block.shared_norm:
         normed = layer_norm(g, x if c.block.parallel else attended, w, "mlp_norm", c)
     return attended + mlp(g, normed, w, c)
-
-
-def _in_every_row(g: Graph, vector: Tensor, like: Value) -> Value:
-    """A layer norm whose weight is zero gives its bias, whatever its input."""
-    return g.layer_norm(like, Tensor.of(np.zeros(like.width)), vector, 1.0)
 
 
 def _bias(w: Weights, name: str, width: int) -> Tensor | None:

@@ -1,68 +1,135 @@
 """What the engine asks of a back end. A back end runs a trace, and knows no architecture."""
 
 from array import array
-from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol, runtime_checkable
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.graph import Trace
-from treadle.scheduling import Batch
-
-KV_TYPES = ("f32", "f16", "bf16", "q8_0")
-
-
-class KvTypes(NamedTuple):
-    keys: str
-    values: str
-
-    def __str__(self) -> str:
-        return self.keys if self.keys == self.values else ",".join(self)
+from treadle.graph import EMBEDDINGS as EMBEDDINGS
+from treadle.graph import LOGITS, Trace
+from treadle.graph import POSITION_OFFSETS as POSITION_OFFSETS
+from treadle.options.loading import KV_TYPES, KvTypes  # noqa: F401 TEMPORARY
+from treadle.scheduling import Batch, CacheGroup, Limits, Row
 
 
-class Footprint(NamedTuple):
+@dataclass(frozen=True)
+class Footprint:
     """The memory that a trace needs, in bytes."""
 
-    weights: int
-    per_batch_token: int  # activations and logits
-    per_cached_token: int  # keys and values
-    per_state: int  # one sequence's recurrent state
+    weights: int = 0
+    per_batch_token: int = 0  # activations and outputs
+    cache_groups: tuple[CacheGroup, ...] = ()  # one for each window, the widest first
+    per_state: int = 0  # one sequence's recurrent state
+
+    def __post_init__(self) -> None:  # TEMPORARY
+        if isinstance(size := self.cache_groups, int):
+            object.__setattr__(self, "cache_groups", (CacheGroup(None, size),) if size else ())
+
+    def __iter__(self) -> Iterator[int]:  # TEMPORARY
+        return iter((self.weights, self.per_batch_token, self.per_cached_token, self.per_state))
+
+    def _replace(self, **changes: Any) -> "Footprint":  # TEMPORARY
+        return replace(self, **changes)
+
+    @property
+    def per_cached_token(self) -> int:
+        """The keys and values of one token, in every layer."""
+        return sum(group.token_bytes for group in self.cache_groups)
+
+    def token_bytes(self, limits: Limits, group: int) -> int:
+        """The keys and values of one token, in the layers that use one of the block tables."""
+        return sum(g.token_bytes for g in self.cache_groups if limits.group_of(g.window) == group)
+
+    @staticmethod
+    def combine(parts: Iterable["Footprint"], by: Callable[[list[int]], int] = sum) -> "Footprint":
+        """What the parts of a model need together or, `by=max`, what any one of them may need."""
+        each = list(parts)
+        return Footprint(
+            by([part.weights for part in each]),
+            by([part.per_batch_token for part in each]),
+            group_by_window((group for part in each for group in part.cache_groups), by),
+            by([part.per_state for part in each]),
+        )
 
 
-@dataclass
-class Media:
-    """What images change about a sequence: its rotary positions, and some of its embeddings."""
+def group_by_window(
+    caches: Iterable[tuple[int | None, int]], by: Callable[[list[int]], int] = sum
+) -> tuple[CacheGroup, ...]:
+    """Cache groups, the widest first, from each cache's window and its bytes for one token."""
+    sizes: dict[int | None, list[int]] = {}
+    for window, size in sorted(caches, key=lambda cache: -(cache[0] or np.inf)):
+        sizes.setdefault(window, []).append(size)
+    return tuple(CacheGroup(window, by(each)) for window, each in sizes.items())
 
-    positions: NDArray[np.int32]  # [3, prompt]. Later tokens go on from the highest
-    embeddings: dict[int, NDArray[np.float32]]  # [tokens, hidden], by the index of the first
 
-    def positions_of(self, start: int, count: int) -> NDArray[np.int64]:
-        known = self.positions[:, start : start + count]
-        beyond = np.arange(start + known.shape[1], start + count) - self.positions.shape[1]
-        return np.hstack([known, np.tile(beyond + self.positions.max() + 1, (3, 1))])
+def slots_of(pages: Sequence[int], start: int, end: int, page_size: int) -> NDArray[np.int32]:
+    """Where the tokens [start, end) of a sequence with these pages lie in a cache."""
+    page, offset = np.divmod(np.arange(start, end), page_size)
+    return np.array(np.array(pages, np.int32)[page] * page_size + offset, np.int32)
 
-    def embeddings_of(self, start: int, count: int) -> Iterator[tuple[int, NDArray[np.float32]]]:
-        """The rows that fall in a range of tokens, each run with its offset in that range."""
-        for first, rows in self.embeddings.items():
+
+@dataclass(frozen=True)
+class RowInput:
+    """What one request supplies for a named input: a row for some or all of its tokens."""
+
+    runs: Mapping[int, NDArray[Any]] = field(default_factory=dict)  # by their first token's index
+    rest: NDArray[Any] | None = None  # one row, for every token that is in no run
+
+    def within(self, start: int, count: int) -> Iterator[tuple[int, NDArray[Any]]]:
+        """The rows for a range of tokens, each run with its offset. Later runs replace earlier."""
+        if self.rest is not None:
+            yield 0, np.broadcast_to(self.rest, (count, len(self.rest)))
+        for first, rows in self.runs.items():
             if start < first + len(rows) and first < start + count:
                 yield max(first - start, 0), rows[max(start - first, 0) : start + count - first]
 
 
+Inputs: TypeAlias = Mapping[Hashable, Mapping[str, RowInput]]  # by request id, and then by name
+Runs: TypeAlias = list[tuple[slice, NDArray[Any]]]  # some rows of a step, and their values
+
+
+def position_offsets(positions: NDArray[np.integer]) -> RowInput:
+    """The input that gives a prompt these positions, [3, tokens]. Later tokens go on from them."""
+    count = positions.shape[1]
+    return RowInput({0: (positions - np.arange(count)).T}, np.full(3, positions.max() + 1 - count))
+
+
+def gather_inputs(rows: Sequence[Row], inputs: Inputs) -> dict[str, Runs]:
+    """What the requests supply for the rows of one step, by name."""
+    gathered: dict[str, Runs] = {}
+    first = 0
+    for row in rows if inputs else ():
+        for name, own in inputs.get(row.request_id, {}).items():
+            for offset, values in own.within(row.start, len(row.tokens)):
+                place = slice(first + offset, first + offset + len(values))
+                gathered.setdefault(name, []).append((place, values))
+        first += len(row.tokens)
+    return gathered
+
+
+def Media(positions: Any, embeddings: Any) -> Any:  # noqa: N802 TEMPORARY
+    return {EMBEDDINGS: RowInput(embeddings), POSITION_OFFSETS: position_offsets(positions)}
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Sampling:
-    """One object lasts a whole reply, so a back end may keep what it makes of it."""
+    """The generation options that choose a token, checked.
 
-    temperature: float = 0.8  # 0 is greedy
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Sequence[tuple[int, float]] = ()
-    seed: int = 0  # of 64 bits
+    One object lasts a whole reply, so a back end may keep what it makes of it.
+    """
+
+    temperature: float  # 0 is greedy
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Sequence[tuple[int, float]]
+    seed: int  # of 64 bits
     sample: int = 0  # which of a prompt's `n` replies
 
 
@@ -94,72 +161,109 @@ class Function(Protocol):
 
 
 class Storage(Protocol):
-    """KV pages and recurrent states. Bytes that were read fit any pages, of any size."""
+    """KV pages and recurrent states. Bytes that were read fit any pages, of any size.
 
-    def read_tokens(self, pages: Sequence[int], start: int, end: int) -> NDArray[np.uint8]:
+    Each cache group numbers its own pages.
+    """
+
+    def read_tokens(
+        self, pages: Sequence[int], start: int, end: int, group: int = 0
+    ) -> NDArray[np.uint8]:
         """The keys and values of the tokens [start, end) of a sequence with these pages."""
 
     def write_tokens(
-        self, pages: Sequence[int], start: int, end: int, data: NDArray[np.uint8]
-    ) -> None: ...
+        self, pages: Sequence[int], start: int, end: int, data: NDArray[np.uint8], group: int = 0
+    ) -> None:
+        """Puts back what `read_tokens` gave."""
+
+    def copy_page(self, source: int, target: int, tokens: int, group: int = 0) -> None:
+        """Copies the first tokens of a page into another."""
+        self.write_tokens([target], 0, tokens, self.read_tokens([source], 0, tokens, group), group)
+
+    def trim(self, group: int, pages: int) -> None:
+        """Frees a group's pages from this number on, so that another group can have the memory."""
+        return
 
     def read_state(self, slot: int) -> NDArray[np.uint8] | None:
-        """None for a model that keeps no state."""
+        """A sequence's recurrent state, or None for a model that keeps none."""
 
-    def write_state(self, slot: int, data: NDArray[np.uint8]) -> None: ...
+    def write_state(self, slot: int, data: NDArray[np.uint8]) -> None:
+        """Puts back what `read_state` gave."""
 
-    def copy_state(self, source: int, target: int) -> None: ...
-
-
-@runtime_checkable
-class CopyingStorage(Storage, Protocol):
-    """Storage on a device, where a copy should not pass through the host."""
-
-    def copy_page(self, source: int, target: int, tokens: int) -> None: ...
+    def copy_state(self, source: int, target: int) -> None:
+        """Copies the state in one slot into another."""
 
 
 class Backend(Protocol):
-    """Logit rows are numbered in the order of the last batch's rows."""
+    """Runs a trace, a step at a time. The defaults suit one that works in the calling thread.
+
+    An output has a row for each token that the last batch wanted logits of, in the batch's order.
+    """
+
+    # Whether calls only queue work for a device, so that a step may start before the last ends.
+    can_overlap: bool = False
 
     @property
-    def caches(self) -> Storage: ...
+    def caches(self) -> Storage:
+        """Its KV pages and recurrent states."""
 
-    def function(self, trace: Trace, max_rows: int) -> Function:
-        """Prepares another trace to run on the same device. Any thread may call this."""
+    @property
+    def is_alive(self) -> bool:
+        """False once it can run no further step, as when one of its processes has died."""
+        return True
 
-    def forward(
-        self, batch: Batch, media: Mapping[Hashable, Media], abandon: Callable[[], bool]
-    ) -> bool:
+    def forward(self, batch: Batch, inputs: Inputs, abandon: Callable[[], bool]) -> bool:
         """Computes a step. Now and then it asks whether to abandon it, and gives False if so.
 
-        `media` is by request id, for the requests that have images.
+        `inputs` has only the requests that supply any. Those that the trace lacks are not read.
         """
+
+    def output(self, name: str, rows: range) -> NDArray[np.float32]:
+        """Some rows of one of the trace's outputs, [rows, width], valid until the next step."""
+
+    def logits(self, rows: range) -> NDArray[np.float32]:
+        """The output that tokens are drawn from, [rows, vocabulary]."""
+        return self.output(LOGITS, rows)
+
+    def set_logits(self, row: int, values: NDArray[np.float32]) -> None:
+        """Replaces a row of logits, for the draws and logprobs that follow."""
 
     def sample(self, draws: Sequence[Draw]) -> list[int | None]:
         """A token for each draw, or None where the logits allow none."""
+
+    def start_sampling(self, draws: Sequence[Draw]) -> Callable[[], list[int | None]]:
+        """Starts `sample`. The result waits for these tokens, and for nothing queued later.
+
+        With `can_overlap`, the next `forward` may come first. A token `~i` in its batch stands for
+        draw `i` of these, or for 0 if that draw has no token. The result is called before anything
+        more is drawn.
+        """
+        return self.sample(draws).copy
 
     def logprobs(
         self, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]
     ) -> list[TokenLogprob]:
         """For each row, the logprob of a token and of that many of the most likely ones."""
 
-    def logits(self, rows: range) -> NDArray[np.float32]:
-        """[rows, vocabulary], valid until the next step."""
-
-
-@runtime_checkable
-class DeviceBackend(Backend, Protocol):
-    """A back end whose calls only queue work, which its device then does in order."""
-
-    def start_sampling(self, draws: Sequence[Draw]) -> Callable[[], list[int | None]]:
-        """Queues `sample`. The result waits for these tokens, and for nothing queued later.
-
-        The next `forward` may come first. A token `~i` in its batch stands for draw `i` of these,
-        or for 0 if that draw has no token. The result is called before anything more is drawn.
-        """
-
-    def set_logits(self, row: int, values: NDArray[np.float32]) -> None:
-        """Replaces a row, since `logits` gives only a copy."""
+    def function(self, trace: Trace, max_rows: int) -> Function:
+        """Prepares another trace to run on the same device. Any thread may call this."""
 
     def warmup(self) -> None:
         """Compiles and captures what steps will need. No page and no state changes."""
+        return
+
+    def close(self) -> None:
+        """Ends any processes of its own. Memory is freed with the last reference to it."""
+        return
+
+
+class _Overlapping(type):  # TEMPORARY
+    def __instancecheck__(cls, backend: object) -> bool:
+        return bool(getattr(backend, "can_overlap", True))
+
+
+class DeviceBackend(metaclass=_Overlapping):  # TEMPORARY
+    pass
+
+
+CopyingStorage = object  # TEMPORARY

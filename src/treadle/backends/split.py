@@ -1,73 +1,102 @@
 """Runs a model's first layers on one back end, and the rest on the native kernels."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends import (
-    Backend,
-    DeviceBackend,
-    Draw,
-    Footprint,
-    Function,
-    Media,
-    Storage,
-    TokenLogprob,
-)
-from treadle.errors import ModelError
-from treadle.graph import Trace, Value, ops
+from treadle.backends import Backend, Draw, Function, Inputs, RowInput, Storage, TokenLogprob
+from treadle.graph import KvCache, Trace, Value, ops
 from treadle.scheduling import Batch
 
-_FROM_ZERO = np.zeros((3, 1), np.int32)  # positions that simply count up
+if TYPE_CHECKING:
+    from treadle.backends.torch.backend import TorchBackend
+    from treadle.backends.torch.memory import TorchStorage
+
+_MIXERS = ops.Attention, ops.DeltaRule  # a layer has one op that mixes tokens
+_ON_BOTH_SIDES = ops.Angles, ops.Input  # cheaper to make again than to hand over
 
 
 def count_layers(trace: Trace) -> int:
-    """A layer is known by its one op that mixes tokens."""
-    return sum(isinstance(op, ops.Attention | ops.DeltaRule) for op in trace.ops)
+    """The number of layers, which is the most that `gpu_layers` can place."""
+    return sum(isinstance(op, _MIXERS) for op in trace.ops)
 
 
 def split_trace(trace: Trace, layers: int) -> tuple[Trace, Trace]:
-    """The first ends with the hidden state after so many layers, and the second starts from it."""
-    last_read = {value: i for i, op in enumerate(trace.ops) for value in op.inputs}
-    live: set[Value] = set()
-    cut, mixers = None, 0
-    for i, op in enumerate(trace.ops):
-        mixers += isinstance(op, ops.Attention | ops.DeltaRule)
-        if mixers > layers:
-            break
-        if not isinstance(op, ops.Angles):  # each side computes its own
-            live = {value for value in (*live, *op.outputs) if last_read.get(value, i) > i}
-            if mixers == layers and live == {op.outputs[0]}:
-                cut = i + 1
-    if cut is None:
-        raise ModelError(
-            f"gpu_layers={layers} cannot split this model: more than one value leaves that layer"
-        )
-    first, rest = trace.ops[:cut], trace.ops[cut:]
-    angles = [op for op in first if isinstance(op, ops.Angles) and last_read[op.outputs[0]] >= cut]
-    return Trace(first), Trace((ops.Input((), first[-1].outputs[:1]), *angles, *rest))
+    """Cuts a trace after so many layers. The first part's outputs are inputs of the second.
+
+    That is the hidden state and, in some models, a few more values.
+    """
+    every = _with_caches_apart(trace.ops, layers)
+    last_read = {value: i for i, op in enumerate(every) for value in op.inputs}
+    last_read |= dict.fromkeys(trace.outputs.values(), len(every))
+    live: list[Value] = []
+    cuts, mixers = [], 0
+    for i, op in enumerate(every):
+        mixers += isinstance(op, _MIXERS)
+        if not isinstance(op, _ON_BOTH_SIDES):
+            live = [value for value in (*live, *op.outputs) if last_read.get(value, i) > i]
+            if mixers == layers:
+                cuts.append((i + 1, live))
+    cut, live = min(reversed(cuts), key=lambda each: len(each[1]))  # the last of the narrowest
+    handed = {f"handed over {number}": value for number, value in enumerate(live)}
+    inputs = [ops.Input((), (value,), name) for name, value in handed.items()]
+    again = [
+        op
+        for op in every[:cut]
+        if isinstance(op, _ON_BOTH_SIDES) and last_read.get(op.outputs[0], 0) >= cut
+    ]
+    return Trace(tuple(every[:cut]), handed), replace(trace, ops=(*inputs, *again, *every[cut:]))
+
+
+def _with_caches_apart(every: Sequence[ops.Op], layers: int) -> list[ops.Op]:
+    """Where layers on both sides of the cut share a cache, gives the later ones a copy of it."""
+    stored: dict[KvCache, tuple[Value, ...]] = {}  # the keys and values of the first side
+    copies: dict[KvCache, KvCache] = {}
+    result, mixers = [], 0
+    for op in every:
+        mixers += isinstance(op, _MIXERS)
+        if isinstance(op, ops.Attention):
+            if mixers <= layers:
+                stored.setdefault(op.cache, op.inputs[1:])
+            elif op.cache in stored:
+                inputs = op.inputs if op.cache in copies else op.inputs + stored[op.cache]
+                op = replace(
+                    op, inputs=inputs, cache=copies.setdefault(op.cache, replace(op.cache))
+                )
+        result.append(op)
+    return result
 
 
 @dataclass(frozen=True)
-class SplitStorage:
-    """The first part's bytes, and then the second's."""
+class SplitStorage(Storage):
+    """The caches of both parts as one. Its bytes are the first part's, and then the second's."""
 
-    first: Storage
+    first: "TorchStorage"
     second: Storage
-    first_sizes: Footprint
 
-    def read_tokens(self, pages: Sequence[int], start: int, end: int) -> NDArray[np.uint8]:
+    def read_tokens(
+        self, pages: Sequence[int], start: int, end: int, group: int = 0
+    ) -> NDArray[np.uint8]:
         parts = self.first, self.second
-        return np.concatenate([part.read_tokens(pages, start, end) for part in parts])
+        return np.concatenate([part.read_tokens(pages, start, end, group) for part in parts])
 
     def write_tokens(
-        self, pages: Sequence[int], start: int, end: int, data: NDArray[np.uint8]
+        self, pages: Sequence[int], start: int, end: int, data: NDArray[np.uint8], group: int = 0
     ) -> None:
-        size = (end - start) * self.first_sizes.per_cached_token
-        self.first.write_tokens(pages, start, end, data[:size])
-        self.second.write_tokens(pages, start, end, data[size:])
+        size = (end - start) * self.first.token_bytes[group]
+        self.first.write_tokens(pages, start, end, data[:size], group)
+        self.second.write_tokens(pages, start, end, data[size:], group)
+
+    def copy_page(self, source: int, target: int, tokens: int, group: int = 0) -> None:
+        self.first.copy_page(source, target, tokens, group)
+        self.second.copy_page(source, target, tokens, group)
+
+    def trim(self, group: int, pages: int) -> None:
+        self.first.trim(group, pages)
+        self.second.trim(group, pages)
 
     def read_state(self, slot: int) -> NDArray[np.uint8] | None:
         states = [
@@ -76,43 +105,45 @@ class SplitStorage:
         return np.concatenate(states) if states else None
 
     def write_state(self, slot: int, data: NDArray[np.uint8]) -> None:
-        size = self.first_sizes.per_state
-        self.first.write_state(slot, data[:size])
-        self.second.write_state(slot, data[size:])
+        self.first.write_state(slot, data[: self.first.state_bytes])
+        self.second.write_state(slot, data[self.first.state_bytes :])
 
     def copy_state(self, source: int, target: int) -> None:
         self.first.copy_state(source, target)
         self.second.copy_state(source, target)
 
 
-class SplitBackend:
-    """Both parts use the same page and slot numbers, so the scheduler sees one model."""
+class SplitBackend(Backend):
+    """Runs the two parts of `split_trace`. They use the same page and slot numbers."""
 
-    def __init__(self, first: DeviceBackend, second: Backend, first_sizes: Footprint) -> None:
+    def __init__(
+        self, first: "TorchBackend", second: Backend, _: object = None
+    ) -> None:  # TEMPORARY _
         self.first, self.second = first, second
-        self.caches = SplitStorage(first.caches, second.caches, first_sizes)
 
-    def function(self, trace: Trace, max_rows: int) -> Function:
-        """On the host, as the device is short of room."""
-        return self.second.function(trace, max_rows)
+    @property
+    def caches(self) -> SplitStorage:
+        return SplitStorage(self.first.caches, self.second.caches)
 
-    def warmup(self) -> None:
-        self.first.warmup()
-
-    def forward(
-        self, batch: Batch, media: Mapping[Hashable, Media], abandon: Callable[[], bool]
-    ) -> bool:
-        if not self.first.forward(batch, media, abandon):
+    def forward(self, batch: Batch, inputs: Inputs, abandon: Callable[[], bool]) -> bool:
+        if not self.first.forward(batch, inputs, abandon):
             return False
-        hidden = self.first.logits(range(sum(len(row.tokens) for row in batch.rows)))
-        # The second part takes hidden states as a whole model takes an image's embeddings.
-        handed = {}
-        for row in batch.rows:
-            own, count = media.get(row.request_id), len(row.tokens)
-            positions = own.positions if own else _FROM_ZERO
-            handed[row.request_id] = Media(positions, {row.start: hidden[:count]})
-            hidden = hidden[count:]
-        return self.second.forward(batch, handed, abandon)
+        offsets = batch.row_offsets()
+        handed = {name: self.first.output(name, range(offsets[-1])) for name in self.first.outputs}
+        more = {
+            row.request_id: {
+                **inputs.get(row.request_id, {}),
+                **{name: RowInput({row.start: rows[first:end]}) for name, rows in handed.items()},
+            }
+            for row, first, end in zip(batch.rows, offsets, offsets[1:], strict=False)
+        }
+        return self.second.forward(batch, more, abandon)
+
+    def output(self, name: str, rows: range) -> NDArray[np.float32]:
+        return self.second.output(name, rows)
+
+    def set_logits(self, row: int, values: NDArray[np.float32]) -> None:
+        self.second.set_logits(row, values)
 
     def sample(self, draws: Sequence[Draw]) -> list[int | None]:
         return self.second.sample(draws)
@@ -122,5 +153,9 @@ class SplitBackend:
     ) -> list[TokenLogprob]:
         return self.second.logprobs(rows, tokens, top)
 
-    def logits(self, rows: range) -> NDArray[np.float32]:
-        return self.second.logits(rows)
+    def function(self, trace: Trace, max_rows: int) -> Function:
+        """Prepares the trace on the host, as the device is short of room."""
+        return self.second.function(trace, max_rows)
+
+    def warmup(self) -> None:
+        self.first.warmup()

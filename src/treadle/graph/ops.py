@@ -1,36 +1,117 @@
-"""Coarse ops over packed activations. Only the row counts change from one step to the next."""
+"""What a trace is made of: values, caches, and coarse ops over packed activations.
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+Only the row counts change from one step to the next.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
 
 from treadle.config import DeltaHeads, Rope, Routing
 from treadle.errors import ModelError
 from treadle.weights import Tensor
 
-ActivationName = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
+ActivationName = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh"]
+Operator = Literal["add", "subtract", "multiply", "divide"]
+Operand: TypeAlias = "Value | Tensor | float"
+
+LOGITS = "logits"  # the output that tokens are drawn from
+# Inputs that a request may supply to any model, besides those that its trace declares.
+EMBEDDINGS = "embeddings"  # [hidden], in place of the token's own
+POSITION_OFFSETS = "position_offsets"  # [3] integers: added to the token's index, on each axis
 
 
 class Rows(Enum):
+    """Which rows of a step a value has."""
+
     TOKENS = auto()  # every token (or image patch) of the step, one sequence after another
     LOGITS = auto()  # the rows whose results someone wants
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A symbolic float32 array, [rows, width]."""
+    """A symbolic float32 array, [rows, width].
+
+    `+`, `-`, `*` and `/` work element by element with a number, a weight vector or another value.
+    An operand of width 1 stands for every column.
+    """
 
     rows: Rows
     width: int
     record: Callable[["Op"], None] = field(repr=False)
 
-    def __add__(self, other: "Value") -> "Value":
-        if other.width != self.width:
-            raise ModelError(f"cannot add values of widths {self.width} and {other.width}")
-        total = Value(self.rows, self.width, self.record)
-        self.record(Add((self, other), (total,)))
-        return total
+    def __add__(self, other: Operand) -> "Value":
+        return self._combine("add", other)
+
+    def __sub__(self, other: Operand) -> "Value":
+        return self._combine("subtract", other)
+
+    def __mul__(self, other: Operand) -> "Value":
+        return self._combine("multiply", other)
+
+    def __truediv__(self, other: Operand) -> "Value":
+        return self._combine("divide", other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __rsub__(self, other: Tensor | float) -> "Value":
+        return self._combine("subtract", other, reflected=True)
+
+    def __rtruediv__(self, other: Tensor | float) -> "Value":
+        return self._combine("divide", other, reflected=True)
+
+    def __neg__(self) -> "Value":
+        return self * -1.0
+
+    def _combine(self, operator: Operator, other: Operand, reflected: bool = False) -> "Value":
+        inputs: tuple[Value, ...]
+        if isinstance(other, Value):
+            inputs, constant, width = (self, other), None, other.width
+        else:
+            inputs, constant = (self,), _as_vector(other, operator)
+            width = constant.shape[0]
+        if 1 not in (width, self.width) and width != self.width:
+            raise ModelError(f"cannot {operator} values of widths {self.width} and {width}")
+        result = replace(self, width=max(width, self.width))
+        self.record(Arithmetic(inputs, (result,), operator, constant, reflected))
+        return result
+
+
+def _as_vector(constant: object, operator: Operator) -> Tensor:
+    if isinstance(constant, Tensor):
+        if len(constant.shape) == 1:
+            return constant
+        raise ModelError(
+            f"cannot {operator} a value and {constant.name}, whose shape is "
+            f"{list(constant.shape)}: it must be a vector"
+        )
+    if not isinstance(constant, int | float | np.integer | np.floating):
+        raise ModelError(f"cannot {operator} a value and {constant!r}, which is not a number")
+    return Tensor.of(np.array([constant], np.float32))
+
+
+@dataclass(frozen=True, eq=False)
+class KvCache:
+    """The paged keys and values of each sequence. One layer stores them, and any later may attend.
+
+    Caches with the same window form a group, and a sequence has a block table for each group.
+    """
+
+    kv_heads: int
+    head_dim: int
+    window: int | None = None  # the tokens that a query sees, its own included
+    latent_dim: int | None = None  # if set, a value is that many of its key's first features
+
+    def __post_init__(self) -> None:
+        if any(size is not None and size < 1 for size in vars(self).values()):
+            raise ModelError(f"the sizes of a cache must be positive, unlike those of {self}")
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
 
 
 @dataclass(frozen=True)
@@ -52,7 +133,7 @@ class Normalization:
 
 
 class Expert(NamedTuple):
-    """down(silu(gate(x)) * up(x))"""
+    """The matrices of one SwiGLU expert, down(silu(gate(x)) * up(x))."""
 
     gate: Tensor
     up: Tensor
@@ -75,19 +156,24 @@ class Op:
     outputs: tuple[Value, ...]
 
     def matrices(self) -> Iterator[Tensor]:
+        """The weight matrices that it multiplies by, or looks rows up in."""
         return iter(())
 
 
+@dataclass(frozen=True, eq=False)
 class Input(Op):
-    """Rows that the caller provides."""
+    """Rows that the caller provides: a request by name, or a `Function`'s caller in order."""
+
+    name: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Embed(Op):
-    """The table's row for each token, unless that row is supplied; or for each position."""
+    """The table's row for each token, or for each position."""
 
     table: Tensor
     by_position: bool = False
+    suppliable: bool = False  # a request may supply rows, such as an image's, in place of these
 
     def matrices(self) -> Iterator[Tensor]:
         yield self.table
@@ -124,13 +210,24 @@ class HeadLinear(Op):
 
 @dataclass(frozen=True, eq=False)
 class Activate(Op):
-    """function(first input), times the second if there is one."""
+    """An activation function of the first input, times the second if there is one."""
 
     function: ActivationName
 
 
-class Add(Op):
-    """The sum of two inputs."""
+@dataclass(frozen=True, eq=False)
+class Arithmetic(Op):
+    """Combines two inputs, or one input and a constant, element by element."""
+
+    operator: Operator
+    constant: Tensor | None = None  # a vector: the same in every row
+    reflected: bool = False  # the constant is the left operand
+
+    @property
+    def is_residual_sum(self) -> bool:
+        """Whether it adds two inputs of one width, which a neighbouring kernel can do as well."""
+        widths = [value.width for value in self.inputs]
+        return self.operator == "add" and widths == [self.outputs[0].width] * 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,18 +262,24 @@ class Rotate(Op):
 
 @dataclass(frozen=True, eq=False)
 class Attention(Op):
-    """Attention of (query, key, value) over a paged cache that is this op's own.
+    """Stores the step's keys and values in the cache, and attends to all that it holds.
 
-    Without a third input, a value is the first `value_dim` features of its key, and is not stored.
+    The inputs are (query, key, value); for a latent cache (query, latent); and only (query,) where
+    an earlier op has stored into the same cache.
     """
 
-    kv_heads: int
-    head_dim: int
-    value_dim: int
+    cache: KvCache
     scale: float
-    window: int | None = None
     alibi: Alibi | None = None
-    causal: bool = True  # if not, a sequence must come whole, in one step
+    causal: bool = True  # if not, a sequence must come whole, and nothing outlasts the step
+
+    @property
+    def stores(self) -> bool:
+        return len(self.inputs) > 1
+
+    @property
+    def window(self) -> int | None:  # TEMPORARY
+        return self.cache.window
 
 
 @dataclass(frozen=True, eq=False)
@@ -203,6 +306,11 @@ class Convolve(Op):
 
     weight: Tensor  # [channels, taps], the newest tap last
 
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        channels, taps = self.weight.shape
+        return taps - 1, channels
+
 
 @dataclass(frozen=True, eq=False)
 class DeltaRule(Op):
@@ -212,16 +320,47 @@ class DeltaRule(Op):
     decay_rate: Tensor  # -exp(A_log), for each value head
     decay_bias: Tensor  # dt_bias
 
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return self.heads.value_heads, self.heads.key_dim, self.heads.value_dim
+
+
+Recurrent = Convolve | DeltaRule  # ops that keep a float32 state for each sequence
+
 
 @dataclass(frozen=True)
 class Trace:
-    """A model: its ops in order. The last one's output is the result."""
+    """A model: its ops in order, and the values that it gives, by name."""
 
     ops: tuple[Op, ...]
+    outputs: Mapping[str, Value]
 
     @property
     def result(self) -> Value:
-        return self.ops[-1].outputs[0]
+        """The logits or, if it has none, the first output."""
+        return self.outputs.get(LOGITS) or next(iter(self.outputs.values()))
+
+    @property
+    def inputs(self) -> dict[str, Value]:
+        """What requests may supply for their rows, by name."""
+        return {op.name: op.outputs[0] for op in self.ops if isinstance(op, Input) and op.name}
+
+    @property
+    def caches(self) -> list[KvCache]:
+        """The caches that last from step to step, each once, in the order of their first use."""
+        return [
+            op.cache for op in self.ops if isinstance(op, Attention) and op.causal and op.stores
+        ]
+
+    @property
+    def states(self) -> list[Recurrent]:
+        """The ops that keep a state for each sequence."""
+        return [op for op in self.ops if isinstance(op, Recurrent)]
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether no row sees a later one, so that a sequence may come in chunks."""
+        return all(op.causal for op in self.ops if isinstance(op, Attention))
 
     def matrices(self) -> Iterator[Tensor]:
         """Every matrix, as often as it is used."""

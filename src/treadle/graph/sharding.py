@@ -6,34 +6,66 @@ features and caches divide by themselves, and whatever several ranks read is on 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from treadle.graph import ops
-from treadle.graph.ops import Expert, Op, Projection, Trace, Value
-from treadle.graph.slicing import Indices, Slice, every, runs_of, slice_op, take_blocks
+from treadle.graph.ops import Expert, KvCache, Op, Projection, Trace, Value
 from treadle.weights import Tensor
+
+Indices = NDArray[np.intp]  # ascending, each once
+KvHeads = dict[KvCache, Indices]  # the heads of each cache that this rank keeps
 
 _FEATURES = 16  # are kept together where the width allows, as kernels load that many at once
 
 
+class Slice(NamedTuple):
+    """An op that computes only some columns of its outputs."""
+
+    op: Op  # with its weights and sizes cut down, but still between the whole values
+    reads: Sequence[Indices]  # columns, for each input
+    writes: Sequence[Indices]  # for each output: those that were wanted, and perhaps more
+    is_term: bool = False  # of a sum over the ranks
+
+
 def shard(trace: Trace, rank: int, ranks: int) -> Trace:
-    """Rank 0 alone has the embedding and the head. The others take token 0, whatever the token."""
+    """The part of a trace that one rank runs.
+
+    Rank 0 alone has the embedding and the outputs. The others take token 0, whatever the token.
+    """
+    kept: KvHeads = {}
+    while True:
+        slices = _slice_trace(trace, rank, ranks, kept)
+        # An earlier layer may have added heads to a cache that a later one shares.
+        if all(
+            part.op.cache.kv_heads == len(kept[op.cache])
+            for op, part in slices.items()
+            if isinstance(op, ops.Attention) and isinstance(part.op, ops.Attention)
+        ):
+            return _connect(trace, slices)
+
+
+def _slice_trace(trace: Trace, rank: int, ranks: int, kept: KvHeads) -> dict[Op, Slice]:
+    """Each op that this rank needs, last first, with the part of it that is needed."""
     grains = _grains(trace)
-    result = every(trace.result)
-    wanted = {trace.result: result[:_FEATURES] if rank else result}
-    slices: list[tuple[Slice, bool]] = []
+    wanted = {
+        value: _every(value)[: _FEATURES if rank else None] for value in trace.outputs.values()
+    }
+    slices: dict[Op, Slice] = {}
     for op in reversed(trace.ops):
         cut = _cut(op, grains, rank, ranks)
-        if not (cut or any(value in wanted for value in op.outputs)):
+        is_attended = isinstance(op, ops.Attention) and op.cache in kept
+        if not (cut or is_attended or any(value in wanted for value in op.outputs)):
             continue
-        part = cut or slice_op(op, [wanted.get(value, every(value)) for value in op.outputs])
+        part = cut or _slice_op(op, [wanted.get(v, _every(v)) for v in op.outputs], kept)
         for value, columns in zip(part.op.inputs, part.reads, strict=True):
             wanted[value] = np.union1d(wanted.get(value, columns), columns)
-        slices.append((part, cut is not None))
-    return Trace(tuple(_connect(slices[::-1])))
+        slices[op] = part
+    return slices
 
 
 def _grains(trace: Trace) -> dict[Value, int]:
@@ -43,12 +75,12 @@ def _grains(trace: Trace) -> dict[Value, int]:
         output, inherited = op.outputs[0], [grains[x] for x in op.inputs if x in grains]
         match op:
             case ops.Attention():
-                grains[output] = op.value_dim
+                grains[output] = op.cache.value_dim
             case ops.DeltaRule():
                 grains[output] = op.heads.value_dim
             case ops.HeadLinear():
                 grains[output] = op.heads[0].shape[0]
-            case ops.Norm() | ops.Select() | ops.Activate() if inherited:
+            case ops.Norm() | ops.Select() | ops.Activate() | ops.Arithmetic() if inherited:
                 grains[output] = math.lcm(*inherited)
             case ops.Activate() | ops.Linear(gated=True):
                 grains[output] = math.gcd(output.width, _FEATURES)
@@ -65,50 +97,211 @@ def _cut(op: Op, grains: dict[Value, int], rank: int, ranks: int) -> Slice | Non
             return None
         return range(units * rank // ranks * unit, units * (rank + 1) // ranks * unit)
 
-    reads, writes = [*map(every, op.inputs)], [*map(every, op.outputs)]
+    reads, writes = [*map(_every, op.inputs)], [*map(_every, op.outputs)]
     match op:
         case ops.Embed(by_position=False):
             nothing = Tensor.of(np.zeros((1, op.outputs[0].width), np.float32))
-            return Slice(replace(op, table=nothing) if rank else op, reads, writes)
+            return Slice(replace(op, table=nothing) if rank else op, reads, writes, is_term=True)
         case ops.Linear(inputs=(x, *_), projections=(p,), norm=None) if x in grains:
             if not (own := share(x.width, grains[x], p.matrix.type.block_size)):
                 return None
             # The bias and the residual must be in the sum once.
-            part = Projection(take_blocks(p.matrix, own), None if rank else p.bias)
+            part = Projection(_take_blocks(p.matrix, own), None if rank else p.bias)
             cut = replace(op, inputs=(x,) if rank else op.inputs, projections=(part,))
-            return Slice(cut, [np.array(own), *reads[1 : len(cut.inputs)]], writes)
+            return Slice(cut, [np.array(own), *reads[1 : len(cut.inputs)]], writes, is_term=True)
         case ops.Mixture():
             size = op.experts[0].gate.shape[0]
             blocks = {expert.down.type.block_size for expert in op.experts}
             if own := share(size, math.gcd(size, _FEATURES), *blocks):
                 experts = tuple(_expert_features(expert, own) for expert in op.experts)
-                return Slice(replace(op, experts=experts), reads, writes)
+                return Slice(replace(op, experts=experts), reads, writes, is_term=True)
     return None
 
 
 def _expert_features(expert: Expert, own: range) -> Expert:
     gate, up = (matrix.rows(own.start, own.stop) for matrix in expert[:2])
-    return Expert(gate, up, take_blocks(expert.down, own))
+    return Expert(gate, up, _take_blocks(expert.down, own))
 
 
-def _connect(slices: list[tuple[Slice, bool]]) -> Iterator[Op]:
-    """Gives the ops values of their new widths, and sums those that are terms."""
+def _connect(trace: Trace, slices: dict[Op, Slice]) -> Trace:
+    """Gives the ops values and caches of their new sizes, and sums the outputs that are terms."""
     held: dict[Value, tuple[Value, Indices]] = {}  # what stands for a whole value, and its columns
-    for (op, reads, writes), is_term in slices:
+    caches: dict[KvCache, KvCache] = {}
+    result: list[Op] = []
+    for original, (op, reads, writes, is_term) in reversed(slices.items()):
         inputs = []
         for whole, columns in zip(op.inputs, reads, strict=True):
             value, has = held[whole]
             if len(has) > len(columns):  # another reader needs the rest
-                runs = runs_of(np.zeros_like(columns), np.searchsorted(has, columns))
+                runs = _runs_of(np.zeros_like(columns), np.searchsorted(has, columns))
                 source, value = value, replace(value, width=len(columns))
-                yield ops.Columns((source,), (value,), runs)
+                result.append(ops.Columns((source,), (value,), runs))
             inputs.append(value)
         outputs = [replace(v, width=len(c)) for v, c in zip(op.outputs, writes, strict=True)]
+        if isinstance(op, ops.Attention) and isinstance(original, ops.Attention):
+            op = replace(op, cache=caches.setdefault(original.cache, op.cache))
         if isinstance(op, ops.Columns) and op.runs == ((0, 0, inputs[0].width),):
             outputs = inputs[:1]
         else:
-            yield replace(op, inputs=tuple(inputs), outputs=tuple(outputs))
+            result.append(replace(op, inputs=tuple(inputs), outputs=tuple(outputs)))
         if is_term:
             term, outputs = outputs[0], [replace(outputs[0])]
-            yield ops.AllReduce((term,), tuple(outputs))
+            result.append(ops.AllReduce((term,), tuple(outputs)))
         held.update(zip(op.outputs, zip(outputs, writes, strict=True), strict=True))
+    return Trace(tuple(result), {name: held[value][0] for name, value in trace.outputs.items()})
+
+
+def _every(value: Value) -> Indices:
+    return np.arange(value.width)
+
+
+def _slice_op(op: Op, wanted: Sequence[Indices], kept: KvHeads) -> Slice:
+    """The part of an op that gives the wanted columns. One that has no rule here stays whole."""
+    if isinstance(op, ops.Attention):
+        return _slice_attention(op, wanted[0], kept)
+    whole = Slice(op, [*map(_every, op.inputs)], [*map(_every, op.outputs)])
+    if all(len(part) == value.width for part, value in zip(wanted, op.outputs, strict=True)):
+        return whole
+    columns = wanted[0]
+    match op:
+        case ops.Linear():
+            rows = [columns] * 2 if op.gated else wanted
+            projections = tuple(map(_projection_rows, op.projections, rows))
+            reads = [whole.reads[0], columns][: len(op.inputs)]
+            return Slice(replace(op, projections=projections), reads, wanted)
+        case ops.Arithmetic(constant=constant):
+            if constant and constant.shape[0] > 1:
+                op = replace(op, constant=_take_rows(constant, columns))
+            return Slice(op, [_every(x) if x.width == 1 else columns for x in op.inputs], wanted)
+        case ops.Activate() | ops.Select() if _is_by_column(op):
+            reads = [_every(x) if x.width == 1 else columns for x in op.inputs]
+            return Slice(op, reads, wanted)
+        case ops.Norm():
+            columns = _whole_heads(columns, op.norm.weight.shape[0])
+            return Slice(op, [columns], [columns])
+        case ops.Rotate():
+            columns = _whole_heads(columns, op.head_dim)
+            return Slice(op, [columns, whole.reads[1]], [columns])
+        case ops.Convolve():
+            return Slice(replace(op, weight=_take_rows(op.weight, columns)), wanted, wanted)
+        case ops.HeadLinear():
+            outputs, inputs = op.heads[0].shape
+            heads = _heads(columns, outputs)
+            part = replace(op, heads=tuple(op.heads[head] for head in heads))
+            return Slice(part, [_columns(heads, inputs)], [_columns(heads, outputs)])
+        case ops.Columns():
+            return _slice_columns(op, columns) or whole
+        case ops.DeltaRule():
+            return _slice_delta_rule(op, columns)
+    return whole
+
+
+def _runs_of(sources: Indices, columns: Indices) -> tuple[tuple[int, int, int], ...]:
+    """The runs of a `Columns` op, from each output column's input and its column there."""
+    breaks = (np.diff(sources) != 0) | (np.diff(columns) != 1)
+    starts = [0, *(np.flatnonzero(breaks) + 1).tolist()]
+    return tuple(
+        (int(sources[start]), int(columns[start]), end - start)
+        for start, end in zip(starts, [*starts[1:], len(columns)], strict=True)
+    )
+
+
+def _take_rows(tensor: Tensor, rows: Indices) -> Tensor:
+    if len(rows) == tensor.shape[0]:
+        return tensor
+    if rows[-1] - rows[0] + 1 == len(rows):
+        return tensor.rows(int(rows[0]), int(rows[-1]) + 1)
+    return replace(
+        tensor,
+        shape=(len(rows), *tensor.shape[1:]),
+        read=lambda: tensor.read().reshape(tensor.shape[0], -1)[rows].reshape(-1),
+        rearranged=True,
+    )
+
+
+def _take_blocks(matrix: Tensor, columns: range) -> Tensor:
+    """Columns that begin and end between blocks, so that nothing is quantised again."""
+    rows, (start, stop) = matrix.shape[0], (columns.start, columns.stop)
+    part = slice(matrix.type.nbytes((start,)), matrix.type.nbytes((stop,)))
+    return replace(
+        matrix,
+        shape=(rows, len(columns)),
+        read=lambda: matrix.read().reshape(rows, -1)[:, part].flatten(),
+        rearranged=True,
+    )
+
+
+def _is_by_column(op: Op) -> bool:
+    return op.inputs[-1].width == op.outputs[0].width
+
+
+def _projection_rows(projection: Projection, rows: Indices) -> Projection:
+    bias = projection.bias
+    return Projection(_take_rows(projection.matrix, rows), bias and _take_rows(bias, rows))
+
+
+def _heads(columns: Indices, size: int) -> Indices:
+    return np.unique(columns // size)
+
+
+def _columns(heads: Indices, size: int) -> Indices:
+    return (heads[:, None] * size + np.arange(size)).reshape(-1)
+
+
+def _whole_heads(columns: Indices, size: int) -> Indices:
+    return _columns(_heads(columns, size), size)
+
+
+def _slice_columns(op: ops.Columns, wanted: Indices) -> Slice | None:
+    sources = np.concatenate([np.full(count, source) for source, _, count in op.runs])[wanted]
+    columns = np.concatenate([np.arange(at, at + count) for _, at, count in op.runs])[wanted]
+    reads = [np.unique(columns[sources == source]) for source in range(len(op.inputs))]
+    if not all(map(len, reads)):
+        return None
+    for source, read in enumerate(reads):
+        columns[sources == source] = np.searchsorted(read, columns[sources == source])
+    return Slice(replace(op, runs=_runs_of(sources, columns)), reads, [wanted])
+
+
+def _groups(heads: Indices, count: int, shared: int, tiled: bool) -> tuple[Indices, Indices]:
+    """Some of `count` heads, and which of the `shared` key heads they use.
+
+    Kernels find a head's key by arithmetic. Where that would fail, whole groups are taken.
+    """
+
+    def keys_of(count: int, shared: int) -> Indices:
+        return np.arange(count) % shared if tiled else np.arange(count) // (count // shared)
+
+    key_of = keys_of(count, shared)
+    keys, local = np.unique(key_of[heads], return_inverse=True)
+    if len(heads) % len(keys) or (local != keys_of(len(heads), len(keys))).any():
+        heads = np.flatnonzero(np.isin(key_of, keys))
+    return heads, keys
+
+
+def _slice_attention(op: ops.Attention, wanted: Indices, kept: KvHeads) -> Slice:
+    """Adds the KV heads that it needs to `kept`. All the layers of a cache must have the same."""
+    cache, count = op.cache, op.inputs[0].width // op.cache.head_dim
+    heads, own = _groups(_heads(wanted, cache.value_dim), count, cache.kv_heads, tiled=False)
+    keys = kept[cache] = np.union1d(kept.get(cache, own), own)
+    if len(keys) > len(own):
+        heads = _columns(keys, count // cache.kv_heads)
+    alibi = op.alibi and replace(op.alibi, slopes=tuple(op.alibi.slopes[head] for head in heads))
+    reads = [_columns(heads, cache.head_dim), *[_columns(keys, cache.head_dim)] * 2]
+    part = replace(op, cache=replace(cache, kv_heads=len(keys)), alibi=alibi)
+    return Slice(part, reads[: len(op.inputs)], [_columns(heads, cache.value_dim)])
+
+
+def _slice_delta_rule(op: ops.DeltaRule, wanted: Indices) -> Slice:
+    h = op.heads
+    heads, keys = _groups(_heads(wanted, h.value_dim), h.value_heads, h.key_heads, h.tiled)
+    queries, values = _columns(keys, h.key_dim), _columns(heads, h.value_dim)
+    key_width = h.key_heads * h.key_dim
+    qkv = np.concatenate([queries, key_width + queries, 2 * key_width + values])
+    kept = replace(
+        op,
+        heads=replace(h, key_heads=len(keys), value_heads=len(heads)),
+        decay_rate=_take_rows(op.decay_rate, heads),
+        decay_bias=_take_rows(op.decay_bias, heads),
+    )
+    return Slice(kept, [qkv, heads, heads], [values])

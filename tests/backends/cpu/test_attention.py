@@ -21,14 +21,14 @@ def attend(qkv, dim, types, isa=ISAS[0], chunk=LENGTH, page_size=16, threads=2, 
     tiles = -(-len(pages) * page_size // 16)
     kv = kv_cache(qkv[1].shape[1] // dim, tiles, dim, *types.split(","))
     *inputs, output = (np.empty((chunk, x.shape[1]), np.float32) for x in (*qkv, qkv[0]))
-    program = _native.Program(_native.Cpu(isa, threads), chunk, page_size, len(pages))
+    program = _native.Program(_native.Cpu(isa, threads), chunk, page_size, [len(pages)])
     program.add(attention_op(*map(buffer, inputs), kv, dim**-0.5, buffer(output), window))
     results = []
     for start in range(0, len(qkv[0]), chunk):
         count = min(chunk, len(qkv[0]) - start)
         for to, x in zip(inputs, qkv, strict=True):
             to[:count] = x[start : start + count]
-        program.begin([0] * count, [0] * count, [(start, count, pages, 0, 0)], [])
+        program.begin([0] * count, [0] * count, [(start, count, [pages], 0, 0)], [])
         assert program.resume(60)
         results.append(output[:count].copy())
     return np.concatenate(results)

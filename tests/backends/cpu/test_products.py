@@ -44,7 +44,9 @@ def test_weights_decode_to_the_values_of_the_gguf_package(name, isa, mmap):
     data, weights = random_weights(name, *shape)
     cpu, out = _native.Cpu(isa, 2), np.empty(shape, np.float32)
     run_op(
-        cpu, _native.EmbedOp(matrix(cpu, name, data, shape, mmap), False, buffer(out)), range(ROWS)
+        cpu,
+        _native.EmbedOp(matrix(cpu, name, data, shape, mmap), _native.Lookup.token, buffer(out)),
+        range(ROWS),
     )
     np.testing.assert_array_equal(out, weights)
 
@@ -84,7 +86,7 @@ def test_every_f16_value_is_read_exactly(isa):
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(64, 1024)
     cpu, out = _native.Cpu(isa, 1), np.empty(halves.shape, np.float32)
     table = matrix(cpu, "F16", halves.view(np.uint8).ravel(), halves.shape)
-    run_op(cpu, _native.EmbedOp(table, False, buffer(out)), range(64))
+    run_op(cpu, _native.EmbedOp(table, _native.Lookup.token, buffer(out)), range(64))
     np.testing.assert_array_equal(out, halves)
 
 

@@ -11,11 +11,10 @@ import numpy as np
 import pytest
 
 import treadle
-from tests.support.kernels import ISAS, attention_op, buffer, kv_cache, random_weights
+from tests.support.kernels import ISAS, attention_op, buffer, kv_cache, random_weights, sampling
 from treadle import _native
-from treadle.backends import Sampling
 from treadle.backends.cpu.backend import _sampling
-from treadle.backends.cpu.matrices import _batches
+from treadle.backends.cpu.program import _batches
 
 CPU = _native.Cpu(ISAS[0], 2)
 TABLE = _native.Matrix(random_weights("Q8_0", 10, 32)[0], "Q8_0", 10, 32, packed=False)
@@ -28,47 +27,51 @@ def rows(count, width):
 @pytest.mark.parametrize(
     ("step", "reason"),
     [
-        (([10], [0], [(0, 1, [0], 0, 0)], []), "no such token"),
-        (([-2], [0], [(0, 1, [0], 0, 0)], []), "no such token"),
-        (([0] * 5, [0] * 5, [(0, 5, [0], 0, 0)], []), "number of rows"),
-        (([0], [], [(0, 1, [0], 0, 0)], []), "number of rows"),
-        (([0], [0], [(0, 1, [2], 0, 0)], []), "no such page"),
-        (([0], [0], [(16, 1, [0], 0, 0)], []), "too few pages"),
-        (([0], [0], [(2**31 - 1, 1, [0], 0, 0)], []), "too few pages"),
-        (([0], [0], [(-1, 1, [0], 0, 0)], []), "bad sequence"),
-        (([0], [0], [(0, 2, [0], 0, 0)], []), "bad sequence"),
-        (([0], [0], [(0, 1, [0], -1, 0)], []), "no such state"),
-        (([0], [0], [(0, 1, [0], 0, 2)], []), "bad sequence"),
-        (([0], [-1], [(0, 1, [0], 0, 0)], []), "no such position"),
+        (([10], [0], [(0, 1, [[0]], 0, 0)], []), "no such token"),
+        (([~10], [0], [(0, 1, [[0]], 0, 0)], []), "no such token"),
+        (([0] * 5, [0] * 5, [(0, 5, [[0]], 0, 0)], []), "number of rows"),
+        (([0], [], [(0, 1, [[0]], 0, 0)], []), "number of rows"),
+        (([0], [0], [(0, 1, [[2]], 0, 0)], []), "no such page"),
+        (([0], [0], [(16, 1, [[0]], 0, 0)], []), "too few pages"),
+        (([0], [0], [(2**31 - 1, 1, [[0]], 0, 0)], []), "bad sequence"),
+        (([0], [0], [(0, 1, [[0], [0]], 0, 0)], []), "number of block tables"),
+        (([0], [0], [(-1, 1, [[0]], 0, 0)], []), "bad sequence"),
+        (([0], [0], [(0, 2, [[0]], 0, 0)], []), "bad sequence"),
+        (([0], [0], [(0, 1, [[0]], -1, 0)], []), "no such state"),
+        (([0], [0], [(0, 1, [[0]], 0, 2)], []), "bad sequence"),
+        (([0], [-1], [(0, 1, [[0]], 0, 0)], []), "no such position"),
         (([0], [0], [], []), "no sequence"),
-        (([0], [0], [(0, 1, [0], 0, 0)], [1]), "no such row"),
+        (([0], [0], [(0, 1, [[0]], 0, 0)], [1]), "no such row"),
     ],
 )
 def test_a_bad_step_is_refused(step, reason):
-    program = _native.Program(CPU, 4, 16, 2)
-    program.add(_native.EmbedOp(TABLE, False, rows(4, 32)))
+    program = _native.Program(CPU, 4, 16, [2])
+    program.add(_native.EmbedOp(TABLE, _native.Lookup.token, rows(4, 32)))
     with pytest.raises(ValueError, match=reason):
         program.begin(*step)
 
 
 def test_misshapen_ops_and_matrices_are_refused():
     projection = _native.Projection(TABLE, _native.Floats())
-    cache = kv_cache(1, 1, 8, "f16", "f16")
+    cache, ample = (kv_cache(1, tiles, 8, "f16", "f16") for tiles in (1, 2))
     for op in [
-        _native.EmbedOp(TABLE, False, rows(3, 32)),
-        _native.EmbedOp(TABLE, False, rows(4, 31)),
+        _native.EmbedOp(TABLE, _native.Lookup.token, rows(3, 32)),
+        _native.EmbedOp(TABLE, _native.Lookup.token, rows(4, 31)),
         _native.LinearOp(rows(4, 32), None, [projection], False, None, [rows(4, 9)]),
         _native.LinearOp(rows(4, 32), None, [projection], True, None, [rows(4, 10)]),
         _native.ColumnsOp([rows(4, 8)], [(0, 4, 5)], rows(4, 5)),
         _native.HeadLinearOp(rows(4, 64), [TABLE, TABLE], rows(4, 10)),
         _native.MixtureOp(rows(4, 32), rows(4, 4), [], rows(4, 10), rows(8, 32), rows(4, 32)),
         _native.ConvolveOp(rows(4, 8), _native.Floats(np.zeros(32, "f")), rows(1, 16), rows(4, 8)),
-        _native.AddOp(rows(4, 8), rows(4, 7), rows(4, 8)),
+        _native.ArithmeticOp(rows(4, 8), _native.Operator.add, rows(4, 7), rows(4, 8)),
+        _native.ArithmeticOp(_native.Floats(), _native.Operator.add, rows(4, 8), rows(4, 8)),
+        attention_op(rows(4, 8), None, rows(4, 8), ample, 1, rows(4, 8)),
+        attention_op(rows(4, 8), rows(4, 8), rows(4, 8), ample, 1, rows(4, 8), table=1),
         _native.RopeOp(rows(4, 8), rows(4, 8), 0, False, rows(4, 8)),
         attention_op(rows(4, 8), rows(4, 8), rows(4, 8), cache, 1, rows(4, 8)),
     ]:
-        with pytest.raises(ValueError, match=r"buffer|outputs|head size|cache|columns|state"):
-            _native.Program(CPU, 4, 16, 2).add(op)
+        with pytest.raises(ValueError, match=r"buffer|outputs|cache|columns|state|size|key|table"):
+            _native.Program(CPU, 4, 16, [2]).add(op)
     with pytest.raises(ValueError, match="wrong size"):
         _native.Matrix(np.zeros(33, np.uint8), "Q8_0", 1, 32, packed=False)
     with pytest.raises(ValueError, match="whole blocks"):
@@ -79,7 +82,7 @@ def test_misshapen_ops_and_matrices_are_refused():
     ("row", "options"), [(1, {}), (0, {"logit_bias": [(4, 1.0)]}), (0, {"presence_penalty": 1})]
 )
 def test_a_draw_outside_the_logits_is_refused(row, options):
-    draw = (row, _sampling(Sampling(**options)), array("i", [4]), 1, None)
+    draw = (row, _sampling(sampling(**options)), array("i", [4]), 1, None)
     with pytest.raises(ValueError, match="no such"):
         CPU.sample(np.zeros((1, 4), np.float32), [draw])
 

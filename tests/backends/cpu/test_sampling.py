@@ -5,9 +5,8 @@ import pytest
 import torch
 import transformers
 
-from tests.support.kernels import ISAS
+from tests.support.kernels import ISAS, sampling
 from treadle import _native
-from treadle.backends import Sampling
 from treadle.backends.cpu.backend import _sampling
 
 LOGITS = (np.random.default_rng(0).standard_normal((1, 1003)) * 2.5).astype(np.float32)
@@ -17,7 +16,7 @@ CPU = _native.Cpu(ISAS[0], 2)
 def draw(seeds, logits=LOGITS, prompt=(0,), reply=(), cpu=CPU, allowed=None, **options):
     history = array("i", [*prompt, *reply])
     draws = [
-        (0, _sampling(Sampling(seed=seed, **options)), history, len(prompt), allowed)
+        (0, _sampling(sampling(seed=seed, **options)), history, len(prompt), allowed)
         for seed in seeds
     ]
     return np.array(cpu.sample(logits, draws))

@@ -5,11 +5,11 @@ import pytest
 
 from tests.support.qwen3_5 import tiny_qwen3_5
 from tests.support.references import random_ids, reference_logits, relative_error
-from treadle.architectures import trace
-from treadle.backends import KvTypes
+from treadle.architectures.loading import open_checkpoint
 from treadle.backends.cpu import CpuBackend
-from treadle.checkpoints import locate, open_checkpoint
+from treadle.checkpoints import locate
 from treadle.graph import fuse
+from treadle.options.loading import KvTypes
 from treadle.scheduling import Batch, Limits, Row
 
 IDS, OTHER_IDS = random_ids(40), random_ids(40, seed=1)
@@ -20,7 +20,7 @@ LIMITS = Limits(max_active=3, max_batch_tokens=128, page_size=48, pages=3, state
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("qwen3_5")
     reference, checkpoint = tiny_qwen3_5(folder), open_checkpoint(locate(folder))
-    return reference, fuse(trace(checkpoint.config, checkpoint.tensors))
+    return reference, fuse(checkpoint.trace())
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def open_backend(model):
 
 def row(tokens, start=0, slot=0, drafts=0, page=None):
     pages = (slot if page is None else page,)
-    return Row(slot, tokens, start, pages, len(tokens), state_slot=slot, drafts=drafts)
+    return Row(slot, tokens, start, (pages,), len(tokens), state_slot=slot, drafts=drafts)
 
 
 def step(backend, *rows):

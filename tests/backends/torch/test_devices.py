@@ -10,7 +10,7 @@ import torch
 import treadle
 from tests.support.commands import treadle_command
 from tests.support.devices import load
-from treadle.backends.torch import caches, devices, weights
+from treadle.backends.torch import devices, memory, program
 from treadle.cli.flags import LoadFlags
 from treadle.engine.loading import device_choice, promises
 from treadle.engine.loading.torch_placement import TorchPlacement
@@ -173,7 +173,7 @@ def test_the_pool_is_a_share_of_the_card_and_swap_is_the_hosts(two_cards, tiny, 
 
 @pytest.mark.parametrize(
     ("module", "name", "message"),
-    [(weights, "upload", "the weights: use quantize"), (caches, "reserve", "lower kv_cache_mib")],
+    [(program, "upload", "the weights: use quantize"), (memory, "reserve", "lower kv_cache_mib")],
 )
 def test_running_out_of_memory_at_load_names_the_option(tiny, monkeypatch, module, name, message):
     monkeypatch.setattr(module, name, lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))

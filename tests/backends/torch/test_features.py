@@ -20,9 +20,10 @@ from tests.support.devices import (
     on_every_device,
     reply_options,
 )
+from tests.support.engines import loader_of
 from tests.support.features import BUILDERS, OPTIONS, ids
 from tests.support.references import relative_error
-from treadle.backends.torch.kernels.plain import PlainKernels
+from treadle.backends.torch.kernels import plain
 
 TIGHT = {"prefix_cache": False, "kv_cache_pages": 9, "page_size": 8, "admission_margin": 0}
 PADDED = {"overlap": True, "decode_padding": 4, "prefill_padding": 16}
@@ -81,7 +82,7 @@ def test_stored_tokens_fit_other_pages_bit_for_bit(small, kv_type):
     model, other = (load(small("llama"), kv_type=kv_type, page_size=n) for n in (16, 5))
     model.logits(ids(30))
     data = backend_of(model).caches.read_tokens([0, 1], 3, 29)
-    assert len(data) == 26 * model._core.footprint.per_cached_token
+    assert len(data) == 26 * loader_of(model).footprint.per_cached_token
     assert np.count_nonzero(data) > 0.9 * len(data)
     storage, pages = backend_of(other).caches, [7, 2, 9, 4, 0, 3]
     storage.write_tokens(pages, 3, 29, data)
@@ -183,7 +184,7 @@ def test_both_sides_of_a_split_share_kv_cache_mib(small, mmap):
 def test_a_step_that_fails_halfway_names_the_option_and_leaves_nothing_behind(
     small, monkeypatch, overlap
 ):
-    calls, fail_at, attend = itertools.count(), [], PlainKernels.attend
+    calls, fail_at, attend = itertools.count(), [], plain.attend
 
     def failing(*arguments):
         """Recurrent layers have by now advanced their states, and this one has stored its keys."""
@@ -191,7 +192,7 @@ def test_a_step_that_fails_halfway_names_the_option_and_leaves_nothing_behind(
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         return attend(*arguments)
 
-    monkeypatch.setattr(PlainKernels, "attend", staticmethod(failing))
+    monkeypatch.setattr(plain, "attend", failing)
     source = small("hybrid")
     model = load(source, overlap=overlap, max_batch_tokens=16)
     session = model.session()

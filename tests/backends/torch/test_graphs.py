@@ -16,7 +16,7 @@ from tests.support.devices import (
 from tests.support.features import ids
 from tests.support.tape import Tape, UnfitError, use_tapes
 from treadle.backends.torch import graphs
-from treadle.backends.torch.shapes import padded
+from treadle.backends.torch.inputs import padded
 
 PROMPTS = [ids(9), ids(30, 1), ids(2, 2)]
 LENGTHS = [{"max_new_tokens": count} for count in (14, 4, 9)]  # so that the batch shrinks

@@ -8,13 +8,14 @@ import treadle
 from tests.engine import test_images
 from tests.support.awq import pack_awq
 from tests.support.devices import assert_same_replies, backend_of, load, native, on_every_device
+from tests.support.engines import loader_of
 from tests.support.families import IDS, edit_tensors
 from tests.support.features import OPTIONS, ids
 from tests.support.peer import mean_kl
 from tests.support.qwen3_5 import tiny_qwen3_5
 from tests.support.references import reference_logits, relative_error, restore_weights
 from tests.support.tiny import tiny_llama
-from treadle.backends.torch import samplers
+from treadle.backends.torch import sampling
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 32}
 
@@ -62,7 +63,7 @@ def test_a_quantised_file_runs_its_own_weights_and_they_stay_packed(tmp_path, de
     expected = reference_logits(restore_weights(reference, path), IDS)
     model = load(path, device)
     assert relative_error(model.logits(IDS), expected) < 1e-4
-    assert model._core.footprint.weights < 1.1 * path.stat().st_size
+    assert loader_of(model).footprint.weights < 1.1 * path.stat().st_size
 
 
 @on_every_device
@@ -92,7 +93,7 @@ def test_the_weights_reach_the_device_without_a_copy_on_the_host(tmp_path):
         model, (_, peak) = load(tmp_path), tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert peak < 2 * 64 * 2**14 < model._core.footprint.weights  # less than one matrix
+    assert peak < 2 * 64 * 2**14 < loader_of(model).footprint.weights  # less than one matrix
 
 
 def test_the_files_are_not_read_again(tmp_path):
@@ -159,7 +160,7 @@ def test_either_sampler_serves_scores_and_logits_processors(small, device, on_de
         logits[logits.argmax()] = -np.inf
 
     model = load(small("llama"), device, device_sampling=on_device)
-    assert isinstance(backend_of(model)._sampler, samplers.DeviceSampler) == on_device
+    assert isinstance(backend_of(model)._sampler, sampling.DeviceSampler) == on_device
     own = [{"logits_processor": ban_the_best, "temperature": 0}, {"repetition_penalty": 1.3}]
     models = model, native(small("llama"))
     assert_same_replies(*(m.generate_batch([ids(9), ids(4)], own, **OPTIONS) for m in models))

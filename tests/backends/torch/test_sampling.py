@@ -5,17 +5,20 @@ import pytest
 import torch
 
 from tests.backends.cpu.test_sampling import LOGITS, transformers_distribution
+from tests.support import kernels
 from tests.support.devices import DEVICES
-from treadle.backends import Draw, Sampling
+from treadle.backends import Draw
 from treadle.backends.torch import sampling
-from treadle.backends.torch.samplers import HostSampler
+from treadle.backends.torch.sampling import HostSampler
 
 pytestmark = pytest.mark.parametrize("device", DEVICES[:2])  # Metal samples on the host
 BEST = np.argsort(-LOGITS[0]).tolist()
 
 
 def draw(row=0, prompt=(0,), reply=(), allowed=None, **options):
-    return Draw(row, Sampling(**options), array("i", [*prompt, *reply]), len(prompt), allowed)
+    return Draw(
+        row, kernels.sampling(**options), array("i", [*prompt, *reply]), len(prompt), allowed
+    )
 
 
 def on_device(draws, device, logits=LOGITS):

@@ -1,25 +1,37 @@
 """Drives the native program: one call for a step, however many layers the model has."""
 
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle import _native
-from treadle.backends import Draw, KvTypes, Media, Sampling, TokenLogprob
-from treadle.backends.cpu.caches import Caches
+from treadle.backends import (
+    EMBEDDINGS,
+    POSITION_OFFSETS,
+    Backend,
+    Draw,
+    Inputs,
+    Runs,
+    Sampling,
+    TokenLogprob,
+    gather_inputs,
+)
 from treadle.backends.cpu.function import CpuFunction
-from treadle.backends.cpu.lowering import lower
-from treadle.backends.cpu.matrices import prepare_matrices
+from treadle.backends.cpu.memory import CpuStorage
 from treadle.backends.cpu.processor import SLICE_SECONDS, open_processor
+from treadle.backends.cpu.program import CpuProgram, prepare_matrices
 from treadle.backends.cpu.smoothing import smooth_keys
-from treadle.graph import Trace
+from treadle.graph import LOGITS, Trace, ops
+from treadle.options.loading import KvTypes
 from treadle.scheduling import Batch, Limits
 from treadle.weights import Progress
 
 
-class CpuBackend:
+class CpuBackend(Backend):
+    """Runs a trace on the native kernels, with the same bits whatever the batch or threads."""
+
     def __init__(
         self,
         trace: Trace,
@@ -34,13 +46,22 @@ class CpuBackend:
         self._cpu: _native.Cpu = (
             open_processor(threads) if isinstance(threads, int) else threads._cpu
         )
-        self.caches = Caches(trace, limits, kv_types)
+        self._storage = CpuStorage(trace, limits, kv_types)
         matrices = prepare_matrices(self._cpu, trace, mmap, progress)
         smoothing = smooth_keys(trace, kv_types, self._cpu, matrices)
-        self._program, arrays = lower(self._cpu, trace, matrices, self.caches, limits, smoothing)
-        self._embeddings, self._logits = arrays[trace.ops[0].outputs[0]], arrays[trace.result]
+        program = CpuProgram(self._cpu, trace, matrices, self._storage, limits, smoothing)
+        self._program, arrays = program.native, program.arrays
+        self._inputs = {name: arrays[value] for name, value in trace.inputs.items()}
+        self._outputs = {name: arrays[value] for name, value in trace.outputs.items()}
+        tables = (op for op in trace.ops if isinstance(op, ops.Embed) and op.suppliable)
+        self._embeddings = next((arrays[op.outputs[0]] for op in tables), None)
+        self._limits, self._is_causal = limits, trace.is_causal
         self._samplings: dict[Sampling, _native.Sampling] = {}  # those of the last step
         self.sampling_seconds = 0.0
+
+    @property
+    def caches(self) -> CpuStorage:
+        return self._storage
 
     def op_seconds(self) -> list[float]:
         """The time that each op of the trace has taken so far."""
@@ -49,44 +70,53 @@ class CpuBackend:
     def function(self, trace: Trace, max_rows: int) -> CpuFunction:
         return CpuFunction(trace, max_rows, cpu=self._cpu)
 
-    def forward(
-        self, batch: Batch, media: Mapping[Hashable, Media], abandon: Callable[[], bool]
-    ) -> bool:
+    def forward(self, batch: Batch, inputs: Inputs, abandon: Callable[[], bool]) -> bool:
         tokens: list[int] = []
         positions: list[int] = []
         logit_rows: list[int] = []
-        sequences = []
+        sequences, transient = [], range(0)
         for row in batch.rows:
-            count = len(row.tokens)
+            count, tables = len(row.tokens), row.block_tables
             tokens += row.tokens
             positions += range(row.start, row.start + count)
             logit_rows += range(len(tokens) - row.logit_count, len(tokens))
-            sequences.append(
-                (row.start, count, row.block_table, row.state_slot, count - row.drafts)
-            )
-        if media:
-            positions = self._supply(batch, media, tokens, positions)
+            if not self._is_causal:  # such attention keeps its keys in pages that last one step
+                transient = range(transient.stop, transient.stop + self._limits.pages_for(count))
+                tables = (*tables, tuple(transient))
+            sequences.append((row.start, count, tables, row.state_slot, count - row.drafts))
+        if inputs or self._inputs:
+            positions = self._supply(gather_inputs(batch.rows, inputs), tokens, positions)
         self._program.begin(tokens, positions, sequences, logit_rows)
         while not self._program.resume(SLICE_SECONDS):
             if abandon():
                 return False
         return True
 
-    def _supply(
-        self, batch: Batch, media: Mapping[Hashable, Media], tokens: list[int], indices: list[int]
-    ) -> list[int]:
-        """Puts images' rows in place of their tokens, and gives the positions on all three axes."""
-        positions, first = np.tile(indices, (3, 1)), 0
-        for row in batch.rows:
-            count = len(row.tokens)
-            if own := media.get(row.request_id):
-                positions[:, first : first + count] = own.positions_of(row.start, count)
-                for at, rows in own.embeddings_of(row.start, count):
-                    self._embeddings[first + at : first + at + len(rows)] = rows
-                    tokens[first + at : first + at + len(rows)] = [_native.SUPPLIED] * len(rows)
-            first += count
-        flat: list[int] = positions.ravel().tolist()
-        return flat
+    def _supply(self, given: dict[str, Runs], tokens: list[int], indices: list[int]) -> list[int]:
+        """Puts inputs in place, marks tokens whose embeddings are given, and gives positions."""
+        for name, array in self._inputs.items():
+            array[: len(tokens)] = 0
+            for rows, values in given.get(name, ()):
+                array[rows] = values
+        if self._embeddings is not None:
+            marked = tokens.copy()
+            for rows, values in given.get(EMBEDDINGS, ()):
+                self._embeddings[rows] = values
+                marked[rows] = [~token for token in tokens[rows]]
+            tokens[:] = marked
+        if POSITION_OFFSETS not in given:
+            return indices
+        offsets = np.zeros((len(tokens), 3), np.int64)
+        for rows, values in given[POSITION_OFFSETS]:
+            offsets[rows] = values
+        positions: list[int] = (offsets.T + indices).ravel().tolist()
+        return positions
+
+    def output(self, name: str, rows: range) -> NDArray[np.float32]:
+        return self._outputs[name][rows.start : rows.stop]
+
+    def set_logits(self, row: int, values: NDArray[np.float32]) -> None:
+        self._outputs[LOGITS][row] = values
 
     def sample(self, draws: Sequence[Draw]) -> list[int | None]:
         known, self._samplings, lowered = self._samplings, {}, []
@@ -94,18 +124,15 @@ class CpuBackend:
             native = self._samplings[sampling] = known.get(sampling) or _sampling(sampling)
             lowered.append((row, native, history, prompt_length, allowed))
         started = time.perf_counter()
-        tokens = self._cpu.sample(self._logits, lowered)
+        tokens = self._cpu.sample(self._outputs[LOGITS], lowered)
         self.sampling_seconds += time.perf_counter() - started
         return [None if token == _native.NO_TOKEN else token for token in tokens]
 
     def logprobs(
         self, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]
     ) -> list[TokenLogprob]:
-        results = self._cpu.logprobs(self._logits, rows, tokens, top)
+        results = self._cpu.logprobs(self._outputs[LOGITS], rows, tokens, top)
         return [TokenLogprob(t, r.chosen, r.top) for t, r in zip(tokens, results, strict=True)]
-
-    def logits(self, rows: range) -> NDArray[np.float32]:
-        return self._logits[rows.start : rows.stop]
 
 
 def _sampling(s: Sampling) -> _native.Sampling:

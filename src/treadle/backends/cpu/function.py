@@ -6,20 +6,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import _native
-from treadle.backends import KvTypes
-from treadle.backends.cpu.caches import Caches
-from treadle.backends.cpu.lowering import lower
-from treadle.backends.cpu.matrices import prepare_matrices
-from treadle.backends.cpu.memory import LANES
+from treadle.backends.cpu.memory import LANES, CpuStorage
 from treadle.backends.cpu.processor import SLICE_SECONDS, open_processor
+from treadle.backends.cpu.program import CpuProgram, prepare_matrices
 from treadle.errors import InputError
 from treadle.graph import Trace, fuse, ops
+from treadle.options.loading import KvTypes
 from treadle.scheduling import Limits
 from treadle.weights import Tensor
 
 
 class CpuFunction:
-    """The rows of a call are one sequence. Only one call may be under way at a time."""
+    """A `Function` on the native kernels. A call is one sequence, and one runs at a time."""
 
     def __init__(
         self,
@@ -39,9 +37,11 @@ class CpuFunction:
         trace = fuse(trace)
         size = -(-max_rows // LANES) * LANES
         limits = Limits(max_active=1, max_batch_tokens=max_rows, page_size=size, pages=1)
-        caches = Caches(trace, limits, KvTypes("f32", "f32"))
+        storage = CpuStorage(trace, limits, KvTypes("f32", "f32"))
         matrices = matrices or prepare_matrices(cpu, trace, mmap, None)
-        self._program, arrays = lower(cpu, trace, matrices, caches, limits, {})
+        program = CpuProgram(cpu, trace, matrices, storage, limits, {})
+        self._program, arrays = program.native, program.arrays
+        self._tables = [[0]] * len(storage.pages)
         self._inputs = [arrays[op.outputs[0]] for op in trace.ops if isinstance(op, ops.Input)]
         self._result = arrays[trace.result]
         selects = [op for op in trace.ops if isinstance(op, ops.Select)]
@@ -50,13 +50,13 @@ class CpuFunction:
     def __call__(
         self, *inputs: NDArray[np.floating], positions: NDArray[np.integer] | None = None
     ) -> NDArray[np.float32]:
-        """Inputs are [rows, width]. Positions are [rows] or [3, rows], and by default count up."""
+        """The result for inputs of [rows, width]. Any positions are [rows] or [3, rows]."""
         return next(result for result in self.slices(inputs, positions) if result is not None)
 
     def slices(
         self, inputs: Sequence[NDArray[np.floating]], positions: NDArray[np.integer] | None = None
     ) -> Generator[NDArray[np.float32] | None]:
-        """The same, a little at a time: yields None while there is more to do, then the result."""
+        """Works a little at a time: yields None while there is more to do, and then the result."""
         rows, most = len(inputs[0]), len(self._result)
         given, wanted = [x.shape for x in inputs], [(rows, to.shape[1]) for to in self._inputs]
         if given != wanted or not 0 < rows <= most or rows % self._merged:
@@ -65,7 +65,7 @@ class CpuFunction:
             to[:rows] = x
         places = range(rows) if positions is None else positions.ravel().tolist()
         results = range(0, rows, self._merged)
-        self._program.begin([0] * rows, places, [(0, rows, [0], 0, rows)], results)
+        self._program.begin([0] * rows, places, [(0, rows, self._tables, 0, rows)], results)
         while not self._program.resume(SLICE_SECONDS):
             yield None
         yield self._result[: len(results)].copy()

@@ -24,12 +24,13 @@ def instruction_set() -> str:
 
 
 def build_stamp() -> tuple[int, int]:
-    """Changes whenever the kernels are built again."""
+    """A value that changes whenever the kernels are built again."""
     found = Path(_native.__file__).stat()
     return found.st_size, found.st_mtime_ns
 
 
 def open_processor(threads: int | None) -> _native.Cpu:
+    """The kernels, with a pool of so many threads: by default, as many as suit the machine."""
     return _native.Cpu(instruction_set(), threads or machine.default_threads())
 
 

@@ -18,11 +18,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import _native
-from treadle.backends import KvTypes
 from treadle.backends.cpu.function import CpuFunction
-from treadle.backends.cpu.lowering import Smoothing
+from treadle.backends.cpu.program import Smoothing
 from treadle.config import Rope
-from treadle.graph import Trace, Value, ops
+from treadle.graph import KvCache, Trace, Value, ops
+from treadle.options.loading import KvTypes
 from treadle.weights import Tensor
 
 Floats = NDArray[np.float32]
@@ -45,35 +45,44 @@ def smooth_keys(
     kv_types: KvTypes,
     cpu: _native.Cpu | int = 1,
     matrices: Mapping[Tensor, _native.Matrix] | None = None,
-) -> dict[ops.Op, Smoothing]:
-    """For each attention that gains by it. `matrices` are the trace's, if they are prepared."""
+) -> dict[KvCache, Smoothing]:
+    """The smoothing of each cache that gains by it, which every layer that attends to it uses.
 
-    def probe(source: _Source, op: ops.Attention) -> Floats:
-        """[probes, KV heads, the heads that share one, features], before rotation."""
+    `matrices` are the trace's, if they are prepared.
+    """
+
+    def probe(source: _Source, cache: KvCache) -> Floats:
+        """Queries or keys before rotation: [probes, KV heads, heads that share one, features]."""
         [hidden] = source.path[0].inputs
-        part = Trace((ops.Input((), (hidden,)), *source.path))
+        part = Trace(
+            (ops.Input((), (hidden,)), *source.path), {"heads": source.path[-1].outputs[0]}
+        )
         function = CpuFunction(part, 2 * _PROBES, cpu=cpu, mmap=True, matrices=matrices)
-        return function(_probes(hidden.width)).reshape(2 * _PROBES, op.kv_heads, -1, op.head_dim)
+        return function(_probes(hidden.width)).reshape(
+            2 * _PROBES, cache.kv_heads, -1, cache.head_dim
+        )
 
     makers = {value: op for op in trace.ops for value in op.outputs}
-    found: dict[ops.Op, Smoothing] = {}
+    found: dict[KvCache, Smoothing] = {}
     for op in trace.ops:
-        # A latent is also the value, so it must stay as it is.
+        # Only an op that stores has keys. A latent is also the value, so it must stay as it is.
         if not (isinstance(op, ops.Attention) and op.causal and len(op.inputs) == 3):
             continue
         query, key = (_source(value, op, makers) for value in op.inputs[:2])
         is_scaled = kv_types.keys == "q8_0" and query.path and key.path
         if not (is_scaled or any(map(_has_bias, key.path))):
             continue
-        offset, spread = _key_moments(probe(key, op), key.rope)
-        scale = _balance(_mean(probe(query, op) ** 2), spread, key.rope) if is_scaled else None
-        found[op] = Smoothing(offset.ravel(), None if scale is None else scale.ravel())
+        offset, spread = _key_moments(probe(key, op.cache), key.rope)
+        scale = None
+        if is_scaled:
+            scale = _balance(_mean(probe(query, op.cache) ** 2), spread, key.rope).ravel()
+        found[op.cache] = Smoothing(offset.ravel(), scale)
     return found
 
 
 def _source(value: Value, attention: ops.Attention, makers: Mapping[Value, ops.Op]) -> _Source:
     op = makers[value]
-    if isinstance(op, ops.Rotate) and op.head_dim == attention.head_dim:
+    if isinstance(op, ops.Rotate) and op.head_dim == attention.cache.head_dim:
         angles = makers[op.inputs[1]]
         if isinstance(angles, ops.Angles):
             return _Source(_path_to(op.inputs[0], makers), angles.rope)
@@ -82,7 +91,10 @@ def _source(value: Value, attention: ops.Attention, makers: Mapping[Value, ops.O
 
 def _path_to(value: Value, makers: Mapping[Value, ops.Op]) -> list[ops.Op]:
     op = makers[value]
-    if not isinstance(op, ops.Linear | ops.Norm | ops.Columns) or len(op.inputs) > 1:
+    if (
+        not isinstance(op, ops.Linear | ops.Norm | ops.Columns | ops.Arithmetic)
+        or len(op.inputs) > 1
+    ):
         return []
     if isinstance(op, ops.Linear) and not op.gated:
         op = replace(op, outputs=(value,), projections=(op.projections[op.outputs.index(value)],))
@@ -92,6 +104,8 @@ def _path_to(value: Value, makers: Mapping[Value, ops.Op]) -> list[ops.Op]:
 def _has_bias(op: ops.Op) -> bool:
     if isinstance(op, ops.Linear):
         return any(part and part.bias for part in (op.norm, *op.projections))
+    if isinstance(op, ops.Arithmetic):
+        return op.operator in ("add", "subtract")
     return isinstance(op, ops.Norm) and op.norm.bias is not None
 
 
@@ -103,7 +117,7 @@ def _probes(width: int) -> Floats:
 
 
 def _mean(rows: Floats) -> Floats:
-    """[KV heads, features], of what `probe` gives. The sum runs in order, on any processor."""
+    """The mean of probed heads, [KV heads, features]. It is summed in order on any processor."""
     terms = rows.swapaxes(1, 2).reshape(-1, rows.shape[1], rows.shape[3])
     mean: Floats = np.cumsum(terms, 0)[-1] / np.float32(len(terms))
     return mean

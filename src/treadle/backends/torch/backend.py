@@ -1,74 +1,83 @@
 """Queues steps on a device. Only drawing tokens and reading results wait for it."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from treadle.backends import Draw, Media, TokenLogprob
-from treadle.backends.torch.caches import Caches
-from treadle.backends.torch.devices import working_on
-from treadle.backends.torch.function import TorchFunction
-from treadle.backends.torch.graphs import Graphs
-from treadle.backends.torch.inputs import Frame, Inputs
-from treadle.backends.torch.lowering import Collectives
-from treadle.backends.torch.program import Program
-from treadle.backends.torch.samplers import DeviceSampler, HostSampler
-from treadle.backends.torch.sampling import NO_TOKEN
-from treadle.backends.torch.settings import Settings
-from treadle.backends.torch.shapes import Shape, Shapes
-from treadle.backends.torch.transfers import download_later
-from treadle.graph import Rows, Trace
-from treadle.scheduling import Batch, Limits
+from treadle.backends import EMBEDDINGS, Backend, Draw, Inputs, TokenLogprob, gather_inputs
+from treadle.backends.torch.devices import DTYPES, download_later, upload, working_on
+from treadle.backends.torch.graphs import CudaGraphs
+from treadle.backends.torch.inputs import InputBuffers, ShapeBuckets, StepInputs, StepShape
+from treadle.backends.torch.memory import TorchStorage
+from treadle.backends.torch.program import SumOverRanks, TorchProgram
+from treadle.backends.torch.sampling import NO_TOKEN, DeviceSampler, HostSampler
+from treadle.backends.torch.settings import TorchSettings
+from treadle.graph import LOGITS, Rows, Trace, fuse, ops
+from treadle.scheduling import Batch, Limits, Row
 from treadle.weights import Progress
 
+_SLICE = 16  # instructions that a function runs at a time: about two layers
 _STEP_REMEDY = "lower kv_cache_share (or kv_cache_mib), max_batch_tokens or max_active"
 _LOAD_REMEDY = "use quantize, a smaller dtype or gpu_layers"
 _UPDATE_REMEDY = "they must fit beside the old ones, so lower kv_cache_share (or kv_cache_mib)"
 
 
-class TorchBackend:
-    """Its "logits" are the trace's result: for part of a model, every token's hidden state."""
+class TorchBackend(Backend):
+    """Runs a trace on one device. For a model's first part, outputs have a row for every token."""
+
+    can_overlap = True
 
     def __init__(
         self,
         trace: Trace,
         limits: Limits,
-        settings: Settings,
+        settings: TorchSettings,
         *,
         progress: Progress | None = None,
-        collectives: Collectives | None = None,
-        caches: Caches | None = None,
+        all_reduce: SumOverRanks | None = None,
+        caches: TorchStorage | None = None,
     ) -> None:
         """`caches` are those of a back end that this one is to replace."""
+        if not trace.is_causal:  # such attention launches kernels for each sequence
+            settings = replace(settings, decode_graphs=False, prefill_graphs=False)
         self.settings, self._device = settings, torch.device(settings.device)
         self._working = partial(working_on, self._device, "a step", _STEP_REMEDY)
         self._per_token = trace.result.rows is Rows.TOKENS
-        self.caches = caches or Caches(trace, limits, settings)
+        self._storage = caches or TorchStorage(trace, limits, settings)
         with working_on(self._device, "the weights", _UPDATE_REMEDY if caches else _LOAD_REMEDY):
-            self._program = Program(trace, self.caches, settings, progress, collectives)
+            self._program = TorchProgram(trace, self._storage, settings, progress, all_reduce)
 
-        self._shapes, self.graphs = Shapes(limits, settings), Graphs()
-        most, width = Shape.largest(limits), trace.result.width
+        self._shapes, self.graphs = ShapeBuckets(limits, settings), CudaGraphs()
+        most = StepShape.largest(limits)
         has_graphs = settings.decode_graphs or settings.prefill_graphs
         rows = (most.tokens if self._per_token else most.sequences) if has_graphs else 0
         with self._working():
-            self._inputs = Inputs(limits, self._device, persistent=settings.persistent_buffers)
-            self._graph_results = torch.empty(rows, width, dtype=torch.float32, device=self._device)
-        self._sampler = (
-            DeviceSampler()
-            if settings.device_sampling
-            else HostSampler(width, most.tokens, settings.threads)
-        )
+            self._inputs = InputBuffers(
+                trace, limits, self._storage, self._device, persistent=settings.persistent_buffers
+            )
+            self._graph_outputs = {
+                name: torch.empty(rows, value.width, dtype=torch.float32, device=self._device)
+                for name, value in trace.outputs.items()
+            }
+        self._sampler: DeviceSampler | HostSampler = DeviceSampler()
+        if LOGITS in trace.outputs and not settings.device_sampling:
+            self._sampler = HostSampler(trace.result.width, most.tokens, settings.threads)
+        self._keep(self._graph_outputs, 0)
         self._queued: list[torch.cuda.Event] = []  # the ends of the latest steps
 
-    def function(self, trace: Trace, max_rows: int) -> TorchFunction:
+    @property
+    def caches(self) -> TorchStorage:
+        return self._storage
+
+    def function(self, trace: Trace, max_rows: int) -> "TorchFunction":
         return TorchFunction(trace, max_rows, self.settings)
 
     def warmup(self) -> None:
-        """Steps of nothing but padding. Plain kernels have nothing to prepare for a prefill."""
+        """Runs steps of nothing but padding. Plain kernels have no prefill to prepare."""
         with self._working():
             for shape in self._shapes.to_warm():
                 if shape.decode or self.settings.kernels == "fused":
@@ -77,22 +86,14 @@ class TorchBackend:
                 torch.cuda.current_stream().synchronize()
                 torch.cuda.empty_cache()
 
-    def forward(
-        self, batch: Batch, media: Mapping[Hashable, Media], abandon: Callable[[], bool]
-    ) -> bool:
-        """A step is queued whole, so it is never abandoned."""
-        rows = batch.rows
-        has_images = bool(media) and any(
-            next(own.embeddings_of(row.start, len(row.tokens)), None)
-            for row in rows
-            if (own := media.get(row.request_id))
-        )
-        shape = self._shapes.of(rows, has_images=has_images)
+    def forward(self, batch: Batch, inputs: Inputs, abandon: Callable[[], bool]) -> bool:
+        """Queues the whole step, which is therefore never abandoned."""
+        rows, given = batch.rows, gather_inputs(batch.rows, inputs)
+        shape = self._shapes.of(rows, has_embeddings=EMBEDDINGS in given)
         count = sum(len(row.tokens) if self._per_token else row.logit_count for row in rows)
         with self._working():
-            self._sampler.take(self._graph_results[:0])  # so no failure leaves old logits behind
-            result = self._run(self._inputs.load(rows, media, shape), shape)
-            self._sampler.take(result[:count])
+            self._keep(self._graph_outputs, 0)  # so that no failure leaves old outputs behind
+            self._keep(self._run(self._inputs.load(rows, given, shape), shape), count)
             self._stay_close()
         return True
 
@@ -114,28 +115,75 @@ class TorchBackend:
         with self._working():
             return self._sampler.logprobs(rows, tokens, top)
 
-    def logits(self, rows: range) -> NDArray[np.float32]:
+    def output(self, name: str, rows: range) -> NDArray[np.float32]:
         with self._working():
-            return self._sampler.logits(rows)
+            if name == LOGITS:
+                return self._sampler.logits(rows)
+            return self.outputs[name][rows.start : rows.stop].to("cpu", copy=True).numpy()
 
     def set_logits(self, row: int, values: NDArray[np.float32]) -> None:
         with self._working():
             self._sampler.set_logits(row, values)
 
-    def _run(self, frame: Frame, shape: Shape) -> torch.Tensor:
+    def _run(self, step: StepInputs, shape: StepShape) -> dict[str, torch.Tensor]:
         if not shape.is_fixed:
-            return self._program(frame)
+            return self._program(step)
 
         def work() -> None:
-            result = self._program(frame)
-            self._graph_results[: len(result)].copy_(result)
+            for name, result in self._program(step).items():
+                self._graph_outputs[name][: len(result)].copy_(result)
 
         self.graphs.run(shape, work)
-        return self._graph_results
+        return self._graph_outputs
+
+    def _keep(self, outputs: dict[str, torch.Tensor], rows: int) -> None:
+        """Holds a step's outputs, less their padding, until the next step."""
+        self.outputs = {name: each[:rows] for name, each in outputs.items()}
+        if LOGITS in outputs:
+            self._sampler.take(self.outputs[LOGITS])
 
     def _stay_close(self) -> None:
-        """A long prompt draws nothing for many steps. Queued at once, they would block all else."""
+        """Keeps at most two steps queued, or a long prompt's would hold up every other request."""
         if self.settings.is_cuda:
             self._queued.append(torch.cuda.current_stream().record_event())
             if len(self._queued) > 2:
                 self._queued.pop(0).synchronize()
+
+
+class TorchFunction:
+    """A `Function` on a device. A call is one sequence, and one runs at a time."""
+
+    def __init__(self, trace: Trace, max_rows: int, settings: TorchSettings) -> None:
+        trace = fuse(trace)
+        self._device, self._dtype = torch.device(settings.device), DTYPES[settings.dtype]
+        remedy = "lower max_image_tokens or kv_cache_share"
+        self._working = partial(working_on, self._device, "the vision tower", remedy)
+        self._arguments = [op.outputs[0] for op in trace.ops if isinstance(op, ops.Input)]
+        limits = Limits(max_active=1, max_batch_tokens=max_rows, page_size=max_rows, pages=1)
+        with self._working():
+            storage = TorchStorage(trace, limits, settings)
+            self._program, self._result = TorchProgram(trace, storage, settings), trace.result
+            self._inputs = InputBuffers(trace, limits, storage, self._device, persistent=False)
+
+    def slices(
+        self, inputs: Sequence[NDArray[np.floating]], positions: NDArray[np.integer] | None = None
+    ) -> Generator[NDArray[np.float32] | None]:
+        """Yields None while there is more to do, and then the result."""
+        rows = len(inputs[0])
+        with self._working():
+            shape = StepShape(rows, 1, 0, rows, decode=False, is_fixed=False)
+            step = self._inputs.load([Row(0, [0] * rows, 0, ((0,),), 0)], {}, shape)
+            step = step._replace(logit_rows=None)
+            if positions is not None:
+                step.positions.copy_(upload(positions.astype(np.int32), self._device))
+            values = {
+                value: upload(np.asarray(x, np.float32), self._device).to(self._dtype)
+                for value, x in zip(self._arguments, inputs, strict=True)
+            }
+        for first in range(0, len(self._program), _SLICE):
+            with self._working():
+                self._program.advance(step, values, slice(first, first + _SLICE))
+            yield None
+        with self._working():
+            result = values[self._result].float().cpu().numpy()
+        yield result

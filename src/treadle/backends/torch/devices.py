@@ -1,9 +1,12 @@
-"""Finds devices, and tells how much memory they have and when it runs out."""
+"""Devices: finding them, their memory and its running out, and copies to and from them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from treadle.errors import InputError, ResourceError
 from treadle.system import machine
@@ -31,22 +34,24 @@ def find(device: str) -> str:
 
 
 def name(device: str) -> str:
+    """The device for messages, with its card if it has one."""
     is_cuda = device.startswith("cuda")
     return f"{device} ({torch.cuda.get_device_name(device)})" if is_cuda else device
 
 
 def stamp(device: str) -> str:
-    """Changes with whatever could round differently."""
+    """A text that changes with whatever could round differently: the card, or torch."""
     card = torch.cuda.get_device_name(device) if device.startswith("cuda") else device
     return f"{card}, torch {torch.__version__}"
 
 
 def use_threads(count: int) -> None:
-    """For the whole process: torch has one setting."""
+    """Sets torch's threads, for the whole process: it has only one such setting."""
     torch.set_num_threads(count)
 
 
 def has_graphs(device: str) -> bool:
+    """Whether its steps can be captured as CUDA graphs."""
     return device.startswith("cuda")
 
 
@@ -72,7 +77,7 @@ def free_memory(device: str) -> int:
 
 
 def gauges(device: str) -> dict[str, float]:
-    """Fields of `Stats`."""
+    """The device's memory and utilisation, as fields of `Stats`."""
     if device == "cpu":
         return {}
     used, total = _usage(device)
@@ -118,3 +123,42 @@ def _naming_the_remedy(device: str, what: str, remedy: str) -> Iterator[None]:
         # The frames hold the very tensors that filled it.
         cause = error.with_traceback(None)
         raise ResourceError(f"{device} ran out of memory for {what}: {remedy}") from cause
+
+
+def _staged(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """A host tensor from which to copy. For CUDA it is pinned, or the copy would wait.
+
+    Torch reuses pinned memory only once the copies that read it are done.
+    """
+    tensor = torch.from_numpy(np.require(array, requirements=("C", "W")))
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """Copies an array to the device, without waiting for the work in hand."""
+    return _staged(array, device).to(device, non_blocking=device.type == "cuda")
+
+
+def upload_to(target: torch.Tensor, array: NDArray[Any]) -> None:
+    """Copies an array into a tensor on the device, without waiting for the work in hand."""
+    target.copy_(_staged(array, target.device), non_blocking=target.is_cuda)
+
+
+def download_later(tensor: torch.Tensor) -> Callable[[], NDArray[Any]]:
+    """Starts a copy into pinned memory. The function waits for that copy, and for no later work."""
+    if not tensor.is_cuda:
+        return tensor.to("cpu", copy=True).numpy
+    host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    host.copy_(tensor, non_blocking=True)
+    copied = torch.cuda.current_stream(tensor.device).record_event()
+
+    def wait() -> NDArray[Any]:
+        copied.synchronize()
+        return host.numpy()
+
+    return wait
+
+
+def download(tensor: torch.Tensor) -> NDArray[Any]:
+    """Copies a tensor to the host, and waits for that."""
+    return download_later(tensor)()

@@ -9,14 +9,14 @@ from functools import cached_property
 
 import torch
 
-from treadle.backends.torch.shapes import Shape
+from treadle.backends.torch.inputs import StepShape
 
 Work = Callable[[], None]
 _capturing = threading.Lock()  # torch allows a process one capture at a time
 
 
 class CudaRecorder:
-    """Its graphs share one pool, which is safe as none leaves a result there."""
+    """Captures graphs. They share one pool, which is safe as none leaves a result there."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
@@ -33,7 +33,7 @@ class CudaRecorder:
             main.wait_stream(self._stream)
 
     def record(self, work: Work) -> Work:
-        """Does nothing on the device. Other threads may go on using it meanwhile."""
+        """Captures the work without doing it. Other threads may go on using the device."""
         graph = torch.cuda.CUDAGraph()
         capture = torch.cuda.graph(
             graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"
@@ -46,7 +46,7 @@ class CudaRecorder:
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """Freeing another model's graph would spoil a capture."""
+    """Pauses the garbage collector, since freeing another model's graph would spoil a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -56,16 +56,18 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-class Graphs:
+class CudaGraphs:
+    """A back end's CUDA graphs: one for each shape, captured when it first runs."""
+
     def __init__(self) -> None:
-        self.replays: dict[Shape, Work] = {}
+        self.replays: dict[StepShape, Work] = {}
         self._is_off = False
 
     @cached_property
     def _recorder(self) -> CudaRecorder:
         return CudaRecorder()
 
-    def run(self, shape: Shape, work: Work) -> None:
+    def run(self, shape: StepShape, work: Work) -> None:
         """Does the work once. For one shape, it must always launch the same on the same memory."""
         if replay := self.replays.get(shape):
             replay()
@@ -87,5 +89,5 @@ class Graphs:
                 self.release()
 
     def release(self) -> None:
-        """Frees them all, and captures no more. Any thread may call this."""
+        """Frees every graph, and captures no more. Any thread may call this."""
         self._is_off, self.replays = True, {}

@@ -1,132 +1,221 @@
-"""A batch as tensors: padded to one of a few shapes, in buffers that never move."""
+"""A batch as tensors: padded to one of a few shapes, so that a few graphs serve every step."""
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from treadle.backends import Media
-from treadle.backends.torch.kernels import PADDING, Span, Step
-from treadle.backends.torch.shapes import Shape
-from treadle.backends.torch.transfers import upload, upload_to
+from treadle.backends import EMBEDDINGS, POSITION_OFFSETS, Runs
+from treadle.backends.torch.devices import upload, upload_to
+from treadle.backends.torch.kernels import PADDING, Span, StepLayout
+from treadle.backends.torch.memory import TorchStorage
+from treadle.backends.torch.settings import TorchSettings
+from treadle.graph import Trace
 from treadle.scheduling import Limits, Row
 
+_LEAST_CONTEXT = 256
 
-class Frame(NamedTuple):
+
+class StepShape(NamedTuple):
+    """The sizes of a step, with its padding."""
+
+    tokens: int
+    sequences: int
+    logit_rows: int
+    context: int  # no sequence is longer
+    decode: bool  # every sequence has one token, and wants its logits
+    is_fixed: bool  # one of the few that recur, and so worth a graph
+
+    @staticmethod
+    def largest(limits: Limits) -> "StepShape":
+        tokens = limits.max_batch_tokens
+        sequences = min(limits.max_active, tokens)
+        return StepShape(tokens, sequences, tokens, limits.max_length, decode=False, is_fixed=False)
+
+
+def padded(count: int, step: int, most: int) -> int:
+    """Rounds a count up: to a power of two until `step`, and then to a multiple of `step`."""
+    return min(1 << (count - 1).bit_length(), -(-count // step) * step, most)
+
+
+class ShapeBuckets:
+    """Chooses the shape that a step is padded to."""
+
+    def __init__(self, limits: Limits, settings: TorchSettings) -> None:
+        self._most, self._settings = StepShape.largest(limits), settings
+
+    def of(self, rows: Sequence[Row], *, has_embeddings: bool = False) -> StepShape:
+        tokens, context = sum(len(r.tokens) for r in rows), max(r.context_length for r in rows)
+        wanted = sum(row.logit_count for row in rows)
+        if tokens == wanted == len(rows) and not has_embeddings:
+            return self._decode(tokens, context)
+        shape = self._prefill(tokens, len(rows), max(wanted, 1), context)
+        is_usual = not has_embeddings and wanted <= shape.logit_rows
+        return shape if is_usual else shape._replace(logit_rows=max(wanted, 1), is_fixed=False)
+
+    def to_warm(self) -> list[StepShape]:
+        """The usual shapes, largest first, so that later graphs fit in the memory of earlier."""
+        s, most = self._settings, self._most
+        prefills = range(most.tokens, 0, -1) if s.prefill_graphs else (most.tokens,)
+        decodes = range(most.sequences, 0, -1) if s.decode_graphs else (most.sequences, 1)
+        shapes = [self._prefill(count, 1, 1, 1) for count in prefills]
+        return list(dict.fromkeys(shapes + [self._decode(count, 1) for count in decodes]))
+
+    def _decode(self, count: int, context: int) -> StepShape:
+        s, most = self._settings, self._most
+        count = padded(count, s.decode_padding, most.sequences)
+        if s.decode_graphs and s.kernels == "plain":  # which read as much as the shape says
+            context = padded(max(context, _LEAST_CONTEXT), most.context, most.context)
+        elif s.decode_graphs:
+            context = most.context
+        return StepShape(count, count, count, context, True, s.decode_graphs)
+
+    def _prefill(self, tokens: int, sequences: int, logit_rows: int, context: int) -> StepShape:
+        s, most = self._settings, self._most
+        tokens = padded(tokens, s.prefill_padding, most.tokens)
+        if s.prefill_graphs:
+            sequences = logit_rows = min(tokens, most.sequences)
+            context = most.context
+        return StepShape(tokens, sequences, logit_rows, context, False, s.prefill_graphs)
+
+
+class StepInputs(NamedTuple):
     """All that a step reads besides weights and caches."""
 
     tokens: torch.Tensor  # [rows]
     positions: torch.Tensor  # [3, rows]
     logit_rows: torch.Tensor | None  # None for all of them
-    step: Step
-    supplied: Sequence[tuple[int, torch.Tensor]] = ()  # embeddings, each run with its first row
+    layouts: Sequence[
+        StepLayout
+    ]  # for each cache group. They differ in their slots and page tables
+    named: Mapping[str, torch.Tensor]  # float32 [rows, width], for each input of the trace
+    embeddings: Sequence[tuple[slice, torch.Tensor]] = ()  # in place of these rows' own
 
 
-class Inputs:
+class InputBuffers:
     """A step's integers travel in one copy. For one shape, each always lands at one address."""
 
-    def __init__(self, limits: Limits, device: torch.device, *, persistent: bool) -> None:
-        self._device, self._page_size = device, limits.page_size
+    def __init__(
+        self,
+        trace: Trace,
+        limits: Limits,
+        storage: TorchStorage,
+        device: torch.device,
+        *,
+        persistent: bool,
+    ) -> None:
+        self._storage, self._device = storage, device
+        self._page_size, self._groups = limits.page_size, len(limits.groups)
         self._drawn = torch.zeros(limits.max_batch_tokens, dtype=torch.int32, device=device)
-        self._buffer = self._page_table = None
-        self._frames: dict[Shape, Frame] = {}
+        self._named = {
+            name: torch.zeros(limits.max_batch_tokens, x.width, dtype=torch.float32, device=device)
+            for name, x in trace.inputs.items()
+        }
+        self._buffer = self._page_tables = None
+        self._fixed: dict[StepShape, StepInputs] = {}
         if persistent:
-            most = Shape.largest(limits)
-            pages = limits.pages_for(most.context)
-            size = sum(_sizes(most)) + most.sequences * pages
+            most = StepShape.largest(limits)
+            tables = self._groups, most.sequences, limits.pages_for(most.context)
+            size = sum(map(_aligned, self._lengths(most))) + math.prod(tables)
             self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
-            self._page_table = self._buffer.new_zeros(most.sequences, pages)
+            self._page_tables = self._buffer.new_zeros(tables)
 
     def remember(self, drawn: torch.Tensor) -> None:
         """In the next steps, the token `~i` stands for the i-th of these."""
         self._drawn[: len(drawn)] = drawn.clamp(min=0)
 
-    def load(self, rows: Sequence[Row], media: Mapping[Hashable, Media], shape: Shape) -> Frame:
+    def load(self, rows: Sequence[Row], given: Mapping[str, Runs], shape: StepShape) -> StepInputs:
+        """Sends a step's rows to the device, with the inputs that their requests have given."""
         # Only the pages in use travel, however long the context could be.
         used = max((len(row.block_table) for row in rows), default=1)
-        fixed = sum(_sizes(shape))
-        host = np.zeros(fixed + len(rows) * used, np.int32)
-        spans = self._fill(host, rows, media, shape, used)
-        if self._buffer is None or self._page_table is None:
+        fixed = sum(map(_aligned, self._lengths(shape)))
+        host = np.zeros(fixed + self._groups * len(rows) * used, np.int32)
+        spans = self._fill(host, rows, given.get(POSITION_OFFSETS, []), shape, used)
+        if self._buffer is None or self._page_tables is None:
             flat = upload(host, self._device)
             width = max(used, -(-shape.context // self._page_size))
-            frame = _frame(flat, flat.new_zeros(shape.sequences, width), shape)
+            tables = flat.new_zeros(self._groups, shape.sequences, width)
+            inputs = self._views(flat, tables, shape)
         else:
-            flat = self._buffer[: len(host)]
+            flat, tables = self._buffer[: len(host)], self._page_tables
             upload_to(flat, host)
-            frame = self._frames.get(shape) or _frame(flat, self._page_table, shape)
+            inputs = self._fixed.get(shape) or self._views(flat, tables, shape)
             if shape.is_fixed:
-                self._frames[shape] = frame
-        frame.step.page_table[: len(rows), :used] = flat[fixed:].view(len(rows), used)
+                self._fixed[shape] = inputs
+        tables[:, : len(rows), :used] = flat[fixed:].view(self._groups, len(rows), used)
         if any(row.tokens[-1] < 0 for row in rows):
-            tokens = frame.tokens
+            tokens = inputs.tokens
             tokens.copy_(tokens.where(tokens >= 0, self._drawn[(~tokens).clamp(min=0)]))
-        supplied = [
-            (span.first_row + at, upload(embeddings, self._device))
-            for row, span in zip(rows, spans, strict=True)
-            if row.request_id in media
-            for at, embeddings in media[row.request_id].embeddings_of(row.start, span.rows)
-        ]
-        return frame._replace(step=frame.step._replace(spans=spans), supplied=supplied)
+        for name, target in inputs.named.items():
+            values = np.zeros(target.shape, np.float32)
+            for place, run in given.get(name, ()):
+                values[place] = run
+            upload_to(target, values)
+        return inputs._replace(
+            layouts=[layout._replace(spans=spans) for layout in inputs.layouts],
+            embeddings=[(at, upload(run, self._device)) for at, run in given.get(EMBEDDINGS, ())],
+        )
 
     def _fill(
         self,
         host: NDArray[np.int32],
         rows: Sequence[Row],
-        media: Mapping[Hashable, Media],
-        shape: Shape,
+        shifts: Runs,
+        shape: StepShape,
         used: int,
     ) -> list[Span]:
-        parts = np.split(host, np.cumsum(_sizes(shape)))
-        tokens, positions, slots, logit_rows, offsets, starts, state_slots, kept, table = parts
-        positions, table = positions.reshape(3, -1), table.reshape(len(rows), used)
+        *parts, tables = np.split(host, np.cumsum([*map(_aligned, self._lengths(shape))]))
+        tokens, positions, logit_rows, offsets, starts, state_slots, kept, *slots = parts
+        positions, tables = positions.reshape(3, -1), tables.reshape(self._groups, len(rows), used)
         spans, wanted, total = [], list[int](), 0
-        for row, pages in zip(rows, table, strict=True):
+        for number, row in enumerate(rows):
             count = len(row.tokens)
             spans.append(Span(total, count, row.start, row.state_slot, count - row.drafts))
             total += count
             wanted += range(total - row.logit_count, total)
-            pages[: len(row.block_table)] = row.block_table
+            tables[:, number, : len(row.block_table)] = row.block_tables
         n = len(rows)
-        offsets[:n], counts, starts[:n], state_slots[:n], kept[:n] = _columns(spans)
+        columns = np.array(spans, np.int32).reshape(n, len(Span._fields)).T
+        offsets[:n], counts, starts[:n], state_slots[:n], kept[:n] = columns
         offsets[n:] = total
         tokens[:total] = list(itertools.chain.from_iterable(row.tokens for row in rows))
         logit_rows[: len(wanted)] = wanted
 
         sequence = np.repeat(np.arange(n), counts)
         positions[:, :total] = indices = np.arange(total) + (starts[:n] - offsets[:n])[sequence]
+        for place, run in shifts:
+            positions[:, place] = indices[place] + run.T
         page, within = np.divmod(indices, self._page_size)
-        slots[:total], slots[total:] = table[sequence, page] * self._page_size + within, PADDING
-        for row, (first, count, *_) in zip(rows, spans, strict=True) if media else ():
-            if own := media.get(row.request_id):
-                positions[:, first : first + count] = own.positions_of(row.start, count)
+        for group, (table, own) in enumerate(zip(tables, slots, strict=True)):
+            table[:] = self._storage.locate(table, group)
+            own[:total], own[total:] = table[sequence, page] * self._page_size + within, PADDING
         return spans
 
+    def _lengths(self, shape: StepShape) -> list[int]:
+        """The lengths of the parts of a step's integers, in the order that `_views` names them."""
+        rows, sequences = shape.tokens, shape.sequences
+        by_sequence = sequences + 1, sequences, sequences, sequences
+        return [rows, 3 * _aligned(rows), shape.logit_rows, *by_sequence, *[rows] * self._groups]
 
-def _columns(spans: list[Span]) -> NDArray[np.int32]:
-    return np.array(spans, np.int32).reshape(len(spans), len(Span._fields)).T
+    def _views(self, flat: torch.Tensor, tables: torch.Tensor, shape: StepShape) -> StepInputs:
+        lengths = self._lengths(shape)
+        firsts = itertools.accumulate(map(_aligned, lengths), initial=0)
+        tokens, positions, logit_rows, offsets, starts, state_slots, kept, *slots = (
+            flat[first : first + length] for first, length in zip(firsts, lengths, strict=False)
+        )
+        layouts = [
+            StepLayout(own, offsets, starts, table, state_slots, kept, shape.decode, shape.context)
+            for own, table in zip(slots, tables[:, : shape.sequences], strict=True)
+        ]
+        positions = positions.view(3, -1)[:, : shape.tokens]
+        named = {name: buffer[: shape.tokens] for name, buffer in self._named.items()}
+        return StepInputs(tokens, positions, None if shape.decode else logit_rows, layouts, named)
 
 
-def _sizes(shape: Shape) -> list[int]:
+def _aligned(length: int) -> int:
     """Rounded up so that each part starts on 16 bytes: Triton compiles anew for other addresses."""
-    return [-(-length // 4) * 4 for length in _lengths(shape)]
-
-
-def _lengths(shape: Shape) -> list[int]:
-    rows, sequences = shape.tokens, shape.sequences
-    positions = 3 * (-(-rows // 4) * 4)
-    return [rows, positions, rows, shape.logit_rows, sequences + 1, *[sequences] * 3]
-
-
-def _frame(flat: torch.Tensor, page_table: torch.Tensor, shape: Shape) -> Frame:
-    firsts = itertools.accumulate(_sizes(shape), initial=0)
-    tokens, positions, slots, logit_rows, offsets, starts, state_slots, kept = (
-        flat[first : first + length] for first, length in zip(firsts, _lengths(shape), strict=False)
-    )
-    table = page_table[: shape.sequences]
-    step = Step(slots, offsets, starts, table, state_slots, kept, shape.decode, shape.context)
-    positions = positions.view(3, -1)[:, : shape.tokens]
-    return Frame(tokens, positions, None if shape.decode else logit_rows, step)
+    return -(-length // 4) * 4

@@ -1,5 +1,6 @@
-"""Chooses tokens on the device, by the native sampler's rules, and reads nothing back.
+"""Holds a step's logits, and draws from them: on the device, or on the host by the native code.
 
+The device follows the native sampler's rules, and reads nothing back.
 Chance is the same hash as there, so equal logits give equal tokens unless `top_p` is set. Then
 only the distribution is equal: the native sampler draws again and again, and this one sorts.
 """
@@ -9,11 +10,15 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 from torch.nn.functional import pad
 
 from treadle.backends import Draw, Sampling, TokenLogprob
-from treadle.backends.torch.transfers import download, upload
+from treadle.backends.cpu import CpuBackend
+from treadle.backends.torch.devices import download, upload, upload_to
+from treadle.graph import Graph
+from treadle.options.loading import KvTypes
+from treadle.scheduling import Limits
 
 NO_TOKEN = -1
 ROWS_AT_ONCE = 64  # bounds the scratch memory
@@ -22,8 +27,68 @@ _BLOCK = 256
 _WORD = 2**64 - 1
 
 
+class DeviceSampler:
+    """Draws on the device, from the logits that it was last given."""
+
+    def __init__(self) -> None:
+        self.take(torch.empty(0, 0))
+
+    def take(self, logits: torch.Tensor) -> None:
+        self._logits = logits
+
+    def sample(self, draws: Sequence[Draw]) -> torch.Tensor:
+        return sample(self._logits, draws)
+
+    def logprobs(
+        self, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]
+    ) -> list[TokenLogprob]:
+        return logprobs(self._logits, rows, tokens, top)
+
+    def logits(self, rows: range) -> NDArray[np.float32]:
+        return self._logits[rows.start : rows.stop].to("cpu", copy=True).numpy()
+
+    def set_logits(self, row: int, values: NDArray[np.float32]) -> None:
+        upload_to(self._logits[row], values)
+
+
+class HostSampler:
+    """Draws on the host, through a native back end whose whole model is its logits."""
+
+    def __init__(self, vocab_size: int, max_rows: int, threads: int) -> None:
+        graph = Graph()
+        trace = graph.finish(graph.input(vocab_size))
+        limits, unused = Limits(pages=1, max_batch_tokens=max_rows), KvTypes("f16", "f16")
+        self._native = CpuBackend(trace, limits, threads=threads, kv_types=unused, mmap=False)
+        self.take(torch.empty(0, vocab_size))
+
+    def take(self, logits: torch.Tensor) -> None:
+        self._device = logits.device
+        self._waiting: torch.Tensor | None = logits
+
+    def sample(self, draws: Sequence[Draw]) -> torch.Tensor:
+        tokens = [NO_TOKEN if t is None else t for t in self._current().sample(draws)]
+        return upload(np.array(tokens, np.int64), self._device)
+
+    def logprobs(
+        self, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]
+    ) -> list[TokenLogprob]:
+        return self._current().logprobs(rows, tokens, top)
+
+    def logits(self, rows: range) -> NDArray[np.float32]:
+        return self._current().logits(rows)
+
+    def set_logits(self, row: int, values: NDArray[np.float32]) -> None:
+        self._current().set_logits(row, values)
+
+    def _current(self) -> CpuBackend:
+        if self._waiting is not None:
+            torch.from_numpy(self._native.logits(range(len(self._waiting)))).copy_(self._waiting)
+            self._waiting = None
+        return self._native
+
+
 def uniform(*words: int) -> float:
-    """In [0, 1): one SplitMix64 round for each word."""
+    """A number in [0, 1), from one SplitMix64 round for each word."""
     state = 0
     for word in words:
         state = ((state ^ word) + 0x9E3779B97F4A7C15) & _WORD
@@ -54,6 +119,7 @@ def sample(logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
 def logprobs(
     logits: torch.Tensor, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]
 ) -> list[TokenLogprob]:
+    """For each row, the logprob of a token and of that many of the most likely ones."""
     results = []
     for first in range(0, len(rows), ROWS_AT_ONCE):
         part = slice(first, first + ROWS_AT_ONCE)
@@ -71,7 +137,7 @@ def logprobs(
 
 
 def _sample_alike(all_logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
-    """In order: penalties, bias, the mask, temperature, top-k, top-p, min-p."""
+    """Applies, in order: penalties, bias, the mask, temperature, top-k, top-p, min-p."""
     logits = all_logits[_beside(all_logits, [draw.logit_row for draw in draws])]  # a copy
     _penalize(logits, draws)
     _bias(logits, draws)
@@ -157,7 +223,7 @@ def _penalizes(s: Sampling) -> bool:
 
 
 def _bias(logits: torch.Tensor, draws: Sequence[Draw]) -> None:
-    """The replies of one call share their pairs, which may cover the vocabulary."""
+    """Adds `logit_bias`, which may cover the vocabulary. Replies share its table if they can."""
     tables, places, biases = {}, [], []
     for row, draw in enumerate(draws):
         if pairs := draw.sampling.logit_bias:
@@ -171,7 +237,7 @@ def _bias(logits: torch.Tensor, draws: Sequence[Draw]) -> None:
 
 
 def _mask(logits: torch.Tensor, draws: Sequence[Draw]) -> None:
-    """Tokens beyond the end of a mask are banned."""
+    """Bans the tokens that a draw does not allow, and those beyond the end of its mask."""
     if all(draw.allowed is None for draw in draws):
         return
     words = np.full((len(draws), -(-logits.shape[1] // 32)), -1, np.int32)
@@ -184,4 +250,5 @@ def _mask(logits: torch.Tensor, draws: Sequence[Draw]) -> None:
 
 
 def _beside(tensor: torch.Tensor, values: ArrayLike, dtype: DTypeLike = np.int64) -> torch.Tensor:
+    """The values, on the tensor's device."""
     return upload(np.asarray(values, dtype), tensor.device)

@@ -1,12 +1,14 @@
-"""How the torch back end runs a trace. Plain values, which can be sent to another process."""
+"""How the torch back end runs a trace."""
 
 from dataclasses import dataclass
 
-from treadle.backends import KvTypes
+from treadle.options.loading import KvTypes
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class TorchSettings:
+    """The load options that concern it, as plain values that can be sent to another process."""
+
     device: str = "cpu"  # "cpu", "mps" or "cuda:N"
     dtype: str = "f32"  # of weights that are not quantised, and of what products read
     kv_types: KvTypes = KvTypes("f16", "f16")  # noqa: RUF009 (it is immutable)
@@ -23,3 +25,6 @@ class Settings:
     @property
     def is_cuda(self) -> bool:
         return self.device.startswith("cuda")
+
+
+Settings = TorchSettings  # TEMPORARY

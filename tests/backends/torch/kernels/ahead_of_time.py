@@ -17,19 +17,19 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from treadle.backends import KvTypes
 from treadle.backends.torch.kernels import (
-    Experts,
-    KvCache,
-    Norm,
-    Projection,
+    ExpertWeights,
+    KvPages,
+    LinearWeights,
+    NormWeights,
     Rotation,
-    Step,
+    StepLayout,
     load_kernels,
     matrices,
 )
 from treadle.config import DeltaHeads, Routing
 from treadle.graph import ops
+from treadle.options.loading import KvTypes
 from treadle.weights import WEIGHT_TYPES, Tensor
 
 META, BF16, F16, F32 = torch.device("meta"), torch.bfloat16, torch.float16, torch.float32
@@ -54,13 +54,15 @@ def matrix(name, rows, columns, dtype=BF16):
 
 def step(rows, sequences):
     each, table = ints(sequences), ints(sequences, 8192)
-    return Step(ints(rows), ints(sequences + 1), each, table, each, each, rows == sequences, 131072)
+    return StepLayout(
+        ints(rows), ints(sequences + 1), each, table, each, each, rows == sequences, 131072
+    )
 
 
 def attention(rows, sequences, heads, kv_heads, dim, value_dim=None, kv="bf16", dtype=BF16, **more):
-    inputs = (None,) * (2 if value_dim else 3)
-    op = ops.Attention(inputs, (), kv_heads, dim, value_dim or dim, 0.1, **more)
-    cache, s = KvCache.new(op, KvTypes(kv, kv), 500_000, 16, META), step(rows, sequences)
+    shape = ops.KvCache(kv_heads, dim, more.pop("window", None), value_dim)
+    op = ops.Attention((), (), shape, 0.1, **more)
+    cache, s = KvPages.new(shape, KvTypes(kv, kv), 500_000, 16, META), step(rows, sequences)
     qkv = empty(rows, (heads + 2 * kv_heads) * dim, dtype=dtype)
     query, key, value = qkv.split([heads * dim, kv_heads * dim, kv_heads * dim], 1)
     if value_dim:
@@ -72,23 +74,23 @@ def attention(rows, sequences, heads, kv_heads, dim, value_dim=None, kv="bf16", 
 
 
 def mlp(rows, name, dtype=BF16):
-    x, gate = empty(rows, 2048, dtype=dtype), Projection(matrix(name, 8192, 2048, dtype))
-    hidden = k.linear(x, gate, norm=Norm(floats(2048), 1e-5), up=gate)
-    k.linear(hidden, Projection(matrix(name, 2048, 8192, dtype)), residual=x)
+    x, gate = empty(rows, 2048, dtype=dtype), LinearWeights(matrix(name, 8192, 2048, dtype))
+    hidden = k.linear(x, gate, norm=NormWeights(floats(2048), 1e-5), up=gate)
+    k.linear(hidden, LinearWeights(matrix(name, 2048, 8192, dtype)), residual=x)
 
 
 def mixture(rows, name):
     gate, down = matrix(name, 128 * 768, 2048), matrix(name, 128 * 2048, 768)
     routes = k.route(floats(rows, 128), Routing(top_k=8), None)
-    k.mixture(empty(rows, 2048), routes, Experts(gate, gate, down, 128), step(rows, rows))
+    k.mixture(empty(rows, 2048), routes, ExpertWeights(gate, gate, down, 128), step(rows, rows))
 
 
 def llama():
     table = matrix("BF16", 128256, 2048)
     x = k.embed(table, ints(1))
     k.angles(ints(1, 1), floats(32), ints(32), 1.0)
-    k.linear(x, Projection(table), norm=Norm(floats(2048), 1e-5), dtype=F32)
-    k.add_norm(empty(256, 2048), empty(256, 2048), Norm(floats(2048), 1e-5))
+    k.linear(x, LinearWeights(table), norm=NormWeights(floats(2048), 1e-5), dtype=F32)
+    k.add_norm(empty(256, 2048), empty(256, 2048), NormWeights(floats(2048), 1e-5))
     for rows, sequences in ((1, 1), (256, 256), (2048, 256)):
         attention(rows, sequences, 32, 8, 64)
         mlp(rows, "BF16")
@@ -100,8 +102,8 @@ def hybrid():
         s, gates, rates = step(rows, sequences), empty(rows, 32), floats(32)
         qkv = k.convolve(empty(rows, 8192), floats(8192, 4), floats(257, 3, 8192), s)
         x = k.delta_rule(qkv, gates, gates, h, rates, rates, floats(257, 32, 128, 128), s)
-    k.norm(x, Norm(floats(128), 1e-6, floats(128), centered=True))
-    for function in ("gelu", "gelu_tanh", "relu", "sigmoid"):
+    k.normalize(x, NormWeights(floats(128), 1e-6, floats(128), centered=True))
+    for function in ("gelu", "gelu_tanh", "relu", "sigmoid", "tanh"):
         k.activate(x, function)
     attention(512, 4, 16, 4, 256)
     mixture(1, "BF16")
@@ -119,7 +121,7 @@ def latent():
 
 def quantised():
     for name in ("AWQ128", "Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K"):
-        projection = Projection(matrix(name, 4096, 4096))
+        projection = LinearWeights(matrix(name, 4096, 4096))
         k.linear(empty(1, 4096), projection)
         k.linear(empty(8 if name.endswith("0") else 512, 4096), projection)
     k.embed(matrix("Q6_K", 128256, 2048), ints(1))
@@ -128,7 +130,7 @@ def quantised():
 
 def float32():
     attention(512, 4, 16, 16, 128, kv="f32", dtype=F32, alibi=ops.Alibi((0.5,) * 16))
-    k.linear(empty(512, 576, dtype=F32), Projection(matrix("Q8_0", 576, 576, F32), floats(576)))
+    k.linear(empty(512, 576, dtype=F32), LinearWeights(matrix("Q8_0", 576, 576, F32), floats(576)))
 
 
 def every_weight_type():

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from tests.support.kernels import random_weights
-from treadle.backends.torch.kernels import PADDING, Span, Step, load_kernels, upload
+from treadle.backends.torch.kernels import PADDING, Span, StepLayout, load_kernels
+from treadle.backends.torch.kernels.matrices import upload
 from treadle.weights import WEIGHT_TYPES, Tensor
 
 # Of the largest expected value: a few roundings of the type, or of float32 sums.
@@ -70,7 +71,7 @@ class Rig:
             for i in range(span.start, span.start + span.rows)
         ]
         width, padded = max(map(len, tables)), spans + spans[:1] * padding
-        return Step(
+        return StepLayout(
             slots=self.ints(slots + [PADDING] * padding),
             row_offsets=self.ints(offsets + offsets[-1:] * padding),
             starts=self.ints([span.start for span in padded]),

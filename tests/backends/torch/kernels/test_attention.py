@@ -3,18 +3,16 @@ import pytest
 import torch
 
 from tests.backends.torch.kernels.rigs import TOLERANCES, exact
-from treadle.backends import KV_TYPES, KvTypes
-from treadle.backends.torch.kernels import KvCache, Rotation, token_bytes
-from treadle.backends.torch.kernels.caches import Pool
-from treadle.backends.torch.kernels.plain import attention as plain
+from treadle.backends.torch.kernels import KvPages, PagePool, Rotation, plain
+from treadle.backends.torch.memory import token_bytes
 from treadle.graph import ops
+from treadle.options.loading import KV_TYPES, KvTypes
 
 NAMES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 
 
-def attention(kv_heads, dim, value_dim=None, **more):
-    inputs = (None,) * (2 if value_dim else 3)
-    return ops.Attention(inputs, (), kv_heads, dim, value_dim or dim, dim**-0.5, **more)
+def attention(kv_heads, dim, value_dim=None, window=None, **more):
+    return ops.Attention((), (), ops.KvCache(kv_heads, dim, window, value_dim), dim**-0.5, **more)
 
 
 def contents(pool):
@@ -31,8 +29,8 @@ def bf16(x):
 
 def reference(op, query, keys, values, seen):
     """One row of queries, over the keys and values at the positions `seen`."""
-    query = query.reshape(-1, op.head_dim)
-    keys, values = (x.repeat(len(query) // op.kv_heads, 1) for x in (keys, values))
+    query = query.reshape(-1, op.cache.head_dim)
+    keys, values = (x.repeat(len(query) // op.cache.kv_heads, 1) for x in (keys, values))
     scores = np.einsum("hd,phd->hp", query, keys) * op.scale
     if op.alibi:
         scores += bf16(np.outer(bf16(op.alibi.slopes), bf16(seen))) * op.alibi.factor
@@ -46,13 +44,13 @@ def check_attention(rig, op, heads, spans, page_size=16, kv_types=None, decode=F
     pages = iter((1 + rig.random.permutation(sum(needs))).tolist())
     tables = [[next(pages) for _ in range(need)] for need in needs]
     kv_types = KvTypes(*(kv_types or [NAMES[rig.dtype]] * 2))
-    cache = KvCache.new(op, kv_types, 1 + sum(needs), page_size, rig.device)
+    cache = KvPages.new(op.cache, kv_types, 1 + sum(needs), page_size, rig.device)
 
     def slots(table, positions):
         return [table[i // page_size] * page_size + i % page_size for i in positions]
 
     def seen(place):
-        return range(max(place + 1 - (op.window or place + 1), 0), place + 1)
+        return range(max(place + 1 - (op.cache.window or place + 1), 0), place + 1)
 
     live = [
         slot
@@ -69,12 +67,12 @@ def check_attention(rig, op, heads, spans, page_size=16, kv_types=None, decode=F
             pool.scales.fill_(torch.nan)[live] = scales.half()
 
     step = rig.step(spans, tables, page_size, decode=decode)
-    query = rig.rows(len(step.slots), heads * op.head_dim)
+    query = rig.rows(len(step.slots), heads * op.cache.head_dim)
     slopes = torch.tensor(op.alibi.slopes, device=rig.device) if op.alibi else None
     result = rig.kernels.attend(query, cache, step, op, slopes)
 
     keys, queries = contents(cache.keys), iter(exact(query))
-    values = contents(cache.values) if cache.values else keys[..., : op.value_dim]
+    values = contents(cache.values) if cache.values else keys[..., : op.cache.value_dim]
     expected = [
         reference(op, next(queries), keys[slots(table, at)], values[slots(table, at)], at)
         for (start, rows), table in zip(spans, tables, strict=True)
@@ -147,14 +145,16 @@ def test_cache_types(rig, op, kv_types):
 @pytest.mark.parametrize("latent", [False, True])
 def test_append_stores_its_rows_and_no_others(rig, name, latent):
     op = attention(1, 48, 32) if latent else attention(9, 48)
-    cache = KvCache.new(op, KvTypes(name, name), 3, 4, rig.device)
-    assert sum(each.nbytes for each in cache.tensors) == 16 * token_bytes(op, KvTypes(name, name))
+    cache = KvPages.new(op.cache, KvTypes(name, name), 3, 4, rig.device)
+    assert sum(each.nbytes for each in cache.tensors) == 16 * token_bytes(
+        op.cache, KvTypes(name, name)
+    )
     step, slots = rig.step([(3, 2)], [[2, 0]], 4, padding=1), [11, 0]
-    query, key, value = (rig.rows(3, op.kv_heads * 48) for _ in range(3))
+    query, key, value = (rig.rows(3, op.cache.kv_heads * 48) for _ in range(3))
     # A quarter turn, of the first 16 features.
     angles = torch.tensor([[0.0] * 8 + [1.0] * 8] * 3, device=rig.device)
     rotation = None if latent else Rotation(angles, False)
-    offset = None if latent else rig.rows(1, op.kv_heads * 48)[0].float()
+    offset = None if latent else rig.rows(1, op.cache.kv_heads * 48)[0].float()
     turned = rig.kernels.append(
         query, key, None if latent else value, cache, step, rotation, offset
     )
@@ -180,8 +180,8 @@ def test_a_pool_of_more_than_two_billion_elements(main_rig):
     """It is never touched but for one page, so on the CPU it takes no memory."""
     rig, op, page = main_rig, attention(1, 32), 2**22 + 3
     data = torch.empty((page + 2) * 16, 1, 32, dtype=torch.int8, device=rig.device)
-    pool = Pool(data, torch.empty(len(data), 1, 1, dtype=torch.float16, device=rig.device))
-    cache, step = KvCache(pool, None, 16), rig.step([(0, 1)], [[page]], 16, padding=0)
+    pool = PagePool(data, torch.empty(len(data), 1, 1, dtype=torch.float16, device=rig.device))
+    cache, step = KvPages(pool, None, 16), rig.step([(0, 1)], [[page]], 16, padding=0)
     key = rig.ints([[127, *range(31)]]).to(rig.dtype)
     rig.kernels.append(key, key, None, cache, step)
     np.testing.assert_array_equal(exact(data[page * 16]), exact(key))
@@ -190,7 +190,7 @@ def test_a_pool_of_more_than_two_billion_elements(main_rig):
 
 def test_an_f16_cache_saturates(rig):
     op = attention(1, 16)
-    cache, x = KvCache.new(op, KvTypes("f16", "f16"), 1, 1, rig.device), rig.rows(1, 16)
+    cache, x = KvPages.new(op.cache, KvTypes("f16", "f16"), 1, 1, rig.device), rig.rows(1, 16)
     x[0, 0] = -torch.finfo(rig.dtype).max
     rig.kernels.append(x, x, x, cache, rig.step([(0, 1)], padding=0))
     assert contents(cache.keys)[0, 0, 0] == -65504

@@ -3,7 +3,8 @@ import pytest
 import torch
 
 from tests.backends.torch.kernels.rigs import exact, silu, stored
-from treadle.backends.torch.kernels import Norm, Projection, matrices, matrix_bytes, upload
+from treadle.backends.torch.kernels import LinearWeights, NormWeights, matrices
+from treadle.backends.torch.kernels.matrices import matrix_bytes, upload
 from treadle.errors import ModelError
 from treadle.weights import WEIGHT_TYPES
 
@@ -37,7 +38,7 @@ def check_products(rig, name, outputs, width, *row_counts):
     rig.check(rig.kernels.embed(matrix, rig.ints([-1, outputs - 1])), values[[0, -1]])
     for rows in row_counts:
         x = rig.rows(rows, width)
-        rig.check(rig.kernels.linear(x, Projection(matrix)), exact(x) @ values.T)
+        rig.check(rig.kernels.linear(x, LinearWeights(matrix)), exact(x) @ values.T)
 
 
 @pytest.mark.parametrize(
@@ -81,9 +82,9 @@ def test_norm_biases_gate_and_residual(rig, rows, first, second, centered):
     weight, biases = rig.floats(128), (rig.floats(35), rig.floats(35))
     result = rig.kernels.linear(
         x,
-        Projection(gate, biases[0]),
-        norm=Norm(weight, 0.5, centered=centered),
-        up=Projection(up, biases[1]),
+        LinearWeights(gate, biases[0]),
+        norm=NormWeights(weight, 0.5, centered=centered),
+        up=LinearWeights(up, biases[1]),
         residual=residual,
     )
     v = exact(x) - centered * exact(x).mean(1, keepdims=True)
@@ -96,7 +97,7 @@ def test_norm_biases_gate_and_residual(rig, rows, first, second, centered):
 def test_logits_are_never_rounded_to_the_dtype(rig, rows):
     [(matrix, _)] = rig.matrices("BF16", 1, 40, 64)
     x = rig.rows(rows, 64)
-    logits = rig.kernels.linear(x, Projection(matrix), dtype=torch.float32)
+    logits = rig.kernels.linear(x, LinearWeights(matrix), dtype=torch.float32)
     np.testing.assert_allclose(exact(logits), exact(x) @ exact(matrix.dense()).T, atol=1e-4, rtol=0)
 
 

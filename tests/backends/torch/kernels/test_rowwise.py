@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.backends.torch.kernels.rigs import exact, sigmoid, silu
-from treadle.backends.torch.kernels import Norm, Rotation, load_kernels
+from treadle.backends.torch.kernels import NormWeights, Rotation, load_kernels
 from treadle.errors import InputError
 
 FUNCTIONS = {
@@ -24,7 +24,9 @@ def test_unknown_kernels_are_refused():
 
 @pytest.mark.parametrize(("width", "size", "centered"), [(72, 72, 0), (72, 24, 1), (1800, 600, 0)])
 def test_norms_with_and_without_a_residual(rig, width, size, centered):
-    norm = Norm(rig.floats(size), 0.25, rig.floats(size) if centered else None, bool(centered))
+    norm = NormWeights(
+        rig.floats(size), 0.25, rig.floats(size) if centered else None, bool(centered)
+    )
 
     def expected(x):
         runs = x.reshape(2, -1, size)
@@ -33,7 +35,7 @@ def test_norms_with_and_without_a_residual(rig, width, size, centered):
         return (runs + (exact(norm.bias) if centered else 0)).reshape(2, -1)
 
     x, residual = rig.rows(2, width), rig.rows(2, width, 300)  # whose squares overflow f16
-    rig.check(rig.kernels.norm(x, norm), expected(exact(x)))
+    rig.check(rig.kernels.normalize(x, norm), expected(exact(x)))
     total, normed = rig.kernels.add_norm(x, residual, norm)
     rig.check(total, exact(x) + exact(residual))
     rig.check(normed, expected(exact(x) + exact(residual)))

@@ -78,11 +78,6 @@ def upload(tensors: Sequence[weights.Tensor], device: torch.device, dtype: torch
     return matrix
 
 
-def upload_floats(tensor: weights.Tensor, device: torch.device) -> Tensor:
-    """A small tensor, such as a norm's weight or a bias, in float32."""
-    return torch.from_numpy(tensor.floats()).to(device)
-
-
 def empty(tensors: Sequence[weights.Tensor], device: torch.device, dtype: torch.dtype) -> Matrix:
     first = tensors[0]
     rows, columns = sum(tensor.shape[0] for tensor in tensors), first.shape[1]

@@ -8,34 +8,31 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from treadle.backends.torch.graphs import Graphs
+from treadle.backends.torch.graphs import CudaGraphs
 from treadle.backends.torch.parallel.launch import Store
-from treadle.graph.ops import Op
 
 
-class Group:
+class RankGroup:
+    """This rank's end of a gloo or NCCL process group."""
+
     def __init__(
         self, store: Store, rank: int, size: int, device: str, timeout: float, is_local: bool
     ) -> None:
         """If the ranks are all on this machine, nothing listens beyond it."""
         self._device, self._is_cuda = device, device.startswith("cuda")
-        self.graphs = weakref.WeakSet[Graphs]()  # of every back end that uses this group
+        self.graphs = weakref.WeakSet[CudaGraphs]()  # of every back end that uses this group
         make = _nccl if self._is_cuda else _gloo
         self._group = make(store, rank, size, timedelta(seconds=timeout), is_local)
 
     def connect(self) -> None:
-        """NCCL does so when it is first used, which must not be inside a graph's capture."""
+        """Makes NCCL connect now. It does so on first use, which must not be in a capture."""
         self.all_reduce(torch.zeros(1, device=self._device))
 
-    def collective(self, op: Op, values: torch.Tensor) -> torch.Tensor:
-        """`AllReduce` is the only one."""
-        self.all_reduce(values)
-        return values
-
-    def all_reduce(self, values: torch.Tensor) -> None:
-        """With NCCL it is the stream that waits, and not the host, so a graph can capture this."""
+    def all_reduce(self, values: torch.Tensor) -> torch.Tensor:
+        """Sums in place. With NCCL only the stream waits, so a graph can capture this."""
         if values.numel():
             self._group.allreduce([values]).wait()
+        return values
 
     def close(self) -> None:
         """Joins gloo's threads. One that frees a tensor while Python exits aborts the process."""

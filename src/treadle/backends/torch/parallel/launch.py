@@ -12,15 +12,16 @@ from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from treadle.backends.torch.parallel.link import Link, read_exactly
+from treadle.backends.torch.parallel.link import RankLink, read_exactly
 from treadle.errors import InputError, TreadleError
 
 Store = Any  # torch.distributed's, which exports no types
+_FOLLOWER = f"from {__package__}.follower import main; main()"
 _TOKEN_BYTES = 32
 _ADDRESS_KEY, _SERVED_KEY = "driver", "served"
 
 
-class Job(NamedTuple):
+class TorchrunJob(NamedTuple):
     """This process's place among those of torchrun."""
 
     rank: int
@@ -36,7 +37,11 @@ class Job(NamedTuple):
             return self.host == "localhost"
 
 
-def find_job(size: int) -> Job | None:
+Job = TorchrunJob  # TEMPORARY
+
+
+def find_job(size: int) -> TorchrunJob | None:
+    """This process's place, if torchrun has started it among others."""
     env = os.environ
     if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= env.keys():
         return None
@@ -46,43 +51,48 @@ def find_job(size: int) -> Job | None:
         raise InputError(
             f"tensor_parallel={size}, but torchrun started {env['WORLD_SIZE']} ranks (WORLD_SIZE)"
         )
-    return Job(int(env["RANK"]), int(env.get("LOCAL_RANK", env["RANK"])), size, env["MASTER_ADDR"])
+    return TorchrunJob(
+        int(env["RANK"]), int(env.get("LOCAL_RANK", env["RANK"])), size, env["MASTER_ADDR"]
+    )
 
 
-def start_follower() -> tuple[Link, subprocess.Popen[bytes]]:
-    """In a session of its own, so that an interrupt at the terminal reaches only the driver."""
+def start_follower() -> tuple[RankLink, subprocess.Popen[bytes]]:
+    """Starts a follower in a session of its own, so that Ctrl-C reaches only the driver."""
     ours, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.follower", str(theirs.fileno())],
+            [sys.executable, "-P", "-c", _FOLLOWER, str(theirs.fileno())],
             pass_fds=[theirs.fileno()],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             start_new_session=True,
         )
-    return Link(ours), process
+    return RankLink(ours), process
 
 
 def file_store(path: str, size: int) -> Store:
-    """For ranks of our own. Unlike torchrun's store, it opens no port."""
+    """Where ranks that we started meet. Unlike torchrun's store, it opens no port."""
     return import_module("torch.distributed").FileStore(path, size)
 
 
 @cache
 def job_store(timeout: float) -> Store:
-    """Torchrun's store outlasts a restart of the ranks, so each attempt has its own keys."""
+    """Where torchrun's ranks meet. It outlasts their restart, so each attempt has its own keys."""
     dist = import_module("torch.distributed")
     store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
     return dist.PrefixStore(f"treadle/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
-def meet_followers(job: Job, timeout: float) -> list[Link]:
-    """A caller must show the token from torchrun's store before anything of its is unpickled."""
+def meet_followers(job: TorchrunJob, timeout: float) -> list[RankLink]:
+    """Waits for a link from each of torchrun's other ranks.
+
+    A caller must show the token from torchrun's store before anything of its is unpickled.
+    """
     store, token = job_store(timeout), secrets.token_bytes(_TOKEN_BYTES)
     if store.add(_SERVED_KEY, 1) > 1:
         raise InputError("torchrun's ranks serve one model, and have been given one already")
-    links: dict[int, Link] = {}
+    links: dict[int, RankLink] = {}
     family, deadline = socket.getaddrinfo(job.host, 0)[0][0], time.monotonic() + timeout
     with socket.create_server((job.host, 0), family=family) as server:
         store.set(_ADDRESS_KEY, f"{server.getsockname()[1]} {token.hex()}")
@@ -95,7 +105,7 @@ def meet_followers(job: Job, timeout: float) -> list[Link]:
             except TimeoutError:
                 continue
             if (rank := _greeting(connection, token)) in missing:
-                links[rank] = Link(connection)
+                links[rank] = RankLink(connection)
             else:
                 connection.close()
     return [links[rank] for rank in sorted(links)]
@@ -111,11 +121,12 @@ def _greeting(connection: socket.socket, token: bytes) -> int:
     return greeting[-1] if secrets.compare_digest(greeting[:-1], token) else 0
 
 
-def meet_driver(job: Job, timeout: float) -> Link:
+def meet_driver(job: TorchrunJob, timeout: float) -> RankLink:
+    """Connects one of torchrun's other ranks to rank 0."""
     try:
         port, token = job_store(timeout).get(_ADDRESS_KEY).decode().split()
         connection = socket.create_connection((job.host, int(port)), timeout)
     except (RuntimeError, OSError) as error:
         raise TreadleError(f"rank {job.rank} did not reach rank 0 in {timeout:g} s") from error
     connection.sendall(bytes.fromhex(token) + bytes([job.rank]))
-    return Link(connection)
+    return RankLink(connection)

@@ -1,42 +1,58 @@
-"""Messages between the driver and one follower."""
+"""Messages between the driver and one follower.
 
+A trace travels without its weights, which the follower then asks for one at a time. So it opens no
+file and knows no architecture, and holds one tensor in transit at most.
+"""
+
+import io
 import pickle
 import socket
 import struct
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.graph import Trace, Value
+from treadle.weights import Tensor
+
+CLOSE = "close"  # the driver's last message
 _LENGTH = struct.Struct("<Q")
 
 
-class Command(NamedTuple):
-    """A method of the follower."""
+class RankCommand(NamedTuple):
+    """The driver tells a follower to call one of its methods."""
 
-    name: str
+    method: Callable[..., Any]  # of `Follower`, unbound
     arguments: tuple[Any, ...] = ()
-    is_question: bool = False
+    is_question: bool = False  # the driver waits for the result
 
 
-class Want(NamedTuple):
+class TensorRequest(NamedTuple):
     """A follower asks for a tensor's bytes."""
 
     tensor: int
 
 
-class Answer(NamedTuple):
+class RankAnswer(NamedTuple):
+    """What a follower's method returned."""
+
     value: Any
 
 
-class Failure(NamedTuple):
-    """A follower's last word."""
+class RankFailure(NamedTuple):
+    """Why a follower has stopped."""
 
     cause: str
     is_out_of_memory: bool
 
 
-class Link:
-    """Any thread may send, and one may receive. Once it is cut, both raise `OSError`."""
+class RankLink:
+    """A socket for messages. Any thread may send, and one may receive, until it is cut."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(None)
@@ -55,7 +71,7 @@ class Link:
         return pickle.loads(read_exactly(self._socket, length))
 
     def cut(self) -> None:
-        """Wakes whoever waits at either end."""
+        """Makes both ends raise `OSError`, which wakes whoever waits there."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
@@ -64,6 +80,7 @@ class Link:
 
 
 def read_exactly(connection: socket.socket, count: int) -> bytearray:
+    """Waits for so many bytes. It is a `ConnectionError` if the other end closes first."""
     data = bytearray(count)
     rest = memoryview(data)
     while rest:
@@ -71,3 +88,35 @@ def read_exactly(connection: socket.socket, count: int) -> bytearray:
             raise ConnectionError("the other end has closed")
         rest = rest[received:]
     return data
+
+
+def pack(trace: Trace) -> tuple[bytes, list[Tensor]]:
+    """The trace without its weights, and those by the numbers that `unpack` asks for."""
+    tensors: dict[Tensor, int] = {}
+    values: dict[Value, int] = {}
+
+    class Packer(pickle.Pickler):
+        def persistent_id(self, obj: Any) -> tuple[Any, ...] | None:
+            if isinstance(obj, Tensor):
+                return Tensor, tensors.setdefault(obj, len(tensors)), obj.name, obj.type, obj.shape
+            if isinstance(obj, Value):
+                return Value, values.setdefault(obj, len(values)), obj.rows, obj.width
+            return None
+
+    Packer(file := io.BytesIO()).dump(trace)
+    return file.getvalue(), list(tensors)
+
+
+def unpack(data: bytes, read: Callable[[int], NDArray[np.uint8]]) -> Trace:
+    """The trace that `pack` gave. `read` fetches a tensor's bytes by its number."""
+
+    @cache  # tensors and values are known by their identity
+    def make(kind: type, number: int, *fields: Any) -> object:
+        return kind(*fields, partial(read, number) if kind is Tensor else lambda op: None)
+
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, pid: Any) -> object:
+            return make(*pid)
+
+    trace: Trace = Unpacker(io.BytesIO(data)).load()
+    return trace

@@ -8,15 +8,22 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from treadle.backends.torch.parallel import launch
-from treadle.backends.torch.parallel.follower import CLOSE
-from treadle.backends.torch.parallel.group import Group
-from treadle.backends.torch.parallel.link import Answer, Command, Failure, Link, Want
-from treadle.backends.torch.settings import Settings
+from treadle.backends.torch.parallel.follower import Follower
+from treadle.backends.torch.parallel.group import RankGroup
+from treadle.backends.torch.parallel.link import (
+    CLOSE,
+    RankAnswer,
+    RankCommand,
+    RankFailure,
+    RankLink,
+    TensorRequest,
+)
+from treadle.backends.torch.settings import TorchSettings
 from treadle.errors import ResourceError, TreadleError
 from treadle.weights import Tensor
 
@@ -25,17 +32,20 @@ _ADVICE = "the ranks have been stopped, so load the model again"
 
 
 class Ranks:
-    """One thread at a time gives commands. Lists have an item for each follower: ranks 1 and up."""
+    """The followers, which are ranks 1 and up. Lists have an item for each of them.
+
+    One thread at a time gives commands.
+    """
 
     def __init__(
-        self, size: int, settings: Settings, timeout: float, job: launch.Job | None
+        self, size: int, settings: TorchSettings, timeout: float, job: launch.TorchrunJob | None
     ) -> None:
         self.size, self.timeout = size, timeout
         self.offered: list[list[Tensor]] = []  # what each follower may ask for
-        self._links: list[Link] = []
+        self._links: list[RankLink] = []
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._answers = [queue.SimpleQueue[Answer | None]() for _ in range(size - 1)]
-        self._group: Group | None = None
+        self._answers = [queue.SimpleQueue[RankAnswer | None]() for _ in range(size - 1)]
+        self._group: RankGroup | None = None
         self._folder = tempfile.TemporaryDirectory(prefix="treadle-ranks-")
         self._ending, self._ended = threading.RLock(), threading.Event()
         self._why: tuple[type[TreadleError], str] | None = None
@@ -47,7 +57,7 @@ class Ranks:
             self.close()
             raise
 
-    def _start(self, settings: Settings, job: launch.Job | None) -> None:
+    def _start(self, settings: TorchSettings, job: launch.TorchrunJob | None) -> None:
         startup, followers = max(self.timeout, LEAST_STARTUP), range(1, self.size)
         if job:
             self._links = launch.meet_followers(job, startup)
@@ -62,22 +72,23 @@ class Ranks:
 
         path, is_local = f"{self._folder.name}/store", not job or job.is_local
         with self.together(startup):
-            self.ask_each("prepare", [(rank, settings) for rank in followers])
+            self.ask_each(Follower.prepare, [(rank, settings) for rank in followers])
             self.free_memory: list[int] = self.answers()
             store = launch.job_store(startup) if job else launch.file_store(path, self.size)
-            self.ask_each("join", [(path, r, self.size, self.timeout, is_local) for r in followers])
-            self._group = Group(store, 0, self.size, settings.device, self.timeout, is_local)
+            places = [(path, rank, self.size, self.timeout, is_local) for rank in followers]
+            self.ask_each(Follower.join, places)
+            self._group = RankGroup(store, 0, self.size, settings.device, self.timeout, is_local)
             self._group.connect()
-            self.collective, self.graphs = self._group.collective, self._group.graphs
+            self.all_reduce, self.graphs = self._group.all_reduce, self._group.graphs
             self.answers()
 
     @property
-    def has_ended(self) -> bool:
-        return self._why is not None
+    def is_alive(self) -> bool:
+        return self._why is None
 
     @contextmanager
     def together(self, seconds: float | None = None) -> Iterator[None]:
-        """For work that involves the followers. If it fails or is late, they are out of step."""
+        """Guards work that involves the followers. If it fails or is late, they are stopped."""
         self._check()
         self._allowed = seconds or self.timeout
         self._deadline = time.monotonic() + self._allowed
@@ -94,22 +105,26 @@ class Ranks:
             self._deadline = math.inf
         self._check()  # after an abort, the device's results are arbitrary
 
-    def tell(self, name: str, *arguments: Any) -> None:
-        self.tell_each(name, [arguments] * len(self._links))
+    def tell(self, method: Callable[..., Any], *arguments: Any) -> None:
+        """Has every follower call a method of `Follower`, and does not wait."""
+        self.tell_each(method, [arguments] * len(self._links))
 
-    def tell_each(self, name: str, arguments: Sequence[tuple[Any, ...]]) -> None:
+    def tell_each(self, method: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> None:
+        """`tell`, with other arguments for each follower."""
         for link, own in zip(self._links, arguments, strict=True):
-            link.send(Command(name, own))
+            link.send(RankCommand(method, own))
 
-    def ask(self, name: str, *arguments: Any) -> None:
-        self.ask_each(name, [arguments] * len(self._links))
+    def ask(self, method: Callable[..., Any], *arguments: Any) -> None:
+        """Has every follower call a method of `Follower`, and answer with its result."""
+        self.ask_each(method, [arguments] * len(self._links))
 
-    def ask_each(self, name: str, arguments: Sequence[tuple[Any, ...]]) -> None:
-        """The driver can do its own part before it takes the `answers`."""
+    def ask_each(self, method: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> None:
+        """`ask`, with other arguments for each follower."""
         for link, own in zip(self._links, arguments, strict=True):
-            link.send(Command(name, own, is_question=True))
+            link.send(RankCommand(method, own, is_question=True))
 
     def answers(self) -> list[Any]:
+        """Waits for the results that were asked for. The driver can do its own part first."""
         answers = [each.get() for each in self._answers]
         self._check()
         return [answer.value for answer in answers if answer]
@@ -120,7 +135,7 @@ class Ranks:
             self._group.close()
 
     def after_fork(self) -> None:
-        """The child's copies of the links would keep the followers alive after the driver."""
+        """Closes a child's copies of the links, which would keep the followers alive."""
         self._why = TreadleError, "a forked process cannot use its parent's ranks"
         self._ending, self._group = threading.RLock(), None  # the group's threads are not here
         for link in self._links:
@@ -134,8 +149,8 @@ class Ranks:
     def _listen(self, rank: int) -> None:
         link = self._links[rank - 1]
         try:
-            while not isinstance(message := link.receive(), Failure):
-                if isinstance(message, Want):
+            while not isinstance(message := link.receive(), RankFailure):
+                if isinstance(message, TensorRequest):
                     self._supply(link, self.offered[rank - 1][message.tensor])
                 else:
                     self._answers[rank - 1].put(message)
@@ -146,7 +161,7 @@ class Ranks:
         except Exception as error:
             self._end(TreadleError, f"rank {rank} is cut off ({type(error).__name__}: {error})")
 
-    def _supply(self, link: Link, tensor: Tensor) -> None:
+    def _supply(self, link: RankLink, tensor: Tensor) -> None:
         link.send(tensor.read())
         tensor.release()
         self._last_supply = time.monotonic()
@@ -156,13 +171,13 @@ class Ranks:
             self._end_if_late()
 
     def _end_if_late(self) -> None:
-        """Loading is not late for as long as weights keep moving."""
+        """Stops ranks that are past the deadline. Loading is not late while weights keep moving."""
         if time.monotonic() > max(self._deadline, self._last_supply + self.timeout):
             late = f"the ranks did not finish within {self._allowed:g} s"
             self._end(TreadleError, f"{late}: one is stuck, or rank_timeout is too short")
 
     def _end(self, kind: type[TreadleError], why: str, *, is_orderly: bool = False) -> None:
-        """The first cause stands. Whoever waits for a follower wakes, and finds it."""
+        """Stops the ranks. The first cause stands, and whoever waits for a follower finds it."""
         with self._ending:
             if self._why:
                 return

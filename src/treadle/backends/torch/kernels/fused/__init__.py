@@ -6,16 +6,33 @@ would change how Triton specialises it. Unions are quoted, since Triton evaluate
 
 import triton
 
-from treadle.backends.torch.kernels.fused import (
-    attention,
-    experts,
-    products,
-    recurrent,
-    rotary,
-    rowwise,
-    unpacking,
-)
-from treadle.backends.torch.kernels.plain.attention import attend_whole
+from treadle.backends.torch.kernels.fused.attention import attend
+from treadle.backends.torch.kernels.fused.experts import mixture, route
+from treadle.backends.torch.kernels.fused.products import head_linear, linear
+from treadle.backends.torch.kernels.fused.recurrent import convolve, delta_rule
+from treadle.backends.torch.kernels.fused.rotary import angles, append, rotate
+from treadle.backends.torch.kernels.fused.rowwise import activate, add_norm, normalize
+from treadle.backends.torch.kernels.fused.unpacking import embed
+from treadle.backends.torch.kernels.plain import arithmetic, attend_whole  # each one kernel already
+
+__all__ = [
+    "activate",
+    "add_norm",
+    "angles",
+    "append",
+    "arithmetic",
+    "attend",
+    "attend_whole",
+    "convolve",
+    "delta_rule",
+    "embed",
+    "head_linear",
+    "linear",
+    "mixture",
+    "normalize",
+    "rotate",
+    "route",
+]
 
 INTERPRETED: bool = triton.knobs.runtime.interpret  # and so able to run on the CPU, slowly
 
@@ -29,21 +46,3 @@ def obstacle() -> str | None:
         cause = " ".join(str(error).split())
         return f"Triton cannot start (it needs a C compiler and Python's headers): {cause}"
     return None
-
-
-class FusedKernels:
-    embed = staticmethod(unpacking.embed)
-    linear = staticmethod(products.linear)
-    head_linear = staticmethod(products.head_linear)
-    norm = staticmethod(rowwise.normalize)
-    add_norm = staticmethod(rowwise.add_norm)
-    activate = staticmethod(rowwise.activate)
-    angles = staticmethod(rotary.angles)
-    rotate = staticmethod(rotary.rotate)
-    append = staticmethod(rotary.append)
-    attend = staticmethod(attention.attend)
-    attend_whole = staticmethod(attend_whole)  # torch's own is already a fused kernel
-    route = staticmethod(experts.route)
-    mixture = staticmethod(experts.mixture)
-    convolve = staticmethod(recurrent.convolve)
-    delta_rule = staticmethod(recurrent.delta_rule)

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from treadle.backends.torch.kernels.caches import KvCache
-from treadle.backends.torch.kernels.fused.rotary import CACHE_BLOCK
+from treadle.backends.torch.kernels import KvPages, StepLayout
+from treadle.backends.torch.kernels.fused.rotary import CACHE_BLOCK, strided
 from treadle.backends.torch.kernels.fused.tiling import (
     FULL_GRID,
     OPTIONS,
@@ -19,7 +19,6 @@ from treadle.backends.torch.kernels.fused.tiling import (
     padded,
     tiles,
 )
-from treadle.backends.torch.kernels.protocol import Step
 from treadle.graph import ops
 
 _MOST_SPLITS = 64
@@ -29,17 +28,18 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def _fetch(
-    pool: tl.tuple, vector: tl.tensor, held: tl.tensor, DIM: tl.constexpr, FIRST: tl.constexpr,
-    END: tl.constexpr, BLOCK: tl.constexpr,
+    pool: tl.tuple, slot: tl.tensor, head: tl.tensor, held: tl.tensor, DIM: tl.constexpr,
+    FIRST: tl.constexpr, END: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """[positions, BLOCK]: the features from FIRST to END, and zeros beyond or where not held."""
     feature = FIRST + tl.arange(0, BLOCK)[None, :]
-    tile = tl.load(pool.data + vector * DIM + feature, held & (feature < END), 0)
+    tile = tl.load(pool.data + slot * pool.stride + head * DIM + feature, held & (feature < END), 0)
     if pool.scales is not None:
         BLOCKS: tl.constexpr = (DIM + CACHE_BLOCK - 1) // CACHE_BLOCK
         RUN: tl.constexpr = min(BLOCK, CACHE_BLOCK) if tl.constexpr(FIRST) % CACHE_BLOCK == 0 else 1
         block = (FIRST + tl.arange(0, BLOCK // RUN)[None, :] * RUN) // CACHE_BLOCK
-        scales = tl.load(pool.scales + vector * BLOCKS + block, held & (block < BLOCKS), 0.0)
+        where = pool.scales + slot * pool.scale_stride + head * BLOCKS + block
+        scales = tl.load(where, held & (block < BLOCKS), 0.0)
         runs = tile.to(tl.float32).reshape(tile.shape[0], BLOCK // RUN, RUN)
         tile = (runs * scales.to(tl.float32)[:, :, None]).reshape(tile.shape)
     return tile
@@ -117,11 +117,11 @@ def attention_kernel(
     for first in range(low, end, BLOCK_N):
         at = first + tl.arange(0, BLOCK_N)
         page = tl.load(page_table + at // PAGE, at < end, 0).to(tl.int64)
-        vector, held = ((page * PAGE + at % PAGE) * KV_HEADS + kv_head)[:, None], at[:, None] < end
-        k = _fetch(keys, vector, held, DIM, 0, VALUE_DIM, BLOCK_V).to(q.dtype)
+        slot, held = (page * PAGE + at % PAGE)[:, None], at[:, None] < end
+        k = _fetch(keys, slot, kv_head, held, DIM, 0, VALUE_DIM, BLOCK_V).to(q.dtype)
         scores = tl.dot(q, k.T, input_precision=PRECISION)
         if DIM > VALUE_DIM:
-            k_rest = _fetch(keys, vector, held, DIM, VALUE_DIM, DIM, BLOCK_R).to(q.dtype)
+            k_rest = _fetch(keys, slot, kv_head, held, DIM, VALUE_DIM, DIM, BLOCK_R).to(q.dtype)
             scores = tl.dot(q_rest, k_rest.T, scores, input_precision=PRECISION)
         scores *= scale * _LOG2_E
         position = at[None, :]
@@ -138,7 +138,7 @@ def attention_kernel(
         if values is None:
             v = k
         else:
-            v = _fetch(values, vector, held, VALUE_DIM, 0, VALUE_DIM, BLOCK_V).to(q.dtype)
+            v = _fetch(values, slot, kv_head, held, VALUE_DIM, 0, VALUE_DIM, BLOCK_V).to(q.dtype)
         mixed = tl.dot(weights.to(q.dtype), v, mixed * shrink, input_precision=PRECISION)
 
     total = tl.maximum(total, 1e-30)
@@ -163,10 +163,11 @@ def merge_kernel(
 
 
 def attend(
-    query: Tensor, cache: KvCache, step: Step, op: ops.Attention, slopes: Tensor | None
+    query: Tensor, cache: KvPages, step: StepLayout, op: ops.Attention, slopes: Tensor | None
 ) -> Tensor:
-    rows, heads, sequences = len(query), query.shape[1] // op.head_dim, len(step.starts)
-    group, block_v = heads // op.kv_heads, padded(op.value_dim, SMALLEST_DOT)
+    kv = op.cache
+    rows, heads, sequences = len(query), query.shape[1] // kv.head_dim, len(step.starts)
+    group, block_v = heads // kv.kv_heads, padded(kv.value_dim, SMALLEST_DOT)
     # A query, a key or a value takes this many bytes of shared memory.
     size = block_v * max(each.element_size() for each in (query, *cache.tensors))
     block_n = padded(16384 // size, SMALLEST_DOT, 64)
@@ -178,27 +179,27 @@ def attend(
     blocks = (
         sequences * tiles(group, block_m) if step.decode else rows * group // block_m + sequences
     )
-    reach = min(step.max_context, op.window or step.max_context)
-    splits = min(FULL_GRID // (blocks * op.kv_heads), tiles(reach, _LEAST_SPLIT), _MOST_SPLITS)
+    reach = min(step.max_context, kv.window or step.max_context)
+    splits = min(FULL_GRID // (blocks * kv.kv_heads), tiles(reach, _LEAST_SPLIT), _MOST_SPLITS)
 
-    out = parts = query.new_empty(rows, heads * op.value_dim)
+    out = parts = query.new_empty(rows, heads * kv.value_dim)
     log_totals = None
     if splits > 1:
-        parts = query.new_empty(rows * heads, splits, op.value_dim, dtype=torch.float32)
+        parts = query.new_empty(rows * heads, splits, kv.value_dim, dtype=torch.float32)
         log_totals = parts.new_empty(rows * heads, splits)
-    attention_kernel[blocks, op.kv_heads, max(splits, 1)](
-        query, query.stride(0), parts, log_totals, cache.keys, cache.values,
+    attention_kernel[blocks, kv.kv_heads, max(splits, 1)](
+        query, query.stride(0), parts, log_totals, strided(cache.keys), strided(cache.values),
         step.row_offsets, step.starts, step.page_table, step.page_table.stride(0), sequences,
         float(op.scale), slopes, float(op.alibi.factor if op.alibi else 0),
-        step.decode, op.window or 0, cache.page_size,
-        op.kv_heads, group, op.head_dim, op.value_dim,
-        block_m, block_n, block_v, padded(op.head_dim - op.value_dim, SMALLEST_DOT),
+        step.decode, kv.window or 0, cache.page_size,
+        kv.kv_heads, group, kv.head_dim, kv.value_dim,
+        block_m, block_n, block_v, padded(kv.head_dim - kv.value_dim, SMALLEST_DOT),
         num_warps=8 if block_m * block_v > 8192 else 4, num_stages=3 if size <= 256 else 2,
         **OPTIONS,
     )  # fmt: skip
     if splits > 1:
         block_d = min(block_v, 64)
-        merge_kernel[rows * heads, tiles(op.value_dim, block_d)](
-            parts, log_totals, out, splits, op.value_dim, _MOST_SPLITS, block_d, **OPTIONS
+        merge_kernel[rows * heads, tiles(kv.value_dim, block_d)](
+            parts, log_totals, out, splits, kv.value_dim, _MOST_SPLITS, block_d, **OPTIONS
         )
     return out

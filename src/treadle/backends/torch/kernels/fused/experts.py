@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from treadle.backends.torch.kernels import ExpertWeights, LinearWeights, StepLayout
 from treadle.backends.torch.kernels.fused.products import Choices, by_rows, by_tiles
 from treadle.backends.torch.kernels.fused.rowwise import sigmoid
 from treadle.backends.torch.kernels.fused.tiling import OPTIONS, padded, tiles
-from treadle.backends.torch.kernels.protocol import Experts, Projection, Step
 from treadle.config import Routing
 
 _FEW_ROWS = 2  # which seldom share an expert, so that grouping them is not worth a launch
@@ -105,7 +105,7 @@ def blend_kernel(
     tl.store(out + row * WIDTH + column, total, column < WIDTH)
 
 
-def mixture(x: Tensor, routes: Tensor, experts: Experts, step: Step) -> Tensor:
+def mixture(x: Tensor, routes: Tensor, experts: ExpertWeights, step: StepLayout) -> Tensor:
     rows, top_k, number = len(x), routes.shape[1] // 2, experts.number
     choices = Choices(routes, number)
     if rows > _FEW_ROWS:
@@ -118,8 +118,8 @@ def mixture(x: Tensor, routes: Tensor, experts: Experts, step: Step) -> Tensor:
     multiply, width = by_tiles if rows > _FEW_ROWS else by_rows, experts.down.rows // number
     hidden = x.new_empty(rows * top_k, experts.down.columns)
     results, out = x.new_empty(rows * top_k, width), x.new_empty(rows, width)
-    multiply(x, hidden, Projection(experts.gate), Projection(experts.up), choices=choices)
-    multiply(hidden, results, Projection(experts.down), choices=choices)
+    multiply(x, hidden, LinearWeights(experts.gate), LinearWeights(experts.up), choices=choices)
+    multiply(hidden, results, LinearWeights(experts.down), choices=choices)
     block = padded(width, most=1024)
     blend_kernel[rows, tiles(width, block)](
         results, routes, routes.stride(0), out, top_k, width, block, **OPTIONS

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from treadle.backends.torch.kernels import LinearWeights, NormWeights, plain
 from treadle.backends.torch.kernels.fused import rowwise
 from treadle.backends.torch.kernels.fused.rowwise import row_stride, sigmoid
 from treadle.backends.torch.kernels.fused.tiling import (
@@ -24,8 +25,6 @@ from treadle.backends.torch.kernels.fused.tiling import (
 )
 from treadle.backends.torch.kernels.fused.unpacking import fractions, lines, weights
 from treadle.backends.torch.kernels.matrices import Matrix
-from treadle.backends.torch.kernels.plain import products as plain
-from treadle.backends.torch.kernels.protocol import Norm, Projection
 
 
 class Choices(NamedTuple):
@@ -179,14 +178,14 @@ def tile_product_kernel(
 
 
 def _operands(
-    x: Tensor, out: Tensor, residual: Tensor | None, first: Projection, up: Projection | None
+    x: Tensor, out: Tensor, residual: Tensor | None, first: LinearWeights, up: LinearWeights | None
 ) -> tuple[object, ...]:
     arrays = x, x.stride(0), out, residual, row_stride(residual)
     second = (None,) * 3 if up is None else (up.matrix.planes, up.matrix.format, up.bias)
     return *arrays, first.matrix.planes, first.matrix.format, first.bias, *second
 
 
-def _least_depth(*projections: Projection | None) -> int:
+def _least_depth(*projections: LinearWeights | None) -> int:
     """A tile must hold whole groups, and whole words of every plane."""
     return max(32, *(p.matrix.format.group if p and p.matrix.format else 0 for p in projections))
 
@@ -194,11 +193,11 @@ def _least_depth(*projections: Projection | None) -> int:
 def by_rows(
     x: Tensor,
     out: Tensor,
-    projection: Projection,
-    up: Projection | None = None,
+    projection: LinearWeights,
+    up: LinearWeights | None = None,
     residual: Tensor | None = None,
     *,
-    norm: Norm | None = None,
+    norm: NormWeights | None = None,
     choices: Choices | None = None,
 ) -> Tensor:
     """Every row of `out` reads its weights for itself. Consecutive ones may share a row of `x`."""
@@ -227,8 +226,8 @@ def by_rows(
 def by_tiles(
     x: Tensor,
     out: Tensor,
-    projection: Projection,
-    up: Projection | None = None,
+    projection: LinearWeights,
+    up: LinearWeights | None = None,
     residual: Tensor | None = None,
     *,
     choices: Choices | None = None,
@@ -253,10 +252,10 @@ def by_tiles(
 
 def linear(
     x: Tensor,
-    projection: Projection,
+    projection: LinearWeights,
     *,
-    norm: Norm | None = None,
-    up: Projection | None = None,
+    norm: NormWeights | None = None,
+    up: LinearWeights | None = None,
     residual: Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
@@ -274,9 +273,9 @@ def linear(
     return result if residual is None else result.add_(residual)
 
 
-def _folds(norm: Norm, x: Tensor) -> bool:
+def _folds(norm: NormWeights, x: Tensor) -> bool:
     return not norm.centered and norm.bias is None and len(norm.weight) == x.shape[1]
 
 
 def head_linear(x: Tensor, heads: Matrix) -> Tensor:
-    return by_tiles(x, x.new_empty(len(x), heads.rows), Projection(heads))
+    return by_tiles(x, x.new_empty(len(x), heads.rows), LinearWeights(heads))

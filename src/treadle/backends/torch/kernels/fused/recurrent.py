@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from treadle.backends.torch.kernels import StepLayout
 from treadle.backends.torch.kernels.fused.rowwise import sigmoid
 from treadle.backends.torch.kernels.fused.tiling import OPTIONS, padded, tiles
-from treadle.backends.torch.kernels.protocol import Step
 from treadle.config import DeltaHeads
 
 
@@ -54,7 +54,7 @@ def convolve_kernel(
         tl.store(state + age * CHANNELS, last, kept_part)
 
 
-def convolve(x: Tensor, weight: Tensor, states: Tensor, step: Step) -> Tensor:
+def convolve(x: Tensor, weight: Tensor, states: Tensor, step: StepLayout) -> Tensor:
     (channels, taps), out = weight.shape, x.new_empty(x.shape)
     block_r, block_c = (1, 512) if step.decode else (32, 64)
     convolve_kernel[len(step.starts), tiles(channels, block_c)](
@@ -123,7 +123,7 @@ def delta_rule(
     decay_rate: Tensor,
     decay_bias: Tensor,
     states: Tensor,
-    step: Step,
+    step: StepLayout,
 ) -> Tensor:
     h, out = heads, qkv.new_empty(len(qkv), heads.value_width)
     # Decode streams the states. Prefill waits on each token's sums, which one warp does soonest.

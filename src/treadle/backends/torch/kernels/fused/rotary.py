@@ -1,17 +1,32 @@
 """Rotary positions, alone and on the way into the KV cache."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from treadle.backends.torch.kernels import caches
+from treadle.backends.torch import kernels
+from treadle.backends.torch.kernels import KvPages, PagePool, Rotation, StepLayout
 from treadle.backends.torch.kernels.fused.rowwise import row_stride
 from treadle.backends.torch.kernels.fused.tiling import OPTIONS, padded, tiles
-from treadle.backends.torch.kernels.protocol import Rotation, Step
 
-CACHE_BLOCK = tl.constexpr(caches.CACHE_BLOCK)
+CACHE_BLOCK = tl.constexpr(kernels.CACHE_BLOCK)
 _F16_MAX = tl.constexpr(65504.0)
+
+
+class StridedPool(NamedTuple):
+    """A `PagePool` as a kernel takes it: with the elements from each slot to the next."""
+
+    data: Tensor
+    scales: Tensor | None
+    stride: int
+    scale_stride: int
+
+
+def strided(pool: PagePool | None) -> StridedPool | None:
+    return StridedPool(*pool, pool.data.stride(0), row_stride(pool.scales)) if pool else None
 
 
 @triton.jit(do_not_specialize=["axis_stride"])
@@ -72,18 +87,19 @@ def _store(
     pool: tl.tuple, slot: tl.tensor, v: tl.tensor, head: tl.tensor, feature: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    vector = slot * HEADS + head
     if pool.scales is not None:
         blocks = v.reshape(v.shape[0], v.shape[1] // CACHE_BLOCK, CACHE_BLOCK)
         scales = tl.max(tl.abs(blocks), 2) / 127
         v = tl.floor(blocks / tl.maximum(scales, 1e-30)[:, :, None] + 0.5).reshape(v.shape)
         BLOCKS: tl.constexpr = (DIM + CACHE_BLOCK - 1) // CACHE_BLOCK
         block = tl.arange(0, scales.shape[1])[None, :]
-        where = pool.scales + vector * BLOCKS + block
+        where = pool.scales + slot * pool.scale_stride + head * BLOCKS + block
         tl.store(where, tl.minimum(scales, _F16_MAX), (head < HEADS) & (block < BLOCKS))
     elif pool.data.dtype.element_ty == tl.float16:
         v = tl.clamp(v, -_F16_MAX, _F16_MAX, propagate_nan=tl.PropagateNan.ALL)
-    tl.store(pool.data + vector * DIM + feature, v, (head < HEADS) & (feature < DIM))
+    tl.store(
+        pool.data + slot * pool.stride + head * DIM + feature, v, (head < HEADS) & (feature < DIM)
+    )
 
 
 @triton.jit
@@ -124,7 +140,7 @@ def _launch(
     query: Tensor, rotation: Rotation | None, dim: int, kv_heads: int, stored: tuple[object, ...]
 ) -> Tensor:
     heads, out = (query.shape[1] // dim, query.new_empty(query.shape)) if rotation else (0, query)
-    block_d = padded(dim, caches.CACHE_BLOCK)
+    block_d = padded(dim, kernels.CACHE_BLOCK)
     block_h = max(512 // block_d, 1)
     turns, interleaved = rotation or (None, False)
     append_kernel[len(query), tiles(heads, block_h) + tiles(kv_heads, block_h)](
@@ -143,11 +159,12 @@ def append(
     query: Tensor,
     key: Tensor,
     value: Tensor | None,
-    cache: caches.KvCache,
-    step: Step,
+    cache: KvPages,
+    step: StepLayout,
     rotation: Rotation | None = None,
     key_offset: Tensor | None = None,
 ) -> Tensor:
     _, kv_heads, dim = cache.keys.data.shape
-    stored = key, key.stride(0), value, row_stride(value), cache.keys, cache.values, step.slots
+    pools = strided(cache.keys), strided(cache.values)
+    stored = key, key.stride(0), value, row_stride(value), *pools, step.slots
     return _launch(query, rotation, dim, kv_heads, (*stored, key_offset))

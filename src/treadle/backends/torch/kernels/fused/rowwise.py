@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from treadle.backends.torch.kernels import NormWeights
 from treadle.backends.torch.kernels.fused.tiling import OPTIONS, padded, tiles
-from treadle.backends.torch.kernels.protocol import Norm
 from treadle.graph import ops
 
 
@@ -33,7 +33,7 @@ def norm_kernel(
     tl.store(out + row * WIDTH + column, v, inside)
 
 
-def _norm(x: Tensor, residual: Tensor | None, total: Tensor | None, norm: Norm) -> Tensor:
+def _norm(x: Tensor, residual: Tensor | None, total: Tensor | None, norm: NormWeights) -> Tensor:
     (rows, width), size, out = x.shape, len(norm.weight), x.new_empty(x.shape)
     block = padded(size)
     runs = padded(width // size, most=max(1024 // block, 1))
@@ -45,11 +45,11 @@ def _norm(x: Tensor, residual: Tensor | None, total: Tensor | None, norm: Norm) 
     return out
 
 
-def normalize(x: Tensor, norm: Norm) -> Tensor:
+def normalize(x: Tensor, norm: NormWeights) -> Tensor:
     return _norm(x, None, None, norm)
 
 
-def add_norm(x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+def add_norm(x: Tensor, residual: Tensor, norm: NormWeights) -> tuple[Tensor, Tensor]:
     total = x.new_empty(x.shape)
     return total, _norm(x, residual, total, norm)
 
@@ -82,6 +82,10 @@ def activate_kernel(
         v *= sigmoid(1.5957691216 * v * (1 + 0.044715 * v * v))
     elif FUNCTION == "relu":
         v = tl.maximum(v, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    elif FUNCTION == "tanh":  # near zero, only the Taylor series keeps its digits
+        s = v * v
+        series = v * (1 + s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835)))))
+        v = tl.where(tl.abs(v) > 0.3, 2 * sigmoid(2 * v) - 1, series)
     else:
         tl.static_assert(FUNCTION == "sigmoid")
         v = sigmoid(v)

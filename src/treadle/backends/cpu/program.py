@@ -1,19 +1,19 @@
-"""Turns a trace's ops into the structs that the native loop runs."""
+"""Turns a trace into a native program: repacks its matrices, and lowers its ops to structs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from treadle import _native
-from treadle.backends.cpu.caches import Caches
-from treadle.backends.cpu.memory import reserve
-from treadle.graph import Trace, Value, assign_buffers, ops
+from treadle.backends.cpu.memory import CpuStorage, packed_bytes, reserve
+from treadle.graph import KvCache, Trace, Value, assign_buffers, ops
 from treadle.scheduling import Limits
-from treadle.weights import Tensor
+from treadle.weights import Progress, Tensor
 
-Arrays = dict[Value, NDArray[np.float32]]
+_SMALLEST_BATCH, _LARGEST_BATCH = 2**23, 2**28  # bytes of matrices that are repacked in one call
 
 
 class Smoothing(NamedTuple):
@@ -23,47 +23,85 @@ class Smoothing(NamedTuple):
     scale: NDArray[np.float32] | None
 
 
-def lower(
-    cpu: _native.Cpu,
-    trace: Trace,
-    matrices: Mapping[Tensor, _native.Matrix],
-    caches: Caches,
-    limits: Limits,
-    smoothing: Mapping[ops.Op, Smoothing],
-) -> tuple[_native.Program, Arrays]:
-    """The program, and the array in which each value lives."""
-    lowering = _Lowering(trace, matrices, caches, limits.max_batch_tokens, smoothing)
-    program = _native.Program(cpu, limits.max_batch_tokens, limits.page_size, limits.pages)
-    for op in trace.ops:
-        if not isinstance(op, ops.Input):
-            program.add(lowering.lower(op))
-    return program, lowering.arrays
+def prepare_matrices(
+    cpu: _native.Cpu, trace: Trace, mmap: bool, progress: Progress | None
+) -> dict[Tensor, _native.Matrix]:
+    """A trace's matrices for the kernels. Unless `mmap`, they are repacked into our own memory."""
+    if mmap:
+        return {tensor: _in_place(tensor) for tensor in set(trace.matrices())}
+    sizes = {tensor: packed_bytes(tensor) for tensor in trace.matrices()}
+    arena = reserve((sum(sizes.values()),), np.uint8, dense=True)
+    starts = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+    matrices, done = {}, 0
+    for batch in _batches(sizes):
+        pairs = []
+        for tensor in batch:
+            packed = arena[starts[tensor] :][: sizes[tensor]]
+            pairs.append((_in_place(tensor), packed))
+            matrices[tensor] = _native.Matrix(packed, tensor.type.name, *tensor.shape, packed=True)
+            done += packed.size
+        cpu.pack_all(pairs)
+        for tensor in batch:
+            tensor.release()
+        if progress:
+            progress("load", done, arena.size)
+    return matrices
 
 
-class _Lowering:
+def _in_place(tensor: Tensor) -> _native.Matrix:
+    """The matrix as its file has it. The kernels then pack each span as they come to it."""
+    return _native.Matrix(tensor.read(), tensor.type.name, *tensor.shape, packed=False)
+
+
+def _batches(sizes: Mapping[Tensor, int]) -> Iterator[list[Tensor]]:
+    """Groups matrices into a few calls, which leaves the GIL to the tokenizer as it loads.
+
+    A batch is in memory twice. Starting with the largest matrices, and taking only half of what is
+    left, keeps that below the peak.
+    """
+    batch: list[Tensor] = []
+    left, size = sum(sizes.values()), 0
+    for tensor, more in sorted(sizes.items(), key=lambda item: -item[1]):
+        if size and size + more > min(max(left // 2, _SMALLEST_BATCH), _LARGEST_BATCH):
+            yield batch
+            left, batch, size = left - size, [], 0
+        batch.append(tensor)
+        size += more
+    yield batch
+
+
+class CpuProgram:
+    """A trace's ops in the native loop, and the array in which each of its values lives."""
+
     def __init__(
         self,
+        cpu: _native.Cpu,
         trace: Trace,
         matrices: Mapping[Tensor, _native.Matrix],
-        caches: Caches,
-        rows: int,
-        smoothing: Mapping[ops.Op, Smoothing],
+        storage: CpuStorage,
+        limits: Limits,
+        smoothing: Mapping[KvCache, Smoothing],
     ) -> None:
-        self._matrices, self._caches, self._rows = matrices, caches, rows
-        self._smoothing = smoothing
+        self._matrices, self._storage, self._smoothing = matrices, storage, smoothing
+        self._rows = rows = limits.max_batch_tokens
         owners = assign_buffers(trace)
         memory = {
             v: reserve((rows, v.width), np.float32, dense=False) for v in set(owners.values())
         }
         self.arrays = {value: memory[owner] for value, owner in owners.items()}
         self._routed: dict[tuple[str, int, int], _native.Buffer] = {}
+        self.native = _native.Program(cpu, rows, limits.page_size, storage.pages)
+        for op in trace.ops:
+            if not isinstance(op, ops.Input):
+                self.native.add(self._lower(op))
 
-    def lower(self, op: ops.Op) -> object:
+    def _lower(self, op: ops.Op) -> object:
         inputs = [self._buffer(value) for value in op.inputs]
         outputs = [self._buffer(value) for value in op.outputs]
         output = outputs[0]
         if isinstance(op, ops.Embed):
-            return _native.EmbedOp(self._matrices[op.table], op.by_position, output)
+            by = "position" if op.by_position else "unsupplied_token" if op.suppliable else "token"
+            return _native.EmbedOp(self._matrices[op.table], _native.Lookup[by], output)
         if isinstance(op, ops.Angles):
             axes = op.rope.axes or [0] * (op.rope.dims // 2)
             return _native.AnglesOp(_floats(op.rope.frequencies()), axes, op.rope.magnitude, output)
@@ -83,8 +121,10 @@ class _Lowering:
                 return _native.HeadLinearOp(x, [self._matrices[each] for each in op.heads], output)
             case ops.Activate():
                 return _native.ActivateOp(x, _native.Activation[op.function], second, output)
-            case ops.Add():
-                return _native.AddOp(x, inputs[1], output)
+            case ops.Arithmetic():
+                other = second or _vector(op.constant)
+                left, right = (other, x) if op.reflected else (x, other)
+                return _native.ArithmeticOp(left, _native.Operator[op.operator], right, output)
             case ops.Columns():
                 return _native.ColumnsOp(inputs, op.runs, output)
             case ops.Select():
@@ -92,13 +132,13 @@ class _Lowering:
             case ops.Rotate():
                 return _native.RopeOp(x, inputs[1], op.head_dim, op.interleaved, output)
             case ops.Attention():
-                qkv = x, inputs[1], inputs[2] if len(inputs) > 2 else None
-                mask = op.window or 0, op.causal
+                qkv = x, second, inputs[2] if len(inputs) > 2 else None
+                cache, mask = self._storage.kv[op.cache], (op.cache.window or 0, op.causal)
                 slopes = _floats(op.alibi.slopes if op.alibi else None)
                 alibi = slopes, op.alibi.factor if op.alibi else 0
-                offset, factors = map(_floats, self._smoothing.get(op, (None, None)))
+                offset, factors = map(_floats, self._smoothing.get(op.cache, (None, None)))
                 return _native.AttentionOp(
-                    *qkv, self._caches.kv[op], op.scale, *mask, *alibi, offset, factors, output
+                    *qkv, *cache, op.scale, *mask, *alibi, offset, factors, output
                 )
             case ops.Route(routing=r):
                 choice = r.sigmoid, r.groups, r.top_groups, r.ranked_by
@@ -115,10 +155,8 @@ class _Lowering:
                     x, _floats(op.weight.floats().T), self._states(op), output
                 )
             case ops.DeltaRule(heads=h):
-                keys, decay = (
-                    (h.key_heads, h.key_dim, h.tiled),
-                    (_vector(op.decay_rate), _vector(op.decay_bias)),
-                )
+                keys = h.key_heads, h.key_dim, h.tiled
+                decay = _vector(op.decay_rate), _vector(op.decay_bias)
                 return _native.DeltaRuleOp(
                     x, inputs[1], inputs[2], *keys, *decay, self._states(op), output
                 )
@@ -127,8 +165,8 @@ class _Lowering:
     def _buffer(self, value: Value) -> _native.Buffer:
         return _native.Buffer(self.arrays[value], _native.Rows[value.rows.name])
 
-    def _states(self, op: ops.Convolve | ops.DeltaRule) -> _native.Buffer:
-        return _native.Buffer(self._caches.states[op], _native.Rows.TOKENS)
+    def _states(self, op: ops.Recurrent) -> _native.Buffer:
+        return _native.Buffer(self._storage.states[op], _native.Rows.TOKENS)
 
     def _routed_rows(self, op: ops.Mixture, use: str, width: int) -> _native.Buffer:
         """Scratch with a row for each row's each expert. All the layers share it."""
