@@ -260,21 +260,22 @@ class FairPolicy:
     def __init__(self, admission: Admission, active: Collection[Sequence]) -> None:
         """`active` is a live view of the running requests, as they started."""
         self._admission, self._active = admission, active
-        self._debt = 0
+        self.debt = 0  # tokens to compute before the favours so far are paid off
         self._stalled: RequestGroup | None = None  # the last to give a newcomer its only place
-        self._is_full = False  # of guests, for this step
+        self.is_full = False  # of guests, for this step
 
     @property
     def can_favour(self) -> bool:
         """Whether a request may start out of turn."""
-        return self._debt <= _MOST_DEBT and not self._is_full
+        return self.debt <= _MOST_DEBT and not self.is_full
 
     def record_step(self, tokens: int) -> None:
-        self._debt, self._is_full = max(self._debt - tokens, 0), False
+        """Pays off some of the debt. A step may skip this if there is none, nor `is_full`."""
+        self.debt, self.is_full = max(self.debt - tokens, 0), False
 
     def record_start(self, s: Sequence) -> None:
         if s.is_charged and s.reached:
-            self._debt += _PRICE * max(s.reached - s.computed, 0)
+            self.debt += _PRICE * max(s.reached - s.computed, 0)
             s.is_charged = False
         s.turn_ends = max(s.reached, s.computed) + TURN
 
@@ -285,7 +286,7 @@ class FairPolicy:
 
     def record_guest(self, s: Sequence, step: int) -> None:
         s.guest_until, s.turn_ends = step + PATIENCE, len(s.tokens) + _GUEST_TURN
-        self._debt += _PRICE * _QUEUE_JUMP * (len(self._admission.waiting) > _CROWD)
+        self.debt += _PRICE * _QUEUE_JUMP * (len(self._admission.waiting) > _CROWD)
 
     def may_prefill(self, s: Sequence, budget: int, cached: int = 0) -> bool:
         """Whether its prompt may start beside those that are under way, however long they are."""
@@ -314,7 +315,7 @@ class FairPolicy:
             guests = [other for other in younger if other not in others]
         if leaving := victims(others):
             return leaving
-        self._is_full |= bool(guests and victims([*others, *guests]))
+        self.is_full |= bool(guests and victims([*others, *guests]))
         if not (self.can_favour and (is_guest or self._may_stall_another(s))):
             return []
         unread = len(s.tokens) - match.length

@@ -12,7 +12,7 @@ OnMove = Callable[[int | None], None]
 # Told a cache group, the pages that it has left, and the new number of each page that moved.
 OnShrink = Callable[[int, int, dict[int, int]], None]
 
-_TRANSFER_PAGES = 16  # of every layer: about how much one group hands to another at a time
+_TRANSFER_PAGES = 16  # of every layer: what one pool hands to another at a time, in a large budget
 _STALER = 1.25  # how many times as long another group's pages must have been idle to go first
 
 
@@ -133,7 +133,9 @@ class PagePools:
         self.costs = [group.token_bytes for group in limits.groups]  # of a page in each pool
         self._priced = list(zip(self.pools, self.costs, strict=True))
         self.allotted = 0  # to the pools so far
-        self._transfer, self._on_shrink = _TRANSFER_PAGES * limits.page_cost, on_shrink
+        # A transfer between pools copies pages and rewrites tables, so it serves for several steps.
+        self._transfer = min(_TRANSFER_PAGES * limits.page_cost, self.capacity // _TRANSFER_PAGES)
+        self._on_shrink = on_shrink
 
     @property
     def free(self) -> int:
@@ -166,19 +168,15 @@ class PagePools:
             if other is pool or wanted <= 0:
                 continue
             needed = (count - pool.free) * cost - unallotted  # even after evicting all of its own
-            # A transfer copies pages and rewrites tables, so it should serve for several steps.
-            ample = max(wanted, self._transfer)
-            now = next(self._clock)
+            ample, now = max(wanted, self._transfer), next(self._clock)
             own_time = pool.idle_time(now)
-            is_staler = other.idle_time(now) > _STALER * own_time and not other.empty
-            while other.idle and (
-                other.empty * other_cost < needed
-                or (
-                    is_staler
-                    and other.empty * other_cost < ample
-                    and other.idle_time(now) > own_time
-                )
-            ):
+            is_staler = other.idle_time(now) > _STALER * own_time
+            has_surplus = other.empty * other_cost > 2 * self._transfer  # not what it just gained
+            if not (needed > 0 or is_staler or has_surplus):
+                continue
+            while other.idle and other.empty * other_cost < ample:
+                if other.empty * other_cost >= needed and other.idle_time(now) <= own_time:
+                    break
                 other.evict()
             if given := min(other.empty, -(-ample // other_cost)):
                 moved = other.shrink(given)

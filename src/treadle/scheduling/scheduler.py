@@ -280,7 +280,8 @@ class Scheduler:
             return None
 
         counts.steps += 1
-        self._fairness.record_step(decodes + prompt_tokens)
+        if self._fairness.debt or self._fairness.is_full:
+            self._fairness.record_step(decodes + prompt_tokens)
         if len(self.running) > counts.peak_active:
             counts.peak_active = len(self.running)
         if decodes > counts.largest_decode_batch:
@@ -350,7 +351,7 @@ class Scheduler:
             if not (s.in_flight or s.is_held):
                 (decodes if s.decoding else prompts).append(s)
         budget = self.limits.max_batch_tokens
-        if not (prompts or self.waiting):
+        if not prompts and len(self.running) == len(self._sequences):  # and nobody waits
             self._plan_each(decodes, budget)
         elif self.limits.policy == "prefill_first":
             if self._plan_prompts(prompts, budget, may_admit=True) == budget:
