@@ -22,16 +22,16 @@ from treadle.engine.engine import EngineThread
 from treadle.engine.input_processor import InputProcessor, TokenIds
 from treadle.engine.kv_transfer import HostKV
 from treadle.engine.loading.model_loader import ModelLoader
-from treadle.engine.request import LogitsRequest, TokenizedPrompt
+from treadle.engine.request import LogitsRequest, RequestOptions, TokenizedPrompt
 from treadle.engine.results import Delta, Generation
-from treadle.engine.saving import session_file, spelling
+from treadle.engine.saving import session_file
 from treadle.errors import InputError, ModelError, TreadleError
 from treadle.images.prompt import MultimodalPrompt
 from treadle.options import checks
-from treadle.options.generation import Options, ReplyOptions, Tools
+from treadle.options.generation import ReplyOptions, Tools
 from treadle.scheduling import Limits, Row
 from treadle.text import gather_images
-from treadle.text.prompts.messages import plain_data
+from treadle.text.checks import plain_data
 
 OnToken = Callable[[Delta], object]
 
@@ -147,7 +147,7 @@ class Session:
             with suppress(ModelError):  # its files have changed, and the tokens are enough
                 self._thread.run([export])
                 stored = export.exported if engine.runner.numerics == numerics else None
-        spellings = spelling.spellings(self._tokenizer, self._history.token_ids)
+        spellings = session_file.spellings(self._tokenizer, self._history.token_ids)
         history = self._history._replace(spellings=spellings)
         session_file.write(file, history, self._loader.identity, numerics, stored)
 
@@ -180,18 +180,20 @@ class Session:
         tokenizer, ids, messages = self._tokenizer, history.token_ids, history.messages
         refusal = f"{path} was saved with another tokenizer"
         if history.spellings is not None:
-            if change := spelling.respelled(tokenizer, ids, history.spellings):
+            if change := session_file.changed_spelling(tokenizer, ids, history.spellings):
                 raise InputError(f"{refusal}: {change}")
             return None
         # An early file has only its messages to go by, and a template may have left lines out.
-        if not (missing := spelling.missing_lines(tokenizer, ids, messages)):
+        if not (missing := session_file.missing_lines(tokenizer, ids, messages)):
             return None
         options = self._inputs.options.read(
             {"chat_template_kwargs": {"add_generation_prompt": False}}
         )
         with suppress(TreadleError):
             tokenized = self._inputs.chat_prompt(messages, replace(options, images=history.images))
-            if {*missing} <= {*spelling.missing_lines(tokenizer, tokenized.token_ids, messages)}:
+            if {*missing} <= {
+                *session_file.missing_lines(tokenizer, tokenized.token_ids, messages)
+            }:
                 return None
             if history.is_chat:
                 return tokenized
@@ -201,7 +203,7 @@ class Session:
         spans = [(p.start, p.tokens) for p in multimodal.images] if multimodal else []
         self._multimodal, self._history = multimodal, history._replace(image_spans=spans)
 
-    def _options(self, given: Mapping[str, Any]) -> Options:
+    def _options(self, given: Mapping[str, Any]) -> RequestOptions:
         options = self._inputs.options.read(given)
         if options.n != 1 or options.cache_salt is not None:
             raise InputError(
@@ -226,7 +228,7 @@ class Session:
     def _answer(
         self,
         tokenized: TokenizedPrompt,
-        options: Options,
+        options: RequestOptions,
         on_token: OnToken | None,
         *,
         is_chat: bool,

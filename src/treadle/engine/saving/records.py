@@ -17,7 +17,7 @@ _PREFIX = struct.Struct("<8sIII")
 
 
 class DamagedError(Exception):
-    """The message says what is wrong with the file."""
+    """A file is not a sound record. The message says what is wrong with it."""
 
 
 def write_record(
@@ -27,6 +27,7 @@ def write_record(
     header: Mapping[str, Any],
     parts: Sequence[NDArray[np.uint8]],
 ) -> None:
+    """Writes a header and its parts, with their checksums."""
     listing = [[part.size, zlib.crc32(part.data)] for part in parts]
     text = json.dumps({**header, "parts": listing}).encode()
     file.write(_PREFIX.pack(magic, version, len(text), zlib.crc32(text)) + text)
@@ -35,6 +36,7 @@ def write_record(
 
 
 def read_header(file: BinaryIO, magic: bytes, newest: int) -> dict[str, Any]:
+    """The checked header of a file of this kind, in any version up to `newest`."""
     prefix = file.read(_PREFIX.size)
     if len(prefix) < _PREFIX.size or not prefix.startswith(magic):
         raise DamagedError("it is some other kind of file")

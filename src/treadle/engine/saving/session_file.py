@@ -10,7 +10,7 @@ Version 1 kept all layers in one part, and its `first_stored` was one number.
 
 import base64
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -20,7 +20,8 @@ from treadle.engine.saving.records import DamagedError, read_header, read_parts,
 from treadle.errors import InputError
 from treadle.scheduling import Limits
 from treadle.system.atomic import atomic_file
-from treadle.text.prompts.messages import plain_data
+from treadle.text import Tokenizer
+from treadle.text.checks import plain_data
 
 _MAGIC, _VERSION = b"TRDLSESS", 2
 
@@ -99,6 +100,7 @@ def _computed(
 
 
 def _history(header: Mapping[str, Any]) -> History:
+    """The history in a header, whose types are checked."""
     kinds = {
         "model": dict,
         "token_ids": list,
@@ -121,7 +123,46 @@ def _history(header: Mapping[str, Any]) -> History:
         isinstance(s, list) and [*map(type, s)] == [int, int] for s in spans
     ):
         raise DamagedError("its images have no places")
-    if not isinstance(spellings := header.get("spellings"), dict | None):
+    if not isinstance(header.get("spellings"), dict | None):
         raise DamagedError("its spellings are not an object")
     ids, messages = header["token_ids"], header["messages"]
-    return History(ids, messages, images, spans, header["is_chat"], spellings)
+    return History(ids, messages, images, spans, header["is_chat"], header.get("spellings"))
+
+
+def spellings(tokenizer: Tokenizer, token_ids: Iterable[int]) -> dict[str, str]:
+    """What each id stands for, the same from a folder and from its GGUF file. It suits JSON."""
+    return {
+        str(token): tokenizer.token_bytes(token).decode(errors="backslashreplace")
+        for token in sorted(set(token_ids))
+    }
+
+
+def changed_spelling(
+    tokenizer: Tokenizer, token_ids: Iterable[int], saved: Mapping[str, Any]
+) -> str:
+    """Describes a token whose text differs from the saved spelling. Empty if there is none."""
+    for token, now in spellings(tokenizer, token_ids).items():
+        if (before := saved.get(token)) != now:
+            return f"token {token} was {before!r:.60}, and is now {now!r:.60}"
+    return ""
+
+
+def missing_lines(tokenizer: Tokenizer, token_ids: Sequence[int], messages: Any) -> list[str]:
+    """The lines of the messages that the tokens do not spell."""
+    known = [token for token in token_ids if token < tokenizer.vocab_size]
+    # A reply may be given with its control tokens or without.
+    texts = [tokenizer.decode(known, skip_special_tokens=skip) for skip in (True, False)]
+    return [line for line in _lines(messages) if not any(line in text for text in texts)]
+
+
+def _lines(messages: Iterable[Mapping[str, Any]]) -> Iterator[str]:
+    """The lines of text that the messages' tokens should spell."""
+    for message in messages:
+        if message.get("tool_calls"):  # which may have stood amid its text
+            continue
+        content = message.get("content")
+        for part in content if isinstance(content, list) else [content]:
+            text = part.get("text") if isinstance(part, dict) else part
+            if isinstance(text, str):
+                # A reply may end inside a character, which later tokens finished.
+                yield from map(str.strip, text.replace("\ufffd", "\n").splitlines())
