@@ -13,7 +13,6 @@ from treadle.options.generation import GenerationOptions
 from treadle.options.scheduling import SchedulingOptions
 
 KV_TYPES = ("f32", "f16", "bf16", "q8_0")
-DEFAULT_BATCH_TOKENS = SchedulingOptions.max_batch_tokens  # TEMPORARY
 DISK_BLOCK = 32  # tokens in each entry of the disk cache
 Source = str | os.PathLike[str]
 
@@ -133,10 +132,6 @@ class LoadOptions(SchedulingOptions):
     @staticmethod
     def read(given: Mapping[str, Any]) -> "LoadOptions":
         """Checks `load`'s keyword arguments: each alone, and then against each other."""
-        if "_company" in given:  # TEMPORARY
-            given = dict(given)
-            names = ("later_models", "reloadable", "previous_pool_mib")
-            given |= dict(zip(names, given.pop("_company"), strict=True))
         checked = check_given(LoadOptions, given, "generate()", others=declared(GenerationOptions))
         options = LoadOptions(**checked)
         sizes = [name for name in checked if name.startswith("kv_cache_")]
@@ -170,17 +165,6 @@ class LoadOptions(SchedulingOptions):
     def scheduling(self) -> dict[str, Any]:
         """The options that the scheduler takes as they are."""
         return {each.name: vars(self)[each.name] for each in fields(SchedulingOptions)}
-
-    def limits(self, **sizes: Any) -> Any:  # TEMPORARY
-        from treadle.scheduling import Limits
-
-        return Limits(**self.scheduling() | sizes)
-
-    @property
-    def _company(self) -> Any:  # TEMPORARY
-        from treadle.system.machine import Company
-
-        return Company(self.later_models, self.reloadable, self.previous_pool_mib)
 
 
 _TORCH_ONLY = (
