@@ -9,7 +9,7 @@ import treadle
 from tests.support.features import OPTIONS, cold, essence, ids
 from tests.support.tiny import tiny_llama
 from treadle.engine.loading import promises
-from treadle.server.hosting import Host
+from treadle.server.registry import ModelRegistry
 from treadle.server.settings import ServerSettings
 
 MIB, ROOM = 2**20, 597
@@ -124,7 +124,9 @@ def test_a_large_model_can_follow_a_small_one(short, long):
 def host(*sources, **settings):
     names = tuple(map(str, range(len(sources))))
     sources = tuple(map(str, sources))
-    return Host(ServerSettings(sources=sources, names=names, load_options=SMALL, **settings), None)
+    return ModelRegistry(
+        ServerSettings(sources=sources, names=names, load_options=SMALL, **settings)
+    )
 
 
 def test_a_server_leaves_room_for_its_last_model(long):

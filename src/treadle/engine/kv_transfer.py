@@ -43,7 +43,7 @@ class HostKV:
         """Copies all that is needed to go on after a sequence's first `end` tokens."""
         places = zip(block_tables, window_starts(limits, end), strict=True)
         segments = [
-            Segment(start, end, storage.read_tokens(table, start, end, *_TEMPORARY(group)), group)
+            Segment(start, end, storage.read_tokens(table, start, end, group), group)
             for group, (table, start) in enumerate(places)
         ]
         return HostKV(end, segments, state)
@@ -63,10 +63,6 @@ class HasHostKV(Protocol):
     stored: HostKV | None
 
 
-def _TEMPORARY(group: int) -> list[int]:  # noqa: N802
-    return [group] if group else []
-
-
 def window_starts(limits: Limits, position: int) -> list[int]:
     """For each cache group, the first token of the first page that this position needs."""
     groups = range(len(limits.groups))
@@ -77,12 +73,8 @@ def apply_moves(batch: Batch, storage: Storage, requests: Mapping[Hashable, HasH
     """Carries out the copies and swaps that a batch begins with."""
     for move in batch.moves:
         match move:
-            case CopyPage(source, target, tokens, 0) if not hasattr(
-                storage, "copy_page"
-            ):  # TEMPORARY
-                storage.write_tokens([target], 0, tokens, storage.read_tokens([source], 0, tokens))
             case CopyPage(source, target, tokens, group):
-                storage.copy_page(source, target, tokens, *_TEMPORARY(group))
+                storage.copy_page(source, target, tokens, group)
             case TrimPool(group, pages):
                 storage.trim(group, pages)
             case CopyState(source, target):
@@ -98,7 +90,7 @@ def _swap_out(move: SwapOut, storage: Storage, request: HasHostKV) -> None:
     if group == 0:
         request.stored = HostKV(end, [], storage.read_state(state_slot))
     assert request.stored
-    data = storage.read_tokens(table, start, end, *_TEMPORARY(group))
+    data = storage.read_tokens(table, start, end, group)
     request.stored.segments.append(Segment(start, end, data, group))
 
 
@@ -107,7 +99,7 @@ def _swap_in(move: SwapIn, storage: Storage, request: HasHostKV) -> None:
     assert stored
     for start, end, data, group in stored.segments:
         if group == move.group:
-            storage.write_tokens(move.block_table, start, end, data, *_TEMPORARY(group))
+            storage.write_tokens(move.block_table, start, end, data, group)
     if move.group == 0 and stored.state is not None:
         storage.write_state(move.state_slot, stored.state)
     stored.segments = [segment for segment in stored.segments if segment.group != move.group]

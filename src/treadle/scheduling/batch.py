@@ -22,8 +22,7 @@ class Row(NamedTuple):
     @property
     def block_table(self) -> tuple[int, ...]:
         """The pages of the first cache group, which for most models is the only one."""
-        first = self.block_tables[0]
-        return first if isinstance(first, tuple) else self.block_tables  # TEMPORARY
+        return self.block_tables[0]
 
     @property
     def context_length(self) -> int:

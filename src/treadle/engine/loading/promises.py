@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 
 from treadle.backends import Footprint
 from treadle.engine.engine import EngineThread
-from treadle.engine.loading.budget import DEFAULT_SHARE, MIB
+from treadle.engine.loading.budget import DEFAULT_SHARE, MIB, pool_page_bytes
 from treadle.errors import ResourceError, TreadleError
 from treadle.scheduling import Limits
 from treadle.system import machine
@@ -27,7 +27,7 @@ class Promise:
         self._limits = limits
         self._thread: EngineThread | None = None
         self._weights, self._state_bytes = need.weights, need.per_state
-        self._page_bytes = need.per_cached_token * limits.page_size
+        self._page_bytes = pool_page_bytes(need, limits)
         self._fixed = need.per_batch_token * limits.max_batch_tokens + swap_bytes
         longest = limits.pool_pages_for(limits.max_length) + 1
         self._least_pages = min(longest, limits.pages) if is_elastic else limits.pages

@@ -47,7 +47,7 @@ class DiskCache:
     ) -> None:
         self._folder = _private_folder(parent)
         self._max_bytes, self._limits, self._state_bytes = max_bytes, limits, footprint.per_state
-        self._token_bytes = [footprint.per_cached_token for g in range(len(limits.groups))]
+        self._token_bytes = [footprint.token_bytes(limits, g) for g in range(len(limits.groups))]
         self.numerics = numerics
         self._chains: dict[int, list[bytes]] = {}  # by request: the hash after each block so far
         self._reset_writer()
@@ -83,9 +83,9 @@ class DiskCache:
         for start in range(row.start // BLOCK * BLOCK, end - BLOCK + 1, BLOCK):
             for group, table in tables:
                 if not self._touch(name := self._name(request, start + BLOCK, f"kv{group}")):
-                    self._queue(name, [storage.read_tokens(table, start, start + BLOCK)])
+                    self._queue(name, [storage.read_tokens(table, start, start + BLOCK, group)])
         if with_state and not self._touch(name := self._name(request, end, "state")):
-            tails = [storage.read_tokens(table, end - end % BLOCK, end) for g, table in tables]
+            tails = [storage.read_tokens(table, end - end % BLOCK, end, g) for g, table in tables]
             state = storage.read_state(row.state_slot)
             self._queue(name, tails if state is None else [*tails, state])
 

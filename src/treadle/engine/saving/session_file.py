@@ -90,7 +90,7 @@ def _computed(
     starts = window_starts(limits, end)
     if starts != ([saved] if isinstance(saved, int) else saved):  # a number is version 1
         return None
-    sizes = [(end - at) * footprint.per_cached_token for group, at in enumerate(starts)]
+    sizes = [(end - at) * footprint.token_bytes(limits, group) for group, at in enumerate(starts)]
     try:
         parts = read_parts(file, header, sizes + [footprint.per_state] * bool(footprint.per_state))
     except DamagedError:
