@@ -162,7 +162,10 @@ def test_every_form_resumes_after_a_kill(batch, output):
     [
         ("", "a0564fd066a1f60b"),
         ('--ignore-eos --stop a --stop b --temperature 1 --logit-bias {"5":2}', "3190fd6a879cdd93"),
-        ('--no-skip-special-tokens --stop-token-ids 7 --json-schema {"const":1}', "c53fc4e68064d858"),
+        (
+            '--no-skip-special-tokens --stop-token-ids 7 --json-schema {"const":1}',
+            "c53fc4e68064d858",
+        ),
     ],
 )
 def test_flags_keep_their_digests_so_that_saved_outputs_resume(batch, monkeypatch, flags, digest):

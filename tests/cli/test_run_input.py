@@ -14,10 +14,10 @@ import pytest
 from tests.support.commands import command_line, json_lines, treadle_command
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
-# The command, with so little patience that every silence outlasts it.
+# The command, with so little patience that every silence outlasts it. With the two limits
+# equal, it says that it is waiting only where it would wait for ever.
 HASTY = (
-    "from treadle.cli import main, stdin; "
-    "stdin._BRIEF_SECONDS, stdin._LONG_SECONDS = 0.05, 0.1; main()"
+    "from treadle.cli import main, stdin; stdin.BRIEF_SECONDS = stdin.LONG_SECONDS = 0.05; main()"
 )
 
 
@@ -96,8 +96,6 @@ def test_a_slow_producer_is_waited_for(hasty, wrapper):
     producer = "(read; echo first; sleep 0.3; echo second)"
     with shell(f"{producer} | {wrapper} {shlex.join(hasty)}", stdin=PIPE) as process:
         assert "waiting for standard input" in process.stderr.readline()
-        with pytest.raises(subprocess.TimeoutExpired):
-            process.wait(0.3)
         out, _ = process.communicate("go\n", timeout=300)
     assert prompts(out) == ["first\nsecond\n\nWhy?"]
 

@@ -159,4 +159,5 @@ def _help(flag: click.Option, option: Option) -> tuple[str, str]:
     notes += [f"One of {', '.join(option.choices)}."] * bool(option.choices)
     notes += ["Repeatable."] * flag.multiple + ["Required."] * flag.required
     notes += [f"Default: {flag.default}"] * (type(flag.default) in (str, int, float))
+    notes += ["On by default."] * (flag.default is True)
     return " ".join(filter(None, [spellings, flag.metavar, "*" * option.env])), " ".join(notes)

@@ -18,8 +18,8 @@ from treadle.system.textfiles import decode_text
 
 NAME = "standard input"
 _MOST_BYTES = 2**26  # of a prompt: some ten million tokens
-_BRIEF_SECONDS = 2.0  # of silence, where nothing suggests that text will come
-_LONG_SECONDS = 15.0  # of silence, where text has begun or a script is being piped into
+BRIEF_SECONDS = 2.0  # of silence, where nothing suggests that text will come
+LONG_SECONDS = 15.0  # of silence, where text has begun or a script is being piped into
 _PROCESSES = Path("/proc")
 
 
@@ -72,12 +72,12 @@ def _as_prompt(data: bytes) -> str:
 
 def _wait_for_data(has_begun: bool) -> bool:
     """Whether more text, or the end, came in time."""
-    if _is_ready(_BRIEF_SECONDS):
+    if _is_ready(BRIEF_SECONDS):
         return True
     seconds = _timeout(has_begun)
-    if seconds != _BRIEF_SECONDS and not has_begun:
+    if seconds != BRIEF_SECONDS and not has_begun:
         say(f"waiting for {NAME}; `< /dev/null` goes without it")
-    if _is_ready(None if seconds is None else seconds - _BRIEF_SECONDS):
+    if _is_ready(None if seconds is None else seconds - BRIEF_SECONDS):
         return True
     complain(
         f"{'the rest of ' * has_begun}{NAME} is passed over, as it is open but was silent for "
@@ -92,7 +92,7 @@ def _is_ready(seconds: float | None) -> bool:
 
 def _timeout(has_begun: bool) -> float | None:
     """How many seconds of silence to wait through, by who holds the pipe. None is no limit."""
-    if_unsure = _LONG_SECONDS if has_begun else _BRIEF_SECONDS
+    if_unsure = LONG_SECONDS if has_begun else BRIEF_SECONDS
     try:
         pipe = str((_PROCESSES / "self/fd/0").readlink())
         caller, is_in_script = _PROCESSES / str(os.getppid()), False
@@ -107,7 +107,7 @@ def _timeout(has_begun: bool) -> float | None:
     if set(_writers(pipe)) == {b"sleep\n"}:  # the usual way to hold a pipe open
         return if_unsure
     # A pipeline that feeds a script may be meant for this command, for another, or for none.
-    return _LONG_SECONDS if is_in_script else None
+    return LONG_SECONDS if is_in_script else None
 
 
 def _is_wrapper(process: Path) -> bool:

@@ -167,11 +167,3 @@ class GenerationOptions(ReplyOptions, total=False):
     """What `generate`, `stream` and `generate_batch` take."""
 
     tools: Annotated[Tools | None, _no_flag("What the model may call.", read=checks.items)]
-
-
-def __getattr__(name: str) -> Any:  # TEMPORARY
-    if name not in ("Options", "OptionReader"):
-        raise AttributeError(name)
-    from treadle.engine import request_options
-
-    return request_options.RequestOptions if name == "Options" else request_options.OptionReader

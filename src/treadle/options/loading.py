@@ -65,9 +65,7 @@ class LoadOptions(SchedulingOptions):
     tokenizer: Annotated[object, _loading("Another source for the tokenizer.")] = None
     chat_template: Annotated[str | None, _loading("Jinja text, or a name such as chatml.")] = None
     mmproj: Annotated[Source | None, _loading("The vision tower's GGUF file.")] = None
-    max_image_tokens: Annotated[int | None, _loading("Larger images are scaled down.", low=1)] = (
-        None
-    )
+    max_image_tokens: Annotated[int | None, _loading("Scale images down to this.", low=1)] = None
 
     context: Annotated[
         int | None, _memory("The most tokens of a prompt and its reply.", low=1, high=2**29)
@@ -107,14 +105,10 @@ class LoadOptions(SchedulingOptions):
     ] = None
 
     device: Annotated[str, _gpu("cpu, cuda, cuda:N, mps or auto.", read=checks.device)] = "cpu"
-    backend: Annotated[str | None, _gpu("What runs it.", choices=("native", "torch"))] = None
-    dtype: Annotated[str | None, _gpu("The activations' type.", choices=("bf16", "f16", "f32"))] = (
-        None
-    )
-    kernels: Annotated[str | None, _gpu("Triton's or torch's.", choices=("fused", "plain"))] = None
-    gpu_layers: Annotated[int | None, _gpu("Layers on the GPU; the CPU has the rest.", low=0)] = (
-        None
-    )
+    backend: Annotated[str | None, _gpu("The back end.", choices=("native", "torch"))] = None
+    dtype: Annotated[str | None, _gpu("To compute in.", choices=("bf16", "f16", "f32"))] = None
+    kernels: Annotated[str | None, _gpu("fused uses Triton.", choices=("fused", "plain"))] = None
+    gpu_layers: Annotated[int | None, _gpu("The rest run on the CPU.", low=0)] = None
     tensor_parallel: Annotated[int, _gpu("GPUs that share the model.", low=1, high=64)] = 1
     rank_timeout: Annotated[
         float, _gpu("Seconds to wait for one of those GPUs.", low=0, high=10**6, above=True)

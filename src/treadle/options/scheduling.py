@@ -23,13 +23,16 @@ class SchedulingOptions:
         str, _option("Whether a request may join others mid-run.", choices=("continuous", "static"))
     ] = "continuous"
     admission: Annotated[
-        str, _option("How a reply is sure of its pages.", choices=("preempt", "reserve"))
+        str, _option("What to do about pages running out.", choices=("preempt", "reserve"))
     ] = "preempt"
     admission_margin: Annotated[
         int | None,
         _option("Pages that admission leaves free. By default, one for each request.", low=0),
     ] = None
     policy: Annotated[
-        str, _option("Who goes first.", choices=("fair", "fifo", "prefill_first"))
+        str,
+        _option(
+            "The order in which requests get their turn.", choices=("fair", "fifo", "prefill_first")
+        ),
     ] = "fair"
-    prefix_cache: Annotated[bool, _option("Reuse computed prefixes. On by default.")] = True
+    prefix_cache: Annotated[bool, _option("Reuse computed prefixes.")] = True

@@ -1,6 +1,5 @@
 """Runs a batch job's requests on a model, in this process or in a Ray worker."""
 
-import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -78,10 +77,10 @@ class BatchExecutor:
         model.generate_batch(prompts, own, on_result=record, **self.options)
 
     def _own_options(self, model: treadle.Model, request: BatchRequest) -> Any:
+        """A row's options for the engine. With no limit, its reply may fill the context."""
         limit = request.options_over(self.options).get("max_new_tokens")
-        return request.options | {
-            "max_new_tokens": model.config.context if limit is None else limit
-        }
+        limit = model.config.context if limit is None else limit
+        return request.options | {"max_new_tokens": limit}
 
     def _result(
         self, model: treadle.Model, request: BatchRequest, replies: list[treadle.Generation]
@@ -92,26 +91,27 @@ class BatchExecutor:
             if response["status_code"] != 200:
                 error = response["body"]["error"]["message"]
         replies = [fail_if_cut(reply, request.options_over(self.options)) for reply in replies]
-        return BatchResult(
-            replies, error or next((r.error for r in replies if r.error), None), response
-        )
+        error = error or next((reply.error for reply in replies if reply.error), None)
+        return BatchResult(replies, error, response)
 
 
 def _openai_response(
     call: tuple[str, bytes], name: str, model: treadle.Model, replies: list[treadle.Generation]
 ) -> Mapping[str, Any]:
     """The status and the body that the server would have sent."""
-    from treadle.server.errors import as_api_error, failed_reply  # slow to import
-    from treadle.server.offline import translate
+    import asyncio  # these are slow to import, and only this format needs them
+
+    from treadle.server.api_error import as_api_error, failed_reply
+    from treadle.server.protocols.openai_batch import translate
 
     try:
-        ask, writer = translate(*call)
-        ask.engine_prompts()  # which may refuse it
+        request, formatter = translate(*call)
+        request.engine_prompts()  # which may refuse it
         if failed := next((reply for reply in replies if reply.error), None):
             has_begun = failed.prompt_tokens > 0
             raise (failed_reply if has_begun else treadle.InputError)(str(failed.error))
-        asyncio.run(writer.prepare(name, model, ask))
-        return {"status_code": 200, "body": writer.whole(replies)}
+        asyncio.run(formatter.prepare(name, model, request))
+        return {"status_code": 200, "body": formatter.response(replies)}
     except treadle.TreadleError as cause:
         error = as_api_error(cause)
         return {"status_code": error.status, "body": error.for_openai()}

@@ -36,12 +36,12 @@ class SavedRow:
 
     index: int
     digest: str
-    fields: Mapping[str, Any]  # as `JsonLinesFormat.fields` gave them, and perhaps more
+    fields: Mapping[str, Any]  # as `OutputFormat.fields` gave them, and perhaps more
     data: bytes  # as the file spells it
 
 
-class JsonLinesFormat:
-    """Treadle's JSON Lines, and the base of the other formats. Side files are always in it."""
+class OutputFormat:
+    """Writes and reads an output's rows: as Treadle's JSON Lines, unless a subclass differs."""
 
     header = b""
     _start = b'{"index": 0, "digest": "'
@@ -93,7 +93,7 @@ class JsonLinesFormat:
         return str(fields.pop("digest"))
 
 
-class OpenAiFormat(JsonLinesFormat):
+class OpenAiFormat(OutputFormat):
     """The output of OpenAI's batch API. A row's `id` holds its digest."""
 
     _start = b'{"id": "' + _OPENAI_ID.encode()
@@ -118,7 +118,7 @@ class OpenAiFormat(JsonLinesFormat):
         return str(fields.pop("id")).removeprefix(_OPENAI_ID)
 
 
-class CsvFormat(JsonLinesFormat):
+class CsvFormat(OutputFormat):
     """A table for a spreadsheet: the input's columns, and then the reply's."""
 
     def __init__(

@@ -168,6 +168,7 @@ def _option_like(column: str) -> str | None:
 
 
 def is_openai_batch(table: Table) -> bool:
+    """Whether the rows are requests in OpenAI's batch format."""
     columns = set(table.columns)
     is_ours = {"prompt", "messages"} & columns
     return table.format == "json" and {"custom_id", "body"} <= columns and not is_ours
@@ -191,7 +192,7 @@ def read_openai_requests(table: Table, source: str) -> list[BatchRequest]:
 
 
 def _openai_request(row: TableRow) -> BatchRequest:
-    from treadle.server.offline import translate  # slow to import
+    from treadle.server.protocols.openai_batch import translate  # slow to import
 
     name, url, body = (row.cells.get(each) for each in ("custom_id", "url", "body"))
     request = BatchRequest(row.line, name, cells={"custom_id": name}, error=row.error)
@@ -202,6 +203,7 @@ def _openai_request(row: TableRow) -> BatchRequest:
     else:
         request.call = url, json.dumps(body).encode()
         with suppress(treadle.TreadleError):  # the executor meets it again, and reports it
-            ask, _ = translate(*request.call)
-            request.prompts, request.options = ask.engine_prompts() * ask.generates, ask.options
+            parsed, _ = translate(*request.call)
+            request.prompts = parsed.engine_prompts() * parsed.generates
+            request.options = parsed.options
     return request

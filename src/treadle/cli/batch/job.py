@@ -15,7 +15,7 @@ from treadle.cli.batch.executor import (
     ModelIdentity,
     OnResult,
 )
-from treadle.cli.batch.formats import CsvFormat, JsonLinesFormat, OpenAiFormat
+from treadle.cli.batch.formats import CsvFormat, OpenAiFormat, OutputFormat
 from treadle.cli.batch.outputs import OrderedOutput, check_output, open_output
 from treadle.cli.batch.row_digests import RowDigests
 from treadle.cli.flags import LoadFlags, PromptFlags
@@ -89,7 +89,7 @@ class BatchRun:
         say(f"{name}: {len(results.digests)} answered, {len(self._failures)} failed")
         return not self._failures
 
-    def _output_format(self, output: Path, overwrite: bool) -> JsonLinesFormat:
+    def _output_format(self, output: Path, overwrite: bool) -> OutputFormat:
         """The output's format: by what it holds already, or else by its name and the input."""
         suffix, start = output.suffix.lower(), b""
         if output.is_file() and not overwrite:
@@ -102,10 +102,10 @@ class BatchRun:
                 return CsvFormat(self._requests, self._executor.options, _SEPARATORS[suffix])
         elif suffix in _SEPARATORS:
             say(f"{output} holds JSON Lines, and goes on so: --overwrite starts again as a table")
-        return (OpenAiFormat if self._is_openai else JsonLinesFormat)(self._requests)
+        return (OpenAiFormat if self._is_openai else OutputFormat)(self._requests)
 
     def _answer(
-        self, run: Run, format: JsonLinesFormat, digests: RowDigests, results: OrderedOutput
+        self, run: Run, format: OutputFormat, digests: RowDigests, results: OrderedOutput
     ) -> None:
         requests, missing = self._requests, results.missing()
         with progress_bars(in_bytes=False) as progress:
@@ -139,7 +139,7 @@ class BatchRun:
 def _open_model(
     executor: BatchExecutor, loading: LoadFlags, ray: str | None, workers: int | None
 ) -> Iterator[tuple[ModelIdentity, Run]]:
-    """Loads the model here, or on Ray. A bad model or shared option is refused on request."""
+    """Loads the model here, or on Ray. A bad model or shared option is refused at once."""
     if ray is None:
         with loading.load(executor.source) as model:
             yield executor.identify(model), partial(executor.answer, model)

@@ -14,28 +14,29 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from treadle.cli.batch.formats import JsonLinesFormat, SavedRow, json_row
+from treadle.cli.batch.formats import OutputFormat, SavedRow, json_row
 from treadle.cli.batch.row_digests import RowMatch
 from treadle.cli.terminal import say
 from treadle.errors import InputError
 from treadle.system.atomic import write_error
 
 Matcher = Callable[[str, Mapping[str, Any]], RowMatch | None]
+_SIDE_FORMAT = OutputFormat()  # JSON Lines, whatever the output is
 
 
-def check_output(path: Path, format: JsonLinesFormat, overwrite: bool = False) -> None:
+def check_output(path: Path, format: OutputFormat, overwrite: bool = False) -> None:
     """Refuses a place that plainly cannot take results. It creates nothing."""
     if not path.parent.is_dir():
         raise InputError(f"cannot write {path}: there is no folder {path.parent}")
     if _exists(path) and not overwrite:
         next(format.read(path), None)
     for each in _side_files(path):
-        next(_read(each, JsonLinesFormat()), None)
+        next(_read(each, _SIDE_FORMAT), None)
 
 
 @contextmanager
 def open_output(
-    path: Path, format: JsonLinesFormat, match: Matcher, overwrite: bool = False
+    path: Path, format: OutputFormat, match: Matcher, overwrite: bool = False
 ) -> Iterator["OrderedOutput"]:
     """Locks an output file, and takes over the earlier answers that `match` finds a row for."""
     with ExitStack() as files:
@@ -55,7 +56,7 @@ def open_output(
 class OrderedOutput:
     """Writes rows to standard output in the input's order, whatever order they are added in."""
 
-    def __init__(self, format: JsonLinesFormat) -> None:
+    def __init__(self, format: OutputFormat) -> None:
         self.digests: dict[int, str] = {}  # of the rows that have an answer
         self._format, self._written = format, 0
         self._early: dict[int, bytes] = {}  # rows that are ready before their turn
@@ -87,7 +88,7 @@ class ResumableOutput(OrderedOutput):
         self,
         output: BinaryIO,
         path: Path,
-        format: JsonLinesFormat,
+        format: OutputFormat,
         match: Matcher,
         files: ExitStack,
     ) -> None:
@@ -124,7 +125,7 @@ class ResumableOutput(OrderedOutput):
             self.digests[found.row] = found.digest
             return found.row
 
-        for saved in _read(self._pending, JsonLinesFormat()):
+        for saved in _read(self._pending, _SIDE_FORMAT):
             take(saved)
         header, moved = self._format.header, []
         with path.open("rb") as file:
@@ -147,8 +148,8 @@ class ResumableOutput(OrderedOutput):
             )
 
         if unwanted:
-            known = set(map(_content_key, _read(self._superseded, JsonLinesFormat())))
-            unsaved = (saved for essence, saved in unwanted.items() if essence not in known)
+            known = set(map(_content_key, _read(self._superseded, _SIDE_FORMAT)))
+            unsaved = (saved for key, saved in unwanted.items() if key not in known)
             rows = b"".join(json_row(each.index, each.digest, each.fields) for each in unsaved)
             _append(self._side_file(self._superseded), rows, sync=True)
             say(f"rows that were replaced or removed are in {self._superseded}: {len(unwanted)}")
@@ -171,7 +172,7 @@ class ResumableOutput(OrderedOutput):
         """A side file, open to append after its last whole row."""
         if path not in self._opened:
             size, end = 0, b"\n"
-            for saved in _read(path, JsonLinesFormat()):
+            for saved in _read(path, _SIDE_FORMAT):
                 size, end = size + len(saved.data), saved.data[-1:]
             file = self._opened[path] = self._files.enter_context(_open(path))
             file.truncate(size)
@@ -206,7 +207,7 @@ def _content_key(saved: SavedRow) -> str:
     return repr((saved.digest, saved.fields))
 
 
-def _read(path: Path, format: JsonLinesFormat) -> Iterator[SavedRow]:
+def _read(path: Path, format: OutputFormat) -> Iterator[SavedRow]:
     return format.read(path) if _exists(path) else iter(())
 
 

@@ -42,23 +42,17 @@ class RowDigests:
         loading: Mapping[str, Any],
     ) -> None:
         options = {"ignore_eos": False, **options}  # every saved digest covers this default
-        self._requests, self._options, self._model, self._loading = (
-            requests,
-            options,
-            model,
-            loading,
-        )
+        self._requests, self._options = requests, options
+        self._model, self._loading = model, loading
         self._template = loading.get("chat_template") or model.chat_template
         job = _hash([model.digest, self._template, _without_limit(options)])
-        hashes = list(
-            _distinct_hashes([job, request.id, *_content(request)] for request in requests)
-        )
-        self._indices = {request: index for index, request in enumerate(hashes)}
+        hashes = list(_distinct_hashes([job, each.id, *_content(each)] for each in requests))
+        self._indices = {hashed: index for index, hashed in enumerate(hashes)}
         read = cache(_file_hash)
         images = (list(map(read, _image_paths(request))) for request in requests)
         self._keys = [
-            f"{request}.{_hash([files, loading.get('max_image_tokens')])}" if files else request
-            for request, files in zip(hashes, images, strict=True)
+            f"{hashed}.{_hash([files, loading.get('max_image_tokens')])}" if files else hashed
+            for hashed, files in zip(hashes, images, strict=True)
         ]
 
     def of(self, index: int, replies: Sequence[treadle.Generation]) -> str:
