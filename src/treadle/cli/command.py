@@ -35,7 +35,8 @@ class FlagGroup:
     @classmethod
     def declarations(cls) -> Iterable[Option]:
         """The options that become flags: by default, the group's own fields."""
-        return declared(cls).values()
+        group: type = cls
+        return declared(group).values()
 
     def prepare(self) -> None:
         """Runs before the command does."""
@@ -97,7 +98,7 @@ class FunctionCommand(click.Command):
     def _call(self, **values: Any) -> None:
         source_of = click.get_current_context().get_parameter_source
         for flag, option in self._flags:
-            if Mapping in map(get_origin, option.types):
+            if any(get_origin(each) is Mapping for each in option.types):
                 values[option.name] = parse_json(flag.opts[0], values[option.name])
         for name, (group, options) in self._groups.items():
             own = {option.name: values.pop(option.name) for option in options}

@@ -70,7 +70,8 @@ def run(
     """
     if click.get_current_context().get_parameter_source("source") != ParameterSource.COMMANDLINE:
         _refuse_model_names(prompts)
-    options = generation.with_schema(json_schema) | {"images": images or None}
+    options = generation.with_schema(json_schema)
+    options["images"] = images
     prompts, texts = _with_piped_text(list(prompts))
     started = time.perf_counter()
     with loading.load(source) as model:

@@ -76,7 +76,8 @@ def declared(owner: type) -> Mapping[str, Option]:
     options: dict[str, Option] = {}
     for base in owner.__mro__:
         for name, annotation in inspect.get_annotations(base).items():
-            if get_origin(annotation) is Annotated and name not in options:
+            origin: object = get_origin(annotation)
+            if origin is Annotated and name not in options:
                 kind, option = get_args(annotation)
                 default = defaults.get(name, MISSING)
                 options[name] = option.bind(
@@ -109,7 +110,8 @@ def check_given(
 
 def check_fields(settings: object) -> None:
     """Checks the options of a dataclass that has been made. Call it from `__post_init__`."""
-    for name, option in declared(type(settings)).items():
+    owner: type = type(settings)
+    for name, option in declared(owner).items():
         value = vars(settings)[name]
         if not (value is None and option.optional):
             option.check(value)
