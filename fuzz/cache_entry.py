@@ -13,10 +13,10 @@ PROMPT = list(range(30, 70))
 
 def main(cache):
     model = load(KEPT / "model", threads=1, cache_dir=cache)  # it has both kinds of entry
-    stepper = model._core.engine.stepper
+    engine = model._thread.engine
     model.generate(PROMPT[:-1], max_new_tokens=1)
-    stepper.disk.flush()
-    stepper.disk.save = lambda *arguments, **options: None  # no writer may race the harness
+    engine.disk.flush()
+    engine.disk.save = lambda *arguments, **options: None  # no writer may race the harness
     entries = {path: path.read_bytes() for path in cache.glob("*/*")}
 
     def seeds():
@@ -29,8 +29,8 @@ def main(cache):
             is_target = path.suffix == (".state" if b".state" in data else ".kv")
             own = data.replace(OURS, path.stem.encode())
             path.write_bytes(as_record(MAGIC, own) if is_target else record)
-        with model._core.engine.exclusive():
-            stepper.scheduler.clear_cache()
+        with model._thread.exclusive():
+            engine.scheduler.clear_cache()
         with never_failing():
             assert model.generate(PROMPT, max_new_tokens=1).cached_tokens in (0, 39)
 

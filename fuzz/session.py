@@ -23,11 +23,11 @@ def main(saved):
             chatted.chat("Hello", images=images, max_new_tokens=3)
             for session in (fed, chatted):
                 session.save(saved)
-                yield as_input(saved.read_bytes()).replace(model._core.numerics().encode(), OURS)
+                yield as_input(saved.read_bytes()).replace(model.runner.numerics.encode(), OURS)
 
     def check(data):
         for model in loaded:
-            saved.write_bytes(as_record(MAGIC, data.replace(OURS, model._core.numerics().encode())))
+            saved.write_bytes(as_record(MAGIC, data.replace(OURS, model.runner.numerics.encode())))
             with may_refuse(), never_failing():
                 session = model.load_session(saved, cache_salt=str(hash(data)))
                 session.save(saved)

@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.commands import user
 from treadle.cluster import routing
-from treadle.cluster.routing import Router, prefixes_of
+from treadle.cluster.routing import PrefixRouter, prefixes_of
 
 ALL = [0, 1, 2]
 
@@ -20,7 +20,7 @@ ALL = [0, 1, 2]
     ],
 )
 def test_new_prefixes_take_turns_and_known_ones_go_back(request_for):
-    router = Router(3)
+    router = PrefixRouter(3)
     assert [router.choose(prefixes_of(request_for(topic, "")), ALL) for topic in "abc"] == ALL
     assert [router.choose(prefixes_of(request_for(topic, "?")), ALL) for topic in "ccaba"] == [
         2,
@@ -32,13 +32,13 @@ def test_new_prefixes_take_turns_and_known_ones_go_back(request_for):
 
 
 def test_a_new_prefix_goes_to_the_idlest():
-    router = Router(3)
+    router = PrefixRouter(3)
     router.load[:] = 2, 1, 2
     assert router.choose(prefixes_of({"prompt": "new"}), ALL) == 1
 
 
 def test_a_popular_prefix_spreads_and_each_conversation_then_stays():
-    router, homes = Router(3), []
+    router, homes = PrefixRouter(3), []
     for number in range(60):
         homes.append(
             router.choose(prefixes_of({"system": "shared", "messages": [user(str(number))]}), ALL)
@@ -52,14 +52,14 @@ def test_a_popular_prefix_spreads_and_each_conversation_then_stays():
 
 
 def test_a_replica_that_is_down_is_passed_over():
-    router = Router(3)
+    router = PrefixRouter(3)
     assert router.choose(prefixes_of({"prompt": "a"}), ALL) == 0
     assert router.choose(prefixes_of({"prompt": "a"}), [2]) == 2
 
 
 def test_old_prefixes_are_forgotten(monkeypatch):
     monkeypatch.setattr(routing, "_REMEMBERED", 2)
-    router = Router(3)
+    router = PrefixRouter(3)
     assert [router.choose(prefixes_of({"prompt": text}), ALL) for text in "abcda"] == [
         0,
         1,
@@ -71,4 +71,4 @@ def test_old_prefixes_are_forgotten(monkeypatch):
 
 @pytest.mark.parametrize("value", [None, 3, [], [None], {"a": 1}, [[1], 2], "\ud800"])
 def test_a_malformed_request_is_left_for_a_replica_to_refuse(value):
-    assert Router(3).choose(prefixes_of({"model": value, "messages": value}), [1]) == 1
+    assert PrefixRouter(3).choose(prefixes_of({"model": value, "messages": value}), [1]) == 1

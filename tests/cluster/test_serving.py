@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 import treadle
-from tests.support.cluster import workers_of
+from tests.support.cluster import LOOPBACK, assert_all_end, hosts_of, workers_of
 from tests.support.commands import treadle_command, user
 from tests.support.server import Server, wait_for
 
@@ -51,12 +51,9 @@ def test_the_openai_client_streams_from_two_replicas(server, tiny):
 
 
 def test_nothing_listens_beyond_loopback(server, cluster):
-    replicas = workers_of(cluster.process, "ServeReplica")
-    assert len(replicas) == 2
-    processes = [*replicas, *workers_of(cluster.process, "ServeController")]
-    hosts = {each.laddr.ip for process in processes for each in process.net_connections()}
-    assert hosts
-    assert hosts <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    """Ray Serve opens a port on every interface in each replica, which the replica must close."""
+    assert len(workers_of(cluster.process, "ServeReplica")) == 2
+    assert "127.0.0.1" in hosts_of(cluster.process) <= LOOPBACK
 
 
 def test_a_common_prefix_finds_its_cache(server):
@@ -112,9 +109,9 @@ def test_a_client_that_leaves_cancels_its_request(server, stream):
     with socket.create_connection((request.url.host, request.url.port)) as client:
         client.sendall(f"POST {CHAT} HTTP/1.1\r\n".encode() + head + b"\r\n" + request.content)
         wait_for(lambda: not is_idle(server))
+    server.logged(f"{200 if stream else 499} .*finish=cancelled")
     wait_for(lambda: is_idle(server))
     assert server.metric("treadle_replies_total", finish_reason="length") < before + ENDLESS["n"]
-    server.logged(f"{200 if stream else 499} .*finish=cancelled")
 
 
 def test_the_guards_and_limits_hold(server):
@@ -159,16 +156,19 @@ def test_a_dead_replica_ends_its_streams_and_is_replaced(server, cluster):
     assert server.http.get("/health").status_code == 200
     server.logged(f"replica {home} is back")
     assert server.metric("treadle_replica_up") == 2
+    assert hosts_of(cluster.process) <= LOOPBACK
 
 
 def test_sigterm_lets_streams_finish_and_takes_the_replicas_away(server, cluster):
     stream = server.openai.chat.completions.create(
         model="any", messages=[user("Go")], stream=True, extra_body=ENDLESS | {"n": 8}
     )
+    serving = workers_of(cluster.process, "Serve")
+    assert len(serving) == 3  # the replicas and their controller
     server.process.send_signal(signal.SIGTERM)
     assert [c.finish_reason for chunk in stream for c in chunk.choices].count("length") == 8
     assert server.process.wait(180) == 0
-    wait_for(lambda: not workers_of(cluster.process, "Serve"))
+    assert_all_end(serving)
     assert all(re.match(r"\d{4}-\d\d-\d\dT", line) for line in server.log)  # none is Ray's
 
 

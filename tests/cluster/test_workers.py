@@ -8,7 +8,7 @@ import pytest
 import treadle
 from tests.support.commands import treadle_command
 from treadle.cluster import anchored, connection
-from treadle.cluster.workers import Workers, plan
+from treadle.cluster.workers import WorkerPlan, plan
 
 CPU_NODES = [{}, {"CPU": 16}, {"CPU": 8}]
 GPU_NODES = [{"CPU": 4}, {"CPU": 32, "GPU": 4}, {"CPU": 32, "GPU": 3}]
@@ -32,7 +32,7 @@ GPU_NODES = [{"CPU": 4}, {"CPU": 32, "GPU": 4}, {"CPU": 32, "GPU": 3}]
     ],
 )
 def test_workers_ask_for_what_the_load_options_imply(options, count, nodes, expected):
-    assert plan(options, count, nodes) == Workers(*expected)
+    assert plan(options, count, nodes) == WorkerPlan(*expected)
 
 
 @pytest.mark.parametrize(
@@ -113,3 +113,13 @@ def test_our_error_is_found_in_what_ray_reports():
     assert (type(error), str(error)) == (treadle.ModelError, "no file")
     error = connection.explained("it", RuntimeError("Traceback:\n  x\nKeyError: 3\n"))
     assert str(error) == "it failed on Ray: KeyError: 3"
+
+
+def test_no_private_cluster_starts_once_ray_has_read_its_settings(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", raising=False)
+    with (
+        pytest.raises(treadle.ResourceError, match="cannot keep Ray on loopback"),
+        connection.private_cluster(1),
+    ):
+        pass

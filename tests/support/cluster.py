@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
 CPUS = 2
+LOOPBACK = {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 
 
 @contextmanager
@@ -34,6 +35,30 @@ def workers_of(process, title):
             if " ".join(child.cmdline()).startswith(f"ray::{title}"):
                 found.append(child)
     return found
+
+
+def hosts_of(process):
+    """The addresses at both ends of every socket of a process and its descendants."""
+    import psutil
+
+    hosts = set()
+    for each in [process, *process.children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):
+            hosts |= {end.ip for s in each.net_connections() for end in (s.laddr, s.raddr) if end}
+    return hosts
+
+
+def assert_all_end(processes):
+    """Waits until they have exited. An orphan stays a zombie where nothing reaps it."""
+    import psutil
+
+    def is_alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    from tests.support.server import wait_for
+
+    wait_for(lambda: not any(map(is_alive, processes)))
 
 
 if __name__ == "__main__":

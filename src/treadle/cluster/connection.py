@@ -6,12 +6,13 @@ import os
 import re
 import secrets
 import socket
+import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Set
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from treadle import errors
 from treadle.errors import InputError, ResourceError, TreadleError
@@ -20,53 +21,73 @@ LOCAL = "local"
 _ANSWER_SECONDS = 10
 _OBJECT_STORE_BYTES = 256 << 20  # it holds only prompts and replies, and spills to disk
 _PACKAGES = ("ray", "grpc", "pyarrow", "aiohttp")  # a bare `pip install ray` has only the first
-_SYSTEM_CONFIG = {
-    "enable_metrics_collection": False,
-    "worker_niceness": 0,  # at Ray's 15, any other busy program would starve the model
+# Ray reads these variables when it is imported, and its processes inherit them.
+_ANY_CLUSTER = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` uploads the current folder
+}
+_LOOPBACK_CLUSTER = {
+    # Despite its name, this holds on Linux too. Without it, Ray listens on every interface, and
+    # learns its own address by connecting a socket to a public DNS server.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "0",  # our replicas close the port that this would use
+}
+_PRIVATE_CLUSTER = {
+    "RAY_AUTH_MODE": "token",  # or any user of this machine could run code as us
+    "RAY_enable_metrics_collection": "false",
+    "RAY_worker_niceness": "0",  # at Ray's 15, any other busy program would starve the model
 }
 _COLOURS = re.compile(r"\x1b\[\d+m")
 _QUIET: dict[str, Any] = {"logging_level": logging.CRITICAL, "log_to_driver": False}
 
 
 def check_extra() -> None:
+    """Raises unless the packages of the `ray` extra are installed."""
     if missing := [name for name in _PACKAGES if find_spec(name) is None]:
         raise InputError(f"--ray needs {missing[0]}, which is missing: pip install 'treadle[ray]'")
 
 
 @contextmanager
 def private_cluster(cpus: int) -> Iterator[None]:
-    """One node on loopback, with a token of its own. Nothing of it outlives the block."""
-    _keep_on_loopback()
-    os.environ["RAY_AUTH_MODE"] = "token"  # or any user of this machine could run code as us
-    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    ray = _import_ray()
-    # Not the usual temporary folder: it will hold sockets, whose paths must be short.
-    parent = os.environ.get("RAY_TMPDIR", "/tmp")
-    with tempfile.TemporaryDirectory(prefix="ray", dir=parent, ignore_cleanup_errors=True) as logs:
-        try:
-            with _without_extras(), _trying_to("start Ray"):
-                ray.init(
-                    LOCAL,
-                    num_cpus=cpus,
-                    resources={"TPU": 0},  # a TPU that Ray finds is looked up in Google's metadata
-                    object_store_memory=_OBJECT_STORE_BYTES,
-                    include_dashboard=False,
-                    _temp_dir=logs,
-                    _system_config=dict(_SYSTEM_CONFIG),
-                    **_QUIET,
-                )
-            yield
-        finally:
-            ray.shutdown()
+    """Runs one node on loopback, with a token of its own. Nothing of it outlives the block."""
+    if "ray" in sys.modules and not _LOOPBACK_CLUSTER.items() <= os.environ.items():
+        raise ResourceError("cannot keep Ray on loopback: this process has already imported it")
+    with ExitStack() as stack:
+        # Not the usual temporary folder: it will hold sockets, whose paths must be short.
+        parent = os.environ.get("RAY_TMPDIR", "/tmp")
+        folder = tempfile.TemporaryDirectory(prefix="ray", dir=parent, ignore_cleanup_errors=True)
+        os.environ["RAY_TMPDIR"] = stack.enter_context(folder)
+        stack.callback(os.environ.update, RAY_TMPDIR=parent)
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        os.environ.update(_ANY_CLUSTER | _LOOPBACK_CLUSTER | _PRIVATE_CLUSTER)
+        import ray
+
+        stack.callback(ray.shutdown)
+        # Even with the dashboard and usage reports off, Ray starts the dashboard's process, which
+        # queries three clouds' metadata services. Ray goes without it if its port is taken.
+        with _trying_to("start Ray"), socket.create_server(("127.0.0.1", 0)) as taken:
+            ray.init(
+                LOCAL,
+                num_cpus=cpus,
+                resources={"TPU": 0},  # a TPU that Ray finds is looked up in Google's metadata
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                dashboard_host="127.0.0.1",
+                dashboard_port=taken.getsockname()[1],
+                **_QUIET,
+            )
+        if not is_node_on_loopback():
+            raise ResourceError(f"Ray {ray.__version__} does not keep its cluster on loopback")
+        yield
 
 
 @contextmanager
 def joined_cluster(address: str) -> Iterator[None]:
-    """`address` is the head node's HOST:PORT."""
+    """Connects to the cluster whose head node is at `address`, a HOST:PORT."""
     _check_answers(address)
-    if _is_loopback(_host(address)):
-        _keep_on_loopback()
-    ray = _import_ray()
+    os.environ.update(_ANY_CLUSTER | (_LOOPBACK_CLUSTER if _is_loopback(_host(address)) else {}))
+    import ray
+
     try:
         with _trying_to(f"join Ray at {address} (run this on one of the cluster's nodes)"):
             ray.init(address, **_QUIET)
@@ -76,7 +97,7 @@ def joined_cluster(address: str) -> Iterator[None]:
 
 
 def explained(what: str, report: object) -> TreadleError:
-    """Ray's errors quote whole tracebacks. This finds one of ours there, or else the last error."""
+    """Our own error from the tracebacks that Ray's `report` quotes, or else their last error."""
     text = _COLOURS.sub("", str(report))
     if ours := re.findall(r"^\s*treadle\.errors\.(\w+): (.*)", text, re.MULTILINE):
         kind: type[TreadleError] = getattr(errors, ours[-1][0])
@@ -87,41 +108,40 @@ def explained(what: str, report: object) -> TreadleError:
     )
 
 
-@contextmanager
-def _without_extras() -> Iterator[None]:
-    """Ray has no options for these. If it renames one, the start fails, and nothing is sent."""
-    with (
-        # Even with the dashboard and usage reports off, this asks three clouds' metadata services.
-        patch("ray._private.node.Node.start_api_server"),
-        patch("ray._private.node.Node.start_monitor"),  # the autoscaler
-        # The node's agent then starts as in a bare install, with no reporters or exporters.
-        patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),
-    ):
-        yield
-
-
-def confine_replica() -> None:
-    """For a replica's constructor. Ray Serve next opens a port on all interfaces, on any node."""
-    ray = _import_ray()
-    if _is_loopback(ray.util.get_node_ip_address()):
-        module = ray.serve._private.replica
-        listen = module.add_port_to_grpc_server
-        module.add_port_to_grpc_server = lambda server, _: listen(server, "127.0.0.1:0")
-
-
-def _keep_on_loopback() -> None:
-    # Despite its name, this holds on Linux too. Without it, Ray listens on every interface, and
-    # learns its own address by connecting a socket to a public DNS server.
-    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-    _import_ray()._private.ray_constants.ENABLE_RAY_CLUSTER = False  # if it was imported earlier
-
-
-def _import_ray() -> Any:
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # or `uv run` uploads the current folder
+def is_node_on_loopback() -> bool:
+    """Whether this process's Ray node is meant to be out of other machines' reach."""
     import ray
 
-    return ray
+    return _is_loopback(ray.util.get_node_ip_address())
+
+
+def open_ports() -> set[int]:
+    """The TCP ports on which this process listens on every interface."""
+    return {listener.getsockname()[1] for listener in _open_listeners()}
+
+
+def close_open_ports(keep: Set[int]) -> None:
+    """Stops this process listening on every interface, except on the ports in `keep`."""
+    for listener in _open_listeners():
+        if listener.getsockname()[1] not in keep:
+            with suppress(OSError):  # macOS cannot shut a listener down
+                listener.shutdown(socket.SHUT_RDWR)
+
+
+def _open_listeners() -> Iterator[socket.socket]:
+    """Lends each socket that listens on every interface. Its descriptor stays its owner's."""
+    for entry in Path("/dev/fd").iterdir():
+        try:
+            borrowed = socket.socket(fileno=int(entry.name))
+        except OSError:  # it is no socket, or has been closed
+            continue
+        try:
+            with suppress(OSError):
+                is_listening = borrowed.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                if is_listening and borrowed.getsockname()[:1] in (("::",), ("0.0.0.0",)):
+                    yield borrowed
+        finally:
+            borrowed.detach()
 
 
 def _host(address: str) -> str:
@@ -139,7 +159,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def _check_answers(address: str) -> None:
-    """Ray itself would go on trying for many minutes."""
+    """Raises unless a Ray head answers at the address. Ray itself would try for many minutes."""
     place = _host(address), int(address.rpartition(":")[2])
     try:
         with socket.create_connection(place, _ANSWER_SECONDS) as head:

@@ -14,7 +14,9 @@ _REMEMBERED = 1 << 18  # prefixes: about 50 MB
 _SLACK = 8  # requests that a replica may have beyond twice the idlest one's, for its cache's sake
 
 
-class Router:
+class PrefixRouter:
+    """Remembers which replicas have seen which prefixes, and how busy each is."""
+
     def __init__(self, replicas: int) -> None:
         self.load = [0] * replicas  # requests in progress, which the caller counts
         self._last_use = [0] * replicas
@@ -36,11 +38,11 @@ class Router:
 
 
 def prefixes_of(request: Mapping[str, Any]) -> list[int]:
+    """Hashes of a request's prompt up to the end of each block and message, shortest first."""
     return list(islice(_prefixes(request), _MOST_BLOCKS))
 
 
 def _prefixes(request: Mapping[str, Any]) -> Iterator[int]:
-    """A hash of the prompt up to the end of each block, and of each message."""
     prefix = hash(json.dumps([request.get("model"), request.get("cache_salt")]))
     for part in (part for name in _FIELDS for part in _parts(request.get(name))):
         text = part if isinstance(part, str) else json.dumps(part, ensure_ascii=False)

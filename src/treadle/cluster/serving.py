@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from treadle.cluster.connection import check_extra, explained
-from treadle.cluster.workers import Workers, anchored, connect, reserved
+from treadle.cluster.workers import WorkerPlan, anchored, connect, reserved
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
@@ -23,10 +23,9 @@ _ANY_NUMBER = 1 << 16  # of requests in a replica: its own queue has the limit, 
 
 
 def serve(settings: "ServerSettings", address: str, replicas: int | None) -> None:
-    """This process listens and routes until a signal, and then takes its replicas away."""
+    """Listens and routes in this process until a signal, and then removes the replicas."""
     check_extra()
     from treadle import server
-    from treadle.cluster.front import Front
 
     with ExitStack() as stack:
 
@@ -35,13 +34,16 @@ def serve(settings: "ServerSettings", address: str, replicas: int | None) -> Non
             workers = stack.enter_context(connect(address, settings.load_options, replicas))
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put its own there
             _log.info("Starting %s", workers)
-            return Front(settings, stack.enter_context(_deployed(settings, workers)))
+            # This imports Ray, which must wait until `connect` has set the variables that it reads.
+            from treadle.cluster.load_balancer import LoadBalancer
+
+            return LoadBalancer(settings, stack.enter_context(_deployed(settings, workers)))
 
         server.serve(settings, start)
 
 
 @contextmanager
-def _deployed(settings: "ServerSettings", workers: Workers) -> Iterator[list[Any]]:
+def _deployed(settings: "ServerSettings", workers: WorkerPlan) -> Iterator[list[Any]]:
     """Gives a handle for each replica. Each is an application, since only those have addresses."""
     import ray
     from ray import serve
@@ -57,7 +59,7 @@ def _deployed(settings: "ServerSettings", workers: Workers) -> Iterator[list[Any
         max_ongoing_requests=_ANY_NUMBER,
         max_constructor_retry_count=1,
         health_check_period_s=2,
-        graceful_shutdown_wait_loop_s=0.1,  # the front has drained by then
+        graceful_shutdown_wait_loop_s=0.1,  # the load balancer has drained by then
         logging_config={"enable_access_log": False},
     )
     hosts = settings.allowed_hosts

@@ -16,7 +16,9 @@ _WAIT_VARIABLE, _WAIT_SECONDS = "TREADLE_RAY_WAIT", 60
 
 
 @dataclass(frozen=True)
-class Workers:
+class WorkerPlan:
+    """How many workers there are, and what each reserves. `folder` is where the command runs."""
+
     count: int
     cpus: int  # of each
     gpus: int
@@ -27,10 +29,11 @@ class Workers:
         return f"{_counted(self.count, 'worker')} with {_counted(self.cpus, 'CPU')}{gpus} each"
 
     def ray_options(self) -> dict[str, Any]:
+        """One worker's resources, as options for a Ray task or actor."""
         return {"num_cpus": self.cpus, "num_gpus": self.gpus}
 
-    def settle_in(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """In a worker: makes relative paths mean what the user meant, and gives load options."""
+    def prepare_worker(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """In a worker: moves to the command's folder, and returns the options to load with."""
         with suppress(OSError):  # this node has no such folder
             os.chdir(self.folder)
         # Ray counts hyperthreads as CPUs, and the kernels gain nothing from them.
@@ -39,13 +42,13 @@ class Workers:
 
 
 def anchored(source: str) -> str:
-    """A relative path that a worker lacks must not be taken there for a hub id."""
+    """Makes a local path absolute, so that a worker that lacks it does not take it for a hub id."""
     is_path = source and any(os.path.lexists(text) for text in (source, source.partition(":")[0]))
     return str(Path(source).absolute()) if is_path else source
 
 
 @contextmanager
-def connect(address: str, options: Mapping[str, Any], count: int | None) -> Iterator[Workers]:
+def connect(address: str, options: Mapping[str, Any], count: int | None) -> Iterator[WorkerPlan]:
     """Plans `count` workers that load with these options, on the cluster at `address`."""
     check_extra()
     _wait_seconds()
@@ -68,8 +71,8 @@ def connect(address: str, options: Mapping[str, Any], count: int | None) -> Iter
         yield workers
 
 
-def plan(options: Mapping[str, Any], count: int | None, nodes: Sequence[Resources]) -> Workers:
-    """By default a worker for each GPU or else each node, and the CPUs shared out evenly."""
+def plan(options: Mapping[str, Any], count: int | None, nodes: Sequence[Resources]) -> WorkerPlan:
+    """Sizes the workers. By default each GPU, or else each node, gets one, and CPUs are shared."""
     threads, ranks = options.get("threads"), options.get("tensor_parallel") or 1
     sizes = {"the number of workers": count, "threads": threads, "tensor_parallel": ranks}
     for name, value in sizes.items():
@@ -95,12 +98,12 @@ def plan(options: Mapping[str, Any], count: int | None, nodes: Sequence[Resource
     if threads is None:
         most = int(max((node.get("CPU", 0) for node in nodes), default=0))
         threads = next((n for n in range(most, 0, -1) if sum(room(n)) >= count), 1)
-    return Workers(count, threads, gpus)
+    return WorkerPlan(count, threads, gpus)
 
 
 @contextmanager
-def reserved(workers: Workers) -> Iterator[Any]:
-    """A placement group for them all. Ray would wait for ever for resources that it lacks."""
+def reserved(workers: WorkerPlan) -> Iterator[Any]:
+    """Holds a placement group for all the workers, or fails where Ray would wait for ever."""
     import ray
     from ray.util import placement_group, remove_placement_group
 
@@ -114,7 +117,7 @@ def reserved(workers: Workers) -> Iterator[Any]:
         remove_placement_group(group)
 
 
-def _no_room(workers: Workers, free: Resources) -> str:
+def _no_room(workers: WorkerPlan, free: Resources) -> str:
     cpus, gpus = (_counted(int(free.get(kind, 0)), kind) for kind in ("CPU", "GPU"))
     return (
         f"the cluster has no room for {workers} ({cpus} and {gpus} are free): "

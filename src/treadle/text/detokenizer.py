@@ -3,11 +3,13 @@
 import codecs
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from treadle.errors import InputError
 from treadle.text.checks import checked_text
-from treadle.text.tokenizer.base import REPLACEMENT, Tokenizer
+
+if TYPE_CHECKING:  # tokenizers are built on this module
+    from treadle.text.tokenizer.base import Tokenizer
 
 _CONTEXT = 4  # prompt tokens that can bear on the reply's text
 
@@ -19,6 +21,18 @@ _OPEN, _CLOSE = "\ud800", "\ud801"
 _LONGEST_CHARACTER = 4  # bytes of UTF-8, and so tokens
 
 
+SPACE_MARK = "▁"  # how SentencePiece writes a space
+BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+REPLACEMENT = "\ufffd"
+
+
+# Byte-level BPE writes each byte as one visible character: itself, or the next free from U+0100.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_INVISIBLE = sorted(set(range(256)).difference(_VISIBLE))
+_BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(_INVISIBLE)}
+_CHARACTER_OF = {byte: character for character, byte in _BYTE_OF.items()}
+
+
 class Detokenizer:
     """Decodes one reply in whole characters, and ends it before the first stop string.
 
@@ -28,7 +42,7 @@ class Detokenizer:
 
     def __init__(
         self,
-        tokenizer: Tokenizer,
+        tokenizer: "Tokenizer",
         prompt_ids: Sequence[int] = (),
         stop: Sequence[str] = (),
         skip_special_tokens: bool = False,
@@ -62,8 +76,8 @@ class Detokenizer:
         if context and context[-1] in tokenizer.control_ids:
             context = []
         self._decoder = decoder or (
-            ByteDecoder(codec.token_bytes, strip_space=codec.strips_space and not context)
-            if codec.has_exact_bytes
+            ByteDecoder(codec.exact_bytes.__getitem__, codec.strips_space and not context)
+            if codec.exact_bytes is not None
             else _WindowDecoder(codec.decode, context)
         )
 
@@ -100,7 +114,7 @@ class Detokenizer:
         return text
 
 
-def _controls_in(stop: Sequence[str], tokenizer: Tokenizer) -> dict[int, str]:
+def _controls_in(stop: Sequence[str], tokenizer: "Tokenizer") -> dict[int, str]:
     """The control tokens that these strings spell, by id."""
     joined = "\0".join(stop)
     controls = tokenizer.codec.controls.items() if stop else ()
@@ -235,3 +249,35 @@ class _WindowDecoder:
         rest = self._decode(self._window)[self._sent :] if self._window else ""
         self._sent += len(rest)
         return rest
+
+
+class TokenBytes(dict[int, bytes]):
+    """Each token's bytes by its id, worked out from its spelling when it is first met."""
+
+    def __init__(
+        self, id_to_token: Callable[[int], str | None], bytes_of: Callable[[str], bytes]
+    ) -> None:
+        self._id_to_token, self._bytes_of = id_to_token, bytes_of
+
+    def __missing__(self, token_id: int) -> bytes:
+        data = self[token_id] = self._bytes_of(self._id_to_token(token_id) or "")
+        return data
+
+
+def byte_level_token(data: bytes) -> str:
+    """Spells bytes as byte-level BPE does."""
+    return data.decode("latin-1").translate(_CHARACTER_OF)
+
+
+def byte_level_bytes(token: str) -> bytes:
+    """The bytes that a token of byte-level BPE stands for."""
+    try:
+        return bytes(_BYTE_OF[character] for character in token)
+    except KeyError:  # added to the vocabulary as plain text
+        return token.encode()
+
+
+def sentencepiece_bytes(token: str) -> bytes:
+    """The bytes that a SentencePiece token stands for."""
+    byte = BYTE_PIECE.fullmatch(token)
+    return bytes.fromhex(byte[1]) if byte else token.replace(SPACE_MARK, " ").encode()

@@ -1,15 +1,11 @@
 """The public tokenizer, and the codec that it needs from the algorithm behind it."""
 
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from treadle.text.checks import checked_id, checked_ids, checked_text
-
-SPACE_MARK = "▁"  # how SentencePiece writes a space
-BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-REPLACEMENT = "\ufffd"
-
+from treadle.text.detokenizer import REPLACEMENT, TokenBytes
+from treadle.text.detokenizer import SPACE_MARK as SPACE_MARK  # TEMPORARY
 
 # A model declares one end token but often has several, so control tokens count by name too.
 END_OF_TURN = (
@@ -49,7 +45,7 @@ class Codec(Protocol):
     size: int
     affixes: Affixes
     controls: dict[str, int]  # the special tokens, by spelling
-    has_exact_bytes: bool  # a text is just its tokens' bytes, joined
+    exact_bytes: TokenBytes | None  # if a text is just its tokens' bytes, joined
     strips_space: bool  # decoding drops a space at the start of a text
 
     def encode(self, text: str) -> list[int]:
@@ -164,12 +160,6 @@ class Tokenizer:
     def token_to_id(self, token: str) -> int | None:
         """The id of a token as the vocabulary spells it, or None if there is no such token."""
         return self.codec.token_to_id(checked_text(token, "a token"))
-
-
-def sentencepiece_bytes(token: str) -> bytes:
-    """The bytes that a SentencePiece token stands for."""
-    byte = BYTE_PIECE.fullmatch(token)
-    return bytes.fromhex(byte[1]) if byte else token.replace(SPACE_MARK, " ").encode()
 
 
 def bytes_by_trial(decode: Callable[[list[int]], str], anchor: list[int], token_id: int) -> bytes:

@@ -11,14 +11,8 @@ import tokenizers
 
 from treadle.errors import InputError
 from treadle.text.checks import library_errors, one_line
-from treadle.text.tokenizer.base import (
-    BYTE_PIECE,
-    Affixes,
-    Codec,
-    Tokenizer,
-    bytes_by_trial,
-    sentencepiece_bytes,
-)
+from treadle.text.detokenizer import BYTE_PIECE, TokenBytes, sentencepiece_bytes
+from treadle.text.tokenizer.base import Affixes, Codec, Tokenizer, bytes_by_trial
 from treadle.text.tokenizer.folder import templates_by_name
 from treadle.text.tokenizer.library import LibraryCodec
 
@@ -52,7 +46,8 @@ def wrap_tokenizer(wrapped: Any, vocab_size: int | None) -> Tokenizer:
 class _CustomCodec:
     """Needs only `encode(text)` and `decode(ids)`, and uses Transformers' extras where present."""
 
-    has_exact_bytes = strips_space = False
+    exact_bytes: TokenBytes | None = None
+    strips_space = False
 
     def __init__(self, wrapped: Any, vocab_size: int | None) -> None:
         self._wrapped = wrapped

@@ -229,9 +229,7 @@ def _sentencepiece(
 ) -> tokenizers.Tokenizer:
     scheme = keys.scalar("metaspace.prepend_scheme", "")
     if scheme not in ("", "first", "always", "never"):
-        raise ModelError(
-            f"tokenizer.ggml.metaspace.prepend_scheme has no variant {scheme!r:.80}"
-        )
+        raise ModelError(f"tokenizer.ggml.metaspace.prepend_scheme has no variant {scheme!r:.80}")
     model = sentencepiece_bpe(tokens, keys.numbers("scores", len(tokens), 0).tolist(), types)
     return sentencepiece_backend(model, keys.scalar("add_space_prefix", True), scheme)
 

@@ -13,14 +13,9 @@ from tokenizers import pre_tokenizers
 from treadle.checkpoints import ModelFiles
 from treadle.checkpoints.contents import FAMILY_KEY
 from treadle.errors import ModelError
+from treadle.text.detokenizer import BYTE_PIECE, SPACE_MARK
 from treadle.text.tokenizer import read_tokenizer
-from treadle.text.tokenizer.base import (
-    BYTE_PIECE,
-    END_OF_MESSAGE,
-    END_OF_TURN,
-    SPACE_MARK,
-    Tokenizer,
-)
+from treadle.text.tokenizer.base import END_OF_MESSAGE, END_OF_TURN, Tokenizer
 from treadle.text.tokenizer.folder import read_optional
 from treadle.text.tokenizer.gguf import (
     FLAG_KEYS,

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,13 +10,14 @@ import tokenizers
 
 from treadle.errors import InputError
 from treadle.text.checks import library_errors
-from treadle.text.tokenizer.base import (
+from treadle.text.detokenizer import (
     BYTE_PIECE,
     SPACE_MARK,
-    Affixes,
-    bytes_by_trial,
+    TokenBytes,
+    byte_level_bytes,
     sentencepiece_bytes,
 )
+from treadle.text.tokenizer.base import Affixes, bytes_by_trial
 
 _RESTORE_BYTES = [
     {"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "},
@@ -25,13 +26,6 @@ _RESTORE_BYTES = [
 ]
 _LONG_TEXT = 2**11  # characters, or a few milliseconds. A longer text is encoded without the GIL
 _STRIP_SPACE = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
-
-
-# Byte-level BPE writes each byte as one visible character: itself, or the next free from U+0100.
-_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_INVISIBLE = sorted(set(range(256)).difference(_VISIBLE))
-_BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(_INVISIBLE)}
-_CHARACTER_OF = {byte: character for character, byte in _BYTE_OF.items()}
 
 
 def steps_of(component: Any) -> list[dict[str, Any]]:
@@ -66,8 +60,10 @@ class LibraryCodec:
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = False
+        # Cached words would outlive the tokenizer, in every thread that encoded them. A model read
+        # from JSON has no public switch, and building it a second time would slow the start.
         if resize_cache := getattr(backend.model, "_resize_cache", None):
-            resize_cache(0)  # cached words would outlive us, in every thread that encoded them
+            resize_cache(0)
         self.backend = backend
         self.added = backend.get_added_tokens_decoder()
         self.controls = {token.content: i for i, token in self.added.items() if token.special}
@@ -78,14 +74,15 @@ class LibraryCodec:
 
         steps = steps_of(backend.decoder)
         self.strips_space = steps == [*_RESTORE_BYTES, _STRIP_SPACE]
-        self._spell: Callable[[str], bytes] | None = None
-        self._bytes = dict.fromkeys(padding, b"")  # filled as tokens are met
+        self.exact_bytes: TokenBytes | None = None
+        self._padding = frozenset(padding)
         if [step["type"] for step in steps] == ["ByteLevel"]:
-            self._spell = _byte_level_bytes
-            self._bytes |= {i: token.content.encode() for i, token in self.added.items()}
+            self.exact_bytes = TokenBytes(backend.id_to_token, byte_level_bytes)
+            self.exact_bytes.update(dict.fromkeys(padding, b""))
+            self.exact_bytes.update({i: token.content.encode() for i, token in self.added.items()})
         elif self.strips_space or steps == _RESTORE_BYTES:
-            self._spell = sentencepiece_bytes
-        self.has_exact_bytes = self._spell is not None
+            self.exact_bytes = TokenBytes(backend.id_to_token, sentencepiece_bytes)
+            self.exact_bytes.update(dict.fromkeys(padding, b""))
 
     def encode(self, text: str) -> list[int]:
         return _ids(self.backend, text)
@@ -94,19 +91,18 @@ class LibraryCodec:
         return self._literal.encode(parts)
 
     def decode(self, token_ids: list[int]) -> str:
-        if self._spell is None:
+        if self.exact_bytes is None:
             with library_errors(InputError, "the tokenizer cannot decode these ids"):
                 return str(self.backend.decode(token_ids, skip_special_tokens=False))
-        text = b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
+        text = b"".join(map(self.exact_bytes.__getitem__, token_ids)).decode(errors="replace")
         return text.removeprefix(" ") if self.strips_space else text
 
     def token_bytes(self, token_id: int) -> bytes:
-        if (data := self._bytes.get(token_id)) is not None:
-            return data
+        if self.exact_bytes is not None:
+            return self.exact_bytes[token_id]
+        if token_id in self._padding:
+            return b""
         token = self.id_to_token(token_id)
-        if self._spell is not None:
-            data = self._bytes[token_id] = self._spell(token)
-            return data
         if BYTE_PIECE.fullmatch(token):
             return sentencepiece_bytes(token)
         return bytes_by_trial(self.decode, self._anchor, token_id)
@@ -190,15 +186,3 @@ def _ids(backend: tokenizers.Tokenizer, text: str) -> list[int]:
 def _encode(backend: tokenizers.Tokenizer, text: str, framed: bool = False) -> tokenizers.Encoding:
     with library_errors(InputError, "the tokenizer cannot encode this text"):
         return backend.encode(text, add_special_tokens=framed)
-
-
-def byte_level_token(data: bytes) -> str:
-    """Spells bytes as byte-level BPE does."""
-    return data.decode("latin-1").translate(_CHARACTER_OF)
-
-
-def _byte_level_bytes(token: str) -> bytes:
-    try:
-        return bytes(_BYTE_OF[character] for character in token)
-    except KeyError:  # added to the vocabulary as plain text
-        return token.encode()

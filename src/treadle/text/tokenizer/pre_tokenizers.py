@@ -6,7 +6,7 @@ from typing import Literal
 
 from tokenizers import Regex, normalizers, pre_tokenizers
 
-from treadle.text.tokenizer.base import SPACE_MARK
+from treadle.text.detokenizer import SPACE_MARK
 
 Cleaning = list[normalizers.Normalizer]
 

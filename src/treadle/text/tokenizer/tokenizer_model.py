@@ -12,7 +12,7 @@ from tokenizers import Regex, Tokenizer, normalizers
 
 from treadle.errors import ModelError
 from treadle.text.checks import library_errors, one_line
-from treadle.text.tokenizer.library import byte_level_token
+from treadle.text.detokenizer import byte_level_token
 from treadle.text.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from treadle.text.tokenizer.vocabulary import (
     TokenType,

@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 
 from treadle.errors import ModelError
 from treadle.text.checks import library_errors
-from treadle.text.tokenizer.base import SPACE_MARK
+from treadle.text.detokenizer import SPACE_MARK
 from treadle.text.tokenizer.pre_tokenizers import Cleaning, PreTokenizerRule
 
 Merges = list[Any]  # pairs of tokens, the first to be applied first

@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 
 import treadle
 from treadle.cluster.connection import explained
-from treadle.cluster.workers import Workers, reserved
+from treadle.cluster.workers import WorkerPlan, reserved
 
 Requests = Sequence[tuple[int, Any]]  # each with its row's index
 OnAnswer = Callable[[int, Any], None]
-Work = Callable[[treadle.Model, Requests, OnAnswer], None]  # what a worker does with a chunk
+AnswerChunk = Callable[[treadle.Model, Requests, OnAnswer], None]  # what a worker does with a chunk
 _Found = TypeVar("_Found")
 
 _LARGEST_CHUNK = 128  # requests that travel, and are repeated after a death, together
@@ -27,10 +27,12 @@ _MOST_DEATHS = 3  # over one chunk, or in a row while loading
 
 
 @dataclass(frozen=True)
-class Job:
+class BatchJob:
+    """A model, and the workers that will each load it."""
+
     source: str
     load_options: Mapping[str, Any]
-    workers: Workers
+    workers: WorkerPlan
 
     def on_each_node(self, check: Callable[[treadle.Model], _Found]) -> dict[str, _Found]:
         """Opens the model on each node that will work. It gives what `check` finds, by host."""
@@ -49,7 +51,7 @@ class Job:
             tasks = [task.options(scheduling_strategy=p).remote(self, check) for p in places]
             return dict(ray.get(tasks))
 
-    def answer(self, work: Work, requests: Requests, on_answer: OnAnswer) -> None:
+    def answer(self, work: AnswerChunk, requests: Requests, on_answer: OnAnswer) -> None:
         """Reports each index with its answer, in the order in which they are ready."""
         import ray.data
 
@@ -69,7 +71,7 @@ class Job:
         with _explaining("the job"):
             answers = ray.data.from_items(chunks, override_num_blocks=len(chunks)).map(
                 BatchWorker,
-                fn_constructor_args=[self, work, _start_attempts()],
+                fn_constructor_args=[self, work, _start_attempt_counter()],
                 compute=pool,
                 **self.workers.ray_options(),
             )
@@ -78,15 +80,16 @@ class Job:
                     on_answer(index, answer)
 
     def load(self) -> treadle.Model:
-        options = self.workers.settle_in(self.load_options)
+        """In a worker: loads the model, and names the host in any error."""
+        options = self.workers.prepare_worker(self.load_options)
         try:
             return treadle.load(self.source, **options)
         except treadle.TreadleError as error:
             raise type(error)(f"the worker on {socket.gethostname()}: {error}") from None
 
 
-class _Attempts:
-    """Outlives the workers. Ray Data would repeat for ever a chunk that kills every one of them."""
+class _AttemptCounter:
+    """An actor that counts each chunk's tries. Ray Data would retry a fatal chunk for ever."""
 
     def __init__(self, begun: Counter[int]) -> None:
         self._begun = begun
@@ -96,7 +99,7 @@ class _Attempts:
         return self._begun[first_row]
 
 
-def _start_attempts() -> Any:
+def _start_attempt_counter() -> Any:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -108,14 +111,16 @@ def _start_attempts() -> Any:
     try:
         with Path(os.devnull).open("w") as nowhere:
             os.dup2(nowhere.fileno(), 2)
-        return actor(_Attempts).remote(ray.put(Counter()))
+        return actor(_AttemptCounter).remote(ray.put(Counter()))
     finally:
         os.dup2(shown, 2)
         os.close(shown)
 
 
 class BatchWorker:
-    def __init__(self, job: Job, work: Work, attempts: Any) -> None:
+    """The Ray Data actor that holds a model and answers chunks of requests."""
+
+    def __init__(self, job: BatchJob, work: AnswerChunk, attempts: Any) -> None:
         self._model, self._work, self._attempts = job.load(), work, attempts
 
     def __call__(self, chunk: dict[str, Any]) -> dict[str, Any]:
@@ -133,7 +138,7 @@ class BatchWorker:
         return {"answers": pickle.dumps(sorted(answers.items()))}
 
 
-def _check(job: Job, check: Callable[[treadle.Model], _Found]) -> tuple[str, _Found]:
+def _check(job: BatchJob, check: Callable[[treadle.Model], _Found]) -> tuple[str, _Found]:
     with job.load() as model:
         return socket.gethostname(), check(model)
 

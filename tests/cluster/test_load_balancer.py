@@ -54,22 +54,22 @@ class Direct:
     """A handle that calls a real replica, in this process."""
 
     def __init__(self, replica):
-        self.news = SimpleNamespace(remote=replica.news)
+        self.status = SimpleNamespace(remote=replica.status)
         self.respond = SimpleNamespace(remote=replica.respond)
 
     def options(self, stream):
         return self
 
 
-def front_of(*handles):
+def balancer_of(*handles):
     pytest.importorskip("ray")
-    from treadle.cluster.front import Front
+    from treadle.cluster.load_balancer import LoadBalancer
     from treadle.server import ServerSettings
 
-    return Front(ServerSettings(sources=("model",)), handles)
+    return LoadBalancer(ServerSettings(sources=("model",)), handles)
 
 
-def ask(front, method="POST", path="/v1/completions", drain_ends=False):
+def ask(balancer, method="POST", path="/v1/completions", drain_ends=False):
     """Gives the status and the body."""
     scope = {"type": "http", "method": method, "path": path, "query_string": b""}
     scope["headers"] = [(b"host", b"localhost")]
@@ -83,7 +83,7 @@ def ask(front, method="POST", path="/v1/completions", drain_ends=False):
             if drain_ends and message == PART:
                 task.cancel()
 
-        await (task := asyncio.create_task(front(scope, incoming.get, send)))
+        await (task := asyncio.create_task(balancer(scope, incoming.get, send)))
         assert not sent[-1].get("more_body")
         return sent[0]["status"], b"".join(message["body"] for message in sent[1:])
 
@@ -91,16 +91,16 @@ def ask(front, method="POST", path="/v1/completions", drain_ends=False):
 
 
 def test_a_request_moves_on_when_its_replica_dies_before_answering():
-    front = front_of(Handle(DIE), Handle([START, END]))
-    assert ask(front) == (200, b"done")
-    status, body = ask(front, "GET", "/health")
+    balancer = balancer_of(Handle(DIE), Handle([START, END]))
+    assert ask(balancer) == (200, b"done")
+    status, body = ask(balancer, "GET", "/health")
     assert (status, json.loads(body)["ready"]) == (200, 1)
 
 
 def test_with_no_replica_left_requests_and_health_fail_and_metrics_say_why():
-    front = front_of(Handle(DIE), Handle(DIE))
-    assert ask(front)[0] == ask(front, "GET", "/health")[0] == 503
-    status, body = ask(front, "GET", "/metrics")
+    balancer = balancer_of(Handle(DIE), Handle(DIE))
+    assert ask(balancer)[0] == ask(balancer, "GET", "/health")[0] == 503
+    status, body = ask(balancer, "GET", "/metrics")
     assert status == 200
     assert b'treadle_replica_up{replica="1"} 0.0' in body
 
@@ -108,10 +108,10 @@ def test_with_no_replica_left_requests_and_health_fail_and_metrics_say_why():
 def test_a_replica_whose_engine_has_died_is_unhealthy_and_idle_until_a_reload(tiny, monkeypatch):
     pytest.importorskip("ray")
     from treadle.cluster import replica
-    from treadle.cluster.workers import Workers
+    from treadle.cluster.workers import WorkerPlan
     from treadle.server import ServerSettings
 
-    monkeypatch.setattr(replica, "confine_replica", lambda: None)
+    monkeypatch.setattr(replica.connection, "is_node_on_loopback", lambda: False)
     settings = ServerSettings(sources=(str(tiny.folder),), load_options={"kv_cache_mib": 8})
 
     class InProcess(replica.Replica):
@@ -124,14 +124,14 @@ def test_a_replica_whose_engine_has_died_is_unhealthy_and_idle_until_a_reload(ti
     async def main():
         replicas = [InProcess(), InProcess()]
         for each in replicas:
-            await replica.Replica.__init__(each, settings, Workers(2, 1, 0))
-        front = front_of(*map(Direct, replicas))
+            await replica.Replica.__init__(each, settings, WorkerPlan(2, 1, 0))
+        balancer = balancer_of(*map(Direct, replicas))
         client = httpx.AsyncClient(
-            transport=httpx.ASGITransport(front), base_url="http://localhost"
+            transport=httpx.ASGITransport(balancer), base_url="http://localhost"
         )
 
         async def health():
-            await asyncio.gather(*(link.poll() for link in front._links))
+            await asyncio.gather(*(each.poll() for each in balancer.replicas))
             response = await client.get("/health")
             return response.status_code, response.json()["ready"], response.json().get("error")
 
@@ -159,7 +159,7 @@ def test_a_replica_whose_engine_has_died_is_unhealthy_and_idle_until_a_reload(ti
 
 def test_a_stream_that_outlasts_the_drain_ends_with_an_error_and_is_cancelled():
     handle = Handle([START, PART], HANG)
-    _, body = ask(front_of(handle), drain_ends=True)
+    _, body = ask(balancer_of(handle), drain_ends=True)
     error = json.loads(body.partition(b"event: error\ndata: ")[2])["error"]
     assert error["message"] == "the server is shutting down"
     assert handle.is_cancelled
