@@ -136,7 +136,7 @@ def test_a_replica_whose_engine_has_died_is_unhealthy_and_idle_until_a_reload(ti
             return response.status_code, response.json()["ready"], response.json().get("error")
 
         assert await health() == (200, 2, None)
-        replicas[0]._app.service.host.find(None).current.model.close()
+        replicas[0]._app.state.models.find(None).current.model.close()
         assert await health() == (200, 1, None)
         with pytest.raises(treadle.TreadleError, match="has stopped"):  # so Ray would replace it
             await replicas[0].check_health()
@@ -144,7 +144,7 @@ def test_a_replica_whose_engine_has_died_is_unhealthy_and_idle_until_a_reload(ti
         for prompt in "ab":
             answer = await client.post("/generate", json={"prompt": prompt, "max_tokens": 1})
             assert (answer.status_code, answer.headers["x-replica"]) == (200, "1")
-        replicas[1]._app.service.host.find(None).current.model.close()
+        replicas[1]._app.state.models.find(None).current.model.close()
         status, ready, error = await health()
         assert (status, ready) == (503, 0)
         assert "has stopped" in error

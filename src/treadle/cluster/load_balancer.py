@@ -16,11 +16,11 @@ from starlette.types import Message, Receive, Scope, Send
 from treadle.cluster.replica import BufferedResponse, ReplicaClient, ReplicaLostError
 from treadle.cluster.routing import PrefixRouter, prefixes_of
 from treadle.server import ServerSettings
-from treadle.server.errors import ApiError
-from treadle.server.guards import Guards
-from treadle.server.intake import BodyBudget, departure
+from treadle.server.api import wait_for_disconnect
+from treadle.server.api_error import ApiError
 from treadle.server.json_text import parse_json
-from treadle.server.lanes import unless_small
+from treadle.server.middleware import AccessControlMiddleware, BodyBudgetMiddleware
+from treadle.server.thread_pools import offload_if_large
 
 _STORED_PATH = re.compile(r"/v1/(?:conversations|responses)/([^/]+)")
 _Responses = Mapping[int, BufferedResponse]  # by replica, without those that are down
@@ -34,7 +34,8 @@ class _Responder:
         self.has_begun = False
 
     async def send(self, response: Response) -> None:
-        await Guards(response, self._settings)(self.scope, _never, self._send)  # for CORS headers
+        with_cors = AccessControlMiddleware(response, self._settings)
+        await with_cors(self.scope, _never, self._send)
 
     async def relay(self, replica: ReplicaClient, body: bytes) -> None:
         async with aclosing(replica.respond(self.scope, body)) as messages:
@@ -62,8 +63,8 @@ class LoadBalancer:
         self._settings = settings
         self.replicas = [ReplicaClient(number, handle) for number, handle in enumerate(handles)]
         self._router = PrefixRouter(len(handles))
-        self._guards = Guards(_admit, settings)
-        self._budget = BodyBudget(self._serve, settings)
+        self._access_control = AccessControlMiddleware(_admit, settings)
+        self._budget = BodyBudgetMiddleware(self._serve, settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -73,8 +74,8 @@ class LoadBalancer:
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         responder = _Responder(scope, send, self._settings)
-        # The guards run here only so that a refused body is not read. A replica then refuses.
-        await self._guards(trial := dict(scope), receive, _discard)
+        # Access is checked here only so that a refused body is not read. A replica then refuses.
+        await self._access_control(trial := dict(scope), receive, _discard)
         is_admitted = "admitted" in trial
         try:
             body = await self._read(Request(scope, receive)) if is_admitted else b""
@@ -84,7 +85,7 @@ class LoadBalancer:
             await responder.fail(error)
             return
         working = asyncio.create_task(self._answer(responder, body, is_admitted))
-        leaving = asyncio.create_task(departure(receive))
+        leaving = asyncio.create_task(wait_for_disconnect(receive))
         try:
             await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
             if working.done():
@@ -147,7 +148,7 @@ class LoadBalancer:
     async def _from_one(self, responder: _Responder, body: bytes, is_admitted: bool) -> None:
         """Relays a request to one replica, and to another if that dies before it answers."""
         scope = responder.scope
-        stored, prefixes = await unless_small(len(body), _routing_keys, scope["path"], body)
+        stored, prefixes = await offload_if_large(len(body), _routing_keys, scope["path"], body)
         for _ in self.replicas:
             replica = await self._holder(stored) if stored and is_admitted else None
             replica = replica or self._choose(scope, prefixes)

@@ -20,7 +20,6 @@ import treadle
 from treadle.cluster import connection
 from treadle.cluster.workers import WorkerPlan
 from treadle.server import ServerSettings, create_app
-from treadle.server.errors import ApiError
 
 _KEPT_LINES = 10_000  # of the log, between two calls of `status`
 _log = logging.getLogger("treadle.server")
@@ -60,21 +59,17 @@ class Replica:
         if self._own_ports is not None:  # the first check comes straight after that port opens
             connection.close_open_ports(keep=self._own_ports)
             self._own_ports = None
-        if fault := self._app.service.health.glance():
+        if fault := self._app.state.models.known_fault():
             raise treadle.TreadleError(fault)
 
     async def status(self) -> tuple[str | None, list[tuple[int, str]]]:
         """What `/health` finds wrong, and the levels and lines of the log since the last call."""
         lines = self._log.lines
-        return self._app.service.health.glance(), [lines.popleft() for _ in range(len(lines))]
+        return self._app.state.models.known_fault(), [lines.popleft() for _ in range(len(lines))]
 
     async def holds(self, name: str) -> bool:
         """Whether it stores a conversation, a response or an item with this id."""
-        try:
-            self._app.service.conversations.find(name)
-        except ApiError:
-            return bool(self._app.service.responses.holds(name))
-        return True
+        return any(store.holds(name) for store in self._app.state.stores)
 
     async def respond(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
         """Gives ASGI messages, in lists that grow when calls lag. The first is empty: a receipt."""

@@ -49,7 +49,7 @@ def _deployed(settings: "ServerSettings", workers: WorkerPlan) -> Iterator[list[
     from ray import serve
 
     from treadle.cluster.replica import Replica
-    from treadle.server.guards import is_loopback
+    from treadle.server.middleware import is_loopback
 
     logging.getLogger("ray.serve").disabled = True
     sources = tuple(map(anchored, settings.sources))
