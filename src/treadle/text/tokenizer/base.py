@@ -83,7 +83,6 @@ class Tokenizer:
         self.codec = codec
         self._named_tokens = named_tokens  # spellings by role, such as {"bos_token": "<s>"}
         self.chat_templates = templates  # by name: "default", "tool_use", ...
-        self._codec, self._templates = codec, templates  # TEMPORARY
         self.control_ids = frozenset(codec.controls.values())
         bos, eos = (named_tokens.get(role) for role in ("bos_token", "eos_token"))
         self._bos_id = codec.token_to_id(bos) if bos else next(iter(codec.affixes.prefix), None)

@@ -1,1 +1,0 @@
-"""From messages to a prompt, through a chat template."""

@@ -1,1 +1,0 @@
-"""From tokens, as they arrive, to a reply's text, reasoning and tool calls."""

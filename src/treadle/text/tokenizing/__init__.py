@@ -1,1 +1,0 @@
-"""Tokenizers: what they offer, and the files and objects that they are read from."""

@@ -1,2 +1,0 @@
-# ruff: noqa
-from treadle.text.tokenizer.gguf import *
