@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 import weakref
 
 import pytest
@@ -79,17 +78,32 @@ WAITS = {
 @pytest.mark.parametrize("wait", WAITS.values(), ids=WAITS)
 def test_an_interrupt_that_does_not_wake_the_caller_ends_its_wait(model, monkeypatch, wait):
     interrupted, in_time, forward = threading.Event(), [], CpuBackend.forward
+    asleep, waits = threading.Event(), []
 
     def interrupting(*args):
         if not in_time:
-            time.sleep(0.25)  # a caller that is still awake would see the signal anyway
+            assert asleep.wait(60)  # a caller that is still awake would see the signal anyway
             signal.raise_signal(signal.SIGINT)  # at this thread
             in_time.append(interrupted.wait(60))
         return forward(*args)
 
+    def notice_sleep(frame, event, function):
+        """Sees Treadle enter a wait, where it will give up the GIL."""
+        is_get = event == "c_call" and function.__qualname__ == "SimpleQueue.get"
+        is_wait = event == "c_call" and function.__qualname__ == "lock.acquire"
+        if is_get or (is_wait and frame.f_back.f_globals["__name__"].startswith("treadle")):
+            waits.append(function)
+            # A Condition takes its waiter's lock once at no cost, and sleeps on the second try.
+            if is_get or len(waits) == 2:
+                asleep.set()
+
     monkeypatch.setattr(CpuBackend, "forward", interrupting)
-    with pytest.raises(KeyboardInterrupt):
-        wait(model)
+    sys.setprofile(notice_sleep)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            wait(model)
+    finally:
+        sys.setprofile(None)
     interrupted.set()
     wait_until_empty(model)
     assert in_time == [True]

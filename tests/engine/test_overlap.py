@@ -8,6 +8,7 @@ import pytest
 import treadle
 from tests.support.engines import wait_until_pausing
 from tests.support.features import cold, essence, ids
+from treadle.backends import Backend
 from treadle.backends.cpu import CpuBackend
 from treadle.engine.engine import Engine
 from treadle.engine.loading import load as loading
@@ -16,13 +17,16 @@ OPTIONS = {"max_new_tokens": 24, "ignore_eos": True, "seed": 5}
 PROMPTS = [ids(length, seed) for seed, length in enumerate((40, 3, 17, 64, 1))]
 
 
-class Device:
+class Device(Backend):
     """Stands between the engine and a back end, and counts the rows that ran ahead."""
+
+    can_overlap, caches = True, None
 
     def __init__(self, backend):
         self._backend, self._drawn = backend, []
         self.caches, self.function, self.logits = backend.caches, backend.function, backend.logits
         self.sample, self.logprobs = backend.sample, backend.logprobs
+        self.set_logits = backend.set_logits
         self.ahead = self.unfetched = 0
         self.on_fetch = lambda: None
 
@@ -44,12 +48,6 @@ class Device:
             return self._drawn
 
         return fetch
-
-    def set_logits(self, row, values):
-        self.logits(range(row, row + 1))[:] = values
-
-    def warmup(self):
-        pass
 
 
 def overlapped(source, overlap=True, **options):

@@ -1,7 +1,6 @@
 """A reply whose masks are late holds up no other, and ends as it would have."""
 
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -24,12 +23,12 @@ def stalled(model, pool, **options):
     before = workers()
     expected = model.generate("Hi", **SHAPED, **options)
     [worker] = workers() - before
-    steps = model.stats().steps
+    stepped = threading.Event()
+    model.runner.before_forward = lambda batch: stepped.set()
     worker.suspend()
     try:
         reply = pool.submit(model.generate, "Hi", **SHAPED, **options)
-        while model.stats().steps == steps and not reply.done():
-            time.sleep(0.001)
+        assert stepped.wait(60)
         yield reply, expected
     finally:
         worker.resume()

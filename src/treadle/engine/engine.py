@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from treadle.backends import Backend, DeviceBackend
+from treadle.backends import Backend
 from treadle.engine.grammar_waitlist import GrammarWaitlist, has_slow_masks
 from treadle.engine.image_queue import ImageQueue
 from treadle.engine.request import Event, GenerateRequest, Request, ignore
@@ -54,8 +54,7 @@ class Engine:
         self.recent: deque[Batch] = deque(maxlen=RECENT_STEPS)  # for those who watch the engine
         self._prefill = PrefillBudget(prefill_seconds)
         # A drafter must see each token, and the disk must read pages before they are used again.
-        can_overlap = isinstance(runner.backend, DeviceBackend) and not (speculator or disk)
-        self._overlap = overlap and can_overlap
+        self._overlap = overlap and runner.backend.can_overlap and not (speculator or disk)
         self._reset(limits)
 
     def _reset(self, limits: Limits) -> None:
@@ -63,10 +62,6 @@ class Engine:
         self.scheduler = Scheduler(**asdict(limits), restore=lambda *args: restore()(*args))
         self._images, self._waitlist = ImageQueue(), GrammarWaitlist(self.scheduler)
         self.pending: PendingTokens | None = None  # with overlap, the last step's
-
-    @property
-    def backend(self) -> Backend:  # TEMPORARY
-        return self.runner.backend
 
     def step(self) -> None:
         """Schedules a batch, runs it, and hands out its tokens."""
@@ -87,7 +82,8 @@ class Engine:
     def _schedule(self) -> Batch | None:
         if self._images.groups and (encoded := self._images.work()):
             (self._end if encoded.error else self._submit)(encoded)
-        self._take_masks(0)
+        if self._waitlist.requests:
+            self._take_masks(0)
         drafts = self.speculator.drafts() if self.speculator else None
         if batch := self.scheduler.schedule(self._prefill.tokens, drafts):
             self.recent.append(batch)
@@ -118,16 +114,21 @@ class Engine:
     def _add_to_outputs(self, tokens: SampledTokens, step_seconds: float) -> NewTokens:
         """Gives the tokens that each request took. One that fails is taken off the scheduler."""
         new: NewTokens = {}
+        held = []
         for request, token, logprob in tokens:
-            if token is None and not (request.finish_reason or request.error):
+            if request.finish_reason or request.error:
+                pass  # it has ended, at the token before or in its logits processor
+            elif token is None:
                 cause = "the logits are not finite, or every token is banned"
                 request.error = TreadleError(f"no token can be drawn: {cause}")
-            if token is not None and not (request.finish_reason or request.error):
+            else:
                 request.add_token(token, logprob)
                 new.setdefault(request, []).append(token)
+                if request.held:
+                    held.append(request)
             if request.error:
                 self.scheduler.cancel(request.id)
-        if held := [request for request in new if request.held]:
+        if held:
             self._waitlist.add(held, step_seconds)
             self._release_held()
         return new
@@ -189,7 +190,7 @@ class Engine:
 
     def _end(self, request: Request) -> None:
         del self.requests[request.id]
-        request.stored = request.media = None
+        request.stored, request.inputs = None, {}
         if request.matcher:
             self._waitlist.discard(request)
         if self.disk:
@@ -370,7 +371,7 @@ class EngineThread:
     def is_alive(self) -> bool:
         """Whether it is open, and its back end has lost none of its processes."""
         with self._lock:  # so that no close takes the back end away meanwhile
-            return not (self._closed or getattr(self.engine.runner.backend, "has_ended", False))
+            return not self._closed and self.engine.runner.backend.is_alive
 
     @property
     def is_current_thread(self) -> bool:

@@ -273,7 +273,7 @@ class InputProcessor:
         self, ids: list[int], images: Sequence[object], *, bounded: bool
     ) -> "MultimodalPrompt | None":
         if images and not self.vision:
-            raise InputError(f"a {self._config.architecture} model takes no images")
+            raise InputError(f"a {self.config.architecture} model takes no images")
         return self.vision.attach(ids, images, bounded=bounded) if self.vision else None
 
     def _refuse_huge(self, text: str) -> None:

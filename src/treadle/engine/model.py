@@ -22,7 +22,6 @@ from treadle.backends import TokenLogprob
 from treadle.engine.engine import EngineThread
 from treadle.engine.input_processor import InputProcessor, Messages, Prompt, TokenIds
 from treadle.engine.loading.model_loader import ModelLoader
-from treadle.engine.loading.placement import warm_up
 from treadle.engine.request import (
     GenerateRequest,
     Request,
@@ -273,7 +272,7 @@ class Model:
     def warmup(self) -> None:
         """Prepares any GPU and runs a full step now, so that the first request need not."""
         with self._thread.exclusive() as engine:
-            warm_up(engine.runner.backend)
+            engine.runner.backend.warmup()
         length = min(engine.scheduler.limits.max_batch_tokens, self._inputs.max_length - 1)
         options = replace(self._inputs.options.read({"ignore_eos": True}), max_new_tokens=2)
         if length > 0:

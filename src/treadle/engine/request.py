@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
-from treadle.backends import Backend, Draw, Media, Sampling, Storage, TokenLogprob
+from treadle.backends import Backend, Draw, RowInput, Sampling, Storage, TokenLogprob
 from treadle.engine.alignment import Aligner
 from treadle.engine.results import Delta, FinishReason, Generation, Timings
 from treadle.errors import TreadleError, caused_by
@@ -87,10 +87,6 @@ class TokenizedPrompt:
             keys[p.start : p.start + p.tokens] = [-1 - int.from_bytes(p.digest)] * p.tokens
         object.__setattr__(self, "keys", keys)
 
-    @property
-    def illustrated(self) -> "MultimodalPrompt | None":  # TEMPORARY
-        return self.multimodal
-
 
 class Request:
     """One sequence to compute. From being submitted until it ends, the engine's thread owns it."""
@@ -103,10 +99,9 @@ class Request:
         self.id = next(_ids)
         self.group = self.id  # the same for all that one call submits, which share fairly as one
         self.prompt = prompt
-        self.context = prompt  # TEMPORARY
         self.tokens = array("i", prompt.token_ids)
         self.logits_from = logits_from  # the first position whose logits it wants
-        self.media: Media | None = None  # its images, once they are encoded
+        self.inputs: dict[str, RowInput] = {}  # for the trace, by name, such as encoded images
         self.stored: Stored | None = None  # keys and values to swap in
         self.started = self.cancelled = False
         self.cancel_error: TreadleError | None = None  # if a cancel should count as a failure
@@ -114,6 +109,14 @@ class Request:
         self.error: TreadleError | None = None
         # Called on the engine's thread, where it must neither block nor raise.
         self.notify: Callable[[Event], None] = ignore
+
+    @property
+    def media(self) -> Any:  # TEMPORARY
+        return self.inputs
+
+    @media.setter
+    def media(self, inputs: Any) -> None:
+        self.inputs = inputs
 
     def keys(self, start: int, end: int) -> list[int]:
         """What the prefix cache knows the tokens [start, end) by."""

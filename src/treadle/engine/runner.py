@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import NDArray
 
-from treadle.backends import Backend, DeviceBackend, Draw, TokenLogprob
+from treadle.backends import Backend, Draw, TokenLogprob
 from treadle.engine.kv_transfer import apply_moves
 from treadle.engine.request import GenerateRequest, LogitsRequest, Request
 from treadle.errors import caused_by
@@ -50,12 +50,12 @@ class ModelRunner:
             self.is_cache_damaged = True  # until the last move is done
             apply_moves(batch, self.backend.caches, requests)
             self.is_cache_damaged = False
-        media = {}
+        inputs = {}
         for row in batch.rows:
             request = requests[row.request_id]
             request.started = True
-            if request.media:
-                media[row.request_id] = request.media
+            if request.inputs:
+                inputs[row.request_id] = request.inputs
             if isinstance(request, LogitsRequest):
                 request.before_step(self.backend.caches, row)
 
@@ -67,7 +67,7 @@ class ModelRunner:
         if self.before_forward:
             self.before_forward(batch)
         started = time.perf_counter()
-        is_done = self.backend.forward(batch, media, is_unwanted)
+        is_done = self.backend.forward(batch, inputs, is_unwanted)
         self.forward_seconds = time.perf_counter() - started
         return is_done
 
@@ -77,14 +77,13 @@ class ModelRunner:
         """Draws after `forward`. With `may_defer` it does not wait, unless logits are needed."""
         drawing, draws, needs_logits = self._use_logits(batch, requests)
         if may_defer and draws and not needs_logits:
-            fetch = cast(DeviceBackend, self.backend).start_sampling(draws)
+            fetch = self.backend.start_sampling(draws)
             return PendingTokens(batch, drawing, fetch)
         return self._sample(drawing, draws, needs_logits)
 
     def close(self) -> None:
         """Lets go of the weights and the pools at once, whoever still refers to the runner."""
-        if close := getattr(self.backend, "close", None):  # it has processes of its own
-            close()
+        self.backend.close()
         del self.backend
 
     def _use_logits(
@@ -125,7 +124,7 @@ class ModelRunner:
         originals = self._apply_logits_processors(drawing, draws)
         tokens = self.backend.sample(draws)
         for row, logits in originals.items():  # logprobs are the model's own
-            self._set_logits(row, logits)
+            self.backend.set_logits(row, logits)
 
         kept, logprobs = _verify_drafts(drawing, draws, tokens), {}
         scored = [
@@ -140,9 +139,9 @@ class ModelRunner:
 
     def _apply_logits_processors(
         self, drawing: list[GenerateRequest], draws: list[Draw]
-    ) -> dict[int, ArrayLike]:
+    ) -> dict[int, NDArray[np.float32]]:
         """Lets callers' processors change their rows of logits. Gives the rows as they were."""
-        originals: dict[int, ArrayLike] = {}
+        originals: dict[int, NDArray[np.float32]] = {}
         for request, draw in zip(drawing, draws, strict=True):
             if (processor := request.options.logits_processor) is None:
                 continue
@@ -152,16 +151,11 @@ class ModelRunner:
             try:
                 scratch = logits.copy()  # the processor may keep it
                 result = processor(request.tokens.tolist(), scratch)
-                self._set_logits(row, scratch if result is None else result)
+                changed = np.reshape(scratch if result is None else result, logits.shape)
+                self.backend.set_logits(row, changed.astype(np.float32))
             except BaseException as error:
                 request.error = caused_by("the logits processor", error)
         return originals
-
-    def _set_logits(self, row: int, values: ArrayLike) -> None:
-        [logits] = self.backend.logits(range(row, row + 1))
-        logits[:] = np.reshape(values, logits.shape)
-        if isinstance(self.backend, DeviceBackend):
-            self.backend.set_logits(row, logits)
 
 
 def _verify_drafts(

@@ -166,7 +166,7 @@ class ModelDrafter:
         bias = request.sampling.logit_bias
         biased = request.options.once("last biased id", lambda: max(bias, default=(0, 0))[0])
         has_ids = max(biased, *request.tokens) < self._vocab_size
-        return has_ids and not request.media and len(request.tokens) < self._longest
+        return has_ids and not request.inputs and len(request.tokens) < self._longest
 
     def _step(
         self, requests: Mapping[Hashable, GenerateRequest], drafts: dict[int, list[int]]

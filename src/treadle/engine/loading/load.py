@@ -16,7 +16,7 @@ from treadle.engine.input_processor import InputProcessor, OptionReader
 from treadle.engine.loading import promises
 from treadle.engine.loading.budget import MIB, plan
 from treadle.engine.loading.model_loader import ModelLoader
-from treadle.engine.loading.placement import Candidates, Placement, candidates, fit, warm_up
+from treadle.engine.loading.placement import Candidates, Placement, candidates, fit
 from treadle.engine.loading.traced import TracedModel
 from treadle.engine.model import Model
 from treadle.engine.runner import ModelRunner
@@ -134,7 +134,7 @@ def _build(
         beside = placement.for_draft(backend)
         speculator = _speculator(draft, beside, draft_limits, config, progress)
     if options.warmup:
-        warm_up(backend)
+        backend.warmup()
     runner = ModelRunner(backend, numerics, is_recurrent=limits.state_slots > 0)
     engine = Engine(
         runner,
@@ -235,6 +235,6 @@ def _speculator(
     with draft.reading():
         backend = placement.backend(draft, limits, False, progress)
     if placement.options.warmup:
-        warm_up(backend)
+        backend.warmup()
     vocab_size = min(draft.checkpoint.config.vocab_size, target.vocab_size)
     return Speculator(ModelDrafter(backend, limits, vocab_size))

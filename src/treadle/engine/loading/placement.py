@@ -1,14 +1,14 @@
 """Where a model runs: which device, what it needs there, and how its back end is built."""
 
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from treadle.backends import Backend, Footprint, Media
+from treadle.backends import Backend, Footprint, Inputs
 from treadle.backends.cpu import CpuBackend, footprint, instruction_set
 from treadle.checkpoints.held import HeldFile
 from treadle.engine.loading import promises
@@ -22,12 +22,6 @@ from treadle.system import gpus, machine
 from treadle.weights import Progress
 
 _DRAFT_SHARE = 0.1  # of the free memory, for a draft model's pool
-
-
-def warm_up(backend: Backend) -> None:
-    """The native back end has nothing to prepare."""
-    if prepare := getattr(backend, "warmup", None):
-        prepare()
 
 
 class Placement:
@@ -67,7 +61,7 @@ class Placement:
         """Keeps the host memory that the model will take from the process's other models."""
         need, whole = self.host_footprint(traced), self.footprint(traced)
         return promises.Promise(
-            need._replace(weights=0) if mmap else need,
+            replace(need, weights=0) if mmap else need,
             limits,
             swap_bytes=limits.swap_pages * limits.page_size * whole.per_cached_token,
             is_elastic=self.has_lazy_pool and not self.options.sizes_pool,
@@ -130,12 +124,10 @@ class MappedBackend(CpuBackend):
         size = sum(file.stamp.size for file in files)
         hash_aside(partial(_learn_digests, files, weakref.ref(self)), size)
 
-    def forward(
-        self, batch: Batch, media: Mapping[Hashable, Media], abandon: Callable[[], bool]
-    ) -> bool:
+    def forward(self, batch: Batch, inputs: Inputs, abandon: Callable[[], bool]) -> bool:
         while True:
             before = self._checked_rewrites()
-            is_done = super().forward(batch, media, abandon)
+            is_done = super().forward(batch, inputs, abandon)
             if self._checked_rewrites() == before:
                 return is_done
             # The bytes are right again, but may not have been throughout the step.
@@ -206,7 +198,7 @@ def fit(candidates: Candidates, traced: TracedModel, draft: TracedModel | None) 
     if fallback:
         from treadle.backends.torch import devices
 
-        _log_choice(f"using {devices.name(chosen.place.setup.device)}")
+        _log_choice(f"using {devices.name(chosen.placement.options.device)}")
     return chosen
 
 

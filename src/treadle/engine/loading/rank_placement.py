@@ -10,7 +10,7 @@ from treadle.backends.torch.parallel import launch
 from treadle.backends.torch.parallel.backend import ParallelBackend
 from treadle.backends.torch.parallel.follower import Follower, device_of
 from treadle.backends.torch.parallel.ranks import LEAST_STARTUP, Ranks
-from treadle.backends.torch.settings import Settings
+from treadle.backends.torch.settings import TorchSettings
 from treadle.engine.loading.budget import Budget
 from treadle.engine.loading.torch_placement import TorchPlacement
 from treadle.engine.loading.traced import TracedModel
@@ -25,7 +25,7 @@ from treadle.weights import Progress
 class RankPlacement(TorchPlacement):
     """Runs a shard of the model on each of `tensor_parallel` ranks."""
 
-    def __init__(self, options: LoadOptions, settings: Settings) -> None:
+    def __init__(self, options: LoadOptions, settings: TorchSettings) -> None:
         """On torchrun's other ranks this never returns: they follow rank 0, and then exit."""
         if not options.threads and settings.device == "cpu":
             threads = max(settings.threads // options.tensor_parallel, 1)
@@ -54,7 +54,7 @@ class RankPlacement(TorchPlacement):
 
     def footprint(self, traced: TracedModel) -> Footprint:
         """The memory of all the ranks together, which is what stored tokens and states take."""
-        return Footprint(*map(sum, self._needs(traced)))
+        return Footprint.combine(self._needs(traced))
 
     def available(self) -> int:
         """The bytes that each rank may take."""
@@ -65,10 +65,8 @@ class RankPlacement(TorchPlacement):
 
     def plan(self, traced: TracedModel, available: int) -> Budget:
         """Every rank has the same pages, so the one that needs most decides how many."""
-        most, context = (
-            Footprint(*map(max, self._needs(traced))),
-            traced.checkpoint.config.context,
-        )
+        most = Footprint.combine(self._needs(traced), max)
+        context = traced.checkpoint.config.context
         budget = self._plan(traced.trace, most, self.options, context, available)
         share = most.per_cached_token / max(self.footprint(traced).per_cached_token, 1)
         return budget._replace(swap_pages=int(budget.swap_pages * (share or 1)))
@@ -84,9 +82,8 @@ class RankPlacement(TorchPlacement):
         shards = self._shards(traced.trace)
         return ParallelBackend(self._ranks, shards, limits, self.settings, replaced=old)
 
-    def _needs(self, traced: TracedModel) -> list[tuple[int, ...]]:
-        """Each field of the footprint, for every rank."""
-        return list(zip(*map(self._footprint, self._shards(traced.trace)), strict=True))
+    def _needs(self, traced: TracedModel) -> list[Footprint]:
+        return [self._footprint(each) for each in self._shards(traced.trace)]
 
     def _shards(self, trace: Trace) -> list[Trace]:
         if not (self._sharded and self._sharded[0] is trace):
@@ -100,7 +97,7 @@ class RankPlacement(TorchPlacement):
         return self._sharded[1]
 
 
-def _follow(job: launch.Job, timeout: float) -> None:
+def _follow(job: launch.TorchrunJob, timeout: float) -> None:
     link = launch.meet_driver(job, timeout)
     if failure := Follower(link, job.local_rank, launch.job_store(timeout)).serve():
         raise TreadleError(f"rank {job.rank} failed: {failure}")

@@ -10,7 +10,7 @@ from treadle.backends.cpu import footprint
 from treadle.backends.split import SplitBackend, count_layers, split_trace
 from treadle.backends.torch import devices, memory
 from treadle.backends.torch.backend import TorchBackend
-from treadle.backends.torch.settings import Settings
+from treadle.backends.torch.settings import TorchSettings
 from treadle.engine.loading import promises
 from treadle.engine.loading.budget import DEFAULT_SHARE, Budget, Device, plan
 from treadle.engine.loading.placement import Placement
@@ -34,7 +34,7 @@ class TorchPlacement(Placement):
 
     has_lazy_pool = False
 
-    def __init__(self, options: LoadOptions, settings: Settings) -> None:
+    def __init__(self, options: LoadOptions, settings: TorchSettings) -> None:
         super().__init__(options)
         self.settings = settings
 
@@ -50,7 +50,7 @@ class TorchPlacement(Placement):
         return self._footprint(traced.trace)
 
     def host_footprint(self, traced: TracedModel) -> Footprint:
-        return Footprint(0, 0, 0, 0)
+        return Footprint()
 
     def available(self) -> int:
         free = devices.free_memory(self.settings.device)
@@ -102,7 +102,7 @@ class SplitPlacement(TorchPlacement):
     """Runs the first `gpu_layers` on a torch device, and the rest on the native kernels."""
 
     def footprint(self, traced: TracedModel) -> Footprint:
-        return Footprint(*map(sum, zip(*self._needs(traced), strict=True)))
+        return Footprint.combine(self._needs(traced))
 
     def host_footprint(self, traced: TracedModel) -> Footprint:
         return self._needs(traced)[1]
@@ -164,7 +164,7 @@ class SplitPlacement(TorchPlacement):
         caches = before.caches if isinstance(before, TorchBackend) else None
         device = TorchBackend(first, limits, self.settings, progress=progress, caches=caches)
         host = self._native(second, limits, mapped, progress)
-        return SplitBackend(device, host, self._footprint(first))
+        return SplitBackend(device, host)
 
 
 def place_on(device: str, options: LoadOptions, asked: str, has_batch_size: bool) -> TorchPlacement:
@@ -196,7 +196,7 @@ def place_on(device: str, options: LoadOptions, asked: str, has_batch_size: bool
     return TorchPlacement(options, settings)
 
 
-def _settings(options: LoadOptions, device: str) -> Settings:
+def _settings(options: LoadOptions, device: str) -> TorchSettings:
     is_cuda, kernels = device.startswith("cuda"), _kernels(options.kernels, device)
     persistent = _either(options.persistent_buffers, True)
     needs = {"a CUDA device": devices.has_graphs(device), "persistent_buffers": persistent}
@@ -208,7 +208,7 @@ def _settings(options: LoadOptions, device: str) -> Settings:
     if kernels == "fused" and dtype == "bf16" and not devices.has_bf16(device):
         where = "this GPU" if is_cuda else "Triton's interpreter"
         raise InputError(f"{where} cannot multiply in bf16: use dtype='f16' or kernels='plain'")
-    return Settings(
+    return TorchSettings(
         device=device,
         dtype=dtype,
         kv_types=options.kv_type,

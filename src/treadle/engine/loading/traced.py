@@ -89,7 +89,7 @@ class TracedModel:
     def limits(self, need: Footprint, budget: Budget) -> Limits:
         options = self.options
         # A page holds every layer, so it can go only once all of them have left it behind.
-        windows = [op.window or 0 for op in self.trace.ops if isinstance(op, ops.Attention)]
+        windows = [op.cache.window or 0 for op in self.trace.ops if isinstance(op, ops.Attention)]
         window = max(windows) if windows and all(windows) else None
         if window and options.cache_dir:
             window += DISK_BLOCK  # the disk takes and gives whole blocks
