@@ -255,14 +255,14 @@ class Engine:
 
     # The disk cache extends the prefix cache.
 
-    def _restore(self, request_id: Hashable, have: int) -> range | None:
+    def _restore(self, request_id: Hashable, have: int) -> list[range] | None:
         """Tells the scheduler which tokens of a request can be swapped in, beyond those it has."""
         request = self.requests[request_id]
         if self.disk and not request.stored and request.prompt.cache is not False:
             request.stored = self.disk.restore(request, have)
         if request.stored and request.stored.end <= have:
             request.stored = None
-        return request.stored.span if request.stored else None
+        return request.stored.spans if request.stored else None
 
     def _save(self, disk: "DiskCache", batch: Batch, new: NewTokens) -> None:
         is_recurrent = self.scheduler.limits.state_slots > 0

@@ -14,14 +14,14 @@ from treadle.engine.alignment import Aligner
 from treadle.engine.results import Delta, FinishReason, Generation, Timings
 from treadle.errors import TreadleError, caused_by
 from treadle.options.generation import LogitsProcessor, Tools
-from treadle.scheduling import Limits, Row
+from treadle.scheduling import Row
 from treadle.text import Detokenizer, Tokenizer
 from treadle.text.grammar.masks import Mask
 from treadle.text.grammar.response_format import ResponseFormat
 from treadle.text.tools import ToolCallDelta, ToolChoice
 
 if TYPE_CHECKING:
-    from treadle.engine.saving.stored import Stored
+    from treadle.engine.kv_transfer import HostKV
     from treadle.images.prompt import MultimodalPrompt
     from treadle.text.grammar.matcher import GrammarMatcher
 
@@ -102,7 +102,7 @@ class Request:
         self.tokens = array("i", prompt.token_ids)
         self.logits_from = logits_from  # the first position whose logits it wants
         self.inputs: dict[str, RowInput] = {}  # for the trace, by name, such as encoded images
-        self.stored: Stored | None = None  # keys and values to swap in
+        self.stored: HostKV | None = None  # keys and values to swap in
         self.started = self.cancelled = False
         self.cancel_error: TreadleError | None = None  # if a cancel should count as a failure
         self.cached_tokens = 0
@@ -382,8 +382,3 @@ class LogprobsRequest(LogitsRequest):
         part = self._part(row)
         tops = [self._top] * len(logit_rows)
         self.logprobs[part] = backend.logprobs(logit_rows, self._targets[part], tops)
-
-
-def first_needed(position: int, limits: Limits) -> int:
-    """The first token whose keys and values are kept, when `position` is the next to compute."""
-    return limits.first_page_seen(position) * limits.page_size

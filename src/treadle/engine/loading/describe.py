@@ -9,7 +9,7 @@ from treadle.architectures.loading import check_config
 from treadle.backends.cpu import footprint, instruction_set
 from treadle.checkpoints import ModelFiles, examine
 from treadle.config import ModelConfig
-from treadle.engine.loading.budget import working_bytes
+from treadle.engine.loading.budget import context_bytes, working_bytes
 from treadle.engine.loading.load import served_config
 from treadle.engine.loading.traced import TracedModel
 from treadle.options.loading import LoadOptions
@@ -61,7 +61,7 @@ def _describe(options: LoadOptions, files: ModelFiles) -> Description:
         parameters=sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values()),
         chat_template=tokenizer.chat_template,
         weight_bytes=need.weights,
-        kv_bytes=need.per_cached_token * context + need.per_state,
+        kv_bytes=context_bytes(need, context),
         working_bytes=working_bytes(need, options.max_batch_tokens),
         available_bytes=machine.available_memory(),
         kernels=instruction_set(),

@@ -14,7 +14,7 @@ from treadle.config import ModelConfig
 from treadle.engine.engine import Engine, EngineThread
 from treadle.engine.input_processor import InputProcessor, OptionReader
 from treadle.engine.loading import promises
-from treadle.engine.loading.budget import MIB, plan
+from treadle.engine.loading.budget import MIB, plan, scheduler_limits
 from treadle.engine.loading.model_loader import ModelLoader
 from treadle.engine.loading.placement import Candidates, Placement, candidates, fit
 from treadle.engine.loading.traced import TracedModel
@@ -83,7 +83,7 @@ def _build(
     with promises.dividing():
         placement, budget, draft_memory = fit(devices, traced, draft)
         options, traced = placement.options, replace(traced, options=placement.options)
-        limits = traced.limits(placement.footprint(traced), budget)
+        limits = scheduler_limits(options, placement.footprint(traced), budget)
         if draft:
             draft_limits = _draft_limits(draft, placement.for_draft(), draft_memory, limits)
         promise = placement.promise(traced, limits, budget.mmap)
@@ -129,7 +129,7 @@ def _build(
         from treadle.engine.saving.disk_cache import DiskCache
 
         size = int(options.cache_dir_mib * MIB)
-        disk = DiskCache(options.cache_dir, size, numerics, loader.footprint)
+        disk = DiskCache(options.cache_dir, size, numerics, loader.footprint, limits)
     if options.speculate:
         beside = placement.for_draft(backend)
         speculator = _speculator(draft, beside, draft_limits, config, progress)
@@ -213,11 +213,12 @@ def _open_draft(
 
 def _draft_limits(draft: TracedModel, placement: Placement, memory: int, target: Limits) -> Limits:
     """Sizes a draft model's pool, which is never longer than the main model's."""
-    need, options = placement.footprint(draft), replace(draft.options, kv_cache_share=1, mmap=False)
+    need, backend = placement.footprint(draft), placement.options.backend
+    options = replace(draft.options, kv_cache_share=1, mmap=False, backend=backend)
     context = min(draft.checkpoint.config.context, target.max_length)
     budget = plan(need, options, context, memory)
     pages = min(budget.pages, max(target.pool_tokens, context) // options.page_size + 1)
-    return draft.limits(need, budget._replace(pages=pages))
+    return scheduler_limits(options, need, budget._replace(pages=pages))
 
 
 def _speculator(

@@ -65,11 +65,9 @@ class RankPlacement(TorchPlacement):
 
     def plan(self, traced: TracedModel, available: int) -> Budget:
         """Every rank has the same pages, so the one that needs most decides how many."""
-        most = Footprint.combine(self._needs(traced), max)
+        most, whole = Footprint.combine(self._needs(traced), by=max), self.footprint(traced)
         context = traced.checkpoint.config.context
-        budget = self._plan(traced.trace, most, self.options, context, available)
-        share = most.per_cached_token / max(self.footprint(traced).per_cached_token, 1)
-        return budget._replace(swap_pages=int(budget.swap_pages * (share or 1)))
+        return self._plan(traced.trace, most, self.options, context, available, whole)
 
     def backend(
         self, traced: TracedModel, limits: Limits, mmap: bool, progress: Progress | None
@@ -83,7 +81,8 @@ class RankPlacement(TorchPlacement):
         return ParallelBackend(self._ranks, shards, limits, self.settings, replaced=old)
 
     def _needs(self, traced: TracedModel) -> list[Footprint]:
-        return [self._footprint(each) for each in self._shards(traced.trace)]
+        """The footprint of each rank."""
+        return [*map(self._footprint, self._shards(traced.trace))]
 
     def _shards(self, trace: Trace) -> list[Trace]:
         if not (self._sharded and self._sharded[0] is trace):

@@ -12,7 +12,14 @@ from treadle.backends.torch import devices, memory
 from treadle.backends.torch.backend import TorchBackend
 from treadle.backends.torch.settings import TorchSettings
 from treadle.engine.loading import promises
-from treadle.engine.loading.budget import DEFAULT_SHARE, Budget, Device, plan
+from treadle.engine.loading.budget import (
+    DEFAULT_SHARE,
+    Budget,
+    Device,
+    plan,
+    pool_page_bytes,
+    scheduler_limits,
+)
 from treadle.engine.loading.placement import Placement
 from treadle.engine.loading.traced import TracedModel
 from treadle.errors import InputError
@@ -89,13 +96,19 @@ class TorchPlacement(Placement):
         return memory.footprint(trace, self.settings)
 
     def _plan(
-        self, trace: Trace, need: Footprint, options: LoadOptions, context: int, available: int
+        self,
+        trace: Trace,
+        need: Footprint,
+        options: LoadOptions,
+        context: int,
+        available: int,
+        whole: Footprint | None = None,
     ) -> Budget:
         device = Device(self.settings.device, DEFAULT_SHARE)
         if self.settings.is_cuda:
             device = Device(self.settings.device, _CUDA_SHARE, promises.available_memory())
         available -= memory.scratch_bytes(trace, self.settings, options.max_active)
-        return plan(need, options, context, available, device)
+        return plan(need, options, context, available, device, whole=whole)
 
 
 class SplitPlacement(TorchPlacement):
@@ -110,26 +123,26 @@ class SplitPlacement(TorchPlacement):
     def plan(self, traced: TracedModel, available: int) -> Budget:
         """The pool has as many pages as the tighter side has room for."""
         options, context = self.options, traced.checkpoint.config.context
+        whole = self.footprint(traced)
         if options.kv_cache_mib:  # which is the size of both sides together
-            whole = plan(self.footprint(traced), options, context, _AMPLE)
-            slots = whole.state_slots or None
+            both = plan(whole, options, context, _AMPLE)
+            slots = both.state_slots or None
             options = replace(
-                options, kv_cache_mib=None, kv_cache_pages=whole.pages, state_slots=slots
+                options, kv_cache_mib=None, kv_cache_pages=both.pages, state_slots=slots
             )
         near, far = self._needs(traced)
-        device = self._plan(self._halves(traced.trace)[0], near, options, context, available)
+        device = self._plan(self._halves(traced.trace)[0], near, options, context, available, whole)
         left = promises.available_memory()
         if not self.settings.is_cuda:  # both sides draw on one memory
-            pool = device.pages * options.page_size * near.per_cached_token
+            pool = device.pages * pool_page_bytes(near, scheduler_limits(options, whole, device))
             left -= near.weights + pool + device.state_slots * near.per_state
-        host = plan(far, options, context, left)
-        share = far.per_cached_token / max(near.per_cached_token + far.per_cached_token, 1)
+        host = plan(far, options, context, left, whole=whole)
         return Budget(
             mmap=host.mmap,
             context=min(device.context, host.context),
             pages=min(device.pages, host.pages),
             state_slots=min((b.state_slots for b in (device, host) if b.state_slots), default=0),
-            swap_pages=int(host.swap_pages * share),  # a swapped page holds both sides
+            swap_pages=host.swap_pages,
         )
 
     def backend(

@@ -10,17 +10,14 @@ from typing import Any
 import numpy as np
 
 from treadle.architectures.loading import Checkpoint, open_checkpoint, revision
-from treadle.backends import Footprint
 from treadle.backends.cpu import build_stamp
 from treadle.checkpoints import ModelFiles
 from treadle.checkpoints.held import HeldFile, hold
 from treadle.config import ModelConfig
-from treadle.engine.loading.budget import Budget
 from treadle.errors import InputError, ModelError
-from treadle.graph import Trace, fuse, ops
+from treadle.graph import Trace, fuse
 from treadle.options import checks
-from treadle.options.loading import DISK_BLOCK, LoadOptions
-from treadle.scheduling import Limits
+from treadle.options.loading import LoadOptions
 from treadle.weights import WEIGHT_TYPES, Progress, Tensor
 
 
@@ -85,25 +82,6 @@ class TracedModel:
 
         mapped, more = cached_rearrangement(self.files, self.checkpoint.tensors, progress)
         return fuse(replace(self.checkpoint, tensors=mapped).trace()), self.weight_files + more
-
-    def limits(self, need: Footprint, budget: Budget) -> Limits:
-        options = self.options
-        # A page holds every layer, so it can go only once all of them have left it behind.
-        windows = [op.cache.window or 0 for op in self.trace.ops if isinstance(op, ops.Attention)]
-        window = max(windows) if windows and all(windows) else None
-        if window and options.cache_dir:
-            window += DISK_BLOCK  # the disk takes and gives whole blocks
-        sizes = {
-            "pages": budget.pages,
-            "max_sequence_length": budget.context,
-            "window": window,
-            "state_slots": budget.state_slots,
-            "swap_pages": budget.swap_pages,
-            "state_pages": -(
-                -need.per_state // (max(need.per_cached_token, 1) * options.page_size)
-            ),
-        }
-        return Limits(**options.scheduling() | sizes)
 
     def identity(self) -> dict[str, Any]:
         """What tells this model from others, whatever its format, quantisation or machine."""
