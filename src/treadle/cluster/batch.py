@@ -52,7 +52,7 @@ class BatchJob:
             return dict(ray.get(tasks))
 
     def answer(self, work: AnswerChunk, requests: Requests, on_answer: OnAnswer) -> None:
-        """Reports each index with its answer, in the order in which they are ready."""
+        """Runs `work` on the workers, and calls `on_answer` with each row's index and answer."""
         import ray.data
 
         _quieten(ray.data.DataContext.get_current())
@@ -144,6 +144,7 @@ def _check(job: BatchJob, check: Callable[[treadle.Model], _Found]) -> tuple[str
 
 
 def _quieten(context: Any) -> None:
+    """Turns off Ray Data's own output, and limits how often a worker may die while it loads."""
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     context.enable_progress_bars = False
     context.print_on_execution_start = False

@@ -55,7 +55,7 @@ class Replica:
         await self._lifespan.aclose()
 
     async def check_health(self) -> None:
-        """Ray Serve calls it, and replaces the replica after three failures in a row."""
+        """Raises if the engine has died. After three failures, Ray Serve replaces the replica."""
         if self._own_ports is not None:  # the first check comes straight after that port opens
             connection.close_open_ports(keep=self._own_ports)
             self._own_ports = None
@@ -72,7 +72,7 @@ class Replica:
         return any(store.holds(name) for store in self._app.state.stores)
 
     async def respond(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
-        """Gives ASGI messages, in lists that grow when calls lag. The first is empty: a receipt."""
+        """Runs a request, and yields its ASGI messages in lists. An empty first is a receipt."""
         sent: asyncio.Queue[Message | None] = asyncio.Queue()
         unread, has_left = [{"type": "http.request", "body": body}], asyncio.Event()
 

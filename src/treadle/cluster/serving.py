@@ -44,7 +44,10 @@ def serve(settings: "ServerSettings", address: str, replicas: int | None) -> Non
 
 @contextmanager
 def _deployed(settings: "ServerSettings", workers: WorkerPlan) -> Iterator[list[Any]]:
-    """Gives a handle for each replica. Each is an application, since only those have addresses."""
+    """Starts the replicas, and yields their handles.
+
+    Each is a Ray Serve application of its own, since a call cannot be aimed at one replica of many.
+    """
     import ray
     from ray import serve
 

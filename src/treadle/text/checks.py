@@ -116,13 +116,13 @@ def json_schema_of(model: Any) -> dict[str, Any]:
 
     class Generator(GenerateJsonSchema):
         def set_schema(self, schema: Any) -> dict[str, Any]:
-            """No grammar can keep items apart, and Pydantic drops those that repeat."""
+            """Drops `uniqueItems`, which no grammar enforces. Pydantic removes repeats itself."""
             return {k: v for k, v in super().set_schema(schema).items() if k != "uniqueItems"}
 
         frozenset_schema = set_schema
 
         def model_schema(self, schema: Any) -> dict[str, Any]:
-            """Fields that the class would ignore are a waste of tokens."""
+            """Forbids the fields that the class would ignore, which only waste tokens."""
             made = super().model_schema(schema)
             if "properties" in made:
                 made.setdefault("additionalProperties", False)

@@ -178,7 +178,7 @@ class _ControlStopChecker(StopChecker):
         return self._control.sub(rf"{_OPEN}\g<0>{_CLOSE}", text)
 
     def push(self, new: str) -> str:
-        """`new` must be marked if a control token wrote it."""
+        """Passes text on, as the base class does. A control token's text must come from `mark`."""
         text = self._unmark(super().push(new))
         self.found = self.found and self._given.get(self.found, self.found)
         return text

@@ -204,7 +204,7 @@ class SchemaResolver:
         return result
 
     def _tag(self, objects: list[tuple[int, Schema]]) -> str | None:
-        """A property whose value tells the choices apart, as long as it is written."""
+        """The key whose constant values tell these objects apart, if there is one."""
         for key in properties_of(objects[0][1]) if len(objects) > 1 else ():
             if self._values(objects[0][1], key) and _are_apart(
                 [(index, self._values(alternative, key)) for index, alternative in objects]
@@ -304,7 +304,7 @@ def _are_apart(choices: list[tuple[int, list[Any] | None]]) -> bool:
 
 
 def _is_set(alternative: Schema, word: str) -> bool:
-    """Draft 3 has `"required": true` on a value of any type."""
+    """Whether a keyword is in use. Draft 3's `"required": true`, on any type, does not count."""
     return word in alternative and (word != "required" or bool(required_of(alternative)))
 
 

@@ -89,6 +89,7 @@ class OutputParser:
 
     @property
     def call_count(self) -> int:
+        """How many tool calls have begun."""
         return self._calls.count
 
     @property
@@ -110,7 +111,7 @@ class OutputParser:
         self._delta.text += self.stops.flush()
 
     def take(self) -> ParsedDelta:
-        """What has become certain since the last call of this."""
+        """What has become certain since the last `take`."""
         delta, self._delta = self._delta, ParsedDelta()
         return delta
 
@@ -135,9 +136,8 @@ class OutputParser:
         spec, call_filter = self._spec, None
         if spec.tool_format and not spec.needs_grammar:  # a grammar makes an answer follow
             call_filter = _ThinkingCallFilter(spec.tool_format, spec.tools, self._add_reasoning)
-        yield from reader.until(
-            [tags.close], call_filter.push if call_filter else self._add_reasoning
-        )
+        on_text = call_filter.push if call_filter else self._add_reasoning
+        yield from reader.until([tags.close], on_text)
         self.is_thinking, self.has_thought, self.may_think = False, True, False
         if calls := call_filter.finish() if call_filter else "":
             spaces = yield from reader.spaces()
@@ -151,9 +151,8 @@ class OutputParser:
         reader, calls = self._reader, self._calls
         if self._spec.response_format and not self._spec.must_call:
             # A response format may hold a marker as text, so calls come first or never.
-            if not (yield from reader.take(tool_format.opener)) or not (
-                yield from self._call(tool_format)
-            ):
+            is_opened = yield from reader.take(tool_format.opener)
+            if not (is_opened and (yield from self._call(tool_format))):
                 yield from reader.until((), self._add_text)
                 return
         elif not tool_format.needs_opener:

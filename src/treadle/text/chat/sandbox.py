@@ -251,7 +251,7 @@ class _ChatEnvironment(ImmutableSandboxedEnvironment):
         return is_offered and super().is_safe_attribute(obj, attr, value)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        """Filters come here for each step of an `attribute`, and may copy what they find."""
+        """Meters a lookup. Filters make one for each step of an `attribute`, and may copy it."""
         _meter().tick()
         value = super().getitem(obj, argument)
         return _meter().counted(value) if isinstance(obj, _HOLDERS) else value

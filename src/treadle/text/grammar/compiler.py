@@ -45,7 +45,7 @@ class GrammarCompiler:
         return ByteDecoder(lambda i: b"" if tokens[i] is _NO_TEXT else tokens[i], strip_space=False)
 
     def spell(self, text: str) -> list[int]:
-        """Tokens for exactly this text, in the middle of another."""
+        """The ids that spell exactly this text when it continues another."""
         return self._tokenizer(text.encode())
 
     def matchers(
@@ -104,7 +104,7 @@ class _GrammarTokenizer:
         self._longest = max(map(len, self.tokens))
 
     def __call__(self, data: bytes) -> list[int]:
-        """The usual tokens for text that a grammar forces, which continues other text."""
+        """Encodes text that a grammar forces, as the tokenizer would in the middle of a text."""
         for lead in ("", "\n"):  # which takes the space that SentencePiece puts first
             ids = self._codec.encode(lead + data.decode(errors="replace"))
             spelled = [self.tokens[min(i, len(self.tokens) - 1)] for i in ids]

@@ -21,6 +21,7 @@ from treadle.text.grammar.worker_pool import (
     wait_for_any,
 )
 
+# The positions and backtraces in llguidance's errors, which refer to a grammar that we wrote.
 _PLACE = re.compile(r"^((at )?\d+\(\d+\): )+|\n +\d+ \| .*|<(non-verbose/|backtrace)>.*", re.DOTALL)
 _REASONS = {
     "NoExtensionBias": "no text fits it",
@@ -73,7 +74,7 @@ class _WorkerQueue:
     def __init__(
         self, pool: GrammarWorkerPool, worker: GrammarWorker, size: int | None = None
     ) -> None:
-        """`size` is the bytes that the worker had gained once it had compiled, if it has."""
+        """`size` is the bytes of memory that compiling took, or None if it is still under way."""
         self._pool, self.worker, self._is_compiling = pool, worker, size is None
         self._size = self._first_size = size or 0
         self.has_failed = False
@@ -92,7 +93,7 @@ class _WorkerQueue:
         return self._size > self._first_size + _WORN
 
     def poll(self) -> None:
-        """Hands out the answer if it has come, and asks the next question."""
+        """Hands out the worker's masks if they have come, and then sends it the waiting tokens."""
         if self._asked or self._is_compiling:
             self._receive()
         if self.waiting and not (self._asked or self._is_compiling or self.has_failed):

@@ -44,7 +44,7 @@ def wrap_tokenizer(wrapped: Any, vocab_size: int | None) -> Tokenizer:
 
 
 class _CustomCodec:
-    """Needs only `encode(text)` and `decode(ids)`, and uses Transformers' extras where present."""
+    """A codec on any object with `encode` and `decode`. It uses Transformers' extras if present."""
 
     exact_bytes: TokenBytes | None = None
     strips_space = False

@@ -88,7 +88,7 @@ def gguf_vocabulary(files: ModelFiles, vocab_size: int) -> dict[str, Any]:
 def _whatever_is_lost(
     source: Tokenizer, codec: LibraryCodec, keys: dict[str, Any]
 ) -> dict[str, str]:
-    """Reads the keys back, and gives more keys for whatever has changed."""
+    """Reads a tokenizer back from the keys, and returns Treadle's own keys for what differs."""
     copy = tokenizer_from_gguf(keys | {FAMILY_KEY: ""})
     roles = source.special_tokens.items() - copy.special_tokens.items()
     lost = {f"{NAMED_KEY}.{role}": text for role, text in roles}
