@@ -351,7 +351,6 @@ class EngineThread:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.stepper = engine  # TEMPORARY
         self._closed: str | None = None  # why, once it is
         self._reset()
         _threads.add(self)

@@ -52,18 +52,6 @@ class Model:
         self.config, self.tokenizer = inputs.config, inputs.tokenizer
         self._inputs, self._thread, self._loader = inputs, thread, loader
 
-    @property
-    def _core(self) -> Any:  # TEMPORARY
-        from types import SimpleNamespace
-
-        loader, runner = self._loader, self._thread.engine.runner
-        return SimpleNamespace(
-            engine=self._thread,
-            traced=loader.traced,
-            footprint=loader.footprint,
-            numerics=lambda: runner.numerics,
-        )
-
     def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generation:
         """Continues text or token ids as they are. Only messages get the chat template."""
         requests = self._requests(prompt, options)

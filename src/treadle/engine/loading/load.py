@@ -73,7 +73,8 @@ def load(
 def _build(
     traced: TracedModel, devices: Candidates, progress: Progress | None, on_failure: ExitStack
 ) -> Model:
-    files, options, config = traced.source, traced.options, traced.checkpoint.config
+    files, options = traced.source, traced.options
+    config: ModelConfig = traced.checkpoint.config
     text = cache(partial(_open_text, files, options, config))
     draft = draft_limits = None
     if options.speculate and options.speculate != "ngram":

@@ -1,5 +1,0 @@
-"""TEMPORARY."""
-
-from treadle.engine.request import RequestOptions
-
-__all__ = ["RequestOptions"]
