@@ -54,8 +54,6 @@ class HostKV:
         starts = {segment.group: segment.start for segment in reversed(self.segments)}
         return [range(starts[group], self.end) for group in range(len(starts))]
 
-    span = spans  # TEMPORARY
-
 
 class HasHostKV(Protocol):
     """A request, as far as swapping goes."""

@@ -105,6 +105,9 @@ class KVCacheManager:
         )
         if not s.computed < end <= s.logits_from or cost > self.pages.free:
             return
+        firsts = zip(spans, s.first_pages, strict=True)
+        if any(span.start < first * limits.page_size for span, first in firsts):
+            return  # a span is written whole, and the sequence has no pages for that part of it
         gaps = [(group, start) for group, start in enumerate(starts) if start > s.computed]
         for group, start in gaps:
             self._leave_behind(s, group, start // limits.page_size)

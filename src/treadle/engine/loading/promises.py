@@ -19,7 +19,10 @@ from treadle.system import machine
 
 
 class Promise:
-    """The host memory that a model may yet take. It ends with `release`, or with the model."""
+    """The host memory that a model may yet take. It ends with `release`, or with the model.
+
+    An elastic one has a pool of default size, which may shrink to hold one whole context.
+    """
 
     def __init__(
         self, need: Footprint, limits: Limits, *, swap_bytes: int, is_elastic: bool
@@ -34,6 +37,7 @@ class Promise:
         _promises.add(self)
 
     def add_draft(self, need: Footprint, limits: Limits) -> None:
+        """Adds a draft model's weights, working memory and pools."""
         self._weights += need.weights
         self._fixed += need.per_batch_token * limits.max_batch_tokens
         self._fixed += (
@@ -41,16 +45,18 @@ class Promise:
         )
 
     def fulfil(self, thread: EngineThread) -> None:
-        """The weights are now in memory, where the system counts them."""
+        """Records that the model has loaded, so that the system now counts its weights."""
         self._weights, self._thread = 0, thread
         rebalance()
 
     def release(self) -> None:
+        """Lets the other models have this memory."""
         with _lock:
             _promises.discard(self)
         rebalance()
 
     def unused(self) -> int:
+        """The bytes that the model may still take, which the system counts as available."""
         pages, used_pages, used_slots = self._usage()
         states = (self._limits.state_slots - used_slots) * self._state_bytes
         return self._weights + self._fixed + (pages - used_pages) * self._page_bytes + states
@@ -62,9 +68,11 @@ class Promise:
         return max(most, 0) * self._page_bytes if self._thread else 0
 
     def most_spare(self) -> int:
+        """The spare bytes that the pool would have at its planned size."""
         return self.spare(self._limits.pages)
 
     def keep_spare(self, size: int) -> None:
+        """Resizes the pool to have this many bytes beyond what it cannot give back."""
         now, used, _ = self._usage()
         pages = max(used, self._least_pages) + size // self._page_bytes
         if self._thread and pages != now:
@@ -92,13 +100,14 @@ def available_memory(*, with_spare: bool = False) -> int:
 
 
 def spare_memory() -> int:
+    """The bytes that all the pools of the process could give back."""
     with _lock:
         return sum(promise.spare() for promise in _promises)
 
 
 @contextmanager
 def dividing() -> Iterator[None]:
-    """For a load's look at what is available and its promise, so that no other comes between."""
+    """Holds other loads off while one sees what is available and takes its part of it."""
     with _lock:
         try:
             yield
@@ -126,6 +135,7 @@ def rebalance() -> None:
 
 
 def _unpromised(with_spare: bool) -> int:
+    """The bytes that are available, less those that models may still take."""
     # A ulimit counts a pool in full as soon as it is reserved, so it must not be charged again.
     room = machine.physical_memory() if machine.has_ulimit() else machine.available_memory()
     with _lock:

@@ -43,7 +43,7 @@ class DiskCache:
         max_bytes: int,
         numerics: str,
         footprint: Footprint,
-        limits: Limits = Limits(pages=1),  # noqa: B008 TEMPORARY
+        limits: Limits,
     ) -> None:
         self._folder = _private_folder(parent)
         self._max_bytes, self._limits, self._state_bytes = max_bytes, limits, footprint.per_state

@@ -85,10 +85,13 @@ def read(
 def _computed(
     file: BinaryIO, header: Mapping[str, Any], footprint: Footprint, limits: Limits
 ) -> HostKV | None:
-    """None if the parts are damaged or in other cache groups, since the tokens are enough."""
+    """None if the parts are damaged, or lack what a cache group needs: the tokens are enough."""
     end, saved = len(header["token_ids"]) - 1, header.get("first_stored")
-    starts = window_starts(limits, end)
-    if starts != ([saved] if isinstance(saved, int) else saved):  # a number is version 1
+    starts = [saved] if isinstance(saved, int) else saved  # a number is version 1
+    needed = window_starts(limits, end)
+    if not (isinstance(starts, list) and [*map(type, starts)] == [int] * len(needed)):
+        return None
+    if not all(0 <= start <= at for start, at in zip(starts, needed, strict=True)):
         return None
     sizes = [(end - at) * footprint.token_bytes(limits, group) for group, at in enumerate(starts)]
     try:
