@@ -6,10 +6,10 @@ import shutil
 import httpx
 import pytest
 from starlette.responses import Response
-from tests.support.engines import backend_of
 
 import treadle
 from tests.support.asgi import loaded_model
+from tests.support.engines import backend_of
 from tests.support.exchanges import refusal
 from treadle.server import ServerSettings, create_app
 from treadle.server.api_error import without_paths

@@ -6,14 +6,14 @@ import tempfile
 import threading
 
 import pytest
-from tests.support.engines import backend_of
 
 import treadle
 from tests.support.asgi import background_tasks, begin, client_of, loaded_model
+from tests.support.engines import backend_of
 from tests.support.exchanges import HELLO, refusal
 from tests.support.server import PATIENCE
 from treadle.server import ServerSettings, create_app
-from treadle.text.constraining.guidance import Guide
+from treadle.text.grammar.matcher import GrammarMatcher
 
 COMPLETIONS = "/v1/completions"
 ENDLESS = {"prompt": [20], "max_tokens": 10**6, "ignore_eos": True}
@@ -55,7 +55,7 @@ def test_a_client_that_leaves_is_dropped_before_the_next_step(app, monkeypatch, 
         return forward(*arguments)
 
     async def two_steps():
-        """Once the second has begun, the first has taken in all that came before."""
+        """The second is scheduled after this call, so it has taken in all that came before."""
         while steps.acquire(blocking=False):
             pass
         for _ in range(2):
@@ -204,6 +204,6 @@ def test_a_grammar_that_fails_in_mid_reply_is_the_clients_fault(app, monkeypatch
         async with client_of(app) as client:
             return await client.post("/v1/chat/completions", json=body)
 
-    monkeypatch.setattr(Guide, "advance", give_up)
+    monkeypatch.setattr(GrammarMatcher, "advance", give_up)
     assert "too many states" in refusal(asyncio.run(main()))
     assert not loaded_model(app).is_suspect

@@ -8,8 +8,8 @@ from tests.support.pictures import encoded, noise
 PIXELS = noise(64, 96) & 0xC0  # few enough colours for a GIF
 
 
-def ask(served, path, kind):
-    data = base64.b64encode(encoded(PIXELS, kind, lossless=True)).decode()
+def ask(served, path, kind, pixels=PIXELS):
+    data = base64.b64encode(encoded(pixels, kind, lossless=True)).decode()
     media_type = f"image/{kind.lower()}"
     part = {"type": "image_url", "image_url": {"url": f"data:{media_type};base64,{data}"}}
     if path == "messages":
@@ -23,4 +23,4 @@ def ask(served, path, kind):
 @pytest.mark.parametrize("path", ["chat/completions", "messages"])
 @pytest.mark.parametrize("kind", ["WEBP", "GIF"])
 def test_webp_and_gif_are_answered_as_the_same_png_is(served, path, kind):
-    assert ask(served, path, kind) == ask(served, path, "PNG")
+    assert ask(served, path, kind) == ask(served, path, "PNG") != ask(served, path, "PNG", ~PIXELS)

@@ -143,6 +143,7 @@ def test_a_request_shaped_like_claude_codes(served, thinker):
         history, [WEATHER_TOOL], max_new_tokens=10, seed=3, reasoning_effort="medium"
     )
     assert stream[0]["message"]["usage"]["input_tokens"] == out.prompt_tokens
+    assert out.reasoning
     assert "".join(event.get("delta", {}).get("thinking", "") for event in stream) == out.reasoning
     assert [event["type"] for event in stream[-3:]] == [
         "content_block_stop",

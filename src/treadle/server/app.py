@@ -55,9 +55,6 @@ def create_app(settings: ServerSettings, progress: Progress | None = None) -> Fa
     app.add_middleware(AccessLogMiddleware, metrics=metrics)
     # A replica on Ray answers its front's questions from these.
     app.state.models, app.state.stores = models, (conversations, responses)
-    from types import SimpleNamespace as N  # TEMPORARY  # noqa
-
-    app.service = N(host=models, health=N(glance=models.known_fault), conversations=conversations, responses=responses)  # noqa
     return app
 
 

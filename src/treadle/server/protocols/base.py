@@ -106,9 +106,6 @@ class ResponseFormatter:
         """The body of a response that is not streamed."""
         raise NotImplementedError
 
-    def whole(self, results):  # TEMPORARY
-        return self.response(results)
-
     def stream_start(self) -> str:
         return ""
 

@@ -1,4 +1,0 @@
-"""TEMPORARY."""
-
-# ruff: noqa
-from treadle.server.registry import ModelRegistry as Host

@@ -1,4 +1,0 @@
-"""TEMPORARY."""
-
-# ruff: noqa
-from treadle.server.protocols.openai_batch import translate
