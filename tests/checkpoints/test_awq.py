@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from tests.checkpoints.helpers import assert_same_weights, edit_json, edit_weights, open_model
 from tests.support.awq import pack_awq, quantise
 from tests.support.tiny import tiny_llama
+from treadle.architectures.families import llama
 from treadle.checkpoints import awq, safetensors_file
-from treadle.checkpoints.families.llama import FOLDER
 from treadle.errors import ModelError
 
 UP = "model.layers.0.mlp.up_proj"
@@ -59,7 +59,7 @@ def test_a_model_decodes_exactly(tmp_path, group_size, block):
     for name, tensor in tensors.items():
         tensor.release()
         np.testing.assert_array_equal(
-            decode(tensor), expected[FOLDER.stored_name(name)], err_msg=name
+            decode(tensor), expected[llama.FAMILY.table.stored_name(name, "hf")], err_msg=name
         )
     assert tensors["layers.0.value"].type.name == "F16"
     assert tensors["layers.0.down"].type.name == f"AWQ{block}"

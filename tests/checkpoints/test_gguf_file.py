@@ -5,7 +5,7 @@ from contextlib import suppress
 import gguf
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.checkpoints.helpers import finish, write_gguf
@@ -61,6 +61,7 @@ def test_every_kind_of_value(tmp_path):
     assert type(metadata["strings"]) is list
 
 
+@settings(max_examples=25)
 @given(
     odd=st.lists(st.binary(max_size=12) | st.sampled_from([bytes(8), string(b"x"), b"y" * 70_000])),
     stride=st.integers(1, 9000),

@@ -13,7 +13,8 @@ from tests.support.families import logits_of, tiny_model
 from tests.support.limits import file_size_limit
 from tests.support.tiny import tiny_llama
 from treadle._quantize import quantize
-from treadle.checkpoints import locate, open_checkpoint
+from treadle.architectures.loading import open_checkpoint
+from treadle.checkpoints import locate
 from treadle.conversion import cache, cached_conversion, convert
 from treadle.errors import ResourceError
 

@@ -123,7 +123,7 @@ def test_a_mapped_model_outlives_what_leaves_its_bytes_alone(small, live, other,
 
 
 def test_so_does_a_large_one_once_it_has_been_hashed(small, live, monkeypatch):
-    monkeypatch.setattr(digests, "_SMALL", 0)
+    monkeypatch.setattr(digests, "SMALL_BYTES", 0)
     model = mapped(live)
     wait_for_digests()
     touch(live / WEIGHTS, None)
@@ -336,7 +336,7 @@ def test_the_first_image_meets_the_tower_that_was_loaded(seeing, tmp_path, form,
 
 
 def test_a_tower_outlives_a_fine_tuning_that_left_it_alone(seeing, tmp_path, monkeypatch):
-    monkeypatch.setattr(digests, "_SMALL", 0)  # so that it is hashed in the background
+    monkeypatch.setattr(digests, "SMALL_BYTES", 0)  # so that it is hashed in the background
     live = shutil.copytree(seeing("folder", 0), tmp_path / "live")
     model, weights = treadle.load(live), load_file(seeing("folder", 0) / WEIGHTS)
     wait_for_digests()

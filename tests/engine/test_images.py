@@ -1,5 +1,7 @@
+import shutil
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,6 +14,7 @@ from tests.support.commands import treadle_command, user
 from tests.support.pictures import data_url, encoded, noise, reference_patches, relative_error
 from tests.support.qwen3_5 import IMAGE_PAD, VIDEO_PAD, VISION_END, VISION_START, tiny_qwen3_5
 from treadle.backends.cpu import CpuBackend, CpuFunction, function
+from treadle.engine.loading import digests
 from treadle.errors import InputError, ModelError
 
 WIDE, TALL = IMAGES = [noise(100, 230), noise(200, 70, seed=1)]
@@ -205,6 +208,32 @@ def test_text_alone_touches_neither_pillow_nor_the_tower(qwen, tmp_path):
         "assert 'PIL' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, tmp_path / "qwen.gguf"], check=True, timeout=120)
+
+
+def test_only_the_first_cold_load_hashes_the_tower(qwen, tmp_path, monkeypatch):
+    monkeypatch.setenv("TREADLE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(digests, "SMALL_BYTES", 0)
+    monkeypatch.setattr(digests, "CLOCK_TICK_NS", -1)
+    folder = shutil.copytree(qwen.folder, tmp_path / "model")
+
+    def loaded(**options):
+        model = treadle.load(folder, **options)
+        for thread in threading.enumerate():
+            if thread.name == "treadle-digest":
+                thread.join()
+        return model
+
+    loaded(warmup=True).close()
+    assert not list(tmp_path.glob("cache/digests/*"))
+    loaded().close()
+    [entry] = tmp_path.glob("cache/digests/*")
+    with loaded() as model:
+        entry.write_text(entry.read_text()[:-64] + "0" * 64)
+        with loaded() as misled:  # which shows that a later load takes the entry's word
+            (folder / "model.safetensors").touch()
+            assert len(model.logits([IMAGE_PAD], images=[WIDE])) > 1
+            with pytest.raises(ModelError, match="has been written to"):
+                misled.logits([IMAGE_PAD], images=[WIDE])
 
 
 def test_the_command_takes_images(qwen, model, tmp_path):

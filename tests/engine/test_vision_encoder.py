@@ -96,7 +96,7 @@ def test_the_processor_needs_neither_weights_nor_a_config_of_its_own(copy):
         ({"hidden_act": "silu"}, "hidden_act = 'silu'"),
         ({"deepstack_visual_indexes": [1]}, "deepstack_visual_indexes = 1"),
         ({"rope_parameters": {"rope_theta": 50.0}}, "rope_theta = 50.0"),
-        ({"num_heads": 4}, "72 features for 4 heads"),
+        ({"num_heads": 4}, "num_heads .* is 4, but .* 72 features give each head a multiple of 4"),
         ({"depth": 1}, "does not use: model.visual.blocks.1"),
         ({"depth": 3}, "no tensor for layers.2"),
         ({"intermediate_size": 64}, r"linear_fc1.weight has shape \[100, 72\]"),

@@ -6,11 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.pictures import noise, reference_patches
-from treadle.config.vision import Patching
+from treadle import ImageProcessor
+from treadle.architectures.qwen3_5_vision import QwenTower
 from treadle.errors import InputError
-from treadle.images import ImageProcessor
 
-PATCHING = Patching(
+TOWER = QwenTower(
+    **dict.fromkeys(("hidden_size", "intermediate_size", "output_size", "table_side"), 8),
+    num_layers=1,
+    num_heads=1,
+    norm_eps=1e-6,
     patch_size=14,
     merge_size=2,
     frames=2,
@@ -34,12 +38,12 @@ PATCHING = Patching(
     ],
 )
 def test_patches_equal_those_of_transformers(tmp_path, height, width, limit):
-    size = {"shortest_edge": PATCHING.min_pixels, "longest_edge": (limit or 1024) * 28**2}
-    settings = {"size": size, "image_mean": PATCHING.mean, "image_std": PATCHING.std}
+    size = {"shortest_edge": TOWER.min_pixels, "longest_edge": (limit or 1024) * 28**2}
+    settings = {"size": size, "image_mean": TOWER.mean, "image_std": TOWER.std}
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
     image = noise(height, width)
     expected = reference_patches(tmp_path, [image])
-    patches, grid = ImageProcessor(PATCHING, limit).process(image)
+    patches, grid = ImageProcessor(TOWER, limit).process(image)
     assert [list(grid)] == expected["image_grid_thw"].tolist()
     assert patches.dtype == np.float32
     assert np.array_equal(patches, expected["pixel_values"])
@@ -47,16 +51,16 @@ def test_patches_equal_those_of_transformers(tmp_path, height, width, limit):
 
 @given(st.integers(2, 400), st.integers(2, 400), st.integers(1, 12))
 def test_no_shape_exceeds_the_token_limit(height, width, limit):
-    patches, (_, rows, columns) = ImageProcessor(PATCHING, limit).process(noise(height, width))
+    patches, (_, rows, columns) = ImageProcessor(TOWER, limit).process(noise(height, width))
     assert 4 <= len(patches) == rows * columns <= 4 * limit
 
 
 def test_a_sliver_is_refused():
     with pytest.raises(InputError, match=r"402 x 2 pixels.*200 times"):
-        ImageProcessor(PATCHING).process(noise(2, 402))
+        ImageProcessor(TOWER).process(noise(2, 402))
 
 
 @pytest.mark.parametrize("limit", [0, -1, 1.5, True, "64"])
 def test_a_bad_limit_is_refused(limit):
     with pytest.raises(InputError, match="max_image_tokens must be an integer"):
-        ImageProcessor(PATCHING, limit)
+        ImageProcessor(TOWER, limit)

@@ -243,6 +243,11 @@ class QwenTower(VisionTower):
     def from_stored(self, renamed: Tensors, format: Format) -> Tensors:
         """Makes a matrix of the patch convolution."""
         tensors, whole = dict(renamed), self._convolution_shape
+        for old, new in ("mm.0", "merger_up"), ("mm.2", "merger_down"):  # TEMPORARY
+            if f"{old}.weight" in tensors:
+                tensors[new] = tensors.pop(f"{old}.weight")
+            if f"{old}.bias" in tensors:
+                tensors[f"{new}.bias"] = tensors.pop(f"{old}.bias")
         if format == "gguf":
             frames = tensors.pop("patches", None), tensors.pop(_FRAMES[1], None)
             shape, values = whole[:2] + whole[3:], []

@@ -25,7 +25,7 @@ from treadle.checkpoints.settings import Settings
 from treadle.checkpoints.transforms import concatenated
 from treadle.errors import ModelError
 from treadle.graph import Graph, Trace, Value
-from treadle.weights import Tensor, Weights
+from treadle.weights import Weights
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -210,7 +210,7 @@ def tower_of_mmproj(path: Path, known: Sequence[type[VisionTower]]) -> type[Visi
 def _by_projector(clip: Settings, known: Sequence[type[VisionTower]]) -> type[VisionTower]:
     # A file that has an audio projector too names each under a key of its own.
     key = "vision.projector_type" if "vision.projector_type" in clip else "projector_type"
-    towers = {tower.projector: tower for tower in known}
+    towers = {tower.projector: tower for tower in reversed(known)}  # the first has a shared name
     if clip.text(key) not in towers:
         raise clip.invalid(key, " or ".join(map(repr, towers)))
     return towers[clip.text(key)]

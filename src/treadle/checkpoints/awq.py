@@ -65,7 +65,10 @@ def merge_linears(stored: Mapping[str, Tensor], group_size: int) -> dict[str, Te
 
 
 def apply_activation_scales(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """By canonical names. A float matrix takes in the scales before it, and a 4-bit one cannot."""
+    """Folds each layer's activation scales into its `down` matrix. The names are ours.
+
+    A 4-bit matrix cannot take them in, so there they become the tensor `activation_factors`.
+    """
     result = dict(tensors)
     for name, scales in tensors.items():
         layer, _, last = name.rpartition(".")

@@ -36,7 +36,7 @@ class ModelFiles:
 
     @cached_property
     def snapshot(self) -> Snapshot:
-        """Of the files as they are when this is first used."""
+        """The files, held open as they are when this is first used."""
         # Through a copy, since a cycle would keep the files open after their model has gone.
         return Snapshot(self.name, replace(self)._own_paths)
 
@@ -46,6 +46,7 @@ class ModelFiles:
         return self.header.metadata if self.gguf else {}
 
     def weight_paths(self) -> list[Path]:
+        """The files that hold the language model's weights."""
         if self.gguf:
             return list(self.gguf)
         names = layout.weight_files(self.folder, layout.list_folder(self.folder))
@@ -61,7 +62,7 @@ class ModelFiles:
         return self.weight_paths() + [self.folder / name for name in names] + templates
 
     def identity(self) -> list[tuple[str, int, int, int]]:
-        """Changes whenever a file does. Hashing the weights would outlast loading them."""
+        """Each file's name, size and times. Hashing the weights would outlast loading them."""
         try:
             stats = {path.name: path.stat() for path in self.paths()}
         except OSError as cause:

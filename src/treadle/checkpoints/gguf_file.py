@@ -40,6 +40,8 @@ class CutOffError(ModelError):
 
 
 class _Descriptor(NamedTuple):
+    """A tensor's entry in the header, not yet checked."""
+
     name: str
     shape: tuple[int, ...]
     type_id: int
@@ -62,7 +64,7 @@ def read_metadata(path: str | os.PathLike[str]) -> Mapping[str, Any]:
 
 
 def read_header(path: Path, data: bytes | None = None) -> GgufHeader:
-    """`data` stands in for the beginning of a file that is not on this machine."""
+    """Parses a file's header. `data` stands in for the start of one that is not on this machine."""
     file = MappedFile(path, data)
     header = _Parser(file).header()
     if data is None:
@@ -101,6 +103,7 @@ def _count(header: GgufHeader, key: str, default: int | None) -> Any:
 
 
 def tensor_infos(header: GgufHeader) -> Iterator[TensorInfo]:
+    """The type, shape and place of each tensor that a header describes, once checked."""
     file, alignment = header.file, _count(header, "general.alignment", 32)
     if alignment.bit_count() != 1:
         raise file.corrupt(f"its alignment, {alignment}, is not a power of two")
@@ -131,6 +134,8 @@ def _unsupported(tensor: str, type_id: int) -> ModelError:
 
 
 class _Parser:
+    """Reads a header from its start, and refuses to pass the file's end or the limits."""
+
     def __init__(self, file: MappedFile) -> None:
         self._file = file
         self._position = 0

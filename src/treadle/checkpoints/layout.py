@@ -41,7 +41,7 @@ def weight_entries(names: Collection[str]) -> list[str]:
 
 
 def weight_files(folder: Path, names: Collection[str]) -> list[str]:
-    """As `weight_entries`, with an index, which must be in `folder`, replaced by its shards."""
+    """A Hugging Face folder's weight files. If it has an index of shards, that is read."""
     entries = weight_entries(names)
     if not entries or not entries[0].endswith(INDEX_SUFFIX):
         return entries
@@ -57,6 +57,7 @@ def weight_files(folder: Path, names: Collection[str]) -> list[str]:
 
 
 def has_vocabulary(names: Collection[str]) -> bool:
+    """Whether a folder with these files has a tokenizer."""
     return any(name in names for name in VOCABULARY_FILES)
 
 
@@ -107,16 +108,17 @@ def choose_gguf(names: Collection[str], tag: str | None, where: str) -> str:
 
 
 def is_mmproj(name: str) -> bool:
+    """Whether a GGUF file is named as one that holds a vision tower."""
     return "mmproj" in PurePosixPath(name).name.lower()
 
 
 def own_mmproj(model: str) -> str:
-    """The name of the vision file that belongs to this very file."""
+    """The name that a conversion to the GGUF file `model` gives its mmproj file."""
     return f"mmproj-{gguf_stem(model)}.gguf"
 
 
 def choose_mmproj(names: Collection[str], model: str) -> str | None:
-    """The vision file that is named after `model`, or else after no model. F16 is preferred."""
+    """The mmproj file that is named after `model`, or else after no model. F16 is preferred."""
 
     def subject(name: str) -> str:
         return _GENERIC_WORDS.sub("", PurePosixPath(name).name.lower())

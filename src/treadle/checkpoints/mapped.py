@@ -28,7 +28,7 @@ class TensorInfo(NamedTuple):
 
 
 class MappedFile:
-    """The mapping lasts as long as this object, or any tensor or array taken from it."""
+    """A file's bytes. The mapping lasts as long as this, or any tensor or array taken from it."""
 
     def __init__(self, path: Path, data: bytes | None = None) -> None:
         """`data` stands in for a file that is not on this machine."""
@@ -43,9 +43,11 @@ class MappedFile:
             raise ModelError(f"{path} is only a Git LFS pointer: run `git lfs pull` in its folder")
 
     def corrupt(self, reason: str) -> ModelError:
+        """The error to raise for a fault in this file."""
         return ModelError(f"{self.path} is corrupt: {reason}")
 
     def release(self, start: int, end: int) -> None:
+        """Gives the pages of a range back to the system. They can still be read."""
         # A page shared with a neighbour is simply mapped again when the neighbour reads it.
         if isinstance(self.data, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED") and end > start:
             start -= start % mmap.PAGESIZE
@@ -84,6 +86,7 @@ class MappedFile:
 
 
 def by_name(tensors: Iterable[Tensor], where: Path) -> dict[str, Tensor]:
+    """The tensors of the model in `where` by their stored names, none of which may repeat."""
     named: dict[str, Tensor] = {}
     for tensor in tensors:
         if named.setdefault(tensor.name, tensor) is not tensor:

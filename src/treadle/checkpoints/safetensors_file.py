@@ -27,6 +27,7 @@ _TYPES = _FLOATS | {
 
 
 def read_tensors(path: Path) -> list[Tensor]:
+    """A file's tensors, mapped but not read. Nothing in the header is trusted."""
     file = MappedFile(path)
     data_start = 8 + int.from_bytes(file.data[:8], "little")
     if data_start > len(file.data):
@@ -65,12 +66,13 @@ def _tensor_info(file: MappedFile, name: str, entry: object, data_start: int) ->
     if len(name) > 256 or not name.isprintable():
         raise file.corrupt(f"it has a tensor named {reprlib.repr(name)}")
     match entry:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [start, end]} if len(
-            shape
-        ) <= 8 and all(type(n) is int and 0 <= n < 2**64 for n in (*shape, start, end)):
-            pass
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [start, end]}:
+            sizes = (*shape, start, end)
+            is_valid = len(shape) <= 8 and all(type(n) is int and 0 <= n < 2**64 for n in sizes)
         case _:
-            raise file.corrupt(f"tensor {name} lacks a valid dtype, shape or pair of offsets")
+            is_valid = False
+    if not is_valid:
+        raise file.corrupt(f"tensor {name} lacks a valid dtype, shape or pair of offsets")
     if dtype not in _TYPES:
         raise ModelError(
             f"tensor {name} in {file.path} has type {reprlib.repr(dtype)}, which is not supported "

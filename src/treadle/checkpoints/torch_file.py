@@ -25,6 +25,7 @@ _MADV_PAGEOUT = 21  # Linux's; the mmap module lacks it
 
 
 def read_tensors(path: Path) -> list[Tensor]:
+    """A file's tensors, mapped where its format allows. This imports torch."""
     file = MappedFile(path)  # for its messages about missing, empty and unfetched files
     try:
         import torch
@@ -63,7 +64,7 @@ def read_tensors(path: Path) -> list[Tensor]:
 
 
 def _guard(file: MappedFile, values: Iterable[object]) -> object:
-    """Against a truncation, for the one mapping of torch's in which all the tensors lie."""
+    """Keeps a truncation from being a bus error in torch's mapping, where all the tensors lie."""
     storages = [value.untyped_storage() for value in values if _is_plain(value)]
     spans = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages if s.nbytes()]
     start = min((start for start, _ in spans), default=0)
@@ -86,7 +87,7 @@ def _read(tensor: "torch.Tensor", guard: object) -> NDArray[np.uint8]:
 
 
 def _release(tensor: "torch.Tensor", mapped: bool) -> None:
-    # The mapping is torch's and is private, so MADV_DONTNEED could lose data. This cannot.
+    # The mapping is torch's and is private, so MADV_DONTNEED could lose data. Paging out cannot.
     if mapped and sys.platform == "linux":
         storage = tensor.untyped_storage()
         slack = storage.data_ptr() % mmap.PAGESIZE

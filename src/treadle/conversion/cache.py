@@ -25,7 +25,7 @@ from treadle.weights import Progress, Tensor
 
 # Raise this with any change to the weights that a conversion writes. Batch jobs then start anew.
 QUANTIZER_VERSION = 2
-_METADATA_VERSION = 2  # and this with any change to the rest
+_METADATA_VERSION = 2  # raise this with any other change to what a conversion writes
 
 _T = TypeVar("_T")
 _DESCRIPTORS = Path("/dev/fd")  # the only path to a file without a name
@@ -52,7 +52,10 @@ def cached_conversion(
 def cached_rearrangement(
     files: ModelFiles, tensors: Mapping[str, Tensor], progress: Progress | None = None
 ) -> tuple[dict[str, Tensor], list[HeldFile]]:
-    """The same tensors, all in mapped files, and the one in the cache for any rearranged ones."""
+    """Makes every tensor mappable, by writing those that are `rearranged` to a file in the cache.
+
+    Returns the tensors, and that file if there is one.
+    """
     places, size = {}, 0
     for key, tensor in sorted(tensors.items()):
         if tensor.rearranged:
@@ -113,7 +116,7 @@ def _cached(
 
 
 def _uncached(read: Callable[[Path], _T], write: Callable[[Destination], None]) -> _T:
-    """Through a file without a name, which lasts as long as `read` keeps it mapped."""
+    """Writes and reads a file without a name, which lasts as long as `read` keeps it mapped."""
     try:
         with _temporary_file() as file:
             write(lambda _: nullcontext(file))
@@ -137,6 +140,7 @@ def _temporary_file() -> BinaryIO:
 
 
 def cache_folder() -> Path:
+    """The user's folder for conversions and digests. It need not exist."""
     if chosen := os.environ.get("TREADLE_CACHE"):
         return Path(chosen).expanduser().absolute()
     base = Path(os.environ.get("XDG_CACHE_HOME", ""))
@@ -150,7 +154,7 @@ def _digest(value: object) -> str:
 
 
 def _open_gguf(source: ModelFiles, path: Path) -> ModelFiles:
-    """Checks that the file is whole. The load that follows reuses the parsed header."""
+    """Opens an entry, and checks that it is whole. The load reuses the parsed header."""
     is_temporary = path.parent == _DESCRIPTORS
     files = ModelFiles(source.name, path.parent, (path,), source.mmproj, is_temporary=is_temporary)
     read_tensors(files.gguf, files.header)

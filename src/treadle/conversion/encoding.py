@@ -36,6 +36,8 @@ class Export:
 
 
 class Chunk(NamedTuple):
+    """Some rows of a tensor, in their new type."""
+
     data: NDArray[np.uint8]
     source_bytes: int
     finished: Tensor | None  # the part that ends here

@@ -24,7 +24,7 @@ class _StreamWriter(gguf.GGUFWriter):
         self.write_ti_data_to_file()
 
     def add_value(self, key: str, value: Any) -> None:
-        """NumPy values keep their types. A plain integer is unsigned, as most keys require."""
+        """Adds a key. NumPy values keep their types, and an int is unsigned, as most keys need."""
         if isinstance(value, np.generic):
             self.add_key_value(key, value.item(), _NUMPY_TYPES[value.dtype.name])
         elif type(value) is int:
@@ -46,6 +46,7 @@ def write_gguf(
     threads: int,
     progress: Progress | None,
 ) -> None:
+    """Writes the header, and then each tensor as it is encoded."""
     writer = _StreamWriter(None, metadata["general.architecture"])
     for key in sorted(metadata.keys() - {"general.architecture"}):
         writer.add_value(key, metadata[key])

@@ -1,5 +1,1 @@
-"""Decoding and patching pictures. Pillow is imported when the first one is opened."""
-
-from treadle.images.processor import ImagePatches, ImageProcessor
-
-__all__ = ["ImagePatches", "ImageProcessor"]
+"""Decoding and scaling pictures. Pillow is imported when the first one is opened."""

@@ -32,7 +32,7 @@ _UPRIGHT = {
 
 
 def decode(image: object, name: str) -> Image.Image:
-    """`name` is for messages. The caller's own object is never changed."""
+    """An image as an upright RGB picture. The caller's stays as it is. `name` is for messages."""
     try:
         if isinstance(image, str | os.PathLike):
             path = _existing_file(image, name)
@@ -129,7 +129,7 @@ def _normalised(picture: Image.Image, name: str) -> Image.Image:
 
 
 def _eight_bits(picture: Image.Image) -> Image.Image:
-    """Pillow's own conversion of 16-bit grey clips at 255, which turns a photo white."""
+    """Keeps the high byte of 16-bit grey. Pillow's conversion clips, and turns a photo white."""
     levels = np.asarray(picture)
     grey = (levels.clip(0, 0xFFFF) >> 8).astype(np.uint8)
     if "transparency" in picture.info:

@@ -47,16 +47,18 @@ def atomic_file(path: Path, size: int) -> Iterator[BinaryIO]:
 
 
 def write_error(path: Path, cause: OSError) -> InputError | ResourceError:
+    """Our error for a failed write: a lack of room, or else a path that cannot be written."""
     kind = ResourceError if cause.errno in NO_ROOM else InputError
     return kind(f"cannot write {path}: {cause.strerror}")
 
 
 def _remove_abandoned(folder: Path) -> None:
-    """What killed writers have left, where a file cannot do without a name."""
+    """Removes the partial files of killed writers, on systems where those must have names."""
     for path in folder.glob(_PARTIAL.format("[0-9a-f]" * 16)):
         with suppress(OSError), path.open("r+b") as file:
             status = path.stat()
-            if status.st_size or time.time() - status.st_mtime > 60:  # or its lock may yet come
+            # A new, empty file may be a live writer's that has yet to take its lock.
+            if status.st_size or time.time() - status.st_mtime > 60:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 path.unlink()
 

@@ -11,15 +11,19 @@ _ROOT = Path("/")
 
 
 class Gpu(NamedTuple):
-    name: str
-    device: str
+    """A GPU that this machine seems to have."""
+
+    name: str  # for a sentence, such as "an Apple GPU"
+    device: str  # the value of `--device` that uses it
 
     def advice(self) -> str:
+        """A hint on how to use it."""
         first = "" if find_spec("torch") else f", after {INSTALL}"
         return f"This machine has {self.name}: --device {self.device} uses it{first}"
 
 
 def sighted(root: Path | None = None) -> Gpu | None:
+    """This machine's GPU, if there are signs of one."""
     root = root or _ROOT
     if sys.platform == "darwin" and os.uname().machine == "arm64":
         return Gpu("an Apple GPU", "mps")

@@ -4,18 +4,10 @@ import os
 import resource
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 _ROOT = Path("/")
-_ULIMITS = {resource.RLIMIT_AS: "VmSize:", resource.RLIMIT_DATA: "VmData:"}  # and what each limits
-
-
-class Company(NamedTuple):
-    """What else a model will share the memory with, which only a server knows beforehand."""
-
-    more_models: int = 0  # still to load, each with a like share
-    will_be_swapped: bool = False  # so its next version must fit beside it
-    earlier_pool_mib: float = 0  # of the version that it replaces, to be matched if memory allows
+# The ulimits on memory, each with the line of /proc/self/status that it limits.
+_ULIMITS = {resource.RLIMIT_AS: "VmSize:", resource.RLIMIT_DATA: "VmData:"}
 
 
 def default_threads(root: Path = _ROOT) -> int:
@@ -45,7 +37,10 @@ def available_memory(root: Path = _ROOT) -> int:
 
 
 def physical_memory(root: Path = _ROOT) -> int:
-    """The same without the ulimits, which also count what is only reserved."""
+    """The bytes that can still be taken without swapping, within cgroup limits.
+
+    It ignores ulimits, which also count what is only reserved.
+    """
     available = _fields(root / "proc/meminfo").get("MemAvailable:", 0) * 1024
     available = available or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for group in _cgroups(root, "memory"):
@@ -61,6 +56,7 @@ def physical_memory(root: Path = _ROOT) -> int:
 
 
 def has_ulimit() -> bool:
+    """Whether a ulimit bounds this process's address space or data."""
     return any(resource.getrlimit(kind)[0] != resource.RLIM_INFINITY for kind in _ULIMITS)
 
 

@@ -14,11 +14,12 @@ codecs.register_error("treadle.mark", lambda error: ("\udcff", cast(UnicodeDecod
 
 
 def read_text(path: str | os.PathLike[str], *, error: type[TreadleError] = InputError) -> str:
-    """The text of a UTF-8, UTF-16 or UTF-32 file, with plain newlines and no byte-order mark."""
+    """The text of a file, as `decode_text` gives it."""
     return decode_text(read_bytes(path, error=error), path, error=error)
 
 
 def read_bytes(path: str | os.PathLike[str], *, error: type[TreadleError] = InputError) -> bytes:
+    """A file's bytes. A failure is raised as `error`, with the path and the system's reason."""
     try:
         return Path(path).read_bytes()
     except OSError as cause:
@@ -32,8 +33,11 @@ def decode_text(
     error: type[TreadleError] = InputError,
     keep_damaged: bool = False,
 ) -> str:
-    """With `keep_damaged`, undecodable bytes are no error, and `is_damaged` finds their place."""
-    encoding = json.detect_encoding(data)  # by its byte-order mark, or its first zero bytes
+    """UTF-8, UTF-16 or UTF-32 as text, with plain newlines and no byte-order mark.
+
+    With `keep_damaged`, undecodable bytes are no error, and `is_damaged` finds where they were.
+    """
+    encoding = json.detect_encoding(data)  # the call by which `json.loads` takes bytes
     try:
         text = data.decode(encoding, "treadle.mark" if keep_damaged else "strict")
     except UnicodeDecodeError as cause:

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from treadle.checkpoints.held import HeldFile
@@ -12,38 +12,46 @@ from treadle.conversion.cache import cache_folder
 from treadle.errors import TreadleError
 from treadle.system.atomic import atomic_file
 
-_SMALL = 2**24  # bytes, which are read in a moment
-_CLOCK_TICK = 2 * 10**9  # ns. Within one, a file system may give two writes the same times
+SMALL_BYTES = 2**24  # so few are hashed in a moment, with neither a thread nor a cache entry
+CLOCK_TICK_NS = 2 * 10**9  # within one, a file system may give two writes the same times
 
 
 def hash_aside(work: Callable[[], None], size: int) -> None:
-    """Runs what hashes `size` bytes, without holding up a load or a step."""
+    """Runs `work`, which hashes `size` bytes, on a thread that holds up no load or step."""
 
-    def humbly() -> None:
+    def at_lowest_priority() -> None:
         if sys.platform == "linux":  # where a thread has a priority of its own
             with suppress(OSError):
                 os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
         work()
 
-    if size < _SMALL:
+    if size < SMALL_BYTES:
         work()
     else:
-        threading.Thread(target=humbly, name="treadle-digest", daemon=True).start()
+        threading.Thread(target=at_lowest_priority, name="treadle-digest", daemon=True).start()
 
 
 def digest_of(file: HeldFile, stop: Callable[[], bool] = lambda: False) -> str:
-    stamp = file.stamp
-    if file.known_digest or stamp.size < _SMALL:
-        return file.digest(stop)
-    entry = cache_folder() / "digests" / "{}-{}".format(*stamp.inode)
-    key = f"{stamp.size} {stamp.modified} {stamp.changed} "
+    """The SHA-256 of a file as it was opened, or "" if `stop` ends the reading."""
+    if not file.known_digest:
+        digest = remembered("", [file], file.stamp.size, lambda: file.digest(stop))
+        file.known_digest = file.known_digest or digest or None
+    return file.known_digest or ""
+
+
+def remembered(kind: str, files: Sequence[HeldFile], size: int, compute: Callable[[], str]) -> str:
+    """A SHA-256 of `size` bytes of these files, computed only if the cache has none for them."""
+    if size < SMALL_BYTES:
+        return compute()
+    stamps = [file.stamp for file in files]
+    entry = cache_folder() / "digests" / "{}{}-{}".format(kind, *stamps[0].inode)
+    key = "".join(f"{stamp.size} {stamp.modified} {stamp.changed} " for stamp in stamps)
     with suppress(OSError, ValueError):
         text = entry.read_text()
         if text.startswith(key) and len(bytes.fromhex(text.removeprefix(key))) == 32:
-            file.known_digest = text.removeprefix(key)
-            return file.known_digest
-    is_settled = time.time_ns() - stamp.changed > _CLOCK_TICK
-    digest = file.digest(stop)
+            return text.removeprefix(key)
+    is_settled = all(time.time_ns() - stamp.changed > CLOCK_TICK_NS for stamp in stamps)
+    digest = compute()
     if digest and is_settled:
         with suppress(OSError, TreadleError):  # it is only read again next time
             entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
