@@ -3,7 +3,7 @@ import pytest
 from tests.support.commands import json_lines
 from tests.support.limits import file_size_limit
 from treadle import InputError, ResourceError
-from treadle.cli.batch.formats import CsvFormat, OpenAiFormat, OutputFormat
+from treadle.cli.batch.formats import BatchFormat, CsvFormat, OpenAiFormat
 from treadle.cli.batch.inputs import BatchRequest
 from treadle.cli.batch.outputs import check_output, open_output
 from treadle.cli.batch.row_digests import RowMatch
@@ -14,7 +14,7 @@ def path(tmp_path):
     return tmp_path / "out.jsonl"
 
 
-def opened(path, digests, make_form=OutputFormat):
+def opened(path, digests, make_form=BatchFormat):
     def claim(digest, fields):
         return RowMatch(digests.index(digest), digest) if digest in digests else None
 
@@ -23,7 +23,7 @@ def opened(path, digests, make_form=OutputFormat):
     )
 
 
-def work(path, digests, only=None, make_form=OutputFormat):
+def work(path, digests, only=None, make_form=BatchFormat):
     """Answers the missing rows, or `only` some and then stops. Returns what was missing."""
     with opened(path, digests, make_form) as results:
         missing = results.missing()
@@ -123,7 +123,7 @@ def test_another_jobs_results_are_refused(path, done):
 def test_a_file_of_another_kind_is_refused(path, suffix, data):
     path.with_name(path.name + suffix).write_bytes(data)
     with pytest.raises(InputError, match="not a result"):
-        check_output(path, OutputFormat())
+        check_output(path, BatchFormat())
     assert contents(path) == {path.name + suffix: data}
 
 

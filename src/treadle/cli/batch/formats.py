@@ -36,11 +36,11 @@ class SavedRow:
 
     index: int
     digest: str
-    fields: Mapping[str, Any]  # as `OutputFormat.fields` gave them, and perhaps more
+    fields: Mapping[str, Any]  # as `BatchFormat.fields` gave them, and perhaps more
     data: bytes  # as the file spells it
 
 
-class OutputFormat:
+class BatchFormat:
     """Writes and reads an output's rows: as Treadle's JSON Lines, unless a subclass differs."""
 
     header = b""
@@ -93,7 +93,7 @@ class OutputFormat:
         return str(fields.pop("digest"))
 
 
-class OpenAiFormat(OutputFormat):
+class OpenAiFormat(BatchFormat):
     """The output of OpenAI's batch API. A row's `id` holds its digest."""
 
     _start = b'{"id": "' + _OPENAI_ID.encode()
@@ -118,7 +118,7 @@ class OpenAiFormat(OutputFormat):
         return str(fields.pop("id")).removeprefix(_OPENAI_ID)
 
 
-class CsvFormat(OutputFormat):
+class CsvFormat(BatchFormat):
     """A table for a spreadsheet: the input's columns, and then the reply's."""
 
     def __init__(

@@ -15,7 +15,7 @@ from treadle.cli.batch.executor import (
     ModelIdentity,
     OnResult,
 )
-from treadle.cli.batch.formats import CsvFormat, OpenAiFormat, OutputFormat
+from treadle.cli.batch.formats import BatchFormat, CsvFormat, OpenAiFormat
 from treadle.cli.batch.outputs import OrderedOutput, check_output, open_output
 from treadle.cli.batch.row_digests import RowDigests
 from treadle.cli.flags import LoadFlags, PromptFlags
@@ -89,7 +89,7 @@ class BatchRun:
         say(f"{name}: {len(results.digests)} answered, {len(self._failures)} failed")
         return not self._failures
 
-    def _output_format(self, output: Path, overwrite: bool) -> OutputFormat:
+    def _output_format(self, output: Path, overwrite: bool) -> BatchFormat:
         """The output's format: by what it holds already, or else by its name and the input."""
         suffix, start = output.suffix.lower(), b""
         if output.is_file() and not overwrite:
@@ -102,10 +102,10 @@ class BatchRun:
                 return CsvFormat(self._requests, self._executor.options, _SEPARATORS[suffix])
         elif suffix in _SEPARATORS:
             say(f"{output} holds JSON Lines, and goes on so: --overwrite starts again as a table")
-        return (OpenAiFormat if self._is_openai else OutputFormat)(self._requests)
+        return (OpenAiFormat if self._is_openai else BatchFormat)(self._requests)
 
     def _answer(
-        self, run: Run, format: OutputFormat, digests: RowDigests, results: OrderedOutput
+        self, run: Run, format: BatchFormat, digests: RowDigests, results: OrderedOutput
     ) -> None:
         requests, missing = self._requests, results.missing()
         with progress_bars(in_bytes=False) as progress:
@@ -148,7 +148,7 @@ def _open_model(
     from treadle import cluster
 
     with cluster.connect(ray, dict(loading), workers) as plan:
-        job = cluster.Job(cluster.anchored(executor.source), dict(loading), plan)
+        job = cluster.BatchJob(cluster.anchored(executor.source), dict(loading), plan)
         identity = common_identity(executor.source, job.on_each_node(executor.identify))
         say(f"{executor.source}: {plan}")
         yield identity, partial(job.answer, executor.answer)

@@ -14,17 +14,17 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from treadle.cli.batch.formats import OutputFormat, SavedRow, json_row
+from treadle.cli.batch.formats import BatchFormat, SavedRow, json_row
 from treadle.cli.batch.row_digests import RowMatch
 from treadle.cli.terminal import say
 from treadle.errors import InputError
 from treadle.system.atomic import write_error
 
 Matcher = Callable[[str, Mapping[str, Any]], RowMatch | None]
-_SIDE_FORMAT = OutputFormat()  # JSON Lines, whatever the output is
+_SIDE_FORMAT = BatchFormat()  # JSON Lines, whatever the output is
 
 
-def check_output(path: Path, format: OutputFormat, overwrite: bool = False) -> None:
+def check_output(path: Path, format: BatchFormat, overwrite: bool = False) -> None:
     """Refuses a place that plainly cannot take results. It creates nothing."""
     if not path.parent.is_dir():
         raise InputError(f"cannot write {path}: there is no folder {path.parent}")
@@ -36,7 +36,7 @@ def check_output(path: Path, format: OutputFormat, overwrite: bool = False) -> N
 
 @contextmanager
 def open_output(
-    path: Path, format: OutputFormat, match: Matcher, overwrite: bool = False
+    path: Path, format: BatchFormat, match: Matcher, overwrite: bool = False
 ) -> Iterator["OrderedOutput"]:
     """Locks an output file, and takes over the earlier answers that `match` finds a row for."""
     with ExitStack() as files:
@@ -56,7 +56,7 @@ def open_output(
 class OrderedOutput:
     """Writes rows to standard output in the input's order, whatever order they are added in."""
 
-    def __init__(self, format: OutputFormat) -> None:
+    def __init__(self, format: BatchFormat) -> None:
         self.digests: dict[int, str] = {}  # of the rows that have an answer
         self._format, self._written = format, 0
         self._early: dict[int, bytes] = {}  # rows that are ready before their turn
@@ -88,7 +88,7 @@ class ResumableOutput(OrderedOutput):
         self,
         output: BinaryIO,
         path: Path,
-        format: OutputFormat,
+        format: BatchFormat,
         match: Matcher,
         files: ExitStack,
     ) -> None:
@@ -207,7 +207,7 @@ def _content_key(saved: SavedRow) -> str:
     return repr((saved.digest, saved.fields))
 
 
-def _read(path: Path, format: OutputFormat) -> Iterator[SavedRow]:
+def _read(path: Path, format: BatchFormat) -> Iterator[SavedRow]:
     return format.read(path) if _exists(path) else iter(())
 
 
