@@ -19,7 +19,7 @@ _HOMES = {
     "engine.results": ["Delta", "Generation", "Stats", "TextToken", "Timings"],
     "engine.session": ["Session"],
     "engine.view": ["EngineView"],
-    "engine.vision.encoder": ["VisionEncoder", "load_image_processor", "load_vision_encoder"],
+    "engine.vision_encoder": ["VisionEncoder", "load_image_processor", "load_vision_encoder"],
     "errors": ["InputError", "ModelError", "QueueFullError", "ResourceError", "TreadleError"],
     "extending": ["register_architecture"],
     "images.processor": ["ImageProcessor"],
@@ -84,7 +84,7 @@ if TYPE_CHECKING:
     from treadle.engine.results import Delta, Generation, Stats, TextToken, Timings
     from treadle.engine.session import Session
     from treadle.engine.view import EngineView
-    from treadle.engine.vision.encoder import (
+    from treadle.engine.vision_encoder import (
         VisionEncoder,
         load_image_processor,
         load_vision_encoder,

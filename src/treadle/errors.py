@@ -22,7 +22,7 @@ class QueueFullError(TreadleError):
 
 
 def caused_by(what: str, cause: BaseException) -> TreadleError:
-    """An error for a request, from one that nobody raised on purpose."""
+    """Wraps an unexpected exception as a request's error, which says that `what` failed."""
     error = TreadleError(f"{what} failed: {type(cause).__name__}: {cause}")
     error.__cause__ = cause
     return error

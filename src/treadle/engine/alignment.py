@@ -15,9 +15,10 @@ _CONTINUATIONS = bytes(range(0x80, 0xC0))  # the bytes of UTF-8 that begin no ch
 
 
 class Aligner:
-    """The text is what the tokens spell, less reasoning, calls and a stop string, and it may lag.
+    """Places a reply's tokens in its text.
 
-    So each new piece of it is looked up in what they have spelled since the last piece.
+    The text is what the tokens spell, less reasoning, calls and a stop string, and it may lag. So
+    each new piece of it is looked up in what they have spelled since the last piece.
     """
 
     def __init__(self, tokenizer: Tokenizer, skipped: Set[int]) -> None:
@@ -28,17 +29,17 @@ class Aligner:
         self._waiting: deque[tuple[TokenLogprob, int]] = deque()  # each with its end in `_spelled`
         self._at = 0  # the bytes before this are known to be text, or known not to be
         self._data = b""  # what the first waiting token has written so far
-        self._characters = 0  # that the placed tokens have begun
+        self._characters = 0  # how many the placed tokens have begun
 
     def add(self, logprob: TokenLogprob, text: str, *, is_end: bool) -> None:
-        """`text` is what this token has made certain. An end token spells nothing."""
+        """Takes a token, and the text that it has made certain. An end token spells nothing."""
         is_silent = is_end or logprob.token_id in self._skipped
         self._spell(b"" if is_silent else self._tokenizer.token_bytes(logprob.token_id))
         self._waiting.append((logprob, len(self._spelled) + len(self._unfinished)))
         self._place(text.encode())
 
     def finish(self, text: str = "") -> None:
-        """`text` is what was kept back until the end."""
+        """Places the remaining tokens, given the text that was kept back until the end."""
         self._spell(b"", is_last=True)
         self._place(text.encode())
         self._advance(len(self._spelled), is_text=False)
@@ -80,7 +81,7 @@ class Aligner:
         return self._spelled.startswith(text[:length], self._at)
 
     def _find(self, text: bytes) -> int:
-        """Text goes on from the last text or marker. Failing that, it is the newest."""
+        """Where `text` was spelled: after the last text or marker or, failing that, latest."""
         after_markers = max((m.end() for m in _MARKER.finditer(self._spelled, self._at)), default=0)
         start = max(self._at, after_markers)
         if self._spelled.startswith(text, start):

@@ -31,9 +31,8 @@ from treadle.text.grammar.response_format import read_response_format
 from treadle.text.tools import ToolChoice, checked_tools, read_tool_choice
 
 if TYPE_CHECKING:
+    from treadle.engine.multimodal import MultimodalProcessor, MultimodalPrompt
     from treadle.engine.structured_output import StructuredOutputs
-    from treadle.engine.vision.attaching import Vision
-    from treadle.images.prompt import MultimodalPrompt
 
 TokenIds = Sequence[int] | NDArray[np.integer]
 Messages = Sequence[Mapping[str, Any]]
@@ -65,7 +64,7 @@ class InputProcessor:
         limits: Limits,
         tokenizer: Tokenizer,
         chat: ChatTemplate,
-        vision: "Vision | None",
+        vision: "MultimodalProcessor | None",
         options: "OptionReader",
     ) -> None:
         self.options = options
@@ -308,7 +307,7 @@ class OptionReader:
         """Checks the options of many prompts. The result gives one prompt's, from its overrides."""
         shared = self._checked(given)
         if shared.get("images"):
-            from treadle.images.prompt import SharedImage
+            from treadle.images.processor import SharedImage
 
             shared["images"] = [SharedImage(image) for image in shared["images"]]
         built = self._options(shared, {}).built

@@ -22,7 +22,7 @@ from treadle.text.tools import ToolCallDelta, ToolChoice
 
 if TYPE_CHECKING:
     from treadle.engine.kv_transfer import HostKV
-    from treadle.images.prompt import MultimodalPrompt
+    from treadle.engine.multimodal import MultimodalPrompt
     from treadle.text.grammar.matcher import GrammarMatcher
 
 _Built = TypeVar("_Built")
@@ -109,14 +109,6 @@ class Request:
         self.error: TreadleError | None = None
         # Called on the engine's thread, where it must neither block nor raise.
         self.notify: Callable[[Event], None] = ignore
-
-    @property
-    def media(self) -> Any:  # TEMPORARY
-        return self.inputs
-
-    @media.setter
-    def media(self, inputs: Any) -> None:
-        self.inputs = inputs
 
     def keys(self, start: int, end: int) -> list[int]:
         """What the prefix cache knows the tokens [start, end) by."""

@@ -28,6 +28,8 @@ class TextToken(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Generation:
+    """A whole reply."""
+
     text: str = ""  # the reply alone, without its end token or stop string
     token_ids: list[int] = field(default_factory=list)  # all that were drawn, the last one too
     finish_reason: FinishReason
@@ -35,7 +37,7 @@ class Generation:
     prompt_tokens: int = 0
     cached_tokens: int = 0  # of the prompt, which did not have to be computed
     logprobs: list[TokenLogprob] | None = None  # one for each token, if asked for
-    text_tokens: list[TextToken] | None = None  # likewise
+    text_tokens: list[TextToken] | None = None  # one for each token, with logprobs
     reasoning: str | None = None
     reasoning_tokens: int = 0  # of `token_ids`, with the markers around the thinking part
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's shape
@@ -67,6 +69,7 @@ class Delta:
 
     @property
     def finish_reason(self) -> FinishReason | None:
+        """Why the reply ended, in its last delta."""
         return self.result.finish_reason if self.result else None
 
 

@@ -115,11 +115,11 @@ def _build(
         reader = OptionReader(config, traced.checkpoint.generation)
     except InputError as error:
         raise ModelError(f"in the generation config of {files.name}, {error}") from None
-    vision = None
-    if config.hybrid or options.mmproj is not None or options.max_image_tokens is not None:
-        from treadle.engine.vision.attaching import open_vision
+    vision, tower = None, traced.checkpoint.family.vision
+    if tower or options.mmproj is not None or options.max_image_tokens is not None:
+        from treadle.engine.multimodal import open_multimodal
 
-        vision = open_vision(files, config, tokenizer, make_function, options)
+        vision = open_multimodal(files, tower, config, tokenizer, make_function, options)
     if vision:
         loader.stamps += (vision.identity(),)
     inputs = InputProcessor(config, limits, tokenizer, chat, vision, reader)

@@ -1,6 +1,7 @@
 """A model's files, opened and traced: all that is needed to build it, or to build it again."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -136,7 +137,8 @@ class TracedModel:
         """Traces the model again, with these arrays in place of the tensors of the same names."""
         pairs = arrays.items() if isinstance(arrays, Mapping) else arrays
         new = dict(map(_tensor, pairs if isinstance(pairs, Iterable) else [pairs]))
-        if towers := [name for name in new if "visual" in name.split(".")]:
+        vision = self.checkpoint.family.vision
+        if towers := [name for name in new if vision and re.match(vision.prefix, name)]:
             raise InputError(
                 f"the vision tower cannot be updated: leave out {towers[0]} and its like"
             )

@@ -1,1 +1,0 @@
-"""Images in prompts, and the vision tower that encodes them."""

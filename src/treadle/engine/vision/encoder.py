@@ -1,1 +1,0 @@
-from treadle.engine.vision_encoder import *  # noqa: F403 TEMPORARY
