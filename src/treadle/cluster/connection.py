@@ -112,7 +112,7 @@ def is_node_on_loopback() -> bool:
     """Whether this process's Ray node is meant to be out of other machines' reach."""
     import ray
 
-    return _is_loopback(ray.util.get_node_ip_address())
+    return _is_loopback(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
 
 def open_ports() -> set[int]:

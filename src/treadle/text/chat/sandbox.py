@@ -239,7 +239,7 @@ class _ChatEnvironment(ImmutableSandboxedEnvironment):
             strftime_now=_strftime_now,
         )
 
-    def concat(self, parts: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(self, parts: Iterable[str]) -> str:
         return _concat(parts)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
