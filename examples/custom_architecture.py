@@ -3,7 +3,8 @@
     python examples/custom_architecture.py allenai/OLMo-2-0425-1B "The capital of France is"
 
 OLMo 2 is a Llama whose norms come after attention and the MLP, and not before. It also normalises
-its queries and keys, over all the heads together.
+its queries and keys, over all the heads together. Treadle also has it built in, and this
+registration takes that one's place.
 """
 
 import sys

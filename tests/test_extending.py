@@ -3,23 +3,38 @@ import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import treadle
+from tests.checkpoints.helpers import open_model
 from tests.support import families
-from tests.support.references import reference_greedy
+from tests.support.references import reference_greedy, relative_error
 from treadle.architectures import families as registry
-from treadle.architectures.families import gpt2
+from treadle.architectures.families import gpt2, llama
 from treadle.extending import register_architecture
 from treadle.graph import Alibi, Graph
+from treadle.weights import Tensor
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "examples" / "custom_architecture.py"
+# Files that version 0.1 converted under the manual's two registrations, and Transformers' logits
+# after the first 12 of `IDS`.
+RELEASED = ROOT / "tests" / "architectures" / "released"
 
 
 @pytest.fixture(autouse=True)
 def no_registrations(monkeypatch):
     monkeypatch.setattr(registry, "REGISTERED", {})
+
+
+def register_as_the_manual_does():
+    runpy.run_path(str(EXAMPLE))
+    for block in re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL
+    ):
+        if "register_architecture(" in block:
+            exec(block, {})
 
 
 def test_the_example_adds_olmo2(tmp_path, monkeypatch, capsys):
@@ -37,9 +52,7 @@ def test_the_example_adds_olmo2(tmp_path, monkeypatch, capsys):
 
 
 def test_the_manuals_family_has_settings_of_its_own(tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
-    for block in blocks:
-        exec(block, {})
+    register_as_the_manual_does()
     model = families.tiny_model(
         tmp_path / "model",
         "smollm3",
@@ -51,6 +64,58 @@ def test_the_manuals_family_has_settings_of_its_own(tmp_path):
     families.check_conversion(model)
     assert treadle.describe(model.gguf()).config.extra == {"no_rope_layers": [1, 0, 1]}
     families.check_refused(model.folder, "hidden_act", hidden_act="gelu")
+
+
+@pytest.mark.parametrize("name", ["smollm3", "olmo2"])
+def test_a_file_converted_under_a_registration_opens_with_it_alone(name):
+    path = RELEASED / f"{name}.gguf"
+    with pytest.raises(treadle.ModelError, match=rf"under register_architecture\('{name}'\)"):
+        treadle.load(path)
+    register_as_the_manual_does()
+    logits = families.logits_of(path, families.IDS[:12])
+    assert relative_error(logits[-1], np.load(RELEASED / f"{name}.npy")) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["smollm3", "olmo2"])
+def test_a_built_in_familys_file_stays_right_under_a_registration_with_other_names(tmp_path, name):
+    model = families.tiny_model(tmp_path / "model", name, num_key_value_heads=2)
+    expected = families.logits_of(model.gguf())
+    register_as_the_manual_does()
+    np.testing.assert_array_equal(families.logits_of(model.gguf()), expected)
+
+
+def test_a_registration_shadows_a_built_in_family(llama_cpp, tmp_path):
+    model, calls = families.tiny_model(tmp_path / "model", "llama"), []
+    built_in = model.gguf().rename(tmp_path / "built-in.gguf")
+    register_architecture("llama", lambda *args: calls.append(1) or llama.logits(*args))
+    for source in (model.folder, built_in, model.gguf()):
+        calls.clear()
+        assert relative_error(families.logits_of(source), model.logits) < 1e-4
+        assert calls
+    families.check_peer_refuses(model)  # it would take the rows for a Llama's, in another order
+
+
+def test_a_family_may_return_outputs_by_name(tmp_path):
+    model = families.tiny_model(tmp_path / "model", "llama")
+
+    def outputs(g, w, c):
+        logits = llama.logits(g, w, c)
+        return {"halved": logits / 2, "logits": logits}
+
+    register_architecture("llama", outputs)
+    assert set(open_model(model.folder).trace().outputs) == {"halved", "logits"}
+    assert relative_error(families.logits_of(model.folder), model.logits) < 1e-4
+    register_architecture("llama", lambda *args: {"score": llama.logits(*args)})
+    families.check_refused(model.folder, "must return a value with 301 logits")
+
+
+def test_a_registered_norm_is_stored_as_its_familys_are():
+    tensors = {"layers.{}.after_norm": "model.layers.{}.after", "shift": "model.shift"}
+    register_architecture("mine", llama.logits, like="qwen3_5", tensors=tensors)
+    table, zero = registry.REGISTERED["mine"].table, Tensor.of(np.zeros(1))
+    stored = table.rename({"model.layers.3.after.weight": zero, "model.shift": zero}, "hf")
+    values = {name: tensor.floats()[0] for name, tensor in table.read(stored, None, "hf").items()}
+    assert values == {"layers.3.after_norm": 1, "shift": 0}
 
 
 def test_a_family_can_be_like_one_with_fused_matrices(tmp_path):

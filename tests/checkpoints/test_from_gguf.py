@@ -112,6 +112,7 @@ def test_scaling_equals_hugging_faces_spelling(write, folder, keys, scaling):
         ({"llama.attention.head_count": [4, 4]}, r"is \[4, 4\], but must be a whole number"),
         ({"llama.context_length": None}, "llama.context_length in .* is missing"),
         ({"llama.embedding_length": 128}, r"token_embd\.weight has shape \[288, 64\]"),
+        ({"treadle.family": "a_later_llama"}, "'a_later_llama' is not supported"),
         ({"general.type": "adapter"}, "general.type = 'adapter'"),
     ],
 )

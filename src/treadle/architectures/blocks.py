@@ -1,4 +1,4 @@
-"""The parts that model families share. Each takes its tensors from `w` by canonical name."""
+"""The parts that model families share. Each takes its tensors from `w` by our names for them."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ from treadle.errors import ModelError
 from treadle.graph import Alibi, Graph, KvCache, Projection, Value
 from treadle.weights import Tensor, Weights
 
-Norm = Callable[[Graph, Value, Weights, str, ModelConfig, int | None], Value]
+NormBlock = Callable[[Graph, Value, Weights, str, ModelConfig, int | None], Value]
 Sublayer = Callable[[Graph, Value, Weights, ModelConfig], Value]
 Layer = Callable[[Graph, Value, Weights, ModelConfig, int], Value]
 
@@ -15,12 +15,13 @@ Layer = Callable[[Graph, Value, Weights, ModelConfig, int], Value]
 def decoder(g: Graph, w: Weights, c: ModelConfig, layer: Layer) -> Value:
     """The usual frame: the embedding, each layer with its index, an RMS norm and the head."""
     x = embed(g, w, c)
-    for index in range(c.num_layers):
-        x = layer(g, x, w.scope(f"layers.{index}"), c, index)
+    for index, scope in enumerate(w.layers(c.num_layers)):
+        x = layer(g, x, scope, c, index)
     return head(g, rms_norm(g, x, w, "final_norm", c), w, c)
 
 
 def embed(g: Graph, w: Weights, c: ModelConfig) -> Value:
+    """Each token's row of the embedding."""
     return g.embed(w.take("embedding", c.vocab_size, c.hidden_size))
 
 
@@ -38,13 +39,14 @@ def linear(g: Graph, x: Value, w: Weights, name: str, width: int) -> Value:
 def rms_norm(
     g: Graph, x: Value, w: Weights, name: str, c: ModelConfig, width: int | None = None
 ) -> Value:
-    """Of the whole row, or of each run of `width` features."""
+    """The RMS norm of the whole row, or of each run of `width` features."""
     return g.rms_norm(x, w.take(name, width or x.width), c.norm_eps)
 
 
 def layer_norm(
     g: Graph, x: Value, w: Weights, name: str, c: ModelConfig, width: int | None = None
 ) -> Value:
+    """The layer norm of the whole row, or of each run of `width` features."""
     width = width or x.width
     return g.layer_norm(x, w.take(name, width), _bias(w, name, width), c.norm_eps)
 
@@ -55,7 +57,7 @@ def self_attention(
     w: Weights,
     c: ModelConfig,
     *,
-    head_norm: Norm | None = None,
+    head_norm: NormBlock | None = None,
     rotary: bool = True,
     scale: float | None = None,
     window: int | None = None,
@@ -89,12 +91,14 @@ def self_attention(
 
 
 def gated_mlp(g: Graph, x: Value, w: Weights, c: ModelConfig, width: int | None = None) -> Value:
+    """down(activation(gate(x)) * up(x)), with `width` hidden features or else the config's."""
     gate = linear(g, x, w, "gate", width or c.intermediate_size)
     up = linear(g, x, w, "up", width or c.intermediate_size)
     return linear(g, g.gate(gate, up, c.block.activation), w, "down", x.width)
 
 
 def mlp(g: Graph, x: Value, w: Weights, c: ModelConfig) -> Value:
+    """down(activation(up(x)))."""
     hidden = g.activation(linear(g, x, w, "up", c.intermediate_size), c.block.activation)
     if "activation_factors" in w:  # AWQ's, which a 4-bit matrix cannot absorb
         hidden = hidden * w.take("activation_factors", hidden.width)

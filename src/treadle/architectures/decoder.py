@@ -40,10 +40,6 @@ TENSORS = (
         TensorRow("down", "mlp.down_proj", "ffn_down", bias=MLP_BIAS),
     ),
 )
-QK_NORMS = in_layers(
-    TensorRow("query_norm", "self_attn.q_norm", "attn_q_norm"),
-    TensorRow("key_norm", "self_attn.k_norm", "attn_k_norm"),
-)
 
 
 def qkv_rows(c: ModelConfig) -> dict[str, int]:
@@ -170,7 +166,10 @@ class DecoderConfig(ModelConfig):
     vocab_size: int = setting(hf="vocab_size", gguf="vocab_size", default=_stored_rows("embedding"))
     hidden_size: int = setting(hf="hidden_size", gguf="embedding_length")
     intermediate_size: int = setting(
-        hf="intermediate_size", gguf="feed_forward_length", default=_stored_rows("layers.0.up")
+        hf="intermediate_size",
+        gguf="feed_forward_length",
+        default=_stored_rows("layers.0.up"),
+        gguf_default=_stored_rows("layers.0.up"),
     )
     num_layers: int = setting(
         hf="num_hidden_layers", gguf=Key("block_count", _gguf_layers), check=_check_layers

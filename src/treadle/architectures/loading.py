@@ -21,7 +21,7 @@ from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.gguf_file import ROPE_TENSORS
 from treadle.config import Rope
 from treadle.errors import ModelError
-from treadle.graph import Graph, Trace, Value
+from treadle.graph import LOGITS, Graph, Trace, Value
 from treadle.weights import WEIGHT_TYPES, Tensor, Weights
 
 
@@ -37,14 +37,18 @@ class Checkpoint:
     def trace(self) -> Trace:
         """Records the model's ops. A missing, unused or misshapen tensor is an error."""
         graph, weights, config = Graph(), Weights(self.tensors), self.config
-        logits = self.family.forward(graph, weights, config)
-        if not isinstance(logits, Value) or logits.width != config.vocab_size:
+        result = self.family.forward(graph, weights, config)
+        outputs = result if isinstance(result, Mapping) else {LOGITS: result}
+        logits = outputs.get(LOGITS)
+        has_logits = isinstance(logits, Value) and logits.width == config.vocab_size
+        # Only a built-in family may do without logits, as an encoder would.
+        if not has_logits and (LOGITS in outputs or self.family.registration):
             raise ModelError(
                 f"architecture {config.architecture!r} must return a value with "
                 f"{config.vocab_size} logits a row, not {logits!r}"
             )
         weights.check_all_taken()
-        return graph.finish(logits)
+        return graph.finish(outputs)
 
 
 def open_checkpoint(

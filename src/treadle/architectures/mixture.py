@@ -51,6 +51,7 @@ def mixture_of_experts(g: Graph, x: Value, w: Weights, c: ModelConfig) -> Value:
 
 
 def mlp_or_experts(g: Graph, x: Value, w: Weights, c: ModelConfig, layer: int) -> Value:
+    """The mixture of experts, or a gated MLP if this layer is dense."""
     if c.experts is None or layer in c.experts.dense_layers:
         return gated_mlp(g, x, w, c)
     return mixture_of_experts(g, x, w, c)
@@ -70,7 +71,7 @@ def _gguf_sigmoid(r: Reader) -> bool:
     return (r.settings.get("expert_gating_func") or (SIGMOID if is_biased else SOFTMAX)) == SIGMOID
 
 
-def stored_dense_layers(r: Reader) -> tuple[int, ...]:
+def _stored_dense_layers(r: Reader) -> tuple[int, ...]:
     """The layers for which the file has an ordinary MLP."""
     return tuple(layer for layer in range(r.num_layers) if f"layers.{layer}.up" in r.tensors)
 
@@ -125,7 +126,7 @@ class MixtureConfig(DecoderConfig):
         ),
         least=0,
     )
-    dense_layers: tuple[int, ...] = setting(default=(), gguf_default=stored_dense_layers)
+    dense_layers: tuple[int, ...] = setting(default=(), gguf_default=_stored_dense_layers)
     sigmoid_router: bool = setting(
         gguf=Key(
             "expert_gating_func", _gguf_sigmoid, lambda c: SIGMOID if c.sigmoid_router else SOFTMAX

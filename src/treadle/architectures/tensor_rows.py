@@ -271,7 +271,7 @@ class TensorTable:
             usual = name
             for other, prefix in self._hf_prefixes.items() if format == "hf" else ():
                 usual = prefix + name.removeprefix(other) if name.startswith(other) else usual
-            ours = None if "{" in name else names.get(_NUMBER.sub("{}", usual))
+            ours = None if "{" in name else names.get(usual) or names.get(_NUMBER.sub("{}", usual))
             _add_once(tensors, ours.format(*_NUMBER.findall(name)) if ours else name, tensor)
         return tensors
 

@@ -4,9 +4,3 @@ from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.sources import examine, locate
 
 __all__ = ["ModelFiles", "examine", "locate"]
-
-
-def __getattr__(name):  # TEMPORARY
-    if name not in ("Checkpoint", "open_checkpoint"):
-        raise AttributeError(name)
-    return vars(__import__("importlib").import_module("treadle.architectures.loading"))[name]

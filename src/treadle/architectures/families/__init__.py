@@ -65,9 +65,11 @@ def _of_gguf(contents: GgufContents, expected: str | None) -> Family:
                 "), and needs it: register that first, or convert the model again without it"
             )
         return REGISTERED[architecture]
-    stated = built_in(contents.model_type) if contents.model_type else None
-    if stated and stated.gguf == architecture:
-        return _shadowed(stated)
+    if contents.model_type:
+        if (stated := built_in(contents.model_type)) is None:
+            raise unsupported(contents.model_type)
+        if stated.gguf == architecture:
+            return _shadowed(stated)
     # Others' files do not tell Mistral from Llama, so the caller's word counts.
     named = built_in(expected) if isinstance(expected, str) else None
     for candidates in ([named] if named else [], all_families(architecture)):

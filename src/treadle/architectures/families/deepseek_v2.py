@@ -10,7 +10,7 @@ from treadle.architectures.decoder import GGUF_PREDICTORS, Reader
 from treadle.architectures.family import Family
 from treadle.architectures.hparams import Fixed, Key, setting
 from treadle.architectures.latent import LatentConfig, latent_attention
-from treadle.architectures.mixture import MixtureConfig, mlp_or_experts, stored_dense_layers
+from treadle.architectures.mixture import MixtureConfig, mlp_or_experts
 from treadle.checkpoints import rope
 from treadle.checkpoints.settings import Settings
 from treadle.config import Rope
@@ -75,11 +75,7 @@ class Config(LatentConfig, MixtureConfig):
     sharpness: float = setting(default=_sharpness)
     leading_dense: int = setting(
         hf="first_k_dense_replace",
-        gguf=Key(
-            "leading_dense_block_count",
-            lambda r: len(stored_dense_layers(r)),
-            lambda c: len(c.dense_layers),
-        ),
+        gguf=Key("leading_dense_block_count", write=lambda c: len(c.dense_layers)),
         default=0,
         least=0,
     )

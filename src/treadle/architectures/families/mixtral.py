@@ -25,21 +25,21 @@ class Config(MixtureConfig, llama.Config):
     expert_size: int = setting(hf="intermediate_size")
 
 
+def _expert(role: str, stored: str) -> TensorRow:
+    spellings = f"block_sparse_moe.experts.{{}}.{stored}", f"mlp.experts.{{}}.{stored}"
+    return TensorRow(f"experts.{{}}.{role}", spellings, f"ffn_{role}.{{}}")
+
+
 # The published files have the first spelling; Transformers 5 can also write the second.
 TENSORS = (
-    llama.TENSORS
-    + mixture.TENSORS
-    + in_layers(
+    *llama.TENSORS,
+    *mixture.TENSORS,
+    *in_layers(
         TensorRow("router", ("block_sparse_moe.gate", "mlp.gate"), "ffn_gate_inp", quantized=False),
-        *(
-            TensorRow(
-                f"experts.{{}}.{role}",
-                (f"block_sparse_moe.experts.{{}}.{stored}", f"mlp.experts.{{}}.{stored}"),
-                f"ffn_{role}.{{}}",
-            )
-            for role, stored in (("gate", "w1"), ("down", "w2"), ("up", "w3"))
-        ),
-    )
+        _expert("gate", "w1"),
+        _expert("down", "w2"),
+        _expert("up", "w3"),
+    ),
 )
 
 

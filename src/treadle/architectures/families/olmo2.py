@@ -16,13 +16,11 @@ class Config(decoder.DecoderConfig):
     norm_eps: float = setting(default=1e-5)
 
 
-TENSORS = (
-    decoder.TENSORS
-    + decoder.QK_NORMS
-    + in_layers(
-        TensorRow("post_attention_norm", "post_attention_layernorm", "post_attention_norm"),
-        TensorRow("post_mlp_norm", "post_feedforward_layernorm", "post_ffw_norm"),
-    )
+TENSORS = decoder.TENSORS + in_layers(
+    TensorRow("query_norm", "self_attn.q_norm", "attn_q_norm"),
+    TensorRow("key_norm", "self_attn.k_norm", "attn_k_norm"),
+    TensorRow("post_attention_norm", "post_attention_layernorm", "post_attention_norm"),
+    TensorRow("post_mlp_norm", "post_feedforward_layernorm", "post_ffw_norm"),
 )
 
 

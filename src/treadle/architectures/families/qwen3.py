@@ -7,6 +7,7 @@ from treadle.architectures.blocks import embed, gated_mlp, head, rms_norm, self_
 from treadle.architectures.families import qwen2
 from treadle.architectures.family import Family
 from treadle.architectures.hparams import setting
+from treadle.architectures.tensor_rows import TensorRow, in_layers
 from treadle.graph import Graph, Value
 from treadle.weights import Weights
 
@@ -16,7 +17,10 @@ class Config(qwen2.Config):
     head_dim: int = setting(default=128)
 
 
-TENSORS = decoder.TENSORS + decoder.QK_NORMS
+TENSORS = decoder.TENSORS + in_layers(
+    TensorRow("query_norm", "self_attn.q_norm", "attn_q_norm"),
+    TensorRow("key_norm", "self_attn.k_norm", "attn_k_norm"),
+)
 
 
 def logits(g: Graph, w: Weights, c: Config) -> Value:

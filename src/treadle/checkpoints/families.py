@@ -1,1 +1,0 @@
-from treadle.architectures.loading import revision as revision  # TEMPORARY
