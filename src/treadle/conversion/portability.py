@@ -5,7 +5,7 @@ from typing import Any
 
 from treadle.architectures.loading import Checkpoint
 from treadle.conversion.metadata import unstated_ends
-from treadle.text.tokenizer.base import SPACE_MARK
+from treadle.text.detokenizer import SPACE_MARK
 from treadle.text.tokenizer.gguf import (
     JSON_KEY,
     KIND_KEY,
