@@ -1,5 +1,6 @@
 """The models of a process are together promised no more memory than there is."""
 
+import asyncio
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -143,11 +144,14 @@ def test_watching_costs_a_model_only_what_its_next_version_needs(long):
 @pytest.mark.parametrize(("kind", "watch"), [("long", True), ("short", False)])
 def test_a_reload_keeps_the_pool_and_both_versions_fit(request, kind, watch):
     [served] = host(request.getfixturevalue(kind), watch=watch)
-    old = served.current
-    first = pools([old.model])
-    for _ in range(3):
-        new = served._load_next(served.tried)
-        assert sum(pools([old.model, new.model])) < ROOM - 64
-        old.close()
-        old = new
-        assert pools([new.model]) == first
+    first = pools([served.current.model])
+
+    async def reload_thrice():
+        for _ in range(3):
+            with served.use() as old:  # as a request in flight would
+                await served.reload()
+                assert sum(pools([old.model, served.current.model])) < ROOM - 64
+            old.close()
+            assert pools([served.current.model]) == first
+
+    asyncio.run(reload_thrice())

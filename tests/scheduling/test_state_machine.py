@@ -151,9 +151,9 @@ class Machine(RuleBasedStateMachine):
 
     def compute(self, row):
         truth = hashes(self.expected[row.request_id])
-        for group, (window, _) in enumerate(self.limits.groups):
-            first = max(0, row.start - window + 1) if window else 0
-            seen = [self.cache[self.slots(row, i)[group]] for i in range(first, row.start)]
+        for group, table in enumerate(row.block_tables):
+            first = max(0, row.start - (self.limits.groups[group].window or row.start + 1) + 1)
+            seen = [self.cache[self.slot(group, table, i)] for i in range(first, row.start)]
             assert seen == truth[first + 1 : row.start + 1]
         rolling, known = truth[row.start], len(row.tokens) - row.drafts
         if self.limits.state_slots and row.start:

@@ -122,7 +122,7 @@ class KVCacheManager:
         for group in self._groups:
             if (count := pages - len(s.block_tables[group])) > 0:
                 new = self.pages.take(group, count)
-                s.set_table(group, (*s.block_tables[group], *new))
+                s.set_table(group, s.block_tables[group] + tuple(new))
         self._record_peak()
 
     def publish(self, s: Sequence, *, with_tail: bool) -> None:

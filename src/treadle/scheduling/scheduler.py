@@ -275,7 +275,7 @@ class Scheduler:
                 decodes += 1
             else:
                 prompt_tokens += s.planned
-            rows.append(s.start_row(guesses.get(s, []) if guesses else []))
+            rows.append(s.start_row(guesses.get(s) if guesses else None))
         if not rows and not any(isinstance(move, SwapIn | SwapOut) for move in moves):
             return None
 
@@ -382,15 +382,16 @@ class Scheduler:
 
     def _plan_each(self, sequences: list[Sequence], budget: int) -> int:
         """Plans those of the requests that still run, in order. Gives the rest of the budget."""
+        running, page_size = self.running, self.limits.page_size
         for s in sequences:
             end = len(s.tokens)
             if end > s.computed + budget:  # `min` is a call, and this runs for every request
                 end = s.computed + budget
             if s.checkpoints:
                 end = s.next_stop(end)
-            if s.request_id not in self.running:  # preempted since it was listed
+            if s.request_id not in running:  # preempted since it was listed
                 continue
-            if end > len(s.block_tables[0]) * self.limits.page_size:
+            if end > len(s.block_tables[0]) * page_size:
                 end = self._allocate(s, end)
             if end:
                 s.planned = end - s.computed

@@ -66,8 +66,9 @@ class Sequence:
         return self.block_tables[group][self.first_pages[group] :]
 
     def set_table(self, group: int, table: tuple[int, ...]) -> None:
-        tables = self.block_tables
-        self.block_tables = (*tables[:group], table, *tables[group + 1 :])
+        tables = list(self.block_tables)
+        tables[group] = table
+        self.block_tables = tuple(tables)
 
     def start_over(self) -> None:
         """Counts nothing as computed. It must hold no pages."""
@@ -77,15 +78,18 @@ class Sequence:
         """A step that would pass a checkpoint on its way to `end` stops there."""
         return min([end, *(at for at in self.checkpoints if at > self.computed)])
 
-    def start_row(self, guesses: list[int]) -> Row:
+    def start_row(self, guesses: list[int] | None) -> Row:
         """Puts its planned tokens in flight, with these drafted ones after them."""
-        start, drafts = self.computed, len(guesses)
+        start, drafts = self.computed, 0
         end = start + self.planned
+        tokens = self.tokens[start:end]
+        if guesses:
+            tokens, drafts = tokens + guesses, len(guesses)
         logits = end - (self.logits_from if self.logits_from > start else start)
         self.planned, self.in_flight = 0, True
         return Row(
             self.request_id,
-            self.tokens[start:end] + guesses,
+            tokens,
             start,
             self.block_tables,
             logits + drafts if logits > 0 else 0,
