@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,12 +26,14 @@ from treadle.engine.request import LogitsRequest, RequestOptions, TokenizedPromp
 from treadle.engine.results import Delta, Generation
 from treadle.engine.saving import session_file
 from treadle.errors import InputError, ModelError, TreadleError
-from treadle.images.prompt import MultimodalPrompt
 from treadle.options import checks
 from treadle.options.generation import ReplyOptions, Tools
 from treadle.scheduling import Limits, Row
 from treadle.text import gather_images
 from treadle.text.checks import plain_data
+
+if TYPE_CHECKING:
+    from treadle.engine.multimodal import MultimodalPrompt
 
 OnToken = Callable[[Delta], object]
 
@@ -163,9 +165,8 @@ class Session:
             ids, multimodal = tokenized.token_ids, tokenized.multimodal
         elif history.images:  # they are patched anew, perhaps to another number of tokens
             end = sum(history.image_spans[-1])
-            prompt = ids[:end]
-            for start, count in reversed(history.image_spans):
-                del prompt[start + 1 : start + count]
+            vision = self._inputs.vision  # without one, the next line refuses the images
+            prompt = vision.detach(ids[:end], history.image_spans) if vision else ids[:end]
             tokenized = self._inputs.prompt(prompt, history.images)
             ids, multimodal = tokenized.token_ids + ids[end:], tokenized.multimodal
         self._inputs.check_length(f"the session in {path} has", len(ids))
@@ -199,7 +200,9 @@ class Session:
                 return tokenized
         raise InputError(f"{refusal}: its tokens no longer spell {missing[0]!r:.60}")
 
-    def _remember(self, multimodal: MultimodalPrompt | None, history: session_file.History) -> None:
+    def _remember(
+        self, multimodal: "MultimodalPrompt | None", history: session_file.History
+    ) -> None:
         spans = [(p.start, p.tokens) for p in multimodal.images] if multimodal else []
         self._multimodal, self._history = multimodal, history._replace(image_spans=spans)
 
