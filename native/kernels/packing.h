@@ -12,7 +12,7 @@ constexpr size_t kPackedBlockBytes = F::kBytes * kStrip;
 template <class F>
 constexpr size_t kPackedSpanBytes = kSpan / F::kSize * kPackedBlockBytes<F>;
 
-// Meanwhile it prefetches as many bytes from `coming`.
+// Packs one block of a strip's rows, and meanwhile prefetches as many bytes from `coming`.
 template <class F>
 TREADLE_TILE void pack_block(const uint8_t* rows, size_t stride, uint8_t* block,
                              const uint8_t* coming) {

@@ -9,7 +9,7 @@ namespace treadle::TREADLE_ISA {
 // Input rows meet the weights in blocks, whose encoded form and sums stay in cache.
 constexpr int kBlockRows = 192;
 
-// Blocks of about one size, and of whole tiles.
+// The size of a block, such that blocks are about equal and are made of whole tiles.
 inline int block_rows_for(int rows) {
   return round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), 12);
 }
@@ -117,7 +117,7 @@ void multiply_strip(const Matrix& matrix, int strip, const InputOf<F>* input, in
   }
 }
 
-// Leaves the results in scratch.sums[part].
+// Multiplies a block of rows by one strip, and leaves the results in scratch.sums[part].
 inline void multiply(const Matrix& matrix, int strip, Block block, const Workspace& workspace,
                      ProductScratch& scratch, int part = 0) {
   with_format(matrix.type, [&]<class F>(F) {

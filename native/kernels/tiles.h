@@ -24,7 +24,7 @@ struct Prefetcher {
       if (twice) prefetch_near(next - (kFarAhead - kNearAhead));
     }
   }
-  // Part of a step, for float weights: their step has so many lines that it would stall the tile.
+  // Asks for part of a step. Float weights have so many lines a step that all would stall a tile.
   template <int kLines>
   void ask() {
     TREADLE_EACH (line, kLines) prefetch(next + line * 64);

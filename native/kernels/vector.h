@@ -37,12 +37,12 @@ inline void with_constant(int count, const Body& body) {
   if constexpr (kMost > 1) with_constant<kMost - 1>(count, body);
 }
 
-// Into the second-level cache, which can wait for more lines at once than the first.
+// Prefetches into the second-level cache, which can wait for more lines at once than the first.
 inline void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }
-// Into the first-level cache.
+// Prefetches into the first-level cache.
 inline void prefetch_near(const void* line) { __builtin_prefetch(line, 0, 3); }
 
-// How many bytes ahead a stream asks for each of the two. These measured best, and asking twice
+// How many bytes ahead a stream prefetches into each cache. These measured best, and asking twice
 // measured an eighth faster than asking once.
 constexpr size_t kFarAhead = 24576, kNearAhead = 2048;
 
@@ -81,7 +81,7 @@ inline I32 splat_word(const void* from) {
 inline I32 operator&(I32 v, uint32_t mask) { return v & splat_int(int32_t(mask)); }
 inline F32 abs(F32 v) { return max(splat(0) - v, v); }
 
-// Within 3e-7 of the true value, exactly 1 at 0, and exactly 0 from -88 down.
+// e^x, within 3e-7 of the true value, exactly 1 at 0, and exactly 0 from -88 down.
 inline F32 exp(F32 x) {
   x = min(splat(88), max(splat(-88), x));
   const I32 power = to_int(x * splat(1.44269504f));
@@ -95,7 +95,7 @@ inline F32 exp(F32 x) {
   return series * as_float((power + splat_int(127)) << 23);
 }
 
-// To nearest even. NaN stays NaN, unless only its lowest bits say so.
+// Rounds to nearest even. NaN stays NaN, unless only its lowest bits say so.
 inline F32 round_to_bf16(F32 v) {
   const I32 bits = as_int(v);
   return as_float((bits + splat_int(0x7FFF) + (bits >> 16 & 1)) & 0xFFFF0000);

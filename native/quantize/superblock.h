@@ -108,7 +108,7 @@ class Superblock {
       ra += sum(scales * s.rq);
       rb += sum(offsets * s.r);
     }
-    // The ones keep the system solvable when a block has no offsets, or no scales.
+    // Adding 1 keeps the system solvable when a block has no offsets, or no scales.
     aa += 1;
     bb += 1;
     const double determinant = aa * bb - ab * ab;

@@ -28,7 +28,7 @@ struct Floats {
   int size = 0;
 };
 
-// Of each run of features as long as the weight: an RMS norm or, if centred, a layer norm.
+// An RMS norm or, if centred, a layer norm, of each run of features as long as the weight.
 struct Norm {
   Floats weight, bias;
   float eps;

@@ -115,7 +115,7 @@ int ThreadPool::run_share(int owner, int thread) {
   }
 }
 
-// The thread's own share, and those that follow it.
+// Works through `count` shares, starting with the thread's own.
 void ThreadPool::run_shares(int thread, int count) {
   for (int i = 0; i < count; ++i) {
     const int done = run_share((thread + i) % size_, thread);

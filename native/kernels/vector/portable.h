@@ -11,7 +11,7 @@
 namespace treadle::TREADLE_ISA {
 
 constexpr int kIntTile = 2;    // integer accumulators, in vectors, that a tile may keep
-constexpr int kFloatTile = 2;  // float ones
+constexpr int kFloatTile = 2;  // float accumulators that a tile may keep
 
 struct F32 {
   float lane[kLanes];
@@ -81,13 +81,13 @@ inline F32 operator-(F32 a, F32 b) { TREADLE_LANES(a.lane[i] - b.lane[i]); }
 inline F32 operator*(F32 a, F32 b) { TREADLE_LANES(a.lane[i] * b.lane[i]); }
 inline F32 operator/(F32 a, F32 b) { TREADLE_LANES(a.lane[i] / b.lane[i]); }
 inline F32 fma(F32 a, F32 b, F32 c) { TREADLE_LANES(fused(a.lane[i], b.lane[i], c.lane[i])); }
-// These two give `b` if either is NaN.
+// `max` and `min` give `b` if either is NaN.
 inline F32 max(F32 a, F32 b) { TREADLE_LANES(a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]); }
 inline F32 min(F32 a, F32 b) { TREADLE_LANES(a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]); }
 inline F32 if_greater(F32 a, F32 b, F32 yes, F32 no) {
   TREADLE_LANES(a.lane[i] > b.lane[i] ? yes.lane[i] : no.lane[i]);
 }
-// One bit for each lane.
+// A bit for each lane in which a > b.
 inline unsigned greater_lanes(F32 a, F32 b) {
   unsigned bits = 0;
   for (int i = 0; i < kLanes; ++i) bits |= unsigned(a.lane[i] > b.lane[i]) << i;

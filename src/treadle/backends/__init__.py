@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from treadle.graph import EMBEDDINGS as EMBEDDINGS
 from treadle.graph import LOGITS, Trace
 from treadle.graph import POSITION_OFFSETS as POSITION_OFFSETS
-from treadle.options.loading import KV_TYPES, KvTypes  # noqa: F401 TEMPORARY
 from treadle.scheduling import Batch, CacheGroup, Limits, Row
 
 
@@ -23,16 +22,6 @@ class Footprint:
     per_batch_token: int = 0  # activations and outputs
     cache_groups: tuple[CacheGroup, ...] = ()  # one for each window, the widest first
     per_state: int = 0  # one sequence's recurrent state
-
-    def __post_init__(self) -> None:  # TEMPORARY
-        if isinstance(size := self.cache_groups, int):
-            object.__setattr__(self, "cache_groups", (CacheGroup(None, size),) if size else ())
-
-    def __iter__(self) -> Iterator[int]:  # TEMPORARY
-        return iter((self.weights, self.per_batch_token, self.per_cached_token, self.per_state))
-
-    def _replace(self, **changes: Any) -> "Footprint":  # TEMPORARY
-        return replace(self, **changes)
 
     @property
     def per_cached_token(self) -> int:
@@ -108,10 +97,6 @@ def gather_inputs(rows: Sequence[Row], inputs: Inputs) -> dict[str, Runs]:
                 gathered.setdefault(name, []).append((place, values))
         first += len(row.tokens)
     return gathered
-
-
-def Media(positions: Any, embeddings: Any) -> Any:  # noqa: N802 TEMPORARY
-    return {EMBEDDINGS: RowInput(embeddings), POSITION_OFFSETS: position_offsets(positions)}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -255,15 +240,3 @@ class Backend(Protocol):
     def close(self) -> None:
         """Ends any processes of its own. Memory is freed with the last reference to it."""
         return
-
-
-class _Overlapping(type):  # TEMPORARY
-    def __instancecheck__(cls, backend: object) -> bool:
-        return bool(getattr(backend, "can_overlap", True))
-
-
-class DeviceBackend(metaclass=_Overlapping):  # TEMPORARY
-    pass
-
-
-CopyingStorage = object  # TEMPORARY

@@ -116,9 +116,7 @@ class SplitStorage(Storage):
 class SplitBackend(Backend):
     """Runs the two parts of `split_trace`. They use the same page and slot numbers."""
 
-    def __init__(
-        self, first: "TorchBackend", second: Backend, _: object = None
-    ) -> None:  # TEMPORARY _
+    def __init__(self, first: "TorchBackend", second: Backend) -> None:
         self.first, self.second = first, second
 
     @property

@@ -277,10 +277,6 @@ class Attention(Op):
     def stores(self) -> bool:
         return len(self.inputs) > 1
 
-    @property
-    def window(self) -> int | None:  # TEMPORARY
-        return self.cache.window
-
 
 @dataclass(frozen=True, eq=False)
 class Route(Op):

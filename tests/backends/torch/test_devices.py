@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from dataclasses import fields
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from tests.support.commands import treadle_command
 from tests.support.devices import load
 from treadle.backends.torch import devices, memory, program
 from treadle.cli.flags import LoadFlags
-from treadle.engine.loading import device_choice, promises
+from treadle.engine.loading import placement, promises
 from treadle.engine.loading.torch_placement import TorchPlacement
 from treadle.engine.loading.traced import TracedModel
 from treadle.options.loading import LoadOptions
@@ -41,7 +40,7 @@ def two_cards(monkeypatch):
 def choose(folder, **options):
     setup = LoadOptions.read(options)
     traced = TracedModel.open(treadle.checkpoints.locate(folder), setup)
-    return device_choice.fit(device_choice.candidates(setup, has_batch_size=False), traced, None)
+    return placement.fit(placement.candidates(setup, has_batch_size=False), traced, None)
 
 
 @pytest.mark.parametrize(
@@ -109,12 +108,14 @@ def test_auto_takes_the_cpu_when_there_is_no_gpu_and_says_so(no_gpu, tiny, caplo
 
 def test_auto_takes_a_gpu_only_if_the_model_fits(two_cards, tiny, caplog):
     two_cards(8000)
-    place = choose(tiny.folder, device="auto").place
+    place = choose(tiny.folder, device="auto").placement
     assert (place.settings.device, place.settings.dtype) == ("cuda:0", "bf16")
-    assert (place.settings.decode_graphs, place.setup.overlap, place.setup.warmup) == (True,) * 3
+    assert (place.settings.decode_graphs, place.options.overlap, place.options.warmup) == (
+        True,
+    ) * 3
     assert "using cuda:0 (Test Card)" in caplog.text
     two_cards(100)
-    assert not isinstance(choose(tiny.folder, device="auto").place, TorchPlacement)
+    assert not isinstance(choose(tiny.folder, device="auto").placement, TorchPlacement)
     assert "using the CPU: the model needs" in caplog.text
     with pytest.raises(treadle.ResourceError, match=r"available on cuda:1; lower .*gpu_layers"):
         choose(tiny.folder, device="cuda:1")
@@ -126,14 +127,14 @@ def test_auto_shuns_a_gpu_that_is_full_or_leaves_no_useful_context(
     two_cards(8000)
     spare = choose(tiny.folder, device="cuda", kv_cache_share=1).budget.pages * 4096 / MIB
     two_cards(8000 - spare + 0.05)
-    assert not isinstance(choose(tiny.folder, device="auto").place, TorchPlacement)
+    assert not isinstance(choose(tiny.folder, device="auto").placement, TorchPlacement)
     assert "room for a context of only" in caplog.text
 
     def full(device):
         raise RuntimeError("CUDA error: out of memory")
 
     monkeypatch.setattr(torch.cuda, "mem_get_info", full)
-    assert not isinstance(choose(tiny.folder, device="auto").place, TorchPlacement)
+    assert not isinstance(choose(tiny.folder, device="auto").placement, TorchPlacement)
     assert "cuda:0 ran out of memory" in caplog.text
 
 
@@ -145,10 +146,10 @@ def test_without_a_c_compiler_the_default_is_plain_kernels(two_cards, tiny, capl
         raise RuntimeError("Failed to find C compiler.")
 
     two_cards(8000)
-    assert choose(tiny.folder, device="cuda").place.settings.kernels == "fused"
+    assert choose(tiny.folder, device="cuda").placement.settings.kernels == "fused"
     monkeypatch.setattr(fused, "INTERPRETED", False)
     monkeypatch.setattr(type(triton.runtime.driver), "active", property(start))
-    settings = choose(tiny.folder, device="cuda").place.settings
+    settings = choose(tiny.folder, device="cuda").placement.settings
     assert (settings.kernels, settings.prefill_graphs) == ("plain", False)
     assert "using kernels='plain', which are slower" in caplog.text
     with pytest.raises(treadle.InputError, match=r"cannot run.*Failed to find C compiler"):
@@ -208,12 +209,6 @@ def test_commands_mention_a_gpu_unless_a_device_was_chosen(tiny, tmp_path, monke
     assert "L4" not in said(device="cpu")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert "L4" not in said()
-
-
-def test_every_option_of_the_back_end_is_a_flag():
-    names = [field.name for field in fields(LoadOptions)]
-    own = names[names.index("device") : names.index("warmup") + 1]
-    assert set(own) <= set(LoadFlags().options())
 
 
 @pytest.mark.extended

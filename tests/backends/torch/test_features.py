@@ -23,6 +23,7 @@ from tests.support.devices import (
 from tests.support.engines import loader_of
 from tests.support.features import BUILDERS, OPTIONS, ids
 from tests.support.references import relative_error
+from treadle.backends.torch import program
 from treadle.backends.torch.kernels import plain
 
 TIGHT = {"prefix_cache": False, "kv_cache_pages": 9, "page_size": 8, "admission_margin": 0}
@@ -89,15 +90,23 @@ def test_stored_tokens_fit_other_pages_bit_for_bit(small, kv_type):
     np.testing.assert_array_equal(storage.read_tokens(pages, 3, 29), data)
 
 
-def test_closing_frees_the_weights_and_the_pool_at_once(small):
+def test_closing_frees_the_weights_and_the_pool_at_once(small, monkeypatch):
+    held, upload = [], program.upload
+
+    def noting(*arguments):
+        matrix = upload(*arguments)
+        held.append(weakref.ref(matrix.planes.low))
+        return matrix
+
+    monkeypatch.setattr(program, "upload", noting)
     model = load(small("hybrid"), **PADDED)
     model.generate(ids(9), **reply_options(model))
-    held = backend_of(model), backend_of(model)._program, backend_of(model).caches.states[0]
-    held = [weakref.ref(each) for each in held]
+    assert held
+    held += map(weakref.ref, (backend_of(model), backend_of(model).caches.states[0]))
     gc.disable()
     try:
         model.close()
-        assert [each() for each in held] == [None] * 3
+        assert all(each() is None for each in held)
     finally:
         gc.enable()
 

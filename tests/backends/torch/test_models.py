@@ -7,7 +7,7 @@ import torch
 import treadle
 from tests.engine import test_images
 from tests.support.awq import pack_awq
-from tests.support.devices import assert_same_replies, backend_of, load, native, on_every_device
+from tests.support.devices import assert_same_replies, load, native, on_every_device
 from tests.support.engines import loader_of
 from tests.support.families import IDS, edit_tensors
 from tests.support.features import OPTIONS, ids
@@ -155,15 +155,17 @@ def test_triton_kernels_see_images(qwen):
 
 @on_every_device
 @pytest.mark.parametrize("on_device", [True, False])
-def test_either_sampler_serves_scores_and_logits_processors(small, device, on_device):
+def test_either_sampler_serves_scores_and_logits_processors(small, device, on_device, monkeypatch):
     def ban_the_best(token_ids, logits):
         logits[logits.argmax()] = -np.inf
 
     model = load(small("llama"), device, device_sampling=on_device)
-    assert isinstance(backend_of(model)._sampler, sampling.DeviceSampler) == on_device
+    draws, sample = [], sampling.sample
+    monkeypatch.setattr(sampling, "sample", lambda *given: draws.append(given) or sample(*given))
     own = [{"logits_processor": ban_the_best, "temperature": 0}, {"repetition_penalty": 1.3}]
     models = model, native(small("llama"))
     assert_same_replies(*(m.generate_batch([ids(9), ids(4)], own, **OPTIONS) for m in models))
+    assert bool(draws) == on_device
     np.testing.assert_allclose(*(m.score([ids(9)], [ids(70, 1)])[0] for m in models), atol=1e-4)
 
 

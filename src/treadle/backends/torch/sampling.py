@@ -1,8 +1,8 @@
 """Holds a step's logits, and draws from them: on the device, or on the host by the native code.
 
-The device follows the native sampler's rules, and reads nothing back.
-Chance is the same hash as there, so equal logits give equal tokens unless `top_p` is set. Then
-only the distribution is equal: the native sampler draws again and again, and this one sorts.
+The device follows the native sampler's rules, and reads nothing back. Both take their chance from
+one hash, so equal logits give equal tokens unless `top_p` is set. Then only the distribution is
+equal: the native sampler draws again and again, and the device sorts.
 """
 
 from collections import defaultdict

@@ -25,6 +25,3 @@ class TorchSettings:
     @property
     def is_cuda(self) -> bool:
         return self.device.startswith("cuda")
-
-
-Settings = TorchSettings  # TEMPORARY

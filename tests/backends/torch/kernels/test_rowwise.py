@@ -14,6 +14,7 @@ FUNCTIONS = {
     "gelu_tanh": lambda x: x * (1 + np.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
     "relu": lambda x: np.maximum(x, 0),
     "sigmoid": sigmoid,
+    "tanh": np.tanh,
 }
 
 
@@ -47,6 +48,17 @@ def test_activations(rig, name):
     x[0, 0] = -1000
     rig.check(rig.kernels.activate(x, name), function(exact(x)))
     rig.check(rig.kernels.activate(x, name, factor), function(exact(x)) * exact(factor))
+
+
+def test_tanh_keeps_its_digits_near_zero(rig):
+    x = rig.rows(2, 100, 1e-3)
+    rig.check(rig.kernels.activate(x, "tanh"), np.tanh(exact(x)))
+
+
+def test_arithmetic_broadcasts_and_keeps_the_type(rig):
+    x, one, vector = rig.rows(3, 40), rig.rows(3, 1), rig.floats(40)
+    rig.check(rig.kernels.arithmetic(vector, "subtract", x, rig.dtype), exact(vector) - exact(x))
+    rig.check(rig.kernels.arithmetic(one, "multiply", x, rig.dtype), exact(one) * exact(x))
 
 
 def test_a_gate_of_one_feature_scales_the_row(rig):

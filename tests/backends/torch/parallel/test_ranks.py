@@ -3,11 +3,11 @@
 import gc
 import json
 import os
+import select
 import signal
 import socket
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,8 +32,9 @@ ENDLESS = GREEDY | {"max_new_tokens": 400}
 extended = pytest.mark.extended
 
 
-def followers(model):
-    return [psutil.Process(process.pid) for process in backend_of(model)._ranks._processes]
+def followers():
+    children = [child for child in psutil.Process().children() if not has_ended(child)]
+    return [child for child in children if "parallel.follower" in " ".join(child.cmdline())]
 
 
 def has_ended(process):
@@ -44,10 +45,13 @@ def has_ended(process):
 
 
 def wait_for_end(processes):
-    deadline = time.monotonic() + 120
-    while not all(map(has_ended, processes)):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+    """Unlike `Process.wait`, it does not also wait for some other parent to reap them."""
+    assert processes
+    if not psutil.LINUX:
+        assert not psutil.wait_procs(processes, 120)[1]
+    for process in processes if psutil.LINUX else ():
+        with suppress(ProcessLookupError), os.fdopen(os.pidfd_open(process.pid)) as ended:
+            assert select.select([ended], [], [], 120)[0]
 
 
 def thread_names():
@@ -68,7 +72,7 @@ def test_two_ranks_are_the_model_until_one_is_killed(tiny):
 
         graphs = backend_of(model)._own.graphs
         graphs.replays["a shape"] = print  # NCCL could not end while a graph was left
-        [follower] = followers(model)
+        [follower] = followers()
         sockets = follower.net_connections() + psutil.Process().net_connections()
         assert follower.net_connections()
         assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} <= {"127.0.0.1"}
@@ -115,8 +119,8 @@ def test_caches_images_and_sessions_span_the_ranks(tmp_path):
         cached = model.stats().cached_tokens
         assert relative_error(model.load_session(tmp_path / "session").feed([50]), expected) < 1e-4
         assert model.stats().cached_tokens == cached + 40 + 41  # from the file, then fed
-        processes = followers(model)
-    assert all(map(has_ended, processes))
+        processes = followers()
+    assert [*map(has_ended, processes)] == [True, True]
 
 
 @extended
@@ -139,7 +143,7 @@ def test_weights_are_updated_on_every_rank_or_on_none(tiny, tmp_path, monkeypatc
     refuse(model, tiny.reference.state_dict())  # before any step has used the last update
     assert relative_error(model.logits(IDS), reference_logits(other, IDS)) < 1e-4
 
-    processes = followers(model)
+    processes = followers()
     del model  # without closing it
     gc.collect()
     wait_for_end(processes)
@@ -148,7 +152,7 @@ def test_weights_are_updated_on_every_rank_or_on_none(tiny, tmp_path, monkeypatc
 @extended
 def test_a_pause_may_outlast_the_timeout_but_a_stuck_rank_may_not(tiny):
     with treadle.load(tiny.folder, rank_timeout=4, **TWO) as model:
-        manager, [follower] = model.manager(), followers(model)
+        manager, [follower] = model.manager(), followers()
         expected = model.generate(IDS, **GREEDY).token_ids
         with manager.pause():
             request = manager.add_request(IDS, **GREEDY)
@@ -165,7 +169,7 @@ def test_a_pause_may_outlast_the_timeout_but_a_stuck_rank_may_not(tiny):
 def test_a_timeout_is_named_even_if_gloo_notices_it_first(tiny, monkeypatch):
     monkeypatch.setattr(backend.Ranks, "_watch", lambda ranks: None)
     with treadle.load(tiny.folder, rank_timeout=4, **TWO) as model:
-        followers(model)[0].send_signal(signal.SIGSTOP)
+        followers()[0].send_signal(signal.SIGSTOP)
         with pytest.raises(treadle.TreadleError, match=r"within 4 s.*rank_timeout"):
             model.generate(IDS, **GREEDY)
 
@@ -253,6 +257,6 @@ def test_two_gpus_over_nccl(tiny, is_killed):
         expected = reference_greedy(tiny.reference, IDS, 12)
         assert model.generate(IDS, **GREEDY).token_ids == expected
         if is_killed:
-            followers(model)[0].kill()
+            followers()[0].kill()
             with pytest.raises(treadle.TreadleError, match="rank 1 has died"):
                 model.generate(IDS, **GREEDY)

@@ -18,6 +18,8 @@ LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 1
 
 
 class Format(NamedTuple):
+    """How a quantised type fills in the formula above. Sizes count weights."""
+
     low_bits: int
     high_bits: int
     block: int
@@ -29,7 +31,7 @@ class Format(NamedTuple):
 
 
 class Planes(NamedTuple):
-    """Each is [rows, so many for a row]. Bits fill a byte from its low end."""
+    """The parts of a matrix, each [rows, so many for a row]. Bits fill a byte from its low end."""
 
     low: Tensor  # uint8; or the weights themselves, for a float type
     high: Tensor | None = None
@@ -40,7 +42,7 @@ class Planes(NamedTuple):
 
 
 class _Fields(NamedTuple):
-    """Of [blocks, bytes] as a file has them. Each is [blocks, so many for a block]."""
+    """The parts of a file's blocks, each [blocks, so many for a block]."""
 
     codes: Tensor
     scale: Tensor
@@ -50,14 +52,14 @@ class _Fields(NamedTuple):
 
 
 def spread(data: Tensor, bits: int, run: int = 1) -> Tensor:
-    """One byte for each field of `bits`: the lowest field of `run` bytes, then their next one..."""
+    """Unpacks fields of `bits` into bytes: the lowest of each of `run` bytes, then the next."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)
     runs = torch.unflatten(data, -1, (-1, 1, run))
     return ((runs >> shifts[:, None]) & (1 << bits) - 1).flatten(-3)
 
 
 def _gather(fields: Tensor, bits: int) -> Tensor:
-    """The opposite of `spread`, for the low bits of each byte."""
+    """Packs the low `bits` of each byte tightly, which undoes `spread`."""
     first, *rest = torch.unflatten(fields & (1 << bits) - 1, -1, (-1, 8 // bits)).unbind(-1)
     for place, field in enumerate(rest, 1):
         first = first | field << place * bits
@@ -154,6 +156,8 @@ FORMATS = {name: form for name, (form, _) in _TYPES.items()}
 
 
 def empty_planes(form: Format, rows: int, columns: int, device: torch.device) -> Planes:
+    """Uninitialised planes for a matrix of this format and size."""
+
     def plane(wanted: object, width: int, dtype: torch.dtype) -> Tensor | None:
         return torch.empty(rows, width, dtype=dtype, device=device) if wanted else None
 
@@ -177,7 +181,7 @@ def to_planes(type_name: str, blocks: Tensor) -> Planes:
 
 
 def to_floats(form: Format, planes: Planes, levels: Tensor | None) -> Tensor:
-    """Float32 weights. The planes may have any leading axes."""
+    """Decodes planes, which may have any leading axes, into float32 weights."""
     low, high, scales, minimums, factors, min_factors = planes
     assert scales is not None
     codes = spread(low, form.low_bits)

@@ -17,7 +17,7 @@ _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 class Matrix(NamedTuple):
-    """[rows, columns], as in PyTorch. It stays quantised if it was."""
+    """A weight matrix on a device, [rows, columns] as in PyTorch. It stays quantised if it was."""
 
     planes: Planes
     format: Format | None  # None for floats, which are held in `dtype`
@@ -79,6 +79,7 @@ def upload(tensors: Sequence[weights.Tensor], device: torch.device, dtype: torch
 
 
 def empty(tensors: Sequence[weights.Tensor], device: torch.device, dtype: torch.dtype) -> Matrix:
+    """An uninitialised matrix with room for the rows of all of these tensors."""
     first = tensors[0]
     rows, columns = sum(tensor.shape[0] for tensor in tensors), first.shape[1]
     for other in tensors:

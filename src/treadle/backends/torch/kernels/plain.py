@@ -95,6 +95,7 @@ def embed(table: Matrix, indices: Tensor) -> Tensor:
 
 
 def multiply(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    """x times a matrix, summed and returned in `dtype`."""
     widen = dtype != x.dtype and not _has_float32_sums(x)
     slab = max(matrices.SLAB // matrix.columns, 1) if widen or matrix.format else matrix.rows
     parts = []
@@ -113,6 +114,7 @@ def _has_float32_sums(x: Tensor) -> bool:
 
 
 def project(x: Tensor, projection: LinearWeights, dtype: torch.dtype) -> Tensor:
+    """x times a projection's matrix, plus its bias."""
     result = multiply(x, projection.matrix, dtype)
     return result if projection.bias is None else result.add_(projection.bias)
 

@@ -83,10 +83,6 @@ class ParallelBackend(Backend):
     def is_alive(self) -> bool:
         return self._ranks.is_alive
 
-    @property
-    def has_ended(self) -> bool:  # TEMPORARY
-        return not self.is_alive
-
     def forward(self, batch: Batch, inputs: Inputs, abandon: Callable[[], bool]) -> bool:
         sent = for_followers(batch, inputs)
         with self._ranks.together():

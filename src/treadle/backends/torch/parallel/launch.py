@@ -37,9 +37,6 @@ class TorchrunJob(NamedTuple):
             return self.host == "localhost"
 
 
-Job = TorchrunJob  # TEMPORARY
-
-
 def find_job(size: int) -> TorchrunJob | None:
     """This process's place, if torchrun has started it among others."""
     env = os.environ

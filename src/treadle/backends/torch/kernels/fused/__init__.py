@@ -1,4 +1,4 @@
-"""The kernels in Triton. They run on the current CUDA device, and its current stream.
+"""The kernels in Triton, which run on the current CUDA device and stream. See `Kernels`.
 
 Inside a kernel, pointers and numbers are all `tl.tensor`. Annotating one as `int` or with a dtype
 would change how Triton specialises it. Unions are quoted, since Triton evaluates annotations.
@@ -6,13 +6,11 @@ would change how Triton specialises it. Unions are quoted, since Triton evaluate
 
 import triton
 
-from treadle.backends.torch.kernels.fused.attention import attend
+from treadle.backends.torch.kernels.fused.attention import angles, append, attend, rotate
 from treadle.backends.torch.kernels.fused.experts import mixture, route
-from treadle.backends.torch.kernels.fused.products import head_linear, linear
+from treadle.backends.torch.kernels.fused.products import embed, head_linear, linear
 from treadle.backends.torch.kernels.fused.recurrent import convolve, delta_rule
-from treadle.backends.torch.kernels.fused.rotary import angles, append, rotate
 from treadle.backends.torch.kernels.fused.rowwise import activate, add_norm, normalize
-from treadle.backends.torch.kernels.fused.unpacking import embed
 from treadle.backends.torch.kernels.plain import arithmetic, attend_whole  # each one kernel already
 
 __all__ = [

@@ -3,6 +3,8 @@
 One row is bound by memory and by launches, so a single kernel streams the weights through the
 ordinary cores and does the norm, the gate and the residual too. More rows go to the tensor cores:
 cuBLAS for floats, and a kernel that unpacks in registers for the rest.
+
+The kernels, and the embedding's lookup, unpack the planes that `formats` describes.
 """
 
 import math
@@ -14,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from treadle.backends.torch.kernels import LinearWeights, NormWeights, plain
+from treadle.backends.torch.kernels.formats import LEVELS
 from treadle.backends.torch.kernels.fused import rowwise
 from treadle.backends.torch.kernels.fused.rowwise import row_stride, sigmoid
 from treadle.backends.torch.kernels.fused.tiling import (
@@ -23,12 +26,142 @@ from treadle.backends.torch.kernels.fused.tiling import (
     padded,
     tiles,
 )
-from treadle.backends.torch.kernels.fused.unpacking import fractions, lines, weights
 from treadle.backends.torch.kernels.matrices import Matrix
+
+_LOW_LEVELS, _HIGH_LEVELS = (
+    tl.constexpr(int.from_bytes(bytes(level + 128 for level in half), "little", signed=True))
+    for half in (LEVELS[:8], LEVELS[8:])
+)
+
+
+@triton.jit
+def _load(
+    plane: tl.tensor, rows: tl.tensor, first: tl.tensor, EACH: tl.constexpr, COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The elements for BLOCK columns from `first`, where an element serves EACH columns."""
+    at = first // EACH + tl.arange(0, max(BLOCK // EACH, 1))
+    if EACH > 1:
+        # A thread takes the same 32 weights from every plane, so none need pass between threads.
+        at = tl.max_contiguous(at, max(32 // EACH, 1))
+    where = plane + rows[:, None] * (COLUMNS // EACH) + at[None, :]
+    if COLUMNS // BLOCK * BLOCK == COLUMNS:
+        tile = tl.load(where)
+    else:
+        tile = tl.load(where, at[None, :] < COLUMNS // EACH, 0)
+    return tile
+
+
+@triton.jit
+def _fields(
+    plane: tl.tensor, rows: tl.tensor, first: tl.tensor, BITS: tl.constexpr, TO: tl.constexpr,
+    COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Each weight's bits from a plane, moved up to bit TO."""
+    words = plane.to(tl.pointer_type(tl.uint32))
+    fields = _load(words, rows, first, 32 // BITS, COLUMNS, BLOCK)
+    for halving in tl.static_range(5):
+        if 16 >> halving >= BITS:
+            fields = tl.interleave(fields, fields >> (16 >> halving))
+    return fields << TO & ((1 << BITS) - 1) << TO
+
+
+@triton.jit
+def fractions(
+    planes: tl.tuple, FORM: tl.constexpr, rows: tl.tensor, first: tl.tensor, COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """1 + code / 2**bits, as [rows, groups, group].
+
+    A code is put straight into a float's mantissa, since converting an integer is far slower.
+    """
+    LOW: tl.constexpr = FORM.low_bits
+    HIGH: tl.constexpr = FORM.high_bits
+    if FORM.levels:
+        codes = _fields(planes.low, rows, first, LOW, 0, COLUMNS, BLOCK)
+        eight = tl.where(codes < 8, _LOW_LEVELS, _HIGH_LEVELS)
+        mantissas = ((eight >> ((codes & 7) * 8).to(tl.int64)).to(tl.uint32) & 255) << 15
+    else:
+        mantissas = _fields(planes.low, rows, first, LOW, 23 - HIGH - LOW, COLUMNS, BLOCK)
+    bits = mantissas | 0x3F800000
+    if HIGH > 0:
+        bits |= _fields(planes.high, rows, first, HIGH, 23 - HIGH, COLUMNS, BLOCK)
+    floats = bits.to(tl.float32, bitcast=True)
+    return floats.reshape(rows.shape[0], BLOCK // FORM.group, FORM.group)
+
+
+@triton.jit
+def _by_group(
+    plane: tl.tensor, factors: "tl.tensor | None", FORM: tl.constexpr, rows: tl.tensor,
+    first: tl.tensor, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if factors is None:
+        values = _load(plane, rows, first, FORM.group, COLUMNS, BLOCK).to(tl.float32)
+    else:
+        block = (first + tl.arange(0, BLOCK // 32) * 32)[None, :] // FORM.block
+        BLOCKS: tl.constexpr = COLUMNS // FORM.block
+        values = tl.load(plane + rows[:, None] * BLOCKS + block, block < BLOCKS, 0).to(tl.float32)
+        if FORM.group == 16:
+            values = tl.interleave(values, values)
+        values *= _load(factors, rows, first, FORM.group, COLUMNS, BLOCK).to(tl.float32)
+    return values
+
+
+@triton.jit
+def lines(
+    planes: tl.tuple, FORM: tl.constexpr, rows: tl.tensor, first: tl.tensor, COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """A slope and a base, [rows, groups], such that a weight is slope * fraction + base."""
+    SPAN: tl.constexpr = 256 if FORM.levels else 1 << (FORM.low_bits + FORM.high_bits)
+    OFFSET: tl.constexpr = 128 if FORM.levels else FORM.offset
+    scale = _by_group(planes.scales, planes.factors, FORM, rows, first, COLUMNS, BLOCK)
+    base = scale * -(SPAN + OFFSET)
+    if FORM.has_minimum:
+        minimum = _by_group(planes.minimums, planes.min_factors, FORM, rows, first, COLUMNS, BLOCK)
+        base -= minimum * scale if FORM.zero_point else minimum
+    return scale * SPAN, base
+
+
+@triton.jit
+def weights(
+    planes: tl.tuple, FORM: tl.constexpr, rows: tl.tensor, first: tl.tensor, COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[rows, BLOCK], with zeros beyond the last column. The rows are int64, and must all exist."""
+    if FORM is None:
+        tile = _load(planes.low, rows, first, 1, COLUMNS, BLOCK)
+    else:
+        slope, base = lines(planes, FORM, rows, first, COLUMNS, BLOCK)
+        grouped = fractions(planes, FORM, rows, first, COLUMNS, BLOCK)
+        tile = (grouped * slope[:, :, None] + base[:, :, None]).reshape(rows.shape[0], BLOCK)
+    return tile
+
+
+@triton.jit
+def embed_kernel(
+    planes: tl.tuple, FORM: tl.constexpr, indices: tl.tensor, out: tl.tensor, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, first = tl.program_id(0).to(tl.int64) + tl.arange(0, 1), tl.program_id(1) * BLOCK
+    index = tl.minimum(tl.maximum(tl.load(indices + row), 0), ROWS - 1).to(tl.int64)
+    column = first + tl.arange(0, BLOCK)[None, :]
+    tile = weights(planes, FORM, index, first, COLUMNS, BLOCK)
+    tl.store(out + row[:, None] * COLUMNS + column, tile, column < COLUMNS)
+
+
+def embed(table: Matrix, indices: Tensor) -> Tensor:
+    out = torch.empty(len(indices), table.columns, dtype=table.dtype, device=indices.device)
+    block = padded(table.columns, most=2048)
+    embed_kernel[len(indices), tiles(table.columns, block)](
+        table.planes, table.format, indices.contiguous(), out, table.rows, table.columns, block,
+        num_warps=2, **OPTIONS,
+    )  # fmt: skip
+    return out
 
 
 class Choices(NamedTuple):
-    """For products with experts. A pair is a row's choice, numbered row * top_k + choice."""
+    """The routes of a product with experts. A pair is a row's choice: row * top_k + choice."""
 
     routes: Tensor
     experts: int
@@ -38,7 +171,7 @@ class Choices(NamedTuple):
 
 @triton.jit
 def _run(x: tl.tensor, starts: tl.tensor, LENGTH: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    """[starts, LENGTH], put together from loads of 16 bytes."""
+    """Loads runs of inputs, [starts, LENGTH], 16 bytes at a time."""
     if LENGTH * x.dtype.element_ty.primitive_bitwidth <= 128:
         k = starts[:, None] + tl.arange(0, LENGTH)[None, :]
         run = tl.load(x + k, k < COLUMNS, 0.0).to(tl.float32)
@@ -53,7 +186,7 @@ def _run(x: tl.tensor, starts: tl.tensor, LENGTH: tl.constexpr, COLUMNS: tl.cons
 def _features(
     x: tl.tensor, first: tl.tensor, RUN: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """BLOCK inputs. Each thread loads the run that its weights meet, so none waits on another."""
+    """Loads BLOCK inputs. Each thread takes the run that its weights meet, so none waits."""
     return _run(x, first + tl.arange(0, BLOCK // RUN) * RUN, RUN, COLUMNS).reshape(BLOCK)
 
 
@@ -186,7 +319,7 @@ def _operands(
 
 
 def _least_depth(*projections: LinearWeights | None) -> int:
-    """A tile must hold whole groups, and whole words of every plane."""
+    """The fewest columns of a tile, which must hold whole groups and whole words of each plane."""
     return max(32, *(p.matrix.format.group if p and p.matrix.format else 0 for p in projections))
 
 
@@ -200,7 +333,7 @@ def by_rows(
     norm: NormWeights | None = None,
     choices: Choices | None = None,
 ) -> Tensor:
-    """Every row of `out` reads its weights for itself. Consecutive ones may share a row of `x`."""
+    """A product in which each row of `out` reads its own weights. Some may share a row of `x`."""
     (rows, outputs), matrix = out.shape, projection.matrix
     # A program's threads lie along a few rows, each thread with 16 bytes of every one. So even a
     # small matrix has loads in flight on every multiprocessor, and the loop needs no barrier.
@@ -232,7 +365,7 @@ def by_tiles(
     *,
     choices: Choices | None = None,
 ) -> Tensor:
-    """Blocks of rows share their weights. An `x` wider than the matrix is several heads."""
+    """A product in which blocks of rows share weights. An `x` wider than them is several heads."""
     rows, matrix = len(out), projection.matrix
     heads, experts = x.shape[1] // matrix.columns, choices.experts if choices else 1
     outputs, wide = out.shape[1] // heads, x.element_size() == 4

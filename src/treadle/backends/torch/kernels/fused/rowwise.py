@@ -55,6 +55,7 @@ def add_norm(x: Tensor, residual: Tensor, norm: NormWeights) -> tuple[Tensor, Te
 
 
 def row_stride(x: Tensor | None) -> int:
+    """The elements from one row to the next, of a tensor that may be absent."""
     return 0 if x is None else x.stride(0)
 
 

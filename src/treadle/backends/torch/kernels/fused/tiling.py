@@ -7,6 +7,7 @@ SMALLEST_DOT = 16  # the shortest side of a product on the tensor cores
 
 
 def tiles(size: int, tile: int) -> int:
+    """How many tiles cover a size."""
     return -(-size // tile)
 
 
