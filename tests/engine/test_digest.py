@@ -68,8 +68,8 @@ def test_the_digest_is_of_the_weights_that_were_loaded(small, tmp_path):
 
 
 def test_a_file_is_read_once_for_its_digest_and_never_by_a_plain_load(small, tmp_path, monkeypatch):
-    reads, read = [], HeldFile._hash
-    monkeypatch.setattr(HeldFile, "_hash", lambda *args: reads.append(1) or read(*args))
+    reads, read = [], HeldFile.digest
+    monkeypatch.setattr(HeldFile, "digest", lambda *args: reads.append(1) or read(*args))
     monkeypatch.setattr(digests, "CLOCK_TICK_NS", -1)
     treadle.load(small("llama")).generate([5], max_new_tokens=1)
     for count, data in enumerate([bytes(2**24), b"1" * 2**24], start=1):

@@ -1,6 +1,7 @@
 """A family with a tower of another kind than Qwen's takes images, with no change to the engine."""
 
 import json
+import sys
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
@@ -132,8 +133,11 @@ def toy(request, tmp_path_factory):
     llama = families.built_in("llama")
     forward = with_late_features(llama.forward) if tower is DeepTower else llama.forward
     family = replace(llama, name="toy", gguf="toy", forward=forward, vision=tower)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(families.REGISTERED, "toy", family)
+    package = tmp_path_factory.mktemp("families")
+    (package / "toy.py").touch()
+    with pytest.MonkeyPatch.context() as patch:  # as if it were one more file among the families
+        patch.setattr(families, "__path__", [*families.__path__, str(package)])
+        patch.setitem(sys.modules, f"{families.__name__}.toy", SimpleNamespace(FAMILY=family))
         yield SimpleNamespace(folder=folder, reference=reference, weights=weights)
 
 

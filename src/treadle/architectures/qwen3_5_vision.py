@@ -47,6 +47,8 @@ def _check_heads(c: ConfigReader[Any], heads: int) -> str | None:
 
 @dataclass(frozen=True, kw_only=True)
 class QwenTower(VisionTower):
+    """The tower of Qwen3.5's dense and mixture families: Qwen3-VL's, without DeepStack."""
+
     projector = "qwen3vl_merger"
     image_token = "<|image_pad|>"
     video_token = "<|video_pad|>"
@@ -114,14 +116,14 @@ class QwenTower(VisionTower):
 
     @property
     def token_side(self) -> int:
-        """In pixels."""
+        """The side of the square that becomes one token, in pixels."""
         return self.patch_size * self.merge_size
 
     def max_tokens(self, limit: int) -> int:
         return max(min(self.max_pixels // self.token_side**2, limit), 1)
 
     def resize(self, picture: "Image", limit: int) -> Pixels:
-        """To whole tokens, within the least and the greatest area, in nearly the same shape."""
+        """Scales to whole tokens, between the least and the greatest area, keeping the shape."""
         from PIL.Image import Resampling
 
         unit, sides, area = self.token_side, picture.size, math.prod(picture.size)
@@ -243,11 +245,6 @@ class QwenTower(VisionTower):
     def from_stored(self, renamed: Tensors, format: Format) -> Tensors:
         """Makes a matrix of the patch convolution."""
         tensors, whole = dict(renamed), self._convolution_shape
-        for old, new in ("mm.0", "merger_up"), ("mm.2", "merger_down"):  # TEMPORARY
-            if f"{old}.weight" in tensors:
-                tensors[new] = tensors.pop(f"{old}.weight")
-            if f"{old}.bias" in tensors:
-                tensors[f"{new}.bias"] = tensors.pop(f"{old}.bias")
         if format == "gguf":
             frames = tensors.pop("patches", None), tensors.pop(_FRAMES[1], None)
             shape, values = whole[:2] + whole[3:], []

@@ -81,7 +81,7 @@ class CachedModel:
 
     def __init__(self, address: HubAddress, weights: bool) -> None:
         """Without `weights`, only the model's tokenizer is wanted."""
-        from huggingface_hub.constants import HF_HUB_CACHE
+        from huggingface_hub.constants import HF_HUB_CACHE  # not needed to parse an address
 
         self.repo, self.tag, self.revision = address
         self.weights = weights

@@ -5,12 +5,13 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from treadle.checkpoints import hub, layout
+from treadle.checkpoints import layout
 from treadle.checkpoints.files import ModelFiles
 from treadle.errors import InputError, ModelError
 from treadle.weights import Progress
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # a local model imports nothing of the hub
+    from treadle.checkpoints.hub import HubAddress
     from treadle.checkpoints.hub_download import Download
 
 # Called with a folder and the names of its files, of which only the small ones are there yet.
@@ -63,7 +64,10 @@ def _open(
     found = find(source, weights)
     if isinstance(found, ModelFiles):
         return if_local(found)
-    model = hub.CachedModel(found, weights)
+
+    from treadle.checkpoints.hub import CachedModel
+
+    model = CachedModel(found, weights)
     if files := model.find():
         return if_local(files)
 
@@ -78,7 +82,7 @@ def _open(
         raise
 
 
-def find(source: object, weights: bool = True) -> ModelFiles | hub.HubAddress:
+def find(source: object, weights: bool = True) -> "ModelFiles | HubAddress":
     """The local files that a source names, or else its address on the hub. Nothing is fetched."""
     text = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     if not isinstance(text, str) or not text.strip() or "\0" in text:
@@ -90,6 +94,9 @@ def find(source: object, weights: bool = True) -> ModelFiles | hub.HubAddress:
             return _locate_file(path, weights)
         if path.is_dir():
             return _locate_folder(path, None, weights)
+
+        from treadle.checkpoints import hub
+
         if isinstance(source, str) and not base_path.is_dir() and (address := hub.parse_url(text)):
             return address
         if base and tag and base_path.is_dir():

@@ -51,7 +51,7 @@ def write_gguf(
     for key in sorted(metadata.keys() - {"general.architecture"}):
         writer.add_value(key, metadata[key])
     for export in exports:
-        kind = gguf.GGMLQuantizationType(export.type.gguf_id)
+        kind = gguf.GGMLQuantizationType[export.type.name]
         writer.add_tensor_info(export.name, export.shape, np.dtype("f"), export.nbytes, kind)
 
     done, total = 0, sum(part.nbytes for export in exports for part in export.parts)

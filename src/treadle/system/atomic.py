@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -22,6 +21,8 @@ _PARTIAL = ".treadle-{}.partial"
 @contextmanager
 def atomic_file(path: Path, size: int) -> Iterator[BinaryIO]:
     """A file of about `size` bytes, which takes the place of `path` if the block ends well."""
+    import shutil  # which imports the compressors, too slow for every start
+
     temporary = path.with_name(_PARTIAL.format(os.urandom(8).hex()))
     try:
         _remove_abandoned(path.parent)
