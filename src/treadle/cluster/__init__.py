@@ -4,5 +4,4 @@ from treadle.cluster.batch import BatchJob
 from treadle.cluster.serving import serve
 from treadle.cluster.workers import anchored, connect
 
-Job = BatchJob  # TEMPORARY
 __all__ = ["BatchJob", "anchored", "connect", "serve"]

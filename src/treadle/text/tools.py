@@ -7,7 +7,6 @@ import string
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from decimal import Decimal
 from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -244,6 +243,8 @@ def typed_json(text: str, branches: list[Schema]) -> str | None:
             source = _as_json(json.loads(source))
         value = json.loads(source, parse_constant=int)  # which refuses NaN and Infinity
         if isinstance(value, float) and value.is_integer() and "number" not in types:
+            from decimal import Decimal  # slow to import, and seldom needed
+
             value = int(Decimal(repr(value))) if "integer" in types else value
         kind = TYPE_NAMES[type(value)]
         is_fit = kind in types or (kind == "integer" and "number" in types) or "string" not in types

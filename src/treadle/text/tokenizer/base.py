@@ -5,7 +5,6 @@ from typing import NamedTuple, Protocol
 
 from treadle.text.checks import checked_id, checked_ids, checked_text
 from treadle.text.detokenizer import REPLACEMENT, TokenBytes
-from treadle.text.detokenizer import SPACE_MARK as SPACE_MARK  # TEMPORARY
 
 # A model declares one end token but often has several, so control tokens count by name too.
 END_OF_TURN = (
