@@ -32,7 +32,6 @@ class Placement:
     def __init__(self, options: LoadOptions, beside: CpuBackend | None = None) -> None:
         """`beside` is a back end whose threads to share."""
         self.options, self._beside = options, beside
-        self.setup = options  # TEMPORARY
         self._isa, self._threads = instruction_set(), options.threads or machine.default_threads()
 
     def for_model(self, traced: TracedModel) -> "Placement":
@@ -162,10 +161,6 @@ class Fit(NamedTuple):
     placement: Placement
     budget: Budget
     draft_memory: int  # bytes, for a draft model's weights and pool
-
-    @property
-    def place(self) -> Placement:  # TEMPORARY
-        return self.placement
 
 
 def candidates(options: LoadOptions, *, has_batch_size: bool) -> Candidates:
