@@ -45,6 +45,7 @@ class Block:
     activation: Activation = "silu"
     parallel: bool = False  # the MLP reads the layer's input, and not attention's result
     shared_norm: bool = False  # attention and a parallel MLP have one norm between them
+    alibi: bool = False  # a bias by distance takes the place of rotary positions
 
 
 @dataclass(frozen=True, kw_only=True)

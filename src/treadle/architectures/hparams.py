@@ -1,13 +1,13 @@
 """Declares a setting once, with its keys. Reading either format and writing GGUF follow from that.
 
-@dataclass(frozen=True)
-class Config(llama.Config):
+The fields of a family's config, a frozen dataclass, look like these:
+
     logit_divisor: float = setting(hf="logits_scaling", gguf="logit_scale", default=1.0)
     norm_eps: float = setting(default=1e-5)  # keeps the keys that its base class declares
 """
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import Field, dataclass, field, replace
+from dataclasses import Field, field
 from functools import cache
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -65,8 +65,7 @@ def setting(
     return field(metadata={"setting": given})
 
 
-@dataclass(frozen=True)
-class _Setting:
+class _Setting(NamedTuple):
     """One field's declarations, merged over its classes."""
 
     type: Any = None
@@ -101,7 +100,8 @@ class ConfigReader(Generic[_C]):
     ) -> None:
         self.settings, self.format = settings, format
         self.tensors = {} if tensors is None else tensors  # by their rows' names, as stored
-        self._class, self._declared = config_class, _declarations(config_class, format)[0]
+        self._class: type = config_class
+        self._declared, self._fixed = _declarations(self._class, format)
         self._values: dict[str, Any] = {}
 
     def __getattr__(self, name: str) -> Any:
@@ -118,11 +118,14 @@ class ConfigReader(Generic[_C]):
     def config(self, **given: Any) -> _C:
         """Every setting, with `given` for fields that have no declaration or in place of one."""
         self._values |= given
-        return self._class(**{name: self.__getattr__(name) for name in self._declared} | given)
+        config: _C = self._class(
+            **{name: self.__getattr__(name) for name in self._declared} | given
+        )
+        return config
 
     def refuse_unsupported(self, implemented: Collection[str] = ()) -> None:
         """Refuses a value that `fixed` does not list, unless its key is `implemented`."""
-        for key, allowed in _declarations(self._class, self.format)[1].items():
+        for key, allowed in self._fixed.items():
             if key not in implemented:
                 self.settings.require(key, allowed)
 
@@ -187,7 +190,7 @@ def _declarations(
             if own not in seen and "setting" in own.metadata:
                 seen.add(own)
                 inherited = settings.get(name, _Setting())
-                settings[name] = replace(inherited, type=own.type, **own.metadata["setting"])
+                settings[name] = inherited._replace(type=own.type, **own.metadata["setting"])
                 for key in settings[name].keys(format):
                     for freed in (key.name, *key.also):
                         fixed.pop(freed, None)

@@ -304,7 +304,10 @@ class TensorTable:
         tensors = Tensors()
         for name, stored in renamed.items():
             row = self.row(name)
-            transform = (row and row.transform(format)) or Transform()
+            transform = row.transform(format) if row else None
+            if transform is None:
+                _add_once(tensors, name, stored)
+                continue
             parts = transform.read(stored, config)
             for part, tensor in zip(_parts(transform, name, config), parts, strict=True):
                 _add_once(tensors, part, tensor)

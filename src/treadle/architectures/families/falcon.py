@@ -54,7 +54,7 @@ class Config(gpt_neox.Config):
         default=_has_one_norm,
         gguf_default=lambda r: r.parallel and "layers.0.second_norm" not in r.tensors,
     )
-    alibi: bool = setting(hf="alibi", gguf="treadle.alibi", default=False)
+    alibi: bool = setting(hf="alibi", gguf="treadle.alibi")
     rotates: bool = setting(default=lambda r: not r.alibi)
     rope: Rope = setting(hf=hf_rope())
 

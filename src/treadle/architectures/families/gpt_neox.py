@@ -28,6 +28,12 @@ def _hf_rope(r: Reader) -> Rope:
     return rope.read_hf(config, r.head_dim, r.trained_context)
 
 
+def _block(r: Reader) -> Block:
+    return Block(
+        activation=r.activation, parallel=r.parallel, shared_norm=r.shared_norm, alibi=r.alibi
+    )
+
+
 @dataclass(frozen=True)
 class Config(DecoderConfig):
     num_kv_heads: int = setting(hf=None)
@@ -41,11 +47,8 @@ class Config(DecoderConfig):
     )
     parallel: bool = setting(hf="use_parallel_residual", gguf="use_parallel_residual", default=True)
     shared_norm: bool = setting(default=False)
-    block: Block = setting(
-        default=lambda r: Block(
-            activation=r.activation, parallel=r.parallel, shared_norm=r.shared_norm
-        )
-    )
+    alibi: bool = setting(default=False)
+    block: Block = setting(default=_block)
 
     def llama_cpp_ignores(self) -> dict[str, bool]:
         is_gelu = self.activation in ("gelu", "gelu_tanh")
