@@ -32,7 +32,7 @@ from treadle.text.tools import ToolChoice, checked_tools, read_tool_choice
 
 if TYPE_CHECKING:
     from treadle.engine.multimodal import MultimodalProcessor, MultimodalPrompt
-    from treadle.engine.structured_output import StructuredOutputs
+    from treadle.engine.structured_output import ParsedOutputFactory
 
 TokenIds = Sequence[int] | NDArray[np.integer]
 Messages = Sequence[Mapping[str, Any]]
@@ -218,10 +218,11 @@ class InputProcessor:
             raise InputError(f"{subject} {length} tokens, but {self._limit}")
 
     @cached_property
-    def _structured(self) -> "StructuredOutputs":
-        from treadle.engine.structured_output import StructuredOutputs  # plain text needs no parser
+    def _structured(self) -> "ParsedOutputFactory":
+        # Plain text needs no parser.
+        from treadle.engine.structured_output import ParsedOutputFactory
 
-        return StructuredOutputs(self.tokenizer, self.config.vocab_size)
+        return ParsedOutputFactory(self.tokenizer, self.config.vocab_size)
 
     def _room(self, length: int, options: RequestOptions, *, is_chat: bool) -> int:
         """The most tokens that a reply to a prompt of this length may have."""

@@ -142,7 +142,7 @@ class ParsedOutput(RequestOutput):
         return token if not self.matcher or has_token(self.matcher.allowed, token) else None
 
 
-class StructuredOutputs:
+class ParsedOutputFactory:
     """Makes `ParsedOutput`s for one model. Grammars are compiled here, on any caller's thread."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:

@@ -1,1 +1,0 @@
-"""The engine's thread: `loop.py` runs a `Stepper`, which takes each batch through a `Step`."""
