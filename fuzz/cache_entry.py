@@ -34,7 +34,7 @@ def main(cache):
         with never_failing():
             assert model.generate(PROMPT, max_new_tokens=1).cached_tokens in (0, 39)
 
-    run("cache_entry", check, seeds, mutate)
+    run("cache_entry", check, list(seeds()), mutate)
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def main(saved):
                     session.fork().generate([30], max_new_tokens=1)
                 session.chat("And?", max_new_tokens=1)
 
-    run("session", check, seeds, mutate)
+    run("session", check, list(seeds()), mutate)
 
 
 if __name__ == "__main__":

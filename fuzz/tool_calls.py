@@ -15,7 +15,7 @@ from treadle.text.tool_formats import MARKERS, THINKING_TAGS, TOOL_FORMATS
 
 _FORMS = [*TOOL_FORMATS.values(), None]
 _WORDS = [*sorted(MARKERS), "<function=f>", "</function>", "</parameter>", "\\ud800", "\n", "\\"]
-_WORDS += [f"<parameter={key}>" for key in TOOLS["f"].properties]
+_WORDS += [f"<parameter={key}>" for key in TOOLS["f"].parameters["properties"]]
 _WORDS += ['"name": "f"', '"arguments": ', "null", "1e999", "9" * 50, *'{}[]",:;']
 
 
