@@ -14,7 +14,7 @@ from tests.support.commands import user
 from tests.support.exchanges import HELLO, refusal
 from tests.support.server import PATIENCE
 from treadle.server import ServerSettings, api, create_app, thread_pools
-from treadle.server.protocols import plain
+from treadle.server.protocols import native
 from treadle.server.protocols.openai_chat import ChatCompletionRequest
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
@@ -133,7 +133,7 @@ def test_no_list_in_any_body_describes_more_than_its_first_fault(app):
 
 
 def test_detokenizing_is_bounded_by_its_text(app, monkeypatch):
-    monkeypatch.setattr(plain, "MAX_DETOKENIZED_BYTES", 100)
+    monkeypatch.setattr(native, "MAX_DETOKENIZED_BYTES", 100)
     token = loaded_model(app).model.tokenizer.token_to_id("x")
     assert post(app, "/detokenize", body(tokens=[token] * 100)).json()["text"] == "x" * 100
     assert "101 bytes" in refusal(post(app, "/detokenize", body(tokens=[token] * 101)))

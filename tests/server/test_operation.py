@@ -200,6 +200,7 @@ def test_a_conversation_takes_its_turns_in_order(narrow):
             replies = [waiting.enter_context(streaming(narrow, short)) for _ in range(2)]
             assert narrow.metric("treadle_requests_running") == 1
             assert narrow.metric("treadle_requests_waiting") == 0
+            assert "2 requests are waiting" in refusal(narrow.http.post(CHAT, json=short), 429)
         first, second = (int(re.search(rb'"prompt_tokens":(\d+)', r.read())[1]) for r in replies)
     alone = narrow.openai.chat.completions.create(model="m", messages=HELLO, max_tokens=1)
     assert first == alone.usage.prompt_tokens < second  # the turn that was left is not kept

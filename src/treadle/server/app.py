@@ -20,10 +20,10 @@ from treadle.server.middleware import (
 )
 from treadle.server.protocols import (
     anthropic,
+    native,
     openai_chat,
     openai_completions,
     openai_responses,
-    plain,
 )
 from treadle.server.registry import ModelRegistry
 from treadle.server.settings import ServerSettings
@@ -44,7 +44,7 @@ def create_app(settings: ServerSettings, progress: Progress | None = None) -> Fa
     openai_completions.add_routes(app, handler)
     openai_responses.add_routes(app, handler, responses, conversations)
     anthropic.add_routes(app, handler)
-    plain.add_routes(app, handler, models)
+    native.add_routes(app, handler, models)
     admin_routes.add_routes(app, models, metrics)
     page_routes.add_routes(app, models)
 

@@ -21,7 +21,7 @@ from treadle.server.api import large_json_response, wait_for_disconnect
 from treadle.server.api_error import ApiError, as_api_error, failed_reply
 from treadle.server.metrics import ServerMetrics
 from treadle.server.middleware import add_to_log
-from treadle.server.protocols.base import GenerationRequest, ResponseFormatter
+from treadle.server.protocols.interface import GenerationRequest, ResponseFormatter
 from treadle.server.registry import LoadedModel, ModelRegistry, ServedModel
 from treadle.server.settings import ServerSettings
 from treadle.server.stores import ConversationStore, footprint
@@ -102,7 +102,9 @@ class GenerationHandler:
         formatter: ResponseFormatter,
         queued: _Queued,
     ) -> list[treadle.Generation]:
-        arrived, whole, name = time.time(), request, request.conversation
+        """Waits for the request's turn in any conversation, generates, and records the turn."""
+        arrived, name = time.time(), request.conversation
+        whole = request  # with any history
         async with nullcontext() if name is None else self._conversations.turn(name) as history:
             if history:
                 messages = [*history.messages, *request.messages]
@@ -151,7 +153,10 @@ class GenerationHandler:
 
 
 class _GenerationResponse(Response):
-    """Its status waits until the request is queued, so that a bad one still gets its 4xx."""
+    """Sends a request's replies while it listens for the client's leaving.
+
+    The status waits until the request is queued, so that a bad one still gets its 4xx.
+    """
 
     def __init__(
         self,

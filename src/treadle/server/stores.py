@@ -13,7 +13,7 @@ from sys import getsizeof
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from treadle.server.api_error import ApiError
-from treadle.server.protocols.base import Message
+from treadle.server.protocols.interface import Message
 from treadle.server.settings import MAX_CONVERSATION_BYTES
 
 _T = TypeVar("_T")

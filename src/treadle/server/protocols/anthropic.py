@@ -14,7 +14,8 @@ from treadle.server.api_error import ApiError, unsupported
 from treadle.server.handler import GenerationHandler
 from treadle.server.json_text import parse_json, to_json
 from treadle.server.protocols import common
-from treadle.server.protocols.base import (
+from treadle.server.protocols.common import TextPart, ThinkingConfig, new_id
+from treadle.server.protocols.interface import (
     BlockFormatter,
     ContentBlock,
     GenerationRequest,
@@ -22,8 +23,7 @@ from treadle.server.protocols.base import (
     ResponseFormatter,
     blocks_of,
 )
-from treadle.server.protocols.common import TextPart, ThinkingConfig, new_id
-from treadle.server.protocols.sampling import MaxTokens, SamplingBody, StopStrings, schema_format
+from treadle.server.protocols.parameters import MaxTokens, SamplingBody, StopStrings, schema_format
 from treadle.server.thread_pools import offload, offload_if_large
 from treadle.server.validation import BoundedList, ProtocolModel, ToolList
 

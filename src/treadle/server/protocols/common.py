@@ -10,8 +10,8 @@ from pydantic import Field
 
 import treadle
 from treadle.server.api_error import ApiError
-from treadle.server.protocols.base import GenerationRequest, Message
-from treadle.server.protocols.sampling import SamplingBody
+from treadle.server.protocols.interface import GenerationRequest, Message
+from treadle.server.protocols.parameters import SamplingBody
 from treadle.server.validation import ProtocolModel
 from treadle.text.limits import MOST_TOOLS
 

@@ -1,7 +1,7 @@
 """OpenAI's protocols without HTTP, for the requests of a batch file."""
 
 from treadle.server.api_error import ApiError, unsupported
-from treadle.server.protocols.base import GenerationRequest, ResponseFormatter
+from treadle.server.protocols.interface import GenerationRequest, ResponseFormatter
 from treadle.server.protocols.openai_chat import ChatCompletionRequest, ChatFormatter
 from treadle.server.protocols.openai_completions import CompletionFormatter, CompletionRequest
 from treadle.server.protocols.openai_responses import ResponsesFormatter, ResponsesRequest

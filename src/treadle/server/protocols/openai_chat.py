@@ -12,10 +12,10 @@ from treadle.server.api_error import ApiError
 from treadle.server.handler import GenerationHandler
 from treadle.server.json_text import to_json
 from treadle.server.protocols import common
-from treadle.server.protocols.base import GenerationRequest, Message, assistant_message
 from treadle.server.protocols.common import RefusalPart, TextPart, ThinkingConfig, logprob_entries
+from treadle.server.protocols.interface import GenerationRequest, Message, assistant_message
 from treadle.server.protocols.openai_completions import ChoiceFormatter, StreamOptions
-from treadle.server.protocols.sampling import (
+from treadle.server.protocols.parameters import (
     OPENAI_IGNORED,
     MaxTokens,
     SampleCount,

@@ -15,9 +15,9 @@ from treadle.server.api_error import ApiError
 from treadle.server.handler import GenerationHandler
 from treadle.server.json_text import to_json, to_json_in_pieces
 from treadle.server.protocols import common
-from treadle.server.protocols.base import LOGPROB_BYTES, GenerationRequest, ResponseFormatter
 from treadle.server.protocols.common import new_id
-from treadle.server.protocols.sampling import (
+from treadle.server.protocols.interface import LOGPROB_BYTES, GenerationRequest, ResponseFormatter
+from treadle.server.protocols.parameters import (
     OPENAI_IGNORED,
     SampleCount,
     SamplingBody,

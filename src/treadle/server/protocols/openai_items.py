@@ -7,8 +7,8 @@ from pydantic import BeforeValidator, Field
 
 from treadle.server.api_error import ApiError, unsupported
 from treadle.server.protocols import common
-from treadle.server.protocols.base import Message
 from treadle.server.protocols.common import RefusalPart
+from treadle.server.protocols.interface import Message
 from treadle.server.stores import ResponseStoreView
 from treadle.server.validation import BoundedList, ProtocolModel, ToolList
 

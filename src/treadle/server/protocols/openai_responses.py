@@ -16,14 +16,14 @@ from treadle.server.api_error import ApiError, unsupported
 from treadle.server.handler import GenerationHandler
 from treadle.server.json_text import to_json, to_json_in_pieces
 from treadle.server.protocols import common
-from treadle.server.protocols.base import (
+from treadle.server.protocols.common import logprob_entries, new_id
+from treadle.server.protocols.interface import (
     BlockFormatter,
     ContentBlock,
     GenerationRequest,
     Message,
     blocks_of,
 )
-from treadle.server.protocols.common import logprob_entries, new_id
 from treadle.server.protocols.openai_items import (
     InputItem,
     ResponsesTool,
@@ -31,7 +31,7 @@ from treadle.server.protocols.openai_items import (
     messages_of,
     offered_tools,
 )
-from treadle.server.protocols.sampling import (
+from treadle.server.protocols.parameters import (
     OPENAI_IGNORED,
     MaxTokens,
     SamplingBody,

@@ -167,7 +167,7 @@ else:
     _OptionsBody = create_model("OptionsBody", __base__=RequestBody, **_OPTION_FIELDS)
 
 
-class StructuredOutputs(ProtocolModel, extra="forbid"):
+class StructuredOutputsParams(ProtocolModel, extra="forbid"):
     """vLLM's `structured_outputs` parameter."""
 
     json_schema: dict[str, Any] | str | None = Field(default=None, alias="json")
@@ -183,7 +183,7 @@ class StructuredOutputs(ProtocolModel, extra="forbid"):
 class GuidedDecoding(ProtocolModel):
     """The ways to ask for a `response_format` that are not OpenAI's."""
 
-    structured_outputs: StructuredOutputs | None = None
+    structured_outputs: StructuredOutputsParams | None = None
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
     guided_choice: BoundedList[str] | None = None
@@ -195,7 +195,7 @@ class GuidedDecoding(ProtocolModel):
         """The request's one `response_format`: the protocol's `own`, or one of these fields."""
         if self.model_fields_set.isdisjoint(_FORMAT_FIELDS):
             return own
-        inner = self.structured_outputs or StructuredOutputs()
+        inner = self.structured_outputs or StructuredOutputsParams()
         given = [
             ("guided_json", _schema, self.guided_json),
             ("json_schema", _schema, self.json_schema),

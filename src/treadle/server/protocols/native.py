@@ -1,4 +1,4 @@
-"""The routes that belong to no vendor: `/generate`, and those of the tokenizer."""
+"""Treadle's own routes: `/generate`, and those of the tokenizer."""
 
 from collections import Counter
 from typing import Any, ClassVar
@@ -9,15 +9,15 @@ import treadle
 from treadle.server.api import JsonApi, json_response, large_json_response
 from treadle.server.api_error import ApiError
 from treadle.server.handler import GenerationHandler
-from treadle.server.protocols.base import GenerationRequest, ResponseFormatter, text_bytes
-from treadle.server.protocols.sampling import MaxTokens, SamplingBody, StopStrings
+from treadle.server.protocols.interface import GenerationRequest, ResponseFormatter, text_bytes
+from treadle.server.protocols.parameters import MaxTokens, SamplingBody, StopStrings
 from treadle.server.registry import ModelRegistry
 from treadle.server.settings import MAX_DETOKENIZED_BYTES, MAX_TOKENIZED_BYTES
 from treadle.server.thread_pools import offload, offload_if_large
 from treadle.server.validation import RequestBody, TokenIds
 
 
-class GenerateRequest(SamplingBody):
+class NativeGenerateRequest(SamplingBody):
     prompt: str | TokenIds
     max_tokens: MaxTokens | None = None
     stop: StopStrings | None = None
@@ -44,7 +44,7 @@ class DetokenizeRequest(RequestBody):
 
 def add_routes(app: JsonApi, handler: GenerationHandler, models: ModelRegistry) -> None:
     @app.post_json("/generate")
-    async def generate(body: GenerateRequest) -> Response:
+    async def generate(body: NativeGenerateRequest) -> Response:
         """Continues the prompt without the chat template, and gives `{text}`."""
         request = await offload_if_large(body.size, body.to_request)
         return handler.respond(request, _TextFormatter())
