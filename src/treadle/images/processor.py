@@ -2,12 +2,9 @@
 
 import numbers
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from treadle.architectures.vision import ImagePatches, Pixels, VisionTower
 from treadle.errors import InputError
-
-if TYPE_CHECKING:
-    from treadle.architectures.vision import ImagePatches, Pixels, VisionTower
 
 DEFAULT_IMAGE_TOKENS = 1024
 MAX_ASPECT_RATIO = 200
@@ -18,13 +15,13 @@ class SharedImage:
     """An image that many prompts hold, and that only the first has to decode."""
 
     source: object
-    pixels: "Pixels | None" = None
+    pixels: Pixels | None = None
 
 
 class ImageProcessor:
     """Turns pictures into patches. Get one from `treadle.load_image_processor`."""
 
-    def __init__(self, tower: "VisionTower", max_image_tokens: int | None = None) -> None:
+    def __init__(self, tower: VisionTower, max_image_tokens: int | None = None) -> None:
         self._tower, self._limit = tower, checked_token_limit(max_image_tokens)
 
     @property
@@ -32,11 +29,11 @@ class ImageProcessor:
         """The most tokens that an image becomes."""
         return self._tower.max_tokens(self._limit)
 
-    def process(self, image: object) -> "ImagePatches":
+    def process(self, image: object) -> ImagePatches:
         """`image` is an image file's path or bytes, a PIL image or an RGB8 array."""
         return self._tower.patches(self.resize(image))
 
-    def resize(self, image: object, name: str = "the image") -> "Pixels":
+    def resize(self, image: object, name: str = "the image") -> Pixels:
         """The first half of `process`: the image decoded and scaled. `name` is for messages."""
         from treadle.images.decoding import decode
 
