@@ -100,8 +100,8 @@ class ConfigReader(Generic[_C]):
     ) -> None:
         self.settings, self.format = settings, format
         self.tensors = {} if tensors is None else tensors  # by their rows' names, as stored
-        self._class: type = config_class
-        self._declared, self._fixed = _declarations(self._class, format)
+        self._class = config_class
+        self._declared, self._fixed = _declarations(config_class, format)  # type: ignore[arg-type]
         self._values: dict[str, Any] = {}
 
     def __getattr__(self, name: str) -> Any:
@@ -118,10 +118,7 @@ class ConfigReader(Generic[_C]):
     def config(self, **given: Any) -> _C:
         """Every setting, with `given` for fields that have no declaration or in place of one."""
         self._values |= given
-        config: _C = self._class(
-            **{name: self.__getattr__(name) for name in self._declared} | given
-        )
-        return config
+        return self._class(**{name: self.__getattr__(name) for name in self._declared} | given)
 
     def refuse_unsupported(self, implemented: Collection[str] = ()) -> None:
         """Refuses a value that `fixed` does not list, unless its key is `implemented`."""
