@@ -88,11 +88,39 @@ def test_stale_pages_of_one_group_make_room_for_the_cache_of_another():
     assert [cached(scheduler, [*prompt, 0]) for prompt in prompts] == [160, 160]
 
 
+def test_a_cached_page_that_is_taken_over_for_want_of_room_leaves_the_cache():
+    scheduler = Scheduler(pages=2, page_size=4, cache_groups=MIXED, prefix_cache=True)
+    assert cached(scheduler, range(7)) == 0
+    scheduler.submit(0, [*range(5), -1, -1], 1)
+    batch = scheduler.schedule()
+    assert (batch.moves, batch.rows[0].start) == ((), 5)
+    scheduler.fail_batch(batch)  # which may have overwritten the sixth token
+    assert cached(scheduler, range(7)) == 5
+
+
+def test_a_lone_request_takes_shorter_steps_rather_than_stall():
+    scheduler = Scheduler(pages=8, page_size=4, cache_groups=MIXED)
+    scheduler.submit(0, range(132), 0)
+    for _ in range(132):
+        if batch := scheduler.schedule():
+            assert len(batch.rows[0].tokens) <= 32
+            scheduler.complete_batch(batch, {})
+    assert [done.finish_reason for done in scheduler.pop_finished()] == ["length"]
+
+
 def test_a_prompt_beyond_the_pool_is_refused():
     scheduler = Scheduler(pages=8, page_size=4, cache_groups=MIXED)
     # Of 48 parts, three windowed pages take 15, and 33 full ones hold 132 tokens.
     with pytest.raises(InputError, match="1 to 132 tokens, not 133"):
         scheduler.submit(0, range(133))
+
+
+@pytest.mark.parametrize("pages", [*range(1, 16), 10**30])
+def test_the_pools_context_is_the_longest_that_fits(pages):
+    groups = CacheGroup(None, 2), CacheGroup(30, 3), CacheGroup(6, 7)
+    limits = Limits(pages=pages, page_size=4, cache_groups=groups)
+    longest = limits.pool_context
+    assert limits.pool_pages_for(longest) <= pages < limits.pool_pages_for(longest + 1)
 
 
 def test_a_layer_uses_the_narrowest_group_that_covers_its_window():

@@ -1,7 +1,6 @@
 """A scheduler's configuration: its pools, the model's cache groups, and its policies."""
 
 import math
-from bisect import bisect_right
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, NamedTuple
@@ -75,8 +74,14 @@ class Limits(SchedulingOptions):
     @cached_property
     def pool_context(self) -> int:
         """The most tokens that one sequence can compute with the pool to itself."""
-        lengths = range(0, self.group_pages(0) * self.page_size + 1, self.page_size)
-        return lengths[bisect_right(lengths, self.pages, key=self.pool_pages_for) - 1]
+        left, cost, pages = self.pages * self.page_cost, self.page_cost, self.pages
+        longest = self.group_pages(0) * self.page_size
+        # Groups stop growing at their windows, the narrowest first, and leave more for the rest.
+        for index in reversed(range(1, len(self.groups))):
+            left -= self.most_pages(longest, index, 1) * self.groups[index].token_bytes
+            cost -= self.groups[index].token_bytes
+            pages = max(pages, left // cost)
+        return pages * self.page_size
 
     @property
     def max_length(self) -> int:
