@@ -34,7 +34,7 @@ X, Y, ONE, VECTOR = (NORMAL(shape, np.float32) for shape in [(5, 37), (5, 37), (
 )
 def test_arithmetic_has_the_bits_of_numpy(formula):
     g = Graph()
-    trace = g.finish(formula(g.input(37), g.input(37), g.input(1), Tensor.of(VECTOR)))
+    trace = g.finish(formula(g.input(37), g.input(37, "y"), g.input(1), Tensor.of(VECTOR)))
     for function in (CpuFunction(trace, 5, cpu=1), TorchFunction(trace, 5, TorchSettings())):
         *_, result = function.slices([X, Y, ONE])
         np.testing.assert_array_equal(result, formula(X, Y, ONE, VECTOR))

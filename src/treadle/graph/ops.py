@@ -162,7 +162,7 @@ class Op:
 
 @dataclass(frozen=True, eq=False)
 class Input(Op):
-    """Rows that the caller provides: a request by name, or a `Function`'s caller in order."""
+    """Rows that the caller provides: each request by name, or a `Function`'s caller in order."""
 
     name: str | None = None
 

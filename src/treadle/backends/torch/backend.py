@@ -159,6 +159,7 @@ class TorchFunction:
         remedy = "lower max_image_tokens or kv_cache_share"
         self._working = partial(working_on, self._device, "the vision tower", remedy)
         self._arguments = [op.outputs[0] for op in trace.ops if isinstance(op, ops.Input)]
+        self._named = trace.inputs  # here they are arguments like the others
         limits = Limits(max_active=1, max_batch_tokens=max_rows, page_size=max_rows, pages=1)
         with self._working():
             storage = TorchStorage(trace, limits, settings)
@@ -180,6 +181,7 @@ class TorchFunction:
                 value: upload(np.asarray(x, np.float32), self._device).to(self._dtype)
                 for value, x in zip(self._arguments, inputs, strict=True)
             }
+            step = step._replace(named={name: values[x] for name, x in self._named.items()})
         for first in range(0, len(self._program), _SLICE):
             with self._working():
                 self._program.advance(step, values, slice(first, first + _SLICE))
