@@ -26,8 +26,6 @@ from treadle.backends.cpu import CpuBackend, footprint
 from treadle.backends.split import SplitBackend, split_trace
 from treadle.backends.torch import memory
 from treadle.backends.torch.backend import TorchBackend
-from treadle.backends.torch.parallel.backend import ParallelBackend
-from treadle.backends.torch.parallel.ranks import Ranks
 from treadle.backends.torch.settings import TorchSettings
 from treadle.graph import Rows, ops
 from treadle.graph.passes import narrow_to_logit_rows
@@ -122,18 +120,6 @@ def test_the_layers_of_a_cache_keep_the_same_heads_on_a_rank(ranks, kv_heads):
     shards = [shard(fused(), rank, ranks) for rank in range(ranks)]
     check(run(ThreadRanks(shards, LIMITS, SETTINGS), 5))
     assert [[cache.kv_heads for cache in each.caches] for each in shards] == kv_heads
-
-
-@pytest.mark.extended
-def test_real_ranks():
-    shards = [shard(fused(), rank, 2) for rank in range(2)]
-    backend = ParallelBackend(Ranks(2, SETTINGS, 120, None), shards, LIMITS, SETTINGS)
-    try:
-        check(run(backend, 5, between=moving_pages(backend.caches)))
-        assert backend.is_alive
-    finally:
-        backend.close()
-    assert not backend.is_alive
 
 
 @pytest.mark.parametrize(

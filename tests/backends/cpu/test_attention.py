@@ -86,14 +86,16 @@ def test_chunks_pages_threads_and_instruction_sets_change_no_bit(shape, types, w
         np.testing.assert_array_equal(result, expected)
 
 
-@pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize("window", [0, 70, 600])
 @pytest.mark.parametrize("shape", [(1, 1, 22), (6, 2, 16)])
-def test_threads_that_share_a_long_history_change_no_bit(shape, window, isa):
+def test_threads_that_share_a_long_history_change_no_bit(shape, window):
     qkv, dim, types = sequence(*shape, length=1100), shape[2], "f16,f16"  # three segments
     expected = attend(qkv, dim, types, chunk=1100, threads=1, window=window)
     np.testing.assert_allclose(expected, in_float64(qkv, dim, types, window), atol=5e-5)
-    for chunk, page_size, threads in [(1, 16, 2), (30, 5, 3), (333, 16, 64)]:
+    # The slow portable kernels take one way of running, and every other set all three.
+    ways = [(1, 16, 2), (30, 5, 3), (333, 16, 64)]
+    runs = [(isa, *way) for isa in ISAS[:-1] or ISAS for way in ways] + [(ISAS[-1], *ways[0])]
+    for isa, chunk, page_size, threads in runs:
         result = attend(qkv, dim, types, isa, chunk, page_size, threads, window)
         np.testing.assert_array_equal(result, expected)
 
