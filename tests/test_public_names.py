@@ -1,6 +1,7 @@
 import ast
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -76,6 +77,16 @@ def test_a_plain_run_imports_only_what_it_uses(tiny):
         "print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=300).split()
-    unused = "conversion images ops extending backends.torch backends.split engine.view"
-    unused += " engine.vision engine.saving engine.managing engine.stepping.speculation"
+    unused = "conversion images ops extending backends.torch backends.split architectures.vision"
+    for name in (
+        "view",
+        "manager",
+        "async_stream",
+        "session",
+        "saving",
+        "multimodal",
+        "speculation",
+    ):
+        unused += f" engine.{name}"
+    assert all(find_spec(f"treadle.{name}") for name in unused.split())
     assert [name for name in unused.split() if f"treadle.{name}" in loaded] == []
