@@ -139,6 +139,7 @@ class RequestOutput:
         self.options, self.max_tokens = options, max_tokens
         self.finish_reason: FinishReason | None = None
         self._detokenizer = detokenizer
+        self._stopped = False  # by its text, as at a stop string
         self._token_ids: list[int] = []
         self._pieces: list[str] = []  # the text that each token made certain
         self._logprobs: list[TokenLogprob] = []
@@ -168,25 +169,23 @@ class RequestOutput:
         if not self._pieces:
             self._first_token = self._last_token
         self._token_ids.append(token)
-        if logprob:
-            self._logprobs.append(logprob)
         if self.options.record_timestamps:
             self._timestamps.append(time.time())
         is_eos = token in self.options.eos_token_ids
         self._pieces.append("" if is_eos else self._detokenize(token))
-        if self._aligner and logprob:
+        if logprob and self._aligner:
+            self._logprobs.append(logprob)
             self._placed_before = len(self._aligner.placed)
             self._aligner.add(logprob, self._pieces[-1], is_end=is_eos)
-        if is_eos or self._has_stopped() or len(self._pieces) == self.max_tokens:
-            self.flush()  # which may complete a stop string
-            self.finish_reason = self._stop_reason() if is_eos or self._has_stopped() else "length"
+        if is_eos or self._stopped or len(self._pieces) == self.max_tokens:
+            self._flush()  # which may complete a stop string
+            self.finish_reason = self._stop_reason() if is_eos or self._stopped else "length"
 
-    def flush(self) -> None:
-        """Adds the text that was kept back, now that no token follows."""
-        rest = self._remaining_text()
-        self._pieces[-1] += rest
-        if self._aligner:
-            self._aligner.finish(rest)
+    def halt(self) -> None:
+        """Ends the reply at its last token, as `cancelled`, unless that token has ended it."""
+        if not self.finish_reason:
+            self._flush()
+            self.finish_reason = "cancelled"
 
     def delta(self, sample: int) -> Delta:
         """What the last token added."""
@@ -220,16 +219,24 @@ class RequestOutput:
             timestamps=self._timestamps if self.options.record_timestamps else None,
         )
 
-    # `ParsedOutput` overrides these four, to take reasoning and tool calls out of the text.
+    def _flush(self) -> None:
+        """Adds the text that was kept back, now that no token follows."""
+        rest = self._remaining_text()
+        self._pieces[-1] += rest
+        if self._aligner:
+            self._aligner.finish(rest)
+
+    # `ParsedOutput` overrides these three, to take reasoning and tool calls out of the text.
 
     def _detokenize(self, token: int) -> str:
-        return self._detokenizer.push(token)
+        text = self._detokenizer.push(token)
+        self._stopped = self._detokenizer.stopped
+        return text
 
     def _remaining_text(self) -> str:
-        return self._detokenizer.finish()
-
-    def _has_stopped(self) -> bool:
-        return self._detokenizer.stopped
+        text = self._detokenizer.finish()
+        self._stopped = self._detokenizer.stopped
+        return text
 
     def _stop_reason(self) -> FinishReason:
         return "stop"
@@ -266,23 +273,25 @@ class GenerateRequest(Request):
 
     def add_token(self, token: int, logprob: TokenLogprob | None) -> None:
         """Adds a token to the output, and tells any listener. A failure becomes its `error`."""
-        output, sample = self.output, self.sampling.sample
+        output = self.output
         try:
-            if self.matcher and not self.held and token not in self.options.eos_token_ids:
+            if self.held:
+                self.held = None
+            elif self.matcher and token not in self.options.eos_token_ids:
                 # Only the grammar's next mask tells whether this token ends the reply.
                 self.matcher.submit(token)
                 self.held = token, logprob
                 return
-            self.held = None
             self.tokens.append(token)
             output.add(token, logprob)
-            halts = self.on_token and self.on_token(output.delta(sample)) is False
-            if halts and not output.finish_reason:
-                output.flush()
-                output.finish_reason = "cancelled"
-            self.finish_reason, self.error = output.finish_reason, output.error or self.error
-            if self.streaming and not self.finish_reason:
-                self.notify(output.delta(sample))
+            if self.on_token and self.on_token(output.delta(self.sampling.sample)) is False:
+                output.halt()
+            if output.error:
+                self.error = output.error
+            if output.finish_reason:
+                self.finish_reason = output.finish_reason
+            elif self.streaming:
+                self.notify(output.delta(self.sampling.sample))
         except BaseException as error:  # the caller's callback or tokenizer
             self.error = caused_by("handling a token", error)
 

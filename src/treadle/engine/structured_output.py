@@ -50,7 +50,6 @@ class ParsedOutput(RequestOutput):
     ) -> None:
         super().__init__(options, max_tokens, tokenizer, detokenizer)
         self._parser, self.matcher, self._budget = parser, matcher, budget
-        self._stopped = False
         self._reasoning: list[str] = []
         self._calls: list[ToolCallDelta] = []
         self._reasoning_before = self._calls_before = 0  # pieces from before the last token
@@ -114,9 +113,6 @@ class ParsedOutput(RequestOutput):
         self._parser.finish(is_cut=not (is_eos or self._stopped))
         self._stopped |= self._stop_string() is not None
         return self._take_parsed()
-
-    def _has_stopped(self) -> bool:
-        return self._stopped
 
     def _stop_reason(self) -> FinishReason:
         parser = self._parser
