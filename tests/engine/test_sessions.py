@@ -119,8 +119,7 @@ def test_a_saved_session_resumes_or_is_rebuilt(folder, tmp_path, computed, optio
     loaded = model.load_session(tmp_path / "saved")
     assert loaded.token_ids == session.token_ids
     assert essence(loaded.generate(**OPTIONS)) == essence(wanted)
-    is_other_window = "page_size" in options and any(model.config.windows)
-    assert tokens_in(computed) == (1 + 24 if applies and not is_other_window else 94 + 23)
+    assert tokens_in(computed) == (1 + 24 if applies else 94 + 23)
     # What a window had left was not in the file, and must not pass for cached.
     shorter = HISTORY[:60]
     assert essence(model.generate(shorter, **OPTIONS)) == essence(
