@@ -12,7 +12,7 @@ from tests.support.engines import engine_of
 from tests.support.families import tiny_model
 from tests.support.features import OPTIONS, cold, essence, ids
 from tests.support.qwen3_5 import tiny_qwen3_5
-from treadle.engine.loading import promises
+from treadle.engine.loading import reservations
 from treadle.graph import Graph
 
 KEPT = Path(__file__).parent / "kept"
@@ -71,7 +71,7 @@ def test_kv_cache_mib_holds_what_the_layers_need(mixed):
 
 
 def test_under_a_ulimit_each_groups_addresses_are_counted(mixed, monkeypatch):
-    monkeypatch.setattr(promises, "_promises", set())  # without other tests' models
+    monkeypatch.setattr(reservations, "_reservations", set())  # without other tests' models
     monkeypatch.setattr(treadle.system.machine, "available_memory", lambda: 2**30)
     pages = []
     for has_ulimit in (lambda: False, lambda: True):

@@ -21,7 +21,7 @@ from tests.support.pictures import noise
 from tests.support.qwen3_5 import IMAGE_PAD, VISION_END, VISION_START, tiny_qwen3_5
 from tests.support.tiny import tiny_llama
 from treadle.backends.cpu import CpuBackend
-from treadle.engine.loading import digests, promises
+from treadle.engine.loading import digests, reservations
 
 pytestmark = pytest.mark.filterwarnings("ignore:llama.cpp ignores")
 WEIGHTS, PROMPT = "model.safetensors", ids(70)
@@ -153,7 +153,7 @@ def test_no_later_rename_or_chmod_excuses_a_write(small, live, other):
 
 def test_so_does_one_that_was_mapped_for_lack_of_memory(tmp_path, monkeypatch):
     tiny_llama(tmp_path, hidden_size=256, intermediate_size=4096)
-    monkeypatch.setattr(promises, "available_memory", lambda **_: 80 << 20)
+    monkeypatch.setattr(reservations, "available_memory", lambda **_: 80 << 20)
     model = treadle.load(tmp_path, max_batch_tokens=8)
     assert model.stats().mmap
     truncate(tmp_path / WEIGHTS, None)

@@ -9,7 +9,7 @@ import treadle
 from tests.support.awq import pack_awq
 from tests.support.engines import engine_of
 from tests.support.tiny import tiny_llama
-from treadle.engine.loading import promises
+from treadle.engine.loading import reservations
 
 MIB = 2**20
 on_linux = pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs /proc")
@@ -31,7 +31,7 @@ def long_model(tmp_path_factory):
 
 @pytest.fixture
 def limit(monkeypatch):
-    monkeypatch.setattr(promises, "_promises", weakref.WeakSet())  # without other tests' models
+    monkeypatch.setattr(reservations, "_reservations", weakref.WeakSet())  # no other tests' models
     return lambda mib: monkeypatch.setattr(
         treadle.system.machine, "available_memory", lambda: mib * MIB
     )

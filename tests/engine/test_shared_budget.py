@@ -1,4 +1,4 @@
-"""The models of a process are together promised no more memory than there is."""
+"""The models of a process together reserve no more memory than there is."""
 
 import asyncio
 import weakref
@@ -9,7 +9,7 @@ import pytest
 import treadle
 from tests.support.features import OPTIONS, cold, essence, ids
 from tests.support.tiny import tiny_llama
-from treadle.engine.loading import promises
+from treadle.engine.loading import reservations
 from treadle.server.registry import ModelRegistry
 from treadle.server.settings import ServerSettings
 
@@ -19,7 +19,7 @@ SMALL = {"threads": 1, "max_batch_tokens": 16}
 
 @pytest.fixture(autouse=True)
 def machine(monkeypatch):
-    monkeypatch.setattr(promises, "_promises", weakref.WeakSet())  # without other tests' models
+    monkeypatch.setattr(reservations, "_reservations", weakref.WeakSet())  # no other tests' models
     monkeypatch.setattr(treadle.system.machine, "available_memory", lambda: ROOM * MIB)
 
 
@@ -88,9 +88,9 @@ def test_a_model_that_is_dropped_or_fails_to_load_gives_its_share_back(long):
 
 def test_pages_in_use_are_not_charged_twice(long):
     model = treadle.load(long, kv_cache_mib=100, **SMALL)
-    before = promises.available_memory()
+    before = reservations.available_memory()
     model.generate([5] * 512, max_new_tokens=1)  # the system now counts these
-    assert promises.available_memory() - before == 2 * MIB
+    assert reservations.available_memory() - before == 2 * MIB
 
 
 def test_nor_is_a_pool_under_a_ulimit(long, monkeypatch):

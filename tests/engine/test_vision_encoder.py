@@ -16,7 +16,7 @@ from tests.support.pictures import (
 )
 from tests.support.qwen3_5 import tiny_qwen3_5
 from treadle import _native, load_image_processor, load_vision_encoder
-from treadle.engine.loading import promises
+from treadle.engine.loading import reservations
 from treadle.errors import InputError, ModelError, ResourceError
 
 IMAGES = [noise(100, 170), noise(350, 290), noise(32, 128)]
@@ -127,7 +127,7 @@ def test_a_model_without_a_tower_says_how_to_supply_one(tiny, copy):
 
 
 def test_memory_is_checked_first(qwen, monkeypatch):
-    monkeypatch.setattr(promises, "available_memory", lambda: 8 << 20)
+    monkeypatch.setattr(reservations, "available_memory", lambda: 8 << 20)
     with pytest.raises(ResourceError, match=r"1,024 tokens, but 8 MiB .* max_image_tokens"):
         load_vision_encoder(qwen.folder)
     assert features(load_vision_encoder(qwen.folder, max_image_tokens=6), IMAGES[0]).shape[0] <= 6

@@ -20,7 +20,7 @@ from treadle.backends.cpu import CpuFunction, footprint
 from treadle.checkpoints import locate
 from treadle.checkpoints.held import Snapshot, hold
 from treadle.checkpoints.settings import Settings
-from treadle.engine.loading import digests, promises
+from treadle.engine.loading import digests, reservations
 from treadle.errors import InputError, ModelError, ResourceError
 from treadle.graph import Trace, fuse, ops
 from treadle.images.processor import ImageProcessor, checked_token_limit
@@ -156,7 +156,7 @@ class VisionEncoder:
         patches, *others = (op.outputs[0].width for op in trace.ops if isinstance(op, ops.Input))
         inputs = 4 * (patches + 2 * sum(others))  # bytes. NumPy makes the others in two steps
         work = (inputs + sizes.per_batch_token) * self._max_patches
-        available = max(promises.available_memory(), 0)
+        available = max(reservations.available_memory(), 0)
         if sizes.weights + work > available:
             raise ResourceError(
                 f"the vision tower needs {sizes.weights >> 20:,} MiB, and {work >> 20:,} MiB more "

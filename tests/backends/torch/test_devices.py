@@ -11,7 +11,7 @@ from tests.support.commands import treadle_command
 from tests.support.devices import load
 from treadle.backends.torch import devices, memory, program
 from treadle.cli.flags import LoadFlags
-from treadle.engine.loading import placement, promises
+from treadle.engine.loading import placement, reservations
 from treadle.engine.loading.torch_placement import TorchPlacement
 from treadle.engine.loading.traced import TracedModel
 from treadle.options.loading import LoadOptions
@@ -158,7 +158,7 @@ def test_without_a_c_compiler_the_default_is_plain_kernels(two_cards, tiny, capl
 
 def test_the_pool_is_a_share_of_the_card_and_swap_is_the_hosts(two_cards, tiny, monkeypatch):
     monkeypatch.setattr(treadle.system.machine, "available_memory", lambda: 10_000 * MIB)
-    monkeypatch.setattr(promises, "_promises", set())  # without other tests' models
+    monkeypatch.setattr(reservations, "_reservations", set())  # without other tests' models
 
     def mib(free, **options):
         two_cards(free)

@@ -13,7 +13,7 @@ from treadle.checkpoints import ModelFiles, locate
 from treadle.config import ModelConfig
 from treadle.engine.engine import Engine, EngineThread
 from treadle.engine.input_processor import InputProcessor, OptionReader
-from treadle.engine.loading import promises
+from treadle.engine.loading import reservations
 from treadle.engine.loading.budget import MIB, plan, scheduler_limits
 from treadle.engine.loading.model_loader import ModelLoader
 from treadle.engine.loading.placement import Candidates, Placement, candidates, fit
@@ -81,16 +81,16 @@ def _build(
         draft = _open_draft(options.speculate, options, text()[0], progress)
 
     # Choose the device, and divide its memory.
-    with promises.dividing():
+    with reservations.planning():
         placement, budget, draft_memory = fit(devices, traced, draft)
         options, traced = placement.options, replace(traced, options=placement.options)
         limits = scheduler_limits(options, placement.footprint(traced), budget)
         if draft:
             draft_limits = _draft_limits(draft, placement.for_draft(), draft_memory, limits)
-        promise = placement.promise(traced, limits, budget.mmap)
-        on_failure.callback(promise.release)
+        reservation = placement.reserve(traced, limits, budget.mmap)
+        on_failure.callback(reservation.release)
         if draft and draft_limits:
-            promise.add_draft(placement.for_draft().host_footprint(draft), draft_limits)
+            reservation.add_draft(placement.for_draft().host_footprint(draft), draft_limits)
 
     # Read the weights and, as that needs no GIL, the tokenizer meanwhile.
     def report(stage: str, done: int, total: int) -> None:
@@ -99,7 +99,7 @@ def _build(
         if progress:
             progress(stage, done, total)
 
-    loader = ModelLoader(traced, placement, limits, promise, mmap=budget.mmap)
+    loader = ModelLoader(traced, placement, limits, reservation, mmap=budget.mmap)
     with ThreadPoolExecutor(1) as meanwhile:
         opening = meanwhile.submit(text)
         backend = loader.load_backend(report)
@@ -146,7 +146,7 @@ def _build(
         overlap=bool(options.overlap),
     )
     thread = EngineThread(engine)
-    promise.fulfil(thread)
+    reservation.loaded(thread)
 
     model = Model(inputs, thread, loader)
     on_failure.callback(model.close)

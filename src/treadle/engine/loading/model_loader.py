@@ -7,28 +7,29 @@ from treadle.backends import Backend
 from treadle.engine.engine import Engine
 from treadle.engine.loading.budget import MIB
 from treadle.engine.loading.placement import Placement
-from treadle.engine.loading.promises import Promise
+from treadle.engine.loading.reservations import Reservation
 from treadle.engine.loading.traced import TracedModel
 from treadle.scheduling import Limits
 from treadle.weights import Progress
 
 
 class ModelLoader:
-    """Knows which weights a model has now, and holds the memory that was promised to them."""
+    """Knows which weights a model has now, and holds the memory that was reserved for them."""
 
     def __init__(
         self,
         traced: TracedModel,
         placement: Placement,
         limits: Limits,
-        promise: Promise,
+        reservation: Reservation,
         *,
         mmap: bool,
     ) -> None:
         self.traced, self.footprint = traced, placement.footprint(traced)
         self.identity = traced.identity()  # read now, as the files may change
         self.stamps = placement.stamps()  # what else decides how keys and values are rounded
-        self._placement, self._limits, self._promise, self._mmap = placement, limits, promise, mmap
+        self._placement, self._limits = placement, limits
+        self._reservation, self._mmap = reservation, mmap
 
     def load_backend(self, progress: Progress | None) -> Backend:
         """Reads the weights, and makes the model's first back end."""
@@ -64,5 +65,5 @@ class ModelLoader:
         }
 
     def release_memory(self) -> None:
-        """Lets the process's other models have what was promised to this one."""
-        self._promise.release()
+        """Lets the process's other models have what was reserved for this one."""
+        self._reservation.release()

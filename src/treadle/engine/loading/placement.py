@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from treadle.backends import Backend, Footprint, Inputs
 from treadle.backends.cpu import CpuBackend, footprint, instruction_set
 from treadle.checkpoints.held import HeldFile
-from treadle.engine.loading import promises
+from treadle.engine.loading import reservations
 from treadle.engine.loading.budget import USEFUL_CONTEXT, Budget, plan, working_bytes
 from treadle.engine.loading.traced import TracedModel
 from treadle.errors import InputError, ModelError, ResourceError
@@ -48,18 +48,18 @@ class Placement:
 
     def available(self) -> int:
         """The bytes that a model may take here."""
-        return promises.available_memory(with_spare=True)
+        return reservations.available_memory(with_spare=True)
 
     def plan(self, traced: TracedModel, available: int) -> Budget:
         """Divides `available` bytes between the weights and the pools."""
         context = traced.checkpoint.config.context
-        borrowed = promises.spare_memory()
+        borrowed = reservations.spare_memory()
         return plan(self.footprint(traced), self.options, context, available, borrowed=borrowed)
 
-    def promise(self, traced: TracedModel, limits: Limits, mmap: bool) -> promises.Promise:
+    def reserve(self, traced: TracedModel, limits: Limits, mmap: bool) -> reservations.Reservation:
         """Keeps the host memory that the model will take from the process's other models."""
         need, whole = self.host_footprint(traced), self.footprint(traced)
-        return promises.Promise(
+        return reservations.Reservation(
             replace(need, weights=0) if mmap else need,
             limits,
             swap_bytes=limits.swap_pages * limits.page_size * whole.per_cached_token,

@@ -11,7 +11,7 @@ from treadle.backends.split import SplitBackend, count_layers, split_trace
 from treadle.backends.torch import devices, memory
 from treadle.backends.torch.backend import TorchBackend
 from treadle.backends.torch.settings import TorchSettings
-from treadle.engine.loading import promises
+from treadle.engine.loading import reservations
 from treadle.engine.loading.budget import (
     DEFAULT_SHARE,
     Budget,
@@ -61,7 +61,7 @@ class TorchPlacement(Placement):
 
     def available(self) -> int:
         free = devices.free_memory(self.settings.device)
-        return free if self.settings.is_cuda else min(free, promises.available_memory())
+        return free if self.settings.is_cuda else min(free, reservations.available_memory())
 
     def plan(self, traced: TracedModel, available: int) -> Budget:
         context, need = traced.checkpoint.config.context, self.footprint(traced)
@@ -106,7 +106,7 @@ class TorchPlacement(Placement):
     ) -> Budget:
         device = Device(self.settings.device, DEFAULT_SHARE)
         if self.settings.is_cuda:
-            device = Device(self.settings.device, _CUDA_SHARE, promises.available_memory())
+            device = Device(self.settings.device, _CUDA_SHARE, reservations.available_memory())
         available -= memory.scratch_bytes(trace, self.settings, options.max_active)
         return plan(need, options, context, available, device, whole=whole)
 
@@ -132,7 +132,7 @@ class SplitPlacement(TorchPlacement):
             )
         near, far = self._needs(traced)
         device = self._plan(self._halves(traced.trace)[0], near, options, context, available, whole)
-        left = promises.available_memory()
+        left = reservations.available_memory()
         if not self.settings.is_cuda:  # both sides draw on one memory
             pool = device.pages * pool_page_bytes(near, scheduler_limits(options, whole, device))
             left -= near.weights + pool + device.state_slots * near.per_state

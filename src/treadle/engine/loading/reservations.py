@@ -1,7 +1,7 @@
 """The one memory budget that the models of a process share.
 
 A pool takes memory only as it is used, so the system still counts the rest as available. What has
-been promised is therefore kept here. A pool of default size can give back what it has not used.
+been reserved is therefore kept here. A pool of default size can give back what it has not used.
 """
 
 import os
@@ -18,7 +18,7 @@ from treadle.scheduling import Limits
 from treadle.system import machine
 
 
-class Promise:
+class Reservation:
     """The host memory that a model may yet take. It ends with `release`, or with the model.
 
     An elastic one has a pool of default size, which may shrink to hold one whole context.
@@ -34,7 +34,7 @@ class Promise:
         self._fixed = need.per_batch_token * limits.max_batch_tokens + swap_bytes
         longest = limits.pool_pages_for(limits.max_length) + 1
         self._least_pages = min(longest, limits.pages) if is_elastic else limits.pages
-        _promises.add(self)
+        _reservations.add(self)
 
     def add_draft(self, need: Footprint, limits: Limits) -> None:
         """Adds a draft model's weights, working memory and pools."""
@@ -44,7 +44,7 @@ class Promise:
             need.per_cached_token * limits.pool_tokens + need.per_state * limits.state_slots
         )
 
-    def fulfil(self, thread: EngineThread) -> None:
+    def loaded(self, thread: EngineThread) -> None:
         """Records that the model has loaded, so that the system now counts its weights."""
         self._weights, self._thread = 0, thread
         rebalance()
@@ -52,7 +52,7 @@ class Promise:
     def release(self) -> None:
         """Lets the other models have this memory."""
         with _lock:
-            _promises.discard(self)
+            _reservations.discard(self)
         rebalance()
 
     def unused(self) -> int:
@@ -90,29 +90,29 @@ class Promise:
         return limits.pages, used, limits.state_slots - stats["free_state_slots"]
 
 
-_promises: weakref.WeakSet[Promise] = weakref.WeakSet()
+_reservations: weakref.WeakSet[Reservation] = weakref.WeakSet()
 _lock = threading.RLock()
 
 
 def available_memory(*, with_spare: bool = False) -> int:
-    """The bytes that are neither used nor promised, and perhaps those that pools can give back."""
-    return min(machine.available_memory(), _unpromised(with_spare))
+    """The bytes that are neither used nor reserved, and perhaps those that pools can give back."""
+    return min(machine.available_memory(), _unreserved(with_spare))
 
 
 def spare_memory() -> int:
     """The bytes that all the pools of the process could give back."""
     with _lock:
-        return sum(promise.spare() for promise in _promises)
+        return sum(reservation.spare() for reservation in _reservations)
 
 
 @contextmanager
-def dividing() -> Iterator[None]:
+def planning() -> Iterator[None]:
     """Holds other loads off while one sees what is available and takes its part of it."""
     with _lock:
         try:
             yield
         except ResourceError as error:
-            if others := sum(p.unused() - p.spare() for p in _promises) // MIB:
+            if others := sum(p.unused() - p.spare() for p in _reservations) // MIB:
                 raise ResourceError(
                     f"{error}; {others:,} MiB more are kept for the other models of this process"
                 ) from None
@@ -123,23 +123,23 @@ def dividing() -> Iterator[None]:
 def rebalance() -> None:
     """Pools share half of the memory that nobody needs, equally as far as each can use it."""
     with _lock:
-        wishes = sorted(((p.most_spare(), p) for p in _promises), key=lambda wish: wish[0])
+        wishes = sorted(((p.most_spare(), p) for p in _reservations), key=lambda wish: wish[0])
         if not any(wish for wish, _ in wishes):
             return
-        left = wishes[0][0] if len(wishes) == 1 else max(int(_unpromised(True) * DEFAULT_SHARE), 0)
-    for place, (wish, promise) in enumerate(wishes):
+        left = wishes[0][0] if len(wishes) == 1 else max(int(_unreserved(True) * DEFAULT_SHARE), 0)
+    for place, (wish, reservation) in enumerate(wishes):
         if wish:
             share = min(wish, left // (len(wishes) - place))
-            promise.keep_spare(share)  # without the lock, as it waits for a step
+            reservation.keep_spare(share)  # without the lock, as it waits for a step
             left -= share
 
 
-def _unpromised(with_spare: bool) -> int:
+def _unreserved(with_spare: bool) -> int:
     """The bytes that are available, less those that models may still take."""
-    # A ulimit counts a pool in full as soon as it is reserved, so it must not be charged again.
+    # A ulimit counts a pool in full as soon as it is mapped, so it must not be charged again.
     room = machine.physical_memory() if machine.has_ulimit() else machine.available_memory()
     with _lock:
-        return room - sum(p.unused() - (p.spare() if with_spare else 0) for p in _promises)
+        return room - sum(p.unused() - (p.spare() if with_spare else 0) for p in _reservations)
 
 
 def _after_fork() -> None:
