@@ -135,7 +135,7 @@ def cut_off(folder):
 
 
 FAULTS = {
-    "family": (setting(model_type="gemma3"), "architecture 'gemma3' is not supported"),
+    "family": (setting(model_type="rwkv7"), "architecture 'rwkv7' is not supported"),
     "setting": (setting(hidden_act="gelu"), f"hidden_act = 'gelu' in {REPO}/config.json"),
     "quantisation": (setting(quantization_config={"quant_method": "gptq"}), "method 'gptq'"),
     "scaling": (setting(rope_scaling={"type": "dynamic", "factor": 2}), "'dynamic'"),
@@ -167,7 +167,7 @@ LONG = {"general.description": "x" * 400_000}  # more than the first range
 @pytest.mark.parametrize(
     ("architecture", "keys", "more", "message"),
     [
-        ("gemma3", LONG, {"odd": IQ2}, "architecture 'gemma3' is not supported"),
+        ("rwkv7", LONG, {"odd": IQ2}, "architecture 'rwkv7' is not supported"),
         ("llama", {"llama.logit_scale": 2.0}, {}, f"logit_scale = 2.0 in {REPO}/m.gguf"),
         ("llama", {}, {"odd": IQ2}, "has type IQ2_XXS"),
         ("llama", {"tokenizer.ggml.model": "rwkv"}, {}, f"^{REPO}/m.gguf: "),
@@ -225,9 +225,9 @@ def test_options_that_do_not_suit_the_model_are_refused_first(hub, folder, large
 
 
 def test_a_draft_model_is_checked_too(hub, folder, large):
-    setting(model_type="gemma3")(folder)
+    setting(model_type="rwkv7")(folder)
     publish(hub, folder)
-    with pytest.raises(ModelError, match="'gemma3'"):
+    with pytest.raises(ModelError, match="'rwkv7'"):
         treadle.load(large[0], speculate=REPO)
     assert_only_headers_came(hub)
 

@@ -31,6 +31,11 @@ def head(g: Graph, x: Value, w: Weights, c: ModelConfig) -> Value:
     return g.linear(x, Projection(matrix, _bias(w, "head", c.vocab_size)))
 
 
+def soft_capped(g: Graph, x: Value, cap: float) -> Value:
+    """`x`, bent smoothly to stay within ±`cap`. A cap of zero is none."""
+    return g.activation(x / cap, "tanh") * cap if cap else x
+
+
 def linear(g: Graph, x: Value, w: Weights, name: str, width: int) -> Value:
     """A product with the named matrix, plus its bias if the checkpoint has one."""
     return g.linear(x, Projection(w.take(name, width, x.width), _bias(w, name, width)))
@@ -65,11 +70,13 @@ def self_attention(
     rope: Rope | None = None,
     head_dim: int | None = None,
     cache: KvCache | None = None,
+    query_scale: Value | None = None,
 ) -> Value:
     """Grouped-query attention. `head_norm` is applied to each query and key before it rotates.
 
     `rope` and `head_dim` default to the config's. A `cache` sets the KV heads, their size and the
     window. Layers may share one: the first stores into it, and the later have no key or value.
+    `query_scale` multiplies each token's queries.
     """
     if cache is None:
         cache = KvCache(c.num_kv_heads, head_dim or c.head_dim, window or None)
@@ -82,6 +89,8 @@ def self_attention(
         value = linear(g, x, w, "value", cache.kv_heads * size)
     if head_norm:
         heads = {name: head_norm(g, y, w, f"{name}_norm", c, size) for name, y in heads.items()}
+    if query_scale:
+        heads["query"] = heads["query"] * query_scale
     if rotary:
         heads = {name: g.rope(y, rope or c.rope, size) for name, y in heads.items()}
     if stores:

@@ -20,6 +20,7 @@ ACTIVATIONS = {  # a setting's `choices`
 ATTENTION_BIAS, MLP_BIAS = Bias(hf="attention_bias"), Bias(hf="mlp_bias")
 _WINDOW_KEYS = {"hf": "sliding_window", "gguf": "attention.sliding_window"}
 _LAYER_TYPES_KEYS = {"hf": "layer_types", "gguf": "treadle.layer_types"}
+_PATTERN_KEY = "attention.sliding_window_pattern"
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
 Reader = ConfigReader[Any]
@@ -81,6 +82,36 @@ def sliding_windows(
     return setting(
         hf=Key(_WINDOW_KEYS["hf"], read_hf, also=("layer_types",) if layer_types else ()),
         gguf=Key(_WINDOW_KEYS["gguf"], lambda r: _windows(r, _window_size(r)), _window_keys),
+    )
+
+
+def patterned_windows(default: int, period: int, *, gguf_default: int = 0) -> Any:
+    """The `windows` setting of a family whose config has `llama_cpp_slides`.
+
+    The defaults are the size if none is stated. Unless the file has a period of its own or lists
+    the layers, the last of every `period` is full, and the others slide.
+    """
+
+    def slides(r: Reader) -> list[bool]:
+        key = "sliding_window_pattern" if r.format == "hf" else _PATTERN_KEY
+        if isinstance(r.settings.get(key), list):
+            return r.settings.per_layer(key, r.num_layers, (True, False))
+        stated = r.settings.integer(key, period)
+        return [(layer + 1) % stated != 0 for layer in range(r.num_layers)]
+
+    def read(r: Reader) -> tuple[int | None, ...]:
+        size = _window_size(r, default if r.format == "hf" else gguf_default)
+        return _windows(r, size, slides=slides)
+
+    def write(c: ModelConfig) -> dict[str, Any]:
+        return {
+            _WINDOW_KEYS["gguf"]: next(filter(None, c.windows), c.trained_context),
+            _PATTERN_KEY: [c.window(layer) is not None for layer in range(c.num_layers)],
+        }
+
+    return setting(
+        hf=Key(_WINDOW_KEYS["hf"], read, also=("layer_types",)),
+        gguf=Key(_WINDOW_KEYS["gguf"], read, write),
     )
 
 
@@ -222,6 +253,8 @@ class DecoderConfig(ModelConfig):
 
     # The tensors of RoPE scaling that llama.cpp loads for this family.
     rope_tensors: ClassVar[tuple[str, ...]] = ()
+    # Whether llama.cpp obeys this family's windows. Otherwise every layer sees the whole context.
+    llama_cpp_slides: ClassVar[bool] = False
     fixed = Fixed(
         hf={
             "hidden_act": ("silu", "swish"),

@@ -51,7 +51,7 @@ class FolderContents:
             )
         config = Settings.read(folder / ("params.json" if is_meta else "config.json"))
         self.model_type = None if is_meta else config.text("model_type")
-        self.settings = _text_settings(config)
+        self.settings, self._config = _text_settings(config), config
         self._awq_group_size = _awq_group_size(folder, config)
 
     def tensors(self) -> dict[str, Tensor]:
@@ -60,8 +60,9 @@ class FolderContents:
         return stored if group_size is None else awq.merge_linears(stored, group_size)
 
     def end_ids(self) -> list[int]:
-        both = self.settings, self._generation_config()
-        return [token for settings in both for token in _token_ids(settings, "eos_token_id")]
+        # A multimodal config may list more of them than its `text_config` does.
+        sources = self.settings, self._config, self._generation_config()
+        return [token for settings in sources for token in _token_ids(settings, "eos_token_id")]
 
     def sampling(self) -> dict[str, Any]:
         generation = self._generation_config()

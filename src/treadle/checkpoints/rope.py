@@ -24,6 +24,7 @@ ORIGINAL_CONTEXT = "original_max_position_embeddings"
 DIVISORS_TENSOR = ROPE_TENSORS[0]
 FACTOR_TENSORS = {"short_factor": ROPE_TENSORS[1], "long_factor": ROPE_TENSORS[2]}
 _SCALING_KEY = "treadle.rope_scaling"  # for scaling that GGUF's standard keys cannot state
+_STILL = 1e30  # GGUF's divisor for a pair that does not turn
 _GGUF_KEYS = {
     ORIGINAL_CONTEXT: "rope.scaling.original_context_length",
     "beta_fast": "rope.scaling.yarn_beta_fast",
@@ -48,6 +49,17 @@ def hf_scaling(config: Settings) -> Settings:
     return scaling if scaling.values else config.section("rope_parameters")
 
 
+def of_layer_type(config: Settings, layer_type: str) -> Settings:
+    """`config` with only this type's `rope_parameters`, if each type of layer has its own."""
+    parameters = config.section("rope_parameters")
+    if not any(isinstance(value, Mapping) for value in parameters.values.values()):
+        return config
+    own = {**parameters.section(layer_type).values}
+    if layer_type == "full_attention":  # the only type that the older key applies to
+        own |= config.section("rope_scaling").values
+    return config.updated({"rope_parameters": own, "rope_scaling": None})
+
+
 def read_hf(
     config: Settings, head_dim: int, trained: int, theta: float = DEFAULT_THETA, share: float = 1
 ) -> Rope:
@@ -57,6 +69,8 @@ def read_hf(
         scaling = scaling.updated({ORIGINAL_CONTEXT: config.integer(ORIGINAL_CONTEXT)})
     theta = scaling.number("rope_theta", config.number("rope_theta", theta))
     share = scaling.number("partial_rotary_factor", config.number("partial_rotary_factor", share))
+    if scaling.get("rope_type") == "proportional":
+        return _proportional(_unscaled(theta, head_dim, head_dim), share, scaling, trained)
     return scale(_unscaled(theta, int(head_dim * share), head_dim), scaling, trained)[0]
 
 
@@ -134,7 +148,9 @@ def override(rope: Rope, given: object, trained_context: int) -> tuple[Rope, int
         raise InputError("rope_scaling does not apply: the model has no rotary positions")
     scaling = Settings(given, "rope_scaling", error=InputError)
     scaling.require("partial_rotary_factor", (1,))
-    return scale(rope, scaling, trained_context)
+    scaled, reach = scale(rope, scaling, trained_context)
+    still = np.greater(rope.divisors or (), _STILL / 2)  # which is no part of the model's scaling
+    return _with_still(scaled, still) if still.any() else scaled, reach
 
 
 def _read_kind(scaling: Settings) -> str:
@@ -206,6 +222,20 @@ def _unscaled(theta: float, dims: int, head_dim: int) -> Rope:
             f"which must be an even number from 2 to the head size, {head_dim}"
         )
     return Rope(theta, dims)
+
+
+def _proportional(whole: Rope, share: float, scaling: Settings, trained: int) -> Rope:
+    """The frequencies are those of a whole head, but only the highest `share` of them turn."""
+    if share > 1:
+        raise scaling.invalid("partial_rotary_factor", "at most 1")
+    linear = scaling.updated({"rope_type": "linear", "factor": scaling.get("factor", 1)})
+    still = np.arange(whole.dims // 2) >= share * whole.dims // 2
+    return _with_still(scale(whole, linear, trained)[0], still)
+
+
+def _with_still(rope: Rope, still: NDArray[np.bool_]) -> Rope:
+    divisors = np.where(still, _STILL, rope.divisors or 1.0)
+    return replace(rope, divisors=tuple(divisors.tolist()), scaling=None)
 
 
 def _gguf_scaling(

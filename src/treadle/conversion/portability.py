@@ -46,7 +46,7 @@ def make_portable(
     # A shorter `context_length` would be no cure: llama.cpp's library runs past it when asked to.
     window = min(filter(None, config.windows), default=config.trained_context)
     remedy = f"{_OPTION} writes one that it loads and runs differently"
-    if window < config.trained_context:
+    if window < config.trained_context and not config.llama_cpp_slides:
         if not departures:
             remedy = f"context={window} (--context) writes one that it runs rightly, and {remedy}"
         departures.append(f"sliding window of {window:,} tokens")
