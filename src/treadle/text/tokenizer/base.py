@@ -13,14 +13,19 @@ END_OF_TURN = (
     "<|end|>",
     "<|eot|>",
     "<end_of_turn>",
+    "<turn|>",
+    "<end_of_utterance>",
+    "<|return|>",
     "<|EOT|>",
     "<EOT>",
 )
-END_OF_MESSAGE = ("<|eom_id|>", "<|eom|>")
-_END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<｜end▁of▁sentence｜>")  # noqa: RUF001
+END_OF_MESSAGE = ("<|eom_id|>", "<|eom|>", "<|call|>", "<|tool_response>")
+_END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>")  # noqa: RUF001
 _END_NAMES = END_OF_TURN + END_OF_MESSAGE + _END_OF_TEXT
 # These are control tokens whatever a file says. Some vocabularies have "</s>" as an ordinary word.
-UNMISTAKABLE_END_NAMES = frozenset(name for name in _END_NAMES if name.startswith("<|"))
+UNMISTAKABLE_END_NAMES = frozenset(
+    name for name in _END_NAMES if name.startswith(("<|", "<end_of_", "<turn|"))
+)
 
 
 class Affixes(NamedTuple):
@@ -87,7 +92,13 @@ class Tokenizer:
         self._bos_id = codec.token_to_id(bos) if bos else next(iter(codec.affixes.prefix), None)
         ends = [codec.token_to_id(eos) if eos else None, *end_ids]
         ends += map(codec.controls.get, _END_NAMES)
-        self._end_ids = tuple(i for i in dict.fromkeys(ends) if i is not None)
+        if codec.token_to_id("[gMASK]") is not None and "<|observation|>" in codec.controls:
+            # GLM has no end of a turn, and writes the start of the next.
+            ends += map(codec.controls.get, ("<|user|>", "<|observation|>"))
+        # In Harmony, "<|end|>" closes the reasoning, and the reply goes on.
+        is_harmony = {"<|return|>", "<|call|>"} <= codec.controls.keys()
+        inner = codec.controls.get("<|end|>") if is_harmony else None
+        self._end_ids = tuple(i for i in dict.fromkeys(ends) if i is not None and i != inner)
 
     @property
     def vocab_size(self) -> int:

@@ -30,6 +30,7 @@ from treadle.text.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from treadle.text.tokenizer.vocabulary import Merges, TokenType, padding_token
 
 _NEVER_MERGED = -1e9  # the score of a piece that no merge makes
+_SPLIT_AT_SPACES = {"type": "Split", "pattern": {"String": " "}}
 
 
 # Joined at random, these make a text on which any two splitting rules in use differ.
@@ -52,7 +53,9 @@ def gguf_vocabulary(files: ModelFiles, vocab_size: int) -> dict[str, Any]:
     tokenizer = read_tokenizer(files)
     codec = tokenizer.codec
     assert isinstance(codec, LibraryCodec)
-    if codec.size > vocab_size:
+    # A text model may share a tokenizer whose last control token stands for an image.
+    spare = {i for name, i in codec.controls.items() if "image" in name}
+    if not spare.issuperset(range(vocab_size, codec.size)):
         raise ModelError(
             f"the tokenizer has {codec.size} tokens, but the model's embedding only {vocab_size}"
         )
@@ -79,7 +82,9 @@ def gguf_vocabulary(files: ModelFiles, vocab_size: int) -> dict[str, Any]:
     keys |= _special_keys(tokenizer, codec) | _end_keys(tokenizer, files)
     keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     for flag, key in FLAG_KEYS.items():
-        if ids := [i for i, token in codec.added.items() if getattr(token, flag)]:
+        if ids := [
+            i for i, token in codec.added.items() if getattr(token, flag) and i < vocab_size
+        ]:
             keys[key] = np.array(sorted(ids), np.int32)
     keys |= _template_keys(tokenizer)
     return keys | _whatever_is_lost(tokenizer, codec, keys)
@@ -93,7 +98,8 @@ def _whatever_is_lost(
     roles = source.special_tokens.items() - copy.special_tokens.items()
     lost = {f"{NAMED_KEY}.{role}": text for role, text in roles}
     # Merges are copied as they are, but scores only imply them.
-    for text in _sample_texts(codec, every_piece="tokenizer.ggml.scores" in keys):
+    every_piece = "tokenizer.ggml.merges" not in keys
+    for text in _sample_texts(codec, copy.vocab_size, every_piece):
         ids = codec.encode(text)
         if copy.codec.encode(text) != ids or copy.codec.decode(ids) != codec.decode(ids):
             return lost | {JSON_KEY: codec.backend.to_str()}
@@ -164,12 +170,14 @@ def _sentencepiece_keys(
     backend: tokenizers.Tokenizer, tokens: list[str], merges: Merges
 ) -> dict[str, Any]:
     keys = {"model": "llama", "pre": "default", "add_space_prefix": False}
-    marks_spaces = False
+    marks_spaces = has_own_merges = False
     for step in steps_of(backend.normalizer) + steps_of(backend.pre_tokenizer):
         if step == {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}:
             marks_spaces = True
         elif step == {"type": "Prepend", "prepend": SPACE_MARK}:
             keys["add_space_prefix"] = True
+        elif marks_spaces and _SPLIT_AT_SPACES.items() <= step.items() and not step["invert"]:
+            has_own_merges = True  # as in Gemma's, where the step finds no space left to split at
         elif step["type"] == "Metaspace" and step["replacement"] == SPACE_MARK:
             if step["split"] and any(b[0] == SPACE_MARK for _, b in merges):
                 raise _unsupported("it splits at spaces, yet has tokens that span them")
@@ -181,6 +189,10 @@ def _sentencepiece_keys(
             raise _unsupported(f"it is not byte-level, and has a {step['type']} step")
     if not marks_spaces:
         raise _unsupported("it is neither byte-level BPE nor SentencePiece")
+    # The one kind that keeps such merges cuts the text wherever line breaks begin or end.
+    spans_lines = any((left[-1] == "\n") != (right[0] == "\n") for left, right in merges)
+    if has_own_merges and not (keys["add_space_prefix"] or spans_lines):
+        keys |= {"model": "gemma4", "pre": "gemma4", "merges": list(map(" ".join, merges))}
     return keys | {"scores": _scores(tokens, merges)}
 
 
@@ -242,12 +254,16 @@ def _mixed_text() -> str:
     return "First" + "".join(random.Random(0).choices(_FRAGMENTS, k=_LENGTH))
 
 
-def _sample_texts(codec: LibraryCodec, every_piece: bool) -> Iterator[str]:
-    """Texts on which tokenizers differ: a mixture, added tokens, and if wanted every token's."""
+def _sample_texts(codec: LibraryCodec, size: int, every_piece: bool) -> Iterator[str]:
+    """Texts on which tokenizers differ: a mixture, added tokens, and if wanted every token's.
+
+    Only the first `size` tokens count.
+    """
+    size = min(size, codec.size)
     yield from (_mixed_text(), " a", "  a", "\na")
-    for _, added in sorted(codec.added.items())[:_MOST_ADDED]:
-        token = added.content
+    for i in sorted(i for i in codec.added if i < size)[:_MOST_ADDED]:
+        token = codec.added[i].content
         yield f"{token}a{token} a {token}  {token}\n{token}{token}.\t{token}\u0338"
-    for start in range(0, codec.size if every_piece else 0, _PIECES_PER_TEXT):
-        ids = range(start, min(start + _PIECES_PER_TEXT, codec.size))
+    for start in range(0, size if every_piece else 0, _PIECES_PER_TEXT):
+        ids = range(start, min(start + _PIECES_PER_TEXT, size))
         yield b"\n".join(map(codec.token_bytes, ids)).decode(errors="ignore")

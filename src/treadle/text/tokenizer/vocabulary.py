@@ -64,7 +64,12 @@ def sentencepiece_bpe(
 ) -> models.Model:
     """A BPE model whose merges follow from SentencePiece's scores."""
     entries = zip(tokens, scores, types, strict=True)
-    pieces = {token: score for token, score, kind in entries if kind == TokenType.NORMAL}
+    # An added token is looked for before spaces are marked, so only merges can make a run of them.
+    pieces = {
+        token: score
+        for token, score, kind in entries
+        if kind == TokenType.NORMAL or (kind == TokenType.USER_DEFINED and SPACE_MARK in token)
+    }
     unknown = tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
     merges = merges_by_score(pieces)
     return _bpe(tokens, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
