@@ -178,6 +178,36 @@ def check_exactness(source, **options):
             assert run(together=True) == expected, isa
 
 
+def check_reuse(source, session_path):
+    """Equal bits after a hit in the prefix cache, with drafts, and in a session and its file."""
+    sampling = {"max_new_tokens": 12, "temperature": 0, "ignore_eos": True, "logprobs": 2}
+    prompts = [[*IDS[:50], token, 9] for token in (31, 32, 33)]
+
+    def essence(out):
+        return out.token_ids, out.logprobs
+
+    with treadle.load(source, threads=1, prefix_cache=False, speculate=None) as cold:
+        expected = [essence(cold.generate(prompt, **sampling)) for prompt in prompts]
+        later = essence(cold.generate([*prompts[0], *expected[0][0], 7], **sampling))
+        # A reply of two tokens in a random order repeats itself: some guesses are right, some not.
+        free = {"max_new_tokens": 40, "logit_bias": dict.fromkeys(IDS[:2], 12.0), "seed": 1}
+        free = sampling | free | {"temperature": 1.0}
+        undrafted = essence(cold.generate(IDS[:9], **free))
+    with treadle.load(source, threads=1, speculate="ngram") as model:
+        outs = [model.generate(prompt, **sampling) for prompt in prompts]
+        assert [essence(out) for out in outs] == expected
+        assert outs[-1].cached_tokens >= 48
+        assert essence(model.generate(IDS[:9], **free)) == undrafted
+        assert 0 < model.stats().accepted_tokens < model.stats().drafted_tokens
+        session = model.session()
+        assert essence(session.generate(prompts[0], **sampling)) == expected[0]
+        session.save(session_path)
+    with treadle.load(source, threads=1) as model:
+        out = model.load_session(session_path).generate([7], **sampling)
+        assert essence(out) == later
+        assert out.cached_tokens >= len(prompts[0])
+
+
 def check_refused(folder, message, **changes):
     """With these settings in its config.json, the model does not load."""
     path = Path(folder) / "config.json"

@@ -97,26 +97,48 @@ def _routing(r: Reader) -> Routing:
     return replace(routing, groups=groups, top_groups=r.top_groups, ranked_by=ranked_by)
 
 
-def _if_grouped(c: "MixtureConfig", value: int) -> int | None:
-    return value if c.experts.routing.groups > 1 else None
+def _experts(r: Reader) -> Experts | None:
+    if not r.expert_count:
+        return None
+    for name in ("experts_per_token", "expert_size"):
+        if not getattr(r, name):
+            raise r.invalid(name, "positive in a model with experts")
+    return Experts(
+        count=r.expert_count,
+        size=r.expert_size,
+        routing=_routing(r),
+        shared_size=r.shared_size,
+        dense_layers=r.dense_layers,
+    )
+
+
+def _if_grouped(c: ModelConfig, value: int) -> int | None:
+    return value if c.experts and c.experts.routing.groups > 1 else None
 
 
 @dataclass(frozen=True)
-class MixtureConfig(DecoderConfig):
-    """The settings from which `config.experts` is made."""
+class OptionalMixtureConfig(DecoderConfig):
+    """The settings from which `config.experts` is made. That is None if the count is zero."""
 
     expert_count: int = setting(
-        hf=("num_experts", "num_local_experts", "n_routed_experts"), gguf="expert_count"
+        hf=("num_experts", "num_local_experts", "n_routed_experts"),
+        gguf="expert_count",
+        default=0,
+        least=0,
     )
     experts_per_token: int = setting(
         hf="num_experts_per_tok",
-        gguf="expert_used_count",
-        check=lambda r, used: f"at most {r.expert_count}" if used > r.expert_count else None,
+        gguf=Key("expert_used_count", write=lambda c: c.experts and c.experts_per_token),
+        default=0,
+        least=0,
+        check=lambda r, used: f"at most {r.expert_count}" if used > r.expert_count > 0 else None,
     )
     expert_size: int = setting(
         hf="moe_intermediate_size",
-        gguf="expert_feed_forward_length",
+        gguf=Key("expert_feed_forward_length", write=lambda c: c.experts and c.expert_size),
+        default=0,
         gguf_default=lambda r: r.intermediate_size,
+        least=0,
     )
     shared_size: int = setting(
         gguf=Key("expert_shared_feed_forward_length", write=lambda c: c.shared_size or None),
@@ -152,25 +174,53 @@ class MixtureConfig(DecoderConfig):
         default=lambda r: REQUIRED if r.expert_groups > 1 else 0,
         least=0,
     )
-    experts: Experts = setting(
-        default=lambda r: Experts(
-            count=r.expert_count,
-            size=r.expert_size,
-            routing=_routing(r),
-            shared_size=r.shared_size,
-            dense_layers=r.dense_layers,
-        )
-    )
+    experts: Experts | None = setting(default=_experts)
 
     # Whether llama.cpp obeys `expert_weights_norm` for this family. Otherwise it normalises.
     llama_cpp_reads_norm: ClassVar[bool] = False
 
     def llama_cpp_ignores(self) -> dict[str, bool]:
-        routing = self.experts.routing
+        routing = self.experts.routing if self.experts else Routing(top_k=1)
         return super().llama_cpp_ignores() | {
             "unnormalised expert weights": not (routing.normalize or self.llama_cpp_reads_norm),
             "ranking of expert groups": routing.groups > 1 and routing.ranked_by != 2,
         }
+
+
+@dataclass(frozen=True)
+class MixtureConfig(OptionalMixtureConfig):
+    """For a family whose every model has experts."""
+
+    expert_count: int = setting(default=REQUIRED, least=1)
+    experts_per_token: int = setting(default=REQUIRED, least=1)
+    expert_size: int = setting(default=REQUIRED, least=1)
+    experts: Experts = setting()
+
+
+@dataclass(frozen=True)
+class LeadingDenseConfig(MixtureConfig):
+    """The first few layers have an ordinary MLP. These are DeepSeek's keys, which others took."""
+
+    leading_dense: int = setting(
+        hf="first_k_dense_replace",
+        gguf=Key("leading_dense_block_count", write=lambda c: len(c.dense_layers)),
+        default=0,
+        least=0,
+    )
+    dense_layers: tuple[int, ...] = setting(
+        default=lambda r: tuple(range(min(r.leading_dense, r.num_layers)))
+    )
+    shared_count: int = setting(
+        hf="n_shared_experts",
+        gguf=Key("expert_shared_count", write=lambda c: c.shared_size // c.expert_size),
+        default=0,
+        least=0,
+    )
+    shared_size: int = setting(default=lambda r: r.shared_count * r.expert_size)
+    normalize_routes: bool = setting(hf="norm_topk_prob")
+    route_scale: float = setting(hf="routed_scaling_factor")
+    expert_groups: int = setting(hf="n_group")
+    top_groups: int = setting(hf="topk_group")
 
 
 class _OneRow(Transform):
@@ -183,8 +233,8 @@ class _OneRow(Transform):
         return parts[0].reshaped(parts[0].shape[-1])
 
 
-_STACKED = Stacked(lambda c: c.expert_count)
-_GATE_UP = Chained(_STACKED, Fused(lambda c: {"gate": c.expert_size, "up": c.expert_size}))
+STACKED = Stacked(lambda c: c.expert_count)
+GATE_UP = Chained(STACKED, Fused(lambda c: {"gate": c.expert_size, "up": c.expert_size}))
 
 # A folder has each expert by itself, or all stacked with gate and up fused. GGUF stacks them, but
 # its early files did not.
@@ -197,17 +247,17 @@ TENSORS = in_layers(
         TensorRow(f"experts.{{}}.{role}", f"mlp.experts.{{}}.{role}_proj", f"ffn_{role}.{{}}")
         for role in ("gate", "up", "down")
     ),
-    TensorRow("experts.gate", gguf="ffn_gate_exps", gguf_as=_STACKED),
-    TensorRow("experts.up", gguf="ffn_up_exps", gguf_as=_STACKED),
+    TensorRow("experts.gate", gguf="ffn_gate_exps", gguf_as=STACKED),
+    TensorRow("experts.up", gguf="ffn_up_exps", gguf_as=STACKED),
     TensorRow(
-        "experts.down", Parameter("mlp.experts.down_proj"), "ffn_down_exps", _STACKED, _STACKED
+        "experts.down", Parameter("mlp.experts.down_proj"), "ffn_down_exps", STACKED, STACKED
     ),
     TensorRow(
         "experts.gate_up",
         Parameter("mlp.experts.gate_up_proj"),
         "ffn_gate_up_exps",
-        hf_as=_GATE_UP,
-        gguf_as=_GATE_UP,
+        hf_as=GATE_UP,
+        gguf_as=GATE_UP,
         written=False,
     ),
     *(

@@ -1,6 +1,5 @@
 """Gated DeltaNet, a recurrent layer in the place of attention: its ops, settings and tensors."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,18 +10,18 @@ from treadle.architectures.blocks import linear, rms_norm
 from treadle.architectures.decoder import DecoderConfig, Reader
 from treadle.architectures.hparams import REQUIRED, Key, setting
 from treadle.architectures.tensor_rows import (
-    Elementwise,
+    LOG_OF_NEGATIVE,
     Fused,
     Parameter,
     Reordered,
     TensorRow,
-    Transform,
+    depthwise,
     in_layers,
 )
 from treadle.config import DeltaHeads, Hybrid
 from treadle.errors import ModelError
 from treadle.graph import Graph, Value
-from treadle.weights import Tensor, Weights
+from treadle.weights import Weights
 
 MAX_HEAD_DIM = 256
 _RECURRENT_KEY = "attention.recurrent_layers"
@@ -75,14 +74,16 @@ def _gguf_value_dim(r: Reader) -> int:
     return int(width // heads)
 
 
-def _hybrid(r: Reader) -> Hybrid:
+def read_hybrid(r: Reader, *, gguf_tiles: bool = True) -> Hybrid:
+    """`gguf_tiles` says that the family's GGUF files have their value heads in `_tiled` order."""
     origin = r.settings.origin
     heads = DeltaHeads(
         key_heads=r.delta_key_heads,
         value_heads=r.delta_value_heads,
         key_dim=r.delta_key_dim,
         value_dim=r.delta_value_dim,
-        tiled=r.format == "gguf",  # undoing that order would move a quantised matrix's columns
+        # Undoing that order would move a quantised matrix's columns.
+        tiled=gguf_tiles and r.format == "gguf",
     )
     if all(r.recurrent_layers):
         raise ModelError(
@@ -122,7 +123,7 @@ class HybridConfig(DecoderConfig):
         128,
     )
     convolution_taps: int = _size("linear_conv_kernel_dim", "ssm.conv_kernel", 4)
-    hybrid: Hybrid = setting(default=_hybrid)
+    hybrid: Hybrid = setting(default=read_hybrid)
 
 
 def _tiled(c: HybridConfig, size: int, skip: int = 0) -> NDArray[np.intp] | None:
@@ -137,23 +138,11 @@ def _tiled(c: HybridConfig, size: int, skip: int = 0) -> NDArray[np.intp] | None
     return np.concatenate([np.arange(skip), skip + order])
 
 
-class _Depthwise(Transform):
-    """PyTorch gives the convolution, [channels, taps], a middle axis of one input a channel."""
-
-    def read(self, stored: Tensor, c: Any) -> list[Tensor]:
-        channels, taps = c.hybrid.heads.qkv_width, c.hybrid.taps
-        return [Weights({"": stored}).take("", channels, 1, taps).reshaped(channels, taps)]
-
-    def write(self, parts: Sequence[Tensor], c: Any) -> Tensor:
-        return parts[0].reshaped(c.hybrid.heads.qkv_width, 1, c.hybrid.taps)
-
-
 _HEADS = Reordered(lambda c: _tiled(c, 1))
 _VALUES = Reordered(lambda c: _tiled(c, c.delta_value_dim))
 _VALUE_COLUMNS = Reordered(lambda c: _tiled(c, c.delta_value_dim), columns=True)
 _QKV = Reordered(lambda c: _tiled(c, c.delta_value_dim, 2 * c.delta_key_heads * c.delta_key_dim))
-# In float64, since NumPy's float32 `exp` differs between CPUs.
-_LOG = Elementwise(lambda log: -np.exp(log.astype(np.float64)), lambda rate: np.log(-rate))
+_DEPTHWISE = depthwise(lambda c: c.hybrid.heads.qkv_width)
 _QKV_GATE = Fused(lambda c: {"qkv": c.hybrid.heads.qkv_width, "gate": c.hybrid.heads.value_width})
 _B_A = Fused(lambda c: {"b": c.delta_value_heads, "a": c.delta_value_heads})
 
@@ -163,9 +152,15 @@ TENSORS = in_layers(
     TensorRow("delta.a", "linear_attn.in_proj_a", "ssm_alpha", gguf_as=_HEADS),
     TensorRow("delta.b", "linear_attn.in_proj_b", "ssm_beta", gguf_as=_HEADS),
     TensorRow(
-        "delta.convolution", "linear_attn.conv1d", "ssm_conv1d", _Depthwise(), _QKV, quantized=False
+        "delta.convolution", "linear_attn.conv1d", "ssm_conv1d", _DEPTHWISE, _QKV, quantized=False
     ),
-    TensorRow("delta.decay_rate", Parameter("linear_attn.A_log"), Parameter("ssm_a"), _LOG, _HEADS),
+    TensorRow(
+        "delta.decay_rate",
+        Parameter("linear_attn.A_log"),
+        Parameter("ssm_a"),
+        LOG_OF_NEGATIVE,
+        _HEADS,
+    ),
     TensorRow(
         "delta.decay_bias",
         Parameter("linear_attn.dt_bias"),

@@ -17,7 +17,7 @@ from treadle.checkpoints.contents import Format
 from treadle.checkpoints.settings import Settings
 from treadle.checkpoints.transforms import Stack
 from treadle.errors import ModelError
-from treadle.weights import Tensor
+from treadle.weights import Tensor, Weights
 
 Tensors = dict[str, Tensor]
 Names = str | tuple[str, ...]  # one spelling or several, the usual one first. () is none
@@ -67,6 +67,24 @@ class Transposed(Transform):
 
     def write(self, parts: Sequence[Tensor], c: Any) -> Tensor:
         return self.read(parts[0], c)[0]
+
+
+class Reshaped(Transform):
+    """The same values in the same order have one shape in the file, and another for us."""
+
+    def __init__(
+        self, stored: Callable[[Any], tuple[int, ...]], ours: Callable[[Any], tuple[int, ...]]
+    ) -> None:
+        self._stored, self._ours = stored, ours
+
+    def read(self, stored: Tensor, c: Any) -> list[Tensor]:
+        if len(stored.shape) == 1:  # a bias
+            return [stored]
+        return [Weights({"": stored}).take("", *self._stored(c)).reshaped(*self._ours(c))]
+
+    def write(self, parts: Sequence[Tensor], c: Any) -> Tensor:
+        is_bias = parts[0].shape != self._ours(c)
+        return parts[0] if is_bias else parts[0].reshaped(*self._stored(c))
 
 
 class Reordered(Transform):
@@ -186,6 +204,15 @@ class Chained(Transform):
 
 
 LESS_ONE = Elementwise(lambda stored: stored + 1, lambda weight: weight - 1)
+# A rate of decay as `A_log`. In float64, since NumPy's float32 `exp` differs between CPUs.
+LOG_OF_NEGATIVE = Elementwise(lambda log: -np.exp(log.astype(np.float64)), lambda x: np.log(-x))
+
+
+def depthwise(channels: Callable[[Any], int]) -> Reshaped:
+    """PyTorch gives a convolution, [channels, taps], a middle axis of one input a channel."""
+    return Reshaped(
+        lambda c: (channels(c), 1, c.convolution_taps), lambda c: (channels(c), c.convolution_taps)
+    )
 
 
 class Parameter(str):

@@ -53,7 +53,10 @@ def unsupported(found: str, known: Iterable[str] | None = None) -> ModelError:
     """The error for an unknown architecture. `known` are by default all values of `model_type`."""
     known = known or (name for f in all_families() for name in (f.name, *f.aliases))
     supported = ", ".join(sorted(name for name in {*known, *REGISTERED} if name.islower()))
-    return ModelError(f"architecture {found!r:.80} is not supported (supported: {supported})")
+    return ModelError(
+        f"architecture {found!r:.80} is not supported (supported: {supported}). "
+        "treadle.register_architecture adds one: see docs/extending.md"
+    )
 
 
 def _of_gguf(contents: GgufContents, expected: str | None) -> Family:

@@ -10,7 +10,7 @@ from treadle.architectures.decoder import GGUF_PREDICTORS, Reader
 from treadle.architectures.family import Family
 from treadle.architectures.hparams import Fixed, Key, setting
 from treadle.architectures.latent import LatentConfig, latent_attention
-from treadle.architectures.mixture import MixtureConfig, mlp_or_experts
+from treadle.architectures.mixture import LeadingDenseConfig, mlp_or_experts
 from treadle.checkpoints import rope
 from treadle.checkpoints.settings import Settings
 from treadle.config import Rope
@@ -67,32 +67,14 @@ def _groups(r: Reader) -> int:
 
 
 @dataclass(frozen=True)
-class Config(LatentConfig, MixtureConfig):
+class Config(LatentConfig, LeadingDenseConfig):
     predictor_layers: int = setting(hf="num_nextn_predict_layers", gguf=GGUF_PREDICTORS)
     rope: Rope = setting(
         hf=Key("rope_parameters", _hf_rope), gguf=Key(_MULTIPLIER_KEY, _gguf_rope, _rope_keys)
     )
     sharpness: float = setting(default=_sharpness)
-    leading_dense: int = setting(
-        hf="first_k_dense_replace",
-        gguf=Key("leading_dense_block_count", write=lambda c: len(c.dense_layers)),
-        default=0,
-        least=0,
-    )
-    dense_layers: tuple[int, ...] = setting(
-        default=lambda r: tuple(range(min(r.leading_dense, r.num_layers)))
-    )
-    shared_count: int = setting(
-        hf="n_shared_experts",
-        gguf=Key("expert_shared_count", write=lambda c: c.shared_size // c.expert_size),
-        default=0,
-        least=0,
-    )
-    shared_size: int = setting(default=lambda r: r.shared_count * r.expert_size)
-    normalize_routes: bool = setting(hf="norm_topk_prob", default=False, gguf_default=False)
-    route_scale: float = setting(hf="routed_scaling_factor")
+    normalize_routes: bool = setting(default=False, gguf_default=False)
     expert_groups: int = setting(hf=Key("n_group", _groups))
-    top_groups: int = setting(hf="topk_group")
 
     llama_cpp_reads_norm = True
     fixed = Fixed(

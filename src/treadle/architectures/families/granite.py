@@ -6,12 +6,14 @@ from treadle.architectures.blocks import embed, gated_mlp, head, rms_norm, self_
 from treadle.architectures.families import llama
 from treadle.architectures.family import Family
 from treadle.architectures.hparams import Fixed, setting
+from treadle.architectures.layer_kinds import KV_HEADS_KEY, one_size
 from treadle.graph import Graph, Value
 from treadle.weights import Weights
 
 
 @dataclass(frozen=True)
 class Config(llama.Config):
+    num_kv_heads: int = setting(gguf=one_size("num_kv_heads", KV_HEADS_KEY))
     embedding_scale: float = setting(hf="embedding_multiplier", gguf="embedding_scale", default=1.0)
     residual_scale: float = setting(hf="residual_multiplier", gguf="residual_scale", default=1.0)
     logit_divisor: float = setting(hf="logits_scaling", gguf="logit_scale", default=1.0)
