@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from treadle.checkpoints import awq, gguf_file, layout, safetensors_file
+from treadle.checkpoints import awq, gguf_file, layout, mxfp4, safetensors_file
 from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.mapped import by_name
 from treadle.checkpoints.settings import Settings
@@ -52,11 +52,14 @@ class FolderContents:
         config = Settings.read(folder / ("params.json" if is_meta else "config.json"))
         self.model_type = None if is_meta else config.text("model_type")
         self.settings, self._config = _text_settings(config), config
-        self._awq_group_size = _awq_group_size(folder, config)
+        self._is_mxfp4 = config.section("quantization_config").get("quant_method") == "mxfp4"
+        self._awq_group_size = None if self._is_mxfp4 else _awq_group_size(folder, config)
 
     def tensors(self) -> dict[str, Tensor]:
-        """AWQ's three tensors for a matrix come as one `.weight`."""
+        """AWQ's three tensors for a matrix come as one `.weight`, and so do MXFP4's two."""
         stored, group_size = read_weight_files(self._paths), self._awq_group_size
+        if self._is_mxfp4:
+            return mxfp4.merge_blocks(stored)
         return stored if group_size is None else awq.merge_linears(stored, group_size)
 
     def end_ids(self) -> list[int]:
