@@ -351,7 +351,7 @@ class TensorTable:
             modules = {row.name.format(layer) for layer in layers}
             for name in (*modules, *(f"{module}.bias" for module in modules)):
                 parts = _parts(transform, name, config)
-                if all(part in left for part in parts):
+                if parts and all(part in left for part in parts):
                     written[name] = transform.write([left.pop(part) for part in parts], config)
         return {**left, **written}
 
