@@ -1,19 +1,40 @@
-"""The digests of models' files, remembered in the user's cache so that each is read only once."""
+"""Digests of a model: of its ops, and of its files, which the user's cache remembers."""
 
+import hashlib
+import io
 import os
+import pickle
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from types import MethodType
 
 from treadle.checkpoints.held import HeldFile
 from treadle.conversion.cache import cache_folder
 from treadle.errors import TreadleError
+from treadle.graph import Trace
 from treadle.system.atomic import atomic_file
+from treadle.weights import Tensor
 
 SMALL_BYTES = 2**24  # so few are hashed in a moment, with neither a thread nor a cache entry
 CLOCK_TICK_NS = 2 * 10**9  # within one, a file system may give two writes the same times
+
+
+def trace_digest(trace: Trace, tensors: Mapping[str, Tensor]) -> str:
+    """The SHA-256 of a trace's ops. The `tensors` count by name, and constants by value."""
+    names = {tensor: name for name, tensor in tensors.items()}
+
+    class Outline(pickle.Pickler):
+        def persistent_id(self, item: object) -> str | None:
+            if isinstance(item, Tensor):
+                return names.get(item) or hashlib.sha256(item.read().data).hexdigest()
+            return "" if isinstance(item, MethodType) else None  # a value's `record`
+
+    outline = io.BytesIO()
+    Outline(outline).dump(trace)
+    return hashlib.sha256(outline.getvalue()).hexdigest()
 
 
 def hash_aside(work: Callable[[], None], size: int) -> None:
