@@ -46,6 +46,8 @@ def register_architecture(
     names, defaults = _checked_names(tensors), _checked_defaults(settings)
     # Of two rows with one stored name the later has it, and so must the first of `tensors`.
     own_rows = [_own_row(base, name, stored) for name, stored in reversed(names.items())]
+    if base.registration:  # its own settings are read for this one too
+        defaults = {**base.registration.settings, **defaults}
     families.REGISTERED[model_type] = replace(
         base,
         name=model_type,
