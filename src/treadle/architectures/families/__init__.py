@@ -38,8 +38,10 @@ def find(contents: FolderContents | GgufContents, expected: str | None = None) -
         family = _of_gguf(contents, expected)
     elif contents.model_type is None:
         family = _shadowed(next(family.meta for family in all_families() if family.meta))
-    elif found := REGISTERED.get(contents.model_type) or built_in(contents.model_type):
-        family = found
+    elif contents.model_type in REGISTERED:
+        family = REGISTERED[contents.model_type]
+    elif found := built_in(contents.model_type):
+        family = REGISTERED.get(found.name, found)  # the files may have one of its aliases
     else:
         raise unsupported(contents.model_type)
     if expected not in (None, family.name, *family.aliases):
