@@ -124,6 +124,14 @@ class Limits(SchedulingOptions):
             for index, group in enumerate(self.groups)
         )
 
+    def check_span(self, span: range) -> None:
+        """Refuses tokens that must be computed in one step, if no step could hold them."""
+        subject = f"the {len(span)} tokens of an image see each other, and need one step"
+        if len(span) > self.max_batch_tokens:
+            raise InputError(f"{subject}, but max_batch_tokens is {self.max_batch_tokens}")
+        if self.pool_pages_for(span.stop, len(span)) > self.pages:
+            raise InputError(f"{subject}, but the KV pool has no room for that (kv_cache_mib)")
+
     def pool_pages_for(self, length: int, chunk: int = 1) -> int:
         """The smallest `pages` that lets one sequence reach this length."""
         return -(-self.peak_cost(length, chunk) // self.page_cost)

@@ -89,11 +89,13 @@ class Scheduler:
         cache_salt: Hashable = None,
         cache_keys: Iterable[int] | None = None,
         checkpoints: Iterable[int] = (),
+        spans: Iterable[range] = (),
         group: Hashable = None,
     ) -> None:
         """Queues a request. With `max_new_tokens=0` it ends once its prompt is computed.
 
         Under the fair policy, requests with the same `group` have one share between them.
+        No step ends within one of the `spans`, which are ranges of the prompt's tokens.
         """
         limits, tokens = self.limits, list(token_ids)
         keys = tokens if cache_keys is None else list(cache_keys)
@@ -107,6 +109,10 @@ class Scheduler:
             raise InputError(f"a prompt needs 1 to {most} tokens, not {len(tokens)}")
         if len(keys) != len(tokens) or not 0 <= logits_from < len(tokens):
             raise InputError(f"cache_keys or logits_from does not fit {len(tokens)} tokens")
+        for span in (spans := tuple(spans)):
+            if not 0 <= span.start < span.stop <= len(tokens):
+                raise InputError(f"the span {span} does not fit {len(tokens)} tokens")
+            limits.check_span(span)
         if max_new_tokens is not None:
             checks.integer("max_new_tokens", max_new_tokens, 0)
             longest = min(longest, len(tokens) + max_new_tokens)
@@ -128,6 +134,7 @@ class Scheduler:
             block_tables=((),) * len(limits.groups),
             first_pages=(0,) * len(limits.groups),
             checkpoints=set(checkpoints) if uses_cache and limits.state_slots else set(),
+            spans=spans,
         )
         self.waiting.add(self._sequences[request_id])
 
@@ -353,11 +360,13 @@ class Scheduler:
         budget = self.limits.max_batch_tokens
         if not prompts and len(self.running) == len(self._sequences):  # and nobody waits
             self._plan_each(decodes, budget)
-        elif self.limits.policy == "prefill_first":
+            return
+        preemptions = self._counts.preemptions
+        budget -= self._plan_span(prompts)
+        if self.limits.policy == "prefill_first":
             if self._plan_prompts(prompts, budget, may_admit=True) == budget:
                 self._plan_each(decodes, budget)
         else:
-            preemptions = self._counts.preemptions
             kept = kept_for_prompts(prompts, budget) if len(self.waiting.groups) > 1 else 0
             if len(decodes) > budget - kept:  # some must sit out
                 decodes.sort(key=lambda s: s.group.active)
@@ -366,6 +375,20 @@ class Scheduler:
                 budget = min(budget, max(prefill_tokens, MIN_PREFILL_TOKENS))
             may_admit &= preemptions == self._counts.preemptions
             self._plan_prompts(prompts, budget, may_admit=may_admit)
+        if prompts and not self._planned_tokens():  # all were admitted just now, each at a span
+            self._plan_span(prompts)
+
+    def _plan_span(self, prompts: list[Sequence]) -> int:
+        """Plans the oldest prompt whose next tokens are a span, and takes it off the list.
+
+        A span cannot be cut to fit a share of the step, so it goes first. Gives its tokens.
+        """
+        for s in prompts:
+            if s.spans and s.request_id in self.running and (span := s.span_around(s.computed + 1)):
+                prompts.remove(s)
+                size = span.stop - s.computed
+                return size - self._plan_each([s], size)
+        return 0
 
     def _plan_prompts(self, prompts: list[Sequence], budget: int, *, may_admit: bool) -> int:
         """Admits requests while the budget lasts, plans the prompts, and gives what is left."""
@@ -389,10 +412,14 @@ class Scheduler:
                 end = s.computed + budget
             if s.checkpoints:
                 end = s.next_stop(end)
+            if s.spans:
+                end = s.before_span(end)
             if s.request_id not in running:  # preempted since it was listed
                 continue
             if end > len(s.block_tables[0]) * page_size:
                 end = self._allocate(s, end)
+                if end and s.spans:  # a short pool may have cut the step
+                    end = s.before_span(end)
             if end:
                 s.planned = end - s.computed
                 budget -= s.planned

@@ -35,6 +35,7 @@ class Sequence:
     uses_cache: bool
     salt: Hashable
     checkpoints: set[int] = field(default_factory=set)  # lengths at which to snapshot the state
+    spans: tuple[range, ...] = ()  # tokens that see each other, so that no step may end among them
 
     computed: int = 0
     planned: int = 0  # tokens for the batch that is being made
@@ -74,9 +75,19 @@ class Sequence:
         """Counts nothing as computed. It must hold no pages."""
         self.computed, self.first_pages = 0, (0,) * len(self.first_pages)
 
+    def span_around(self, length: int) -> range | None:
+        """The span that a step would cut in two if it ended at this length."""
+        return next((span for span in self.spans if span.start < length < span.stop), None)
+
+    def before_span(self, end: int) -> int:
+        """A step that would end within a span stops before it."""
+        span = self.span_around(end)
+        return max(span.start, self.computed) if span else end
+
     def next_stop(self, end: int) -> int:
         """A step that would pass a checkpoint on its way to `end` stops there."""
-        return min([end, *(at for at in self.checkpoints if at > self.computed)])
+        ahead = (at for at in self.checkpoints if at > self.computed and not self.span_around(at))
+        return min([end, *ahead])
 
     def start_row(self, guesses: list[int] | None) -> Row:
         """Puts its planned tokens in flight, with these drafted ones after them."""
