@@ -2,7 +2,6 @@ import json
 import shutil
 from types import SimpleNamespace
 
-import gguf
 import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
@@ -19,10 +18,12 @@ from tests.support.pictures import (
 )
 from tests.support.qwen3_5 import PREPROCESSOR, tiny_qwen3_5
 from tests.support.tiny import tiny_llama
+from tests.support.towers import rewritten
 from treadle import load_image_processor, load_vision_encoder
 from treadle.checkpoints import locate
 from treadle.errors import InputError, ModelError
 
+TAPS = "clip.vision.is_deepstack_layers"
 IMAGE = noise(256, 320)  # whole tokens, since llama.cpp scales in another way
 
 
@@ -41,23 +42,6 @@ def qwen(tmp_path_factory):
         mmproj=model.with_name("mmproj-qwen.gguf"),
         expected=reference_features(reference, folder, IMAGE),
     )
-
-
-def rewritten(source, output, changes, drop=None):
-    reader = gguf.GGUFReader(source)
-    writer = gguf.GGUFWriter(output, "clip")
-    for key, field in reader.fields.items():
-        if key.startswith("clip."):
-            value = changes.get(key, field.contents())
-            writer.add_key_value(key, value, field.types[0], field.types[-1])
-    for tensor in reader.tensors:
-        if tensor.name != drop:
-            writer.add_tensor(tensor.name, tensor.data)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return output
 
 
 def test_it_gives_the_features_of_its_source(qwen):
@@ -121,11 +105,11 @@ def test_another_file_is_never_replaced(qwen, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "drop", "message"),
     [
-        ({"clip.projector_type": "gemma3"}, None, "is 'gemma3', but must be 'qwen3vl_merger'"),
-        ({"clip.vision.is_deepstack_layers": [False, True]}, None, "is_deepstack_layers = True"),
-        ({"clip.vision.block_count": 1}, None, "does not use: v.blk.1"),
+        ({"clip.projector_type": "llama4"}, None, "is 'llama4', but must be .*'qwen3vl_merger'"),
+        ({TAPS: [False, True]}, None, "no tensor for taps.1"),
+        ({"clip.vision.block_count": 1, TAPS: [False]}, None, "does not use: v.blk.1"),
         ({}, "v.patch_embd.weight.1", r"needs a tensor v.patch_embd.weight.1"),
-        ({}, "mm.0.bias", "no tensor for merger_up.bias"),
+        ({}, "mm.0.bias", "no tensor for merger.up.bias"),
     ],
 )
 def test_another_kind_of_tower_is_refused(qwen, tmp_path, changes, drop, message):

@@ -35,6 +35,7 @@ class TiledTower(VisionTower):
     placeholder = f"<filler{MARK}>"
     image_token = f"<filler{SLOT}>"
     max_tiles = 2
+    feeds = ("embeddings",)
     prefix = r"eye\."
     tensors = TensorTable([TensorRow("cut", "conv", "v.cut"), TensorRow("out", "head", "mm.out")])
 

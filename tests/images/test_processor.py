@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.support.pictures import noise, reference_patches
 from treadle import ImageProcessor
-from treadle.architectures.qwen3_5_vision import QwenTower
+from treadle.architectures.towers.qwen3_vl import QwenTower
 from treadle.errors import InputError
 
 TOWER = QwenTower(
@@ -18,6 +18,7 @@ TOWER = QwenTower(
     patch_size=14,
     merge_size=2,
     frames=2,
+    taps=(),
     mean=(0.4, 0.5, 0.6),
     std=(0.2, 0.3, 0.25),
     min_pixels=6 * 28**2,

@@ -50,14 +50,16 @@ def relative_error(actual, expected):
     return np.abs(actual - expected).max() / np.abs(expected).max()
 
 
-def peer_features(model_path, mmproj_path, image):
-    """The features that llama.cpp computes from an mmproj file, flattened."""
+def peer_features(model_path, mmproj_path, image, tokens=-1):
+    """The features that llama.cpp computes from an mmproj file, flattened, tile after tile."""
+    from llama_cpp import llama_model_n_embd_inp
     from llama_cpp import mtmd_cpp as mtmd
 
     with ExitStack() as stack:
         model = stack.enter_context(closing(open_peer(model_path)))
         params = mtmd.mtmd_context_params_default()
         params.use_gpu, params.warmup, params.n_threads, params.flash_attn_type = False, False, 2, 0
+        params.image_min_tokens = params.image_max_tokens = tokens
         context = mtmd.mtmd_init_from_file(bytes(mmproj_path), model.model, params)
         assert context, f"llama.cpp cannot load {mmproj_path}"
         stack.callback(mtmd.mtmd_free, context)
@@ -71,7 +73,12 @@ def peer_features(model_path, mmproj_path, image):
         text = ctypes.pointer(mtmd.mtmd_input_text(marker, len(marker), False, True))
         bitmaps = (mtmd.mtmd_bitmap_p_ctypes * 1)(bitmap)
         assert mtmd.mtmd_tokenize(context, chunks, text, bitmaps, 1) == 0
-        chunk = mtmd.mtmd_input_chunks_get(chunks, 1)  # between the two marks around an image
-        assert mtmd.mtmd_encode_chunk(context, chunk) == 0
-        size = mtmd.mtmd_input_chunk_get_n_tokens(chunk) * model.n_embd()
-        return np.array(mtmd.mtmd_get_output_embd(context)[:size], np.float32)
+        parts = []
+        for index in range(mtmd.mtmd_input_chunks_size(chunks)):
+            chunk = mtmd.mtmd_input_chunks_get(chunks, index)
+            if mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_IMAGE:
+                assert mtmd.mtmd_encode_chunk(context, chunk) == 0
+                width = llama_model_n_embd_inp(model.model)
+                size = mtmd.mtmd_input_chunk_get_n_tokens(chunk) * width
+                parts.append(np.array(mtmd.mtmd_get_output_embd(context)[:size], np.float32))
+        return np.concatenate(parts)

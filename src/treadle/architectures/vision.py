@@ -10,8 +10,9 @@ An image goes through a tower's methods in this order:
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -25,18 +26,26 @@ from treadle.checkpoints.settings import Settings
 from treadle.checkpoints.transforms import concatenated
 from treadle.errors import ModelError
 from treadle.graph import Graph, Trace, Value
+from treadle.graph.ops import EMBEDDINGS
 from treadle.weights import Weights
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 CHANNELS = 3
+DEFAULT_IMAGE_TOKENS = 1024
+CLIP_STATISTICS = MappingProxyType(
+    {
+        "image_mean": [0.48145466, 0.4578275, 0.40821073],
+        "image_std": [0.26862954, 0.26130258, 0.27577711],
+    }
+)
 
 Pixels = NDArray[np.uint8]  # [height, width, channel]
 
 
 class ImagePatches(NamedTuple):
-    """Transformers' `pixel_values` and `image_grid_thw`, for one image."""
+    """What a tower takes for one image."""
 
     patches: NDArray[np.float32]  # [tiles * rows * columns, patch width]
     grid: tuple[int, int, int]  # the tiles, and the rows and columns of patches in each
@@ -50,17 +59,26 @@ class VisionTower(ABC):
     """
 
     projector: ClassVar[str]  # an mmproj file's `clip.projector_type`
+    # The GGUF architectures of text families that take this tower from an mmproj file.
+    plugs_into: ClassVar[tuple[str, ...]] = ()
     tensors: ClassVar[TensorTable]
-    # A regular expression for what comes before the names of `tensors` in a folder.
+    # Regular expressions: for what comes before the names of `tensors` in a folder, and for the
+    # start of stored names to pass over, after that prefix or in an mmproj file.
     prefix: ClassVar[str]
+    ignored: ClassVar[str | None] = None
+    # What only llama.cpp wants in an mmproj file: keys for what we hold fixed, and tensors that
+    # are the language model's embeddings of some tokens.
+    fixed_keys: ClassVar[Mapping[str, Any]] = {}
+    token_rows: ClassVar[Mapping[str, str]] = {}
+
     image_token: ClassVar[str]  # holds the place of each row of features in a prompt
     placeholder: ClassVar[str | None] = None  # marks an image in a prompt, if `image_token` doesn't
+    margin: ClassVar[str] = ""  # line breaks that go on both sides of a placeholder in text
     video_token: ClassVar[str | None] = None  # is refused
-    default_processor: ClassVar[Mapping[str, Any]] = {}  # for a folder that has no such config
-    max_tiles: ClassVar[int] = 1
-    # The inputs of the language model that the features replace or add to. With several, a row of
-    # features holds one hidden size for each, side by side.
-    feeds: ClassVar[tuple[str, ...]] = ("embeddings",)
+    audio_token: ClassVar[str | None] = None  # is refused
+    # Keys of the image processor's config: where it leaves one out, and where a folder has none.
+    assumed_processor: ClassVar[Mapping[str, Any]] = {}
+    default_processor: ClassVar[Mapping[str, Any]] = {}
 
     # A subclass declares these three as settings.
     patch_size: int  # pixels on a side
@@ -76,6 +94,20 @@ class VisionTower(ABC):
     @property
     def patch_width(self) -> int:
         return CHANNELS * self.patch_size**2
+
+    @property
+    def max_tiles(self) -> int:
+        return 1
+
+    @property
+    def tile_side(self) -> int | None:
+        """The patches on each side of a tile, if tiles have only one size."""
+        return None
+
+    @property
+    def default_limit(self) -> int:
+        """What `max_image_tokens` is if it is not given."""
+        return DEFAULT_IMAGE_TOKENS
 
     @abstractmethod
     def max_tokens(self, limit: int) -> int:
@@ -105,6 +137,19 @@ class VisionTower(ABC):
     def positions(self, height: int, width: int) -> NDArray[np.intp] | None:
         """[3, tokens] for M-RoPE, counted from the image's start. None if they count on as text."""
         return None
+
+    @property
+    def feeds(self) -> tuple[str, ...]:
+        """The inputs of the language model that the features replace or add to.
+
+        With several, a row of features holds one hidden size for each, side by side.
+        """
+        return (EMBEDDINGS,)
+
+    @property
+    def embedding_scale(self) -> float:
+        """What the language model multiplies its embeddings by. Features must escape that."""
+        return 1.0
 
     # The trace.
 
@@ -137,8 +182,9 @@ class VisionTower(ABC):
     # The files.
 
     @classmethod
-    def read_folder(cls, tower: Settings, processor: Settings) -> dict[str, Any]:
-        """The fields that come from the image processor's config. `tower` is `vision_config`."""
+    def read_folder(cls, config: Settings, processor: Settings) -> dict[str, Any]:
+        """The fields that come from the whole model's config, or from its image processor's."""
+        processor.require("do_resize", (True,))
         for key, value in ("do_rescale", True), ("rescale_factor", 1 / 255), ("do_normalize", True):
             processor.require(key, (value,))
         return _statistics(processor, "")
@@ -160,15 +206,19 @@ class VisionTower(ABC):
             "vision.image_mean": np.array(self.mean, np.float32),
             "vision.image_std": np.array(self.std, np.float32),
             **gguf_keys(self),
+            **self.fixed_keys,
         }
 
     @classmethod
     def read(cls, path: Path) -> Self:
         """The settings in a folder or an mmproj file."""
         if path.is_dir():
-            tower = Settings.read(path / "config.json").section("vision_config")
-            processor = _processor_settings(path) or Settings(cls.default_processor, "the defaults")
-            reader, given = ConfigReader(cls, tower, "hf"), cls.read_folder(tower, processor)
+            config, stated = Settings.read(path / "config.json"), _processor_settings(path)
+            processor = stated or Settings(cls.default_processor, "the defaults")
+            values = {key: value for key, value in processor.values.items() if value is not None}
+            processor = replace(processor, values={**cls.assumed_processor, **values})
+            reader = ConfigReader(cls, config.section("vision_config"), "hf")
+            given = cls.read_folder(config, processor)
         else:
             clip = _clip_settings(path)
             _by_projector(clip, [cls])
@@ -178,12 +228,23 @@ class VisionTower(ABC):
 
     def read_tensors(self, path: Path) -> Tensors:
         """The weights in a folder or an mmproj file, by our names. A folder may have none."""
-        if not path.is_dir():
+        format: Format = "hf" if path.is_dir() else "gguf"
+        if format == "hf":
+            found = read_weight_files(tower_files(path)).items()
+            stored = {name[m.end() :]: t for name, t in found if (m := re.match(self.prefix, name))}
+        else:
             stored = gguf_file.read_tensors([path], gguf_file.read_header(path))
-            return self.from_stored(self.tensors.rename(stored, "gguf"), "gguf")
-        found = read_weight_files(tower_files(path)).items()
-        stored = {name[m.end() :]: t for name, t in found if (m := re.match(self.prefix, name))}
-        return self.from_stored(self.tensors.rename(stored, "hf"), "hf")
+        kept = {
+            name: tensor
+            for name, tensor in stored.items()
+            if name not in self.token_rows and not (self.ignored and re.match(self.ignored, name))
+        }
+        return self.from_stored(self.tensors.rename(kept, format), format)
+
+
+def text_size(config: Settings, default: int) -> int:
+    """The language model's hidden size, from the whole model's config."""
+    return config.section("text_config").integer("hidden_size", default)
 
 
 def find_tower(files: ModelFiles) -> Path | None:

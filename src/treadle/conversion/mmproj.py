@@ -7,15 +7,17 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from treadle.architectures.loading import family_of
-from treadle.architectures.vision import find_tower
+from treadle.architectures.loading import family_of, open_checkpoint
+from treadle.architectures.towers import tower_for
+from treadle.architectures.vision import VisionTower, find_tower
 from treadle.checkpoints import ModelFiles, layout
 from treadle.checkpoints.gguf_file import read_metadata
 from treadle.conversion.encoding import Export
 from treadle.conversion.recipes import RECIPES
 from treadle.errors import InputError, ModelError
 from treadle.system.atomic import Destination
-from treadle.weights import WEIGHT_TYPES
+from treadle.text.tokenizer import read_tokenizer
+from treadle.weights import WEIGHT_TYPES, Tensor
 
 _OWNER_KEY = "clip.treadle.model_file"  # tells an earlier conversion's file from a stranger's
 
@@ -26,7 +28,7 @@ def plan_mmproj(files: ModelFiles, output: Path, threads: int) -> Callable[[], N
     Nothing is rounded, whatever the recipe: a tower is small, and runs once for an image.
     """
     source = find_tower(files)
-    if source is None or (kind := family_of(files).vision) is None:
+    if source is None or (kind := tower_for(family_of(files), files.mmproj)) is None:
         return None
     path = output.with_name(layout.own_mmproj(output.name))
     destination = partial(files.snapshot.derived_file, path)
@@ -43,7 +45,7 @@ def plan_mmproj(files: ModelFiles, output: Path, threads: int) -> Callable[[], N
         return None
     _, tables = tower.trace(tensors)
     exports, matrices = [], []
-    for name, tensor in tower.to_gguf(tensors).items():
+    for name, tensor in (tower.to_gguf(tensors) | _token_rows(files, tower)).items():
         # llama.cpp wants all but the matrices of products in F32.
         is_matrix = len(tensor.shape) == 2 and tensor not in tables.values()
         stored = tensor.type if is_matrix else WEIGHT_TYPES["F32"]
@@ -60,6 +62,18 @@ def plan_mmproj(files: ModelFiles, output: Path, threads: int) -> Callable[[], N
         **{f"clip.{key}": value for key, value in tower.mmproj_keys().items()},
     }
     return partial(write_gguf, destination, metadata, exports, threads, None)
+
+
+def _token_rows(files: ModelFiles, tower: VisionTower) -> dict[str, Tensor]:
+    """The language model's embeddings that llama.cpp takes from an mmproj file."""
+    rows = {}
+    for name, token in tower.token_rows.items():
+        table = open_checkpoint(files).tensors["embedding"]
+        at = read_tokenizer(files).token_to_id(token)
+        if at is None or at >= table.shape[0]:
+            raise ModelError(f"{files.name} has no token {token}, which its mmproj file needs")
+        rows[name] = table.rows(at, at + 1).reshaped(table.shape[1])
+    return rows
 
 
 def _check_replaceable(path: Path, output: Path) -> None:

@@ -156,7 +156,7 @@ class InputProcessor:
             messages, images = gather_images(prompt, images)
             prompt = self._chat_ids(messages, options)
         elif isinstance(prompt, str) and prompt:
-            prompt = self.tokenizer.encode(prompt, *_raw_settings(options))
+            prompt = self._with_margins(self.tokenizer.encode(prompt, *_raw_settings(options)))
         ids = self.token_ids("the prompt", prompt)
         multimodal = self._attach_images(ids, images, bounded=False)
         return len(multimodal.token_ids if multimodal else ids)
@@ -206,7 +206,8 @@ class InputProcessor:
         """The checked ids of text or ids. `name` is what an error calls them."""
         if isinstance(given, str):
             self._refuse_huge(given)
-            given = self.tokenizer.encode(given, add_special, parse_special) if given else []
+            ids = self.tokenizer.encode(given, add_special, parse_special) if given else []
+            given = self._with_margins(ids)
         given = checks.items(name, given, "text or a list of token ids")
         if not given:
             raise InputError(f"{name} is empty")
@@ -267,7 +268,10 @@ class InputProcessor:
         arguments = {**thinking, **options.chat_template_kwargs, **more}
         settings = bool(options.parse_special), options.continue_final_message
         check = self._refuse_huge if bounded else lambda text: None
-        return self.chat.encode(messages, tools, arguments, *settings, check)
+        return self._with_margins(self.chat.encode(messages, tools, arguments, *settings, check))
+
+    def _with_margins(self, ids: list[int]) -> list[int]:
+        return self.vision.with_margins(ids) if self.vision else ids
 
     def _attach_images(
         self, ids: list[int], images: Sequence[object], *, bounded: bool

@@ -12,6 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.architectures.family import Family
+from treadle.architectures.towers import tower_for
 from treadle.architectures.vision import Pixels, VisionTower, find_tower
 from treadle.backends import POSITION_OFFSETS, RowInput, position_offsets
 from treadle.checkpoints import ModelFiles
@@ -27,9 +29,14 @@ from treadle.engine.vision_encoder import (
     no_tower,
 )
 from treadle.errors import InputError, ModelError, TreadleError
+from treadle.graph import Trace
+from treadle.graph.ops import EMBEDDINGS
 from treadle.images.processor import SharedImage, checked_token_limit
 from treadle.options.loading import LoadOptions
 from treadle.text import Tokenizer
+
+_NO_VIDEO = "the prompt has a video token at index {}, and videos are not supported"
+_NO_AUDIO = "the prompt has an audio token at index {}, and audio is not supported"
 
 
 class PromptImage(NamedTuple):
@@ -49,18 +56,20 @@ class MultimodalPrompt:
     token_ids: list[int]
     images: list[PromptImage]
     positions: NDArray[np.int32] | None  # [3, tokens] for M-RoPE: time, row and column
-    feeds: tuple[str, ...]  # see `VisionTower.feeds`
+    tower: VisionTower
 
     def row_inputs(self, features: Sequence[NDArray[np.float32]]) -> dict[str, RowInput]:
         """What the language model takes beside the token ids, given each image's features."""
         by_start: dict[int, NDArray[np.float32]] = {}
         for image, rows in zip(self.images, features, strict=True):
+            if (scale := self.tower.embedding_scale) != 1:
+                rows = rows / np.float32(scale)
             for run in image.runs:
                 by_start[run.start], rows = rows[: len(run)], rows[len(run) :]
-        count = len(self.feeds)
+        count = len(self.tower.feeds)
         inputs = {
             name: RowInput({start: np.hsplit(rows, count)[i] for start, rows in by_start.items()})
-            for i, name in enumerate(self.feeds)
+            for i, name in enumerate(self.tower.feeds)
         }
         if self.positions is not None:
             inputs[POSITION_OFFSETS] = position_offsets(self.positions)
@@ -69,16 +78,18 @@ class MultimodalPrompt:
 
 def open_multimodal(
     files: ModelFiles,
-    kind: type[VisionTower] | None,
+    family: Family,
+    trace: Trace,
     config: ModelConfig,
     tokenizer: Tokenizer,
     make_function: MakeFunction,
     options: LoadOptions,
 ) -> "MultimodalProcessor | None":
-    """`kind` is the family's `vision`. A family without one gets None."""
+    """None for a model that takes no images. `trace` is the language model's."""
     checked_token_limit(options.max_image_tokens)
-    if kind is not None:
-        return MultimodalProcessor(files, kind, config, tokenizer, make_function, options)
+    mmproj = files.mmproj if options.mmproj is None else checked_mmproj(options.mmproj)
+    if kind := tower_for(family, mmproj):
+        return MultimodalProcessor(files, kind, trace, config, tokenizer, make_function, options)
     if options.mmproj is not None:
         raise InputError(f"mmproj was given, but a {config.architecture} model takes no images")
     return None
@@ -91,6 +102,7 @@ class MultimodalProcessor:
         self,
         files: ModelFiles,
         kind: type[VisionTower],
+        trace: Trace,
         config: ModelConfig,
         tokenizer: Tokenizer,
         make_function: MakeFunction,
@@ -98,6 +110,7 @@ class MultimodalProcessor:
     ) -> None:
         self._name, self._kind, self._config, self._tokenizer = files.name, kind, config, tokenizer
         self._make_function, self._max_image_tokens = make_function, options.max_image_tokens
+        self._feeds = {EMBEDDINGS, *trace.inputs}
         self._encoder: VisionEncoder | None = None
         self._lock = threading.Lock()
         if options.mmproj is None:
@@ -109,9 +122,11 @@ class MultimodalProcessor:
         self._checkpoint: TowerCheckpoint | None = None
         self._fault: str | None = None  # what is wrong with the tower, which text can ignore
         # Without a tower these are ordinary tokens, as they are in Transformers' text model.
-        self._image_id = self._placeholder_id = self._video_id = None
+        self._image_id: int | None = None
+        self._placeholder_id: int | None = None
+        self._refused: dict[int, str] = {}  # the error for each of these tokens
         if path:
-            self._image_id, self._placeholder_id, self._video_id = self._special_ids(files)
+            self._find_special_ids(files)
             try:
                 self._checkpoint = TowerCheckpoint(kind, path)
             except ModelError as error:
@@ -136,6 +151,31 @@ class MultimodalProcessor:
             if self._encoder is None:
                 self._checkpoint.learn_digest()
 
+    def with_margins(self, token_ids: list[int]) -> list[int]:
+        """Ids that were made from text, as if it had the tower's margin around each placeholder."""
+        margin, mark, tokenizer = self._kind.margin, self._placeholder_id, self._tokenizer
+        if not margin or mark not in token_ids:
+            return token_ids
+        ids, breaks = list[int](), ""  # line breaks join their neighbours in one token
+        for token in token_ids:
+            if token == mark:
+                ids += [*tokenizer.encode(self._pop_breaks(ids) + breaks + margin, False), token]
+                breaks = margin
+            elif breaks and (more := self._pop_breaks([token])):
+                breaks += more
+            else:
+                ids += [*tokenizer.encode(breaks, False), token] if breaks else [token]
+                breaks = ""
+        return ids + tokenizer.encode(breaks, False)
+
+    def _pop_breaks(self, ids: list[int]) -> str:
+        """Removes the last tokens that are nothing but line breaks, and gives their text."""
+        breaks = ""
+        while ids and set(text := self._tokenizer.decode(ids[-1:])) == {"\n"}:
+            breaks += text
+            ids.pop()
+        return breaks
+
     def attach(
         self, token_ids: list[int], images: Sequence[object], *, bounded: bool = True
     ) -> MultimodalPrompt | None:
@@ -143,19 +183,16 @@ class MultimodalProcessor:
 
         Unless `bounded`, the prompt may outgrow the context: for counting its tokens.
         """
-        if self._video_id is not None and self._video_id in token_ids:
-            raise InputError(
-                f"the prompt has a video token at index {token_ids.index(self._video_id)}, "
-                "and videos are not supported"
-            )
+        for token, refusal in self._refused.items():
+            if token in token_ids:
+                raise InputError(refusal.format(token_ids.index(token)))
         if not images and (self._placeholder_id is None or self._placeholder_id not in token_ids):
             return None
         if self._checkpoint is None and self._fault is None:
             raise no_tower(self._name)
         placeholder = self._kind.placeholder or self._kind.image_token
         if self._image_id is None or self._placeholder_id is None:
-            missing = self._kind.image_token if self._image_id is None else placeholder
-            raise ModelError(f"{self._name} has no token {missing} to stand for an image")
+            raise ModelError(f"{self._name} has no token {placeholder} to stand for an image")
         places = [index for index, token in enumerate(token_ids) if token == self._placeholder_id]
         if len(places) != len(images):
             raise InputError(
@@ -189,7 +226,7 @@ class MultimodalProcessor:
             if (grid := tower.positions(*pixels.shape[:2])) is not None:
                 grids.append((start, grid))
         ids += token_ids[done:]
-        return MultimodalPrompt(ids, placed, _positions(grids, len(ids)), tower.feeds)
+        return MultimodalPrompt(ids, placed, _positions(grids, len(ids)), tower)
 
     def detach(self, token_ids: list[int], spans: Sequence[Sequence[int]]) -> list[int]:
         """The ids that `attach` was given, from its own and each image's (start, tokens)."""
@@ -215,9 +252,14 @@ class MultimodalProcessor:
                 f"the vision tower in {path} is another model's: it gives {tower.output_size} "
                 f"features for a token, and this model takes {self._config.hidden_size}"
             )
+        if set(tower.feeds) != self._feeds:
+            raise ModelError(
+                f"the vision tower in {path} is another model's: it gives features for "
+                f"{len(tower.feeds)} layers, and this model takes them at {len(self._feeds)}"
+            )
 
-    def _special_ids(self, files: ModelFiles) -> tuple[int | None, int | None, int | None]:
-        """The image token, the placeholder and the video token, by the config or the vocabulary."""
+    def _find_special_ids(self, files: ModelFiles) -> None:
+        """Each is as the config says, or else as the vocabulary does."""
         path, kind, by_name = files.folder / "config.json", self._kind, self._tokenizer.token_to_id
         config = Settings.read(path) if not files.gguf and path.is_file() else Settings({}, "")
 
@@ -225,8 +267,16 @@ class MultimodalProcessor:
             return config.integer(key, least=0) if key in config else by_name(token)
 
         image = find("image_token_id", kind.image_token)
-        video = find("video_token_id", kind.video_token) if kind.video_token else None
-        return image, by_name(kind.placeholder) if kind.placeholder else image, video
+        self._placeholder_id = by_name(kind.placeholder) if kind.placeholder else image
+        # Some GGUF vocabularies stop short of the image token, whose own embedding is never used.
+        is_known = image is not None and image < self._config.vocab_size
+        self._image_id = image if is_known else self._placeholder_id
+        for key, token, refusal in (
+            ("video_token_id", kind.video_token, _NO_VIDEO),
+            ("audio_token_id", kind.audio_token, _NO_AUDIO),
+        ):
+            if token and (found := find(key, token)) is not None:
+                self._refused[found] = refusal
 
 
 def _digest(tower: VisionTower, pixels: Pixels) -> bytes:

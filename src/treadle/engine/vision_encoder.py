@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.architectures import families
+from treadle.architectures.towers import all_towers
 from treadle.architectures.vision import VisionTower, find_tower, tower_files, tower_of_mmproj
 from treadle.backends import Function
 from treadle.backends.cpu import CpuFunction, footprint
@@ -92,7 +93,8 @@ class VisionEncoder:
     ) -> None:
         self._tower = tower = checkpoint.tower
         self.processor = ImageProcessor(tower, max_image_tokens)
-        self._max_patches = self.processor.max_tokens * tower.merge_size**2
+        most, side = self.processor.max_tokens * tower.merge_size**2, tower.tile_side
+        self._max_patches = side**2 if side else most  # of one tile
         if not checkpoint.tensors:
             raise no_tower(str(checkpoint.path))
         trace, tables = tower.trace(checkpoint.tensors)
@@ -144,7 +146,9 @@ class VisionEncoder:
         if not fits or any(side < 1 or side % merge for side in whole[1:]):
             tiles = "1" if most == 1 else f"1 to {most}"
             raise checks.refuse("grid", f"({tiles}, rows, columns), in multiples of {merge}", grid)
-        if math.prod(whole) > self._max_patches:
+        if (side := self._tower.tile_side) and whole[1:] != [side, side]:
+            raise checks.refuse("grid", f"(tiles, {side}, {side})", grid)
+        if math.prod(whole) > self.processor.max_tokens * merge**2:
             raise InputError(
                 f"the grid has {math.prod(whole) // merge**2:,} tokens, "
                 f"but the limit is {self.processor.max_tokens:,} (max_image_tokens)"
@@ -218,10 +222,10 @@ def _locate_tower(
         if files.gguf and not weights:
             files = locate(source)  # on the hub, an mmproj file comes with the weights
         path = find_tower(files)
-    known = [*families.REGISTERED.values(), *families.all_families()]
     if path and not path.is_dir():
-        return tower_of_mmproj(path, [family.vision for family in known if family.vision]), path
+        return tower_of_mmproj(path, all_towers()), path
     if path:  # by its config alone, since the weights need not be there
+        known = *families.REGISTERED.values(), *families.all_families()
         model_type = Settings.read(path / "config.json").get("model_type")
         kind = next((f.vision for f in known if model_type in (f.name, *f.aliases)), None)
         if kind:

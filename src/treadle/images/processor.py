@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from treadle.architectures.vision import ImagePatches, Pixels, VisionTower
 from treadle.errors import InputError
 
-DEFAULT_IMAGE_TOKENS = 1024
 MAX_ASPECT_RATIO = 200
 
 
@@ -22,7 +21,8 @@ class ImageProcessor:
     """Turns pictures into patches. Get one from `treadle.load_image_processor`."""
 
     def __init__(self, tower: VisionTower, max_image_tokens: int | None = None) -> None:
-        self._tower, self._limit = tower, checked_token_limit(max_image_tokens)
+        self._tower = tower
+        self._limit = checked_token_limit(max_image_tokens) or tower.default_limit
 
     @property
     def max_tokens(self) -> int:
@@ -46,10 +46,10 @@ class ImageProcessor:
         return self._tower.resize(picture, self._limit)
 
 
-def checked_token_limit(limit: object) -> int:
-    """The value of `max_image_tokens`, or its default for None."""
+def checked_token_limit(limit: object) -> int | None:
+    """The value of `max_image_tokens`. None leaves it to the tower."""
     if limit is None:
-        return DEFAULT_IMAGE_TOKENS
+        return None
     if not isinstance(limit, numbers.Integral) or isinstance(limit, bool) or int(limit) < 1:
         raise InputError(f"max_image_tokens must be an integer of at least 1, not {limit!r:.40}")
     return int(limit)

@@ -1,58 +1,21 @@
 """Qwen3.5, by itself or beside its vision tower. Most layers are recurrent, and a few attend."""
 
-from dataclasses import dataclass, replace
-from typing import Any
-
-import numpy as np
+from dataclasses import dataclass
 
 from treadle.architectures import decoder, recurrent
 from treadle.architectures.blocks import embed, head, linear, rms_norm
-from treadle.architectures.decoder import GGUF_PREDICTORS, Reader
+from treadle.architectures.decoder import GGUF_PREDICTORS
 from treadle.architectures.families import qwen2
 from treadle.architectures.family import Family
-from treadle.architectures.hparams import Fixed, Key, setting
+from treadle.architectures.hparams import Fixed, setting
 from treadle.architectures.mixture import mlp_or_experts
-from treadle.architectures.qwen3_5_vision import QwenTower
+from treadle.architectures.mrope import mrope_keys
 from treadle.architectures.recurrent import HybridConfig, gated_delta_net
 from treadle.architectures.tensor_rows import LESS_ONE, TensorRow, in_layers
-from treadle.checkpoints import rope
-from treadle.checkpoints.settings import Settings
+from treadle.architectures.towers.qwen3_vl import QwenTower
 from treadle.config import Rope
 from treadle.graph import Graph, Value
 from treadle.weights import Weights
-
-_SECTIONS_KEY = "rope.dimension_sections"
-
-
-def _with_axes(plain: Rope, settings: Settings, key: str) -> Rope:
-    """Frequencies take time, row and column in turn. Once a section runs out, time stands in."""
-    sections = settings.get(key, [11, 11, 10])
-    is_counts = isinstance(sections, list) and all(type(n) is int and n >= 0 for n in sections)
-    if not is_counts or len(sections) < 3 or any(sections[3:]):
-        raise settings.invalid(key, "three counts of frequencies: for time, rows and columns")
-    axes = tuple(i % 3 if i // 3 < sections[i % 3] else 0 for i in range(plain.dims // 2))
-    return replace(plain, axes=axes)
-
-
-def _hf_rope(r: Reader) -> Rope:
-    config = r.settings
-    for key in ("rope_parameters", "rope_scaling"):  # M-RoPE's keys move out of these sections
-        section = dict(config.section(key).values)
-        mrope = {name: section.pop(name) for name in list(section) if name.startswith("mrope_")}
-        config = config.updated({key: section, **mrope})
-    config.require("mrope_interleaved", (True,))
-    plain = rope.read_hf(config, r.head_dim, r.trained_context, share=0.25)
-    return _with_axes(plain, config, "mrope_section")
-
-
-def _gguf_rope(r: Reader) -> Rope:
-    plain = rope.read_gguf(r.settings, r.tensors, r.head_dim, r.trained_context)
-    return _with_axes(plain, r.settings, _SECTIONS_KEY)
-
-
-def _rope_keys(c: "Config") -> dict[str, Any]:
-    sections = np.bincount(c.rope.axes or [], minlength=4).astype(np.int32)
-    return rope.gguf_keys(c.rope, c.rope_tensors) | {_SECTIONS_KEY: sections}
 
 
 @dataclass(frozen=True)
@@ -61,9 +24,7 @@ class Config(HybridConfig):
     head_dim: int = setting(default=256)
     trained_context: int = setting(hf=qwen2.CONTEXT, default=32_768)
     predictor_layers: int = setting(gguf=GGUF_PREDICTORS)
-    rope: Rope = setting(
-        hf=Key("rope_parameters", _hf_rope), gguf=Key(_SECTIONS_KEY, _gguf_rope, _rope_keys)
-    )
+    rope: Rope = setting(**mrope_keys([11, 11, 10], share=0.25))
 
     fixed = Fixed(hf={"attn_output_gate": (True,), "output_gate_type": ("silu", "swish")})
 

@@ -115,11 +115,12 @@ def _build(
         reader = OptionReader(config, traced.checkpoint.generation)
     except InputError as error:
         raise ModelError(f"in the generation config of {files.name}, {error}") from None
-    vision, tower = None, traced.checkpoint.family.vision
-    if tower or options.mmproj is not None or options.max_image_tokens is not None:
+    vision, family, trace = None, traced.checkpoint.family, traced.trace
+    asks_for_images = options.mmproj is not None or options.max_image_tokens is not None
+    if family.vision or files.mmproj or asks_for_images:
         from treadle.engine.multimodal import open_multimodal
 
-        vision = open_multimodal(files, tower, config, tokenizer, make_function, options)
+        vision = open_multimodal(files, family, trace, config, tokenizer, make_function, options)
     if vision:
         loader.stamps += (vision.identity(),)
     inputs = InputProcessor(config, limits, tokenizer, chat, vision, reader)
