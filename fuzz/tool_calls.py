@@ -11,7 +11,8 @@ import atheris
 from fuzz._running import run
 from tests.text.test_output_parser import TOOLS, TWO_CALLS, parse
 from treadle.text.output_parser import OutputSpec
-from treadle.text.tool_formats import MARKERS, THINKING_TAGS, TOOL_FORMATS
+from treadle.text.thinking import THINKING_TAGS
+from treadle.text.tool_formats import MARKERS, TOOL_FORMATS
 
 _FORMS = [*TOOL_FORMATS.values(), None]
 _WORDS = [*sorted(MARKERS), "<function=f>", "</function>", "</parameter>", "\\ud800", "\n", "\\"]

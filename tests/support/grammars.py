@@ -20,6 +20,7 @@ from treadle.text.tools import joined_calls, read_tools
 END = 256
 # A walk favours these, so that it ends.
 _ENDINGS = [b'"', b"]", b"}", b",", b'z"', b"\n</parameter>\n</", b"\n</parameter>\n<p"]
+_OTHER_ENDINGS = [b'<|"|>', b"</arg_value>", b"'", b")"]
 
 
 @cache
@@ -54,12 +55,13 @@ def allows(wanted, text):
 def walk(wanted, seed, longest=600):
     """A random text that the grammar allows, or None if it goes on for too long."""
     matcher, chance, data = matcher_for(wanted), random.Random(seed), bytearray()
-    phrase = b""
+    phrase, form = b"", getattr(getattr(wanted, "tool_format", None), "name", "")
+    known = _ENDINGS + _OTHER_ENDINGS * form.startswith(("quote", "arg", "python"))
     while len(data) < longest:
         bits = np.unpackbits(matcher.allowed.view(np.uint8), bitorder="little")
         ids = np.flatnonzero(bits).tolist()
         if not (phrase and bits[phrase[0]]):
-            endings = [text for text in _ENDINGS if bits[text[0]]]
+            endings = [text for text in known if bits[text[0]]]
             phrase = chance.choice(endings) if endings and chance.random() < 0.3 else b""
         token, phrase = phrase[0] if phrase else chance.choice(ids), phrase[1:]
         if token == END or (bits[END] and chance.random() < 0.2):

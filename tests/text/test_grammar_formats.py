@@ -9,7 +9,7 @@ from tests.support.grammars import allows, matcher_for
 from treadle import InputError
 from treadle.text.grammar.response_format import read_response_format
 from treadle.text.output_parser import OutputSpec
-from treadle.text.tool_formats import THINKING_TAGS
+from treadle.text.thinking import THINKING_TAGS
 
 
 def grammar(text):

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from treadle.text.output_parser import OutputParser, OutputSpec
-from treadle.text.tool_formats import MARKERS, THINKING_TAGS, TOOL_FORMATS
+from treadle.text.thinking import THINKING_TAGS
+from treadle.text.tool_formats import MARKERS, TOOL_FORMATS
 from treadle.text.tools import joined_calls, read_tools
 
 PROPERTIES = {

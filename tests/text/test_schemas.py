@@ -16,12 +16,14 @@ from pydantic import BaseModel, Field
 
 from tests.support.grammars import allows, arguments_in, call_spec, json_format, matcher_for, walk
 from treadle import InputError
-from treadle.text.tool_formats import THINKING_TAGS, TOOL_FORMATS
+from treadle.text.thinking import THINKING_TAGS
+from treadle.text.tool_formats import TOOL_FORMATS
 from treadle.text.tools import read_tools
 
 ZOD = json.loads((Path(__file__).parent / "zod_schemas.json").read_text())
 LONG = 2**53 + 1
 TEXT, WHOLE, FLAG = {"type": "string"}, {"type": "integer"}, {"type": "boolean"}
+NOTATIONS = ["xml", "hermes", "quote-token", "python-list"]
 
 
 class Colour(Enum):
@@ -44,14 +46,30 @@ def walks(wanted, count=4):
     return texts
 
 
+def with_quote_tokens(value):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{k}:{with_quote_tokens(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(with_quote_tokens, value))}]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else json.dumps(value)
+
+
 def written(form, arguments):
     """A call of `f`, as a model of this form writes it."""
     text = json.dumps(arguments)
-    if form == "xml":
-        values = {k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
-        text = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items())
+    bare = [(k, v if isinstance(v, str) else json.dumps(v)) for k, v in arguments.items()]
+    parameters = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in bare)
+    keys = "".join(f"<arg_key>{k}</arg_key><arg_value>{v}</arg_value>" for k, v in bare)
+    keywords = ", ".join(f"{k}={v!r}" for k, v in arguments.items())
     return {
-        "xml": f"<tool_call>\n<function=f>\n{text}</function>\n</tool_call>",
+        "xml": f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>",
+        "arg-key": f"<tool_call>f{keys}</tool_call>",
+        "quote-token": f"<|tool_call>call:f{with_quote_tokens(arguments)}<tool_call|>",
+        "harmony": f"<|channel|>commentary to=functions.f<|message|>{text}",
+        "python-list": f"<|tool_call_start|>[f({keywords})]<|tool_call_end|>",
+        "python-lines": f"<function_calls>f({keywords})</function_calls>",
+        "json-list": f'<|tool_call|>[{{"name": "f", "arguments": {text}}}]',
+        "closed-json-list": f'<TOOLCALL>[{{"name": "f", "arguments": {text}}}]</TOOLCALL>',
         "hermes": f'<tool_call>\n{{"name": "f", "arguments": {text}}}\n</tool_call>',
         "llama": f'{{"name": "f", "parameters": {text}}}',
         "mistral-list": f'[TOOL_CALLS][{{"name": "f", "arguments": {text}}}]',
@@ -129,7 +147,7 @@ def test_what_zod_writes(name):
         assert not allows(json_format(schema), "{}" if "union" in name else '"z"')
 
 
-@pytest.mark.parametrize("form", ["xml", "hermes"])
+@pytest.mark.parametrize("form", NOTATIONS)
 @pytest.mark.parametrize("word", ["allOf", "anyOf", "oneOf"])
 def test_a_union_at_the_root(word, form):
     parts = [
@@ -162,7 +180,7 @@ def test_arguments_come_in_any_order(form):
     assert not allows(call_spec(form, schema), twice)
 
 
-@pytest.mark.parametrize("form", ["xml", "hermes"])
+@pytest.mark.parametrize("form", NOTATIONS)
 def test_many_arguments_and_unlisted_ones(form):
     keys = [f"k{i}" for i in range(70)]
     schema = {"properties": dict.fromkeys(keys, WHOLE), "required": ["k69"]}
@@ -175,7 +193,7 @@ def test_many_arguments_and_unlisted_ones(form):
     check_calls(form, schema, [{"z": 1, "a": "1", "y": 2}, {"z": "x"}])
 
 
-@pytest.mark.parametrize("form", ["xml", "hermes"])
+@pytest.mark.parametrize("form", NOTATIONS)
 def test_long_integers_stay_whole(form):
     for value in (LONG, -(10**30) - 1, [LONG], {"id": LONG}):
         assert set(map(repr, map(json.loads, walks(json_format({"enum": [value]}))))) == {
@@ -183,6 +201,27 @@ def test_long_integers_stay_whole(form):
         }
     schema = {"properties": {"id": {"type": "integer", "enum": [1, LONG, LONG + 2]}}}
     check_calls(form, schema, [{"id": n} for n in (1, *range(LONG - 1, LONG + 4))])
+
+
+@pytest.mark.parametrize("form", ["quote-token", "python-list"])
+def test_values_at_any_depth_keep_to_their_schemas(form):
+    short = {"type": "string", "maxLength": 2, "pattern": "^a"}
+    parts = {
+        "s": {"type": "array", "items": short, "maxItems": 2},
+        "e": {"enum": ["x y", None, 1.5, [True, "z"], {"k": "v"}]},
+        "m": {"propertyNames": {"pattern": "^k[0-9]$"}, "additionalProperties": FLAG},
+        "u": {"minimum": 3},
+        "r": {"$ref": "#"},
+    }
+    values = {
+        "s": [["a", "ab"], ["b"], ["abc"], ["a"] * 3],
+        "e": ["x y", None, 1.5, [True, "z"], {"k": "v"}, "x", [True], 1],
+        "m": [{"k1": True}, {"k": True}, {"k1": 1}],
+        "u": [3, 2, "a", [{"b": None}]],
+        "r": [{"r": {"u": 4}}, {"r": {"u": 1}}],
+    }
+    candidates = [{key: value} for key in values for value in values[key]]
+    check_calls(form, {"properties": parts, "additionalProperties": False}, candidates)
 
 
 def test_an_enum_keeps_to_its_other_keywords():
@@ -201,7 +240,7 @@ def test_wide_bounds_are_exact():
     assert [allows(wanted, text) for text in ("0.5", "-1e307", "2e308")] == [True, True, False]
 
 
-@pytest.mark.parametrize("form", ["xml", "hermes"])
+@pytest.mark.parametrize("form", NOTATIONS)
 def test_what_cannot_be_enforced_is_refused_only_if_strict(form):
     overlapping = {"oneOf": [{"type": "integer"}, {"type": "number"}]}
     for part, word in ((overlapping, "oneOf"), ({"type": "array", "uniqueItems": True}, "unique")):

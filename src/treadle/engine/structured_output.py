@@ -17,13 +17,14 @@ from treadle.text.chat.capabilities import TemplateCapabilities
 from treadle.text.grammar.masks import Mask, has_token, mask_of
 from treadle.text.output_parser import OutputParser, OutputSpec
 from treadle.text.tool_formats import MARKERS
+from treadle.text.tool_formats.harmony import header_text
 from treadle.text.tools import ToolCallDelta, joined_calls, read_tools
 
 if TYPE_CHECKING:
     from treadle.text.grammar.compiler import GrammarCompiler
     from treadle.text.grammar.matcher import GrammarMatcher
 
-_TAIL = 16  # tokens at a prompt's end, enough to hold a marker that is spelled byte by byte
+_TAIL = 24  # tokens at a prompt's end, enough to hold a marker that is spelled byte by byte
 _LOOKAHEAD = 32  # more tokens than drafts or overlapped steps ever run ahead of the host
 
 
@@ -99,6 +100,8 @@ class ParsedOutput(RequestOutput):
         text = detokenizer.push(token)
         parser.stops.is_armed = detokenizer.may_stop
         parser.push(text)
+        if self._budget and self._forced == len(self._budget.closing) and not parser.is_thinking:
+            self._forced = 0  # a reply in channels may begin to think again
         if was_open and (parser.is_thinking or parser.has_thought):
             self._reasoning_tokens = self._parsed
         is_complete = bool(self.matcher and self.matcher.is_complete)
@@ -131,7 +134,8 @@ class ParsedOutput(RequestOutput):
 
     def _forced_token(self, budget: ThinkingBudget) -> int | None:
         """The token that the budget forces now. Under a grammar, it waits for a whole character."""
-        is_due = self._parsed >= budget.tokens and self._parser.is_thinking
+        is_open = self._parser.is_thinking or (self._forced and self._parser.may_think)
+        is_due = self._parsed >= budget.tokens and is_open
         if not is_due or self._forced >= len(budget.closing):
             return None
         token = budget.closing[self._forced]
@@ -159,11 +163,11 @@ class ParsedOutputFactory:
         A raw prompt has no chat template, and its replies have no reasoning and no calls.
         """
         spec = self._spec(ids, options, capabilities)
-        if not (spec.thinking or spec.tool_format or spec.response_format):
+        if spec.is_plain:
             return []
         compiler, budget = None, self._budget(spec, options)
         matchers: Sequence[GrammarMatcher | None] = [None] * options.n
-        markers = {*(spec.tool_format.markers if spec.tool_format else ()), *(spec.thinking or ())}
+        markers = spec.markers
         if spec.needs_grammar:
             compiler, markers = self._grammar_compiler(), set(MARKERS)
             matchers = compiler.matchers(spec, options.eos_token_ids, options.n)
@@ -232,7 +236,10 @@ class ParsedOutputFactory:
                 must_call=mode == "required",
                 parallel=options.parallel_tool_calls and not is_single,
             )
+        if capabilities and not options.continue_final_message:
+            spec = replace(spec, lead=capabilities.reply_lead)
         if capabilities and (thinking := capabilities.thinking):
+            spec = replace(spec, later_thinking=thinking if thinking.recurs else None)
             known = [i for i in ids[-_TAIL:] if i < self._tokenizer.vocab_size]
             tail = self._tokenizer.decode(known).rstrip()
             if tail.endswith(thinking.open):
@@ -244,9 +251,14 @@ class ParsedOutputFactory:
     def _budget(self, spec: OutputSpec, options: RequestOptions) -> ThinkingBudget | None:
         if spec.thinking is None or options.thinking_budget is None:
             return None
-        close = spec.thinking.close
-        token = self._tokenizer.token_to_id(close)
-        ids = self._grammar_compiler().spell(close) if token is None else [token]
+        closing = spec.thinking.close
+        token = self._tokenizer.token_to_id(closing)
+        if spec.has_channels:  # the model could go straight on to another thought
+            closing += spec.thinking.gap + ("" if spec.tool_format else header_text("final"))
+        if token is None:
+            ids = self._grammar_compiler().spell(closing)
+        else:
+            ids = self._tokenizer.codec.encode(closing) if spec.has_channels else [token]
         return ThinkingBudget(options.thinking_budget, ids, self._vocab_size)
 
     def _grammar_compiler(self) -> "GrammarCompiler":

@@ -8,7 +8,9 @@ from functools import cached_property
 from treadle.text.detokenizer import StopChecker
 from treadle.text.grammar.response_format import ResponseFormat
 from treadle.text.reader import Reading, Sink, TextReader
-from treadle.text.tool_formats import ThinkingTags, ToolFormat
+from treadle.text.thinking import ThinkingTags
+from treadle.text.tool_formats.base import ToolFormat
+from treadle.text.tool_formats.harmony import END, HarmonyFormat, Header, read_header
 from treadle.text.tool_parser import ToolCallParser
 from treadle.text.tools import Tool, ToolCallDelta, call_id
 
@@ -21,6 +23,8 @@ class OutputSpec:
 
     thinking: ThinkingTags | None = None  # if it can begin by thinking
     is_thinking: bool = False  # the prompt has opened the thinking part
+    later_thinking: ThinkingTags | None = None  # if it can think in the middle of its answer
+    lead: str = ""  # whitespace that the template writes before a reply, and so the model too
     tool_format: ToolFormat | None = None  # if it can call tools
     tools: Mapping[str, Tool] = field(default_factory=dict)
     must_call: bool = False
@@ -33,7 +37,26 @@ class OutputSpec:
         schemas = [tool.digest for tool in self.tools.values()]
         wanted = self.response_format.digest if self.response_format else None
         calls = self.tool_format, self.must_call, self.parallel, b"".join(schemas)
-        return self.thinking, self.is_thinking, wanted, calls
+        return self.thinking, self.is_thinking, self.lead, wanted, calls
+
+    @property
+    def has_channels(self) -> bool:
+        """Whether the reply is a series of Harmony's messages."""
+        is_by_thinking = self.thinking is not None and self.thinking.has_channels
+        return is_by_thinking or isinstance(self.tool_format, HarmonyFormat)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the reply is free text, all of which is the answer."""
+        parts = self.thinking, self.later_thinking, self.tool_format, self.response_format
+        return not (self.lead or any(parts))
+
+    @property
+    def markers(self) -> set[str]:
+        """The control tokens that its parser must see."""
+        tags = self.thinking or self.later_thinking
+        calls = self.tool_format.markers if self.tool_format else ()
+        return {*calls, *(tags.markers if tags else ())}
 
     @cached_property
     def needs_grammar(self) -> bool:
@@ -80,7 +103,8 @@ class OutputParser:
         self._has_reasoning = self._has_text = self._lost_call = False
         self._follows_prose = self._is_in_code = False
         self._open_lists = 0  # brackets in the prose, which may be JSON that looks like a call
-        self._reading = self._message()
+        self._answer_close: str | None = None  # if the answer began with a tag
+        self._reading = self._reply()
 
     @property
     def stop_string(self) -> str | None:
@@ -115,15 +139,65 @@ class OutputParser:
         delta, self._delta = self._delta, ParsedDelta()
         return delta
 
-    def _message(self) -> Reading[None]:
-        if self._spec.thinking:
-            yield from self._thinking(self._spec.thinking)
-        self.may_think = False
-        if self._spec.tool_format:
-            yield from self._answer_with_calls(self._spec.tool_format)
-        else:
-            yield from self._reader.until((), self._add_text)
+    def _reply(self) -> Reading[None]:
+        yield from self._channels() if self._spec.has_channels else self._thinking_and_answer()
         self.is_done = True
+
+    def _channels(self) -> Reading[None]:
+        """Reads Harmony's messages, up to the end of the answer or of the calls."""
+        reader, tool_format = self._reader, self._spec.tool_format
+        while self._wants_more():
+            reader.mark()
+            header = yield from read_header(reader)
+            is_call = header is not None and header.function(self._spec.tools) is not None
+            if header and not header.is_whole:
+                self._lost_call = is_call and tool_format is not None
+                return
+            if tool_format and is_call:
+                self.may_think = False
+                reader.rewind()
+                yield from self._calls.parse(tool_format, is_marked=True)
+                if self._wants_more():
+                    yield from reader.token(END)
+            elif header and (header.channel != "final" or header.recipient):
+                reader.since_mark()
+                yield from self._aside(header)
+            else:
+                reader.since_mark()
+                yield from self._final_message()
+                return
+
+    def _aside(self, header: Header) -> Reading[None]:
+        """Reads reasoning, or a remark to the user. What is for no offered tool is reasoning."""
+        if header.channel == "commentary" and not header.recipient:
+            self._spaces = "\n\n" * self._has_text
+            yield from self._reader.until([END], self._add_prose)
+            return
+        self.is_thinking, self.has_thought = True, False
+        self._spaces = "\n\n" * self._has_reasoning
+        yield from self._reader.until([END], self._add_reasoning)
+        self.is_thinking, self.has_thought = False, True
+
+    def _final_message(self) -> Reading[None]:
+        self.may_think = False
+        if self._has_text and (yield from self._reader.peek()):
+            self._add_text("\n\n")
+        # A response format may hold the marker as text.
+        yield from self._reader.until([] if self._spec.response_format else [END], self._add_text)
+
+    def _thinking_and_answer(self) -> Reading[None]:
+        spec = self._spec
+        if spec.lead and not spec.response_format:
+            yield from self._reader.take(spec.lead)
+        if spec.thinking:
+            yield from self._thinking(spec.thinking)
+        self.may_think = False
+        if spec.tool_format:
+            yield from self._answer_with_calls(spec.tool_format)
+        elif spec.response_format:
+            yield from self._reader.until((), self._add_text)
+        else:
+            yield from self._answer_until([], self._add_text)
 
     def _thinking(self, tags: ThinkingTags) -> Reading[None]:
         reader = self._reader
@@ -144,8 +218,25 @@ class OutputParser:
             self._add_reasoning("" if reader.is_over else calls)
             reader.ahead = calls if reader.is_over else spaces + reader.ahead
         self._spaces = ""
-        for character in tags.gap:
+        for character in tags.exact_gap if spec.response_format else tags.gap:
             yield from reader.take(character)
+        if tags.answer_tags and not spec.response_format:
+            opener, closer = tags.answer_tags
+            self._answer_close = closer if (yield from reader.take(opener)) else None
+
+    def _answer_until(self, starts: list[str], sink: Sink) -> Reading[str | None]:
+        """Reads the answer as `TextReader.until` does, less the thinking and the tags in it."""
+        tags = self._spec.later_thinking
+        skipped = [tags.open, tags.close] if tags else []
+        skipped += filter(None, [self._answer_close])
+        while (found := (yield from self._reader.until(starts + skipped, sink))) in skipped:
+            if tags and found == tags.open and not self.is_done:
+                spaces, self._spaces = self._spaces, "\n" * self._has_reasoning
+                found = yield from self._reader.until([tags.close, *starts], self._add_reasoning)
+                self._spaces = spaces
+                if found != tags.close:
+                    break
+        return found
 
     def _answer_with_calls(self, tool_format: ToolFormat) -> Reading[None]:
         reader, calls = self._reader, self._calls
@@ -158,8 +249,9 @@ class OutputParser:
         elif not tool_format.needs_opener:
             yield from self._bare_calls(tool_format)
         starts = [tool_format.opener, *tool_format.unmarked_starts]
-        while self._wants_more() and (start := (yield from reader.until(starts, self._add_prose))):
-            if self.is_done:
+        while self._wants_more():
+            start = yield from self._answer_until(starts, self._add_prose)
+            if start is None or self.is_done:
                 break
             if start != tool_format.opener:
                 yield from self._unmarked_call(tool_format, start)

@@ -1,4 +1,4 @@
-"""Parses tool calls in JSON or XML, and passes their arguments on as JSON while they arrive.
+"""Parses tool calls and passes their arguments on as JSON while they arrive.
 
 A call exists from the moment that its name is known. Until then, the text may be no call at all.
 """
@@ -7,28 +7,17 @@ import json
 import re
 from collections.abc import Callable, Mapping
 
+from treadle.text.literal_parser import LiteralParser
 from treadle.text.reader import Reading, Sink, TextReader
-from treadle.text.tool_formats import (
-    CALL_CLOSE,
-    CALL_OPEN,
-    FUNCTION_CLOSE,
-    FUNCTION_OPEN,
-    PARAMETER_CLOSE,
-    PARAMETER_OPEN,
-    ToolFormat,
-)
-from treadle.text.tools import Tool, typed_json, types_of
+from treadle.text.tool_formats.base import ToolFormat
+from treadle.text.tool_formats.tagged import FUNCTION_OPEN
+from treadle.text.tools import Tool
+from treadle.text.xml_parser import TAG_NAME, ArgKeyParser, XmlArgumentParser
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _PLAIN_NAME = re.compile(r'[^"\\\n]*')
 _SEPARATORS = re.compile(r"[\s,]*")
-
-
-_TAG_NAME = re.compile(r"[^<>\n]*")
-_NEXT_TAGS = (PARAMETER_OPEN, FUNCTION_CLOSE, CALL_CLOSE)
-_VALUE_ENDS = [lead + tag for tag in (PARAMETER_CLOSE, *_NEXT_TAGS) for lead in ("\n", "")]
-# What must follow a closing tag, unless the reply ends there.
-_FOLLOWERS = {PARAMETER_CLOSE: _NEXT_TAGS, FUNCTION_CLOSE: (CALL_CLOSE,), CALL_CLOSE: (CALL_OPEN,)}
+_BARE_NAME = re.compile(r"[^<>(){}\[\],\n]*")
 
 
 class ToolCallParser:
@@ -47,7 +36,7 @@ class ToolCallParser:
     ) -> None:
         self.count = 0
         self.is_open = False  # the last call's arguments are unfinished
-        self.reader, self._tools, self._parallel = reader, tools, parallel
+        self.reader, self.tools, self._parallel = reader, tools, parallel
         self._on_call, self.write_arguments = on_call, on_arguments
 
     def parse(self, tool_format: ToolFormat, *, is_marked: bool) -> Reading[None]:
@@ -59,13 +48,13 @@ class ToolCallParser:
         """Reads as far as it takes to tell whether an offered tool is called, with no marker."""
         reader = self.reader
         if (yield from reader.take(FUNCTION_OPEN)):
-            name = yield from reader.run(_TAG_NAME)
-            is_offered = name.strip() in self._tools and (yield from reader.take(">"))
-            return is_offered and bool((yield from reader.comes(_NEXT_TAGS)))
+            name = yield from reader.run(TAG_NAME)
+            is_offered = name.strip() in self.tools and (yield from reader.take(">"))
+            return is_offered and bool((yield from reader.comes(XmlArgumentParser.next_tags)))
         for literal in ("{", '"name"', ":", '"'):
             if not (yield from reader.token(literal)):
                 return False
-        if (yield from reader.run(_PLAIN_NAME)) not in self._tools:
+        if (yield from reader.run(_PLAIN_NAME)) not in self.tools:
             return False
         if not (yield from reader.take('"')):
             return False
@@ -106,7 +95,7 @@ class ToolCallParser:
                 arguments = "{}" if value == "null" else (_string(value) or value)
             elif key == "name" and not name:
                 name = _string(value)
-                if not name or (known_only and name not in self._tools):
+                if not name or (known_only and name not in self.tools):
                     return False
                 self.begin_call(name)
             if name and arguments is not None and self.is_open:
@@ -140,14 +129,45 @@ class ToolCallParser:
 
     def xml_call(self) -> Reading[bool]:
         """Reads on from `<function=`, and tells whether a call was finished."""
-        name = (yield from self.reader.run(_TAG_NAME)).strip()
+        name = (yield from self.reader.run(TAG_NAME)).strip()
         if not (name and (yield from self.reader.take(">"))):
             return False
+        return (yield from self._tagged_call(name, XmlArgumentParser))
+
+    def arg_key_call(self) -> Reading[bool]:
+        """Reads a name and its `<arg_key>` tags, and tells whether a call was finished."""
+        name = yield from self._bare_name()
+        if not (name and (yield from self.reader.comes(ArgKeyParser.next_tags))):
+            return False
+        return (yield from self._tagged_call(name, ArgKeyParser))
+
+    def literal_call(self, brackets: str) -> Reading[bool]:
+        """Reads a name and its arguments in brackets, and tells whether a call was finished."""
+        name = yield from self._bare_name()
+        if not (name and (yield from self.reader.take(brackets[0]))):
+            return False
         self.begin_call(name)
-        tool = self._tools.get(name) or Tool(name, {})
-        return (
-            yield from _XmlArgumentParser(self.reader, tool, self.write_arguments).read()
-        ) and self.end_call()
+        arguments = LiteralParser(self.reader, self.write_arguments)
+        return (yield from arguments.items(brackets[1], has_keys=True)) and self.end_call()
+
+    def python_calls(self) -> Reading[None]:
+        """Reads calls in Python's syntax, or in JSON if a prompt has asked the model for that."""
+        yield from self.reader.spaces()
+        if (yield from self.reader.peek()) == "{":
+            yield from self.json_calls()
+            return
+        while (yield from self.literal_call("()")) and self._parallel:
+            yield from self.reader.run(_SEPARATORS)
+
+    def _bare_name(self) -> Reading[str | None]:
+        """Reads a name that nothing sets off. Several words are prose, unless they name a tool."""
+        name = (yield from self.reader.run(_BARE_NAME)).strip()
+        return name if name in self.tools or len(name.split()) == 1 else None
+
+    def _tagged_call(self, name: str, kind: type[XmlArgumentParser]) -> Reading[bool]:
+        self.begin_call(name)
+        arguments = kind(self.reader, self.tools.get(name) or Tool(name, {}), self.write_arguments)
+        return (yield from arguments.read()) and self.end_call()
 
 
 def _string(json_text: str) -> str | None:
@@ -157,87 +177,3 @@ def _string(json_text: str) -> str | None:
     except ValueError:
         return None
     return value.encode(errors="backslashreplace").decode() if value else None
-
-
-class _XmlArgumentParser:
-    """Reads a call's `<parameter=KEY>` tags, and writes them as one JSON object."""
-
-    def __init__(self, reader: TextReader, tool: Tool, write: Sink) -> None:
-        self._reader, self._tool, self._write = reader, tool, write
-        self._texts: dict[str, str] = {}  # by key
-        self._undecided: list[str] = []  # keys whose type depends on the other arguments
-        self._lead = ""  # what precedes the next member of the JSON object
-
-    def read(self) -> Reading[bool]:
-        """Reads on from the end of the function's tag, and tells whether the call was finished."""
-        self._write("{")
-        tag = yield from self._next_tag()
-        while tag == PARAMETER_OPEN:
-            key = (yield from self._reader.run(_TAG_NAME)).strip()
-            tag = (yield from self._value(key)) if (yield from self._reader.take(">")) else None
-        if tag is None:
-            return False
-        alternatives = [self._tool.best_alternative(self._texts)] if self._undecided else None
-        for key in self._undecided:
-            self._add(key, typed_json(self._texts[key], self._tool.branches(key, alternatives)))
-        self._write("}")
-        return True
-
-    def _next_tag(self) -> Reading[str | None]:
-        for tag in _NEXT_TAGS:
-            if (yield from self._reader.token(tag)):
-                return tag
-        return FUNCTION_CLOSE if self._texts and self._reader.is_over else None
-
-    def _value(self, key: str) -> Reading[str | None]:
-        """Reads a value and the tag after it, and returns that tag."""
-        branches, parts = self._tool.branches(key), list[str]()
-        is_string = types_of(branches) == {"string"}
-
-        def add(text: str) -> None:
-            parts.append(text)
-            if is_string:
-                self._write(json.dumps(text, ensure_ascii=False)[1:-1])
-
-        self._add(key, '"' if is_string else None)
-        tag = yield from self._text(add)
-        if tag is None:
-            return None
-        text = self._texts[key] = "".join(parts)
-        if is_string:
-            self._write('"')
-        elif len(self._tool.alternatives) > 1 and len(types_of(branches)) > 1:
-            self._undecided.append(key)
-        else:
-            self._add(key, typed_json(text, branches))
-        return (yield from self._next_tag()) if tag == PARAMETER_CLOSE else tag
-
-    def _text(self, sink: Sink) -> Reading[str | None]:
-        """Gives `sink` a value's text, and returns the tag that ends it.
-
-        Nothing is escaped, so a tag ends a value only where the call can go on from it. One line
-        break on each side belongs to the tags, and other whitespace to the value.
-        """
-        reader, keys = self._reader, self._tool.keys
-        has_lines = yield from reader.take("\n")
-        is_first = (yield from reader.peek()) == "<" and (
-            yield from reader.comes((PARAMETER_OPEN,))
-        )
-        while end := (yield from reader.until(_VALUE_ENDS, sink, is_due=True)):
-            tag = end.lstrip()
-            if tag != PARAMETER_OPEN:
-                is_end = yield from reader.comes(_FOLLOWERS[tag])
-            elif has_lines and end == tag and not is_first:
-                is_end = False
-            else:
-                is_end = keys is None or (yield from reader.comes(tuple(f"{k}>" for k in keys)))
-            if is_end is not False:
-                return tag if is_end or (tag != PARAMETER_OPEN and reader.is_over) else None
-            sink(end)
-            is_first = False
-        return None
-
-    def _add(self, key: str, value: str | None) -> None:
-        if value is not None:
-            self._write(f"{self._lead}{json.dumps(key, ensure_ascii=False)}: {value}")
-            self._lead = ", "

@@ -22,11 +22,9 @@ from treadle.text.json_schema import (
     required_of,
     types_in,
 )
-from treadle.text.tool_formats import ID_LENGTH
+from treadle.text.tool_formats.base import ID_LENGTH
 
 _ID_ALPHABET = string.ascii_letters + string.digits
-
-
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _PYTHON_SIGNS = _PYTHON_WORDS | {"(": "[", ")": "]"}
 _PYTHON_TOKEN = re.compile(

@@ -2,25 +2,24 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from treadle.errors import TreadleError
 from treadle.options.generation import EFFORT_BUDGETS
-from treadle.text.chat.messages import Message, is_quoted
-from treadle.text.tool_formats import (
-    RESPONSE_OPEN,
-    TOOL_FORMATS,
-    ToolFormat,
-    thinking_tags_of,
-    tool_format_of,
-)
+from treadle.text.chat.messages import Message, as_parts, is_quoted, with_thinking_part
+from treadle.text.thinking import ThinkingTags, thinking_tags_of
+from treadle.text.tool_formats import TOOL_FORMATS, tool_format_of
+from treadle.text.tool_formats.base import ToolFormat
+from treadle.text.tool_formats.tagged import RESPONSE_OPEN
 
 _EFFORTS = tuple(EFFORT_BUDGETS)  # from least to most
 
-Render = Callable[[list[Message], list[dict[str, Any]] | None], str]
+Render = Callable[[dict[str, Any]], str]  # from the template's variables
 
 _SAMPLE_NAME = "called8160"
+_SAMPLE_THOUGHT = "thought8160"
 _SAMPLE_TOOL = {
     "type": "function",
     "function": {
@@ -40,7 +39,49 @@ class TemplateCapabilities:
 
     def __init__(self, template: str, render: Render) -> None:
         self.template, self._render = template, render
-        self.thinking = thinking_tags_of(template)
+
+    @cached_property
+    def thinking(self) -> ThinkingTags | None:
+        """The tags around reasoning, if it names any."""
+        tags = thinking_tags_of(self.template)
+        if tags is None or not tags.gap.isspace():
+            return tags
+        chat = _thoughtful_chat()
+        for arguments in ({}, {"enable_thinking": False}):  # which may write an empty thought
+            text = self._try(chat, None, add_generation_prompt=False, **arguments) or ""
+            _, found, gap = text.partition(chat[-1]["content"])[0].rpartition(tags.close)
+            if found and tags.gap.startswith(gap):
+                return replace(tags, own_gap=gap)
+        return tags
+
+    @cached_property
+    def reply_lead(self) -> str:
+        """The whitespace between its generation prompt and a reply, which the model writes too."""
+        prompt = self._try(_chat("user"))
+        if not prompt or prompt[-1].isspace():
+            return ""
+        whole = self._try(_chat("user", "assistant"), add_generation_prompt=False) or ""
+        has_own_end = prompt != self._try(_chat("user"), add_generation_prompt=False)
+        reply = whole.removeprefix(prompt) if has_own_end and whole.startswith(prompt) else ""
+        return reply[: len(reply) - len(reply.lstrip())]
+
+    @cached_property
+    def wants_parts(self) -> bool:
+        """Whether it shows a message's text only if that comes as a list of parts."""
+        [message] = _chat("user")
+        return all(
+            (message["content"] in (self._rendered({"messages": [given]}) or "")) == is_shown
+            for given, is_shown in ((message, False), (as_parts(message), True))
+        )
+
+    @cached_property
+    def wants_thinking_part(self) -> bool:
+        """Whether it shows reasoning only as a part of the content."""
+        chat = _thoughtful_chat()
+        if not self.thinking or _SAMPLE_THOUGHT in (self._try(chat) or ""):
+            return False
+        text = self._try([*map(with_thinking_part, chat)]) or ""
+        return self.thinking.open + _SAMPLE_THOUGHT in text
 
     @cached_property
     def supports_tools(self) -> bool:
@@ -129,9 +170,15 @@ class TemplateCapabilities:
         """
         if effort is None and budget is None:
             return {}
+        tags = self.thinking
         arguments: dict[str, Any] = {"enable_thinking": budget != 0}
+        if tags:
+            arguments[tags.switch] = budget != 0
+        known = tags.efforts if tags else ()
+        if known and budget == 0:
+            effort = effort or "none"
         if effort is not None:
-            named = [name for name in _EFFORTS if is_quoted(name, self.template)]
+            named = known or [name for name in _EFFORTS if is_quoted(name, self.template)]
             choices = named if len(named) > 1 else _EFFORTS  # one alone is only a default
             arguments["reasoning_effort"] = min(
                 (name for name in choices if name != "none" or effort == "none"),
@@ -163,12 +210,23 @@ class TemplateCapabilities:
         caller = {"role": "assistant", "content": "", "tool_calls": [call]}
         return self._try([*_chat("user"), caller], [_SAMPLE_TOOL])
 
-    def _try(self, chat: list[Message], tools: list[dict[str, Any]] | None = None) -> str | None:
+    def _try(
+        self, chat: list[Message], tools: list[dict[str, Any]] | None = None, **arguments: object
+    ) -> str | None:
+        messages = [*map(as_parts, chat)] if self.wants_parts else chat
+        return self._rendered({"messages": messages, "tools": tools, **arguments})
+
+    def _rendered(self, variables: dict[str, Any]) -> str | None:
         try:
-            return self._render(chat, tools)
+            return self._render(variables)
         except TreadleError:
             return None
 
 
 def _chat(*roles: str) -> list[Message]:
     return [{"role": role, "content": f"8160{index}4927"} for index, role in enumerate(roles)]
+
+
+def _thoughtful_chat() -> list[Message]:
+    question, answer = _chat("user", "assistant")
+    return [question, answer | dict.fromkeys(("thinking", "reasoning_content"), _SAMPLE_THOUGHT)]

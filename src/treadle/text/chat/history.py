@@ -7,16 +7,9 @@ from typing import Any
 
 from treadle.errors import InputError
 from treadle.text.chat.capabilities import TemplateCapabilities
-from treadle.text.chat.messages import Message, joined_parts
-from treadle.text.checks import plain_data
-from treadle.text.tool_formats import (
-    CALL_CLOSE,
-    CALL_OPEN,
-    ID_LENGTH,
-    RESPONSE_CLOSE,
-    RESPONSE_OPEN,
-)
-from treadle.text.tools import call_id
+from treadle.text.chat.messages import Message, as_parts, joined_parts, with_thinking_part
+from treadle.text.tool_formats.base import Function, ToolFormat
+from treadle.text.tool_formats.tagged import CALL_CLOSE, CALL_OPEN, RESPONSE_CLOSE, RESPONSE_OPEN
 
 Tools = list[dict[str, Any]] | None
 
@@ -38,35 +31,6 @@ To call one, write its name and arguments like this, and then wait for its resul
 If no function is needed, answer in the usual way."""
 
 
-def with_plain_calls(messages: list[Message], caps: TemplateCapabilities) -> list[Message]:
-    """Gives tool calls and results the types and fields that the template expects."""
-    if not any("tool_calls" in message or message["role"] == "tool" for message in messages):
-        return messages
-    tool_format = caps.own_tool_format
-    result = []
-    for index, given in enumerate(messages):
-        message = dict(given)
-        calls = [
-            _plain_call(call, f"messages[{index}].tool_calls", caps)
-            for call in message.get("tool_calls", ())
-        ]
-        if tool_format and tool_format.needs_short_ids:
-            calls = [call | {"id": _short_id(call.get("id"))} for call in calls]
-            if message["role"] == "tool":
-                message["tool_call_id"] = _short_id(message.get("tool_call_id"))
-        if tool_format:
-            message.setdefault("content", "")
-        if not calls:
-            result.append({key: value for key, value in message.items() if key != "tool_calls"})
-        elif tool_format and tool_format.one_call_per_message:
-            result.append(message | {"tool_calls": calls[:1]})
-            bare = {"role": message["role"], "content": ""}
-            result += [bare | {"tool_calls": [call]} for call in calls[1:]]
-        else:
-            result.append(message | {"tool_calls": calls})
-    return result
-
-
 def adapted(
     messages: list[Message], tools: Tools, caps: TemplateCapabilities
 ) -> tuple[list[Message], Tools]:
@@ -75,9 +39,11 @@ def adapted(
     has_calls = any("tool_calls" in message for message in messages)
     lends_prompt = bool(tools) and not caps.supports_tools
     if lends_prompt or (has_calls and not caps.supports_tool_calls):
-        messages = _with_calls_as_text(messages)
+        messages = _with_calls_as_text(messages, caps.tool_format)
     if tools and lends_prompt:
         messages, tools = _with_tool_prompt(messages, tools), None
+    elif tools:
+        tools = [caps.tool_format.listed(tool) for tool in tools]
     if any(m["role"] == "system" for m in messages[1:]) and not caps.takes_late_system:
         messages = _without_late_system(messages, caps)
     if messages[0]["role"] == "system" and (
@@ -94,6 +60,13 @@ def left_open(messages: list[Message]) -> list[Message]:
     if messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]:
         raise InputError("continue_final_message needs an assistant's text as the last message")
     return [*messages[:-1], _flattened(_joined(messages[-1], {"content": _OPEN_END}, ""))]
+
+
+def with_wanted_parts(messages: list[Message], caps: TemplateCapabilities) -> list[Message]:
+    """Makes parts of the text and the reasoning, for a template that shows them only so."""
+    if any("reasoning_content" in m for m in messages) and caps.wants_thinking_part:
+        messages = [*map(with_thinking_part, messages)]
+    return [*map(as_parts, messages)] if caps.wants_parts else messages
 
 
 def finished(text: str, is_left_open: bool) -> str:
@@ -130,54 +103,34 @@ def _passes_for_result(message: Message, caps: TemplateCapabilities) -> bool:
     return is_tagged and caps.knows_results_by_tags
 
 
-def _plain_call(call: dict[str, Any], where: str, caps: TemplateCapabilities) -> dict[str, Any]:
-    function = call.get("function", call)
-    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-        raise InputError(f"each call in {where} must have a function with a name")
-    arguments = function.get("arguments")
-    if caps.wants_argument_text:
-        if not isinstance(arguments, str):
-            arguments = json.dumps(arguments or {}, ensure_ascii=False)
-    elif isinstance(arguments, str | None):
-        arguments = _decoded(arguments or "{}")
-    function = {"name": function["name"], **function, "arguments": arguments}
-    return call | {"function": function} if "function" in call else function
+def _with_calls_as_text(messages: list[Message], tool_format: ToolFormat) -> list[Message]:
+    """Writes calls into the text, in the template's format if that can be written.
 
-
-def _decoded(text: str) -> dict[str, Any]:
-    """Parses a call's arguments. Cut or garbled ones are wrapped, so that the chat can go on."""
-    try:
-        value = plain_data(json.loads(text), "arguments")
-    except (InputError, ValueError, RecursionError):
-        value = None
-    return value if isinstance(value, dict) else {"unparsed": text}
-
-
-def _short_id(given: object) -> str:
-    text = str(given)
-    is_fit = len(text) == ID_LENGTH and text.isascii() and text.isalnum()
-    return text if is_fit else call_id(text.encode())
-
-
-def _with_calls_as_text(messages: list[Message]) -> list[Message]:
-    """Writes calls and results into the text in Hermes's format, which many models know."""
+    Otherwise calls and results are written in Hermes's, which many models know.
+    """
     result: list[Message] = []
-    follows_result = False
+    follows_result, is_hermes = False, tool_format.written([]) is None
     for given in messages:
         message = {key: value for key, value in given.items() if key != "tool_calls"}
         message.setdefault("content", "")
-        for call in given.get("tool_calls", ()):
-            function = call.get("function", call)
-            fields = {"name": function["name"], "arguments": function["arguments"]}
-            text = f"{CALL_OPEN}\n{json.dumps(fields, ensure_ascii=False)}\n{CALL_CLOSE}"
-            message = _joined(message, {"content": text}, "\n")
-        if message["role"] == "tool":
+        if calls := [_function_of(call) for call in given.get("tool_calls", ())]:
+            text = tool_format.written(calls) or "\n".join(map(_hermes_call, calls))
+            message = _joined(message, {"content": text}, "\n" if is_hermes else "")
+        if message["role"] == "tool" and is_hermes:
             message = _as_user(message, f"{RESPONSE_OPEN}\n", f"\n{RESPONSE_CLOSE}")
         if follows_result and message["role"] == "user":
             message = _joined(result.pop(), message, "\n")
         result.append(message)
-        follows_result = given["role"] == "tool"
+        follows_result = is_hermes and given["role"] == "tool"
     return result
+
+
+def _function_of(call: dict[str, Any]) -> Function:
+    return {key: call.get("function", call)[key] for key in ("name", "arguments")}
+
+
+def _hermes_call(call: Function) -> str:
+    return f"{CALL_OPEN}\n{json.dumps(call, ensure_ascii=False)}\n{CALL_CLOSE}"
 
 
 def _with_tool_prompt(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:

@@ -11,9 +11,8 @@ from treadle.text.checks import checked_text, fields_of, plain_data
 
 Message = dict[str, Any]
 
-
 ROLES = ("system", "developer", "user", "assistant", "tool")
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
 _IMAGE_FIELDS = ("image", "path", "url", "image_url")  # where such a part holds its image
 _NO_SPACES = dict.fromkeys(map(ord, " \t\n\r\f\v"))
@@ -75,9 +74,11 @@ def _message(value: Any, where: str, template: str) -> dict[str, Any]:
     calls = message.get("tool_calls", [])
     if not isinstance(calls, list | tuple) or not all(isinstance(call, dict) for call in calls):
         raise InputError(f"{where}.tool_calls must be a list of dicts")
-    reasoning = next((message[key] for key in _REASONING_FIELDS if key in message), None)
+    reasoning = next((message[key] for key in REASONING_FIELDS if key in message), None)
     if "content" not in message and not calls and reasoning is None:
         raise InputError(f"{where} has no content")
+    if not calls:
+        message.setdefault("content", "")  # of a reply that was cut short while it thought
     if reasoning is not None:  # under both the names that templates read
         message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
     return message
@@ -108,6 +109,8 @@ def _content(content: Any, where: str, template: str) -> str | list[dict[str, st
             parts.append({"type": "text", "text": text})
         elif part.get("type") in ("video", "video_url"):
             raise InputError(f"{where}[{i}] is a video, and videos are not supported")
+        elif part.get("type") in ("audio", "audio_url", "input_audio"):
+            raise InputError(f"{where}[{i}] is audio, and audio is not supported")
         else:
             raise InputError(f'{where}[{i}] must be a part like {{"type": "text", "text": "..."}}')
     return joined_parts(parts)
@@ -122,6 +125,21 @@ def joined_parts(parts: list[dict[str, str]]) -> str | list[dict[str, str]]:
         same = list(run)
         joined += [{"type": "text", "text": "".join(p["text"] for p in same)}] if is_text else same
     return joined
+
+
+def as_parts(message: Message) -> Message:
+    """A message whose content is a list of parts, even if it is only text."""
+    if not isinstance(text := message.get("content"), str):
+        return message
+    return message | {"content": [{"type": "text", "text": text}]}
+
+
+def with_thinking_part(message: Message) -> Message:
+    """A message whose content begins with its reasoning, if it has any."""
+    if not (message["role"] == "assistant" and message.get("reasoning_content")):
+        return message
+    thinking = {"type": "thinking", "thinking": message["reasoning_content"]}
+    return message | {"content": [thinking, *as_parts(message).get("content", ())]}
 
 
 def _parts(message: Any) -> list[Mapping[Any, Any]]:

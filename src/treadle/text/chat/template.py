@@ -19,8 +19,6 @@ TEMPLATE_NAMES = ("llama-2", "llama-3", "mistral", "chatml")
 _NAMES = ", ".join(TEMPLATE_NAMES)
 _NOT_ARGUMENTS = ("messages", "tools", "continue_final_message")
 _DEFAULTS = {"add_generation_prompt": True, "documents": None}
-
-
 _DIGITS = 7  # of the highest code point
 
 
@@ -127,12 +125,13 @@ class ChatTemplate:
     def _prompt(
         self, caps: TemplateCapabilities, variables: dict[str, Any], continues: bool
     ) -> str:
-        from treadle.text.chat.history import adapted, finished, left_open
+        from treadle.text.chat.history import adapted, finished, left_open, with_wanted_parts
 
         messages, tools = adapted(variables["messages"], variables["tools"], caps)
         variables = {**self._tokenizer.special_tokens, **variables, "tools": tools}
         if continues:
             messages, variables["add_generation_prompt"] = left_open(messages), False
+        messages = with_wanted_parts(messages, caps)
         fault = InputError if self._is_override else ModelError
         text = _render(caps.template, variables | {"messages": messages}, fault)
         return finished(text, continues)
@@ -154,18 +153,15 @@ def _render(template: str, variables: dict[str, Any], fault: type[TreadleError])
     return checked_text(text, "the chat template's output")
 
 
-def _render_sample(
-    template: str, named_tokens: Mapping[str, str], messages: object, tools: object
-) -> str:
-    variables = {**named_tokens, **_DEFAULTS, "messages": messages, "tools": tools}
-    return _render(template, variables, ModelError)
+def _render_sample(template: str, named_tokens: Mapping[str, str], given: dict[str, Any]) -> str:
+    return _render(template, {**named_tokens, **_DEFAULTS, "tools": None, **given}, ModelError)
 
 
 def _variables(
     caps: TemplateCapabilities, messages: Any, tools: Any, template_args: Any
 ) -> dict[str, Any]:
     """The checked variables that the template is rendered with."""
-    from treadle.text.chat.history import with_plain_calls
+    from treadle.text.chat.calls import with_plain_calls
 
     arguments = {} if template_args is None else plain_data(template_args, "the template arguments")
     if not isinstance(arguments, dict) or not all(isinstance(name, str) for name in arguments):

@@ -5,6 +5,7 @@ numbers. Where that matters, objects, arrays and such numbers are written here, 
 """
 
 import json
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from treadle.errors import InputError
@@ -24,8 +25,6 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 _KEY = r'/"([^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*"/'
 _COUNTLESS = 2**31 - 1  # generators write this for no limit, and Lark takes no more
-
-
 _BITS = 64  # of a rule's parameter in llguidance
 _STRING = {"type": "string"}
 
@@ -52,6 +51,10 @@ class JsonRules:
         """The rule for a value that fits any of these alternatives."""
         name = self._rules.name()
         self._pending.append((name, alternatives))
+        self._write_pending()
+        return name
+
+    def _write_pending(self) -> None:
         while self._pending:  # no recursion, as references can form long chains
             head, alternatives = self._pending.pop()
             choices = [
@@ -60,7 +63,6 @@ class JsonRules:
             if not choices:
                 raise InputError("no text fits it")
             self._rules.add(head, " | ".join(dict.fromkeys(choices)))
-        return name
 
     def delegated(self, schema: Schema) -> str:
         """The rule for a schema with no outside references, which llguidance writes itself."""
@@ -123,24 +125,27 @@ class JsonRules:
             return []
         if not members.is_exact:
             return self._counted_map(alternative) or [self._part(alternative)]
+        return self._enclosed(members, "{}", self._colon, self._key)
 
-        def entry(key: str, schema: Any, is_required: bool = False) -> MemberRule:
-            text = f"{key} {self._colon} {self._value(schema)}"
-            return MemberRule(f"{text} {self._comma}", text, is_required)
+    def _enclosed(
+        self,
+        members: "Members",
+        brackets: str,
+        colon: str,
+        key_rule: Callable[[str | None, "Members"], str],
+    ) -> list[str]:
+        """Rules for these members between two brackets."""
 
-        entries = [
-            entry(self._key(key, members.names), schema, key in members.required)
-            for key, schema in members.listed.items()
-        ]
-        other = None
-        if members.others is not False:
-            taken = " | ".join(quoted(quoted(key)) for key in members.listed)
-            free = self._rules.define(f"{_KEY} & ~({taken})" if taken else _KEY, "KEY")
-            key = free if members.names is True else self._value(members.names)
-            other = entry(key, members.others)
-        choices = ['"{" "}"'] if members.may_be_empty else []
+        def entry(key: str | None, schema: Any) -> MemberRule:
+            text = f"{key_rule(key, members)} {colon} {self._value(schema)}"
+            return MemberRule(f"{text} {self._comma}", text, key in members.required)
+
+        entries = [entry(key, schema) for key, schema in members.listed.items()]
+        other = None if members.others is False else entry(None, members.others)
+        first, last = map(quoted, brackets)
+        choices = [f"{first} {last}"] if members.may_be_empty else []
         if entries or other:
-            choices.append(f'"{{" {self._sequence(self._rules, entries, other)} "}}"')
+            choices.append(f"{first} {self._sequence(self._rules, entries, other)} {last}")
         return choices
 
     def _counted_map(self, alternative: Schema) -> list[str]:
@@ -150,14 +155,19 @@ class JsonRules:
         members = members_of(free, self.resolver)
         if not members or not members.is_exact or members.listed or members.others is False:
             return []
-        key = _KEY if members.names is True else self._value(members.names)
+        key = self._key(None, members)
         member = self._rules.define(f"{key} {self._colon} {self._value(members.others)}")
         return self._list("{}", [], member, least or 0, most)
 
-    def _key(self, key: str, names: Any) -> str:
-        if names is True:
+    def _key(self, key: str | None, members: "Members") -> str:
+        """The rule for a listed key or, given None, for any other."""
+        if members.names is not True:
+            own = True if key is None else {"const": key}
+            return self._value(self.resolver.both(members.names, own))
+        if key is not None:
             return quoted(quoted(key))
-        return self._value(self.resolver.both(names, {"const": key}))
+        taken = " | ".join(quoted(quoted(key)) for key in members.listed)
+        return self._rules.define(f"{_KEY} & ~({taken})" if taken else _KEY, "KEY")
 
     def _array(self, alternative: Schema) -> list[str]:
         if "allOf" in alternative:
@@ -196,16 +206,20 @@ class JsonRules:
 
     def _literal(self, value: Any) -> str:
         if isinstance(value, dict):
+            members = Members(value, {}, True, False, may_be_empty=False, is_exact=True)
             items = [
-                f"{self._literal(str(key))} {self._colon} {self._literal(item)}"
+                f"{self._key(str(key), members)} {self._colon} {self._literal(item)}"
                 for key, item in value.items()
             ]
         elif isinstance(value, list | tuple):
             items = [self._literal(item) for item in value]
         else:
-            return quoted(json.dumps(value, ensure_ascii=False))
+            return self._scalar(value)
         opener, closer = "{}" if isinstance(value, dict) else "[]"
         return " ".join([quoted(opener), f" {self._comma} ".join(items), quoted(closer)])
+
+    def _scalar(self, value: Any) -> str:
+        return quoted(json.dumps(value, ensure_ascii=False))
 
 
 def _is_scalar(alternative: Schema) -> bool:

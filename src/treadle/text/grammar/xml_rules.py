@@ -1,38 +1,79 @@
 """Rules for a call's arguments in XML, where strings are bare and other values are JSON.
 
-They allow a missing `</parameter>`, as the parser does: a value's terminal runs on through the next
-tag, so that no tag can pass for a part of it.
+A value's terminal runs on through the next tag, so that no tag can pass for a part of it.
 """
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.errors import InputError
 from treadle.text.grammar import numbers
 from treadle.text.grammar.json_rules import (
     JsonRules,
     MemberRule,
+    Members,
     count_of,
     in_any_order,
     members_of,
 )
 from treadle.text.grammar.rules import ANY, Rules, quoted
 from treadle.text.grammar.schemas import lark_regex
-from treadle.text.json_schema import Schema
-from treadle.text.tool_formats import CALL_CLOSE, FUNCTION_CLOSE, PARAMETER_CLOSE, PARAMETER_OPEN
+from treadle.text.json_schema import Schema, SchemaResolver
+from treadle.text.tool_formats.tagged import (
+    CALL_CLOSE,
+    FUNCTION_CLOSE,
+    KEY_CLOSE,
+    KEY_OPEN,
+    PARAMETER_CLOSE,
+    PARAMETER_OPEN,
+    VALUE_CLOSE,
+    VALUE_OPEN,
+)
 from treadle.text.tools import branches_of, types_of
 
-_OPEN, _CLOSE = quoted(PARAMETER_OPEN), quoted(f"{FUNCTION_CLOSE}\n{CALL_CLOSE}")
-_VALUE_END = '"\\n" ' + quoted(PARAMETER_CLOSE + "\n") + "?"
-_TAGS = " | ".join(map(quoted, (PARAMETER_CLOSE, "\n" + PARAMETER_OPEN, CALL_CLOSE)))
-_HAS_TAG = f"({ANY} ({_TAGS}) | {_OPEN}) {ANY}"
 _NUMBER = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]?[0-9])?/"
 _CONSTANTS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 _NAME = r"/[^<>\s\x1c-\x1f]([^<>\n]*[^<>\s\x1c-\x1f])?/"
 
 
-def xml_arguments(rules: Rules, values: JsonRules, alternatives: list[Schema]) -> str:
-    """The rule for a call from after its function's tag to its end."""
+class ArgumentTags(NamedTuple):
+    """What surrounds the keys and values of a call, each as a terminal."""
+
+    before_key: str
+    before_value: str
+    after_value: str
+    end: str  # of the call
+    text: str  # all that a string can be
+
+
+_ENDS_VALUE = " | ".join(map(quoted, (PARAMETER_CLOSE, "\n" + PARAMETER_OPEN, CALL_CLOSE)))
+ARGUMENT_TAGS = {
+    "parameter": ArgumentTags(
+        before_key=quoted(PARAMETER_OPEN),
+        before_value='">\\n"',
+        after_value='"\\n" ' + quoted(PARAMETER_CLOSE + "\n") + "?",  # optional, as in the parser
+        end=quoted(f"{FUNCTION_CLOSE}\n{CALL_CLOSE}"),
+        text=f"~(({ANY} ({_ENDS_VALUE}) | {quoted(PARAMETER_OPEN)}) {ANY})",
+    ),
+    "arg_key": ArgumentTags(
+        before_key=f'"\\n"? {quoted(KEY_OPEN)}',
+        before_value=f'{quoted(KEY_CLOSE)} "\\n"? {quoted(VALUE_OPEN)}',
+        after_value=quoted(VALUE_CLOSE),
+        end=f'"\\n"? {quoted(CALL_CLOSE)}',
+        text=f"~({ANY} {quoted(VALUE_CLOSE)} {ANY})",
+    ),
+}
+
+
+def xml_arguments(
+    rules: Rules, values: JsonRules, alternatives: list[Schema], tags: ArgumentTags
+) -> str:
+    """The rule for a call from after its function's name to its end."""
+
+    def entry(key: str, schema: Any, is_required: bool = False) -> MemberRule:
+        head = rules.define(f"{key} {tags.before_value}", "KEY")
+        return _entry(rules, values, tags, head, schema)._replace(is_required=is_required)
+
     choices = []
     for alternative in alternatives:
         members = members_of(alternative, values.resolver)
@@ -43,26 +84,24 @@ def xml_arguments(rules: Rules, values: JsonRules, alternatives: list[Schema]) -
                 "a strict tool's arguments have keywords that XML calls cannot keep to"
             )
         entries = [
-            _entry(rules, values, quoted(f"{key}>\n"), schema, key in members.required)
+            entry(quoted(key), schema, key in members.required)
             for key, schema in members.listed.items()
         ]
         other = None
         if members.others is not False:
-            names = " | ".join(
-                map(_bare_string, branches_of(values.resolver.alternatives(members.names)))
-            )
             taken = "".join(f" & ~{quoted(key)}" for key in members.listed)
-            head = rules.define(f'({_NAME} & ({names}){taken}) ">\\n"', "KEY")
-            other = _entry(rules, values, head, members.others, False)
-        choices += [_CLOSE] * members.may_be_empty
-        choices += [f"{_OPEN} {in_any_order(rules, entries, other)}"] if entries or other else []
+            names = bare_names(members, values.resolver, tags.text)
+            other = entry(f"({_NAME} & ({names}){taken})", members.others)
+        choices += [tags.end] * members.may_be_empty
+        if entries or other:
+            choices.append(f"{tags.before_key} {in_any_order(rules, entries, other)}")
     if not choices:
         raise InputError("no text fits it")
     return rules.define(" | ".join(dict.fromkeys(choices)))
 
 
 def _entry(
-    rules: Rules, values: JsonRules, head: str, schema: Any, is_required: bool
+    rules: Rules, values: JsonRules, tags: ArgumentTags, head: str, schema: Any
 ) -> MemberRule:
     texts, others = [], []
     for alternative in values.resolver.alternatives(schema):
@@ -73,7 +112,7 @@ def _entry(
         values.resolver.spend(1 + len(branches) // 8)
         rest = []
         for branch in branches:
-            if terminal := _terminal(branch, alternative):
+            if terminal := _terminal(branch, alternative, tags):
                 texts.append(terminal)
             else:
                 rest.append(branch)
@@ -84,21 +123,21 @@ def _entry(
     value = values.any_of(others) if others else None
 
     def through(tag: str) -> str:
-        choices = [rules.define(f"{text} {_VALUE_END} {tag}", "VALUE")] if text else []
-        choices += [f"{value} {rules.define(f'{_VALUE_END} {tag}', 'END')}"] if value else []
+        end = f"{tags.after_value} {tag}"
+        choices = [rules.define(f"{text} {end}", "VALUE")] if text else []
+        choices += [f"{value} {rules.define(end, 'END')}"] if value else []
         return f"{head} {rules.define(' | '.join(choices))}"
 
-    return MemberRule(through(_OPEN), through(_CLOSE), is_required)
+    return MemberRule(through(tags.before_key), through(tags.end))
 
 
-def _terminal(branch: Schema, alternative: Schema) -> str | None:
+def _terminal(branch: Schema, alternative: Schema, tags: ArgumentTags) -> str | None:
     """A value as a terminal, if it can be one. Only so can it compete with a bare string."""
     kind = branch.get("type", "string")
     if kind == "string":
-        return _bare_string(branch)
-    if kind in ("boolean", "null"):  # templates print them as Python does
-        choices = [branch["const"]] if "const" in branch else _CONSTANTS[kind]
-        return " | ".join(quoted(spell(value)) for value in choices for spell in (json.dumps, str))
+        return bare_string(branch, tags.text)
+    if kind in ("boolean", "null"):
+        return constants_of(branch)
     if kind not in ("integer", "number") or not alternative.keys().isdisjoint(
         ("multipleOf", "allOf")
     ):
@@ -112,11 +151,24 @@ def _terminal(branch: Schema, alternative: Schema) -> str | None:
     return f"/{'|'.join(regexes)}/" if regexes else None
 
 
-def _bare_string(schema: Schema) -> str:
+def constants_of(branch: Schema) -> str:
+    """The spellings of a boolean or of null: JSON's, and Python's as templates print them."""
+    choices = [branch["const"]] if "const" in branch else _CONSTANTS[branch["type"]]
+    return " | ".join(quoted(spell(value)) for value in choices for spell in (json.dumps, str))
+
+
+def bare_names(members: Members, resolver: SchemaResolver, text: str = ANY) -> str:
+    """The terminal for the keys that an object may have, without quotes."""
+    branches = branches_of(resolver.alternatives(members.names))
+    return " | ".join(bare_string(branch, text) for branch in branches)
+
+
+def bare_string(schema: Schema, text: str) -> str:
+    """The terminal for a string without quotes or escapes, which the terminal `text` matches."""
     if "const" in schema and schema.keys() <= {"type", "enum", "const"}:
         return quoted(schema["const"])
     least, most = count_of(schema, "minLength") or 0, count_of(schema, "maxLength")
-    rules = [f"/(?s:.{{{least},{'' if most is None else most}}})/", f"~({_HAS_TAG})"]
+    rules = [f"/(?s:.{{{least},{'' if most is None else most}}})/", text]
     rules += [quoted(schema["const"])] if "const" in schema else []
     for part in (schema, *schema.get("allOf", ())):
         if isinstance(pattern := part.get("pattern"), str):  # which need only match a part
