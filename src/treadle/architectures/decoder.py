@@ -1,6 +1,6 @@
 """The settings and tensors that most decoders have, in the spelling that began with Llama."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -148,7 +148,9 @@ def _window_keys(c: ModelConfig) -> dict[str, Any]:
 
 
 def _refuse_windows(r: Reader) -> tuple[()]:
-    """A window that covers the whole context changes nothing, and is accepted."""
+    """Accepts only a window that covers the whole context, or that a registration implements."""
+    if _WINDOW_KEYS["hf"] in r.extra:
+        return ()
     if 0 < _window_size(r, switch=True) < max(r.context, r.trained_context):
         r.settings.require(_WINDOW_KEYS[r.format], ())
     return ()
@@ -250,6 +252,7 @@ class DecoderConfig(ModelConfig):
         hf=Key(_WINDOW_KEYS["hf"], _refuse_windows),
         gguf=Key(_WINDOW_KEYS["gguf"], _refuse_windows, _window_keys),
     )
+    extra: Mapping[str, Any] = setting(default=lambda _: {})
 
     # The tensors of RoPE scaling that llama.cpp loads for this family.
     rope_tensors: ClassVar[tuple[str, ...]] = ()
