@@ -170,6 +170,16 @@ def test_rearranged_weights_are_mapped_without_a_cache(tmp_path, cache_folder):
     np.testing.assert_array_equal(mapped, logits_of(folder))
 
 
+def test_rearranged_weights_are_not_read_at_another_sets_offsets(tmp_path):
+    files = locate(tiny_model(tmp_path / "gpt2", "gpt2").folder)
+    tensors = dict(open_checkpoint(files).tensors)
+    cache.cached_rearrangement(files, tensors)
+    del tensors["layers.0.down"]  # as after an upgrade that changes what a family rearranges
+    mapped, _ = cache.cached_rearrangement(files, tensors)
+    for name, tensor in tensors.items():
+        np.testing.assert_array_equal(mapped[name].floats(), tensor.floats())
+
+
 def test_a_full_disk_keeps_the_other_entries(source, cache_folder):
     path, _ = fetch(source)
     with file_size_limit(20_000), pytest.raises(ResourceError, match="TREADLE_CACHE"):

@@ -78,7 +78,9 @@ def cached_rearrangement(
         mapped = dict(zip(places, file.tensors(places.values()), strict=True))
         return {**tensors, **mapped}, [file.held]
 
-    return _cached(files, "rearranged", ".bin", read, write)
+    # The file has no header, so it serves only a load that expects the same tensors in it.
+    layout = [(key, place.type.name, place.shape) for key, place in places.items()]
+    return _cached(files, "rearranged", ".bin", read, write, layout)
 
 
 def _cached(
@@ -87,15 +89,19 @@ def _cached(
     suffix: str,
     read: Callable[[Path], _T],
     write: Callable[[Destination], None],
+    *details: object,
 ) -> _T:
-    """Reads an entry, after writing it if `read` finds it absent or cut off."""
+    """Reads an entry, after writing it if `read` finds it absent or cut off.
+
+    `details` are whatever else the entry's bytes depend on.
+    """
     if files.replacements or files.is_temporary:  # no later load could use it
         return _uncached(read, write)
     label = re.sub(r"[^\w.-]+", "-", files.name, flags=re.ASCII)[-64:].lstrip(".-")
     origin = files.gguf[0] if files.gguf else files.folder
     folder = cache_folder() / "quantized" / f"{label}-{_digest(str(origin.resolve()))}"
     snapshot = files.snapshot
-    version = (QUANTIZER_VERSION, _METADATA_VERSION, revision(files), files.identity())
+    version = (QUANTIZER_VERSION, _METADATA_VERSION, revision(files), files.identity(), *details)
     path = folder / f"{kind}-{_digest(version)}{suffix}"
     with suppress(ModelError):
         return read(path)
