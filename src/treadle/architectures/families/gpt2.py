@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from treadle.architectures.blocks import embed, gpt_layer, head, layer_norm, self_attention
+from treadle.architectures.decoder import hf_rope
 from treadle.architectures.families import gpt_neox
 from treadle.architectures.family import Family
 from treadle.architectures.hparams import Fixed, setting
@@ -18,7 +19,7 @@ from treadle.architectures.tensor_rows import (
     in_layers,
 )
 from treadle.checkpoints.transforms import computed
-from treadle.config import Activation
+from treadle.config import Activation, Rope
 from treadle.graph import Graph, Value
 from treadle.weights import Weights
 
@@ -32,6 +33,7 @@ class Config(gpt_neox.Config):
     norm_eps: float = setting(hf="layer_norm_epsilon")
     trained_context: int = setting(hf="n_positions", default=1024)
     tied_head: bool = setting(default=True)
+    rope: Rope = setting(hf=hf_rope())  # whole heads, for a registration without learned positions
     activation: Activation = setting(hf="activation_function", default="gelu_tanh")
     parallel: bool = setting(hf=None, gguf=None, default=False)
     # Attention scores are divided by the head size's square root, and by the layer's number.
