@@ -41,6 +41,13 @@ def test_parts_and_vision_file_are_one_model(make, tmp_path):
     assert find(first, weights=False).gguf[0] == first
 
 
+def test_only_files_and_links_to_them_count_in_a_folder(make, tmp_path):
+    make("blob", "folder.gguf/other")
+    for name, target in {"m": "blob", "broken": "absent", "loop": "loop.gguf"}.items():
+        Path(f"{name}.gguf").symlink_to(target)
+    assert find(".").gguf == (tmp_path / "m.gguf",)
+
+
 def test_another_models_vision_file_is_left_alone(make):
     make("llama-Q8_0.gguf", "Qwen-2B-Q4_K_M.gguf", "mmproj-Qwen-2B-f16.gguf")
     assert find("llama-Q8_0.gguf").mmproj is None

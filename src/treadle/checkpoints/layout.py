@@ -1,5 +1,6 @@
 """Which files make up a model. It goes by names, so that folders and hub listings share it."""
 
+import os
 import re
 from collections.abc import Collection
 from fnmatch import fnmatchcase
@@ -135,7 +136,12 @@ def choose_mmproj(names: Collection[str], model: str) -> str | None:
 def list_folder(folder: Path) -> set[str]:
     """The names of a folder's files, without hidden ones such as macOS's `._NAME` companions."""
     try:
-        return {path.name for path in folder.iterdir() if path.name[0] != "." and path.is_file()}
+        with os.scandir(folder) as entries:  # these know their kinds, without a `stat` each
+            return {
+                entry.name
+                for entry in entries
+                if entry.name[0] != "." and (Path(entry) if entry.is_symlink() else entry).is_file()
+            }
     except OSError as cause:
         raise ModelError(f"cannot read {folder}: {cause.strerror}") from cause
 

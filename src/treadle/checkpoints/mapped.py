@@ -58,20 +58,17 @@ class MappedFile:
         tensors = []
         previous = None
         for info in sorted(infos, key=lambda info: (info.start, info.end)):
-            if info.end > len(self.data):
+            if (end := info.end) > len(self.data):
                 raise ModelError(
                     f"{self.path} is cut off or corrupt: tensor {info.name} ends at byte "
-                    f"{info.end:,}, but the file has {len(self.data):,}"
+                    f"{end:,}, but the file has {len(self.data):,}"
                 )
             if previous and info.start < previous.end:
                 raise self.corrupt(
                     f"tensor {info.name} starts at byte {info.start:,}, "
                     f"overlapping {previous.name}, which ends at {previous.end:,}"
                 )
-            read, release = (
-                partial(self._read, info),
-                partial(self.release, info.start, info.end),
-            )
+            read, release = partial(self._read, info), partial(self.release, info.start, end)
             tensors.append(Tensor(info.name, info.type, info.shape, read, release))
             previous = info
         return tensors

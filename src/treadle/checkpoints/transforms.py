@@ -1,9 +1,10 @@
 """Tensors made from other tensors. No weight is read until the result is."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
 from threading import Lock
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +15,7 @@ from treadle.weights import WEIGHT_TYPES, Tensor
 _STRIP_ROWS = 16  # transposed at a time, to stay in the cache
 
 
-@dataclass(frozen=True)
-class Stack:
+class Stack(NamedTuple):
     """Tensors that a conversion writes as one, without ever holding them together."""
 
     parts: tuple[Tensor, ...]
@@ -118,6 +118,7 @@ def _shared(tensor: Tensor, readers: int) -> Tensor:
 
 
 def check_rows(tensor: Tensor, rows: int, rank: int = 1) -> None:
+    """Refuses a tensor that cannot be cut into so many rows, or has fewer axes than `rank`."""
     if len(tensor.shape) < rank or tensor.shape[0] != rows:
         raise ModelError(
             f"tensor {tensor.name} has shape {list(tensor.shape)}, "

@@ -13,6 +13,8 @@ LayerRule = Callable[[int, ModelConfig], str]
 
 @dataclass(frozen=True)
 class Recipe:
+    """A mix of weight types, such as q4_k_m."""
+
     name: str
     file_type: int  # GGUF's `general.file_type`
     base: str
@@ -126,6 +128,7 @@ RECIPES = {
 
 
 def find_recipe(name: str) -> Recipe:
+    """The recipe of this name, in any case of letters."""
     recipe = RECIPES.get(name.lower()) if isinstance(name, str) else None
     if recipe is None:
         raise InputError(f"there is no recipe {name!r}; choose from {', '.join(RECIPES)}")

@@ -70,6 +70,8 @@ def _meta_vocab_size(r: Reader) -> int:
 
 @dataclass(frozen=True)
 class MetaConfig(Config):
+    """The keys of a params.json."""
+
     vocab_size: int = setting(hf=Key("vocab_size", _meta_vocab_size))
     hidden_size: int = setting(hf="dim")
     intermediate_size: int = setting(hf="hidden_dim")
