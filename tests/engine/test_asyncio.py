@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from contextlib import closing, suppress
 
 import pytest
 
@@ -48,6 +49,24 @@ def test_many_calls_wake_the_loop_once_and_a_failure_loses_no_other():
 
     run(main()).call(seen.append, "after the loop has closed")
     assert seen == [1, ValueError, 2]
+
+
+@pytest.mark.parametrize("error", [asyncio.CancelledError, KeyboardInterrupt])
+def test_an_interrupted_call_loses_no_other(error):
+    def interrupted(_):
+        raise error
+
+    async def main():
+        done = asyncio.Event()
+        running_dispatcher().call(interrupted, None)
+        running_dispatcher().call(asyncio.Event.set, done)
+        return await asyncio.wait_for(done.wait(), 20)
+
+    with closing(asyncio.new_event_loop()) as loop:
+        task = loop.create_task(main())
+        with suppress(KeyboardInterrupt):
+            loop.run_until_complete(task)
+        assert loop.run_until_complete(task)
 
 
 def test_the_async_methods_give_what_the_plain_ones_do(model):

@@ -6,6 +6,7 @@
 
 import asyncio
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -21,6 +22,8 @@ from treadle.errors import TreadleError
 # the engine after every one of them.
 _GATHER_SECONDS = 0.001
 
+_Call = tuple[Callable[[Any], object], object]
+
 
 class LoopDispatcher:
     """Makes calls on an event loop for other threads, with one wake-up for all those of a step."""
@@ -28,7 +31,8 @@ class LoopDispatcher:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._lock = threading.Lock()
-        self._calls: list[tuple[Callable[[Any], object], object]] = []
+        self._calls: list[_Call] = []  # since the last wake-up
+        self._due: deque[_Call] = deque()  # only the loop uses it
 
     def call(self, function: Callable[[Any], object], argument: object) -> None:
         """Queues a call, from any thread. Calls keep their order, and a closed loop drops them."""
@@ -43,14 +47,15 @@ class LoopDispatcher:
 
     def _run(self) -> None:
         with self._lock:
-            calls, self._calls = self._calls, []
-        for function, argument in calls:
-            try:
+            self._due += self._calls
+            self._calls = []
+        try:
+            while self._due:
+                function, argument = self._due.popleft()
                 function(argument)
-            except Exception as error:  # reported as the loop would, had it made the call
-                self._loop.call_exception_handler(
-                    {"message": "a result handler failed", "exception": error}
-                )
+        finally:  # the loop deals with a failure or an interrupt, and others await the rest
+            if self._due:
+                self._loop.call_soon(self._run)
 
 
 _dispatchers: WeakValueDictionary[asyncio.AbstractEventLoop, LoopDispatcher] = WeakValueDictionary()
