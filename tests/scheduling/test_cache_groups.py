@@ -3,7 +3,7 @@
 import pytest
 
 from treadle import InputError, Scheduler
-from treadle.scheduling import CacheGroup, Limits
+from treadle.scheduling import CacheGroup, Limits, TrimPool
 
 # The bytes of a token in f16, from the published shapes: layers * KV heads * head size * 4.
 GEMMAS = {
@@ -96,6 +96,19 @@ def test_a_cached_page_that_is_taken_over_for_want_of_room_leaves_the_cache():
     assert (batch.moves, batch.rows[0].start) == ((), 5)
     scheduler.fail_batch(batch)  # which may have overwritten the sixth token
     assert cached(scheduler, range(7)) == 5
+
+
+def test_clearing_the_cache_repeats_trims_that_a_failed_batch_may_have_lost():
+    scheduler = Scheduler(pages=8, page_size=4, cache_groups=MIXED, prefix_cache=True)
+    cached(scheduler, range(32))
+    scheduler.submit(0, range(100, 200), 1)
+    while TrimPool not in map(type, (batch := scheduler.schedule()).moves):
+        scheduler.complete_batch(batch, {})
+    trims = [move for move in batch.moves if isinstance(move, TrimPool)]
+    scheduler.fail_batch(batch)
+    scheduler.clear_cache()
+    scheduler.submit(1, [0], 1)
+    assert trims[-1] in scheduler.schedule().moves
 
 
 def test_a_lone_request_takes_shorter_steps_rather_than_stall():

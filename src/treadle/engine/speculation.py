@@ -153,6 +153,7 @@ class ModelDrafter:
                 self._step(requests, drafts)
         except Exception:  # drafts are only guesses, so no reply fails for want of them
             self._scheduler = Scheduler(**asdict(self._limits))
+            self._scheduler.clear_cache()  # which trims what the last one's groups took
             return {}
         for request_id in requests:
             self._scheduler.cancel(request_id)

@@ -198,7 +198,9 @@ class KVCacheManager:
         """Empties the prefix cache. No sequence may hold pages."""
         for pool in (*self.pages.pools, self.states):
             pool.forget_all()
-        self.moves = [move for move in self.moves if isinstance(move, TrimPool)]
+        # A trim may have been lost with the other moves, so each group's size is stated again.
+        trims = [TrimPool(group, pool.size) for group, pool in enumerate(self.pages.pools)]
+        self.moves = [*trims] if len(trims) > 1 else []
 
     def _copy_on_write(self, s: Sequence, group: int, tokens: int) -> None:
         """Replaces a table's last page, which is cached, with a copy that it may write on."""
