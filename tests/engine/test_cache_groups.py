@@ -1,6 +1,9 @@
 """A model that mixes windowed and full layers holds only what each needs, with the same bits."""
 
+import ctypes
 import itertools
+import mmap
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,15 +11,16 @@ import pytest
 import torch
 
 import treadle
-from tests.support.engines import engine_of
+from tests.support.engines import engine_of, pool_memory_of
 from tests.support.families import tiny_model
 from tests.support.features import OPTIONS, cold, essence, ids
 from tests.support.qwen3_5 import tiny_qwen3_5
 from treadle.engine.loading import reservations
 from treadle.graph import Graph
+from treadle.system import machine
 
 KEPT = Path(__file__).parent / "kept"
-WINDOW, PAGE = 12, 4
+WINDOW, PAGE, MIB = 12, 4, 2**20
 LAYER_BYTES = 2 * 2 * 16 * 2  # of a token: keys and values, 2 heads of 16, in f16
 SHARED = ids(70)
 # Two favoured tokens make replies repeat themselves, so that drafts are made, and some stand.
@@ -70,15 +74,66 @@ def test_kv_cache_mib_holds_what_the_layers_need(mixed):
     assert essence(model.generate(ids(1976), **OPTIONS)) == essence(wanted)
 
 
-def test_under_a_ulimit_each_groups_addresses_are_counted(mixed, monkeypatch):
+def resident(model):
+    """The bytes of a native pool that are in memory, as the system counts them."""
+    mincore, pages = ctypes.CDLL(None).mincore, 0
+    for array in pool_memory_of(model):
+        flags = (ctypes.c_ubyte * -(-array.nbytes // mmap.PAGESIZE))()
+        assert not mincore(ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes), flags)
+        pages += sum(flag & 1 for flag in flags)
+    return pages * mmap.PAGESIZE
+
+
+@pytest.fixture
+def ulimit(monkeypatch):
+    """Sets the room that a ulimit leaves, in MiB, on a machine with 1,024 available."""
     monkeypatch.setattr(reservations, "_reservations", set())  # without other tests' models
-    monkeypatch.setattr(treadle.system.machine, "available_memory", lambda: 2**30)
-    pages = []
-    for has_ulimit in (lambda: False, lambda: True):
-        monkeypatch.setattr(treadle.system.machine, "has_ulimit", has_ulimit)
+    monkeypatch.setattr(machine, "physical_memory", lambda *_: 1024 * MIB)
+    return lambda mib: monkeypatch.setattr(machine, "ulimit_room", lambda *_: mib and mib * MIB)
+
+
+def test_a_ulimit_with_room_for_every_groups_addresses_costs_nothing(mixed, ulimit):
+    limits = []
+    for room in (None, 2048):
+        ulimit(room)
         with treadle.load(mixed.folder, kv_cache_share=0.5) as model:
-            pages.append(model.stats().pool_pages)
-    assert pages[1] == pytest.approx(pages[0] / 2, rel=0.05)
+            limits.append(engine_of(model).scheduler.limits)
+    assert limits[0] == limits[1]
+    assert len(limits[1].groups) == 2
+
+
+@pytest.mark.parametrize("where", [{}, {"backend": "torch", "gpu_layers": 2}], ids=str)
+def test_a_pool_that_fits_under_a_ulimit_only_once_has_one_group(mixed, ulimit, where):
+    with cold(mixed.folder, **where) as model:
+        wanted = model.logits(ids(40))
+    ulimit(1024)
+    with treadle.load(mixed.folder, kv_cache_mib=600, max_active=2, **where) as model:
+        assert model.stats().pool_mib == pytest.approx(600, abs=0.1)
+        np.testing.assert_array_equal(model.logits(ids(40)), wanted)
+
+
+def test_under_a_ulimit_groups_stay_where_they_give_more_context(mixed, ulimit):
+    ulimit(1024)
+    with treadle.load(mixed.folder, kv_cache_mib=0.5) as model:
+        assert model.config.context == 2048  # one group would hold 672 tokens
+
+
+@pytest.mark.parametrize("gpu_layers", [2, 3])
+def test_both_sides_of_a_split_stay_within_kv_cache_mib(mixed, gpu_layers):
+    model = treadle.load(mixed.folder, backend="torch", gpu_layers=gpu_layers, kv_cache_mib=4)
+    budget = model.stats().pool_mib
+    # A side takes most when the budget goes to the group of which it has the largest share.
+    shares = {2: 2 / 5 + 1, 3: 1 + 3 / 5}[gpu_layers]
+    assert 3.95 < budget * shares <= 4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere freed pages stay until needed")
+def test_resident_memory_stays_within_the_pool_as_the_groups_trade_it(mixed):
+    model = treadle.load(mixed.folder, kv_cache_mib=1)
+    for seed in range(0, 200, 50):
+        count, length = (40, 40) if seed % 100 else (4, 2000)
+        model.generate_batch([ids(length, seed + i) for i in range(count)], max_new_tokens=1)
+        assert 0.9 * MIB < resident(model) <= MIB + 6 * 2 * 2 * mmap.PAGESIZE  # each head's ends
 
 
 def test_a_context_sizes_the_pool_by_what_the_layers_need(mixed):

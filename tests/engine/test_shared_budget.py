@@ -94,7 +94,7 @@ def test_pages_in_use_are_not_charged_twice(long):
 
 
 def test_nor_is_a_pool_under_a_ulimit(long, monkeypatch):
-    monkeypatch.setattr(treadle.system.machine, "has_ulimit", lambda: True)
+    monkeypatch.setattr(treadle.system.machine, "ulimit_room", lambda: ROOM * MIB)
     monkeypatch.setattr(treadle.system.machine, "physical_memory", lambda: 10_000 * MIB)
     assert len({*pools([treadle.load(long, **SMALL) for _ in range(2)])}) == 1
 

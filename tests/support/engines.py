@@ -13,6 +13,10 @@ def backend_of(model):
     return model.runner.backend
 
 
+def pool_memory_of(model):
+    return model.runner.backend.caches._memory.values()
+
+
 def loader_of(model):
     return model._loader
 

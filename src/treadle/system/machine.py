@@ -27,13 +27,8 @@ def default_threads(root: Path = _ROOT) -> int:
 
 def available_memory(root: Path = _ROOT) -> int:
     """The bytes that can still be taken without swapping, within cgroup limits and ulimits."""
-    available = physical_memory(root)
-    status = _fields(root / "proc/self/status")
-    for kind, usage in _ULIMITS.items():
-        most, _ = resource.getrlimit(kind)
-        if most != resource.RLIM_INFINITY:
-            available = min(available, max(0, most - status.get(usage, 0) * 1024))
-    return available
+    physical, room = physical_memory(root), ulimit_room(root)
+    return physical if room is None else min(physical, room)
 
 
 def physical_memory(root: Path = _ROOT) -> int:
@@ -55,9 +50,15 @@ def physical_memory(root: Path = _ROOT) -> int:
     return available
 
 
-def has_ulimit() -> bool:
-    """Whether a ulimit bounds this process's address space or data."""
-    return any(resource.getrlimit(kind)[0] != resource.RLIM_INFINITY for kind in _ULIMITS)
+def ulimit_room(root: Path = _ROOT) -> int | None:
+    """The bytes that ulimits let this process still map, used or not. None without a ulimit."""
+    status = _fields(root / "proc/self/status")
+    rooms = [
+        max(0, most - status.get(usage, 0) * 1024)
+        for kind, usage in _ULIMITS.items()
+        if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
+    ]
+    return min(rooms, default=None)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -1,5 +1,8 @@
 """Fits the weights, the context and the pools into the memory that there is."""
 
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -27,6 +30,7 @@ class Budget(NamedTuple):
     pages: int  # of every layer
     state_slots: int
     swap_pages: int
+    cache_groups: tuple[CacheGroup, ...]
 
 
 class Device(NamedTuple):
@@ -65,6 +69,7 @@ def scheduler_limits(options: LoadOptions, need: Footprint, budget: Budget) -> L
     """The scheduler's configuration for a model with this footprint and budget."""
     return replace(
         _page_layout(options, need),
+        cache_groups=budget.cache_groups,
         pages=budget.pages,
         max_sequence_length=budget.context,
         state_slots=budget.state_slots,
@@ -83,6 +88,34 @@ def _page_layout(options: LoadOptions, need: Footprint) -> Limits:
     return Limits(**options.scheduling(), pages=1, cache_groups=groups, window_margin=margin)
 
 
+def with_best_groups(whole: Footprint, plan_for: Callable[[Footprint], Budget]) -> Budget:
+    """Plans for a model's own cache groups or, if a ulimit makes that better, for a single one.
+
+    A single group frees fewer pages, but reserves the pool's addresses only once.
+    """
+    groups = whole.cache_groups
+    if len(groups) < 2 or machine.ulimit_room() is None:
+        return plan_for(whole)
+    single = replace(whole, cache_groups=(CacheGroup(groups[0].window, whole.per_cached_token),))
+    try:
+        budgets = [plan_for(whole)]
+    except ResourceError:
+        return plan_for(single)
+    if _address_factor(len(groups), machine.available_memory()) > 1:
+        with suppress(ResourceError):
+            budgets.append(plan_for(single))
+    return max(budgets, key=lambda budget: (not budget.mmap, budget.context, budget.pages))
+
+
+def _address_factor(groups: int, available: int) -> float:
+    """How many times a native pool counts against `available` bytes.
+
+    Each group reserves addresses for the whole pool, and a ulimit counts them all, used or not.
+    """
+    room = machine.ulimit_room()
+    return 1 if room is None else max(groups * min(available / max(room, 1), 1), 1)
+
+
 def plan(
     need: Footprint,
     options: LoadOptions,
@@ -98,32 +131,22 @@ def plan(
     is the model's footprint, if `need` is that of one device's part.
     """
     layout = _page_layout(options, whole or need)
-    page_bytes = given_page_bytes = max(pool_page_bytes(need, layout), options.page_size)
-    if not device and machine.has_ulimit():  # which counts each group's reserved addresses in full
-        page_bytes *= len(layout.groups)
+    page_bytes = max(pool_page_bytes(need, layout), options.page_size)
+    if not device:
+        page_bytes = math.ceil(page_bytes * _address_factor(len(layout.groups), available))
     working = working_bytes(need, options.max_batch_tokens)
     context, pages_for = options.context or longest_context, layout.pool_pages_for
 
     def tokens_in(pages: int) -> int:
         return replace(layout, pages=pages).pool_context
 
-    def divide(size: float, page_bytes: int = page_bytes) -> tuple[int, int]:
-        """Pages and state slots under one budget, of which the states take up to half."""
-        if not need.per_state:
-            return int(size // page_bytes), 0
-        fitting = min(int(size / 2 // need.per_state), options.max_active + MAX_SNAPSHOTS)
-        slots = options.state_slots or max(fitting, 1)
-        return int((size - slots * need.per_state) // page_bytes), slots
+    def divide(size: float) -> tuple[int, int]:
+        return _divide(size, page_bytes, need, options)
 
     # First the least that will do.
     pages, slots = options.kv_cache_pages or pages_for(options.context or 1), divide(0)[1]
     if options.kv_cache_mib:
-        pages, slots = _at_least_a_page(
-            f"kv_cache_mib={options.kv_cache_mib:g}",
-            *divide(options.kv_cache_mib * MIB, given_page_bytes),
-            given_page_bytes,
-            need,
-        )
+        pages, slots = pool_within(options.kv_cache_mib, [need], whole or need, options)
     is_sized = options.kv_cache_mib or options.kv_cache_pages
     useful = pages if is_sized or options.context else pages_for(min(context, USEFUL_CONTEXT))
     states = slots * need.per_state
@@ -174,7 +197,27 @@ def plan(
     swap_pages = int(
         min(options.swap_mib * MIB, spare * _SWAP_SHARE) // (layout.page_cost * options.page_size)
     )
-    return Budget(mmap, options.context or min(context, tokens_in(pages)), pages, slots, swap_pages)
+    context = options.context or min(context, tokens_in(pages))
+    return Budget(mmap, context, pages, slots, swap_pages, layout.cache_groups)
+
+
+def pool_within(
+    mib: float, parts: Sequence[Footprint], whole: Footprint, options: LoadOptions
+) -> tuple[int, int]:
+    """The pages and state slots that keep these parts of a model, together, in `kv_cache_mib`."""
+    layout, need = _page_layout(options, whole), Footprint.combine(parts)
+    page_bytes = max(sum(pool_page_bytes(part, layout) for part in parts), options.page_size)
+    pages, slots = _divide(mib * MIB, page_bytes, need, options)
+    return _at_least_a_page(f"kv_cache_mib={mib:g}", pages, slots, page_bytes, need)
+
+
+def _divide(size: float, page_bytes: int, need: Footprint, options: LoadOptions) -> tuple[int, int]:
+    """Pages and state slots under one budget, of which the states take up to half."""
+    if not need.per_state:
+        return int(size // page_bytes), 0
+    fitting = min(int(size / 2 // need.per_state), options.max_active + MAX_SNAPSHOTS)
+    slots = options.state_slots or max(fitting, 1)
+    return int((size - slots * need.per_state) // page_bytes), slots
 
 
 def _at_least_a_page(

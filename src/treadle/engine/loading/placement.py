@@ -12,7 +12,13 @@ from treadle.backends import Backend, Footprint, Inputs
 from treadle.backends.cpu import CpuBackend, footprint, instruction_set
 from treadle.checkpoints.held import HeldFile
 from treadle.engine.loading import reservations
-from treadle.engine.loading.budget import USEFUL_CONTEXT, Budget, plan, working_bytes
+from treadle.engine.loading.budget import (
+    USEFUL_CONTEXT,
+    Budget,
+    plan,
+    with_best_groups,
+    working_bytes,
+)
 from treadle.engine.loading.traced import TracedModel
 from treadle.errors import InputError, ModelError, ResourceError
 from treadle.graph import Trace
@@ -54,7 +60,10 @@ class Placement:
         """Divides `available` bytes between the weights and the pools."""
         context = traced.checkpoint.config.context
         borrowed = reservations.spare_memory()
-        return plan(self.footprint(traced), self.options, context, available, borrowed=borrowed)
+        return with_best_groups(
+            self.footprint(traced),
+            lambda need: plan(need, self.options, context, available, borrowed=borrowed),
+        )
 
     def reserve(self, traced: TracedModel, limits: Limits, mmap: bool) -> reservations.Reservation:
         """Keeps the host memory that the model will take from the process's other models."""

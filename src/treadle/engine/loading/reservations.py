@@ -112,7 +112,7 @@ def planning() -> Iterator[None]:
         try:
             yield
         except ResourceError as error:
-            if others := sum(p.unused() - p.spare() for p in _reservations) // MIB:
+            if others := sum(r.unused() - r.spare() for r in _reservations) // MIB:
                 raise ResourceError(
                     f"{error}; {others:,} MiB more are kept for the other models of this process"
                 ) from None
@@ -123,7 +123,7 @@ def planning() -> Iterator[None]:
 def rebalance() -> None:
     """Pools share half of the memory that nobody needs, equally as far as each can use it."""
     with _lock:
-        wishes = sorted(((p.most_spare(), p) for p in _reservations), key=lambda wish: wish[0])
+        wishes = sorted(((r.most_spare(), r) for r in _reservations), key=lambda wish: wish[0])
         if not any(wish for wish, _ in wishes):
             return
         left = wishes[0][0] if len(wishes) == 1 else max(int(_unreserved(True) * DEFAULT_SHARE), 0)
@@ -137,9 +137,10 @@ def rebalance() -> None:
 def _unreserved(with_spare: bool) -> int:
     """The bytes that are available, less those that models may still take."""
     # A ulimit counts a pool in full as soon as it is mapped, so it must not be charged again.
-    room = machine.physical_memory() if machine.has_ulimit() else machine.available_memory()
+    has_ulimit = machine.ulimit_room() is not None
+    room = machine.physical_memory() if has_ulimit else machine.available_memory()
     with _lock:
-        return room - sum(p.unused() - (p.spare() if with_spare else 0) for p in _reservations)
+        return room - sum(r.unused() - (r.spare() if with_spare else 0) for r in _reservations)
 
 
 def _after_fork() -> None:

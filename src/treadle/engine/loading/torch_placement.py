@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
@@ -18,7 +19,9 @@ from treadle.engine.loading.budget import (
     Device,
     plan,
     pool_page_bytes,
+    pool_within,
     scheduler_limits,
+    with_best_groups,
 )
 from treadle.engine.loading.placement import Placement
 from treadle.engine.loading.traced import TracedModel
@@ -30,7 +33,6 @@ from treadle.system import gpus, machine
 from treadle.weights import Progress
 
 _CUDA_SHARE = 0.8  # the rest is for a vision tower, new weights and fragmentation
-_AMPLE = 2**60
 _CUDA_BATCH_TOKENS = 2048
 _DECODE_PADDING, _PREFILL_PADDING = 16, 128  # about twenty graphs of each kind
 _T = TypeVar("_T")
@@ -121,28 +123,27 @@ class SplitPlacement(TorchPlacement):
         return self._needs(traced)[1]
 
     def plan(self, traced: TracedModel, available: int) -> Budget:
+        return with_best_groups(self.footprint(traced), partial(self._plan_both, traced, available))
+
+    def _plan_both(self, traced: TracedModel, available: int, whole: Footprint) -> Budget:
         """The pool has as many pages as the tighter side has room for."""
         options, context = self.options, traced.checkpoint.config.context
-        whole = self.footprint(traced)
-        if options.kv_cache_mib:  # which is the size of both sides together
-            both = plan(whole, options, context, _AMPLE)
-            slots = both.state_slots or None
-            options = replace(
-                options, kv_cache_mib=None, kv_cache_pages=both.pages, state_slots=slots
-            )
         near, far = self._needs(traced)
+        if options.kv_cache_mib:  # which is the size of both sides together
+            pages, slots = pool_within(options.kv_cache_mib, [near, far], whole, options)
+            options = replace(
+                options, kv_cache_mib=None, kv_cache_pages=pages, state_slots=slots or None
+            )
         device = self._plan(self._halves(traced.trace)[0], near, options, context, available, whole)
         left = reservations.available_memory()
         if not self.settings.is_cuda:  # both sides draw on one memory
             pool = device.pages * pool_page_bytes(near, scheduler_limits(options, whole, device))
             left -= near.weights + pool + device.state_slots * near.per_state
         host = plan(far, options, context, left, whole=whole)
-        return Budget(
-            mmap=host.mmap,
+        return host._replace(
             context=min(device.context, host.context),
             pages=min(device.pages, host.pages),
             state_slots=min((b.state_slots for b in (device, host) if b.state_slots), default=0),
-            swap_pages=host.swap_pages,
         )
 
     def backend(
