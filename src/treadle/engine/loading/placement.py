@@ -39,6 +39,7 @@ class Placement:
         """`beside` is a back end whose threads to share."""
         self.options, self._beside = options, beside
         self._isa, self._threads = instruction_set(), options.threads or machine.default_threads()
+        self._measured: tuple[weakref.ref[Trace], Footprint] | None = None
 
     def for_model(self, traced: TracedModel) -> "Placement":
         """The placement for this model: itself, unless `gpu_layers` calls for another."""
@@ -46,7 +47,11 @@ class Placement:
 
     def footprint(self, traced: TracedModel) -> Footprint:
         """The memory that the model needs here."""
-        return footprint(traced.trace, self.options.kv_type)
+        # A load asks five times, and each answer walks the whole trace.
+        if self._measured is None or self._measured[0]() is not traced.trace:
+            need = footprint(traced.trace, self.options.kv_type)
+            self._measured = weakref.ref(traced.trace), need
+        return self._measured[1]
 
     def host_footprint(self, traced: TracedModel) -> Footprint:
         """The part of the footprint that the native kernels take. Torch takes its own at once."""
