@@ -42,6 +42,8 @@ class Family:
     forward: Forward
     vision: "type[VisionTower] | None" = None
 
+    # Other GGUF architectures, each with the test of a config by which `convert` chooses it.
+    gguf_variants: Mapping[str, Callable[[Any], bool]] = field(default_factory=dict)
     aliases: tuple[str, ...] = ()  # other values of `model_type`
     # Where families share a GGUF architecture: whether a file with these keys is this one's.
     claims: Callable[[Settings], bool] = lambda _: True
@@ -57,6 +59,15 @@ class Family:
     @cached_property
     def table(self) -> TensorTable:
         return TensorTable(self.tensors, self.hf_prefixes)
+
+    @property
+    def gguf_names(self) -> tuple[str, ...]:
+        return (self.gguf, *self.gguf_variants)
+
+    def gguf_name(self, config: DecoderConfig) -> str:
+        """The architecture to write for this model."""
+        variants = {} if self.registration else self.gguf_variants
+        return next((name for name, fits in variants.items() if fits(config)), self.gguf)
 
     @property
     def revision(self) -> str:
