@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.architectures import families
 from treadle.architectures.loading import Checkpoint, open_checkpoint, revision
 from treadle.backends.cpu import build_stamp
 from treadle.checkpoints import ModelFiles
@@ -64,7 +65,8 @@ class TracedModel:
             weights = [hold(path) for path in source.weight_paths()]
         else:
             weights = [files.header.file.held]
-        stamps = _stamps(source), revision(source)
+        own = _registered_revision(source, checkpoint, model_trace)
+        stamps = ascii((source.identity(), own)), own
         return TracedModel(source, files, options, checkpoint, model_trace, *stamps, weights)
 
     @contextmanager
@@ -178,8 +180,13 @@ def _recipe_stamp(recipe: str) -> tuple[str, int]:
     return recipe.lower(), QUANTIZER_VERSION
 
 
-def _stamps(files: ModelFiles) -> str:
-    return ascii((files.identity(), revision(files)))
+def _registered_revision(files: ModelFiles, checkpoint: Checkpoint, trace: Trace) -> str:
+    """Tells a registered family from the built-in one, and from one with another function."""
+    if checkpoint.family.name not in families.REGISTERED:
+        return ""
+    from treadle.engine.loading.digests import trace_digest
+
+    return revision(files) + trace_digest(trace, checkpoint.tensors)
 
 
 def _tensor(pair: Any) -> tuple[str, Tensor]:
