@@ -112,7 +112,8 @@ class InputProcessor:
         continued = () if is_chat and not options.continue_final_message else ids
         outputs: Sequence[RequestOutput] = ()
         has_demands = options.response_format or options.tool_choice.mode == "required"
-        if has_demands or options.tools or (capabilities and capabilities.thinking):
+        has_markup = capabilities and (capabilities.thinking or capabilities.reply_lead)
+        if has_demands or options.tools or has_markup:
             options = self._structured.ban_unwanted_calls(options, capabilities)
             outputs = self._structured.outputs(ids, options, room, capabilities, continued)
         outputs = outputs or [self._text_output(options, room, continued) for _ in range(options.n)]
