@@ -105,13 +105,17 @@ class LoadOptions(SchedulingOptions):
     ] = None
 
     device: Annotated[str, _gpu("cpu, cuda, cuda:N, mps or auto.", read=checks.device)] = "cpu"
-    backend: Annotated[str | None, _gpu("The back end.", choices=("native", "torch"))] = None
-    dtype: Annotated[str | None, _gpu("To compute in.", choices=("bf16", "f16", "f32"))] = None
+    backend: Annotated[str | None, _gpu("What runs the model.", choices=("native", "torch"))] = None
+    dtype: Annotated[
+        str | None, _gpu("The type to compute in.", choices=("bf16", "f16", "f32"))
+    ] = None
     kernels: Annotated[str | None, _gpu("fused uses Triton.", choices=("fused", "plain"))] = None
-    gpu_layers: Annotated[int | None, _gpu("The rest run on the CPU.", low=0)] = None
+    gpu_layers: Annotated[int | None, _gpu("Layers on the GPU; the rest use the CPU.", low=0)] = (
+        None
+    )
     tensor_parallel: Annotated[int, _gpu("GPUs that share the model.", low=1, high=64)] = 1
     rank_timeout: Annotated[
-        float, _gpu("Seconds to wait for one of those GPUs.", low=0, high=10**6, above=True)
+        float, _gpu("Seconds to wait for a tensor-parallel rank.", low=0, high=10**6, above=True)
     ] = 300
     device_sampling: Annotated[bool | None, _gpu("Draw on the device.")] = None
     persistent_buffers: Annotated[bool | None, _gpu("Reuse a step's input buffers.")] = None
