@@ -34,6 +34,13 @@ def test_convert_writes_a_file_that_inspect_describes(tiny, tmp_path):
     assert all(fact in shown for fact in ("llama", "Q8_0", "256 tokens", kernels, "<|im_start|>"))
 
 
+def test_a_flag_that_is_a_load_option_fails_as_it_does_in_python(tiny):
+    with pytest.raises(treadle.InputError) as refusal:
+        treadle.load(tiny.folder, context=0)
+    done = treadle_command("inspect", "-m", tiny.folder, "--context", 0, status=1)
+    assert done.stderr == f"treadle: {refusal.value}\n"
+
+
 def test_convert_names_the_recipes(tiny, tmp_path):
     done = treadle_command(
         "convert", "-m", tiny.folder, "--type", "q9", "-o", tmp_path / "x", status=1

@@ -60,8 +60,9 @@ class FunctionCommand(click.Command):
                 arguments.append(_argument(name, kind, marker))
             else:
                 option = marker.bind(name, kind, parameter.default)
-                self._flags.append((_flag(option, checks_range=True), option))
-        # A group's values go to the library, whose errors are then the same as in Python.
+                is_own = not marker.name  # and not borrowed from the library's declarations
+                self._flags.append((_flag(option, checks_range=is_own), option))
+        # The library checks its options itself, so that the errors are the same as in Python.
         for _, options in self._groups.values():
             self._flags += [(_flag(option, checks_range=False), option) for option in options]
         super().__init__(
