@@ -13,7 +13,7 @@ _size = partial(_option, low=1, high=2**16)
 
 @dataclass(frozen=True, kw_only=True)
 class SchedulingOptions:
-    """docs/scheduling.md describes them."""
+    """The limits and policies of the scheduler, as docs/scheduling.md describes them."""
 
     page_size: Annotated[int, _size("Tokens in a KV page.", section="Memory")] = 16
     max_batch_tokens: Annotated[int, _size("Tokens in a step.")] = 512

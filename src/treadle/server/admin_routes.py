@@ -16,7 +16,7 @@ from treadle.server.validation import RequestBody
 
 
 class ReloadRequest(RequestBody):
-    """Its only parameter is `model`."""
+    """The body of `/admin/reload`, whose only parameter is `model`."""
 
 
 def add_routes(app: JsonApi, models: ModelRegistry, metrics: ServerMetrics) -> None:

@@ -53,7 +53,7 @@ def create_app(settings: ServerSettings, progress: Progress | None = None) -> Fa
     app.add_middleware(BodyBudgetMiddleware, settings=settings)
     app.add_middleware(AccessControlMiddleware, settings=settings)
     app.add_middleware(AccessLogMiddleware, metrics=metrics)
-    # A replica on Ray answers its front's questions from these.
+    # A replica on Ray answers the load balancer's questions from these.
     app.state.models, app.state.stores = models, (conversations, responses)
     return app
 

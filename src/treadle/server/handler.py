@@ -62,7 +62,7 @@ class GenerationHandler:
         self._unqueued: set[_Queued] = set()  # waiting for their conversation or the tokenizer
 
     def respond(self, request: GenerationRequest, formatter: ResponseFormatter) -> Response:
-        """The request starts when the response is sent, and ends if its client leaves."""
+        """The response to a request. Sending it runs the request, until its client leaves."""
         served = self._models.find(request.model)
         start = partial(self._start, served, request, formatter)
         keep_alive = self._settings.keep_alive_seconds

@@ -30,7 +30,7 @@ Signature = dict[Path, _FileStamp]
 
 
 class UnsettledError(ModelError):
-    """The same files may be fine once their writer has closed them."""
+    """A model's files are still being written, and may load once their writer has closed them."""
 
 
 def folder_of(path: Path) -> Path:

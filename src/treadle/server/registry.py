@@ -243,7 +243,7 @@ class ModelRegistry:
         return iter(self._served.values())
 
     def find(self, name: str | None) -> ServedModel:
-        """With one model any name reaches it. No name reaches the first."""
+        """The model with this name, or without a name the first. A lone model has every name."""
         if not name or len(self.names) == 1:
             return self._served[self.names[0]]
         found = self._served.get(name) or next((s for s in self if s.source == name), None)

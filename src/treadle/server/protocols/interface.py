@@ -150,7 +150,7 @@ def blocks_of(out: treadle.Generation) -> Iterator[ContentBlock]:
 
 
 class BlockFormatter(ResponseFormatter):
-    """For protocols that frame each block of their one reply. The last of `blocks` is open."""
+    """Streams one reply as blocks, each with a start and an end. The last of `blocks` is open."""
 
     def __init__(self) -> None:
         self.blocks: list[ContentBlock] = []
