@@ -123,15 +123,3 @@ def test_no_private_cluster_starts_once_ray_has_read_its_settings(monkeypatch):
         connection.private_cluster(1),
     ):
         pass
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can shut a listener down")
-def test_only_new_ports_on_every_interface_are_closed():
-    def is_listening(server):
-        return bool(server.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
-
-    with socket.create_server(("", 0)) as earlier:
-        keep = connection.open_ports()
-        with socket.create_server(("", 0)) as new, socket.create_server(("127.0.0.1", 0)) as local:
-            connection.close_open_ports(keep)
-            assert list(map(is_listening, (earlier, new, local))) == [True, False, True]

@@ -8,10 +8,9 @@ import secrets
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator, Set
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from treadle import errors
@@ -20,7 +19,7 @@ from treadle.errors import InputError, ResourceError, TreadleError
 LOCAL = "local"
 _ANSWER_SECONDS = 10
 _OBJECT_STORE_BYTES = 256 << 20  # it holds only prompts and replies, and spills to disk
-_PACKAGES = ("ray", "grpc", "pyarrow", "aiohttp")  # a bare `pip install ray` has only the first
+_PACKAGES = ("ray", "grpc", "pyarrow", "aiohttp", "cryptography")  # of the `ray` extra
 # Ray reads these variables when it is imported, and its processes inherit them.
 _ANY_CLUSTER = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -113,35 +112,6 @@ def is_node_on_loopback() -> bool:
     import ray
 
     return _is_loopback(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
-
-
-def open_ports() -> set[int]:
-    """The TCP ports on which this process listens on every interface."""
-    return {listener.getsockname()[1] for listener in _open_listeners()}
-
-
-def close_open_ports(keep: Set[int]) -> None:
-    """Stops this process listening on every interface, except on the ports in `keep`."""
-    for listener in _open_listeners():
-        if listener.getsockname()[1] not in keep:
-            with suppress(OSError):  # macOS cannot shut a listener down
-                listener.shutdown(socket.SHUT_RDWR)
-
-
-def _open_listeners() -> Iterator[socket.socket]:
-    """Lends each socket that listens on every interface. Its descriptor stays its owner's."""
-    for entry in Path("/dev/fd").iterdir():
-        try:
-            borrowed = socket.socket(fileno=int(entry.name))
-        except OSError:  # it is no socket, or has been closed
-            continue
-        try:
-            with suppress(OSError):
-                is_listening = borrowed.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-                if is_listening and borrowed.getsockname()[:1] in (("::",), ("0.0.0.0",)):
-                    yield borrowed
-        finally:
-            borrowed.detach()
 
 
 def _host(address: str) -> str:

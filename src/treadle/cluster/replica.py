@@ -8,7 +8,7 @@ import logging
 import socket
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,7 +17,7 @@ from ray.serve.exceptions import RayServeException
 from starlette.types import Message, Scope
 
 import treadle
-from treadle.cluster import connection
+from treadle.cluster import connection, serve_port
 from treadle.cluster.workers import WorkerPlan
 from treadle.server import ServerSettings, create_app
 
@@ -48,17 +48,17 @@ class Replica:
         except treadle.TreadleError as error:
             raise treadle.ModelError(f"the replica on {socket.gethostname()}: {error}") from None
         await self._lifespan.enter_async_context(self._app.router.lifespan_context(self._app))
-        # Ray Serve next opens a port on every interface, and has no setting for it.
-        self._own_ports = connection.open_ports() if connection.is_node_on_loopback() else None
+        # Ray Serve opens its port between this constructor and the first health check.
+        self._until_checked = ExitStack()
+        if connection.is_node_on_loopback():
+            self._until_checked.enter_context(serve_port.sealed())
 
     async def __del__(self) -> None:  # Ray Serve awaits it
         await self._lifespan.aclose()
 
     async def check_health(self) -> None:
         """Raises if the engine has died. After three failures, Ray Serve replaces the replica."""
-        if self._own_ports is not None:  # the first check comes straight after that port opens
-            connection.close_open_ports(keep=self._own_ports)
-            self._own_ports = None
+        self._until_checked.close()
         if fault := self._app.state.models.known_fault():
             raise treadle.TreadleError(fault)
 
