@@ -144,24 +144,28 @@ void bind_ops(nb::module_& m) {
       .value("gelu", kGelu)
       .value("gelu_tanh", kGeluTanh)
       .value("relu", kRelu)
+      .value("relu2", kRelu2)
       .value("sigmoid", kSigmoid)
       .value("tanh", kTanh);
   nb::enum_<Operator>(m, "Operator")
       .value("add", Operator::kAdd)
       .value("subtract", Operator::kSubtract)
       .value("multiply", Operator::kMultiply)
-      .value("divide", Operator::kDivide);
+      .value("divide", Operator::kDivide)
+      .value("minimum", Operator::kMinimum)
+      .value("maximum", Operator::kMaximum);
   nb::enum_<Lookup>(m, "Lookup")
       .value("token", Lookup::kToken)
       .value("unsupplied_token", Lookup::kUnsuppliedToken)
       .value("position", Lookup::kPosition);
-  bind_struct<Expert, Matrix, Matrix, Matrix>(m, "Expert");
   bind_struct<Norm, Floats, Floats, float, bool>(m, "Norm");
   bind_struct<Projection, Matrix, Floats>(m, "Projection");
-  bind_struct<EmbedOp, Matrix, Lookup, Buffer>(m, "EmbedOp");
+  bind_struct<Expert, std::optional<Projection>, Projection, Projection>(m, "Expert");
+  bind_struct<ClampedSwiglu, float, float>(m, "ClampedSwiglu");
+  bind_struct<EmbedOp, Matrix, Lookup, Buffer, std::optional<int>>(m, "EmbedOp");
   bind_struct<NormOp, Buffer, Norm, Buffer>(m, "NormOp");
-  bind_struct<LinearOp, Buffer, std::optional<Norm>, std::vector<Projection>, bool,
-              std::optional<Buffer>, std::vector<Buffer>>(m, "LinearOp");
+  bind_struct<LinearOp, Buffer, std::optional<Norm>, std::vector<Projection>,
+              std::optional<Activation>, std::optional<Buffer>, std::vector<Buffer>>(m, "LinearOp");
   bind_struct<HeadLinearOp, Buffer, std::vector<Matrix>, Buffer>(m, "HeadLinearOp");
   bind_struct<ActivateOp, Buffer, Activation, std::optional<Buffer>, Buffer>(m, "ActivateOp");
   bind_struct<ColumnsOp, std::vector<Buffer>, std::vector<std::tuple<int, int, int>>, Buffer>(
@@ -169,15 +173,20 @@ void bind_ops(nb::module_& m) {
   bind_struct<ArithmeticOp, Operand, Operator, Operand, Buffer>(m, "ArithmeticOp");
   bind_struct<SelectOp, Buffer, Buffer>(m, "SelectOp");
   bind_struct<AnglesOp, Floats, std::vector<int>, float, Buffer>(m, "AnglesOp");
+  bind_struct<PositionScaleOp, float, int, Buffer>(m, "PositionScaleOp");
   bind_struct<RopeOp, Buffer, Buffer, int, bool, Buffer>(m, "RopeOp");
   bind_struct<AttentionOp, Buffer, std::optional<Buffer>, std::optional<Buffer>, KvCache, int,
-              float, int, bool, Floats, float, Floats, Floats, Buffer>(m, "AttentionOp");
-  bind_struct<RouteOp, Buffer, Floats, bool, int, int, int, bool, float, Buffer>(m, "RouteOp");
-  bind_struct<MixtureOp, Buffer, Buffer, std::vector<Expert>, Buffer, Buffer, Buffer>(m,
-                                                                                      "MixtureOp");
-  bind_struct<ConvolveOp, Buffer, Floats, Buffer, Buffer>(m, "ConvolveOp");
+              float, int, bool, Floats, float, Floats, Floats, Buffer, float, Floats, bool>(
+      m, "AttentionOp");
+  bind_struct<RouteOp, Buffer, Floats, bool, int, int, int, bool, float, Buffer, Floats, float>(
+      m, "RouteOp");
+  bind_struct<MixtureOp, Buffer, Buffer, std::vector<Expert>, Buffer, Buffer, Buffer,
+              std::variant<Activation, ClampedSwiglu>>(m, "MixtureOp");
+  bind_struct<ConvolveOp, Buffer, Floats, Buffer, Buffer, Floats, bool>(m, "ConvolveOp");
   bind_struct<DeltaRuleOp, Buffer, Buffer, Buffer, int, int, bool, Floats, Floats, Buffer, Buffer>(
       m, "DeltaRuleOp");
+  bind_struct<ScanOp, Buffer, Buffer, int, int, Floats, Floats, Floats, float, float, Buffer,
+              Buffer>(m, "ScanOp");
 }
 
 void bind_cpu(nb::module_& m) {
@@ -233,15 +242,19 @@ void bind_program(nb::module_& m) {
   nb::class_<Program>(m, "Program")
       .def(nb::init<Cpu&, int, int, std::vector<int>>(), nb::keep_alive<1, 2>())
       .def("add", &Program::add, nb::keep_alive<1, 2>())
-      .def("begin",
-           [](Program& program, std::vector<int> tokens, std::vector<int> positions,
-              std::vector<SequenceArgs> args, std::vector<int> logit_rows) {
-             std::vector<Sequence> sequences;
-             for (auto& [start, count, tables, state, kept] : args)
-               sequences.push_back({0, count, start, std::move(tables), state, kept});
-             program.begin(std::move(tokens), std::move(positions), std::move(sequences),
-                           std::move(logit_rows));
-           })
+      .def(
+          "begin",
+          [](Program& program, std::vector<int> tokens, std::vector<int> positions,
+             std::vector<SequenceArgs> args, std::vector<int> logit_rows,
+             std::vector<int> lookahead) {
+            std::vector<Sequence> sequences;
+            for (auto& [start, count, tables, state, kept] : args)
+              sequences.push_back({0, count, start, std::move(tables), state, kept});
+            program.begin(std::move(tokens), std::move(positions), std::move(sequences),
+                          std::move(logit_rows), std::move(lookahead));
+          },
+          "tokens"_a, "positions"_a, "sequences"_a, "logit_rows"_a,
+          "lookahead"_a = std::vector<int>())
       .def("seconds", &Program::seconds)
       .def("resume", &Program::resume, WithoutGil());
 }

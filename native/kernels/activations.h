@@ -43,6 +43,11 @@ inline F32 tanh(F32 x) {
   return if_greater(abs(x), splat(0.3f), if_greater(x, splat(0), far, splat(0) - far), x * series);
 }
 
+inline F32 clamped_swiglu(ClampedSwiglu form, F32 gate, F32 up) {
+  const F32 limit = splat(form.limit), g = min(limit, gate);
+  return (min(limit, max(splat(0) - limit, up)) + splat(1)) * (g * sigmoid(g * splat(form.alpha)));
+}
+
 inline F32 activate(Activation function, F32 x) {
   switch (function) {
     case Activation::kSilu:
@@ -53,6 +58,8 @@ inline F32 activate(Activation function, F32 x) {
       return gelu_tanh(x);
     case Activation::kRelu:
       return max(splat(0), x);
+    case Activation::kRelu2:
+      return max(splat(0), x) * max(splat(0), x);
     case Activation::kSigmoid:
       return sigmoid(x);
     case Activation::kTanh:

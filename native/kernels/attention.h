@@ -24,9 +24,13 @@ struct QueryBlock {
   int head_of(int q) const { return head * group + (first + q) % group; }
   // Query q sees the positions [first_seen, end_seen).
   int end_seen(int q) const {
+    if (!op.lookahead) return causal_end(q);
+    return causal_end(q) + step.ahead(op.query.rows, sequence.first_row + row_of(q));
+  }
+  int first_seen(int q) const { return op.window ? std::max(0, causal_end(q) - op.window) : 0; }
+  int causal_end(int q) const {
     return sequence.start + (op.causal ? row_of(q) + 1 : sequence.count);
   }
-  int first_seen(int q) const { return op.window ? std::max(0, end_seen(q) - op.window) : 0; }
   int first_segment() const { return first_seen(0) / kSegment; }
   int segments() const { return ceil_div(end_seen(count - 1), kSegment) - first_segment(); }
   float* output(int q) const {
@@ -89,6 +93,8 @@ inline void merge_segments(const QueryBlock& block, const auto& sums_of) {
   const int dim = block.op.cache.value_dim, width = block.op.cache.value_width();
   float peaks[kQueryBlock], totals[kQueryBlock] = {};
   std::fill_n(peaks, kQueryBlock, kNoPeak);
+  for (int q = 0; block.op.sinks.data && q < block.count; ++q)
+    peaks[q] = block.op.sinks.data[block.head_of(q)], totals[q] = 1;
   for (int segment = 0, last = block.segments() - 1; segment <= last; ++segment) {
     const SegmentSums sums = sums_of(segment);
     float old_factors[kQueryBlock], new_factors[kQueryBlock];
@@ -114,22 +120,23 @@ inline void merge_segments(const QueryBlock& block, const auto& sums_of) {
 struct QueryBlocks {
   const AttentionOp& op;
   const Step& step;
+  const std::vector<Sequence>& sequences = step.runs(op.query.rows);
   int* before;  // the blocks of one KV head in the sequences before each
 
   QueryBlocks(const AttentionOp& op, const Step& step, int* memory)
       : op(op), step(step), before(memory) {
     const int group = op.heads_per_kv_head();
     before[0] = 0;
-    for (size_t i = 0; i < step.sequences.size(); ++i) {
-      before[i + 1] = before[i] + ceil_div(step.sequences[i].count * group, kQueryBlock);
+    for (size_t i = 0; i < sequences.size(); ++i) {
+      before[i + 1] = before[i] + ceil_div(sequences[i].count * group, kQueryBlock);
     }
   }
-  int per_head() const { return before[step.sequences.size()]; }
+  int per_head() const { return before[sequences.size()]; }
   int size() const { return op.cache.heads * per_head(); }
   QueryBlock operator[](int index) const {
     const int block = index % per_head();
-    const auto i = std::upper_bound(before, before + step.sequences.size(), block) - before - 1;
-    return {op, step, step.sequences[i], index / per_head(), (block - before[i]) * kQueryBlock};
+    const auto i = std::upper_bound(before, before + sequences.size(), block) - before - 1;
+    return {op, step, sequences[i], index / per_head(), (block - before[i]) * kQueryBlock};
   }
 };
 

@@ -2,6 +2,7 @@
 // online softmax in float32.
 #pragma once
 
+#include "kernels/activations.h"
 #include "kernels/cache.h"
 
 namespace treadle::TREADLE_ISA {
@@ -55,8 +56,14 @@ TREADLE_TILE void score_tile(const float* queries, int dim, const Chunk& chunk,
   }
 }
 
+[[gnu::noinline]] inline void cap_scores(float cap, float* scores) {
+  for (int i = 0; i < kChunk; i += kLanes)
+    store(scores + i, tanh(load(scores + i) * splat(1 / cap)) * splat(cap));
+}
+
 // Turns one query's scores into weights. Gives the factor by which its earlier sums shrink.
 inline float soften(const AttentionOp& op, int start, float* scores, QueryState& q) {
+  if (op.soft_cap > 0) cap_scores(op.soft_cap, scores);
   F32 lanes[kChunkTiles], largest = splat(q.peak);
   TREADLE_EACH (c, kChunkTiles) {
     const int first = start + c * kLanes;

@@ -46,7 +46,8 @@ inline void run(const EmbedOp& op, const Step& step, const Workspace& workspace,
   pool.for_each(step.count(Rows::kTokens), 1, [&](int row, int thread) {
     const int token = step.tokens[row];
     if (token < 0 && op.by == Lookup::kUnsuppliedToken) return;
-    const int index = op.by == Lookup::kPosition ? step.position(0, row) : std::max(token, ~token);
+    const int id = token < 0 ? op.supplied_as.value_or(~token) : token;
+    const int index = op.by == Lookup::kPosition ? step.position(0, row) : id;
     with_format(op.table.type, [&]<class F>(F) {
       decode_row<F>(op.table, index, op.output.row(row), workspace.scratch_as<SpanStorage>(thread));
     });

@@ -57,8 +57,10 @@ inline void run(const RouteOp& op, const Step& step, const Workspace& workspace,
       experts[k] = float(expert);
       total += weights[k] = s.scores[expert];
     }
-    for (int k = 0; k < chosen; ++k)
-      weights[k] = (op.normalize ? weights[k] / (total + 1e-20f) : weights[k]) * op.scale;
+    for (int k = 0; k < chosen; ++k) {
+      weights[k] = (op.normalize ? weights[k] / (total + op.epsilon) : weights[k]) * op.scale;
+      if (op.expert_scales.data) weights[k] *= op.expert_scales.data[int(experts[k])];
+    }
   });
 }
 
@@ -95,6 +97,21 @@ struct Routes {
   }
 };
 
+// One strip of an expert's hidden features, for a block of its rows.
+inline void compute_hidden(const MixtureOp& op, const Expert& expert, int strip, Block block,
+                           const Workspace& workspace, ProductScratch& s) {
+  if (expert.gate) multiply(expert.gate->matrix, strip, block, workspace, s, 0);
+  multiply(expert.up.matrix, strip, block, workspace, s, 1);
+  const auto* function = std::get_if<Activation>(&op.activation);
+  for_results(expert.up.matrix, strip, block, [&](int row, int p, int column, int left) {
+    const F32 up = plus_bias(s.sums[1][row][p], expert.up, column, left);
+    const F32 first = expert.gate ? plus_bias(s.sums[0][row][p], *expert.gate, column, left) : up;
+    const F32 v = function ? activate(*function, first) * (expert.gate ? up : splat(1))
+                           : clamped_swiglu(*std::get_if<ClampedSwiglu>(&op.activation), first, up);
+    store_first(op.hidden.row(block.first + row) + column, left, v);
+  });
+}
+
 inline void run(const MixtureOp& op, const Step& step, const Workspace& workspace,
                 ThreadPool& pool) {
   const Routes routes(op, step.count(op.input.rows), workspace.integers);
@@ -109,32 +126,29 @@ inline void run(const MixtureOp& op, const Step& step, const Workspace& workspac
 
   pool.for_each(routes.pairs, row_grain(op.input), [&](int pair, int) {
     const int e = routes.expert(pair), row = routes.routed[pair];
-    const unsigned encodings = encoding_of(op.experts[e].gate) | encoding_of(op.experts[e].up);
+    const auto& [gate, up, down] = op.experts[e];
+    const unsigned encodings = encoding_of(up.matrix) | (gate ? encoding_of(gate->matrix) : 0);
     encode_row(op.input.row(pair / routes.chosen), op.input.width, std::nullopt, encodings,
                routes.block(e, row), row, workspace);
   });
-  for_strips(op.experts[0].gate.strips(),
+  for_strips(op.experts[0].up.matrix.strips(),
              [&](const Expert& expert, int strip, Block block, ProductScratch& s) {
-               multiply(expert.gate, strip, block, workspace, s, 0);
-               multiply(expert.up, strip, block, workspace, s, 1);
-               for_results(expert.gate, strip, block, [&](int row, int p, int column, int left) {
-                 store_first(op.hidden.row(block.first + row) + column, left,
-                             silu(s.sums[0][row][p]) * s.sums[1][row][p]);
-               });
+               compute_hidden(op, expert, strip, block, workspace, s);
              });
 
   pool.for_each(routes.pairs, row_grain(op.hidden), [&](int pair, int) {
     const int e = routes.expert(pair), row = routes.routed[pair];
-    encode_row(op.hidden.row(row), op.hidden.width, std::nullopt, encoding_of(op.experts[e].down),
-               routes.block(e, row), row, workspace);
+    encode_row(op.hidden.row(row), op.hidden.width, std::nullopt,
+               encoding_of(op.experts[e].down.matrix), routes.block(e, row), row, workspace);
   });
-  for_strips(op.experts[0].down.strips(),
-             [&](const Expert& expert, int strip, Block block, ProductScratch& s) {
-               multiply(expert.down, strip, block, workspace, s);
-               for_results(expert.down, strip, block, [&](int row, int p, int column, int left) {
-                 store_first(op.results.row(block.first + row) + column, left, s.sums[0][row][p]);
-               });
-             });
+  for_strips(op.experts[0].down.matrix.strips(), [&](const Expert& expert, int strip, Block block,
+                                                     ProductScratch& s) {
+    multiply(expert.down.matrix, strip, block, workspace, s);
+    for_results(expert.down.matrix, strip, block, [&](int row, int p, int column, int left) {
+      store_first(op.results.row(block.first + row) + column, left,
+                  plus_bias(s.sums[0][row][p], expert.down, column, left));
+    });
+  });
 
   // Each row adds its experts in the router's order, which its batch mates cannot change.
   for_rows(op.output, step, pool, [&](int row, float* to) {

@@ -36,6 +36,10 @@ struct Panel {
   F32 last_half(int words) const {
     return load(reinterpret_cast<const uint16_t*>(block + words * kWordStride) + index * kLanes);
   }
+  // The lone byte that follows them. A lane's bytes for the two panels lie side by side.
+  I32 last_byte(int words) const {
+    return load_shorts(block + words * kWordStride) >> 8 * index & 0xFF;
+  }
 };
 
 // Puts the 16 low halves first, then the 16 high ones, so that each converts in one load.
@@ -61,7 +65,7 @@ struct Format {
   static constexpr int kSize = info(kType).block_size, kBytes = info(kType).block_bytes;
   static constexpr Encoding kEncoding = info(kType).encoding;
   static constexpr int kWords = kBytes / 4;
-  static constexpr bool kHalfFirst = false;  // the two bytes beyond whole words lead in the file
+  static constexpr bool kRestFirst = false;  // the bytes beyond whole words lead in the file
   static constexpr int kGroup = 32, kLargest = 15, kOffset = 0;
   static constexpr bool kSigned = false, kHasMin = false, kHasZero = false;
 
@@ -102,7 +106,7 @@ inline I32 nonlinear(I32 nibbles) {
 // An f16 scale, then whole words.
 template <WeightType kType>
 struct Scaled : Format<kType> {
-  static constexpr bool kHalfFirst = true;
+  static constexpr bool kRestFirst = true;
   static auto scale(Panel p) { return p.last_half(Format<kType>::kWords); }
 };
 
@@ -151,6 +155,18 @@ struct IQ4_NL : Scaled<WeightType::IQ4_NL> {
   static constexpr int kLargest = 127;
   static constexpr bool kSigned = true;
   static I32 quad(Panel p, int, int j) { return nonlinear(nibbles(p, 0, j)); }
+};
+
+// A power of two, then 4-bit floats. Doubled they are whole, and with 16 added they are unsigned.
+struct MXFP4 : Format<WeightType::MXFP4> {
+  static constexpr bool kRestFirst = true;
+  static constexpr int kLargest = 28, kOffset = 16;
+  static auto scale(Panel p) { return as_float(p.last_byte(kWords) << 23) * splat(0.5f); }
+  static I32 quad(Panel p, int, int j) {
+    static constexpr int8_t kLevels[16] = {16, 17, 18, 19, 20, 22, 24, 28,
+                                           16, 15, 14, 13, 12, 10, 8,  4};
+    return look_up(kLevels, nibbles(p, 0, j));
+  }
 };
 
 // Each block has a zero point. Adding 16 less that to its bytes gives them all one offset.

@@ -8,21 +8,18 @@ namespace treadle::TREADLE_ISA {
 // Computes one strip of one output, for one block of rows.
 inline void compute_strip(const LinearOp& op, int output, int strip, Block block,
                           const Workspace& workspace, ProductScratch& scratch) {
-  for (int part = 0; part < (op.gated ? 2 : 1); ++part) {
+  for (int part = 0; part < (op.gate ? 2 : 1); ++part) {
     multiply(op.projections[output + part].matrix, strip, block, workspace, scratch, part);
   }
-  for_results(op.projections[output].matrix, strip, block,
-              [&](int row, int p, int column, int left) {
-                const auto result = [&](int part) {
-                  const float* bias = op.projections[output + part].bias.data;
-                  const F32 sum = scratch.sums[part][row][p];
-                  return bias ? sum + load_first(bias + column, left) : sum;
-                };
-                F32 v = op.gated ? silu(result(0)) * result(1) : result(0);
-                if (op.residual)
-                  v = v + load_first(op.residual->row(block.first + row) + column, left);
-                store_first(op.outputs[output].row(block.first + row) + column, left, v);
-              });
+  for_results(
+      op.projections[output].matrix, strip, block, [&](int row, int p, int column, int left) {
+        const auto result = [&](int part) {
+          return plus_bias(scratch.sums[part][row][p], op.projections[output + part], column, left);
+        };
+        F32 v = op.gate ? activate(*op.gate, result(0)) * result(1) : result(0);
+        if (op.residual) v = v + load_first(op.residual->row(block.first + row) + column, left);
+        store_first(op.outputs[output].row(block.first + row) + column, left, v);
+      });
 }
 
 inline void run(const LinearOp& op, const Step& step, const Workspace& workspace,

@@ -1,6 +1,6 @@
 // Turns a file's rows into strips, in which each lane is one output row, so that a product never
 // sums across lanes. It is a transposition of 32-bit words and takes no more room than the file:
-// a packed block is word 0 of 32 rows, then word 1, ..., then any two bytes left over.
+// a packed block is word 0 of 32 rows, then word 1, ..., then any bytes left over.
 #pragma once
 
 #include "kernels/formats.h"
@@ -16,6 +16,7 @@ constexpr size_t kPackedSpanBytes = kSpan / F::kSize * kPackedBlockBytes<F>;
 template <class F>
 TREADLE_TILE void pack_block(const uint8_t* rows, size_t stride, uint8_t* block,
                              const uint8_t* coming) {
+  constexpr int kRest = F::kBytes % 4;
   for (int panel = 0; panel < kPanels; ++panel) {
     const uint8_t* from = rows + panel * kLanes * stride;
     uint8_t* to = block + panel * kLanes * 4;
@@ -23,14 +24,14 @@ TREADLE_TILE void pack_block(const uint8_t* rows, size_t stride, uint8_t* block,
       const int word = std::min(next, F::kWords - 4);  // the last four may overlap those before
       I32 words[4];
       TREADLE_EACH (line, 4) prefetch(coming + (panel * F::kWords + word + line) * 64);
-      transpose(from + (F::kHalfFirst ? 2 : 0) + word * 4, stride, words);
+      transpose(from + (F::kRestFirst ? kRest : 0) + word * 4, stride, words);
       TREADLE_UNROLL
       for (int i = 0; i < 4; ++i) store_words(to + (word + i) * kWordStride, words[i]);
     }
-    if constexpr (F::kBytes % 4 != 0) {
-      const uint8_t* halves = from + (F::kHalfFirst ? 0 : F::kBytes - 2);
-      uint8_t* last = block + F::kWords * kWordStride + panel * kLanes * 2;
-      TREADLE_EACH (row, kLanes) std::memcpy(last + 2 * row, halves + row * stride, 2);
+    if constexpr (kRest != 0) {
+      const uint8_t* rest = from + (F::kRestFirst ? 0 : F::kBytes - kRest);
+      uint8_t* last = block + F::kWords * kWordStride + panel * (kRest == 1 ? 1 : kLanes * 2);
+      TREADLE_EACH (row, kLanes) std::memcpy(last + 2 * row, rest + row * stride, kRest);
     }
     F::arrange(to);
   }

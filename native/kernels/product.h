@@ -127,6 +127,10 @@ inline void multiply(const Matrix& matrix, int strip, Block block, const Workspa
   });
 }
 
+inline F32 plus_bias(F32 sum, const Projection& projection, int column, int left) {
+  return projection.bias.data ? sum + load_first(projection.bias.data + column, left) : sum;
+}
+
 // Calls body(row of the block, panel, column, columns left) for each vector of a strip's results.
 inline void for_results(const Matrix& matrix, int strip, Block block, const auto& body) {
   for (int row = 0; row < block.rows; ++row) {

@@ -25,7 +25,9 @@ inline void convolve(const ConvolveOp& op, const Sequence& sequence, int first, 
             load_first(op.weight.data + tap * channels + channel, channels - channel);
         sum = fma(input(row - (taps - 1) + tap, channel), weight, sum);
       }
-      store_first(op.output.row(sequence.first_row + row) + channel, channels - channel, silu(sum));
+      if (op.bias.data) sum = sum + load_first(op.bias.data + channel, channels - channel);
+      store_first(op.output.row(sequence.first_row + row) + channel, channels - channel,
+                  op.silu ? silu(sum) : sum);
     }
   }
   for (int tap = 0; tap < taps - 1; ++tap) {
@@ -45,9 +47,26 @@ inline void run(const ConvolveOp& op, const Step& step, const Workspace&, Thread
   });
 }
 
+// The vectors of features whose state one tile walks.
+constexpr int kStateVectors = std::max(kFloatTile / 3, 1);
+
+struct DraftState {
+  float values[kMaxDeltaDim * kMaxDeltaDim];
+};
+
+// Calls body(row, state) for each of a sequence's rows. Its drafts get a copy of the head's state.
+inline void walk_rows(const Sequence& sequence, float* state, int size, DraftState& draft,
+                      const auto& body) {
+  if (sequence.start == 0) std::fill_n(state, size, 0.0f);
+  for (int i = 0; i < sequence.count; ++i) {
+    if (i == sequence.kept) state = std::copy_n(state, size, draft.values) - size;
+    body(sequence.first_row + i, state);
+  }
+}
+
 struct DeltaScratch {
   float query[kMaxDeltaDim], key[kMaxDeltaDim];
-  float draft_state[kMaxDeltaDim * kMaxDeltaDim];
+  DraftState draft;
 };
 
 inline void normalize(const float* from, int width, float factor, float* to) {
@@ -85,15 +104,10 @@ TREADLE_TILE void delta_tile(float* state, int stride, int key_dim, const DeltaS
 }
 
 inline void delta_rule(const DeltaRuleOp& op, const Sequence& sequence, int head, DeltaScratch& s) {
-  constexpr int kVectors = kFloatTile / 3 > 0 ? kFloatTile / 3 : 1;
   const int key_head = op.tiled ? head % op.key_heads : head / (op.value_heads() / op.key_heads);
   const int dim = op.value_dim(), stride = round_up(dim, kLanes), size = op.key_dim * stride;
-  float* state = op.states.row(sequence.state) + head * size;
-  if (sequence.start == 0) std::fill_n(state, size, 0.0f);
-
-  for (int i = 0; i < sequence.count; ++i) {
-    if (i == sequence.kept) state = std::copy_n(state, size, s.draft_state) - size;
-    const int row = sequence.first_row + i;
+  float* stored = op.states.row(sequence.state) + head * size;
+  walk_rows(sequence, stored, size, s.draft, [&](int row, float* state) {
     const float* qkv = op.qkv.row(row);
     normalize(qkv + key_head * op.key_dim, op.key_dim, 1 / std::sqrt(float(op.key_dim)), s.query);
     normalize(qkv + (op.key_heads + key_head) * op.key_dim, op.key_dim, 1, s.key);
@@ -101,13 +115,13 @@ inline void delta_rule(const DeltaRuleOp& op, const Sequence& sequence, int head
     const F32 decay = exp(splat(op.decay_rate.data[head]) * rate),
               beta = sigmoid(splat(op.b.row(row)[head]));
     const float* value = qkv + 2 * op.key_heads * op.key_dim + head * dim;
-    for (int first = 0; first < dim; first += kVectors * kLanes) {
-      with_constant<kVectors>((stride - first) / kLanes, [&](auto vectors) {
+    for (int first = 0; first < dim; first += kStateVectors * kLanes) {
+      with_constant<kStateVectors>((stride - first) / kLanes, [&](auto vectors) {
         delta_tile<vectors>(state + first, stride, op.key_dim, s, decay, beta, value + first,
                             dim - first, op.output.row(row) + head * dim + first);
       });
     }
-  }
+  });
 }
 
 inline void run(const DeltaRuleOp& op, const Step& step, const Workspace& workspace,
@@ -116,6 +130,64 @@ inline void run(const DeltaRuleOp& op, const Step& step, const Workspace& worksp
   pool.for_each(op.value_heads() * sequences, 1, [&](int item, int thread) {
     delta_rule(op, step.sequences[item % sequences], item / sequences,
                workspace.scratch_as<DeltaScratch>(thread));
+  });
+}
+
+// What one token gives to the scan of one head.
+struct ScanToken {
+  const float *x, *b, *c;
+  F32 step, decay, skip;
+  float* output;
+};
+
+// One token, for C vectors of a head's features from `first`, which are independent of the others:
+// S = decay * S + B * step * x, and the output is S'C + skip * x.
+template <int C>
+TREADLE_TILE void scan_tile(float* state, int stride, int state_dim, const ScanToken& token,
+                            int first, int dim) {
+  const F32 decay = token.decay;
+  const float *b = token.b, *c = token.c;
+  F32 inputs[C], sums[C];
+  TREADLE_EACH (v, C) {
+    const F32 x = load_first(token.x + first + v * kLanes, dim - first - v * kLanes);
+    inputs[v] = x * token.step, sums[v] = x * token.skip;
+  }
+  for (int n = 0; n < state_dim; ++n, state += stride) {
+    const F32 writes = splat(b[n]), reads = splat(c[n]);
+    TREADLE_EACH (v, C) {
+      const F32 updated = fma(writes, inputs[v], load(state + v * kLanes) * decay);
+      store(state + v * kLanes, updated);
+      sums[v] = fma(updated, reads, sums[v]);
+    }
+  }
+  TREADLE_EACH (v, C)
+    store_first(token.output + first + v * kLanes, dim - first - v * kLanes, sums[v]);
+}
+
+inline void scan(const ScanOp& op, const Sequence& sequence, int head, DraftState& draft) {
+  const int dim = op.head_dim(), stride = round_up(dim, kLanes), size = op.state_dim * stride;
+  const int group = head / (op.heads() / op.groups);
+  float* stored = op.states.row(sequence.state) + head * size;
+  walk_rows(sequence, stored, size, draft, [&](int row, float* state) {
+    const float *x = op.xbc.row(row), *b = x + op.output.width + group * op.state_dim;
+    const F32 raw = softplus(splat(op.steps.row(row)[head] + op.step_bias.data[head]));
+    const F32 step = min(splat(op.most_step), max(splat(op.least_step), raw));
+    const F32 decay = exp(splat(op.decay_rate.data[head]) * step), skip = splat(op.skip.data[head]);
+    const ScanToken token{x + head * dim, b,    b + op.groups * op.state_dim,   step,
+                          decay,          skip, op.output.row(row) + head * dim};
+    for (int first = 0; first < dim; first += kStateVectors * kLanes) {
+      with_constant<kStateVectors>((stride - first) / kLanes, [&](auto vectors) {
+        scan_tile<vectors>(state + first, stride, op.state_dim, token, first, dim);
+      });
+    }
+  });
+}
+
+inline void run(const ScanOp& op, const Step& step, const Workspace& workspace, ThreadPool& pool) {
+  const int sequences = int(step.sequences.size());
+  pool.for_each(op.heads() * sequences, 1, [&](int item, int thread) {
+    scan(op, step.sequences[item % sequences], item / sequences,
+         workspace.scratch_as<DraftState>(thread));
   });
 }
 

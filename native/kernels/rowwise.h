@@ -95,6 +95,8 @@ inline void run(const ArithmeticOp& op, const Step& step, const Workspace&, Thre
     if (op.operation == Operator::kSubtract) apply([](F32 x, F32 y) { return x - y; });
     if (op.operation == Operator::kMultiply) apply([](F32 x, F32 y) { return x * y; });
     if (op.operation == Operator::kDivide) apply([](F32 x, F32 y) { return x / y; });
+    if (op.operation == Operator::kMinimum) apply([](F32 x, F32 y) { return min(y, x); });
+    if (op.operation == Operator::kMaximum) apply([](F32 x, F32 y) { return max(y, x); });
   });
 }
 
@@ -113,6 +115,12 @@ inline void run(const AnglesOp& op, const Step& step, const Workspace&, ThreadPo
       to[i] = float(std::cos(angle)) * op.magnitude;
       to[pairs + i] = float(std::sin(angle)) * op.magnitude;
     }
+  });
+}
+
+inline void run(const PositionScaleOp& op, const Step& step, const Workspace&, ThreadPool& pool) {
+  for_rows(op.output, step, pool, [&](int row, float* to) {
+    *to = 1 + op.beta * float(std::log(1.0 + step.position(0, row) / op.period));
   });
 }
 

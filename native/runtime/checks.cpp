@@ -27,6 +27,12 @@ void Requirements::multiplies(const Matrix& matrix, int rows, int columns, int i
   spans = std::max(spans, inputs * ceil_div(columns, kSpan));
 }
 
+void Requirements::projects(const Projection& projection, int rows, int columns,
+                            int inputs_per_row) {
+  multiplies(projection.matrix, rows, columns, inputs_per_row);
+  require(absent_or(projection.bias, rows), "a bias has the wrong size");
+}
+
 void Requirements::keeps_state(const Buffer& buffer, int64_t width) {
   require(buffer.width == width, "a state has the wrong size");
   states = std::min(states, buffer.capacity);
@@ -41,6 +47,7 @@ void Requirements::check(const EmbedOp& op) {
   fits(op.output, Rows::kTokens, op.table.columns);
   int& limit = op.by == Lookup::kPosition ? positions : tokens;
   limit = std::min(limit, op.table.rows);
+  require(unsigned(op.supplied_as.value_or(0)) < unsigned(op.table.rows), "no such token");
 }
 
 void Requirements::check(const NormOp& op) {
@@ -50,18 +57,17 @@ void Requirements::check(const NormOp& op) {
 }
 
 void Requirements::check(const LinearOp& op) {
-  const size_t parts = op.gated ? 2 : 1;
+  const size_t parts = op.gate ? 2 : 1;
   require(!op.outputs.empty() && op.projections.size() == op.outputs.size() * parts,
           "wrong number of outputs");
-  require(op.outputs.size() == 1 || !(op.gated || op.residual), "only one output can be fused");
+  require(op.outputs.size() == 1 || !(op.gate || op.residual), "only one output can be fused");
   if (op.norm) check(*op.norm);
   fits(op.input, op.input.rows, op.norm ? op.norm->weight.size : op.input.width);
   if (op.residual) fits(*op.residual, op.input.rows, op.outputs[0].width);
   for (size_t i = 0; i < op.projections.size(); ++i) {
-    const auto& [matrix, bias] = op.projections[i];
-    fits(op.outputs[i / parts], op.input.rows, matrix.rows);
-    multiplies(matrix, matrix.rows, op.input.width);
-    require(absent_or(bias, matrix.rows), "a bias has the wrong size");
+    const int rows = op.projections[i].matrix.rows;
+    fits(op.outputs[i / parts], op.input.rows, rows);
+    projects(op.projections[i], rows, op.input.width);
   }
 }
 
@@ -115,9 +121,14 @@ void Requirements::check(const AnglesOp& op) {
   require(op.axes.size() == size_t(op.frequencies.size) && all_below(op.axes, kAxes), "bad axes");
 }
 
+void Requirements::check(const PositionScaleOp& op) {
+  fits(op.output, Rows::kTokens, 1);
+  require(op.period > 0, "bad period");
+}
+
 void Requirements::check(const RopeOp& op) {
-  for (const Buffer& each : {op.input, op.output}) fits(each, Rows::kTokens, op.input.width);
-  fits(op.angles, Rows::kTokens, op.angles.width / 2 * 2);
+  for (const Buffer& each : {op.input, op.output}) fits(each, op.input.rows, op.input.width);
+  fits(op.angles, op.input.rows, op.angles.width / 2 * 2);
   require(op.angles.width <= op.head_dim && op.input.width % op.head_dim == 0, "bad head size");
 }
 
@@ -126,12 +137,15 @@ void Requirements::check(const AttentionOp& op) {
   const int key_width = cache.heads * cache.head_dim;
   require(key_width > 0, "a cache has no heads");
   if (op.key) fits(*op.key, Rows::kTokens, key_width);
-  fits(op.query, Rows::kTokens, op.heads_per_kv_head() * key_width);
+  const Rows rows = op.key || !op.causal ? Rows::kTokens : op.query.rows;
+  logit_runs |= rows == Rows::kLogits;
+  fits(op.query, rows, op.heads_per_kv_head() * key_width);
   const int heads = op.query.width / cache.head_dim;
-  fits(op.output, Rows::kTokens, heads * cache.value_dim);
+  fits(op.output, rows, heads * cache.value_dim);
   require(op.value.has_value() == (op.key && !cache.latent), "a key and its value come together");
   if (op.value) fits(*op.value, Rows::kTokens, cache.heads * cache.value_dim);
   require(op.window >= 0 && absent_or(op.alibi_slopes, heads), "bad window or slopes");
+  require(op.soft_cap >= 0 && absent_or(op.sinks, heads), "bad soft cap or sinks");
   require(absent_or(op.key_offset, key_width) && absent_or(op.key_scale, key_width),
           "bad key offset or scale");
   require(size_t(op.table) < pages_.size(), "no such block table");
@@ -145,6 +159,7 @@ void Requirements::check(const RouteOp& op) {
   fits(op.output, op.logits.rows, op.output.width / 2 * 2);
   require(op.groups > 0 && op.logits.width % op.groups == 0 && absent_or(op.bias, op.logits.width),
           "bad groups or bias");
+  require(absent_or(op.expert_scales, op.logits.width), "bad scales of experts");
 }
 
 void Requirements::check(const MixtureOp& op) {
@@ -156,8 +171,10 @@ void Requirements::check(const MixtureOp& op) {
           "a buffer has too few rows");
   require(!op.experts.empty() && op.results.width == op.output.width, "bad experts");
   for (const auto& [gate, up, down] : op.experts) {
-    for (const Matrix& each : {gate, up}) multiplies(each, op.hidden.width, op.input.width, chosen);
-    multiplies(down, op.output.width, op.hidden.width, chosen);
+    require(gate || std::holds_alternative<Activation>(op.activation), "an expert has no gate");
+    for (const Projection& each : {gate.value_or(up), up})
+      projects(each, op.hidden.width, op.input.width, chosen);
+    projects(down, op.output.width, op.hidden.width, chosen);
   }
   integers = std::max(integers, op.experts.size() + 1 + 3 * routed);
 }
@@ -165,6 +182,7 @@ void Requirements::check(const MixtureOp& op) {
 void Requirements::check(const ConvolveOp& op) {
   for (const Buffer& each : {op.input, op.output}) fits(each, Rows::kTokens, op.input.width);
   require(op.weight.size > 0 && op.weight.size % op.input.width == 0, "bad taps");
+  require(absent_or(op.bias, op.input.width), "a bias has the wrong size");
   keeps_state(op.states, op.weight.size - op.input.width);
 }
 
@@ -178,6 +196,19 @@ void Requirements::check(const DeltaRuleOp& op) {
   fits(op.output, Rows::kTokens, heads * dim);
   fits(op.qkv, Rows::kTokens, 2 * op.key_heads * op.key_dim + heads * dim);
   keeps_state(op.states, int64_t(heads) * op.key_dim * round_up(dim, kLanes));
+}
+
+void Requirements::check(const ScanOp& op) {
+  fits(op.steps, Rows::kTokens, op.decay_rate.size);
+  const int heads = op.heads(), dim = op.head_dim();
+  require(op.step_bias.size == heads && op.skip.size == heads && op.groups > 0 &&
+              heads % op.groups == 0,
+          "bad heads");
+  require(op.state_dim > 0 && std::max(op.state_dim, dim) <= kMaxDeltaDim && heads <= 1 << 14,
+          "bad head size");
+  fits(op.output, Rows::kTokens, heads * dim);
+  fits(op.xbc, Rows::kTokens, heads * dim + 2 * op.groups * op.state_dim);
+  keeps_state(op.states, int64_t(heads) * op.state_dim * round_up(dim, kLanes));
 }
 
 }  // namespace treadle

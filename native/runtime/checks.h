@@ -18,11 +18,13 @@ class Requirements {
   // A step's tokens, positions and state slots lie below these.
   int tokens = INT_MAX, positions = INT_MAX, states = INT_MAX;
   int merged_rows = 1;  // rows that must exist from each logit row on
+  bool logit_runs = false;
   size_t encoded_spans[kEncodings] = {}, integers = 0;
 
  private:
   void fits(const Buffer& buffer, Rows rows, int width) const;
   void multiplies(const Matrix& matrix, int rows, int columns, int inputs_per_row = 1);
+  void projects(const Projection& projection, int rows, int columns, int inputs_per_row = 1);
   void keeps_state(const Buffer& buffer, int64_t width);
 
   void check(const Norm& norm) const;
@@ -35,12 +37,14 @@ class Requirements {
   void check(const ArithmeticOp& op);
   void check(const SelectOp& op);
   void check(const AnglesOp& op);
+  void check(const PositionScaleOp& op);
   void check(const RopeOp& op);
   void check(const AttentionOp& op);
   void check(const RouteOp& op);
   void check(const MixtureOp& op);
   void check(const ConvolveOp& op);
   void check(const DeltaRuleOp& op);
+  void check(const ScanOp& op);
 
   int max_rows_, page_size_;
   std::vector<int> pages_;  // for each block table

@@ -43,6 +43,7 @@ struct EmbedOp {
   Matrix table;
   Lookup by;
   Buffer output;
+  std::optional<int> supplied_as = {};  // the row that kToken takes for such a token instead
 };
 
 struct NormOp {
@@ -56,12 +57,14 @@ struct Projection {
   Floats bias;
 };
 
+enum class Activation { kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kSigmoid, kTanh };
+
 // Several products of one input, with what comes before and after them folded in.
 struct LinearOp {
   Buffer input;
   std::optional<Norm> norm;
   std::vector<Projection> projections;
-  bool gated;  // two projections give one output, silu(first) * second
+  std::optional<Activation> gate;  // two projections give one output, gate(first) * second
   std::optional<Buffer> residual;
   std::vector<Buffer> outputs;
 };
@@ -72,8 +75,6 @@ struct HeadLinearOp {
   std::vector<Matrix> matrices;
   Buffer output;
 };
-
-enum class Activation { kSilu, kGelu, kGeluTanh, kRelu, kSigmoid, kTanh };
 
 // function(input) * factor. An input of width 1 scales the whole row.
 struct ActivateOp {
@@ -89,7 +90,7 @@ struct ColumnsOp {
   Buffer output;
 };
 
-enum class Operator { kAdd, kSubtract, kMultiply, kDivide };
+enum class Operator { kAdd, kSubtract, kMultiply, kDivide, kMinimum, kMaximum };
 
 // Activations, or a constant that is the same in every row. One of width 1 stands for all columns.
 using Operand = std::variant<Buffer, Floats>;
@@ -114,6 +115,13 @@ struct AnglesOp {
   Buffer output;
 };
 
+// Each row gets 1 + beta * log(1 + position / period), with the quotient rounded down.
+struct PositionScaleOp {
+  float beta;
+  int period;
+  Buffer output;
+};
+
 struct RopeOp {
   Buffer input, angles;
   int head_dim;
@@ -122,7 +130,7 @@ struct RopeOp {
 };
 
 // Stores the step's keys and values, then attends. With no value, the cache holds latents. With no
-// key either, an earlier op has stored them.
+// key either, an earlier op has stored them, and the queries may be the logit rows alone.
 struct AttentionOp {
   Buffer query;
   std::optional<Buffer> key, value;
@@ -135,6 +143,9 @@ struct AttentionOp {
   float alibi_factor;
   Floats key_offset, key_scale;  // stored: (key - offset) * scale. Queries are divided by the scale
   Buffer output;
+  float soft_cap = 0;      // scores become cap * tanh(score / cap), unless it is 0
+  Floats sinks = {};       // for each head, one more score in the softmax, which has no value
+  bool lookahead = false;  // a query also sees as many later positions as the step says
 
   int heads_per_kv_head() const { return query.width / (cache.heads * cache.head_dim); }
 };
@@ -150,10 +161,19 @@ struct RouteOp {
   bool normalize;
   float scale;
   Buffer output;
+  Floats expert_scales = {};  // multiply the final weights
+  float epsilon = 1e-20f;     // is added to the sum that normalises them
 };
 
+// down(f(gate) * up) or, with no gate, down(f(up)).
 struct Expert {
-  Matrix gate, up, down;
+  std::optional<Projection> gate;
+  Projection up, down;
+};
+
+// g * sigmoid(alpha * g) * (u + 1), where the gate g is at most `limit`, and u is within it.
+struct ClampedSwiglu {
+  float limit, alpha;
 };
 
 struct MixtureOp {
@@ -161,6 +181,7 @@ struct MixtureOp {
   std::vector<Expert> experts;
   Buffer hidden, results;  // scratch, with a row for each row's each expert
   Buffer output;
+  std::variant<Activation, ClampedSwiglu> activation = Activation::kSilu;
 };
 
 // A recurrent op's `states` has a row for each state slot.
@@ -169,6 +190,8 @@ struct ConvolveOp {
   Floats weight;  // [taps][channels]
   Buffer states;  // [taps - 1][channels]: the last inputs, oldest first
   Buffer output;
+  Floats bias = {};
+  bool silu = true;
 };
 
 constexpr int kMaxDeltaDim = 256;
@@ -185,9 +208,22 @@ struct DeltaRuleOp {
   int value_dim() const { return output.width / a.width; }
 };
 
+// Mamba-2's selective scan. Heads that are neighbours share a group's B and C.
+struct ScanOp {
+  Buffer xbc, steps;  // x, B and C side by side; each head's time step, before its bias
+  int groups, state_dim;
+  Floats decay_rate, step_bias, skip;
+  float least_step, most_step;
+  Buffer states;  // [head][state feature][head feature, padded to whole vectors]
+  Buffer output;
+
+  int heads() const { return steps.width; }
+  int head_dim() const { return output.width / steps.width; }
+};
+
 using Op = std::variant<EmbedOp, NormOp, LinearOp, HeadLinearOp, ActivateOp, ColumnsOp,
                         ArithmeticOp, SelectOp, AnglesOp, RopeOp, AttentionOp, RouteOp, MixtureOp,
-                        ConvolveOp, DeltaRuleOp>;
+                        ConvolveOp, DeltaRuleOp, ScanOp, PositionScaleOp>;
 
 constexpr int kAxes = 3;
 
@@ -205,11 +241,19 @@ struct Step {
   std::vector<int> positions;           // [one axis, or kAxes][row]: rotary, not cache indices
   std::vector<std::vector<int>> slots;  // [table][row]: where a key and its value go
   std::vector<int> logit_rows;
+  std::vector<int> lookahead;  // [row]: the later rows of its sequence that it sees. Empty if none
   std::vector<Sequence> sequences;
+  std::vector<Sequence> logit_runs;  // consecutive logit rows as sequences, if an op needs them
   int page_size;
 
   int count(Rows rows) const {
     return static_cast<int>(rows == Rows::kTokens ? tokens.size() : logit_rows.size());
+  }
+  const std::vector<Sequence>& runs(Rows rows) const {
+    return rows == Rows::kTokens ? sequences : logit_runs;
+  }
+  int ahead(Rows rows, int row) const {
+    return lookahead.empty() ? 0 : lookahead[rows == Rows::kTokens ? row : logit_rows[row]];
   }
   int position(int axis, int row) const {
     return positions[positions.size() == tokens.size() ? row : axis * tokens.size() + row];

@@ -1,5 +1,6 @@
 #include "runtime/program.h"
 
+#include <algorithm>
 #include <chrono>
 #include <climits>
 #include <utility>
@@ -12,10 +13,33 @@ namespace {
 // Projections that are not gated lie one after another, as a rule.
 Streams weights_of(const LinearOp& op) {
   const auto address = [&](int i) { return uintptr_t(op.projections[i].matrix.data); };
-  if (op.gated) return {address(0), address(1), op.projections[0].matrix.packed_bytes()};
+  if (op.gate) return {address(0), address(1), op.projections[0].matrix.packed_bytes()};
   size_t bytes = 0;
   for (const Projection& each : op.projections) bytes += each.matrix.packed_bytes();
   return {address(0), 0, bytes};
+}
+
+// A row looks no further than its sequence's last, and at least as far as the row before it.
+void check_lookahead(std::span<const int> ahead) {
+  for (int row = 0, count = int(ahead.size()); row < count; ++row) {
+    require(ahead[row] >= 0 && (row == 0 || ahead[row] >= ahead[row - 1] - 1), "bad lookahead");
+    require(ahead[row] < count - row, "a step ends among tokens that see each other");
+  }
+}
+
+// Describes each run of logit rows that follow one another in a sequence as a sequence of its own.
+void find_logit_runs(Step& step) {
+  step.logit_runs.clear();
+  for (int i = 0; i < int(step.logit_rows.size()); ++i) {
+    const int row = step.logit_rows[i];
+    const Sequence& whole =
+        std::ranges::upper_bound(step.sequences, row, {}, &Sequence::first_row)[-1];
+    if (i > 0 && row == step.logit_rows[i - 1] + 1 && row > whole.first_row) {
+      ++step.logit_runs.back().count;
+    } else {
+      step.logit_runs.push_back({i, 1, whole.start + row - whole.first_row, whole.tables, 0, 0});
+    }
+  }
 }
 
 }  // namespace
@@ -59,7 +83,8 @@ void Program::add(Op op) {
 }
 
 void Program::begin(std::vector<int> tokens, std::vector<int> positions,
-                    std::vector<Sequence> sequences, std::vector<int> logit_rows) {
+                    std::vector<Sequence> sequences, std::vector<int> logit_rows,
+                    std::vector<int> lookahead) {
   next_op_ = SIZE_MAX;  // a step that is refused leaves nothing to resume
   const int rows = int(tokens.size());
   const bool has_positions =
@@ -70,6 +95,7 @@ void Program::begin(std::vector<int> tokens, std::vector<int> positions,
   require(
       logit_rows.size() <= tokens.size() && all_below(logit_rows, rows + 1 - needs_.merged_rows),
       "no such row");
+  require(lookahead.empty() || lookahead.size() == tokens.size(), "bad number of rows");
   for (std::vector<int>& slots : step_.slots) slots.clear();
   int next_row = 0;
   for (Sequence& sequence : sequences) {
@@ -79,6 +105,8 @@ void Program::begin(std::vector<int> tokens, std::vector<int> positions,
     sequence.first_row = std::exchange(next_row, next_row + sequence.count);
     require(all_below({&sequence.state, 1}, needs_.states), "no such state");
     require(0 <= sequence.kept && sequence.kept <= sequence.count, "bad sequence");
+    if (!lookahead.empty())
+      check_lookahead({&lookahead[sequence.first_row], size_t(sequence.count)});
     require(sequence.tables.size() == pages_.size(), "wrong number of block tables");
     for (size_t table = 0; table < pages_.size(); ++table) {
       const std::vector<int>& pages = sequence.tables[table];
@@ -94,6 +122,8 @@ void Program::begin(std::vector<int> tokens, std::vector<int> positions,
   step_.positions = std::move(positions);
   step_.sequences = std::move(sequences);
   step_.logit_rows = std::move(logit_rows);
+  step_.lookahead = std::move(lookahead);
+  if (needs_.logit_runs) find_logit_runs(step_);
   next_op_ = 0;
 }
 

@@ -20,7 +20,7 @@ class Program {
 
   // Checks a step and makes it the current one. Rows and slots follow from the sequences.
   void begin(std::vector<int> tokens, std::vector<int> positions, std::vector<Sequence> sequences,
-             std::vector<int> logit_rows);
+             std::vector<int> logit_rows, std::vector<int> lookahead = {});
 
   // Runs ops until the step is done, which gives true, or until `seconds` have passed.
   bool resume(double seconds);

@@ -34,14 +34,17 @@ class Activation(Enum):
     gelu = 1
     gelu_tanh = 2
     relu = 3
-    sigmoid = 4
-    tanh = 5
+    relu2 = 4
+    sigmoid = 5
+    tanh = 6
 
 class Operator(Enum):
     add = 0
     subtract = 1
     multiply = 2
     divide = 3
+    minimum = 4
+    maximum = 5
 
 class Lookup(Enum):
     token = 0
@@ -76,13 +79,18 @@ class Norm:
     def __init__(self, weight: Floats, bias: Floats, eps: float, centered: bool, /) -> None: ...
 
 class Expert:
-    def __init__(self, gate: Matrix, up: Matrix, down: Matrix, /) -> None: ...
+    def __init__(self, gate: Projection | None, up: Projection, down: Projection, /) -> None: ...
+
+class ClampedSwiglu:
+    def __init__(self, limit: float, alpha: float, /) -> None: ...
 
 class Projection:
     def __init__(self, matrix: Matrix, bias: Floats, /) -> None: ...
 
 class EmbedOp:
-    def __init__(self, table: Matrix, by: Lookup, output: Buffer, /) -> None: ...
+    def __init__(
+        self, table: Matrix, by: Lookup, output: Buffer, supplied_as: int | None, /
+    ) -> None: ...
 
 class NormOp:
     def __init__(self, input: Buffer, norm: Norm, output: Buffer, /) -> None: ...
@@ -93,7 +101,7 @@ class LinearOp:
         input: Buffer,
         norm: Norm | None,
         projections: Sequence[Projection],
-        gated: bool,
+        gate: Activation | None,
         residual: Buffer | None,
         outputs: Sequence[Buffer],
         /,
@@ -125,6 +133,9 @@ class AnglesOp:
         self, frequencies: Floats, axes: Sequence[int], magnitude: float, output: Buffer, /
     ) -> None: ...
 
+class PositionScaleOp:
+    def __init__(self, beta: float, period: int, output: Buffer, /) -> None: ...
+
 class RopeOp:
     def __init__(
         self, input: Buffer, angles: Buffer, head_dim: int, interleaved: bool, output: Buffer, /
@@ -146,6 +157,9 @@ class AttentionOp:
         key_offset: Floats,
         key_scale: Floats,
         output: Buffer,
+        soft_cap: float,
+        sinks: Floats,
+        lookahead: bool,
         /,
     ) -> None: ...
 
@@ -161,6 +175,8 @@ class RouteOp:
         normalize: bool,
         scale: float,
         output: Buffer,
+        expert_scales: Floats,
+        epsilon: float,
         /,
     ) -> None: ...
 
@@ -173,12 +189,20 @@ class MixtureOp:
         hidden: Buffer,
         results: Buffer,
         output: Buffer,
+        activation: Activation | ClampedSwiglu,
         /,
     ) -> None: ...
 
 class ConvolveOp:
     def __init__(
-        self, input: Buffer, weight: Floats, states: Buffer, output: Buffer, /
+        self,
+        input: Buffer,
+        weight: Floats,
+        states: Buffer,
+        output: Buffer,
+        bias: Floats,
+        silu: bool,
+        /,
     ) -> None: ...
 
 class DeltaRuleOp:
@@ -192,6 +216,23 @@ class DeltaRuleOp:
         tiled: bool,
         decay_rate: Floats,
         decay_bias: Floats,
+        states: Buffer,
+        output: Buffer,
+        /,
+    ) -> None: ...
+
+class ScanOp:
+    def __init__(
+        self,
+        xbc: Buffer,
+        steps: Buffer,
+        groups: int,
+        state_dim: int,
+        decay_rate: Floats,
+        step_bias: Floats,
+        skip: Floats,
+        least_step: float,
+        most_step: float,
         states: Buffer,
         output: Buffer,
         /,
@@ -247,6 +288,7 @@ class Program:
         positions: Sequence[int],
         sequences: Sequence[tuple[int, int, Sequence[Sequence[int]], int, int]],
         logit_rows: Sequence[int],
+        lookahead: Sequence[int] = (),
         /,
     ) -> None: ...
     def seconds(self) -> list[float]: ...

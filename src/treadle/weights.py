@@ -46,6 +46,7 @@ WEIGHT_TYPES = {
         WeightType("Q5_1", 32, 24, gguf_id=7),
         WeightType("Q8_0", 32, 34, gguf_id=8),
         WeightType("IQ4_NL", 32, 18, gguf_id=20),  # has Q4_0's size and less error
+        WeightType("MXFP4", 32, 17, gguf_id=39),  # read, and never quantised to
         WeightType("Q2_K", 256, 84, gguf_id=10, fallback="IQ4_NL"),
         WeightType("Q3_K", 256, 110, gguf_id=11, fallback="IQ4_NL"),
         WeightType("Q4_K", 256, 144, gguf_id=12, fallback="Q5_0"),

@@ -58,6 +58,8 @@ struct Probe {
         data[i] = (data[i] & 0x87) | 0x10;
       }
     }
+    for (size_t at = 0; type == WeightType::MXFP4 && at < data.size(); at += size)
+      data[at] = uint8_t(117 + chance() % 8);
     if (std::string(info(type).name).starts_with("AWQ")) {  // a zero point is a whole number
       for (size_t at = 2; at < data.size(); at += size) {
         const uint32_t bits = std::bit_cast<uint32_t>(float(chance() % 16));
@@ -79,7 +81,9 @@ struct Probe {
     std::iota(pages.rbegin(), pages.rend(), 0);
     Program program(cpu, rows, kLanes, {int(pages.size())});
     program.add(op);
-    program.begin(indices, indices, {{0, rows, start, {pages}, 0, rows}}, {});
+    std::vector<int> ahead(rows);  // the rows see each other in runs of 50
+    for (int row = 0; row < rows; ++row) ahead[row] = std::min(49 - row % 50, rows - 1 - row);
+    program.begin(indices, indices, {{0, rows, start, {pages}, 0, rows}}, {}, ahead);
     program.resume(1e6);
     report(name, {output.data, size_t(rows) * output.width});
   }
@@ -109,7 +113,12 @@ struct Probe {
         const Projection gate{matrix(type, 45, columns), vector(45)};
         const Projection up{matrix(type, 45, columns, false), {}};
         run(each.name + std::string(" x ") + std::to_string(rows),
-            LinearOp{buffer(rows, columns), norm, {gate, up}, true, buffer(rows, 45), {output}},
+            LinearOp{buffer(rows, columns),
+                     norm,
+                     {gate, up},
+                     rows % 2 ? Activation::kSilu : Activation::kGeluTanh,
+                     buffer(rows, 45),
+                     {output}},
             output);
       }
     }
@@ -139,6 +148,7 @@ struct Probe {
           if (!latent) op.value = buffer(rows, 80);
           run("attention " + std::to_string(int(type)), op, output, start);
           op.key = op.value = std::nullopt;
+          if (!latent) op.soft_cap = 3, op.sinks = vector(4), op.lookahead = true;
           run("shared attention " + std::to_string(int(type)), op, output, start);
         }
       }
@@ -148,14 +158,17 @@ struct Probe {
   void light_ops() {
     const Buffer x = buffer(9, 88), out = buffer(9, 88), angles = buffer(9, 16);
     using enum Activation;
-    for (const Activation function : {kSilu, kGelu, kGeluTanh, kRelu, kSigmoid, kTanh}) {
+    for (const Activation function : {kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kSigmoid, kTanh}) {
       run("activation", ActivateOp{x, function, buffer(9, 88), out}, out);
     }
     using enum Operator;
-    for (const Operator operation : {kAdd, kSubtract, kMultiply, kDivide}) {
+    for (const Operator operation : {kAdd, kSubtract, kMultiply, kDivide, kMinimum}) {
       run("arithmetic", ArithmeticOp{x, operation, scales(88), out}, out);
       run("broadcast", ArithmeticOp{buffer(9, 1), operation, scales(88), out}, out);
     }
+    run("maximum", ArithmeticOp{x, kMaximum, vector(88), out}, out);
+    const Buffer factors = buffer(9, 1);
+    run("position scale", PositionScaleOp{0.1f, 2, factors}, factors);
     const auto head = [&] { return matrix(WeightType::F16, 44, 44); };
     run("head products", HeadLinearOp{x, {head(), head()}, out}, out);
     run("norm", NormOp{x, {vector(22), {}, 1e-5f, false}, out}, out);
@@ -163,6 +176,12 @@ struct Probe {
     for (const bool interleaved : {false, true})
       run("rope", RopeOp{x, angles, 22, interleaved, out}, out);
     run("convolution", ConvolveOp{x, vector(4 * 88), buffer(1, 3 * 88), out}, out, 5);
+    run("plain convolution",
+        ConvolveOp{x, vector(3 * 88), buffer(1, 2 * 88), out, vector(88), false}, out, 5);
+    const ScanOp scan{
+        buffer(9, 88 + 2 * 20), buffer(9, 2), 1, 20, vector(2), vector(2), vector(2), 0.1f, 1.5f,
+        buffer(1, 2 * 20 * 48), out};
+    run("scan", scan, out, 5);
     const DeltaRuleOp delta{
         buffer(9, 2 * 20 + 88), buffer(9, 2), buffer(9, 2), 1, 20, false, vector(2), vector(2),
         buffer(1, 2 * 20 * 48), out};
@@ -171,13 +190,22 @@ struct Probe {
 
   void experts() {
     const Buffer routes = buffer(9, 4), out = buffer(9, 64);
-    run("routes", RouteOp{buffer(9, 6), vector(6), false, 3, 2, 2, true, 1.5f, routes}, routes);
+    run("routes",
+        RouteOp{buffer(9, 6), vector(6), false, 3, 2, 2, true, 1.5f, routes, vector(6), 0.1f},
+        routes);
     MixtureOp op{buffer(9, 64), routes, {}, buffer(18, 32), buffer(18, 64), out};
     for (int i = 0; i < 6; ++i) {
       using enum WeightType;
-      op.experts.push_back({matrix(Q4_0, 32, 64), matrix(Q8_0, 32, 64), matrix(F16, 64, 32)});
+      op.experts.push_back({Projection{matrix(Q4_0, 32, 64), vector(32)},
+                            {matrix(Q8_0, 32, 64), vector(32)},
+                            {matrix(F16, 64, 32), vector(64)}});
     }
     run("experts", op, out);
+    op.activation = ClampedSwiglu{1, 1.702f};
+    run("clamped experts", op, out);
+    op.activation = Activation::kRelu2;
+    for (Expert& each : op.experts) each.gate.reset();
+    run("ungated experts", op, out);
   }
 
   void sampling() {

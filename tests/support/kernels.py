@@ -12,7 +12,7 @@ from treadle.weights import WEIGHT_TYPES
 
 ISAS = _native.instruction_sets()
 # Where a block keeps its f16 numbers, if not in its first two bytes alone.
-HALF_OFFSETS = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,)} | dict.fromkeys(
+HALF_OFFSETS = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "MXFP4": ()} | dict.fromkeys(
     ("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2)
 )
 
@@ -34,6 +34,8 @@ def random_weights(name, rows, columns, fill=None):
     blocks = random.integers(0, 256, (*shape, kind.block_bytes), np.uint8)
     if fill is not None:
         blocks[:] = fill
+    if name == "MXFP4":  # its scale is a power of two, in one byte
+        blocks[..., 0] = random.integers(117, 124, shape)
     for at in HALF_OFFSETS.get(name, (0,)):
         blocks[..., at : at + 2] = _halves(random.standard_normal(shape) * 0.01)
     if not name.startswith("AWQ"):
@@ -77,7 +79,22 @@ def kv_cache(heads, tiles, dim, keys, values):
 def attention_op(query, key, value, cache, scale, output, window=0, table=0):
     none = _native.Floats()
     return _native.AttentionOp(
-        query, key, value, cache, table, scale, window, True, none, 0, none, none, output
+        query,
+        key,
+        value,
+        cache,
+        table,
+        scale,
+        window,
+        True,
+        none,
+        0,
+        none,
+        none,
+        output,
+        0,
+        none,
+        False,
     )
 
 
@@ -93,6 +110,6 @@ def product(name, data, rows, x, isa=ISAS[0], threads=2, mmap=False):
     projection = _native.Projection(
         matrix(cpu, name, data, (rows, x.shape[1]), mmap), _native.Floats()
     )
-    op = _native.LinearOp(buffer(x), None, [projection], False, None, [buffer(out)])
+    op = _native.LinearOp(buffer(x), None, [projection], None, None, [buffer(out)])
     run_op(cpu, op, [0] * len(x))
     return out

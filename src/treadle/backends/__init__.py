@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from treadle.graph import EMBEDDINGS as EMBEDDINGS
 from treadle.graph import LOGITS, Trace
+from treadle.graph import LOOKAHEAD as LOOKAHEAD
 from treadle.graph import POSITION_OFFSETS as POSITION_OFFSETS
 from treadle.scheduling import Batch, CacheGroup, Limits, Row
 
@@ -84,6 +85,22 @@ def position_offsets(positions: NDArray[np.integer]) -> RowInput:
     """The input that gives a prompt these positions, [3, tokens]. Later tokens go on from them."""
     count = positions.shape[1]
     return RowInput({0: (positions - np.arange(count)).T}, np.full(3, positions.max() + 1 - count))
+
+
+def lookahead(spans: Iterable[range]) -> RowInput:
+    """The input that lets the tokens of each span see each other. No step may end inside one."""
+    return RowInput({span.start: np.arange(len(span))[::-1, None] for span in spans})
+
+
+def gather_lookahead(rows: Sequence[Row], runs: Runs) -> NDArray[np.int32]:
+    """For each token of a step, the later ones that it sees, which must be in the step too."""
+    left = np.concatenate([np.arange(len(row.tokens))[::-1] for row in rows])
+    ahead = np.zeros(len(left), np.int32)
+    for place, values in runs:
+        ahead[place] = values[:, 0]
+    if (ahead > left).any():
+        raise ValueError("a step ends among tokens that see each other")
+    return ahead
 
 
 def gather_inputs(rows: Sequence[Row], inputs: Inputs) -> dict[str, Runs]:

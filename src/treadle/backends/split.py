@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,13 +16,22 @@ if TYPE_CHECKING:
     from treadle.backends.torch.backend import TorchBackend
     from treadle.backends.torch.memory import TorchStorage
 
-_MIXERS = ops.Attention, ops.DeltaRule  # a layer has one op that mixes tokens
-_ON_BOTH_SIDES = ops.Angles, ops.Input  # cheaper to make again than to hand over
+_ON_BOTH_SIDES = ops.Angles, ops.PositionScale, ops.Input  # cheaper to make again than to hand over
 
 
 def count_layers(trace: Trace) -> int:
     """The number of layers, which is the most that `gpu_layers` can place."""
-    return sum(isinstance(op, _MIXERS) for op in trace.ops)
+    return len(_mixers(trace.ops))
+
+
+def _mixers(every: Sequence[ops.Op]) -> set[ops.Op]:
+    """The one op of each layer that mixes tokens. A convolution that feeds a scan is not it."""
+    found = [op for op in every if isinstance(op, ops.Attention | ops.Recurrent)]
+    return {
+        op
+        for op, after in zip_longest(found, found[1:])
+        if not (isinstance(op, ops.Convolve) and isinstance(after, ops.DeltaRule | ops.Scan))
+    }
 
 
 def split_trace(trace: Trace, layers: int) -> tuple[Trace, Trace]:
@@ -33,12 +43,12 @@ def split_trace(trace: Trace, layers: int) -> tuple[Trace, Trace]:
     last_read = {value: i for i, op in enumerate(every) for value in op.inputs}
     last_read |= dict.fromkeys(trace.outputs.values(), len(every))
     live: list[Value] = []
-    cuts, mixers = [], 0
+    cuts, seen, mixers = [], 0, _mixers(every)
     for i, op in enumerate(every):
-        mixers += isinstance(op, _MIXERS)
+        seen += op in mixers
         if not isinstance(op, _ON_BOTH_SIDES):
             live = [value for value in (*live, *op.outputs) if last_read.get(value, i) > i]
-            if mixers == layers:
+            if seen == layers:
                 cuts.append((i + 1, live))
     cut, live = min(reversed(cuts), key=lambda each: len(each[1]))  # the last of the narrowest
     handed = {f"handed over {number}": value for number, value in enumerate(live)}
@@ -55,11 +65,11 @@ def _with_caches_apart(every: Sequence[ops.Op], layers: int) -> list[ops.Op]:
     """Where layers on both sides of the cut share a cache, gives the later ones a copy of it."""
     stored: dict[KvCache, tuple[Value, ...]] = {}  # the keys and values of the first side
     copies: dict[KvCache, KvCache] = {}
-    result, mixers = [], 0
+    result, seen, mixers = [], 0, _mixers(every)
     for op in every:
-        mixers += isinstance(op, _MIXERS)
+        seen += op in mixers
         if isinstance(op, ops.Attention):
-            if mixers <= layers:
+            if seen <= layers:
                 stored.setdefault(op.cache, op.inputs[1:])
             elif op.cache in stored:
                 inputs = op.inputs if op.cache in copies else op.inputs + stored[op.cache]

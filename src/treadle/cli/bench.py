@@ -151,7 +151,7 @@ def _profile(model: treadle.Model, work: Workload) -> list[tuple[str, float]]:
     backend = model.runner.backend
     if not isinstance(backend, CpuBackend):
         raise treadle.InputError("only the native CPU back end can be profiled")
-    names = ["Python", "Sampling", *map(_describe, model.trace.ops)]
+    names = ["Python", "Sampling", *map(_describe, backend.trace.ops)]
 
     def clocks() -> list[float]:
         native = [backend.sampling_seconds, *backend.op_seconds()]

@@ -14,14 +14,15 @@ from treadle.config import DeltaHeads, Rope, Routing
 from treadle.errors import ModelError
 from treadle.weights import Tensor
 
-ActivationName = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh"]
-Operator = Literal["add", "subtract", "multiply", "divide"]
+ActivationName = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "tanh"]
+Operator = Literal["add", "subtract", "multiply", "divide", "minimum", "maximum"]
 Operand: TypeAlias = "Value | Tensor | float"
 
 LOGITS = "logits"  # the output that tokens are drawn from
 # Inputs that a request may supply to any model, besides those that its trace declares.
 EMBEDDINGS = "embeddings"  # [hidden], in place of the token's own
 POSITION_OFFSETS = "position_offsets"  # [3] integers: added to the token's index, on each axis
+LOOKAHEAD = "lookahead"  # [1] integer: the later tokens that it sees, in the layers that allow it
 
 
 class Rows(Enum):
@@ -44,29 +45,30 @@ class Value:
     record: Callable[["Op"], None] = field(repr=False)
 
     def __add__(self, other: Operand) -> "Value":
-        return self._combine("add", other)
+        return self.combine("add", other)
 
     def __sub__(self, other: Operand) -> "Value":
-        return self._combine("subtract", other)
+        return self.combine("subtract", other)
 
     def __mul__(self, other: Operand) -> "Value":
-        return self._combine("multiply", other)
+        return self.combine("multiply", other)
 
     def __truediv__(self, other: Operand) -> "Value":
-        return self._combine("divide", other)
+        return self.combine("divide", other)
 
     __radd__, __rmul__ = __add__, __mul__
 
     def __rsub__(self, other: Tensor | float) -> "Value":
-        return self._combine("subtract", other, reflected=True)
+        return self.combine("subtract", other, reflected=True)
 
     def __rtruediv__(self, other: Tensor | float) -> "Value":
-        return self._combine("divide", other, reflected=True)
+        return self.combine("divide", other, reflected=True)
 
     def __neg__(self) -> "Value":
         return self * -1.0
 
-    def _combine(self, operator: Operator, other: Operand, reflected: bool = False) -> "Value":
+    def combine(self, operator: Operator, other: Operand, reflected: bool = False) -> "Value":
+        """Applies an operator element by element. If `reflected`, a constant is on its left."""
         inputs: tuple[Value, ...]
         if isinstance(other, Value):
             inputs, constant, width = (self, other), None, other.width
@@ -133,11 +135,46 @@ class Normalization:
 
 
 class Expert(NamedTuple):
-    """The matrices of one SwiGLU expert, down(silu(gate(x)) * up(x))."""
+    """The weights of one expert: down(f(gate(x)) * up(x)) or, with no gate, down(f(up(x)))."""
 
-    gate: Tensor
+    gate: Tensor | None
     up: Tensor
     down: Tensor
+    gate_bias: Tensor | None = None
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+
+    @property
+    def projections(self) -> tuple[Projection | None, Projection, Projection]:
+        gate = self.gate and Projection(self.gate, self.gate_bias)
+        return gate, Projection(self.up, self.up_bias), Projection(self.down, self.down_bias)
+
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """g * sigmoid(alpha * g) * (u + 1), where the gate g is at most `limit`, and u is within it."""
+
+    limit: float
+    alpha: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScanHeads:
+    """The heads of a selective scan. Neighbours share the B and C of one group."""
+
+    heads: int
+    head_dim: int
+    groups: int
+    state_dim: int
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def xbc_width(self) -> int:
+        """x, B and C, side by side."""
+        return self.width + 2 * self.groups * self.state_dim
 
 
 @dataclass(frozen=True)
@@ -174,6 +211,7 @@ class Embed(Op):
     table: Tensor
     by_position: bool = False
     suppliable: bool = False  # a request may supply rows, such as an image's, in place of these
+    supplied_as: int | None = None  # in a later table, the id that such tokens are looked up as
 
     def matrices(self) -> Iterator[Tensor]:
         yield self.table
@@ -192,7 +230,7 @@ class Linear(Op):
 
     projections: tuple[Projection, ...]  # their types may differ
     norm: Normalization | None = None  # applied to the input first
-    gated: bool = False  # two projections give one output, silu(first) * second
+    gate: ActivationName | None = None  # two projections give one output, gate(first) * second
 
     def matrices(self) -> Iterator[Tensor]:
         return (projection.matrix for projection in self.projections)
@@ -253,6 +291,14 @@ class Angles(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class PositionScale(Op):
+    """1 + beta * log(1 + position // period), for each token."""
+
+    beta: float
+    period: int
+
+
+@dataclass(frozen=True, eq=False)
 class Rotate(Op):
     """Rotates each head of the first input by the angles in the second."""
 
@@ -272,6 +318,9 @@ class Attention(Op):
     scale: float
     alibi: Alibi | None = None
     causal: bool = True  # if not, a sequence must come whole, and nothing outlasts the step
+    soft_cap: float | None = None  # scaled scores become cap * tanh(score / cap)
+    sinks: Tensor | None = None  # for each head, one more score in the softmax, which has no value
+    lookahead: bool = False  # a token also sees as many later ones as `LOOKAHEAD` says
 
     @property
     def stores(self) -> bool:
@@ -284,6 +333,8 @@ class Route(Op):
 
     routing: Routing
     bias: Tensor | None  # added to the scores to choose, but not to weigh
+    scales: Tensor | None = None  # for each expert: multiplies its final weight
+    epsilon: float = 1e-20  # added to the sum that normalises the weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -291,16 +342,23 @@ class Mixture(Op):
     """The weighted sum of the experts that the second input routes each row of the first to."""
 
     experts: tuple[Expert, ...]
+    activation: ActivationName | ClampedSwiglu = "silu"
+
+    @property
+    def hidden_width(self) -> int:
+        return self.experts[0].up.shape[0]
 
     def matrices(self) -> Iterator[Tensor]:
-        return (matrix for expert in self.experts for matrix in expert)
+        return (matrix for expert in self.experts for matrix in expert[:3] if matrix)
 
 
 @dataclass(frozen=True, eq=False)
 class Convolve(Op):
-    """SiLU of a causal depthwise convolution. Each sequence's state is its last inputs."""
+    """A causal depthwise convolution. Each sequence's state is its last inputs."""
 
     weight: Tensor  # [channels, taps], the newest tap last
+    bias: Tensor | None = None
+    silu: bool = True  # of the result
 
     @property
     def state_shape(self) -> tuple[int, ...]:
@@ -321,7 +379,22 @@ class DeltaRule(Op):
         return self.heads.value_heads, self.heads.key_dim, self.heads.value_dim
 
 
-Recurrent = Convolve | DeltaRule  # ops that keep a float32 state for each sequence
+@dataclass(frozen=True, eq=False)
+class Scan(Op):
+    """Mamba-2's selective scan of (x, B and C side by side; time steps), with a state."""
+
+    heads: ScanHeads
+    decay_rate: Tensor  # -exp(A_log), for each head
+    step_bias: Tensor  # dt_bias
+    skip: Tensor  # D
+    step_limits: tuple[float, float] = (0.0, np.inf)
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return self.heads.heads, self.heads.state_dim, self.heads.head_dim
+
+
+Recurrent = Convolve | DeltaRule | Scan  # ops that keep a float32 state for each sequence
 
 
 @dataclass(frozen=True)
@@ -355,8 +428,13 @@ class Trace:
 
     @property
     def is_causal(self) -> bool:
-        """Whether no row sees a later one, so that a sequence may come in chunks."""
+        """Whether a sequence may come in chunks: only `LOOKAHEAD` lets a row see a later one."""
         return all(op.causal for op in self.ops if isinstance(op, Attention))
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether any layer reads `LOOKAHEAD`."""
+        return any(op.lookahead for op in self.ops if isinstance(op, Attention))
 
     def matrices(self) -> Iterator[Tensor]:
         """Every matrix, as often as it is used."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 from treadle.graph.ops import (
     Activate,
     Arithmetic,
+    Attention,
     Columns,
     Embed,
     HeadLinear,
@@ -15,6 +16,7 @@ from treadle.graph.ops import (
     Mixture,
     Norm,
     Op,
+    Rotate,
     Route,
     Rows,
     Select,
@@ -39,8 +41,37 @@ def narrow_to_logit_rows(trace: Trace) -> Trace:
     """After the last op that mixes rows, computes only the rows whose results are wanted."""
     if all(value.rows is Rows.LOGITS for value in trace.outputs.values()):
         return trace
+    return _narrow(trace, lambda op: isinstance(op, _ROW_BY_ROW))
+
+
+def narrow_shared_attention(trace: Trace) -> Trace:
+    """Narrows a fused trace further, through last layers that only attend to earlier caches.
+
+    They store nothing, so a row whose result is not wanted need not pass through them at all.
+    """
+    selects = [op for op in trace.ops if isinstance(op, Select)]
+    before = trace.ops[: trace.ops.index(selects[0])] if selects else ()
+    merges = any(op.inputs[0].width != op.outputs[0].width for op in selects)
+    if merges or not (before and _only_attends(before[-1])):
+        return trace
+    whole = {op.outputs[0]: op.inputs[0] for op in selects}
+    tail = []
+    for op in trace.ops[len(before) :]:
+        if not isinstance(op, Select):
+            whole |= {value: replace(value, rows=Rows.TOKENS) for value in op.outputs}
+            inputs, outputs = (tuple(whole[v] for v in each) for each in (op.inputs, op.outputs))
+            tail.append(replace(op, inputs=inputs, outputs=outputs))
+    wide = Trace((*before, *tail), {name: whole[value] for name, value in trace.outputs.items()})
+    return _narrow(wide, lambda op: isinstance(op, (*_ROW_BY_ROW, Rotate)) or _only_attends(op))
+
+
+def _only_attends(op: Op) -> bool:
+    return isinstance(op, Attention) and not op.stores
+
+
+def _narrow(trace: Trace, is_by_row: Callable[[Op], bool]) -> Trace:
     split = len(trace.ops)
-    while isinstance(trace.ops[split - 1], _ROW_BY_ROW):
+    while is_by_row(trace.ops[split - 1]):
         split -= 1
     selects: list[Op] = []
     narrowed: dict[Value, Value] = {}
@@ -106,12 +137,9 @@ def _share_input(first: Op, second: Op, reads: Mapping[Value, int]) -> Op | None
 def _fold_gate(first: Op, second: Op, reads: Mapping[Value, int]) -> Op | None:
     if not (isinstance(first, Linear) and isinstance(second, Activate)):
         return None
-    is_swiglu = (
-        second.function == "silu"
-        and [v.width for v in second.inputs] == [second.outputs[0].width] * 2
-    )
-    if is_swiglu and first.outputs == second.inputs and _feeds_only(first, second, reads):
-        return replace(first, outputs=second.outputs, gated=True)
+    is_gate = [v.width for v in second.inputs] == [second.outputs[0].width] * 2
+    if is_gate and first.outputs == second.inputs and _feeds_only(first, second, reads):
+        return replace(first, outputs=second.outputs, gate=second.function)
     return None
 
 

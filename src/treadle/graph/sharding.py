@@ -78,11 +78,13 @@ def _grains(trace: Trace) -> dict[Value, int]:
                 grains[output] = op.cache.value_dim
             case ops.DeltaRule():
                 grains[output] = op.heads.value_dim
+            case ops.Scan():
+                grains[output] = op.heads.head_dim
             case ops.HeadLinear():
                 grains[output] = op.heads[0].shape[0]
             case ops.Norm() | ops.Select() | ops.Activate() | ops.Arithmetic() if inherited:
                 grains[output] = math.lcm(*inherited)
-            case ops.Activate() | ops.Linear(gated=True):
+            case ops.Activate() | ops.Linear(gate=str()):
                 grains[output] = math.gcd(output.width, _FEATURES)
     return grains
 
@@ -110,17 +112,21 @@ def _cut(op: Op, grains: dict[Value, int], rank: int, ranks: int) -> Slice | Non
             cut = replace(op, inputs=(x,) if rank else op.inputs, projections=(part,))
             return Slice(cut, [np.array(own), *reads[1 : len(cut.inputs)]], writes, is_term=True)
         case ops.Mixture():
-            size = op.experts[0].gate.shape[0]
+            size = op.hidden_width
             blocks = {expert.down.type.block_size for expert in op.experts}
             if own := share(size, math.gcd(size, _FEATURES), *blocks):
-                experts = tuple(_expert_features(expert, own) for expert in op.experts)
+                experts = tuple(_expert_features(expert, own, rank) for expert in op.experts)
                 return Slice(replace(op, experts=experts), reads, writes, is_term=True)
     return None
 
 
-def _expert_features(expert: Expert, own: range) -> Expert:
-    gate, up = (matrix.rows(own.start, own.stop) for matrix in expert[:2])
-    return Expert(gate, up, _take_blocks(expert.down, own))
+def _expert_features(expert: Expert, own: range, rank: int) -> Expert:
+    def rows(tensor: Tensor | None) -> Tensor | None:
+        return tensor and tensor.rows(own.start, own.stop)
+
+    up, down = expert.up.rows(own.start, own.stop), _take_blocks(expert.down, own)
+    biases = rows(expert.gate_bias), rows(expert.up_bias), None if rank else expert.down_bias
+    return Expert(rows(expert.gate), up, down, *biases)
 
 
 def _connect(trace: Trace, slices: dict[Op, Slice]) -> Trace:
@@ -165,7 +171,7 @@ def _slice_op(op: Op, wanted: Sequence[Indices], kept: KvHeads) -> Slice:
     columns = wanted[0]
     match op:
         case ops.Linear():
-            rows = [columns] * 2 if op.gated else wanted
+            rows = [columns] * 2 if op.gate else wanted
             projections = tuple(map(_projection_rows, op.projections, rows))
             reads = [whole.reads[0], columns][: len(op.inputs)]
             return Slice(replace(op, projections=projections), reads, wanted)
@@ -183,7 +189,8 @@ def _slice_op(op: Op, wanted: Sequence[Indices], kept: KvHeads) -> Slice:
             columns = _whole_heads(columns, op.head_dim)
             return Slice(op, [columns, whole.reads[1]], [columns])
         case ops.Convolve():
-            return Slice(replace(op, weight=_take_rows(op.weight, columns)), wanted, wanted)
+            weight, bias = _take_rows(op.weight, columns), op.bias and _take_rows(op.bias, columns)
+            return Slice(replace(op, weight=weight, bias=bias), wanted, wanted)
         case ops.HeadLinear():
             outputs, inputs = op.heads[0].shape
             heads = _heads(columns, outputs)
@@ -193,6 +200,8 @@ def _slice_op(op: Op, wanted: Sequence[Indices], kept: KvHeads) -> Slice:
             return _slice_columns(op, columns) or whole
         case ops.DeltaRule():
             return _slice_delta_rule(op, columns)
+        case ops.Scan():
+            return _slice_scan(op, columns)
     return whole
 
 
@@ -288,7 +297,8 @@ def _slice_attention(op: ops.Attention, wanted: Indices, kept: KvHeads) -> Slice
         heads = _columns(keys, count // cache.kv_heads)
     alibi = op.alibi and replace(op.alibi, slopes=tuple(op.alibi.slopes[head] for head in heads))
     reads = [_columns(heads, cache.head_dim), *[_columns(keys, cache.head_dim)] * 2]
-    part = replace(op, cache=replace(cache, kv_heads=len(keys)), alibi=alibi)
+    sinks = op.sinks and _take_rows(op.sinks, heads)
+    part = replace(op, cache=replace(cache, kv_heads=len(keys)), alibi=alibi, sinks=sinks)
     return Slice(part, reads[: len(op.inputs)], [_columns(heads, cache.value_dim)])
 
 
@@ -305,3 +315,17 @@ def _slice_delta_rule(op: ops.DeltaRule, wanted: Indices) -> Slice:
         decay_bias=_take_rows(op.decay_bias, heads),
     )
     return Slice(kept, [qkv, heads, heads], [values])
+
+
+def _slice_scan(op: ops.Scan, wanted: Indices) -> Slice:
+    h = op.heads
+    heads, groups = _groups(_heads(wanted, h.head_dim), h.heads, h.groups, tiled=False)
+    x, b = _columns(heads, h.head_dim), h.width + _columns(groups, h.state_dim)
+    kept = replace(
+        op,
+        heads=replace(h, heads=len(heads), groups=len(groups)),
+        decay_rate=_take_rows(op.decay_rate, heads),
+        step_bias=_take_rows(op.step_bias, heads),
+        skip=_take_rows(op.skip, heads),
+    )
+    return Slice(kept, [np.concatenate([x, b, b + h.groups * h.state_dim]), heads], [x])

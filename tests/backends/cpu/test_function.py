@@ -102,7 +102,7 @@ def test_experts_of_mixed_types_give_the_bits_of_separate_products():
     )
     routes = np.c_[chosen, np.ones(220)]
     result = run_everywhere(lambda g, x, routes: g.experts(x, routes, experts), x, routes)
-    for index, (gate, up, down) in enumerate(experts):
+    for index, (gate, up, down, *_) in enumerate(experts):
         mine = chosen == index
         hidden = run(Graph.gate, product(x[mine], gate), product(x[mine], up))
         np.testing.assert_array_equal(result[mine], product(hidden, down))

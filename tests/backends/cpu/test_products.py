@@ -45,7 +45,9 @@ def test_weights_decode_to_the_values_of_the_gguf_package(name, isa, mmap):
     cpu, out = _native.Cpu(isa, 2), np.empty(shape, np.float32)
     run_op(
         cpu,
-        _native.EmbedOp(matrix(cpu, name, data, shape, mmap), _native.Lookup.token, buffer(out)),
+        _native.EmbedOp(
+            matrix(cpu, name, data, shape, mmap), _native.Lookup.token, buffer(out), None
+        ),
         range(ROWS),
     )
     np.testing.assert_array_equal(out, weights)
@@ -61,7 +63,7 @@ def test_a_product_matches_float64(name):
 @every_isa
 @pytest.mark.parametrize("name", [name for name, kind in WEIGHT_TYPES.items() if not kind.is_float])
 def test_extreme_weights_and_activations_do_not_overflow(name, isa):
-    for fill in (0x00, 0x7F, 0x80, 0xFF):
+    for fill in (0x00, 0x77, 0x7F, 0x80, 0xFF):
         data, weights = random_weights(name, 32, 512, fill)
         for count in (2, 8):
             x = np.ones((count, 512), np.float32)
@@ -86,7 +88,7 @@ def test_every_f16_value_is_read_exactly(isa):
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(64, 1024)
     cpu, out = _native.Cpu(isa, 1), np.empty(halves.shape, np.float32)
     table = matrix(cpu, "F16", halves.view(np.uint8).ravel(), halves.shape)
-    run_op(cpu, _native.EmbedOp(table, _native.Lookup.token, buffer(out)), range(64))
+    run_op(cpu, _native.EmbedOp(table, _native.Lookup.token, buffer(out), None), range(64))
     np.testing.assert_array_equal(out, halves)
 
 
@@ -106,6 +108,6 @@ def test_one_op_multiplies_matrices_of_different_types():
     matrices = [matrix(cpu, name, stored[name][0], (count, 512)) for name, count in rows.items()]
     projections = [_native.Projection(each, _native.Floats()) for each in matrices]
     buffers = [buffer(output) for output in outputs.values()]
-    run_op(cpu, _native.LinearOp(buffer(x), None, projections, False, None, buffers), [0] * 5)
+    run_op(cpu, _native.LinearOp(buffer(x), None, projections, None, None, buffers), [0] * 5)
     for name, output in outputs.items():
         assert_is_product(output, x, stored[name][1], name)

@@ -42,27 +42,40 @@ def rows(count, width):
         (([0], [-1], [(0, 1, [[0]], 0, 0)], []), "no such position"),
         (([0], [0], [], []), "no sequence"),
         (([0], [0], [(0, 1, [[0]], 0, 0)], [1]), "no such row"),
+        (([0], [0], [(0, 1, [[0]], 0, 0)], [], [1]), "ends among"),
+        (([0], [0], [(0, 1, [[0]], 0, 0)], [], [-1]), "bad lookahead"),
+        (([0] * 3, [0] * 3, [(0, 3, [[0]], 0, 0)], [], [2, 0, 0]), "bad lookahead"),
+        (([0], [0], [(0, 1, [[0]], 0, 0)], [], [0, 0]), "number of rows"),
     ],
 )
 def test_a_bad_step_is_refused(step, reason):
     program = _native.Program(CPU, 4, 16, [2])
-    program.add(_native.EmbedOp(TABLE, _native.Lookup.token, rows(4, 32)))
+    program.add(_native.EmbedOp(TABLE, _native.Lookup.token, rows(4, 32), None))
     with pytest.raises(ValueError, match=reason):
         program.begin(*step)
 
 
 def test_misshapen_ops_and_matrices_are_refused():
+    def ones(size):
+        return _native.Floats(np.ones(size, np.float32))
+
+    none, silu, rule = _native.Floats(), _native.Activation.silu, (*[ones(2)] * 3, 0, 1)
     projection = _native.Projection(TABLE, _native.Floats())
     cache, ample = (kv_cache(1, tiles, 8, "f16", "f16") for tiles in (1, 2))
     for op in [
-        _native.EmbedOp(TABLE, _native.Lookup.token, rows(3, 32)),
-        _native.EmbedOp(TABLE, _native.Lookup.token, rows(4, 31)),
-        _native.LinearOp(rows(4, 32), None, [projection], False, None, [rows(4, 9)]),
-        _native.LinearOp(rows(4, 32), None, [projection], True, None, [rows(4, 10)]),
+        _native.EmbedOp(TABLE, _native.Lookup.token, rows(3, 32), None),
+        _native.EmbedOp(TABLE, _native.Lookup.token, rows(4, 31), None),
+        _native.LinearOp(rows(4, 32), None, [projection], None, None, [rows(4, 9)]),
+        _native.LinearOp(rows(4, 32), None, [projection], silu, None, [rows(4, 10)]),
         _native.ColumnsOp([rows(4, 8)], [(0, 4, 5)], rows(4, 5)),
         _native.HeadLinearOp(rows(4, 64), [TABLE, TABLE], rows(4, 10)),
-        _native.MixtureOp(rows(4, 32), rows(4, 4), [], rows(4, 10), rows(8, 32), rows(4, 32)),
-        _native.ConvolveOp(rows(4, 8), _native.Floats(np.zeros(32, "f")), rows(1, 16), rows(4, 8)),
+        _native.MixtureOp(rows(4, 32), rows(4, 4), [], rows(4, 10), rows(8, 32), rows(4, 32), silu),
+        _native.ConvolveOp(rows(4, 8), ones(32), rows(1, 16), rows(4, 8), none, True),
+        _native.ConvolveOp(rows(4, 8), ones(24), rows(1, 16), rows(4, 8), ones(7), True),
+        _native.EmbedOp(TABLE, _native.Lookup.token, rows(4, 32), 10),
+        _native.PositionScaleOp(0.1, 0, rows(4, 1)),
+        _native.ScanOp(rows(4, 15), rows(4, 2), 1, 4, *rule, rows(1, 128), rows(4, 8)),
+        _native.ScanOp(rows(4, 16), rows(4, 2), 1, 4, *rule, rows(1, 32), rows(4, 8)),
         _native.ArithmeticOp(rows(4, 8), _native.Operator.add, rows(4, 7), rows(4, 8)),
         _native.ArithmeticOp(_native.Floats(), _native.Operator.add, rows(4, 8), rows(4, 8)),
         attention_op(rows(4, 8), None, rows(4, 8), ample, 1, rows(4, 8)),
@@ -70,7 +83,9 @@ def test_misshapen_ops_and_matrices_are_refused():
         _native.RopeOp(rows(4, 8), rows(4, 8), 0, False, rows(4, 8)),
         attention_op(rows(4, 8), rows(4, 8), rows(4, 8), cache, 1, rows(4, 8)),
     ]:
-        with pytest.raises(ValueError, match=r"buffer|outputs|cache|columns|state|size|key|table"):
+        with pytest.raises(
+            ValueError, match=r"buffer|outputs|cache|columns|state|size|key|table|token|period"
+        ):
             _native.Program(CPU, 4, 16, [2]).add(op)
     with pytest.raises(ValueError, match="wrong size"):
         _native.Matrix(np.zeros(33, np.uint8), "Q8_0", 1, 32, packed=False)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from treadle import _native
 from treadle.backends import (
     EMBEDDINGS,
+    LOOKAHEAD,
     POSITION_OFFSETS,
     Backend,
     Draw,
@@ -17,6 +18,7 @@ from treadle.backends import (
     Sampling,
     TokenLogprob,
     gather_inputs,
+    gather_lookahead,
 )
 from treadle.backends.cpu.function import CpuFunction
 from treadle.backends.cpu.memory import CpuStorage
@@ -24,6 +26,7 @@ from treadle.backends.cpu.processor import SLICE_SECONDS, open_processor
 from treadle.backends.cpu.program import CpuProgram, prepare_matrices
 from treadle.backends.cpu.smoothing import smooth_keys
 from treadle.graph import LOGITS, Trace, ops
+from treadle.graph.passes import narrow_shared_attention
 from treadle.options.loading import KvTypes
 from treadle.scheduling import Batch, Limits
 from treadle.weights import Progress
@@ -46,6 +49,7 @@ class CpuBackend(Backend):
         self._cpu: _native.Cpu = (
             open_processor(threads) if isinstance(threads, int) else threads._cpu
         )
+        self.trace = trace = narrow_shared_attention(trace)  # as it runs
         self._storage = CpuStorage(trace, limits, kv_types)
         matrices = prepare_matrices(self._cpu, trace, mmap, progress)
         smoothing = smooth_keys(trace, kv_types, self._cpu, matrices)
@@ -55,7 +59,11 @@ class CpuBackend(Backend):
         self._outputs = {name: arrays[value] for name, value in trace.outputs.items()}
         tables = (op for op in trace.ops if isinstance(op, ops.Embed) and op.suppliable)
         self._embeddings = next((arrays[op.outputs[0]] for op in tables), None)
-        self._limits, self._is_causal = limits, trace.is_causal
+        self._limits, self._is_causal, self._looks_ahead = (
+            limits,
+            trace.is_causal,
+            trace.looks_ahead,
+        )
         self._samplings: dict[Sampling, _native.Sampling] = {}  # those of the last step
         self.sampling_seconds = 0.0
 
@@ -64,7 +72,7 @@ class CpuBackend(Backend):
         return self._storage
 
     def op_seconds(self) -> list[float]:
-        """The time that each op of the trace has taken so far."""
+        """The time that each op of `trace` has taken so far."""
         return self._program.seconds()
 
     def function(self, trace: Trace, max_rows: int) -> CpuFunction:
@@ -84,9 +92,12 @@ class CpuBackend(Backend):
                 transient = range(transient.stop, transient.stop + self._limits.pages_for(count))
                 tables = (*tables, tuple(transient))
             sequences.append((row.start, count, tables, row.state_slot, count - row.drafts))
-        if inputs or self._inputs:
-            positions = self._supply(gather_inputs(batch.rows, inputs), tokens, positions)
-        self._program.begin(tokens, positions, sequences, logit_rows)
+        given, ahead = gather_inputs(batch.rows, inputs), []
+        if given or self._inputs:
+            positions = self._supply(given, tokens, positions)
+        if self._looks_ahead and LOOKAHEAD in given:
+            ahead = gather_lookahead(batch.rows, given[LOOKAHEAD]).tolist()
+        self._program.begin(tokens, positions, sequences, logit_rows, ahead)
         while not self._program.resume(SLICE_SECONDS):
             if abandon():
                 return False
@@ -98,12 +109,12 @@ class CpuBackend(Backend):
             array[: len(tokens)] = 0
             for rows, values in given.get(name, ()):
                 array[rows] = values
-        if self._embeddings is not None:
-            marked = tokens.copy()
-            for rows, values in given.get(EMBEDDINGS, ()):
+        marked = tokens.copy()
+        for rows, values in given.get(EMBEDDINGS, ()):
+            if self._embeddings is not None:
                 self._embeddings[rows] = values
-                marked[rows] = [~token for token in tokens[rows]]
-            tokens[:] = marked
+            marked[rows] = [~token for token in tokens[rows]]
+        tokens[:] = marked
         if POSITION_OFFSETS not in given:
             return indices
         offsets = np.zeros((len(tokens), 3), np.int64)

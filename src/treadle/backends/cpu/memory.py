@@ -14,6 +14,7 @@ from treadle import _native
 from treadle.backends import Footprint, Storage, group_by_window, slots_of
 from treadle.errors import ModelError, ResourceError
 from treadle.graph import KvCache, Trace, assign_buffers, ops
+from treadle.graph.passes import narrow_shared_attention
 from treadle.options.loading import KvTypes
 from treadle.scheduling import Limits
 from treadle.weights import Tensor
@@ -28,6 +29,7 @@ _CacheLayout = tuple[int, int, _native.CacheType, _native.CacheType | None]
 
 def footprint(trace: Trace, kv_types: KvTypes) -> Footprint:
     """What a trace needs on the native kernels. Sizes beyond their limits are an error."""
+    trace = narrow_shared_attention(trace)
     for op in trace.ops:
         if isinstance(op, ops.Route):
             _check_limit("the number of experts", op.inputs[0].width, _native.MAX_EXPERTS)
@@ -136,7 +138,7 @@ def _scratch_width(op: ops.Op) -> int:
     """Floats for each row: a product's encoded input and, for experts, what each of them gives."""
     if isinstance(op, ops.Mixture):
         x, routes = op.inputs
-        return routes.width * (x.width + op.experts[0].gate.shape[0])
+        return routes.width * (x.width + op.hidden_width)
     return op.inputs[0].width if isinstance(op, ops.Linear | ops.HeadLinear) else 0
 
 

@@ -101,7 +101,11 @@ class CpuProgram:
         output = outputs[0]
         if isinstance(op, ops.Embed):
             by = "position" if op.by_position else "unsupplied_token" if op.suppliable else "token"
-            return _native.EmbedOp(self._matrices[op.table], _native.Lookup[by], output)
+            return _native.EmbedOp(
+                self._matrices[op.table], _native.Lookup[by], output, op.supplied_as
+            )
+        if isinstance(op, ops.PositionScale):
+            return _native.PositionScaleOp(op.beta, op.period, output)
         if isinstance(op, ops.Angles):
             axes = op.rope.axes or [0] * (op.rope.dims // 2)
             return _native.AnglesOp(_floats(op.rope.frequencies()), axes, op.rope.magnitude, output)
@@ -112,11 +116,9 @@ class CpuProgram:
                 return _native.NormOp(x, _norm(op.norm), output)
             case ops.Linear():
                 norm = _norm(op.norm) if op.norm else None
-                projections = [
-                    _native.Projection(self._matrices[p.matrix], _vector(p.bias))
-                    for p in op.projections
-                ]
-                return _native.LinearOp(x, norm, projections, op.gated, second, outputs)
+                projections = [self._projection(each) for each in op.projections]
+                gate = _native.Activation[op.gate] if op.gate else None
+                return _native.LinearOp(x, norm, projections, gate, second, outputs)
             case ops.HeadLinear():
                 return _native.HeadLinearOp(x, [self._matrices[each] for each in op.heads], output)
             case ops.Activate():
@@ -137,22 +139,32 @@ class CpuProgram:
                 slopes = _floats(op.alibi.slopes if op.alibi else None)
                 alibi = slopes, op.alibi.factor if op.alibi else 0
                 offset, factors = map(_floats, self._smoothing.get(op.cache, (None, None)))
+                more = op.soft_cap or 0, _vector(op.sinks), op.lookahead
                 return _native.AttentionOp(
-                    *qkv, *cache, op.scale, *mask, *alibi, offset, factors, output
+                    *qkv, *cache, op.scale, *mask, *alibi, offset, factors, output, *more
                 )
             case ops.Route(routing=r):
-                choice = r.sigmoid, r.groups, r.top_groups, r.ranked_by
-                return _native.RouteOp(x, _vector(op.bias), *choice, r.normalize, r.scale, output)
+                choice = r.sigmoid, r.groups, r.top_groups, r.ranked_by, r.normalize, r.scale
+                weighing = _vector(op.scales), op.epsilon
+                return _native.RouteOp(x, _vector(op.bias), *choice, output, *weighing)
             case ops.Mixture():
-                experts = [
-                    _native.Expert(*(self._matrices[m] for m in each)) for each in op.experts
-                ]
-                hidden = self._routed_rows(op, "hidden", op.experts[0].gate.shape[0])
+                experts, f = [self._expert(each) for each in op.experts], op.activation
+                function = (
+                    _native.Activation[f]
+                    if isinstance(f, str)
+                    else _native.ClampedSwiglu(f.limit, f.alpha)
+                )
+                hidden = self._routed_rows(op, "hidden", op.hidden_width)
                 results = self._routed_rows(op, "results", op.outputs[0].width)
-                return _native.MixtureOp(x, inputs[1], experts, hidden, results, output)
+                return _native.MixtureOp(x, inputs[1], experts, hidden, results, output, function)
             case ops.Convolve():
-                return _native.ConvolveOp(
-                    x, _floats(op.weight.floats().T), self._states(op), output
+                taps, bias = _floats(op.weight.floats().T), _vector(op.bias)
+                return _native.ConvolveOp(x, taps, self._states(op), output, bias, op.silu)
+            case ops.Scan():
+                sizes = op.heads.groups, op.heads.state_dim
+                rule = _vector(op.decay_rate), _vector(op.step_bias), _vector(op.skip)
+                return _native.ScanOp(
+                    x, inputs[1], *sizes, *rule, *op.step_limits, self._states(op), output
                 )
             case ops.DeltaRule(heads=h):
                 keys = h.key_heads, h.key_dim, h.tiled
@@ -161,6 +173,14 @@ class CpuProgram:
                     x, inputs[1], inputs[2], *keys, *decay, self._states(op), output
                 )
         raise NotImplementedError(f"the CPU back end has no {type(op).__name__} op")
+
+    def _projection(self, projection: ops.Projection) -> _native.Projection:
+        return _native.Projection(self._matrices[projection.matrix], _vector(projection.bias))
+
+    def _expert(self, expert: ops.Expert) -> _native.Expert:
+        gate, up, down = expert.projections
+        first = self._projection(gate) if gate else None
+        return _native.Expert(first, self._projection(up), self._projection(down))
 
     def _buffer(self, value: Value) -> _native.Buffer:
         return _native.Buffer(self.arrays[value], _native.Rows[value.rows.name])

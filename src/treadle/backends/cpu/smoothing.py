@@ -4,7 +4,7 @@ Biases can give all keys a common part tens of times larger than their differenc
 lowers all of a query's scores alike, which leaves the softmax as it was. And the features of a q8_0
 block share one step, which is too coarse for those that queries weigh most. Multiplying a key's
 feature by what divides the query's changes no score. The offset is valid only while scores go
-straight into the softmax: a soft cap or a sink would see it.
+straight into the softmax: a soft cap or a sink would see it, so their keys are only scaled.
 
 Both come from the weights alone, through the native kernels, so every load finds the same bits.
 """
@@ -63,16 +63,20 @@ def smooth_keys(
         )
 
     makers = {value: op for op in trace.ops for value in op.outputs}
+    attentions = [op for op in trace.ops if isinstance(op, ops.Attention)]
+    unshiftable = {op.cache for op in attentions if op.soft_cap or op.sinks}
     found: dict[KvCache, Smoothing] = {}
-    for op in trace.ops:
+    for op in attentions:
         # Only an op that stores has keys. A latent is also the value, so it must stay as it is.
-        if not (isinstance(op, ops.Attention) and op.causal and len(op.inputs) == 3):
+        if not (op.causal and len(op.inputs) == 3):
             continue
         query, key = (_source(value, op, makers) for value in op.inputs[:2])
         is_scaled = kv_types.keys == "q8_0" and query.path and key.path
-        if not (is_scaled or any(map(_has_bias, key.path))):
+        if not (is_scaled or (op.cache not in unshiftable and any(map(_has_bias, key.path)))):
             continue
         offset, spread = _key_moments(probe(key, op.cache), key.rope)
+        if op.cache in unshiftable:
+            offset, spread = np.zeros_like(offset), spread + offset * offset
         scale = None
         if is_scaled:
             scale = _balance(_mean(probe(query, op.cache) ** 2), spread, key.rope).ravel()
@@ -96,7 +100,7 @@ def _path_to(value: Value, makers: Mapping[Value, ops.Op]) -> list[ops.Op]:
         or len(op.inputs) > 1
     ):
         return []
-    if isinstance(op, ops.Linear) and not op.gated:
+    if isinstance(op, ops.Linear) and not op.gate:
         op = replace(op, outputs=(value,), projections=(op.projections[op.outputs.index(value)],))
     return [*_path_to(op.inputs[0], makers), op]
 

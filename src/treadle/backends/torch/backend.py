@@ -8,7 +8,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from treadle.backends import EMBEDDINGS, Backend, Draw, Inputs, TokenLogprob, gather_inputs
+from treadle.backends import (
+    EMBEDDINGS,
+    LOOKAHEAD,
+    Backend,
+    Draw,
+    Inputs,
+    TokenLogprob,
+    gather_inputs,
+)
 from treadle.backends.torch.devices import DTYPES, download_later, upload, working_on
 from treadle.backends.torch.graphs import CudaGraphs
 from treadle.backends.torch.inputs import InputBuffers, ShapeBuckets, StepInputs, StepShape
@@ -89,7 +97,7 @@ class TorchBackend(Backend):
     def forward(self, batch: Batch, inputs: Inputs, abandon: Callable[[], bool]) -> bool:
         """Queues the whole step, which is therefore never abandoned."""
         rows, given = batch.rows, gather_inputs(batch.rows, inputs)
-        shape = self._shapes.of(rows, has_embeddings=EMBEDDINGS in given)
+        shape = self._shapes.of(rows, has_images=EMBEDDINGS in given or LOOKAHEAD in given)
         count = sum(len(row.tokens) if self._per_token else row.logit_count for row in rows)
         with self._working():
             self._keep(self._graph_outputs, 0)  # so that no failure leaves old outputs behind

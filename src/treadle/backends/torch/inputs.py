@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from treadle.backends import EMBEDDINGS, POSITION_OFFSETS, Runs
+from treadle.backends import EMBEDDINGS, LOOKAHEAD, POSITION_OFFSETS, Runs, gather_lookahead
 from treadle.backends.torch.devices import upload, upload_to
 from treadle.backends.torch.kernels import PADDING, Span, StepLayout
 from treadle.backends.torch.memory import TorchStorage
@@ -48,13 +48,13 @@ class ShapeBuckets:
     def __init__(self, limits: Limits, settings: TorchSettings) -> None:
         self._most, self._settings = StepShape.largest(limits), settings
 
-    def of(self, rows: Sequence[Row], *, has_embeddings: bool = False) -> StepShape:
+    def of(self, rows: Sequence[Row], *, has_images: bool = False) -> StepShape:
         tokens, context = sum(len(r.tokens) for r in rows), max(r.context_length for r in rows)
         wanted = sum(row.logit_count for row in rows)
-        if tokens == wanted == len(rows) and not has_embeddings:
+        if tokens == wanted == len(rows) and not has_images:
             return self._decode(tokens, context)
         shape = self._prefill(tokens, len(rows), max(wanted, 1), context)
-        is_usual = not has_embeddings and wanted <= shape.logit_rows
+        is_usual = not has_images and wanted <= shape.logit_rows
         return shape if is_usual else shape._replace(logit_rows=max(wanted, 1), is_fixed=False)
 
     def to_warm(self) -> list[StepShape]:
@@ -108,7 +108,7 @@ class InputBuffers:
         *,
         persistent: bool,
     ) -> None:
-        self._storage, self._device = storage, device
+        self._storage, self._device, self._looks_ahead = storage, device, trace.looks_ahead
         self._page_size, self._groups = limits.page_size, len(limits.groups)
         self._drawn = torch.zeros(limits.max_batch_tokens, dtype=torch.int32, device=device)
         self._named = {
@@ -155,8 +155,12 @@ class InputBuffers:
             for place, run in given.get(name, ()):
                 values[place] = run
             upload_to(target, values)
+        ahead = None
+        if self._looks_ahead and LOOKAHEAD in given:
+            counts = gather_lookahead(rows, given[LOOKAHEAD])
+            ahead = upload(np.pad(counts, (0, shape.tokens - len(counts))), self._device)
         return inputs._replace(
-            layouts=[layout._replace(spans=spans) for layout in inputs.layouts],
+            layouts=[layout._replace(spans=spans, lookahead=ahead) for layout in inputs.layouts],
             embeddings=[(at, upload(run, self._device)) for at, run in given.get(EMBEDDINGS, ())],
         )
 

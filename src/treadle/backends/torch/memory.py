@@ -30,7 +30,7 @@ def footprint(trace: Trace, settings: TorchSettings) -> Footprint:
     dtype, outputs = DTYPES[settings.dtype], set(trace.outputs.values())
     values = set(assign_buffers(trace).values())
     routed = [
-        op.inputs[1].width * (op.inputs[0].width + op.experts[0].gate.shape[0])
+        op.inputs[1].width * (op.inputs[0].width + op.hidden_width)
         for op in trace.ops
         if isinstance(op, ops.Mixture)
     ]

@@ -20,6 +20,7 @@ from treadle.backends.torch.kernels import (
     LinearWeights,
     NormWeights,
     Rotation,
+    ScanWeights,
     load_kernels,
     plain,
 )
@@ -103,6 +104,7 @@ class _CompiledKernels:
         self.append, self.attend = kernels.append, kernels.attend
         self.attend_whole, self.mixture = kernels.attend_whole, kernels.mixture
         self.convolve, self.delta_rule = kernels.convolve, kernels.delta_rule
+        self.scan = kernels.scan
 
 
 class _Uploader:
@@ -137,6 +139,12 @@ class _Uploader:
             return LinearWeights(matrix)
         biases = [p.bias.floats() if p.bias else np.zeros(p.matrix.shape[0]) for p in parts]
         return LinearWeights(matrix, self.array(np.concatenate(biases)))
+
+    def experts(self, op: ops.Mixture) -> ExpertWeights:
+        gates, ups, downs = zip(*(each.projections for each in op.experts), strict=True)
+        gate = self.projection(gates) if gates[0] else None
+        up, down = self.projection(ups), self.projection(downs)
+        return ExpertWeights(gate, up, down, len(op.experts), op.activation)
 
     def norm(self, norm: ops.Normalization) -> NormWeights:
         bias = self.floats(norm.bias) if norm.bias else None
@@ -210,6 +218,11 @@ class _Lowering:
                 frequencies = w.array(rope.frequencies())
                 axes = w.array(rope.axes or [0] * (rope.dims // 2), np.int32)
                 return lambda f: k.angles(f.positions, frequencies, axes, rope.magnitude)
+            case ops.PositionScale(beta=beta, period=period):
+                dtype = self._model_dtype
+                return lambda f: (
+                    1 + beta * (f.positions[0, :, None] // period).float().log1p()
+                ).to(dtype)
             case ops.Norm():
                 norm = w.norm(op.norm)
                 return lambda f, x: k.normalize(x, norm)
@@ -231,15 +244,19 @@ class _Lowering:
             case ops.Attention():
                 return self._whole_attention(op)
             case ops.Route(routing=routing):
-                bias = w.floats(op.bias) if op.bias else None
-                return lambda f, x: k.route(x, routing, bias)
+                bias, scales = (w.floats(each) if each else None for each in (op.bias, op.scales))
+                return lambda f, x: k.route(x, routing, bias, scales, op.epsilon)
             case ops.Mixture():
-                gate, up, down = (w.matrix(kind) for kind in zip(*op.experts, strict=True))
-                experts = ExpertWeights(gate, up, down, len(op.experts))
+                experts = w.experts(op)
                 return lambda f, x, routes: k.mixture(x, routes, experts, f.layouts[0])
             case ops.Convolve():
                 taps, states = w.floats(op.weight), self._states[op]
-                return lambda f, x: k.convolve(x, taps, states, f.layouts[0])
+                bias = w.floats(op.bias) if op.bias else None
+                return lambda f, x: k.convolve(x, taps, states, f.layouts[0], bias, op.silu)
+            case ops.Scan():
+                vectors = w.floats(op.decay_rate), w.floats(op.step_bias), w.floats(op.skip)
+                scan, states = ScanWeights(op.heads, *vectors, op.step_limits), self._states[op]
+                return lambda f, xbc, steps: k.scan(xbc, steps, scan, states, f.layouts[0])
             case ops.DeltaRule():
                 rule = op.heads, w.floats(op.decay_rate), w.floats(op.decay_bias)
                 states = self._states[op]
@@ -254,7 +271,12 @@ class _Lowering:
             return lambda f: k.embed(table, f.positions[0])
 
         def embed(f: StepInputs) -> Tensor:
-            x = k.embed(table, f.tokens)
+            tokens = f.tokens
+            if op.supplied_as is not None and f.embeddings:
+                tokens = tokens.clone()
+                for rows, _ in f.embeddings:
+                    tokens[rows] = op.supplied_as
+            x = k.embed(table, tokens)
             for rows, values in f.embeddings if op.suppliable else ():
                 x[rows] = values
             return x
@@ -279,7 +301,7 @@ class _Lowering:
 
     def _linear(self, op: ops.Linear) -> Iterator[_Instruction]:
         """Neighbours of one type become one matrix, and their results are views of one product."""
-        if op.gated:
+        if op.gate:
             yield self._product(op, op.projections[:1], op.outputs, op.projections[1])
             return
         pairs = zip(op.projections, op.outputs, strict=True)
@@ -296,13 +318,13 @@ class _Lowering:
     ) -> _Instruction:
         k, w = self._kernels, self._weights
         joined, up = w.projection(projections), w.projection([gated]) if gated else None
-        norm = w.norm(op.norm) if op.norm else None
+        norm, gate = w.norm(op.norm) if op.norm else None, op.gate or "silu"
         dtype, widths = self._dtype(outputs[0]), [value.width for value in outputs]
 
         def product(
             f: StepInputs, x: Tensor, plus: Tensor | None = None
         ) -> Tensor | tuple[Tensor, ...]:
-            y = k.linear(x, joined, norm=norm, up=up, residual=plus, dtype=dtype)
+            y = k.linear(x, joined, norm=norm, up=up, gate=gate, residual=plus, dtype=dtype)
             return y.split_with_sizes(widths, 1) if len(widths) > 1 else y
 
         return _Instruction(product, op.inputs, outputs)
@@ -346,6 +368,7 @@ class _Lowering:
     def _attention(self, op: ops.Attention) -> _Instruction:
         k, (cache, group) = self._kernels, self._kv[op.cache]
         slopes = self._weights.array(op.alibi.slopes) if op.alibi else None
+        sinks = self._weights.floats(op.sinks) if op.sinks else None
         offset, scales = self._smoothed(op)
         inputs, has_values, interleaved = op.inputs, len(op.inputs) == 3, None
         if rotations := self._rotations(op):
@@ -356,7 +379,7 @@ class _Lowering:
         def attend(f: StepInputs, query: Tensor) -> Tensor:
             if scales:
                 query = (query / scales[0]).to(query.dtype)
-            return k.attend(query, cache, f.layouts[group], op, slopes)
+            return k.attend(query, cache, f.layouts[group], op, slopes, sinks)
 
         def store_and_attend(f: StepInputs, query: Tensor, key: Tensor, *rest: Tensor) -> Tensor:
             rotation = None if interleaved is None else Rotation(rest[-1], interleaved)
@@ -364,7 +387,7 @@ class _Lowering:
                 query, key = (query / scales[0]).to(query.dtype), key * scales[1]
             value, layout = rest[0] if has_values else None, f.layouts[group]
             query = k.append(query, key, value, cache, layout, rotation, offset)
-            return k.attend(query, cache, layout, op, slopes)
+            return k.attend(query, cache, layout, op, slopes, sinks)
 
         return _Instruction(store_and_attend if op.stores else attend, inputs, op.outputs)
 

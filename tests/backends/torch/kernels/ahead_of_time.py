@@ -23,6 +23,7 @@ from treadle.backends.torch.kernels import (
     LinearWeights,
     NormWeights,
     Rotation,
+    ScanWeights,
     StepLayout,
     load_kernels,
     matrices,
@@ -82,7 +83,8 @@ def mlp(rows, name, dtype=BF16):
 def mixture(rows, name):
     gate, down = matrix(name, 128 * 768, 2048), matrix(name, 128 * 2048, 768)
     routes = k.route(floats(rows, 128), Routing(top_k=8), None)
-    k.mixture(empty(rows, 2048), routes, ExpertWeights(gate, gate, down, 128), step(rows, rows))
+    experts = ExpertWeights(*map(LinearWeights, (gate, gate, down)), 128)
+    k.mixture(empty(rows, 2048), routes, experts, step(rows, rows))
 
 
 def llama():
@@ -131,6 +133,26 @@ def quantised():
 def float32():
     attention(512, 4, 16, 16, 128, kv="f32", dtype=F32, alibi=ops.Alibi((0.5,) * 16))
     k.linear(empty(512, 576, dtype=F32), LinearWeights(matrix("Q8_0", 576, 576, F32), floats(576)))
+
+
+def variants():
+    """Soft caps, sinks, lookahead, scans and other experts. It runs only by name."""
+    h = ops.ScanHeads(heads=64, head_dim=64, groups=8, state_dim=128)
+    every = LinearWeights(matrix("MXFP4", 32 * 2880, 2880), floats(32 * 2880))
+    for rows, sequences in ((1, 1), (512, 4)):
+        s, x = step(rows, sequences), empty(rows, 2880)
+        xbc, taps = empty(rows, h.xbc_width), floats(h.xbc_width, 4)
+        xbc = k.convolve(xbc, taps, floats(257, 3, h.xbc_width), s, floats(h.xbc_width), False)
+        scan = ScanWeights(h, *[floats(64)] * 3, (0.0, float("inf")))
+        k.scan(xbc, empty(rows, 64), scan, floats(257, 64, 128, 64), s)
+        routes = k.route(floats(rows, 32), Routing(top_k=4), None, floats(32), 1e-6)
+        for gate, activation in ((every, ops.ClampedSwiglu(7.0, 1.702)), (None, "relu2")):
+            k.mixture(x, routes, ExpertWeights(gate, every, every, 32, activation), s)
+        for shape in (ops.KvCache(4, 256, 1024), ops.KvCache(1, 512)):
+            op = ops.Attention((), (), shape, 0.1, soft_cap=50.0, lookahead=True)
+            cache = KvPages.new(shape, KvTypes("bf16", "bf16"), 1000, 16, META)
+            layout = s if s.decode else s._replace(lookahead=ints(rows))
+            k.attend(empty(rows, 8 * shape.head_dim), cache, layout, op, None, floats(8))
 
 
 def every_weight_type():

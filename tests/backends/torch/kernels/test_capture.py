@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.backends.torch.kernels.rigs import Rig
-from treadle.backends.torch.kernels import ExpertWeights, KvPages
+from treadle.backends.torch.kernels import ExpertWeights, KvPages, LinearWeights
 from treadle.config import DeltaHeads, Routing
 from treadle.graph import ops
 from treadle.options.loading import KvTypes
@@ -24,7 +24,7 @@ def test_plain_decode_reads_nothing_back(rows):
     x = k.attend(k.append(x, x, x, cache, step), cache, step, op, None)
     [(matrix, _)] = rig.matrices("Q4_0", 1, 4 * 32, 32)
     routes = k.route(x[:, :4], Routing(top_k=2, groups=2), None)
-    x = k.mixture(x, routes, ExpertWeights(matrix, matrix, matrix, 4), step)
+    x = k.mixture(x, routes, ExpertWeights(*[LinearWeights(matrix)] * 3, 4), step)
     x = k.convolve(x, rig.floats(32, 4), rig.floats(2, 3, 32), step)
     heads, rates = DeltaHeads(key_heads=1, value_heads=2, key_dim=8, value_dim=8), rig.floats(2)
     x = k.delta_rule(x, x[:, :2], x[:, :2], heads, rates, rates, rig.floats(2, 2, 8, 8), step)

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from tests.backends.torch.kernels.rigs import exact, sigmoid, silu
-from treadle.backends.torch.kernels import ExpertWeights
+from treadle.backends.torch.kernels import ExpertWeights, LinearWeights
 from treadle.config import Routing
 
 ROUTINGS = [
@@ -53,7 +53,9 @@ def check_mixture(rig, names, rows, decode):
         )
         for v, experts, shares in zip(exact(x), chosen, exact(weights), strict=True)
     ]
-    result = rig.kernels.mixture(x, routes, ExpertWeights(gate, up, down, number), step)
+    result = rig.kernels.mixture(
+        x, routes, ExpertWeights(*map(LinearWeights, (gate, up, down)), number), step
+    )
     rig.check(result, np.array(expected))
 
 

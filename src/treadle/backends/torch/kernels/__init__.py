@@ -99,6 +99,7 @@ class StepLayout(NamedTuple):
     decode: bool  # sequence i is row i and no other, so there are as many of each
     max_context: int  # no sequence's start and rows add up to more. Plain decode reads this many
     spans: Sequence[Span] = ()  # the real sequences. Only plain kernels read it, and not in decode
+    lookahead: Tensor | None = None  # [rows]: the later rows that each sees. Never in decode
 
 
 class NormWeights(NamedTuple):
@@ -125,12 +126,23 @@ class Rotation(NamedTuple):
 
 
 class ExpertWeights(NamedTuple):
-    """A layer's experts. Each matrix holds the rows of all of them, one after another."""
+    """A layer's experts. Each matrix and bias holds the rows of all of them, one after another."""
 
-    gate: Matrix
-    up: Matrix
-    down: Matrix
+    gate: LinearWeights | None
+    up: LinearWeights
+    down: LinearWeights
     number: int
+    activation: ops.ActivationName | ops.ClampedSwiglu = "silu"
+
+
+class ScanWeights(NamedTuple):
+    """The fields of an `ops.Scan`. The tensors are float32, [heads]."""
+
+    heads: ops.ScanHeads
+    decay_rate: Tensor
+    step_bias: Tensor
+    skip: Tensor
+    step_limits: tuple[float, float]
 
 
 class Kernels(Protocol):
@@ -158,10 +170,11 @@ class Kernels(Protocol):
         *,
         norm: NormWeights | None = None,
         up: LinearWeights | None = None,
+        gate: ops.ActivationName = "silu",
         residual: Tensor | None = None,
         dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """projection(norm(x)) + residual or, with `up`, silu(projection(..)) * up(..) + residual.
+        """projection(norm(x)) + residual or, with `up`, gate(projection(..)) * up(..) + residual.
 
         `dtype` is the result's: float32 for logits, a router's too.
         """
@@ -210,13 +223,21 @@ class Kernels(Protocol):
         step: StepLayout,
         op: ops.Attention,
         slopes: Tensor | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        """Causal attention over what `append` has stored. `slopes` are ALiBi's, in float32."""
+        """Causal attention over what `append` has stored. ALiBi's slopes and sinks are float32."""
 
     def attend_whole(self, query: Tensor, key: Tensor, value: Tensor, op: ops.Attention) -> Tensor:
         """Every row sees every row, as in a vision tower: no cache, mask, ALiBi or padding."""
 
-    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> Tensor:
+    def route(
+        self,
+        logits: Tensor,
+        routing: Routing,
+        bias: Tensor | None,
+        scales: Tensor | None = None,
+        epsilon: float = 1e-20,
+    ) -> Tensor:
         """Float32 [rows, 2 * top_k]: the chosen experts' numbers, and then their weights."""
 
     def mixture(
@@ -224,7 +245,15 @@ class Kernels(Protocol):
     ) -> Tensor:
         """The weighted sum of the experts that `route` chose for each row."""
 
-    def convolve(self, x: Tensor, weight: Tensor, states: Tensor, step: StepLayout) -> Tensor:
+    def convolve(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        states: Tensor,
+        step: StepLayout,
+        bias: Tensor | None = None,
+        silu: bool = True,
+    ) -> Tensor:
         """`ops.Convolve`, with a float32 weight of [channels, taps] and `new_states`."""
 
     def delta_rule(
@@ -239,6 +268,11 @@ class Kernels(Protocol):
         step: StepLayout,
     ) -> Tensor:
         """`ops.DeltaRule`, with a float32 rate and bias of [value heads] and `new_states`."""
+
+    def scan(
+        self, xbc: Tensor, steps: Tensor, weights: ScanWeights, states: Tensor, step: StepLayout
+    ) -> Tensor:
+        """`ops.Scan`, with `new_states`."""
 
 
 def load_kernels(name: str) -> Kernels:

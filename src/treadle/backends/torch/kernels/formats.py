@@ -15,6 +15,8 @@ from torch import Tensor
 
 # The 16 values of the IQ4 types.
 LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+# Those of a 4-bit float, times 16, which fills a byte as the others do.
+FP4_LEVELS = (0, 8, 16, 24, 32, 48, 64, 96, 0, -8, -16, -24, -32, -48, -64, -96)
 
 
 class Format(NamedTuple):
@@ -28,6 +30,7 @@ class Format(NamedTuple):
     has_minimum: bool = False
     zero_point: bool = False  # the minimum is in units of the scale
     levels: bool = False  # a code is an index into LEVELS
+    fp4: bool = False  # or into FP4_LEVELS. The scale is then a bfloat16, for its range
 
 
 class Planes(NamedTuple):
@@ -131,6 +134,11 @@ def _q8_0(b: Tensor) -> _Fields:
     return _Fields(b[:, 2:] ^ 128, _half(b, 0))
 
 
+def _mxfp4(b: Tensor) -> _Fields:
+    power = (b[:, :1].to(torch.int16) << 7).view(torch.bfloat16)
+    return _Fields(spread(b[:, 1:], 4, 16), power / 16)
+
+
 def _awq(b: Tensor) -> _Fields:
     return _Fields(spread(b[:, 4:], 4, 16), _half(b, 0), _half(b, 2))
 
@@ -142,6 +150,7 @@ _TYPES: dict[str, tuple[Format, Callable[[Tensor], _Fields]]] = {
     "Q5_1": (Format(4, 1, 32, 32, has_minimum=True), _q5_1),
     "Q8_0": (Format(8, 0, 32, 32, offset=128), _q8_0),
     "IQ4_NL": (Format(4, 0, 32, 32, levels=True), _q4_0),
+    "MXFP4": (Format(4, 0, 32, 32, levels=True, fp4=True), _mxfp4),
     "Q2_K": (Format(2, 0, 256, 16, has_minimum=True), _q2_k),
     "Q3_K": (Format(2, 1, 256, 16, offset=4), _q3_k),
     "Q4_K": (Format(4, 0, 256, 32, has_minimum=True), _q4_k),
@@ -165,7 +174,7 @@ def empty_planes(form: Format, rows: int, columns: int, device: torch.device) ->
     return Planes(
         torch.empty(rows, columns * form.low_bits // 8, dtype=torch.uint8, device=device),
         plane(form.high_bits, columns * form.high_bits // 8, torch.uint8),
-        plane(True, columns // form.block, torch.float16),
+        plane(True, columns // form.block, torch.bfloat16 if form.fp4 else torch.float16),
         plane(form.has_minimum, columns // form.block, torch.float16),
         plane(grouped, columns // form.group, torch.int8),
         plane(grouped and form.has_minimum, columns // form.group, torch.int8),

@@ -93,7 +93,6 @@ def empty(tensors: Sequence[weights.Tensor], device: torch.device, dtype: torch.
         data = torch.empty(rows, columns, dtype=dtype, device=device)
         return Matrix(Planes(data), None, columns, dtype)
     form = FORMATS[first.type.name]
-    levels = (
-        torch.tensor(formats.LEVELS, dtype=torch.float32, device=device) if form.levels else None
-    )
+    table = formats.FP4_LEVELS if form.fp4 else formats.LEVELS
+    levels = torch.tensor(table, dtype=torch.float32, device=device) if form.levels else None
     return Matrix(formats.empty_planes(form, rows, columns, device), form, columns, dtype, levels)

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from treadle.backends.torch.kernels import (
     NormWeights,
     PagePool,
     Rotation,
+    ScanWeights,
     StepLayout,
     matrices,
 )
@@ -27,18 +29,21 @@ from treadle.graph import ops
 
 ELEMENTS = 1 << 24  # the most gathered keys, or scores, in one call of attention
 _F16_MAX = 65504.0
-_CHUNK = 64  # tokens of the delta rule that are solved for at once
+_CHUNK = 64  # tokens of a recurrence that are solved for at once
 _OPERATORS: dict[ops.Operator, Callable[..., Tensor]] = {
     "add": torch.add,
     "subtract": torch.sub,
     "multiply": torch.mul,
     "divide": torch.div,
+    "minimum": torch.minimum,
+    "maximum": torch.maximum,
 }
 _ACTIVATIONS: dict[ops.ActivationName, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "relu2": lambda x: functional.relu(x).square(),
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
 }
@@ -125,6 +130,7 @@ def linear(
     *,
     norm: NormWeights | None = None,
     up: LinearWeights | None = None,
+    gate: ops.ActivationName = "silu",
     residual: Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
@@ -132,7 +138,7 @@ def linear(
         x = normalize(x, norm)
     result = project(x, projection, dtype or x.dtype)
     if up is not None:
-        result = activate(result, "silu", project(x, up, result.dtype))
+        result = activate(result, gate, project(x, up, result.dtype))
     return result if residual is None else result.add_(residual)
 
 
@@ -187,12 +193,25 @@ def _fetch(pool: PagePool, slots: Tensor, dtype: torch.dtype) -> Tensor:
     return heads.to(dtype).transpose(1, 2)
 
 
+class _HeadTerms(NamedTuple):
+    """What each query head adds to its softmax, in float32."""
+
+    slopes: Tensor | None
+    sinks: Tensor | None
+
+
 def attend(
-    query: Tensor, cache: KvPages, step: StepLayout, op: ops.Attention, slopes: Tensor | None
+    query: Tensor,
+    cache: KvPages,
+    step: StepLayout,
+    op: ops.Attention,
+    slopes: Tensor | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
+    terms, ahead = _HeadTerms(slopes, sinks), step.lookahead if op.lookahead else None
     if step.decode:
         starts = torch.where(step.row_offsets.diff() > 0, step.starts, 0)
-        return _attend_singly(query, starts, step.page_table, step.max_context, cache, op, slopes)
+        return _attend_singly(query, starts, step.page_table, step.max_context, cache, op, terms)
 
     heads = query.shape[1] // op.cache.head_dim
     result = query.new_zeros(len(query), heads * op.cache.value_dim)
@@ -201,7 +220,7 @@ def attend(
         which = torch.tensor(singles, device=query.device)
         rows, longest = step.row_offsets[which], max(step.spans[i].start for i in singles) + 1
         starts, pages = step.starts[which], step.page_table[which]
-        result[rows] = _attend_singly(query[rows], starts, pages, longest, cache, op, slopes)
+        result[rows] = _attend_singly(query[rows], starts, pages, longest, cache, op, terms)
     for i, span in enumerate(step.spans):
         if span.rows < 2:
             continue
@@ -210,9 +229,12 @@ def attend(
             count, start = min(size, span.rows - first), span.start + first
             own = slice(span.first_row + first, span.first_row + first + count)
             places = torch.arange(start, start + count, device=query.device)
-            reach = min(start + count, (op.cache.window or start + 1) + count - 1)
-            pages = step.page_table[i : i + 1]
-            result[own] = _attend(query[None, own], places[None], pages, reach, cache, op, slopes)
+            end = start + count if ahead is None else span.start + span.rows
+            reach = min(end, (op.cache.window or end) + end - start - 1)
+            pages, more = step.page_table[i : i + 1], 0 if ahead is None else ahead[None, own]
+            result[own] = _attend(
+                query[None, own], places[None], pages, reach, cache, op, terms, more
+            )
     return result
 
 
@@ -223,13 +245,13 @@ def _attend_singly(
     longest: int,
     cache: KvPages,
     op: ops.Attention,
-    slopes: Tensor | None,
+    terms: _HeadTerms,
 ) -> Tensor:
     """Attention for rows of which each is a sequence of its own."""
     reach = min(longest, op.cache.window or longest)
     size = max(ELEMENTS // (reach * op.cache.kv_heads * op.cache.head_dim), 1)
     parts = zip(*(x.split(size) for x in (query[:, None], places[:, None], pages)), strict=True)
-    return torch.cat([_attend(q, at, table, reach, cache, op, slopes) for q, at, table in parts])
+    return torch.cat([_attend(q, at, table, reach, cache, op, terms) for q, at, table in parts])
 
 
 def _attend(
@@ -239,18 +261,20 @@ def _attend(
     reach: int,
     cache: KvPages,
     op: ops.Attention,
-    slopes: Tensor | None,
+    terms: _HeadTerms,
+    ahead: Tensor | int = 0,
 ) -> Tensor:
     """Queries [sequences, rows, width] at these places see `reach` positions between them."""
-    rows = query.shape[1]
+    rows, (slopes, sinks), lasts = query.shape[1], terms, places + ahead
     positions = torch.arange(reach, device=query.device)[None]
     if op.cache.window:
         positions = positions + (places[:, :1] - op.cache.window + 1).clamp(min=0)
     # Slots beyond the context may hold NaN, which a mask would not hide: read the last one again.
-    held = torch.minimum(positions, places[:, -1:])
+    held = torch.minimum(positions, lasts[:, -1:])
     slots = pages.gather(1, held // cache.page_size) * cache.page_size + held % cache.page_size
     slots = slots.clamp(0, len(cache.keys.data) - 1)
-    dtype = query.dtype if slopes is None else torch.float32  # of the bias, and so of the rest
+    is_usual = not op.soft_cap and sinks is None
+    dtype = query.dtype if is_usual and slopes is None else torch.float32
     keys = _fetch(cache.keys, slots, dtype)
     values = (
         keys[..., : op.cache.value_dim]
@@ -261,18 +285,36 @@ def _attend(
     # The heads that share keys are folded into the rows, so that no key is repeated.
     queries = query.unflatten(2, (op.cache.kv_heads, -1, op.cache.head_dim)).permute(0, 2, 3, 1, 4)
     behind = places[:, None, None, :, None] - positions[:, None, None, None, :]
-    mask = (behind >= 0) & (behind < op.cache.window) if op.cache.window else behind >= 0
+    mask = positions[:, None, None, None, :] <= lasts[:, None, None, :, None]
+    if op.cache.window:
+        mask = mask & (behind < op.cache.window)
     if slopes is not None and op.alibi:
         rounded = slopes.bfloat16().view(op.cache.kv_heads, -1, 1, 1)
         bias = (rounded * positions.bfloat16()[:, None, None, None, :]).float() * op.alibi.factor
         mask = torch.where(mask, bias, -torch.inf)
     mask = mask.expand(-1, -1, queries.shape[2], -1, -1).flatten(2, 3)
-    with _without_cudnn(query):
-        mixed = functional.scaled_dot_product_attention(
-            queries.flatten(2, 3).to(dtype), keys, values, mask, scale=op.scale
-        )
+    queries = queries.flatten(2, 3).to(dtype)
+    if is_usual:
+        with _without_cudnn(query):
+            mixed = functional.scaled_dot_product_attention(
+                queries, keys, values, mask, scale=op.scale
+            )
+    else:
+        if sinks is not None:
+            sinks = sinks.view(op.cache.kv_heads, -1, 1, 1).expand(-1, -1, rows, -1).flatten(1, 2)
+        mixed = _weigh(queries @ keys.mT * op.scale, mask, op.soft_cap, sinks) @ values
     mixed = torch.unflatten(mixed, 2, (-1, rows)).permute(0, 3, 1, 2, 4)
     return mixed.flatten(2).flatten(0, 1).to(query.dtype)
+
+
+def _weigh(scores: Tensor, mask: Tensor, cap: float | None, sinks: Tensor | None) -> Tensor:
+    """The softmax, with the terms that torch's own attention lacks."""
+    if cap:
+        scores = (scores / cap).tanh() * cap
+    scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    if sinks is None:
+        return scores.softmax(-1)
+    return torch.cat([scores, sinks.expand(len(scores), -1, -1, -1)], -1).softmax(-1)[..., :-1]
 
 
 def attend_whole(query: Tensor, key: Tensor, value: Tensor, op: ops.Attention) -> Tensor:
@@ -296,7 +338,13 @@ def _without_cudnn(query: Tensor) -> AbstractContextManager[object]:
 # Routers and experts.
 
 
-def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> Tensor:
+def route(
+    logits: Tensor,
+    routing: Routing,
+    bias: Tensor | None,
+    scales: Tensor | None = None,
+    epsilon: float = 1e-20,
+) -> Tensor:
     scores = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(1)
     merits = scores if bias is None else scores + bias
     if routing.top_groups < routing.groups:
@@ -308,7 +356,9 @@ def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> Tensor:
     chosen = _ranking(merits)[:, : routing.top_k]
     weights = scores.gather(1, chosen)
     if routing.normalize:
-        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        weights = weights / (weights.sum(1, keepdim=True) + epsilon)
+    if scales is not None:
+        weights = weights * scales[chosen]
     return torch.cat([chosen.float(), weights * routing.scale], 1)
 
 
@@ -329,12 +379,26 @@ def mixture(x: Tensor, routes: Tensor, experts: ExpertWeights, step: StepLayout)
     return (torch.unflatten(results, 0, chosen.shape) * weights[..., None]).sum(1).to(x.dtype)
 
 
-def _expert(x: Tensor, experts: ExpertWeights, number: int) -> Tensor:
-    def times(inputs: Tensor, matrix: Matrix) -> Tensor:
-        size = matrix.rows // experts.number
-        return multiply(inputs, matrix.slice(number * size, (number + 1) * size), x.dtype)
+def _mlp(
+    x: Tensor, experts: ExpertWeights, times: Callable[[Tensor, LinearWeights], Tensor]
+) -> Tensor:
+    """What experts compute. `times` multiplies by the rows of the right ones."""
+    f, up = experts.activation, times(x, experts.up)
+    first = up if experts.gate is None else times(x, experts.gate)
+    if isinstance(f, str):
+        return times(activate(first, f, None if experts.gate is None else up), experts.down)
+    gate, up = first.float().clamp(max=f.limit), up.float().clamp(-f.limit, f.limit)
+    return times(((up + 1) * gate * (gate * f.alpha).sigmoid()).to(x.dtype), experts.down)
 
-    return times(activate(times(x, experts.gate), "silu", times(x, experts.up)), experts.down)
+
+def _expert(x: Tensor, experts: ExpertWeights, number: int) -> Tensor:
+    def times(inputs: Tensor, every: LinearWeights) -> Tensor:
+        size = every.matrix.rows // experts.number
+        start, stop = number * size, (number + 1) * size
+        bias = None if every.bias is None else every.bias[start:stop]
+        return project(inputs, LinearWeights(every.matrix.slice(start, stop), bias), x.dtype)
+
+    return _mlp(x, experts, times)
 
 
 def _by_expert(x: Tensor, chosen: Tensor, experts: ExpertWeights) -> Tensor:
@@ -349,23 +413,25 @@ def _by_expert(x: Tensor, chosen: Tensor, experts: ExpertWeights) -> Tensor:
 def _by_choice(x: Tensor, chosen: Tensor, experts: ExpertWeights) -> Tensor:
     """Fixed shapes for a few rows: each choice fetches its expert's weights."""
 
-    def times(inputs: Tensor, matrix: Matrix, numbers: Tensor) -> Tensor:
-        own = matrix.part(lambda plane: plane.unflatten(0, (experts.number, -1))[numbers])
-        return torch.bmm(inputs, own.dense().mT)
+    def times(numbers: Tensor, inputs: Tensor, every: LinearWeights) -> Tensor:
+        def own(plane: Tensor) -> Tensor:
+            return torch.unflatten(plane, 0, (experts.number, -1))[numbers]
 
-    slab = max(matrices.SLAB * experts.number // (experts.gate.rows * experts.gate.columns), 1)
+        result = torch.bmm(inputs, every.matrix.part(own).dense().mT)
+        return result if every.bias is None else result.add_(own(every.bias)[:, None])
+
+    slab = max(matrices.SLAB * experts.number // (experts.up.matrix.rows * x.shape[1]), 1)
     inputs = x[:, None].expand(-1, chosen.shape[1], -1).flatten(0, 1)[:, None]
     results = []
     for rows, numbers in zip(inputs.split(slab), chosen.flatten().split(slab), strict=True):
-        gate, up = times(rows, experts.gate, numbers), times(rows, experts.up, numbers)
-        results.append(times(activate(gate, "silu", up), experts.down, numbers)[:, 0])
+        results.append(_mlp(rows, experts, partial(times, numbers))[:, 0])
     return torch.cat(results)
 
 
 def _by_every_expert(x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
     """Fixed shapes for more rows, which between them read most experts' weights anyway."""
     shares = weights.new_zeros(len(x), experts.number).scatter(1, chosen, weights)
-    total = weights.new_zeros(len(x), experts.down.rows // experts.number)
+    total = weights.new_zeros(len(x), experts.down.matrix.rows // experts.number)
     for number, share in enumerate(shares.split(1, 1)):
         # An expert may overflow on a row that is not its own.
         total += torch.where(share == 0, 0, _expert(x, experts, number) * share)
@@ -382,7 +448,14 @@ def _recall(states: Tensor, step: StepLayout) -> tuple[Tensor, Tensor]:
     return slots, states[slots].masked_fill_(fresh, 0)
 
 
-def convolve(x: Tensor, weight: Tensor, states: Tensor, step: StepLayout) -> Tensor:
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    states: Tensor,
+    step: StepLayout,
+    bias: Tensor | None = None,
+    silu: bool = True,
+) -> Tensor:
     rows, past = len(x), states.shape[1]
     slots, before = _recall(states, step)
     inputs = torch.cat([x.float(), before.flatten(0, 1)])
@@ -398,7 +471,10 @@ def convolve(x: Tensor, weight: Tensor, states: Tensor, step: StepLayout) -> Ten
     windows = ending_at(owners, numbers - step.row_offsets[owners], past + 1)
     kept = torch.minimum(step.kept, step.row_offsets.diff())
     states[slots] = ending_at(torch.arange(len(slots), device=x.device), kept - 1, past)
-    return functional.silu((windows * weight.T).sum(1)).to(x.dtype)
+    total = (windows * weight.T).sum(1)
+    if bias is not None:
+        total += bias
+    return (functional.silu(total) if silu else total).to(x.dtype)
 
 
 def delta_rule(
@@ -426,11 +502,33 @@ def delta_rule(
         (decay_rate * functional.softplus(a.float() + decay_bias))[..., None],
         b.float().sigmoid()[..., None],
     )
+    return _recur(tokens, states, step).flatten(1).to(qkv.dtype)
+
+
+def scan(
+    xbc: Tensor, steps: Tensor, weights: ScanWeights, states: Tensor, step: StepLayout
+) -> Tensor:
+    h, shared = weights.heads, weights.heads.groups * weights.heads.state_dim
+
+    def by_head(x: Tensor) -> Tensor:
+        groups = torch.unflatten(x, 1, (h.groups, 1, h.state_dim))
+        return groups.expand(-1, -1, h.heads // h.groups, -1).flatten(1, 2)
+
+    x, b, c = xbc.float().split_with_sizes([h.width, shared, shared], 1)
+    x = torch.unflatten(x, 1, (h.heads, h.head_dim))
+    pace = functional.softplus(steps.float() + weights.step_bias).clamp(*weights.step_limits)
+    tokens = by_head(c), by_head(b), x * pace[..., None], (weights.decay_rate * pace)[..., None]
+    result = _recur(tokens, states, step) + x * weights.skip[:, None]
+    return result.flatten(1).to(xbc.dtype)
+
+
+def _recur(tokens: tuple[Tensor, ...], states: Tensor, step: StepLayout) -> Tensor:
+    """Runs `_advance` over each sequence. `tokens` are its arguments: [rows, heads, features]."""
     if step.decode:
         slots, before = _recall(states, step)
         result, after = _advance(before, *(x[:, :, None] for x in tokens))
         states[slots] = torch.where(step.kept.view(-1, 1, 1, 1) > 0, after, before)
-        return result.flatten(1).to(qkv.dtype)
+        return result[:, :, 0]
 
     result = torch.zeros_like(tokens[2])
     for span in step.spans:
@@ -443,23 +541,29 @@ def delta_rule(
             result[own] = outputs.transpose(0, 1)
             if end == span.kept:
                 stored.copy_(state)
-    return result.flatten(1).to(qkv.dtype)
+    return result
 
 
 def _advance(
-    state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
+    state: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    beta: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The outputs of a run of tokens, [..., tokens, features], and the state after them.
 
-    Token i adds key[i] * update[i] to the state. Its update depends linearly on the earlier ones,
-    so all of them are the solution of one triangular system.
+    Token i adds key[i] * update[i] to the state. In a scan, the update is the value. In the delta
+    rule, which has `beta`, it depends linearly on the earlier ones, so all of them are the solution
+    of one triangular system.
     """
     tokens = key.shape[-2]
     # fade[i, j] is the decay after token j up to token i. Differences of running sums lose digits.
     fade = log_decay.expand(*key.shape[:-1], tokens).tril(-1).cumsum(-2).exp().tril()
     since_start = log_decay.cumsum(-2).exp()
-    updates = beta * (value - since_start * (key @ state))
-    if tokens > 1:
+    updates = value if beta is None else beta * (value - since_start * (key @ state))
+    if beta is not None and tokens > 1:
         overlap = beta * fade * (key @ key.mT)
         system = overlap.tril(-1) + torch.eye(tokens, dtype=key.dtype, device=key.device)
         updates = torch.linalg.solve_triangular(system, updates, upper=False)

@@ -9,7 +9,7 @@ import triton
 from treadle.backends.torch.kernels.fused.attention import angles, append, attend, rotate
 from treadle.backends.torch.kernels.fused.experts import mixture, route
 from treadle.backends.torch.kernels.fused.products import embed, head_linear, linear
-from treadle.backends.torch.kernels.fused.recurrent import convolve, delta_rule
+from treadle.backends.torch.kernels.fused.recurrent import convolve, delta_rule, scan
 from treadle.backends.torch.kernels.fused.rowwise import activate, add_norm, normalize
 from treadle.backends.torch.kernels.plain import arithmetic, attend_whole  # each one kernel already
 
@@ -30,6 +30,7 @@ __all__ = [
     "normalize",
     "rotate",
     "route",
+    "scan",
 ]
 
 INTERPRETED: bool = triton.knobs.runtime.interpret  # and so able to run on the CPU, slowly

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from treadle.backends.torch import kernels
 from treadle.backends.torch.kernels import KvPages, PagePool, Rotation, StepLayout
-from treadle.backends.torch.kernels.fused.rowwise import row_stride
+from treadle.backends.torch.kernels.fused.rowwise import activated, row_stride
 from treadle.backends.torch.kernels.fused.tiling import (
     FULL_GRID,
     OPTIONS,
@@ -232,7 +232,8 @@ def attention_kernel(
     query: tl.tensor, query_stride: tl.tensor, out: tl.tensor, log_totals: "tl.tensor | None",
     keys: tl.tuple, values: "tl.tuple | None", row_offsets: tl.tensor, starts: tl.tensor,
     page_table: tl.tensor, table_stride: tl.tensor, sequences: tl.tensor, scale: tl.tensor,
-    slopes: "tl.tensor | None", alibi_factor: tl.tensor, DECODE: tl.constexpr,
+    slopes: "tl.tensor | None", alibi_factor: tl.tensor, sinks: "tl.tensor | None",
+    lookahead: "tl.tensor | None", CAP: tl.constexpr, DECODE: tl.constexpr,
     WINDOW: tl.constexpr, PAGE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_V: tl.constexpr, BLOCK_R: tl.constexpr,
@@ -264,6 +265,10 @@ def attention_kernel(
         slope = _round_to_bf16(tl.load(slopes + head))
 
     low, end = 0, start + tl.minimum(count, (block * BLOCK_M + BLOCK_M - 1) // GROUP + 1)
+    last = place
+    if lookahead is not None:
+        last += tl.load(lookahead + row, live, 0)
+        end = tl.max(tl.where(live, last, 0)) + 1
     if WINDOW > 0:
         low = tl.maximum(start + block * BLOCK_M // GROUP - WINDOW + 1, 0)
     share = tl.cdiv(end - low, splits * BLOCK_N) * BLOCK_N
@@ -272,6 +277,9 @@ def attention_kernel(
 
     peak = tl.full((BLOCK_M, 1), -1e30, tl.float32)  # finite, for queries that see nothing here
     total = tl.zeros((BLOCK_M, 1), tl.float32)
+    if sinks is not None:  # which the first split counts
+        peak = tl.where(split == 0, tl.load(sinks + head) * _LOG2_E, peak)
+        total += tl.where(split == 0, 1.0, 0.0)
     mixed = tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
     page_table += sequence.to(tl.int64) * table_stride
     for first in range(low, end, BLOCK_N):
@@ -283,12 +291,15 @@ def attention_kernel(
         if DIM > VALUE_DIM:
             k_rest = _fetch(keys, slot, kv_head, held, DIM, VALUE_DIM, DIM, BLOCK_R).to(q.dtype)
             scores = tl.dot(q_rest, k_rest.T, scores, input_precision=PRECISION)
-        scores *= scale * _LOG2_E
+        if CAP > 0:
+            scores = activated(scores * (scale / CAP), "tanh") * (CAP * _LOG2_E)
+        else:
+            scores *= scale * _LOG2_E
         position = at[None, :]
         if slopes is not None:
             bias = _round_to_bf16(slope * _round_to_bf16(position.to(tl.float32)))
             scores += bias * (alibi_factor * _LOG2_E)
-        seen = position < tl.minimum(end, place + 1)
+        seen = position < tl.minimum(end, last + 1)
         if WINDOW > 0:
             seen &= position > place - WINDOW
         scores = tl.where(seen, scores, float("-inf"))
@@ -324,7 +335,12 @@ def merge_kernel(
 
 
 def attend(
-    query: Tensor, cache: KvPages, step: StepLayout, op: ops.Attention, slopes: Tensor | None
+    query: Tensor,
+    cache: KvPages,
+    step: StepLayout,
+    op: ops.Attention,
+    slopes: Tensor | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     kv = op.cache
     rows, heads, sequences = len(query), query.shape[1] // kv.head_dim, len(step.starts)
@@ -351,7 +367,8 @@ def attend(
     attention_kernel[blocks, kv.kv_heads, max(splits, 1)](
         query, query.stride(0), parts, log_totals, _strided(cache.keys), _strided(cache.values),
         step.row_offsets, step.starts, step.page_table, step.page_table.stride(0), sequences,
-        float(op.scale), slopes, float(op.alibi.factor if op.alibi else 0),
+        float(op.scale), slopes, float(op.alibi.factor if op.alibi else 0), sinks,
+        step.lookahead if op.lookahead else None, float(op.soft_cap or 0),
         step.decode, kv.window or 0, cache.page_size,
         kv.kv_heads, group, kv.head_dim, kv.value_dim,
         block_m, block_n, block_v, padded(kv.head_dim - kv.value_dim, SMALLEST_DOT),

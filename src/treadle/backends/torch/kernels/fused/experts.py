@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from treadle.backends.torch.kernels import ExpertWeights, LinearWeights, StepLayout
+from treadle.backends.torch.kernels import ExpertWeights, StepLayout
 from treadle.backends.torch.kernels.fused.products import Choices, by_rows, by_tiles
 from treadle.backends.torch.kernels.fused.rowwise import sigmoid
 from treadle.backends.torch.kernels.fused.tiling import OPTIONS, padded, tiles
@@ -26,6 +26,7 @@ def _best(merits: tl.tensor, free: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.te
 @triton.jit
 def route_kernel(
     logits: tl.tensor, stride: tl.tensor, bias: "tl.tensor | None", out: tl.tensor,
+    scales: "tl.tensor | None", epsilon: tl.tensor,
     scale: tl.tensor, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, TOP_K: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, RANKED_BY: tl.constexpr, SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -53,23 +54,33 @@ def route_kernel(
 
     choice = tl.arange(0, triton.next_power_of_2(TOP_K))
     weights = tl.zeros(choice.shape, tl.float32)
+    factors = tl.full(choice.shape, 1.0, tl.float32)
     out += row * 2 * TOP_K
     for k in range(TOP_K):
         peak = tl.max(tl.where(free, merits, float("-inf")))
         chosen = tl.min(tl.where(free & (merits == peak), expert, GROUPS * SIZE - 1))
         weight = tl.sum(tl.where(free & (expert == chosen), scores, 0.0))
         weights, free = tl.where(choice == k, weight, weights), free & (expert != chosen)
+        if scales is not None:
+            factors = tl.where(choice == k, tl.load(scales + chosen), factors)
         tl.store(out + k, chosen.to(tl.float32))
     if NORMALIZE:
-        weights /= tl.sum(weights) + 1e-20
-    tl.store(out + TOP_K + choice, weights * scale, choice < TOP_K)
+        weights /= tl.sum(weights) + epsilon
+    tl.store(out + TOP_K + choice, weights * scale * factors, choice < TOP_K)
 
 
-def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> Tensor:
+def route(
+    logits: Tensor,
+    routing: Routing,
+    bias: Tensor | None,
+    scales: Tensor | None = None,
+    epsilon: float = 1e-20,
+) -> Tensor:
     r, out = routing, logits.new_empty(len(logits), 2 * routing.top_k, dtype=torch.float32)
     route_kernel[(len(logits),)](
-        logits, logits.stride(0), bias, out, float(r.scale), r.sigmoid, r.normalize, r.top_k,
-        r.groups, r.top_groups, r.ranked_by, logits.shape[1] // r.groups, num_warps=1, **OPTIONS,
+        logits, logits.stride(0), bias, out, scales, float(epsilon), float(r.scale), r.sigmoid,
+        r.normalize, r.top_k, r.groups, r.top_groups, r.ranked_by, logits.shape[1] // r.groups,
+        num_warps=1, **OPTIONS,
     )  # fmt: skip
     return out
 
@@ -115,11 +126,12 @@ def mixture(x: Tensor, routes: Tensor, experts: ExpertWeights, step: StepLayout)
             routes, routes.stride(0), pairs, counts, rows, top_k, 1024, **OPTIONS
         )
         choices = Choices(routes, number, pairs, counts)
-    multiply, width = by_tiles if rows > _FEW_ROWS else by_rows, experts.down.rows // number
-    hidden = x.new_empty(rows * top_k, experts.down.columns)
+    multiply, width = by_tiles if rows > _FEW_ROWS else by_rows, experts.down.matrix.rows // number
+    hidden = x.new_empty(rows * top_k, experts.down.matrix.columns)
     results, out = x.new_empty(rows * top_k, width), x.new_empty(rows, width)
-    multiply(x, hidden, LinearWeights(experts.gate), LinearWeights(experts.up), choices=choices)
-    multiply(hidden, results, LinearWeights(experts.down), choices=choices)
+    first, second = (experts.gate, experts.up) if experts.gate else (experts.up, None)
+    multiply(x, hidden, first, second, activation=experts.activation, choices=choices)
+    multiply(hidden, results, experts.down, choices=choices)
     block = padded(width, most=1024)
     blend_kernel[rows, tiles(width, block)](
         results, routes, routes.stride(0), out, top_k, width, block, **OPTIONS

@@ -16,9 +16,9 @@ import triton.language as tl
 from torch import Tensor
 
 from treadle.backends.torch.kernels import LinearWeights, NormWeights, plain
-from treadle.backends.torch.kernels.formats import LEVELS
+from treadle.backends.torch.kernels.formats import FP4_LEVELS, LEVELS
 from treadle.backends.torch.kernels.fused import rowwise
-from treadle.backends.torch.kernels.fused.rowwise import row_stride, sigmoid
+from treadle.backends.torch.kernels.fused.rowwise import activated, row_stride, sigmoid
 from treadle.backends.torch.kernels.fused.tiling import (
     FULL_GRID,
     OPTIONS,
@@ -27,10 +27,13 @@ from treadle.backends.torch.kernels.fused.tiling import (
     tiles,
 )
 from treadle.backends.torch.kernels.matrices import Matrix
+from treadle.graph import ops
 
-_LOW_LEVELS, _HIGH_LEVELS = (
+Activation = ops.ActivationName | ops.ClampedSwiglu | None  # of a product, or of its gate
+
+_LOW_LEVELS, _HIGH_LEVELS, _LOW_FP4, _HIGH_FP4 = (
     tl.constexpr(int.from_bytes(bytes(level + 128 for level in half), "little", signed=True))
-    for half in (LEVELS[:8], LEVELS[8:])
+    for half in (LEVELS[:8], LEVELS[8:], FP4_LEVELS[:8], FP4_LEVELS[8:])
 )
 
 
@@ -79,7 +82,10 @@ def fractions(
     HIGH: tl.constexpr = FORM.high_bits
     if FORM.levels:
         codes = _fields(planes.low, rows, first, LOW, 0, COLUMNS, BLOCK)
-        eight = tl.where(codes < 8, _LOW_LEVELS, _HIGH_LEVELS)
+        if FORM.fp4:
+            eight = tl.where(codes < 8, _LOW_FP4, _HIGH_FP4)
+        else:
+            eight = tl.where(codes < 8, _LOW_LEVELS, _HIGH_LEVELS)
         mantissas = ((eight >> ((codes & 7) * 8).to(tl.int64)).to(tl.uint32) & 255) << 15
     else:
         mantissas = _fields(planes.low, rows, first, LOW, 23 - HIGH - LOW, COLUMNS, BLOCK)
@@ -216,14 +222,21 @@ def _no_sums(FORM: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tl.
 @triton.jit
 def _finish(
     result: tl.tensor, gated: "tl.tensor | None", bias: "tl.tensor | None",
-    up_bias: "tl.tensor | None", outputs: tl.tensor,
+    up_bias: "tl.tensor | None", outputs: tl.tensor, FUNCTION: tl.constexpr, LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     if bias is not None:
         result += tl.load(bias + outputs)
+    if up_bias is not None:
+        gated += tl.load(up_bias + outputs)
+    if LIMIT > 0:
+        result = tl.minimum(result, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+        result *= sigmoid(result * ALPHA)
+        gated = tl.clamp(gated, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL) + 1
+    elif FUNCTION is not None:
+        result = activated(result, FUNCTION)
     if gated is not None:
-        if up_bias is not None:
-            gated += tl.load(up_bias + outputs)
-        result *= sigmoid(result) * gated
+        result *= gated
     return result
 
 
@@ -232,6 +245,7 @@ def row_product_kernel(
     x: tl.tensor, x_stride: tl.tensor, out: tl.tensor, residual: "tl.tensor | None",
     residual_stride: tl.tensor, planes: tl.tuple, FORM: tl.constexpr, bias: "tl.tensor | None",
     up: "tl.tuple | None", UP_FORM: tl.constexpr, up_bias: "tl.tensor | None",
+    FUNCTION: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr,
     norm_weight: "tl.tensor | None", eps: tl.tensor, routes: "tl.tensor | None",
     routes_stride: tl.tensor, TOP_K: tl.constexpr, SHARING: tl.constexpr, OUTPUTS: tl.constexpr,
     COLUMNS: tl.constexpr, RUN: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -255,7 +269,7 @@ def row_product_kernel(
     # An RMS norm scales the whole row, so it can wait until after the product.
     scale = 1.0 if norm_weight is None else tl.rsqrt(tl.sum(squares, 0) / COLUMNS + eps)
     gated = None if up is None else tl.sum(up_sums, 1) * scale
-    result = _finish(tl.sum(sums, 1) * scale, gated, bias, up_bias, held)
+    result = _finish(tl.sum(sums, 1) * scale, gated, bias, up_bias, rows, FUNCTION, LIMIT, ALPHA)
     if residual is not None:
         result += tl.load(residual + row * residual_stride + held).to(tl.float32)
     tl.store(out + row * OUTPUTS + outputs, result, outputs < OUTPUTS)
@@ -265,7 +279,8 @@ def row_product_kernel(
 def tile_product_kernel(
     x: tl.tensor, x_stride: tl.tensor, out: tl.tensor, residual: "tl.tensor | None",
     residual_stride: tl.tensor, planes: tl.tuple, FORM: tl.constexpr, bias: "tl.tensor | None",
-    up: "tl.tuple | None", UP_FORM: tl.constexpr, up_bias: "tl.tensor | None", count: tl.tensor,
+    up: "tl.tuple | None", UP_FORM: tl.constexpr, up_bias: "tl.tensor | None",
+    FUNCTION: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr, count: tl.tensor,
     pairs: "tl.tensor | None", counts: "tl.tensor | None", EXPERTS: tl.constexpr,
     SHARING: tl.constexpr, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -303,7 +318,8 @@ def tile_product_kernel(
         if up is not None:
             tile = weights(up, UP_FORM, rows, first, COLUMNS, BLOCK_K).to(v.dtype)
             up_sums = tl.dot(tile, v, up_sums, input_precision="tf32x3")
-    result = _finish(sums, None if up is None else up_sums, bias, up_bias, held[:, None])
+    gated = None if up is None else up_sums
+    result = _finish(sums, gated, bias, up_bias, rows[:, None], FUNCTION, LIMIT, ALPHA)
     column, inside = outputs[:, None], live & (outputs[:, None] < OUTPUTS)
     if residual is not None:
         result += tl.load(residual + row * residual_stride + column, inside, 0.0).to(tl.float32)
@@ -311,11 +327,17 @@ def tile_product_kernel(
 
 
 def _operands(
-    x: Tensor, out: Tensor, residual: Tensor | None, first: LinearWeights, up: LinearWeights | None
+    x: Tensor,
+    out: Tensor,
+    residual: Tensor | None,
+    first: LinearWeights,
+    up: LinearWeights | None,
+    f: Activation,
 ) -> tuple[object, ...]:
     arrays = x, x.stride(0), out, residual, row_stride(residual)
     second = (None,) * 3 if up is None else (up.matrix.planes, up.matrix.format, up.bias)
-    return *arrays, first.matrix.planes, first.matrix.format, first.bias, *second
+    function = (None, f.limit, f.alpha) if isinstance(f, ops.ClampedSwiglu) else (f, 0.0, 0.0)
+    return *arrays, first.matrix.planes, first.matrix.format, first.bias, *second, *function
 
 
 def _least_depth(*projections: LinearWeights | None) -> int:
@@ -330,6 +352,7 @@ def by_rows(
     up: LinearWeights | None = None,
     residual: Tensor | None = None,
     *,
+    activation: Activation = None,
     norm: NormWeights | None = None,
     choices: Choices | None = None,
 ) -> Tensor:
@@ -348,7 +371,7 @@ def by_rows(
         block_n *= 32 * run // block_k
     routes = choices.routes if choices else None
     row_product_kernel[tiles(outputs, block_n), rows](
-        *_operands(x, out, residual, projection, up),
+        *_operands(x, out, residual, projection, up, activation),
         norm.weight if norm else None, norm.eps if norm else 0.0,
         routes, row_stride(routes), 1 if routes is None else routes.shape[1] // 2, rows // len(x),
         outputs, matrix.columns, run, block_n, block_k, num_warps=warps, **OPTIONS,
@@ -363,6 +386,7 @@ def by_tiles(
     up: LinearWeights | None = None,
     residual: Tensor | None = None,
     *,
+    activation: Activation = None,
     choices: Choices | None = None,
 ) -> Tensor:
     """A product in which blocks of rows share weights. An `x` wider than them is several heads."""
@@ -377,7 +401,7 @@ def by_tiles(
     block_k = max(padded(matrix.columns, most=depth), _least_depth(projection, up))
     routed = (len(choices.routes), choices.pairs, choices.counts) if choices else (rows, None, None)
     tile_product_kernel[blocks, tiles(outputs, block_n), heads](
-        *_operands(x, out, residual, projection, up), *routed, experts, rows // len(x),
+        *_operands(x, out, residual, projection, up, activation), *routed, experts, rows // len(x),
         outputs, matrix.columns, block_m, block_n, block_k, num_stages=2 if wide else 3, **OPTIONS,
     )  # fmt: skip
     return out
@@ -389,6 +413,7 @@ def linear(
     *,
     norm: NormWeights | None = None,
     up: LinearWeights | None = None,
+    gate: ops.ActivationName = "silu",
     residual: Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
@@ -397,12 +422,13 @@ def linear(
         x, norm = rowwise.normalize(x, norm), None
     if single or projection.matrix.format or (up and up.matrix.format):
         out = x.new_empty(len(x), projection.matrix.rows, dtype=dtype)
+        activation = gate if up else None
         if single:
-            return by_rows(x, out, projection, up, residual, norm=norm)
-        return by_tiles(x, out, projection, up, residual)
+            return by_rows(x, out, projection, up, residual, activation=activation, norm=norm)
+        return by_tiles(x, out, projection, up, residual, activation=activation)
     result = plain.project(x, projection, dtype)
     if up is not None:
-        result = rowwise.activate(result, "silu", plain.project(x, up, dtype))
+        result = rowwise.activate(result, gate, plain.project(x, up, dtype))
     return result if residual is None else result.add_(residual)
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from treadle.backends.torch.kernels import StepLayout
+from treadle.backends.torch.kernels import ScanWeights, StepLayout
 from treadle.backends.torch.kernels.fused.rowwise import sigmoid
 from treadle.backends.torch.kernels.fused.tiling import OPTIONS, padded, tiles
 from treadle.config import DeltaHeads
@@ -25,8 +25,8 @@ def _inputs(
 def convolve_kernel(
     x: tl.tensor, stride: tl.tensor, out: tl.tensor, weight: tl.tensor, weight_stride: tl.tensor,
     tap_stride: tl.tensor, states: tl.tensor, row_offsets: tl.tensor, starts: tl.tensor,
-    state_slots: tl.tensor, kept: tl.tensor, PAST: tl.constexpr, CHANNELS: tl.constexpr,
-    BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
+    state_slots: tl.tensor, kept: tl.tensor, bias: "tl.tensor | None", SILU: tl.constexpr,
+    PAST: tl.constexpr, CHANNELS: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     sequence = tl.program_id(0)
     first_row = tl.load(row_offsets + sequence)
@@ -43,8 +43,12 @@ def convolve_kernel(
         for tap in tl.static_range(PAST + 1):
             w = tl.load(weight + channel * weight_stride + tap * tap_stride, real, 0.0)
             total += w * _inputs(x, stride, state, row - PAST + tap, inside, start, PAST, CHANNELS)
+        if bias is not None:
+            total += tl.load(bias + channel, real, 0.0)
+        if SILU:
+            total *= sigmoid(total)
         where = out + (first_row + row).to(tl.int64) * CHANNELS + channel
-        tl.store(where, total * sigmoid(total), inside)
+        tl.store(where, total, inside)
 
     if PAST > 0:
         age = tl.arange(0, triton.next_power_of_2(PAST))[:, None]
@@ -54,13 +58,20 @@ def convolve_kernel(
         tl.store(state + age * CHANNELS, last, kept_part)
 
 
-def convolve(x: Tensor, weight: Tensor, states: Tensor, step: StepLayout) -> Tensor:
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    states: Tensor,
+    step: StepLayout,
+    bias: Tensor | None = None,
+    silu: bool = True,
+) -> Tensor:
     (channels, taps), out = weight.shape, x.new_empty(x.shape)
     block_r, block_c = (1, 512) if step.decode else (32, 64)
     convolve_kernel[len(step.starts), tiles(channels, block_c)](
         x, x.stride(0), out, weight, *weight.stride(), states,
         step.row_offsets, step.starts, step.state_slots, step.kept,
-        taps - 1, channels, block_r, block_c, **OPTIONS,
+        bias, silu, taps - 1, channels, block_r, block_c, **OPTIONS,
     )  # fmt: skip
     return out
 
@@ -115,6 +126,13 @@ def delta_rule_kernel(
         tl.store(stored, state, inside)
 
 
+def _state_tile(rows: int, columns: int, step: StepLayout) -> tuple[int, int, int]:
+    """The rows and the columns of a head's state that one program keeps, and its warps."""
+    # Decode streams the states. Prefill waits on each token's sums, which one warp does soonest.
+    warps = 4 if step.decode else 1
+    return padded(rows), padded(columns, most=max(1024 * warps // padded(rows), 4)), warps
+
+
 def delta_rule(
     qkv: Tensor,
     a: Tensor,
@@ -126,14 +144,64 @@ def delta_rule(
     step: StepLayout,
 ) -> Tensor:
     h, out = heads, qkv.new_empty(len(qkv), heads.value_width)
-    # Decode streams the states. Prefill waits on each token's sums, which one warp does soonest.
-    block_k = padded(h.key_dim)
-    warps = 4 if step.decode else 1
-    block_v = padded(h.value_dim, most=max(1024 * warps // block_k, 4))
+    block_k, block_v, warps = _state_tile(h.key_dim, h.value_dim, step)
     delta_rule_kernel[len(step.starts), h.value_heads, tiles(h.value_dim, block_v)](
         qkv, qkv.stride(0), a, a.stride(0), b, b.stride(0), out, decay_rate, decay_bias, states,
         step.row_offsets, step.starts, step.state_slots, step.kept, h.key_dim**-0.5,
         h.key_heads, h.value_heads, h.key_dim, h.value_dim, h.tiled, block_k, block_v,
         num_warps=warps, **OPTIONS,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def scan_kernel(
+    xbc: tl.tensor, stride: tl.tensor, steps: tl.tensor, steps_stride: tl.tensor, out: tl.tensor,
+    decay_rate: tl.tensor, step_bias: tl.tensor, skip: tl.tensor, least: tl.tensor, most: tl.tensor,
+    states: tl.tensor, row_offsets: tl.tensor, starts: tl.tensor, state_slots: tl.tensor,
+    kept: tl.tensor, HEADS: tl.constexpr, GROUPS: tl.constexpr, STATE_DIM: tl.constexpr,
+    DIM: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    """A head's features are independent, so a program keeps [state, a few of them] in registers."""
+    sequence, head = tl.program_id(0), tl.program_id(1)
+    first_row = tl.load(row_offsets + sequence)
+    count = tl.load(row_offsets + sequence + 1) - first_row
+    if count <= 0:
+        return
+    i = tl.arange(0, BLOCK_S)[:, None]
+    j = tl.program_id(2) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+    shared = HEADS * DIM + head // (HEADS // GROUPS) * STATE_DIM + i  # the columns of its B
+    inside, keeps = (i < STATE_DIM) & (j < DIM), tl.load(kept + sequence)
+    slot = tl.load(state_slots + sequence).to(tl.int64)
+    stored = states + ((slot * HEADS + head) * STATE_DIM + i) * DIM + j
+    state = tl.where(tl.load(starts + sequence) > 0, tl.load(stored, inside, 0.0), 0.0)
+    rate, bias, direct = tl.load(decay_rate + head), tl.load(step_bias + head), tl.load(skip + head)
+    for token in range(count):
+        if token == keeps:  # the rest are drafts, which go on in registers alone
+            tl.store(stored, state, inside)
+        row = (first_row + token).to(tl.int64)
+        own = xbc + row * stride
+        x = tl.load(own + head * DIM + j, j < DIM, 0.0).to(tl.float32)
+        b = tl.load(own + shared, i < STATE_DIM, 0.0).to(tl.float32)
+        c = tl.load(own + GROUPS * STATE_DIM + shared, i < STATE_DIM, 0.0).to(tl.float32)
+        pace = _softplus(tl.load(steps + row * steps_stride + head).to(tl.float32) + bias)
+        pace = tl.minimum(tl.maximum(pace, least), most)
+        state = state * tl.exp(rate * pace) + b * (x * pace)
+        result = tl.sum(state * c, 0)[None, :] + direct * x
+        tl.store(out + (row * HEADS + head) * DIM + j, result, j < DIM)
+    if keeps >= count:
+        tl.store(stored, state, inside)
+
+
+def scan(
+    xbc: Tensor, steps: Tensor, weights: ScanWeights, states: Tensor, step: StepLayout
+) -> Tensor:
+    h, out = weights.heads, xbc.new_empty(len(xbc), weights.heads.width)
+    block_s, block_d, warps = _state_tile(h.state_dim, h.head_dim, step)
+    scan_kernel[len(step.starts), h.heads, tiles(h.head_dim, block_d)](
+        xbc, xbc.stride(0), steps, steps.stride(0), out, weights.decay_rate, weights.step_bias,
+        weights.skip, *map(float, weights.step_limits), states,
+        step.row_offsets, step.starts, step.state_slots, step.kept,
+        h.heads, h.groups, h.state_dim, h.head_dim, block_s, block_d, num_warps=warps, **OPTIONS,
     )  # fmt: skip
     return out

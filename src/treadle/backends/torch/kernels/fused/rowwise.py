@@ -66,6 +66,28 @@ def sigmoid(v: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def activated(v: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
+    if FUNCTION == "silu":
+        v *= sigmoid(v)
+    elif FUNCTION == "gelu":
+        v *= 0.5 + 0.5 * tl.erf(v * 0.7071067812)
+    elif FUNCTION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        v *= sigmoid(1.5957691216 * v * (1 + 0.044715 * v * v))
+    elif FUNCTION == "relu":
+        v = tl.maximum(v, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    elif FUNCTION == "relu2":
+        v *= tl.maximum(v, 0.0)
+    elif FUNCTION == "tanh":  # near zero, only the Taylor series keeps its digits
+        s = v * v
+        series = v * (1 + s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835)))))
+        v = tl.where(tl.abs(v) > 0.3, 2 * sigmoid(2 * v) - 1, series)
+    else:
+        tl.static_assert(FUNCTION == "sigmoid")
+        v = sigmoid(v)
+    return v
+
+
+@triton.jit
 def activate_kernel(
     x: tl.tensor, x_stride: tl.tensor, factor: "tl.tensor | None", factor_stride: tl.tensor,
     out: tl.tensor, FUNCTION: tl.constexpr, X_STEP: tl.constexpr, WIDTH: tl.constexpr,
@@ -75,21 +97,7 @@ def activate_kernel(
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
     v = tl.load(x + row * x_stride + column * X_STEP, inside, 0.0).to(tl.float32)
-    if FUNCTION == "silu":
-        v *= sigmoid(v)
-    elif FUNCTION == "gelu":
-        v *= 0.5 + 0.5 * tl.erf(v * 0.7071067812)
-    elif FUNCTION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
-        v *= sigmoid(1.5957691216 * v * (1 + 0.044715 * v * v))
-    elif FUNCTION == "relu":
-        v = tl.maximum(v, 0.0, propagate_nan=tl.PropagateNan.ALL)
-    elif FUNCTION == "tanh":  # near zero, only the Taylor series keeps its digits
-        s = v * v
-        series = v * (1 + s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835)))))
-        v = tl.where(tl.abs(v) > 0.3, 2 * sigmoid(2 * v) - 1, series)
-    else:
-        tl.static_assert(FUNCTION == "sigmoid")
-        v = sigmoid(v)
+    v = activated(v, FUNCTION)
     if factor is not None:
         v *= tl.load(factor + row * factor_stride + column, inside, 0.0).to(tl.float32)
     tl.store(out + row * WIDTH + column, v, inside)
