@@ -299,6 +299,7 @@ class Engine:
     def recover(self, error: TreadleError) -> None:
         """Fails every request and starts anew, after a failure that leaves nothing to trust."""
         self._reset(self.scheduler.limits)
+        self._clear_cache()  # which trims what the old scheduler's cache groups took
         for request in list(self.requests.values()):
             request.error = error
             self._end(request)
