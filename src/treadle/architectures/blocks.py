@@ -71,12 +71,15 @@ def self_attention(
     head_dim: int | None = None,
     cache: KvCache | None = None,
     query_scale: Value | None = None,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+    lookahead: bool = False,
 ) -> Value:
     """Grouped-query attention. `head_norm` is applied to each query and key before it rotates.
 
     `rope` and `head_dim` default to the config's. A `cache` sets the KV heads, their size and the
     window. Layers may share one: the first stores into it, and the later have no key or value.
-    `query_scale` multiplies each token's queries.
+    `query_scale` multiplies each token's queries. The last three are as in `Graph.attend`.
     """
     if cache is None:
         cache = KvCache(c.num_kv_heads, head_dim or c.head_dim, window or None)
@@ -95,7 +98,15 @@ def self_attention(
         heads = {name: g.rope(y, rope or c.rope, size) for name, y in heads.items()}
     if stores:
         g.store(cache, heads["key"], value)
-    mixed = g.attend(heads["query"], cache, scale=scale, alibi=alibi)
+    mixed = g.attend(
+        heads["query"],
+        cache,
+        scale=scale,
+        alibi=alibi,
+        soft_cap=soft_cap,
+        sinks=sinks,
+        lookahead=lookahead,
+    )
     return linear(g, mixed, w, "attention_output", x.width)
 
 

@@ -7,20 +7,21 @@ from treadle.architectures import blocks, decoder
 from treadle.architectures.blocks import embed, gated_mlp, rms_norm, self_attention
 from treadle.architectures.decoder import DecoderConfig, Reader, patterned_windows
 from treadle.architectures.family import Family
-from treadle.architectures.hparams import Fixed, Key, setting
+from treadle.architectures.hparams import REQUIRED, Fixed, Key, setting
 from treadle.architectures.tensor_rows import LESS_ONE, TensorRow, Tensors, in_layers
 from treadle.checkpoints import rope, transforms
+from treadle.checkpoints.settings import Settings
 from treadle.config import Block, ModelConfig, Rope
 from treadle.graph import Graph, Value
 from treadle.weights import Weights
 
 
-def full_rope(r: Reader, head_dim: int) -> Rope:
+def full_rope(config: Settings, head_dim: int, trained_context: int) -> Rope:
     """The RoPE of the layers without a window, from config.json."""
-    config = rope.of_layer_type(r.settings, "full_attention")
+    config = rope.of_layer_type(config, "full_attention")
     if (scaling := rope.hf_scaling(config)).get("rope_type") != "proportional":
         scaling.require("partial_rotary_factor", (1,))
-    return rope.read_hf(config, head_dim, r.trained_context, theta=1e6)
+    return rope.read_hf(config, head_dim, trained_context, theta=1e6)
 
 
 def _window_theta(r: Reader) -> float:
@@ -39,20 +40,25 @@ def implied_scalar(c: Reader | ModelConfig, layers_of_27b: int = 62) -> int:
 class Config(DecoderConfig):
     """The published configs leave out most of the settings that have these defaults."""
 
-    num_heads: int = setting(default=8, gguf_default=None)
+    num_heads: int = setting(default=8, gguf_default=REQUIRED)
     num_kv_heads: int = setting(default=4)
     head_dim: int = setting(default=256)
     trained_context: int = setting(default=131_072)
     tied_head: bool = setting(default=True)
     block: Block = setting(default=Block(activation="gelu_tanh"))
     windows: tuple[int | None, ...] = patterned_windows(4096, period=6)
-    rope: Rope = setting(hf=Key("rope_parameters", lambda r: full_rope(r, r.head_dim)))
+    rope: Rope = setting(
+        hf=Key("rope_parameters", lambda r: full_rope(r.settings, r.head_dim, r.trained_context))
+    )
     window_theta: float = setting(
         hf=Key("rope_local_base_freq", _window_theta), gguf="rope.freq_base_swa", default=1e4
     )
     # Scores are divided by its root.
     query_scalar: float = setting(
-        hf="query_pre_attn_scalar", default=256, gguf_default=implied_scalar
+        hf="query_pre_attn_scalar",
+        gguf="treadle.query_scalar",
+        default=256,
+        gguf_default=implied_scalar,
     )
     logit_cap: float = setting(
         hf="final_logit_softcapping", gguf="final_logit_softcapping", default=0.0, least=0
@@ -91,8 +97,17 @@ TENSORS = (*decoder.TENSORS, *(row._replace(hf_as=LESS_ONE) for row in NORMS))
 
 
 def attention(g: Graph, x: Value, w: Weights, c: Config, index: int) -> Value:
-    scale, rotary, window = c.query_scalar**-0.5, c.layer_rope(index), c.window(index)
-    return self_attention(g, x, w, c, head_norm=rms_norm, scale=scale, rope=rotary, window=window)
+    return self_attention(
+        g,
+        x,
+        w,
+        c,
+        head_norm=rms_norm,
+        scale=c.query_scalar**-0.5,
+        window=c.window(index),
+        rope=c.layer_rope(index),
+        lookahead=True,  # an image's tokens see each other
+    )
 
 
 def logits(g: Graph, w: Weights, c: Config, attention: Callable[..., Value] = attention) -> Value:
