@@ -7,13 +7,18 @@ smol     SmolLM2-135M-Instruct. The others have random weights
          which has that head too
 qwen3.5  Qwen3.5-0.8B's shape
 moe      Qwen3-MoE with 32 experts, of which 4 run: 0.7B weights
+gemma3   Gemma 3 1B's shape
+gemma4   Gemma 4 E2B's shape, with a quarter of its vocabulary
+lfm2     LFM2-1.2B's shape
+granite4 Ten of Granite 4.0-H-Tiny's 40 layers, and a quarter of its head
+gpt_oss  Two of gpt-oss-20b's 24 layers, and a twelfth of its head. Its usual recipe is `mxfp4_moe`
 slice    Four of the 1B's layers and a quarter of its head, all in the one type that is named
 """
 
 import json
 import shutil
 import tempfile
-from functools import cache
+from functools import cache, partial
 
 import gguf
 import numpy as np
@@ -43,18 +48,18 @@ def model_file(name):
     path = cache_folder() / "benchmarks" / (name if recipe == "awq" else f"{name}.gguf")
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f"{path.name}.partial")
+        unfinished = path.with_name(f"{path.name}.partial")
         if family == "slice":
-            write_llama(partial, recipe.upper(), layers=4, vocabulary=VOCABULARY // 4)
+            write_llama(unfinished, recipe.upper(), layers=4, vocabulary=VOCABULARY // 4)
         elif recipe == "awq":
-            write_awq_1b(partial)
+            write_awq_1b(unfinished)
         elif recipe == "f16":
-            FLOAT_WRITERS[family](partial)
+            FLOAT_WRITERS[family](unfinished)
         elif recipe == "q4_k_m_f16":
-            peer_quantize(model_file(f"{family}-f16"), partial, "q4_k_m", token_embd="F16")
+            peer_quantize(model_file(f"{family}-f16"), unfinished, "q4_k_m", token_embd="F16")
         else:
-            peer_quantize(model_file(f"{family}-f16"), partial, recipe)
-        partial.rename(path)
+            peer_quantize(model_file(f"{family}-f16"), unfinished, recipe)
+        unfinished.rename(path)
     return path
 
 
@@ -173,12 +178,26 @@ def write_qwen3_5(path):
         treadle.convert(folder, path, "f16", allow_differences=True)
 
 
-def write_moe(path):
+def write_random(model_type, path, dtype="float32", **settings):
     import transformers
 
     from tests.support.qwen3_5 import save_tokenizer
 
-    config = transformers.Qwen3MoeConfig(
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    transformers.set_seed(0)
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
+        save_tokenizer(folder, config.vocab_size)
+        treadle.convert(folder, path, "f16", allow_differences=True)
+
+
+FLOAT_WRITERS = {
+    "smol": lambda path: treadle.convert(treadle.DEFAULT_MODEL, path, "f16"),
+    "1b": write_llama,
+    "qwen3.5": write_qwen3_5,
+    "moe": partial(
+        write_random,
+        "qwen3_moe",
         vocab_size=32_768,
         hidden_size=1024,
         num_hidden_layers=12,
@@ -188,17 +207,66 @@ def write_moe(path):
         num_experts_per_tok=4,
         moe_intermediate_size=512,
         norm_topk_prob=True,
-    )
-    transformers.set_seed(0)
-    with tempfile.TemporaryDirectory() as folder:
-        transformers.Qwen3MoeForCausalLM(config).save_pretrained(folder)
-        save_tokenizer(folder, config.vocab_size)
-        treadle.convert(folder, path, "f16", allow_differences=True)
-
-
-FLOAT_WRITERS = {
-    "smol": lambda path: treadle.convert(treadle.DEFAULT_MODEL, path, "f16"),
-    "1b": write_llama,
-    "qwen3.5": write_qwen3_5,
-    "moe": write_moe,
+    ),
+    "gemma3": partial(
+        write_random,
+        "gemma3_text",
+        dtype="bfloat16",
+        vocab_size=262_144,
+        hidden_size=1152,
+        intermediate_size=6912,
+        num_attention_heads=4,
+        num_key_value_heads=1,
+        sliding_window=512,
+        max_position_embeddings=32_768,
+    ),
+    "gemma4": partial(
+        write_random,
+        "gemma4_text",
+        dtype="bfloat16",
+        vocab_size=65_536,
+        vocab_size_per_layer_input=65_536,
+        hidden_size=1536,
+        intermediate_size=6144,
+        num_hidden_layers=35,
+        layer_types=(["sliding_attention"] * 4 + ["full_attention"]) * 7,
+        num_key_value_heads=1,
+        num_kv_shared_layers=20,
+        use_double_wide_mlp=True,
+        final_logit_softcapping=30.0,
+    ),
+    "lfm2": partial(
+        write_random,
+        "lfm2",
+        dtype="bfloat16",
+        hidden_size=2048,
+        num_hidden_layers=16,
+        full_attn_idxs=[2, 5, 8, 10, 12, 14],
+    ),
+    "granite4": partial(
+        write_random,
+        "granitemoehybrid",
+        dtype="bfloat16",
+        vocab_size=100_352 // 4,
+        hidden_size=1536,
+        num_hidden_layers=10,
+        layer_types=["linear_attention"] * 9 + ["full_attention"],
+        num_attention_heads=12,
+        num_key_value_heads=4,
+        intermediate_size=512,
+        num_local_experts=64,
+        num_experts_per_tok=6,
+        mamba_n_heads=48,
+        mamba_d_state=128,
+        max_position_embeddings=131_072,
+        tie_word_embeddings=True,
+    ),
+    "gpt_oss": partial(
+        write_random,
+        "gpt_oss",
+        dtype="bfloat16",
+        vocab_size=16_768,
+        num_hidden_layers=2,
+        num_local_experts=32,
+    ),
 }

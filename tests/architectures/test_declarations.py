@@ -19,6 +19,7 @@ from treadle.checkpoints.settings import Settings
 from treadle.checkpoints.transforms import concatenated
 from treadle.config import DeltaHeads, Hybrid, Rope
 from treadle.errors import ModelError
+from treadle.graph import ScanHeads
 from treadle.weights import Tensor
 
 
@@ -93,6 +94,10 @@ SIZES = SimpleNamespace(
     expert_count=3,
     expert_size=7,
     shared_size=7,
+    hidden_size=2,
+    mamba_heads=6,
+    mamba_groups=2,
+    scan_heads=ScanHeads(heads=6, head_dim=3, groups=2, state_dim=4),
     convolution_taps=5,
     rope=Rope(1e4, 6),
     hybrid=Hybrid(recurrent=(), heads=HEADS, taps=5),
@@ -118,15 +123,21 @@ SHAPES = {
     "delta.output": (5, 18),
     "delta.qkv_gate": (52, 5),
     "delta.b_a": (12, 5),
+    "experts.{}.gate_up": (14, 5),
+    "mamba.input": (58, 5),
+    "mamba.norm": (2, 9),
+    **dict.fromkeys(("mamba.decay_rate", "mamba.skip"), (6, 1)),
     **dict.fromkeys(("experts.gate", "experts.up", "experts.down"), (3, 7, 5)),
 }
 OTHER_HF_SHAPES = {"delta.convolution": (34, 1, 5), "gpt2 qkv": (5, 80)}
+OTHER_HF_SHAPES |= {"mamba.convolution": (34, 1, 5), "conv.taps": (2, 1, 5)}
+OTHER_HF_SHAPES |= {"gpt_oss experts.gate_up": (3, 5, 14)}
 
 
 def every_transform():
     found = {}
     for family in families.all_families():
-        for row in (*family.tensors, *(family.meta.tensors if family.meta else ())):
+        for row in (*family.table.rows.values(), *(family.meta.tensors if family.meta else ())):
             for format in ("hf", "gguf"):
                 name = row.name.removeprefix("layers.{}.")
                 shape = SHAPES.get(name, (6, 5))

@@ -1,6 +1,6 @@
 """A mixture of experts: its ops, settings and tensors.
 
-A router chooses a few SwiGLU experts for each token, and every token may meet a shared one too.
+A router chooses a few small MLPs for each token, and every token may meet a shared one too.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from treadle.architectures.tensor_rows import (
 )
 from treadle.config import Experts, ModelConfig, Routing
 from treadle.errors import ModelError
-from treadle.graph import Expert, Graph, Value
+from treadle.graph import ClampedSwiglu, Expert, Graph, Value
 from treadle.weights import Tensor, Weights
 
 SOFTMAX, SIGMOID = 1, 2  # GGUF's `expert_gating_func`
@@ -33,21 +33,48 @@ def mixture_of_experts(g: Graph, x: Value, w: Weights, c: ModelConfig) -> Value:
     `choice_bias` shifts the scores for choosing only. The shared expert is `shared.gate`,
     `shared.up` and `shared.down`, times the sigmoid of `shared_gate` where the checkpoint has it.
     """
-    e = c.experts
-    if e is None:
-        raise ModelError(f"the config of this {c.architecture} model describes no experts")
-    bias = w.take("choice_bias", e.count) if "choice_bias" in w else None
-    routes = g.route(linear(g, x, w, "router", e.count), e.routing, bias)
-    experts = [
-        Expert(
-            w.take(f"experts.{index}.gate", e.size, x.width),
-            w.take(f"experts.{index}.up", e.size, x.width),
-            w.take(f"experts.{index}.down", x.width, e.size),
+    routed, size = run_experts(g, x, choose_experts(g, x, w, c), w, c), _described(c).shared_size
+    return routed + _shared_expert(g, x, w, c, size) if size else routed
+
+
+def choose_experts(
+    g: Graph, x: Value, w: Weights, c: ModelConfig, *, epsilon: float = 1e-20
+) -> Value:
+    """Each token's routes. Takes `router`, and any `choice_bias` and `expert_scales`.
+
+    `epsilon` is added to the sum by which the chosen weights are normalised.
+    """
+    e = _described(c)
+    bias, scales = (_optional(w, name, e.count) for name in ("choice_bias", "expert_scales"))
+    scores = linear(g, x, w, "router", e.count)
+    return g.route(scores, e.routing, bias, scales=scales, epsilon=epsilon)
+
+
+def run_experts(
+    g: Graph,
+    x: Value,
+    routes: Value,
+    w: Weights,
+    c: ModelConfig,
+    *,
+    activation: ClampedSwiglu | None = None,
+    gated: bool = True,
+) -> Value:
+    """The weighted sum of the chosen experts, with the config's activation unless one is given."""
+    e = _described(c)
+
+    def expert(w: Weights) -> Expert:
+        return Expert(
+            w.take("gate", e.size, x.width) if gated else None,
+            w.take("up", e.size, x.width),
+            w.take("down", x.width, e.size),
+            _optional(w, "gate.bias", e.size) if gated else None,
+            _optional(w, "up.bias", e.size),
+            _optional(w, "down.bias", x.width),
         )
-        for index in range(e.count)
-    ]
-    routed = g.experts(x, routes, experts)
-    return routed + _shared_expert(g, x, w, c, e.shared_size) if e.shared_size else routed
+
+    experts = [expert(w.scope(f"experts.{index}")) for index in range(e.count)]
+    return g.experts(x, routes, experts, activation=activation or c.block.activation)
 
 
 def mlp_or_experts(g: Graph, x: Value, w: Weights, c: ModelConfig, layer: int) -> Value:
@@ -55,6 +82,16 @@ def mlp_or_experts(g: Graph, x: Value, w: Weights, c: ModelConfig, layer: int) -
     if c.experts is None or layer in c.experts.dense_layers:
         return gated_mlp(g, x, w, c)
     return mixture_of_experts(g, x, w, c)
+
+
+def _described(c: ModelConfig) -> Experts:
+    if c.experts is None:
+        raise ModelError(f"the config of this {c.architecture} model describes no experts")
+    return c.experts
+
+
+def _optional(w: Weights, name: str, width: int) -> Tensor | None:
+    return w.take(name, width) if name in w else None
 
 
 def _shared_expert(g: Graph, x: Value, w: Weights, c: ModelConfig, size: int) -> Value:

@@ -23,6 +23,9 @@ from treadle.weights import WEIGHT_TYPES, Progress, Tensor
 if TYPE_CHECKING:
     from treadle.conversion.encoding import Export
 
+# Weights are published in this type, with no float original, so every recipe copies them.
+_TRAINED_TYPE = "MXFP4"
+
 
 def convert(
     source: str | os.PathLike[str],
@@ -139,9 +142,11 @@ def _plan_exports(checkpoint: Checkpoint, recipe: Recipe) -> "list[Export]":
     for name in sorted(outgoing, key=place):
         source, stored = outgoing[name], table.stored_name(name, "gguf")
         kind = recipe.type_of(name, source.shape, config)
-        if (row := table.row(name)) and not row.quantized:
-            kind = WEIGHT_TYPES["F32"]
         parts = source.parts if isinstance(source, Stack) else (source,)
+        if parts[0].type.name == _TRAINED_TYPE:
+            kind = parts[0].type
+        elif name.endswith(".bias") or ((row := table.row(name)) and not row.quantized):
+            kind = WEIGHT_TYPES["F32"]
         exports.append(Export(stored, parts, source.shape, kind))
     return exports
 
@@ -156,7 +161,7 @@ def open_floats(files: ModelFiles) -> Checkpoint:
     """A checkpoint that can be converted: whole, and not yet quantised."""
     checkpoint = open_checkpoint(files)
     for tensor in checkpoint.tensors.values():
-        if not tensor.type.is_float:
+        if not tensor.type.is_float and tensor.type.name != _TRAINED_TYPE:
             raise ModelError(
                 f"{files.name} is already quantised ({tensor.name} is {tensor.type.name}), and "
                 "converting it would keep that error: start from its F32, F16 or BF16 original"

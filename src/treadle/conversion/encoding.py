@@ -23,7 +23,7 @@ _LARGEST = {"F32": float(np.finfo(np.float32).max), "BF16": float.fromhex("0x1.f
 
 @dataclass(frozen=True)
 class Export:
-    """Float tensors, and how they are to be stored, one after another, as one."""
+    """Tensors, and how they are to be stored, one after another, as one."""
 
     name: str
     parts: tuple[Tensor, ...]
@@ -53,7 +53,7 @@ def encoded_chunks(exports: Iterable[Export], threads: int) -> Iterator[Iterator
         for export in exports:
             for index, part in enumerate(export.parts):
                 rows = part.read().reshape(-1, part.type.nbytes(part.shape[1:][-1:]))
-                step = max(1, CHUNK_WEIGHTS * part.type.block_bytes // rows.shape[1])
+                step = max(1, part.type.nbytes((CHUNK_WEIGHTS,)) // rows.shape[1])
                 for start in range(0, len(rows), step):
                     span = rows[start : start + step]
                     ends = start + step >= len(rows)
@@ -73,10 +73,14 @@ def encoded_chunks(exports: Iterable[Export], threads: int) -> Iterator[Iterator
 
 def _encode_rows(export: Export, index: int, rows: NDArray[np.uint8], ends_part: bool) -> Chunk:
     part = export.parts[index]
-    values = replace(part, shape=(len(rows), -1), read=rows.ravel).floats()
-    _check_range(values, part.name, export.type)
+    if part.type == export.type and not part.type.is_float:
+        data = rows
+    else:
+        values = replace(part, shape=(len(rows), -1), read=rows.ravel).floats()
+        _check_range(values, part.name, export.type)
+        data = _encode(values, export.type)
     is_last = ends_part and index == len(export.parts) - 1
-    return Chunk(_encode(values, export.type), rows.nbytes, part if ends_part else None, is_last)
+    return Chunk(data, rows.nbytes, part if ends_part else None, is_last)
 
 
 def _check_range(values: NDArray[np.float32], name: str, kind: WeightType) -> None:

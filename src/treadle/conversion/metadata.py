@@ -52,7 +52,7 @@ def gguf_metadata(
 ) -> dict[str, Any]:
     """All the keys. A GGUF source's own, such as its licence, stay unless they are outdated."""
     config, family = checkpoint.config, checkpoint.family
-    architecture, model_keys = family.gguf, gguf_keys(config)
+    architecture, model_keys = family.gguf_name(config), gguf_keys(config)
     if family.registration:
         model_keys[EXTRA_KEY] = json.dumps(dict(config.extra))
     outdated = ("split.", "tokenizer.", "general.alignment", "treadle.", f"{architecture}.")

@@ -73,17 +73,17 @@ def _of_gguf(contents: GgufContents, expected: str | None) -> Family:
     if contents.model_type:
         if (stated := built_in(contents.model_type)) is None:
             raise unsupported(contents.model_type)
-        if stated.gguf == architecture:
+        if architecture in stated.gguf_names:
             return _shadowed(stated)
     # Others' files do not tell Mistral from Llama, so the caller's word counts.
     named = built_in(expected) if isinstance(expected, str) else None
     for candidates in ([named] if named else [], all_families(architecture)):
         for family in candidates:
-            if family.gguf == architecture and family.claims(settings):
+            if architecture in family.gguf_names and family.claims(settings):
                 return _shadowed(family)
     if architecture in REGISTERED:
         return REGISTERED[architecture]
-    raise unsupported(architecture, [family.gguf for family in all_families()])
+    raise unsupported(architecture, [name for f in all_families() for name in f.gguf_names])
 
 
 def _shadowed(family: Family) -> Family:
