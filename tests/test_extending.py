@@ -1,3 +1,5 @@
+import copy
+import pickle
 import re
 import runpy
 import sys
@@ -10,6 +12,7 @@ import treadle
 from tests.checkpoints.helpers import open_model
 from tests.support import families
 from tests.support.references import reference_greedy, relative_error
+from treadle.architectures import blocks
 from treadle.architectures import families as registry
 from treadle.architectures.families import gpt2, llama
 from treadle.extending import register_architecture
@@ -128,6 +131,15 @@ def test_a_family_can_be_like_one_with_fused_matrices(tmp_path):
     families.check_conversion(model)
 
 
+def test_a_family_like_gpt2_without_learned_positions_rotates_whole_heads(tmp_path):
+    folder = families.tiny_model(tmp_path / "model", "gpt2", intermediate_size=...).folder
+    families.edit_tensors(folder, lambda all_: {k: v for k, v in all_.items() if "wpe" not in k})
+    families.check_refused(folder, "no tensor for position_embedding")
+    families.edit_config(folder, model_type="mine")
+    register_architecture("mine", gpt2.logits, like="gpt2")
+    assert open_model(folder).config.rope.dims == 20
+
+
 def test_a_changed_registration_does_not_reuse_a_cached_conversion(tmp_path):
     model = families.tiny_model(tmp_path / "model", "gpt2", intermediate_size=...)
     families.edit_config(model.folder, model_type="mine", flavour="plum")
@@ -135,6 +147,71 @@ def test_a_changed_registration_does_not_reuse_a_cached_conversion(tmp_path):
         register_architecture("mine", gpt2.logits, like="gpt2", settings=settings)
         with treadle.load(model.folder, quantize="f16") as loaded:
             assert loaded.config.extra == expected
+
+
+def llama_with(**attention):
+    def layer(g, x, w, c, index):
+        options = {name: c.extra.get(value, value) for name, value in attention.items()}
+        normed = blocks.rms_norm(g, x, w, "attention_norm", c)
+        x = x + blocks.self_attention(g, normed, w, c, **options)
+        return x + blocks.gated_mlp(g, blocks.rms_norm(g, x, w, "mlp_norm", c), w, c)
+
+    return lambda g, w, c: blocks.decoder(g, w, c, layer)
+
+
+@pytest.mark.parametrize("format", ["folder", "gguf"])
+def test_the_disk_cache_serves_only_the_function_that_filled_it(tmp_path, format):
+    model = families.tiny_model(tmp_path / "model", "llama")
+    source = model.gguf() if format == "gguf" else model.folder
+
+    def cached_tokens():
+        with treadle.load(source, threads=1, cache_dir=tmp_path / "cache") as loaded:
+            return loaded.generate(families.IDS, max_new_tokens=1).cached_tokens
+
+    assert cached_tokens() == 0
+    for scale, is_known in [(0.5, False), (0.25, False), (0.5, True)]:
+        register_architecture("llama", llama_with(scale=scale))
+        assert bool(cached_tokens()) == is_known
+
+
+def test_a_constant_is_part_of_a_registered_models_fingerprint(tmp_path):
+    model, seen = families.tiny_model(tmp_path / "model", "llama"), []
+    for factor in (2, 3, 2):
+        register_architecture("llama", lambda *args, factor=factor: llama.logits(*args) * factor)
+        with treadle.load(model.folder, threads=1) as loaded:
+            seen.append(loaded.fingerprint)
+    assert seen[0] == seen[2] != seen[1]
+
+
+def test_a_registration_may_implement_the_window_that_its_family_refuses(tmp_path):
+    model = families.tiny_model(
+        tmp_path / "model", "mistral", num_key_value_heads=2, sliding_window=8
+    )
+    families.edit_config(model.folder, model_type="mine")
+    register_architecture("mine", llama.logits)
+    families.check_refused(model.folder, "sliding_window")
+    forward = llama_with(window="sliding_window")
+    register_architecture("mine", forward, settings={"sliding_window": None})
+    for source in (model.folder, model.gguf()):
+        assert relative_error(families.logits_of(source), model.logits) < 1e-4
+
+
+def test_a_registration_shadows_its_familys_other_model_types_too(tmp_path):
+    model = families.tiny_model(tmp_path / "model", "falcon", intermediate_size=...)
+    families.edit_config(model.folder, model_type="RefinedWeb")
+    forward = registry.built_in("falcon").forward
+    register_architecture("falcon", lambda *args: forward(*args) * 2, like="falcon")
+    assert relative_error(families.logits_of(model.folder), model.logits * 2) < 1e-4
+
+
+def test_a_family_that_is_like_a_registered_one_has_its_settings(tmp_path):
+    model = families.tiny_model(tmp_path / "model", "llama")
+    families.edit_config(model.folder, model_type="second", hidden_act="relu")
+    register_architecture("first", llama.logits, settings={"hidden_act": "silu"})
+    register_architecture("second", llama.logits, like="first", settings={"flavour": "plum"})
+    config = treadle.describe(model.folder).config
+    assert config.extra == {"hidden_act": "relu", "flavour": "plum"}
+    assert pickle.loads(pickle.dumps(config)) == copy.deepcopy(config) == config
 
 
 @pytest.mark.parametrize(
