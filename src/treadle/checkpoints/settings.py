@@ -14,7 +14,7 @@ from treadle.system.textfiles import read_json
 MAX_INTEGER = 2**31 - 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Settings:
     """The keys of a JSON config or a GGUF header.
 

@@ -29,7 +29,7 @@ _Built = TypeVar("_Built")
 _ids = itertools.count()
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class RequestOptions:
     """`GenerationOptions` as the engine reads them. Meanings and defaults are declared there."""
 

@@ -68,7 +68,7 @@ def _meta_vocab_size(r: Reader) -> int:
     return int(r.default("vocab_size") if is_left_to_tokenizer else r.stated("vocab_size"))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False, repr=False, eq=False)  # it adds no field, and these are slow
 class MetaConfig(Config):
     """The keys of a params.json."""
 

@@ -23,7 +23,7 @@ from treadle.options.loading import LoadOptions
 from treadle.weights import WEIGHT_TYPES, Progress, Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class TracedModel:
     """A checkpoint and its fused trace, with the files and options that they came from."""
 

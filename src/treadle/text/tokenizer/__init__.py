@@ -6,14 +6,14 @@ from pathlib import Path
 from treadle.checkpoints import ModelFiles, locate
 from treadle.errors import ModelError
 from treadle.text.tokenizer.base import Tokenizer
-from treadle.text.tokenizer.custom import wrap_tokenizer
-from treadle.text.tokenizer.folder import tokenizer_from_file, vocabulary_file
 from treadle.text.tokenizer.gguf import tokenizer_from_gguf
 
 
 def read_tokenizer(files: ModelFiles) -> Tokenizer:
     """The tokenizer of a model that is already located."""
     if not files.gguf:
+        from treadle.text.tokenizer.folder import tokenizer_from_file, vocabulary_file
+
         return tokenizer_from_file(vocabulary_file(files.folder))
     metadata = files.metadata
     try:
@@ -30,6 +30,8 @@ def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
     if isinstance(source, str | os.PathLike):
         path = os.path.expanduser(source)  # noqa: PTH111 (Path's raises for ~nobody)
         if path.endswith((".json", ".model")) and os.path.isfile(path):  # noqa: PTH113
+            from treadle.text.tokenizer.folder import tokenizer_from_file
+
             return tokenizer_from_file(Path(path))
     return read_tokenizer(locate(source, weights=False))
 
@@ -43,4 +45,6 @@ def as_tokenizer(tokenizer: object, vocab_size: int | None = None) -> Tokenizer:
         return tokenizer
     if isinstance(tokenizer, str | os.PathLike):
         return load_tokenizer(tokenizer)
+    from treadle.text.tokenizer.custom import wrap_tokenizer
+
     return wrap_tokenizer(tokenizer, vocab_size)
