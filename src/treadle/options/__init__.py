@@ -16,7 +16,7 @@ from treadle.errors import InputError
 from treadle.options import checks
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Option:
     """What an option means and accepts. A bool, a number or a string is checked by its type."""
 

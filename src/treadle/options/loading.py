@@ -52,7 +52,7 @@ _COUNT: dict[str, Any] = {"low": 1, "high": 2**16}
 _AMOUNT: dict[str, Any] = {"low": 0, "high": 2**40, "above": True}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class LoadOptions(SchedulingOptions):
     """The options of `load`, checked. Where one is None, the engine chooses."""
 

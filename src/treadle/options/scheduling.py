@@ -11,7 +11,7 @@ _option = partial(Option, section=SECTION, env=True)
 _size = partial(_option, low=1, high=2**16)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, init=False, eq=False, repr=False)  # only a base class
 class SchedulingOptions:
     """The limits and policies of the scheduler, as docs/scheduling.md describes them."""
 
