@@ -90,7 +90,7 @@ def test_ranks_keep_the_heads_of_their_own_groups(ranks, heads):
     shards = [shard(TRACE, rank, ranks) for rank in range(ranks)]
     check(run(ThreadRanks(shards, LIMITS, SETTINGS), 5))
     scans = [op for each in shards for op in each.ops if isinstance(op, ops.Scan)]
-    assert [op.heads.heads for op in scans] in (heads, [6] * ranks)
+    assert [op.heads.heads for op in scans] == heads
 
 
 def test_a_gelu_gate_is_one_product():

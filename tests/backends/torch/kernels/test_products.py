@@ -25,7 +25,8 @@ def test_uploads_keep_every_value_and_about_the_size(name, monkeypatch):
     np.testing.assert_array_equal(exact(matrix.dense()), np.roll(values, -4, 0))
     assert matrix.nbytes == matrix_bytes(tensor, torch.float32)
     if not tensor.type.is_float:
-        assert tensor.nbytes <= matrix.nbytes <= tensor.nbytes * (1.2 if name == "Q2_K" else 1.04)
+        growth = {"Q2_K": 1.2, "MXFP4": 1.06}.get(name, 1.04)  # their scales are widened
+    assert tensor.nbytes <= matrix.nbytes <= tensor.nbytes * growth
 
 
 def test_matrices_of_different_types_cannot_be_joined():
