@@ -174,6 +174,7 @@ class Engine:
             cache_salt=prompt.salt,
             cache_keys=prompt.keys if prompt.multimodal else None,
             checkpoints=prompt.checkpoints,
+            spans=prompt.multimodal.spans if prompt.multimodal else (),
             group=request.group,
         )
 

@@ -69,7 +69,7 @@ class InputProcessor:
     ) -> None:
         self.options = options
         self.config, self.tokenizer, self.chat, self.vision = config, tokenizer, chat, vision
-        self._is_recurrent = limits.state_slots > 0
+        self._is_recurrent, self._check_span = limits.state_slots > 0, limits.check_span
         self.max_length = min(config.context, limits.pool_context)
         self._limit = f"the context is {config.context} tokens"
         if limits.pool_context <= config.context:
@@ -199,6 +199,8 @@ class InputProcessor:
         multimodal = self._attach_images(ids, images, bounded=True)
         ids = multimodal.token_ids if multimodal else ids
         self.check_length("the prompt has", len(ids))
+        for span in multimodal.spans if multimodal else ():
+            self._check_span(span)
         return TokenizedPrompt(ids, multimodal)
 
     def token_ids(

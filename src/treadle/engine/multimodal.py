@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from treadle.architectures.family import Family
 from treadle.architectures.towers import tower_for
 from treadle.architectures.vision import Pixels, VisionTower, find_tower
-from treadle.backends import POSITION_OFFSETS, RowInput, position_offsets
+from treadle.backends import LOOKAHEAD, POSITION_OFFSETS, RowInput, lookahead, position_offsets
 from treadle.checkpoints import ModelFiles
 from treadle.checkpoints.settings import Settings
 from treadle.config import ModelConfig
@@ -57,6 +57,7 @@ class MultimodalPrompt:
     images: list[PromptImage]
     positions: NDArray[np.int32] | None  # [3, tokens] for M-RoPE: time, row and column
     tower: VisionTower
+    spans: list[range]  # the runs of tokens that see each other, in a model where any do
 
     def row_inputs(self, features: Sequence[NDArray[np.float32]]) -> dict[str, RowInput]:
         """What the language model takes beside the token ids, given each image's features."""
@@ -73,6 +74,8 @@ class MultimodalPrompt:
         }
         if self.positions is not None:
             inputs[POSITION_OFFSETS] = position_offsets(self.positions)
+        if self.spans:
+            inputs[LOOKAHEAD] = lookahead(self.spans)
         return inputs
 
 
@@ -110,7 +113,7 @@ class MultimodalProcessor:
     ) -> None:
         self._name, self._kind, self._config, self._tokenizer = files.name, kind, config, tokenizer
         self._make_function, self._max_image_tokens = make_function, options.max_image_tokens
-        self._feeds = {EMBEDDINGS, *trace.inputs}
+        self._feeds, self._looks_ahead = {EMBEDDINGS, *trace.inputs}, trace.looks_ahead
         self._encoder: VisionEncoder | None = None
         self._lock = threading.Lock()
         if options.mmproj is None:
@@ -226,7 +229,8 @@ class MultimodalProcessor:
             if (grid := tower.positions(*pixels.shape[:2])) is not None:
                 grids.append((start, grid))
         ids += token_ids[done:]
-        return MultimodalPrompt(ids, placed, _positions(grids, len(ids)), tower)
+        spans = [run for image in placed for run in image.runs if self._looks_ahead]
+        return MultimodalPrompt(ids, placed, _positions(grids, len(ids)), tower, spans)
 
     def detach(self, token_ids: list[int], spans: Sequence[Sequence[int]]) -> list[int]:
         """The ids that `attach` was given, from its own and each image's (start, tokens)."""

@@ -23,20 +23,23 @@ class Config(qwen3_vl.Config, qwen3_moe.Config):
 class _EitherWay(Transform):
     """An expert is published as [inputs, outputs], and Transformers also takes it upright."""
 
-    def __init__(self, inputs: Callable[[Config], int]) -> None:
-        self._inputs = inputs
+    def __init__(self, upright: Callable[[Config], tuple[int, int]]) -> None:
+        self._upright = upright
 
     def read(self, stored: Tensor, c: Any) -> list[Tensor]:
-        return [stored if stored.shape[-1] == self._inputs(c) else transposed(stored)]
+        is_turned = stored.shape[::-1] == self._upright(c) != stored.shape
+        return [transposed(stored) if is_turned else stored]
 
 
 _STACKED = Stacked(lambda c: c.expert_count)
 _GATE_UP = Fused(lambda c: {"gate": c.expert_size, "up": c.expert_size})
 _HF_AS = {
     "layers.{}.experts.gate_up": Chained(
-        _STACKED, Chained(_EitherWay(lambda c: c.hidden_size), _GATE_UP)
+        _STACKED, Chained(_EitherWay(lambda c: (2 * c.expert_size, c.hidden_size)), _GATE_UP)
     ),
-    "layers.{}.experts.down": Chained(_STACKED, _EitherWay(lambda c: c.expert_size)),
+    "layers.{}.experts.down": Chained(
+        _STACKED, _EitherWay(lambda c: (c.hidden_size, c.expert_size))
+    ),
 }
 
 FAMILY = replace(
