@@ -1,26 +1,47 @@
 """The Gemmas' text models, against Transformers and llama.cpp."""
 
 import json
+import os
 import shutil
 
 import pytest
 
 import treadle
 from tests.support.families import (
+    QUANTIZABLE,
     check_conversion,
     check_exactness,
     check_logits,
     check_peer,
+    check_quantized,
     check_refused,
     edit_config,
     edit_tensors,
     logits_of,
 )
-from tests.support.gemma import FULL, SLIDING, tiny_gemma3
+from tests.support.gemma import (
+    FULL,
+    GEMMA4_MOE,
+    SLIDING,
+    save_gemma_pieces,
+    save_gemma_tokenizer,
+    tiny_gemma2,
+    tiny_gemma3,
+    tiny_gemma4,
+)
+from tests.support.peer_converter import peer_convert
 from tests.support.references import relative_error
+from tests.support.vocabularies import corpus
+from treadle.architectures.families import REGISTERED, gemma3
+from treadle.architectures.loading import open_checkpoint
+from treadle.checkpoints import locate
+from treadle.graph import ops
 
 BUILDERS = {
     "3": lambda folder: tiny_gemma3(folder, final_logit_softcapping=3.0),
+    "2": tiny_gemma2,
+    "4": tiny_gemma4,
+    "4-moe": lambda folder: tiny_gemma4(folder, **GEMMA4_MOE),
 }
 
 
@@ -54,6 +75,40 @@ def test_bits_do_not_depend_on_batching(gemma, name):
     check_exactness(gemma(name).folder)
 
 
+@pytest.mark.skipif("LLAMA_CPP_SOURCE" not in os.environ, reason="needs llama.cpp's source")
+def test_files_from_llama_cpps_converter(tmp_path):
+    usual = {"vocab_size": 420, "bos_token_id": 2, "eos_token_id": 1}
+    usual["query_pre_attn_scalar"] = 24  # it has no key for another scalar
+    six = {"num_hidden_layers": 6, "layer_types": None}
+    sizes = {"vocab_size": 420, "vocab_size_per_layer_input": 420}
+    models = [
+        tiny_gemma2(tmp_path / "2", **usual),
+        tiny_gemma3(tmp_path / "3", **usual | six),
+        tiny_gemma4(tmp_path / "4", **sizes),
+        tiny_gemma4(tmp_path / "4-moe", **GEMMA4_MOE | sizes),
+    ]
+    turns, texts = ["<end_of_turn>", "<turn|>"], corpus(40, seed=1)
+    pieces = [save_gemma_pieces(model.folder, turns) for model in models[:2]]
+    expected = [each.encode(texts, add_bos=True) for each in pieces]
+    for model in models:
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            (model.folder / name).unlink()
+    expected += [save_gemma_tokenizer(model.folder, turns)(texts).input_ids for model in models[2:]]
+    paths = peer_convert([model.folder for model in models])
+    for model, path, tokens in zip(models, paths, expected, strict=True):
+        assert relative_error(logits_of(path), model.logits) < 1e-4, path
+        assert [*map(treadle.load_tokenizer(path).encode, texts)] == tokens, path
+
+
+def test_a_registration_like_gemma_3_converts_with_its_query_scalar(gemma, tmp_path):
+    treadle.register_architecture("gemma3_text", gemma3.logits, like="gemma3")
+    try:
+        path = treadle.convert(gemma("3").folder, tmp_path / "model.gguf", "f32")
+        assert relative_error(logits_of(path), gemma("3").logits) < 1e-4
+    finally:
+        del REGISTERED["gemma3_text"]
+
+
 def test_gemma_3_as_published_with_a_tower_and_older_keys(gemma, tmp_path):
     folder = shutil.copytree(gemma("3").folder, tmp_path / "model")
     edit_config(
@@ -80,6 +135,45 @@ def test_gemma_3_as_published_with_a_tower_and_older_keys(gemma, tmp_path):
     assert {1, 106} <= set(treadle.describe(folder).config.eos_token_ids)
 
 
+@pytest.mark.parametrize("name", ["4", "4-moe"])
+def test_gemma_4_as_published_with_audio_spare_keys_and_older_settings(gemma, name, tmp_path):
+    folder = shutil.copytree(gemma(name).folder, tmp_path / "model")
+    edit_config(folder, per_layer_config=..., global_head_dim=40, num_global_key_value_heads=1)
+    text = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({"model_type": "gemma4", "text_config": text}))
+
+    def as_published(tensors):
+        for part in ("k_proj", "v_proj", "k_norm") if name == "4" else ():
+            own = tensors[f"model.layers.2.self_attn.{part}.weight"]
+            tensors[f"model.layers.4.self_attn.{part}.weight"] = own + 1
+        audio = {"model.audio_tower.output_proj.bias": tensors["model.norm.weight"] + 1}
+        return audio | {f"model.language_{key}": v for key, v in tensors.items()}
+
+    edit_tensors(folder, as_published)
+    assert relative_error(logits_of(folder), gemma(name).logits) < 1e-4
+
+
+def test_rope_scaling_leaves_gemma_4s_still_features_still(gemma, tmp_path):
+    model, scaling = gemma("4-moe"), {"rope_type": "linear", "factor": 4.0}
+    ropes = GEMMA4_MOE["rope_parameters"]
+    slowed = {"rope_parameters": ropes | {FULL: ropes[FULL] | {"factor": 4.0}}}
+    expected = tiny_gemma4(tmp_path, **GEMMA4_MOE | slowed).logits
+    assert relative_error(model.logits, expected) > 1e-2
+    assert relative_error(logits_of(tmp_path), expected) < 1e-4
+    for source in (model.folder, model.gguf()):
+        assert relative_error(logits_of(source, rope_scaling=scaling), expected) < 1e-4
+
+
+def test_a_quantised_per_layer_table_is_only_looked_up(tmp_path, llama_cpp):
+    sizes = {"hidden_size_per_layer_input": 32, "head_dim": 32, "global_head_dim": 64}
+    model = tiny_gemma4(tmp_path / "model", **QUANTIZABLE | sizes)
+    check_quantized(model)
+    checkpoint = open_checkpoint(locate(model.gguf("q8_0")))
+    table = checkpoint.tensors["per_layer_embedding"]
+    users = [type(op) for op in checkpoint.trace().ops if table in op.matrices()]
+    assert (table.type.name, users) == ("Q8_0", [ops.Embed])
+
+
 @pytest.mark.parametrize(
     ("name", "message", "changes"),
     [
@@ -88,6 +182,15 @@ def test_gemma_3_as_published_with_a_tower_and_older_keys(gemma, tmp_path):
         ("3", "hidden_activation", {"hidden_activation": "silu"}),
         ("3", "'linear' in sliding_a", {"rope_parameters": {SLIDING: {"rope_type": "linear"}}}),
         ("3", "partial_rotary", {"rope_parameters": {FULL: {"partial_rotary_factor": 0.5}}}),
+        ("4", "use_bidirectional_attention = 'all'", {"use_bidirectional_attention": "all"}),
+        ("4", "per_layer_config", {"per_layer_config": {"4": {"head_dim": 40}}}),
+        (
+            "4",
+            "sliding_window = 3",
+            {"per_layer_config": {n: {"sliding_window": 3} for n in "24"}},
+        ),
+        ("4", "num_kv_shared_layers", {"num_kv_shared_layers": 3}),
+        ("4-moe", "layer_types", {"layer_types": [SLIDING, SLIDING], "per_layer_config": ...}),
     ],
 )
 def test_a_setting_that_we_lack_is_refused_by_name(gemma, name, message, changes):

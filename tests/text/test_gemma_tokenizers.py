@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import treadle
-from tests.support.gemma import RUNS, save_gemma_tokenizer, tiny_gemma3
+from tests.support.gemma import RUNS, save_gemma_pieces, save_gemma_tokenizer, tiny_gemma3
 from tests.support.vocabularies import corpus, peer_encoder, write_json
 from treadle.text.tokenizer.gguf import tokenizer_from_gguf
 from treadle.text.tokenizer.vocabulary import TokenType
@@ -38,6 +38,13 @@ def test_a_folder_and_its_gguf_give_transformers_tokens(kind, tmp_path, llama_cp
         assert [encode(text) for text in TEXTS] == expected
     with treadle.load(folder, threads=1) as model, pytest.raises(treadle.InputError, match="420"):
         model.generate("<image_soft_token>")
+
+
+def test_a_tokenizer_model_makes_runs_of_spaces_as_sentencepiece_does(tmp_path):
+    reference = save_gemma_pieces(tmp_path, TURNS)
+    tokenizer = treadle.load_tokenizer(tmp_path / "tokenizer.model")
+    assert [tokenizer.encode(text) for text in TEXTS] == reference.encode(TEXTS, add_bos=True)
+    assert tokenizer.eos_token_ids == (1, reference.piece_to_id("<end_of_turn>"))
 
 
 @pytest.mark.parametrize(

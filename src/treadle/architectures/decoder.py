@@ -173,7 +173,7 @@ def _check_layers(r: Reader, layers: int) -> str | None:
     return f"the number of layers stored, {stored}" if layers > stored else None
 
 
-def _check_kv_heads(r: Reader, kv_heads: int) -> str | None:
+def check_kv_heads(r: Reader, kv_heads: int) -> str | None:
     return f"a divisor of the {r.num_heads} heads" if r.num_heads % kv_heads else None
 
 
@@ -183,7 +183,7 @@ def _width_per_head(r: Reader) -> int:
     return int(r.hidden_size // r.num_heads)
 
 
-def _check_head_dim(r: Reader, head_dim: int) -> None:
+def check_head_dim(r: Reader, head_dim: int) -> None:
     if head_dim > MAX_HEAD_DIM:
         raise ModelError(f"the model's head size is {head_dim:,}; the limit is {MAX_HEAD_DIM:,}")
 
@@ -214,14 +214,14 @@ class DecoderConfig(ModelConfig):
         gguf="attention.head_count_kv",
         default=lambda r: r.num_heads,
         gguf_default=lambda r: r.num_heads,
-        check=_check_kv_heads,
+        check=check_kv_heads,
     )
     head_dim: int = setting(
         hf="head_dim",
         gguf="attention.key_length",
         default=_width_per_head,
         gguf_default=_width_per_head,
-        check=_check_head_dim,
+        check=check_head_dim,
     )
     value_dim: int = setting(
         gguf="attention.value_length",
