@@ -256,9 +256,11 @@ def _split_strings(window: bytes, most: int) -> tuple[list[str], int]:
         starts, ends = starts[:-1], ends[:-1]
     if not len(starts) or starts[0] != 0 or not np.array_equal(starts[1:], ends[:-1]):
         return [], 0
-    # With the lengths blanked, eight zeros part the strings, unless they hold zeros themselves.
+    # With the lengths blanked, zeros part the strings, unless those hold zeros themselves.
     size = int(ends[-1])
     data[starts] = data[starts + 1] = 0
-    if np.count_nonzero(data[:size]) != size - 8 * len(starts):
+    kept = data[:size] != 0
+    if np.count_nonzero(kept) != size - 8 * len(starts):
         return [], 0
-    return data[8:size].tobytes().decode("utf-8", "replace").split("\0" * 8), size
+    kept[starts[1:]] = True  # one zero of the eight: splitting at a single character is faster
+    return data[:size][kept].tobytes().decode("utf-8", "replace").split("\0"), size
