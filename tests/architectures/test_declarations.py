@@ -132,6 +132,11 @@ SHAPES = {
 OTHER_HF_SHAPES = {"delta.convolution": (34, 1, 5), "gpt2 qkv": (5, 80)}
 OTHER_HF_SHAPES |= {"mamba.convolution": (34, 1, 5), "conv.taps": (2, 1, 5)}
 OTHER_HF_SHAPES |= {"gpt_oss experts.gate_up": (3, 5, 14)}
+# These take either orientation, and write the upright one.
+OTHER_HF_SHAPES |= {
+    "qwen3_vl_moe experts.gate_up": (3, 14, 2),
+    "qwen3_vl_moe experts.down": (3, 2, 7),
+}
 
 
 def every_transform():

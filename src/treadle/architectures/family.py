@@ -30,7 +30,7 @@ class Registration(NamedTuple):
     settings: Mapping[str, Any]  # the defaults of `config.extra`
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Family:
     """Each module in `families` has one of these, as `FAMILY`."""
 

@@ -25,7 +25,7 @@ from treadle.graph import LOGITS, Graph, Trace, Value
 from treadle.weights import WEIGHT_TYPES, Tensor, Weights
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Checkpoint:
     """A model as its files give it, whatever their format."""
 

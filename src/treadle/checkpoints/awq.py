@@ -96,7 +96,7 @@ def _times(factors: Tensor, matrix: NDArray[np.float32]) -> NDArray[np.float32]:
     return matrix * factors.floats()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class _Linear:
     """The three tensors that AWQ stores for one matrix."""
 

@@ -52,6 +52,8 @@ def logits(g: Graph, w: Weights, c: Config) -> Value:
     for index, layer in enumerate(w.layers(c.num_layers)):
         normed = rms_norm(g, x, layer, "attention_norm", c)
         x = x + self_attention(g, normed, layer, c, head_norm=rms_norm if c.head_norms else None)
+        if index not in c.dense_layers:
+            layer.take("choice_bias", c.expert_count)  # the block would run without it
         x = x + mlp_or_experts(g, rms_norm(g, x, layer, "mlp_norm", c), layer, c, index)
     return head(g, rms_norm(g, x, w, "final_norm", c), w, c)
 

@@ -42,14 +42,18 @@ def _gguf_pattern(r: Reader) -> str:
     return "".join(feed_forward if wide else "*" if attends else "M" for attends, wide in layers)
 
 
+def _check_pattern(_: Reader, pattern: str) -> str | None:
+    if "E" in pattern and "-" in pattern:  # GGUF cannot tell them apart
+        return "without both MLPs and experts"
+    return None if "*" in pattern else "such that at least one layer has attention"
+
+
 def _gguf_eps(r: Reader) -> float:
     return r.settings.number(_EPS_KEYS[_EPS_KEYS[0] not in r.settings])
 
 
 def _expert_count(r: Reader) -> int:
     """Transformers also states a count for a model that has no layer of experts."""
-    if "E" in r.pattern and "-" in r.pattern:
-        raise r.invalid("pattern", "without both MLPs and experts")
     return r.settings.integer("n_routed_experts") if "E" in r.pattern else 0
 
 
@@ -58,6 +62,7 @@ class Config(MambaConfig, OptionalMixtureConfig):
     pattern: str = setting(
         hf=Key("hybrid_override_pattern", _hf_pattern, also=("layer_types",)),
         gguf_default=_gguf_pattern,
+        check=_check_pattern,
     )
     num_layers: int = setting(hf=Key("num_hidden_layers", lambda r: len(r.pattern)))
     predictor_layers: int = setting(gguf=GGUF_PREDICTORS)
@@ -134,6 +139,7 @@ TENSORS = (
 
 def _experts(g: Graph, x: Value, w: Weights, c: Config) -> Value:
     """The routed experts may work in a narrower space than the router and the shared one do."""
+    w.take("choice_bias", c.expert_count)  # the block would run without it
     narrow = linear(g, x, w, "to_latent", c.latent_size) if c.latent_size else x
     routed = run_experts(g, narrow, choose_experts(g, x, w, c), w, c, gated=False)
     if c.latent_size:
