@@ -9,6 +9,7 @@ from treadle.architectures.decoder import DecoderConfig, Reader, patterned_windo
 from treadle.architectures.family import Family
 from treadle.architectures.hparams import REQUIRED, Fixed, Key, setting
 from treadle.architectures.tensor_rows import LESS_ONE, TensorRow, Tensors, in_layers
+from treadle.architectures.towers.gemma3 import Gemma3Tower
 from treadle.checkpoints import rope, transforms
 from treadle.checkpoints.settings import Settings
 from treadle.config import Block, ModelConfig, Rope
@@ -143,7 +144,7 @@ FAMILY = Family(
     config=Config,
     tensors=TENSORS,
     forward=logits,
+    vision=Gemma3Tower,
     hf_prefixes={"model.language_model.": "model.", "language_model.": ""},
-    ignored=r"rotary_emb\w*\.\w*inv_freq$|^(model\.)?(vision_tower|multi_modal_projector)\.",
     for_llama_cpp=lambda c, tensors: with_scalar(c, tensors, implied_scalar(c), "query_norm"),
 )

@@ -17,6 +17,7 @@ from treadle.architectures.family import Family
 from treadle.architectures.hparams import REQUIRED, Key, setting
 from treadle.architectures.mixture import GATE_UP, STACKED, OptionalMixtureConfig
 from treadle.architectures.tensor_rows import Parameter, TensorRow, Tensors, in_layers
+from treadle.architectures.towers.gemma4 import Gemma4Tower
 from treadle.checkpoints import rope
 from treadle.checkpoints.gguf_file import ROPE_TENSORS
 from treadle.checkpoints.settings import Settings
@@ -288,7 +289,8 @@ FAMILY = Family(
     config=Config,
     tensors=TENSORS,
     forward=logits,
+    vision=Gemma4Tower,
     hf_prefixes=gemma3.FAMILY.hf_prefixes,
-    ignored=r"^(model\.)?((audio|vision)_tower|embed_(audio|vision))\.",
+    ignored=r"^(model\.)?(audio_tower|embed_audio)\.",
     for_llama_cpp=_with_divisors,
 )
