@@ -88,14 +88,15 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
         if (token_id := keys.token_id(key, len(tokens))) is not None:
             named_ids[role] = token_id
     end_ids = [keys.token_id(key, len(tokens)) for key in ("eot_token_id", "eom_token_id")]
-    types = _token_types(keys, tokens, named_ids.get("unk_token"))
+    kinds = _token_types(keys, tokens, named_ids.get("unk_token"))
+    types: list[int] = kinds.tolist()
 
     rule = None if kind == "llama" else _pre_tokenizer_rule(keys, pre_tokenizer_name(metadata))
     if JSON_KEY in metadata:
         backend = parse_tokenizer_json(str(metadata[JSON_KEY]), JSON_KEY)
     else:
         backend = (
-            _merging(keys, tokens, types, rule) if rule else _sentencepiece(keys, tokens, types)
+            _merging(keys, tokens, kinds, rule) if rule else _sentencepiece(keys, tokens, types)
         )
         add_typed_tokens(backend, tokens, types, **flagged_ids(metadata))
     adds_bos = rule is None or rule.adds_bos
@@ -105,7 +106,7 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
         return (named_ids[role],) if wanted and role in named_ids else ()
 
     affixes = Affixes(affix("bos_token", adds_bos), affix("eos_token", False))
-    padding = np.flatnonzero(np.array(types) == TokenType.UNUSED).tolist()
+    padding = np.flatnonzero(kinds == TokenType.UNUSED).tolist()
     return Tokenizer(
         LibraryCodec(backend, affixes, padding),
         {role: tokens[i] for role, i in named_ids.items()} | _texts(metadata, NAMED_KEY),
@@ -155,11 +156,10 @@ class _TokenizerKeys:
         return values
 
 
-def _token_types(keys: _TokenizerKeys, tokens: list[str], unknown_id: int | None) -> list[int]:
+def _token_types(keys: _TokenizerKeys, tokens: list[str], unknown_id: int | None) -> np.ndarray:
     """The file's types, corrected where older converters got them wrong."""
-    stored = keys.numbers("token_type", len(tokens), TokenType.NORMAL)
-    types: list[int] = stored.tolist()
-    for i in np.flatnonzero(stored != TokenType.NORMAL).tolist():
+    types = keys.numbers("token_type", len(tokens), TokenType.NORMAL).copy()
+    for i in np.flatnonzero(types != TokenType.NORMAL).tolist():
         if tokens[i] == padding_token(i):
             types[i] = TokenType.UNUSED
     for name in UNMISTAKABLE_END_NAMES.intersection(tokens):
@@ -205,12 +205,12 @@ def _pre_tokenizer_rule(keys: _TokenizerKeys, name: str) -> PreTokenizerRule:
 
 
 def _merging(
-    keys: _TokenizerKeys, tokens: list[str], types: list[int], rule: PreTokenizerRule
+    keys: _TokenizerKeys, tokens: list[str], types: np.ndarray, rule: PreTokenizerRule
 ) -> tokenizers.Tokenizer:
     merges = keys.strings("merges", may_be_empty=True)
     _check_long_merges(merges, tokens)
     pairs = [tuple(merge.split(" ")) for merge in merges]
-    unknown = tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
+    unknown = next((tokens[i] for i in np.flatnonzero(types == TokenType.UNKNOWN)), None)
     marks_start = keys.scalar("metaspace.prepend_scheme", "") == "first"
     return merging_backend(tokens, pairs, rule, unknown, marks_start)
 
@@ -219,7 +219,8 @@ def _check_long_merges(merges: list[str], tokens: list[str]) -> None:
     """Refuses a merge with more bytes than any token, on which the library would panic."""
     room = len(max(tokens, key=len).encode()) + 1  # with the space between a merge's halves
     short = room // 4  # characters, of four bytes at most
-    made = {m.replace(" ", "") for m in merges if len(m) > short and len(m.encode()) > room}
+    long = np.flatnonzero(np.fromiter(map(len, merges), np.int64, len(merges)) > short).tolist()
+    made = {merges[i].replace(" ", "") for i in long if len(merges[i].encode()) > room}
     if made and (missing := made.difference(tokens)):
         raise ModelError(f"the merges do not fit the vocabulary, which lacks {min(missing)!r:.80}")
 
@@ -246,10 +247,12 @@ def flagged_ids(metadata: Mapping[str, Any]) -> dict[str, set[int]]:
     if FAMILY_KEY in metadata:  # ours list the ids, except early copies of llama.cpp's files
         strips = is_named_phi3(str(metadata.get("general.name")))
     elif keys.scalar("pre", "") in _PHI4_RULES:
-        return _phi4_flags(tokens, _token_types(keys, tokens, None))
+        return _phi4_flags(tokens, _token_types(keys, tokens, None).tolist())
     else:
         strips = keys.scalar("model", "") == "llama" and _is_phi3(metadata, tokens)
-    return {"rstrip": phi3_stripping(tokens, _token_types(keys, tokens, None))} if strips else {}
+    if not strips:
+        return {}
+    return {"rstrip": phi3_stripping(tokens, _token_types(keys, tokens, None).tolist())}
 
 
 def _texts(metadata: Mapping[str, Any], prefix: str) -> dict[str, str]:
