@@ -128,12 +128,21 @@ def test_both_sides_of_a_split_stay_within_kv_cache_mib(mixed, gpu_layers):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere freed pages stay until needed")
-def test_resident_memory_stays_within_the_pool_as_the_groups_trade_it(mixed):
-    model = treadle.load(mixed.folder, kv_cache_mib=1)
-    for seed in range(0, 200, 50):
-        count, length = (40, 40) if seed % 100 else (4, 2000)
-        model.generate_batch([ids(length, seed + i) for i in range(count)], max_new_tokens=1)
-        assert 0.9 * MIB < resident(model) <= MIB + 6 * 2 * 2 * mmap.PAGESIZE  # each head's ends
+def test_resident_memory_stays_within_the_pool_as_the_groups_trade_it(mixed, monkeypatch):
+    model = treadle.load(mixed.folder, kv_cache_mib=0.5, max_batch_tokens=64)
+
+    def fill(count, length):
+        model.generate_batch([ids(length, seed) for seed in range(count)], max_new_tokens=1)
+        ends = 6 * 2 * 2 * mmap.PAGESIZE  # each head's first and last
+        assert 0.45 * MIB < resident(model) <= 0.5 * MIB + ends
+
+    fill(20, 40)  # mostly in the windowed layers
+    fill(2, 2000)  # mostly in the full one
+    with monkeypatch.context() as patch:  # the engine starts anew, on memory that is in use
+        patch.setattr(treadle.Scheduler, "schedule", None)
+        with pytest.raises(treadle.TreadleError):
+            model.generate(ids(9))
+    fill(20, 40)
 
 
 def test_a_context_sizes_the_pool_by_what_the_layers_need(mixed):

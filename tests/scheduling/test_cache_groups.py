@@ -121,6 +121,23 @@ def test_a_lone_request_takes_shorter_steps_rather_than_stall():
     assert [done.finish_reason for done in scheduler.pop_finished()] == ["length"]
 
 
+def test_long_prompts_take_shorter_steps_rather_than_wait_or_preempt():
+    """The pool has room for both and for a steady load, but not for a whole step in each layer."""
+    groups = CacheGroup(None, 4), CacheGroup(128, 22)
+    scheduler = Scheduler(pages=110, cache_groups=groups, policy="fair", max_batch_tokens=2048)
+    ended = set()
+    for step in range(100):
+        if step % 5 == 0:
+            scheduler.submit(step, range(40), 20)
+        if step in (20, 21):
+            scheduler.submit(f"long {step}", range(3000), 2)
+        batch = scheduler.schedule()
+        scheduler.complete_batch(batch, {row.request_id: 1 for row in batch.rows})
+        ended |= {done.request_id for done in scheduler.pop_finished()}
+    assert {"long 20", "long 21", *range(0, 80, 5)} <= ended
+    assert scheduler.stats()["preemptions"] == 0
+
+
 def test_a_prompt_beyond_the_pool_is_refused():
     scheduler = Scheduler(pages=8, page_size=4, cache_groups=MIXED)
     # Of 48 parts, three windowed pages take 15, and 33 full ones hold 132 tokens.

@@ -15,7 +15,7 @@ def test_spans_are_never_cut_however_short_the_steps_and_the_pool(policy, groups
     for seed in range(15):
         draw = random.Random(seed)
         scheduler = Scheduler(
-            pages=draw.choice([8, 17] if groups else [19, 26]),
+            pages=draw.choice([8, 14, 17] if groups else [19, 26]),
             page_size=4,
             max_batch_tokens=draw.choice([20, 23, 64]),
             cache_groups=groups,

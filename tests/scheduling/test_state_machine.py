@@ -48,10 +48,11 @@ LIMITS = st.fixed_dictionaries(
 
 @pytest.fixture(autouse=True)
 def brief_turns(monkeypatch):
-    """So that requests as short as these come to trade places."""
+    """So that requests as short as these come to trade places, and to shorten their steps."""
     monkeypatch.setattr(admission, "TURN", 1)
     monkeypatch.setattr(admission, "PATIENCE", 3)
     monkeypatch.setattr(admission, "_GUEST_TURN", 1)
+    monkeypatch.setattr("treadle.scheduling.kv_cache._SHORT_STEP", 2)
 
 
 def hashes(tokens):

@@ -13,6 +13,7 @@ from treadle.scheduling.prefix import PrefixMatch, PrefixTree, longest_match
 from treadle.scheduling.sequence import Sequence
 
 MAX_SNAPSHOTS = 64  # of recurrent states. Each can be tens of megabytes
+_SHORT_STEP = 32  # tokens of a prompt, for which admission keeps room in the windowed groups
 
 
 class KVCacheManager:
@@ -47,7 +48,7 @@ class KVCacheManager:
             )
             skipped = max(s.first_pages[group], first if group else 0)  # as in `most_pages`
             new = limits.pages_for(length) - skipped - sum(p in pool.references for p in whole)
-            most = limits.most_pages(length, group, limits.max_batch_tokens)
+            most = limits.most_pages(length, group, self._least_step(s))
             total += min(new, most) * self.pages.costs[group]
         return total
 
@@ -56,8 +57,8 @@ class KVCacheManager:
         limits, length, width = self._limits, len(s.tokens), len(s.block_tables[0])
         new, total = limits.pages_for(length) - width, 0
         for group, cost in enumerate(self.pages.costs):
-            most = limits.most_pages(length, group, limits.max_batch_tokens)
-            total += min(new, most - (width - s.first_pages[group])) * cost
+            most = limits.most_pages(length, group, self._least_step(s))
+            total += min(new, max(most - (width - s.first_pages[group]), 0)) * cost
         return total
 
     def reach(self, s: Sequence) -> int:
@@ -201,6 +202,10 @@ class KVCacheManager:
         # A trim may have been lost with the other moves, so each group's size is stated again.
         trims = [TrimPool(group, pool.size) for group, pool in enumerate(self.pages.pools)]
         self.moves = [*trims] if len(trims) > 1 else []
+
+    def _least_step(self, s: Sequence) -> int:
+        """The tokens that a prompt must have room to compute at once. It takes more if it can."""
+        return max([min(self._limits.max_batch_tokens, _SHORT_STEP), *map(len, s.spans)])
 
     def _copy_on_write(self, s: Sequence, group: int, tokens: int) -> None:
         """Replaces a table's last page, which is cached, with a copy that it may write on."""

@@ -431,9 +431,7 @@ class Scheduler:
         The result is the length that it may compute to, or 0 if it must sit this step out.
         """
         while length > (reach := self.kv_cache.reach(s)):
-            if (
-                len(self.running) == 1
-            ):  # a shorter step fits, as windowed groups free pages after it
+            if len(self.running) == 1 or self._may_stop_at(s, reach):
                 length = reach
                 break
             other = self._fairness.to_preempt(self._counts.steps)
@@ -444,6 +442,17 @@ class Scheduler:
                 return 0
         self.kv_cache.grow(s, length)
         return length
+
+    def _may_stop_at(self, s: Sequence, reach: int) -> bool:
+        """Whether a prompt should take a shorter step, or none, rather than preempt a request.
+
+        Most of what a prompt's step takes in the windowed groups is free again after it.
+        """
+        if s.decoding or len(self.limits.groups) == 1:
+            return False
+        return s.before_span(reach) > s.computed or any(
+            other.planned and not other.decoding for other in self.running.values()
+        )
 
     def _fit_drafts(self, drafts: Mapping[Any, list[int]]) -> dict[Sequence, list[int]]:
         """As much of each draft as the step and the free pages hold: none is worth a preemption."""
