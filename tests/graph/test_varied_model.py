@@ -7,7 +7,7 @@ import pytest
 
 from tests.backends.torch.test_models import need_the_interpreter
 from tests.graph.thread_ranks import ThreadRanks
-from tests.graph.varied_model import INPUTS, LIMITS, SCAN, TOKENS, check, row, run, traced
+from tests.graph.varied_model import EXPECTED, INPUTS, LIMITS, SCAN, TOKENS, check, row, run, traced
 from tests.support.kernels import ISAS
 from tests.support.tape import use_tapes
 from treadle.backends.cpu import CpuBackend
@@ -75,7 +75,12 @@ def test_graphs_replay(monkeypatch):
 @pytest.mark.extended
 def test_triton_kernels():
     need_the_interpreter()
-    check(run(on_torch(kernels="fused"), 20, drafts=(3,)))
+    backend, tokens = on_torch(kernels="fused"), TOKENS[1]
+    for start, end, drafts in ((0, 2, [3]), (2, 3, [])):  # few, as the interpreter is slow
+        step = row(1, start, tokens[start:end] + drafts, drafts=len(drafts))
+        backend.forward(Batch((step,)), {}, lambda: False)
+        logits = backend.logits(range(end - start))
+        np.testing.assert_allclose(logits, EXPECTED[1][start:end], atol=1e-4)
 
 
 @pytest.mark.parametrize("layers", [1, 2, 3])

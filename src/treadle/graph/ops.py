@@ -146,7 +146,7 @@ class Expert(NamedTuple):
 
     @property
     def projections(self) -> tuple[Projection | None, Projection, Projection]:
-        gate = self.gate and Projection(self.gate, self.gate_bias)
+        gate = Projection(self.gate, self.gate_bias) if self.gate else None
         return gate, Projection(self.up, self.up_bias), Projection(self.down, self.down_bias)
 
 

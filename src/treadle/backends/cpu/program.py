@@ -139,10 +139,8 @@ class CpuProgram:
                 slopes = _floats(op.alibi.slopes if op.alibi else None)
                 alibi = slopes, op.alibi.factor if op.alibi else 0
                 offset, factors = map(_floats, self._smoothing.get(op.cache, (None, None)))
-                more = op.soft_cap or 0, _vector(op.sinks), op.lookahead
-                return _native.AttentionOp(
-                    *qkv, *cache, op.scale, *mask, *alibi, offset, factors, output, *more
-                )
+                rest = offset, factors, output, op.soft_cap or 0, _vector(op.sinks), op.lookahead
+                return _native.AttentionOp(*qkv, *cache, op.scale, *mask, *alibi, *rest)
             case ops.Route(routing=r):
                 choice = r.sigmoid, r.groups, r.top_groups, r.ranked_by, r.normalize, r.scale
                 weighing = _vector(op.scales), op.epsilon
