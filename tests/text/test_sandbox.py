@@ -187,6 +187,22 @@ def test_ordinary_templates_render_as_in_plain_jinja(tokenizer):
     assert ChatTemplate(tokenizer, template).render(HI) == expected
 
 
+def test_lookups_are_those_of_plain_jinja(tokenizer):
+    template = """{% set d, n = {'items': 1, 'a': 2}, namespace(a=none, _b=3, f='{}'.format) %}
+    {{ d.a }} {{ d.items() | list }} {{ d.b is defined }} {{ n.a }} {{ n.c is defined }}
+    {{ n._b is defined }} {{ n.f(4) }}"""
+    plain = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+    assert ChatTemplate(tokenizer, template).render(HI) == plain.from_string(template).render()
+
+
+def test_many_messages_get_more_time_up_to_a_limit(tokenizer, monkeypatch):
+    monkeypatch.setattr(sandbox, "SECONDS", 0.1)
+    endless = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
+    for count, seconds in ((1, "0.1"), (1000, "0.2"), (3000, "0.2")):
+        with pytest.raises(InputError, match=f"more than {seconds} s"):
+            ChatTemplate(tokenizer, endless).render(HI * count)
+
+
 def test_a_long_conversation_is_within_the_limits(tokenizer):
     turn = [{"role": role, "content": "word " * 1000} for role in ("user", "assistant")]
     assert len(ChatTemplate(tokenizer, TEMPLATES["xml"]).render(turn * 500)) > 5_000_000

@@ -34,6 +34,8 @@ _COUNTED, _EACH = "counted value", "each item"  # filters that no template can s
 
 
 SECONDS = 2.0  # of the thread's CPU time, so load does not count; and 2 more per MiB of input
+# Some published templates look through all the messages for each one, which gets time of its own.
+_MANY_MESSAGES = 1000  # these get 2 s more, and fewer get less by the square
 _LARGEST = 2**20  # characters in one value; and 8 more for each of the input
 _LONGEST_INTEGER = 256  # bits
 _VALUES = 128  # all the values made may add up to this many of the largest
@@ -42,6 +44,7 @@ _CONTAINERS = (list, tuple, set, KeysView, ValuesView, ItemsView)
 
 
 _DATA = (str, int, float, list, tuple, dict, range, NoneType)
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 _HOLDERS = (Namespace, LoopContext, Cycler, Macro)  # Jinja's own, which the meter cannot see into
 
 
@@ -67,7 +70,7 @@ def compile_template(text: str) -> Template:
 
 def render(template: Template, variables: dict[str, Any]) -> str:
     """Renders a compiled template, within limits that grow with the size of `variables`."""
-    token = _current_meter.set(_Meter(_size_of(variables, 2**40)))
+    token = _current_meter.set(_Meter(variables))
     try:
         return template.render(variables)
     finally:
@@ -77,10 +80,15 @@ def render(template: Template, variables: dict[str, Any]) -> str:
 class _Meter:
     """The time and memory that one rendering may still use."""
 
-    def __init__(self, input_size: int) -> None:
+    def __init__(self, variables: dict[str, Any]) -> None:
+        messages = variables.get("messages") or ()
+        # By id, as they outlive the rendering and cannot change. Slices of them are sized often.
+        self._sizes = {id(m): _size_of(m, 2**40, {}) for m in messages if isinstance(m, dict)}
+        input_size = _size_of(variables, 2**40, self._sizes)
+        pairs = min(len(messages) / _MANY_MESSAGES, 1) ** 2
         self._largest = _LARGEST + 8 * input_size
         self._left = _VALUES * self._largest
-        self._seconds = SECONDS * (1 + input_size / 2**20)
+        self._seconds = SECONDS * (1 + input_size / 2**20 + pairs)
         self._deadline = time.thread_time() + self._seconds
         self._next_look = 0.0
 
@@ -97,11 +105,13 @@ class _Meter:
             raise SecurityError(f"it makes a value of more than {self._largest:,} characters")
 
     def size(self, value: Any) -> int:
-        return _size_of(value, self._largest)
+        return _size_of(value, self._largest, self._sizes)
 
     def counted(self, value: Any) -> Any:
         """Charges for a value that has been made."""
         self.tick()
+        if value is True or value is False:  # as from every comparison
+            return value
         if isinstance(value, Iterator):
             return self.each(value, are_new=True)
         if isinstance(value, int) and value.bit_length() > _LONGEST_INTEGER:
@@ -133,13 +143,15 @@ _current_meter: ContextVar[_Meter] = ContextVar("meter")
 _meter = _current_meter.get
 
 
-def _size_of(value: Any, enough: int) -> int:
+def _size_of(value: Any, enough: int, known: dict[int, int]) -> int:
     """About a value's length when printed, counted up to `enough`. Shared parts count each time."""
     total, pending = 0, [value]
     while pending and total <= enough:
         item = pending.pop()
         if isinstance(item, str):
             total += len(item)
+        elif id(item) in known:
+            total += known[id(item)]
         elif isinstance(item, dict):
             total += 2 * _PER_ITEM * len(item)
             pending += [*item, *item.values()]
@@ -249,6 +261,15 @@ class _ChatEnvironment(ImmutableSandboxedEnvironment):
         else:
             is_offered = isinstance(obj, _HOLDERS)
         return is_offered and super().is_safe_attribute(obj, attr, value)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Looks up a dict's key or a namespace's data as Jinja would, but several times faster."""
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        is_variable = type(obj) is _OpaqueNamespace and not attribute.startswith("_")
+        if is_variable and isinstance(value := getattr(obj, attribute, self), _DATA):
+            return value
+        return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
         """Meters a lookup. Filters make one for each step of an `attribute`, and may copy it."""
