@@ -1,6 +1,7 @@
 """Replies with reasoning and tool calls in every form. Whole and in pieces, they must agree.
 
-An input is a byte for the form, one of options, one that seeds the cuts, and the text.
+An input is a byte for the form and the thinking tags, one of options, one that seeds the cuts, and
+the text.
 """
 
 import json
@@ -10,7 +11,8 @@ import atheris
 
 from fuzz._running import run
 from tests.text.test_output_parser import TOOLS, TWO_CALLS, parse
-from treadle.text.output_parser import OutputSpec
+from tests.text.test_schemas import written
+from treadle.text.output_spec import OutputSpec
 from treadle.text.thinking import THINKING_TAGS
 from treadle.text.tool_formats import MARKERS, TOOL_FORMATS
 
@@ -27,8 +29,10 @@ def check(data):
     single, must_call, has_format, is_thinking, is_cut, stops, *thinking = (
         bool(data[1] >> bit & 1) for bit in range(8)
     )
+    tags = THINKING_TAGS[data[0] // len(_FORMS) % len(THINKING_TAGS)]
     spec = OutputSpec(
-        thinking=None if thinking[0] else THINKING_TAGS[thinking[1]],
+        thinking=None if thinking[0] else tags,
+        later_thinking=tags if thinking[1] else None,
         is_thinking=is_thinking and not thinking[0],
         tool_format=form,
         tools=TOOLS,
@@ -56,7 +60,8 @@ def mutate(data, max_size, seed):
 
 
 def _seeds():
-    for form, text in TWO_CALLS:
+    arguments = {"text": "a'\n", "items": [{"b": None}, 1.5]}
+    for form, text in [*TWO_CALLS, *((form, written(form, arguments)) for form in TOOL_FORMATS)]:
         for lead in ("", "<think>a\n</think>\n\nHi \n"):
             yield bytes([_FORMS.index(TOOL_FORMATS[form]), 0, 1]) + (lead + text).encode()
 

@@ -13,7 +13,8 @@ from treadle.text import load_tokenizer
 from treadle.text.grammar.compiler import GrammarCompiler
 from treadle.text.grammar.masks import has_token
 from treadle.text.grammar.response_format import read_response_format
-from treadle.text.output_parser import OutputParser, OutputSpec
+from treadle.text.output_parser import OutputParser
+from treadle.text.output_spec import OutputSpec
 from treadle.text.tool_formats import TOOL_FORMATS
 from treadle.text.tools import joined_calls, read_tools
 

@@ -9,7 +9,7 @@ import tokenizers
 from treadle.text import as_tokenizer, load_tokenizer
 from treadle.text.grammar.compiler import GrammarCompiler
 from treadle.text.grammar.response_format import ResponseFormat
-from treadle.text.output_parser import OutputSpec
+from treadle.text.output_spec import OutputSpec
 
 CHOICES = [" the naïve мир", "the 🙂 World", "12\n"]
 

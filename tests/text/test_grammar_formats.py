@@ -8,7 +8,7 @@ import pytest
 from tests.support.grammars import allows, matcher_for
 from treadle import InputError
 from treadle.text.grammar.response_format import read_response_format
-from treadle.text.output_parser import OutputSpec
+from treadle.text.output_spec import OutputSpec
 from treadle.text.thinking import THINKING_TAGS
 
 

@@ -16,7 +16,7 @@ from treadle import InputError
 from treadle.text.grammar.masks import has_token
 from treadle.text.grammar.response_format import read_response_format
 from treadle.text.grammar.worker_pool import GrammarWorker
-from treadle.text.output_parser import OutputSpec
+from treadle.text.output_spec import OutputSpec
 
 _CAPPED = """
 import resource

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from treadle.text.output_parser import OutputParser, OutputSpec
+from treadle.text.output_parser import OutputParser
+from treadle.text.output_spec import OutputSpec
 from treadle.text.thinking import THINKING_TAGS
 from treadle.text.tool_formats import MARKERS, TOOL_FORMATS
 from treadle.text.tools import joined_calls, read_tools

@@ -224,6 +224,25 @@ def test_values_at_any_depth_keep_to_their_schemas(form):
     check_calls(form, {"properties": parts, "additionalProperties": False}, candidates)
 
 
+@pytest.mark.parametrize("form", ["quote-token", "python-list", "arg-key"])
+def test_formats_of_strings_that_are_not_json(form):
+    examples = {  # of each, one that fits and one that does not
+        "date": ("2024-02-29", "2023-02-29"),
+        "time": ("23:59:01.5+02:00", "24:00:00Z"),
+        "date-time": ("2000-12-31T00:00:00Z", "2000-11-31T00:00:00Z"),
+        "duration": ("P1DT2H", "P1H"),
+        "email": ("a.b@c.org", "a..b@c.org"),
+        "hostname": ("a-b.c", "a-.c"),
+        "ipv4": ("10.0.0.255", "10.0.0.256"),
+        "ipv6": ("1::2", "1::2::3"),
+        "uri": ("https://a.test/b?c=%20#d", "a b"),
+        "uuid": ("6f1c1c7e-95a3-4f0b-8a57-0c7d4d3b2a19", "6f1c1c7e"),
+    }
+    spec = call_spec(form, {"properties": {name: TEXT | {"format": name} for name in examples}})
+    for name, texts in examples.items():
+        assert [allows(spec, written(form, {name: text})) for text in texts] == [True, False]
+
+
 def test_an_enum_keeps_to_its_other_keywords():
     schema = {"properties": {"a": {"type": "string", "maxLength": 1, "enum": [1, "b", "cc"]}}}
     check_calls("xml", schema, [{"a": 1}, {"a": "b"}, {"a": "cc"}])

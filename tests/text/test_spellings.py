@@ -14,7 +14,7 @@ from tests.text.test_output_parser import parse
 from treadle import InputError
 from treadle.text import ChatTemplate, load_tokenizer
 from treadle.text.grammar.response_format import read_response_format
-from treadle.text.output_parser import OutputSpec
+from treadle.text.output_spec import OutputSpec
 from treadle.text.thinking import ANALYSIS_CHANNEL, THINK_AND_RESPONSE, THOUGHT_CHANNEL
 from treadle.text.tool_formats import MARKERS, TOOL_FORMATS
 from treadle.text.tools import read_tools

@@ -15,7 +15,8 @@ from treadle.errors import InputError
 from treadle.text import Detokenizer, Tokenizer
 from treadle.text.chat.capabilities import TemplateCapabilities
 from treadle.text.grammar.masks import Mask, has_token, mask_of
-from treadle.text.output_parser import OutputParser, OutputSpec
+from treadle.text.output_parser import OutputParser
+from treadle.text.output_spec import OutputSpec
 from treadle.text.tool_formats import MARKERS
 from treadle.text.tool_formats.harmony import header_text
 from treadle.text.tools import ToolCallDelta, joined_calls, read_tools

@@ -15,7 +15,7 @@ from treadle.text.grammar.response_format import ResponseFormat
 from treadle.text.grammar.rules import ANY, SPACES, Rules, quoted
 from treadle.text.grammar.xml_rules import ARGUMENT_TAGS, xml_arguments
 from treadle.text.json_schema import Schema, properties_of, required_of, types_in
-from treadle.text.output_parser import OutputSpec
+from treadle.text.output_spec import OutputSpec
 from treadle.text.tool_formats.base import ToolFormat
 from treadle.text.tool_formats.harmony import END, NEXT_MESSAGE, header_text
 from treadle.text.tools import Tool

@@ -13,7 +13,7 @@ from treadle.text.grammar.masks import mask_of
 from treadle.text.grammar.matcher import CompiledGrammar, GrammarMatcher
 from treadle.text.grammar.schemas import lark_regex
 from treadle.text.grammar.worker_pool import GrammarWorkerPool
-from treadle.text.output_parser import OutputSpec
+from treadle.text.output_spec import OutputSpec
 from treadle.text.tokenizer.base import Codec, Tokenizer
 from treadle.text.tool_formats import MARKERS
 
@@ -65,10 +65,9 @@ class GrammarCompiler:
                     entry.result = str(error)
             grammar = entry.result
         if isinstance(grammar, str):
-            subjects = ["response_format"] * bool(spec.response_format) + ["tools"] * bool(
-                spec.tool_format
-            )
-            raise InputError(f"{' or '.join(subjects)} cannot be compiled: {grammar}")
+            given = {"response_format": spec.response_format, "tools": spec.tool_format}
+            subject = " or ".join(name for name, value in given.items() if value)
+            raise InputError(f"{subject} cannot be compiled: {grammar}")
         ends = mask_of(list(end_ids), self._size)
         others = mask_of(slice(self._size), self._size) & ~ends
         return [GrammarMatcher(grammar, ends, others) for _ in range(count)]

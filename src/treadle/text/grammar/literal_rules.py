@@ -8,6 +8,7 @@ from typing import Any
 from treadle.errors import InputError
 from treadle.text.grammar.json_rules import JsonRules, Members, members_of
 from treadle.text.grammar.rules import ANY, quoted
+from treadle.text.grammar.schemas import with_format_pattern
 from treadle.text.grammar.xml_rules import bare_names, bare_string, constants_of
 from treadle.text.json_schema import Schema
 from treadle.text.tool_formats.literal import QUOTE_TOKEN
@@ -91,7 +92,7 @@ class QuoteTokenRules(LiteralRules):
 
     def _string(self, schema: Schema) -> str:
         quote = quoted(QUOTE_TOKEN)
-        text = bare_string(schema, f"~({ANY} {quote} {ANY})")
+        text = bare_string(with_format_pattern(schema), f"~({ANY} {quote} {ANY})")
         return self._rules.define(f"{quote} {text} {quote}", "STRING")
 
     def _key(self, key: str | None, members: Members) -> str:
@@ -117,9 +118,9 @@ class PythonRules(LiteralRules):
         if schema.keys() <= {"type", "enum", "const"} and "const" in schema:
             return self._rules.define(" | ".join(_spellings(text)), "STRING")
         double = JsonRules._part(self, schema)
-        if "format" in schema or not {"'", "\\"}.isdisjoint(text):  # a terminal cannot check these
+        if not {"'", "\\"}.isdisjoint(text):
             return double
-        single = _SINGLE_QUOTED
+        schema, single = with_format_pattern(schema), _SINGLE_QUOTED
         if not schema.keys().isdisjoint(_STRING_WORDS):
             single = f'''"'" {bare_string(schema, _NO_ESCAPES)} "'"'''
         return self._rules.define(f"{double} | {self._rules.define(single, 'STRING')}")

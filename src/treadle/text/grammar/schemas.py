@@ -46,6 +46,15 @@ def simplified(schema: Schema, hard_patterns: Set[str] = frozenset()) -> Schema:
     return changed
 
 
+def with_format_pattern(schema: Schema) -> Schema:
+    """A string's schema with its `format` as a pattern, for a string that is not JSON."""
+    name = schema.get("format")
+    if not (isinstance(name, str) and name in _KNOWN_FORMATS):
+        return schema
+    pattern = {"pattern": f"^({_KNOWN_FORMATS[name]})$"}
+    return schema | {"allOf": [*listed(schema.get("allOf")), pattern]}
+
+
 def parts_of(schema: Schema) -> list[Schema]:
     """Every schema within one, at any depth, and last the schema itself."""
     parts: list[Schema] = []
@@ -151,10 +160,6 @@ def _rewritten(value: Any, change: Callable[[Schema], Schema]) -> Any:
     return change(copy)
 
 
-# The string formats that llguidance enforces itself. `_PATTERNS` below enforces some others.
-_KNOWN_FORMATS = {"date-time", "date", "time", "duration", "email", "hostname"}
-_KNOWN_FORMATS |= {"ipv4", "ipv6", "uri", "uuid"}
-
 _HEX = "[0-9a-fA-F]"
 _BYTE = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _V4, _V4_PREFIX = rf"{_BYTE}(\.{_BYTE}){{3}}", "/(3[0-2]|[12]?[0-9])"
@@ -186,4 +191,27 @@ _BODIES = {
     **dict.fromkeys(("ipvanynetwork", "ipvanyinterface"), f"{_V4_NETWORK}|{_V6_NETWORK}"),
     "fraction": "-?[0-9]+(/[1-9][0-9]*)?",
 }
+# The string formats that llguidance does not know.
 _PATTERNS = {name: f"^({body})$" for name, body in _BODIES.items()}
+
+_LEAP_YEAR = "[0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00"
+_DAY = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
+_DATE = f"([0-9]{{4}}-({_DAY})|({_LEAP_YEAR})-02-29)"
+_MINUTE = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_MINUTE}:[0-5][0-9](\.[0-9]+)?(Z|[+-]{_MINUTE})"
+_HOURS = r"T(\d+H(\d+M)?(\d+S)?|\d+M(\d+S)?|\d+S)"
+_LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
+_URI_TEXT = "([a-zA-Z0-9._~!$&'()*+,;=:@/?-]|%[0-9a-fA-F]{2})*"
+# Those that it enforces itself, in JSON. Each pattern takes the usual spellings of its format.
+_KNOWN_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "duration": rf"P(\d+W|(\d+Y(\d+M)?(\d+D)?|\d+M(\d+D)?|\d+D)({_HOURS})?|{_HOURS})",
+    "email": rf"[\w%+'-]+(\.[\w%+'-]+)*@{_LABEL}(\.{_LABEL})+",
+    "hostname": rf"{_LABEL}(\.{_LABEL})*",
+    "ipv4": _V4,
+    "ipv6": _V6,
+    "uri": f"[a-zA-Z][a-zA-Z0-9+.-]*:{_URI_TEXT}(#{_URI_TEXT})?",
+    "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+}

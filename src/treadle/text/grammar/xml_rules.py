@@ -17,7 +17,7 @@ from treadle.text.grammar.json_rules import (
     members_of,
 )
 from treadle.text.grammar.rules import ANY, Rules, quoted
-from treadle.text.grammar.schemas import lark_regex
+from treadle.text.grammar.schemas import lark_regex, with_format_pattern
 from treadle.text.json_schema import Schema, SchemaResolver
 from treadle.text.tool_formats.tagged import (
     CALL_CLOSE,
@@ -44,6 +44,7 @@ class ArgumentTags(NamedTuple):
     after_value: str
     end: str  # of the call
     text: str  # all that a string can be
+    keeps_formats: bool = False  # whether a string is held to a `format` such as "date"
 
 
 _ENDS_VALUE = " | ".join(map(quoted, (PARAMETER_CLOSE, "\n" + PARAMETER_OPEN, CALL_CLOSE)))
@@ -61,6 +62,7 @@ ARGUMENT_TAGS = {
         after_value=quoted(VALUE_CLOSE),
         end=f'"\\n"? {quoted(CALL_CLOSE)}',
         text=f"~({ANY} {quoted(VALUE_CLOSE)} {ANY})",
+        keeps_formats=True,
     ),
 }
 
@@ -135,7 +137,7 @@ def _terminal(branch: Schema, alternative: Schema, tags: ArgumentTags) -> str | 
     """A value as a terminal, if it can be one. Only so can it compete with a bare string."""
     kind = branch.get("type", "string")
     if kind == "string":
-        return bare_string(branch, tags.text)
+        return bare_string(with_format_pattern(branch) if tags.keeps_formats else branch, tags.text)
     if kind in ("boolean", "null"):
         return constants_of(branch)
     if kind not in ("integer", "number") or not alternative.keys().isdisjoint(
