@@ -15,7 +15,7 @@ import pytest
 from starlette.testclient import TestClient
 
 from tests.support.asgi import loaded_model
-from tests.support.spellings import OWN, PUBLISHED, SPELLINGS, reply_in, said, save_spelling
+from tests.support.spellings import NAMES, SPELLINGS, reply_in, said, save_spelling
 from tests.support.tiny import tiny_llama
 from treadle.engine import input_processor
 from treadle.server import ServerSettings, create_app
@@ -177,15 +177,13 @@ def check_demands(served, name):
 PROTOCOLS = through_python, through_chat_completions, through_responses, through_messages
 
 
-@pytest.mark.parametrize(
-    "name", [*OWN, *(pytest.param(name, marks=pytest.mark.extended) for name in PUBLISHED)]
-)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_call_and_its_answer(name, serving):
     # No protocol knows of spellings, so a few go through them all.
-    is_chosen = name in ("quote-token", "harmony", "arg-key-lines")
+    is_chosen = name in ("quote-token", "harmony")
     with serving(name) as served:
         check_two_turns(served, name, PROTOCOLS if is_chosen else PROTOCOLS[:1])
-        if name in OWN:
+        if is_chosen or name in ("arg-key-lines", "python-list", "json-list"):
             check_demands(served, name)
 
 

@@ -175,6 +175,7 @@ PUBLISHED = {
     "Olmo-3-7B-Instruct": Spelling("python-lines", _TURN),
 }
 SPELLINGS = OWN | PUBLISHED
+NAMES = [*OWN, *(pytest.param(name, marks=pytest.mark.extended) for name in PUBLISHED)]
 _CONTROL = re.compile(r'<\|[\w"]+\|?>|<\w+\|>|\[/?g?[A-Z_]{4,}]|</?(?:arg_\w+|function_calls)>')
 _OPENED = re.compile(r"(<think>\s*)?(</think>\s*)?$")
 

@@ -9,7 +9,7 @@ from functools import cache
 import pytest
 
 from tests.support.grammars import allows
-from tests.support.spellings import SPELLINGS, reply_in, said, save_spelling
+from tests.support.spellings import NAMES, OWN, SPELLINGS, reply_in, said, save_spelling
 from tests.text.test_output_parser import parse
 from treadle import InputError
 from treadle.text import ChatTemplate, load_tokenizer
@@ -80,7 +80,7 @@ def calls_for(name):
     return calls[:1] if SPELLINGS[name].form == "harmony" else calls
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize("name", NAMES)
 def test_calls_read_back_and_fit_the_grammar(name, chat_of):
     chat, calls = chat_of(name), calls_for(name)
     spec = spec_of(chat)
@@ -90,12 +90,12 @@ def test_calls_read_back_and_fit_the_grammar(name, chat_of):
     required = replace(spec, must_call=True)
     assert allows(required, text)
     assert not allows(required, text.replace("days", "daze"))
-    if SPELLINGS[name].text:  # each grammar takes a while
+    if name in OWN:  # each grammar takes a while
         assert allows(spec, text)
         assert not allows(spec, text.replace("12", "ab"))
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize("name", NAMES)
 def test_an_answer_reads_back_and_fits_its_format(name, chat_of):
     chat = chat_of(name)
     message = said("Rain.", reasoning=THOUGHT)
@@ -109,7 +109,7 @@ def test_an_answer_reads_back_and_fits_its_format(name, chat_of):
         assert read(spec, text) == (THOUGHT, "Rain.", [])
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize("name", NAMES)
 def test_an_agents_history_renders(name, chat_of):
     calls = [("get.weather", {"city": "Oslo"}), ("get", {})]
     results = [
@@ -141,7 +141,7 @@ def test_a_call_cut_anywhere_is_a_beginning_of_the_whole(chat_of):
 
 def test_any_split_of_a_damaged_reply_gives_the_same_message(chat_of):
     chance, noise = random.Random(0), [*sorted(MARKERS), *"{}[](),:='\"\\ \n", "\\u00", " to="]
-    for name in (name for name, spelling in SPELLINGS.items() if spelling.text):
+    for name in OWN:
         chat = chat_of(name)
         message = said("Hi", calls_for(name), reasoning=THOUGHT)
         whole = reply_in(chat.render, name, ASK, message, TOOLS)

@@ -123,7 +123,7 @@ class OutputParser:
             self._spaces = "\n\n" * self._has_text
             yield from self._reader.until([END], self._add_prose)
             return
-        self.is_thinking, self.has_thought = True, False
+        self.is_thinking, self.has_thought = self.may_think, False  # no budget counts after a call
         self._spaces = "\n\n" * self._has_reasoning
         yield from self._reader.until([END], self._add_reasoning)
         self.is_thinking, self.has_thought = False, True
