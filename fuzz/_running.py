@@ -37,7 +37,7 @@ def run(name, check, seeds, mutate):
     limits.append(f"-max_len={2 * max(map(len, seeds))}")
     inputs = [] if any(not word.startswith("-") for word in sys.argv[1:]) else [str(corpus)]
     flags = [*limits, f"-artifact_prefix={corpus.parent}/", *sys.argv[1:], *inputs]
-    atheris.LoadOptions([sys.argv[0], *flags], check, custom_mutator=mutate_any)
+    atheris.Setup([sys.argv[0], *flags], check, custom_mutator=mutate_any)
     atheris.Fuzz()
 
 

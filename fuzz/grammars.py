@@ -138,7 +138,7 @@ def check(seed):
     kind = chance.choices(["schema", "nonsense", "chain", "regex", "grammar"], [60, 20, 1, 9, 10])[
         0
     ]
-    form = chance.choice([None, "xml", "hermes"])
+    form = chance.choice([None, "xml", "hermes", "arg-key", "quote-token", "python-list"])
     if kind == "regex":
         pattern = _regex(chance, 4, len(_COUNTS)) * chance.choice([1, 1, 1, 30, 1000])
         wanted = {"type": "regex", "pattern": pattern}
