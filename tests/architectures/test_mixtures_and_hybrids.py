@@ -189,6 +189,27 @@ def test_reusing_a_state_keeps_the_bits(model_of, variant, tmp_path):
     families.check_reuse(model_of(variant).folder, tmp_path / "saved.session")
 
 
+@pytest.mark.parametrize("variant", ["lfm2", "granitemoehybrid", "gpt_oss"])
+def test_a_quantised_file_runs_in_both_engines(llama_cpp, tmp_path, variant):
+    model = build(tmp_path / "model", variant, **families.QUANTIZABLE)
+    check_as_near_as_peer(model.gguf("q8_0"), model.logits)
+
+
+@pytest.mark.parametrize(
+    ("variant", "stored", "ours"),
+    [
+        ("glm4_moe", "e_score_correction_bias", "choice_bias"),
+        ("nemotron_h with experts", "e_score_correction_bias", "choice_bias"),
+        ("nemotron_h", "conv1d.bias", "convolution.bias"),
+        ("gpt_oss", "down_proj_bias", "down.bias"),
+    ],
+)
+def test_a_missing_bias_is_refused(published, variant, stored, ours):
+    folder = published(variant)
+    edit_tensors(folder, lambda tensors: {n: w for n, w in tensors.items() if stored not in n})
+    families.check_refused(folder, f"no tensor for .*{ours}")
+
+
 @pytest.fixture(scope="module")
 def mxfp4(tmp_path_factory):
     """gpt-oss with random blocks for experts, and the reference as Transformers decodes those."""
@@ -287,6 +308,7 @@ def test_glms_prediction_layer_is_skipped(model_of, published, variant, tmp_path
         ("granitemoehybrid", {"time_step_limit": [2, 1]}, "time_step_limit .* the least"),
         ("nemotron_h", {"mlp_hidden_act": "gelu"}, "mlp_hidden_act = 'gelu'"),
         ("nemotron_h", {"layers_block_type": None, "hybrid_override_pattern": "M?*"}, "made of"),
+        ("nemotron_h", {"layers_block_type": ["mamba", "attention", "mlp", "moe"]}, "both MLPs"),
         ("granitemoe", {"model_type": "jamba"}, "'jamba'.* granitemoe, .*register_architecture"),
     ],
 )

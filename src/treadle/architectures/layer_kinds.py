@@ -16,7 +16,7 @@ def layers_with(r: Reader, key: str) -> tuple[bool, ...]:
     """For each layer, whether it has the part that this GGUF key gives the size of."""
     sizes, blocks = r.settings.get(key), r.stated("num_layers")  # with the predictors
     if not isinstance(sizes, list):
-        return (True,) * r.num_layers
+        return (True,) * int(r.num_layers)
     if len(sizes) != blocks:
         raise r.settings.invalid(key, f"a list with an entry for each of the {blocks} layers")
     return tuple(map(bool, sizes[: r.num_layers]))

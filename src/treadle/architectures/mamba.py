@@ -31,8 +31,8 @@ def mamba2(g: Graph, x: Value, w: Weights, c: "MambaConfig") -> Value:
     gate, xbc, step = (linear(g, x, w, name, width) for name, width in _inputs(c).items())
     bias = w.take("convolution.bias", h.xbc_width) if c.convolution_bias else None
     xbc = g.causal_convolution(xbc, w.take("convolution", h.xbc_width, c.convolution_taps), bias)
-    by_head = (w.take(name, h.heads) for name in ("decay_rate", "step_bias", "skip"))
-    mixed = g.selective_scan(xbc, step, h, *by_head, step_limits=c.step_limits or (0.0, math.inf))
+    rate, step_bias, skip = (w.take(name, h.heads) for name in ("decay_rate", "step_bias", "skip"))
+    mixed = g.selective_scan(xbc, step, h, rate, step_bias, skip, c.step_limits or (0.0, math.inf))
     mixed = g.rms_norm(g.gate(gate, mixed), w.take("norm", h.width), c.norm_eps, groups=h.groups)
     return linear(g, mixed, w, "output", x.width)
 
@@ -90,7 +90,7 @@ class MambaConfig(PartlyAttendingConfig):
         gguf_default=lambda r: any(name.endswith(".convolution.bias") for name in r.tensors),
     )
     step_limits: tuple[float, float] | None = setting(
-        hf=Key("time_step_limit", _step_limits), gguf=Key(*_LIMITS_KEYS["gguf"], _step_limits)
+        hf=Key("time_step_limit", _step_limits), gguf=Key("treadle.step_limits", _step_limits)
     )
 
     @property

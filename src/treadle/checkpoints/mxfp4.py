@@ -66,4 +66,5 @@ def _halves_together(words: NDArray[np.uint64]) -> NDArray[np.uint16]:
     first, second = words[:, 0], words[:, 1]  # weights 0 to 15, and 16 to 31
     even = (first & _LOW_NIBBLES) | (second & _LOW_NIBBLES) << np.uint64(4)
     odd = (first >> np.uint64(4) & _LOW_NIBBLES) | (second & ~_LOW_NIBBLES)
-    return even.view(np.uint8) | odd.view(np.uint8).astype(np.uint16) << 8
+    pairs: NDArray[np.uint16] = even.view(np.uint8) | odd.view(np.uint8).astype(np.uint16) << 8
+    return pairs
