@@ -12,8 +12,8 @@ import transformers
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tests.support.families import TinyModel
-from tests.support.tiny import CONTROL_TOKENS, randomise
+from tests.support.families import TinyModel, edit_tensors
+from tests.support.tiny import CONTROL_TOKENS, MERGES, randomise
 
 TEXT = {
     "vocab_size": 301,
@@ -29,7 +29,7 @@ TEXT = {
     "pad_token_id": 1,
 }
 VISION = {"hidden_size": 48, "intermediate_size": 52, "patch_size": 4}
-LAYERS = {"num_hidden_layers": 2, "num_attention_heads": 3}
+LAYERS = {"num_hidden_layers": 3, "num_attention_heads": 3}
 STATISTICS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.25]}
 TEMPLATE = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}{% if m.content is string %}"
@@ -80,12 +80,13 @@ def rewritten(source, output, changes, drop=None, rename=lambda name: name):
 
 def _tokenizer(folder, specials, mark, **named):
     """Byte-level BPE, in which up to four line breaks are one token. `specials` start at id 3."""
-    merges = [("Ċ", "Ċ"), ("ĊĊ", "ĊĊ"), ("ĊĊ", "Ċ")]
+    breaks = ["\n" * count for count in (2, 3, 4)]
     tokens = CONTROL_TOKENS + specials + sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokens += ["".join(merge) for merge in merges]
+    tokens += ["".join(merge) for merge in MERGES] + breaks
     tokens += [f"<filler{index}>" for index in range(len(tokens), TEXT["vocab_size"])]
-    core = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges))
+    core = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, MERGES))
     core.add_special_tokens(CONTROL_TOKENS + specials)
+    core.add_tokens(breaks)
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
     tokenizer = transformers.PreTrainedTokenizerFast(
@@ -132,7 +133,7 @@ def _whole(processor):
 
 
 def _expanded(tokenizer, text, mark, replacements, image_id):
-    """For a family whose own processor needs torchvision, for videos."""
+    """For a family whose own processor needs torchvision."""
     first, *others = text.split(mark)
     text = first + "".join(a + b for a, b in zip(replacements, others, strict=True))
     ids = tokenizer(text, add_special_tokens=False, return_tensors="pt")["input_ids"]
@@ -149,7 +150,7 @@ def idefics3(folder, model_type="idefics3", **processing):
     model = _model(
         folder,
         model_type,
-        text_config=TEXT | {"model_type": "llama"},
+        text_config=TEXT | {"model_type": "llama", "architectures": ["VLlama3ForCausalLM"]},
         vision_config=VISION | LAYERS | {"image_size": 26},
         scale_factor=3,
         image_token_id=3,
@@ -158,13 +159,13 @@ def idefics3(folder, model_type="idefics3", **processing):
     return TinyComposite(folder, model, mark="<image>", process=_whole(processor))
 
 
-def qwen3_vl(folder, model_type="qwen3_vl", **text):
+def qwen3_vl(folder, model_type="qwen3_vl", sections=(6, 3, 3), **text):
     specials = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
     mark = "<|vision_start|><|image_pad|><|vision_end|>"
     tokenizer = _tokenizer(folder, specials, mark)
     size = {"shortest_edge": 256, "longest_edge": 4096}
     images = _image_processor(folder, "qwen2_vl", "Qwen2VL", patch_size=4, size=size, **STATISTICS)
-    rope = {"rope_type": "default", "rope_theta": 900.0, "mrope_section": [6, 3, 3]}
+    rope = {"rope_type": "default", "rope_theta": 900.0, "mrope_section": sections}
     tower = {"depth": 4, "num_heads": 3, "num_position_embeddings": 49, "out_hidden_size": 72}
     model = _model(
         folder,
@@ -185,9 +186,9 @@ def qwen3_vl(folder, model_type="qwen3_vl", **text):
     return TinyComposite(folder, model, mark=mark, process=process)
 
 
-def qwen3_vl_moe(folder):
+def qwen3_vl_moe(folder, sections=(6, 3, 3)):
     experts = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
-    return qwen3_vl(folder, "qwen3_vl_moe", **experts)
+    return qwen3_vl(folder, "qwen3_vl_moe", sections, **experts)
 
 
 _WINDOWS = {  # narrower than an image
@@ -215,6 +216,8 @@ def gemma3(folder):
         boi_token_index=4,
         eoi_token_index=5,
     )
+    published = "vision_tower.", "vision_tower.vision_model."
+    edit_tensors(folder, lambda stored: {k.replace(*published): v for k, v in stored.items()})
     processor = transformers.Gemma3Processor(images, tokenizer, image_seq_length=9)
     return TinyComposite(folder, model, mark="<start_of_image>", process=_whole(processor))
 
@@ -271,5 +274,11 @@ def mistral3(folder, text_type="ministral3"):
         multimodal_projector_bias=text_type == "mistral",
         tie_word_embeddings=text_type == "ministral3",
     )
-    processor = transformers.PixtralProcessor(images, tokenizer, patch_size=4, spatial_merge_size=2)
-    return TinyComposite(folder, model, mark="[IMG]", process=_whole(processor))
+
+    def process(text, pictures):
+        inputs = images(pictures, patch_size=8, return_tensors="pt")  # a token's side
+        rows = [["[IMG]" * (x // 8)] * (y // 8) for y, x in inputs["image_sizes"].tolist()]
+        runs = ["[IMG_BREAK]".join(own) + "[IMG_END]" for own in rows]
+        return {**inputs, "input_ids": _expanded(tokenizer, text, "[IMG]", runs, 3)["input_ids"]}
+
+    return TinyComposite(folder, model, mark="[IMG]", process=process)

@@ -222,7 +222,9 @@ class VisionTower(ABC):
         else:
             clip = _clip_settings(path)
             _by_projector(clip, [cls])
-            reader, given = ConfigReader(cls, clip, "gguf"), _statistics(clip, "vision.")
+            stored = gguf_file.read_tensors([path], gguf_file.read_header(path))
+            reader = ConfigReader(cls, clip, "gguf", cls.tensors.rename(stored, "gguf"))
+            given = _statistics(clip, "vision.")
         reader.refuse_unsupported()
         return reader.config(**given)
 

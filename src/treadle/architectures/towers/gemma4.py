@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.architectures.hparams import Fixed, setting
+from treadle.architectures.hparams import ConfigReader, Fixed, setting
 from treadle.architectures.tensor_rows import (
     Parameter,
     Reordered,
@@ -42,6 +42,12 @@ def _halves_apart(c: "Gemma4Tower", heads: int) -> NDArray[np.intp]:
 
 def _channels_last(c: "Gemma4Tower") -> NDArray[np.intp]:
     return np.arange(c.patch_width).reshape(CHANNELS, -1).T.ravel()
+
+
+def _stored_table_side(r: ConfigReader[Any]) -> int:
+    """A table that is missing or misshapen is refused when it is taken."""
+    shape = r.tensors["positions"].shape if "positions" in r.tensors else ()
+    return shape[1] if len(shape) == 3 else 1
 
 
 class _Scalar(Transform):
@@ -115,7 +121,7 @@ class Gemma4Tower(VisionTransformer):
         hf="pooling_kernel_size", gguf="vision.projector.scale_factor", default=3
     )
     table_side: int = setting(
-        hf="position_embedding_size", gguf="treadle.position_count", default=10_240
+        hf="position_embedding_size", default=10_240, gguf_default=_stored_table_side
     )
     budget: int = setting(gguf="treadle.image_tokens", default=280)  # without `max_image_tokens`
 
