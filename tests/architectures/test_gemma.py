@@ -100,6 +100,12 @@ def test_files_from_llama_cpps_converter(tmp_path):
         assert [*map(treadle.load_tokenizer(path).encode, texts)] == tokens, path
 
 
+def test_gemma_3_without_windows_runs_in_llama_cpp(tmp_path, llama_cpp):
+    model = tiny_gemma3(tmp_path / "model", layer_types=[FULL] * 3)
+    check_conversion(model)
+    check_peer(model)
+
+
 def test_a_registration_like_gemma_3_converts_with_its_query_scalar(gemma, tmp_path):
     treadle.register_architecture("gemma3_text", gemma3.logits, like="gemma3")
     try:

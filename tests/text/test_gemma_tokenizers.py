@@ -1,6 +1,8 @@
 """The Gemmas' tokenizers from folders and through GGUF, and end tokens that are known by name."""
 
 import json
+import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -70,3 +72,14 @@ def test_end_tokens_are_known_by_name(controls, plain, ends):
     tokenizer = tokenizer_from_gguf({f"tokenizer.ggml.{k}": value for k, value in keys.items()})
     assert {*map(tokenizer.id_to_token, tokenizer.eos_token_ids)} == {*ends.split()}
     assert tokenizer.control_ids.issuperset(tokenizer.eos_token_ids)
+
+
+@pytest.mark.skipif("LLAMA_CPP_SOURCE" not in os.environ, reason="needs llama.cpp's source")
+def test_gemma_4s_real_vocabulary_gives_llama_cpps_expected_tokens():
+    path = Path(os.environ["LLAMA_CPP_SOURCE"], "models", "ggml-vocab-gemma-4.gguf")
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [[*map(int, line.split())] for line in Path(f"{path}.out").read_text().splitlines()]
+    tokenizer = treadle.load_tokenizer(path)
+    assert [tokenizer.encode(text, False, False) for text in texts] == expected
+    assert [*map(tokenizer.decode, expected)] == texts
+    assert tokenizer.eos_token_ids == (1, 106, 50)

@@ -105,7 +105,7 @@ def patterned_windows(default: int, period: int, *, gguf_default: int = 0) -> An
 
     def write(c: ModelConfig) -> dict[str, Any]:
         return {
-            _WINDOW_KEYS["gguf"]: next(filter(None, c.windows), c.trained_context),
+            _WINDOW_KEYS["gguf"]: next(filter(None, c.windows), 0),
             _PATTERN_KEY: [c.window(layer) is not None for layer in range(c.num_layers)],
         }
 

@@ -42,7 +42,7 @@ class Config(gemma3.Config):
     def llama_cpp_ignores(self) -> dict[str, bool]:
         return super().llama_cpp_ignores() | {
             "lack of a soft cap": not (self.score_cap and self.logit_cap),
-            "RoPE scaling": self.rope.scaling is not None,
+            "lack of a window": not self.windows,
         }
 
 

@@ -78,10 +78,6 @@ class Config(DecoderConfig):
     def layer_rope(self, layer: int) -> Rope:
         return Rope(self.window_theta, self.head_dim) if self.window(layer) else self.rope
 
-    def llama_cpp_ignores(self) -> dict[str, bool]:
-        is_yarn = (self.rope.scaling or {}).get("rope_type") == "yarn"
-        return super().llama_cpp_ignores() | {"YaRN by layer": is_yarn and bool(self.windows)}
-
 
 NORMS = (
     TensorRow("final_norm", "model.norm", "output_norm"),
