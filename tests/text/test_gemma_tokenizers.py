@@ -77,7 +77,8 @@ def test_end_tokens_are_known_by_name(controls, plain, ends):
 @pytest.mark.skipif("LLAMA_CPP_SOURCE" not in os.environ, reason="needs llama.cpp's source")
 def test_gemma_4s_real_vocabulary_gives_llama_cpps_expected_tokens():
     path = Path(os.environ["LLAMA_CPP_SOURCE"], "models", "ggml-vocab-gemma-4.gguf")
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    inputs = Path(f"{path}.inp").read_bytes().decode()
+    texts = inputs.split("\n__ggml_vocab_test__\n")
     expected = [[*map(int, line.split())] for line in Path(f"{path}.out").read_text().splitlines()]
     tokenizer = treadle.load_tokenizer(path)
     assert [tokenizer.encode(text, False, False) for text in texts] == expected
