@@ -139,8 +139,20 @@ class CpuProgram:
                 slopes = _floats(op.alibi.slopes if op.alibi else None)
                 alibi = slopes, op.alibi.factor if op.alibi else 0
                 offset, factors = map(_floats, self._smoothing.get(op.cache, (None, None)))
-                rest = offset, factors, output, op.soft_cap or 0, _vector(op.sinks), op.lookahead
-                return _native.AttentionOp(*qkv, *cache, op.scale, *mask, *alibi, *rest)
+                cap, sinks, ahead = op.soft_cap or 0, _vector(op.sinks), op.lookahead
+                return _native.AttentionOp(
+                    *qkv,
+                    *cache,
+                    op.scale,
+                    *mask,
+                    *alibi,
+                    offset,
+                    factors,
+                    output,
+                    cap,
+                    sinks,
+                    ahead,
+                )
             case ops.Route(routing=r):
                 choice = r.sigmoid, r.groups, r.top_groups, r.ranked_by, r.normalize, r.scale
                 weighing = _vector(op.scales), op.epsilon

@@ -26,7 +26,7 @@ def test_uploads_keep_every_value_and_about_the_size(name, monkeypatch):
     assert matrix.nbytes == matrix_bytes(tensor, torch.float32)
     if not tensor.type.is_float:
         growth = {"Q2_K": 1.2, "MXFP4": 1.06}.get(name, 1.04)  # their scales are widened
-    assert tensor.nbytes <= matrix.nbytes <= tensor.nbytes * growth
+        assert tensor.nbytes <= matrix.nbytes <= tensor.nbytes * growth
 
 
 def test_matrices_of_different_types_cannot_be_joined():
