@@ -165,7 +165,8 @@ class Gemma4Tower(VisionTransformer):
     def position_embeddings(
         self, table: NDArray[np.float32], down: NDArray[np.intp], across: NDArray[np.intp]
     ) -> NDArray[np.float32]:
-        return table[0, across] + table[1, down]
+        summed: NDArray[np.float32] = table[0, across] + table[1, down]
+        return summed
 
     def features(self, g: Graph, w: Weights) -> Value:
         patches, positions = g.input(self.patch_width), g.input(self.hidden_size)

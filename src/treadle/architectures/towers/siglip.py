@@ -11,8 +11,9 @@ from treadle.errors import ModelError
 from treadle.graph import Graph, Value
 from treadle.weights import Weights
 
+_KERNEL = PatchKernel()
 TENSORS = (
-    TensorRow("patches", "embeddings.patch_embedding", "v.patch_embd", *[PatchKernel()] * 2),
+    TensorRow("patches", "embeddings.patch_embedding", "v.patch_embd", _KERNEL, _KERNEL),
     TensorRow("positions", "embeddings.position_embedding", "v.position_embd"),
     *in_layers(
         TensorRow("attention_norm", "layer_norm1", "ln1"),

@@ -137,7 +137,7 @@ class VisionTransformer(VisionTower):
         self, table: NDArray[np.float32], down: NDArray[np.intp], across: NDArray[np.intp]
     ) -> NDArray[np.float32]:
         """The embeddings of these places. By default the table has a row for each."""
-        return table[down * (across.max() + 1) + across]
+        return table.take(down * (int(across.max()) + 1) + across, axis=0)
 
     def layer(self, g: Graph, x: Value, w: Weights) -> Value:
         x = x + self.attention(g, self.norm(g, x, w, "attention_norm"), w)
