@@ -255,6 +255,10 @@ class FairPolicy:
     got further than before, to a new request, which a request is only once. A guest is a late
     arrival that started out of turn. It keeps its place for a while, so none is let in while guests
     alone hold up a request whose patience has ended.
+
+    Favours cost others work and time. The work is a debt that all share. The time is each request's
+    own, since one that is swapped out or cached loses no work: once the steps that it has lost add
+    up to its patience, it keeps its place for as many.
     """
 
     def __init__(self, admission: Admission, active: Collection[Sequence]) -> None:
@@ -273,11 +277,22 @@ class FairPolicy:
         """Pays off some of the debt. A step may skip this if there is none, nor `is_full`."""
         self.debt, self.is_full = max(self.debt - tokens, 0), False
 
-    def record_start(self, s: Sequence) -> None:
+    def record_start(self, s: Sequence, step: int) -> None:
         if s.is_charged and s.reached:
             self.debt += _PRICE * max(s.reached - s.computed, 0)
             s.is_charged = False
+            s.lost_steps += step - s.waiting_since
+            if s.lost_steps >= PATIENCE:  # beyond that and a guest's stay, it waited for its elders
+                s.repaid_at, s.lost_steps = step + min(s.lost_steps, 2 * PATIENCE), 0
         s.turn_ends = max(s.reached, s.computed) + TURN
+
+    def may_try_first(self, budget: int, step: int) -> bool:
+        """Whether the first in line may prefill. Later prompts hold it up only for a while."""
+        s = self._admission.waiting.first
+        if self.may_prefill(s, budget):
+            return True
+        elders = (other for other in self._active if other.ticket < s.ticket)
+        return _is_overdue(s, step) and all(other.decoding for other in elders)
 
     def may_be_guest(self, s: Sequence, cached: int, budget: int) -> bool:
         """Whether a late arrival's prompt is short enough for it to start out of turn."""
@@ -307,22 +322,23 @@ class FairPolicy:
         """Those to preempt for a request that lacks a place or pages, if that would admit it."""
         victims = partial(self._admission.victims, match=match, lack=lack)
         others = dict.fromkeys(self._surplus(s.group.active + 1))
-        guests = []
-        if not s.group.active and step - s.waiting_since >= PATIENCE:
+        guests, is_oldest = [], False
+        if _is_overdue(s, step):
             younger = [other for other in self._active if other.ticket > s.ticket]
             younger.sort(key=lambda other: -other.ticket)
             others |= dict.fromkeys(other for other in younger if other.guest_until <= step)
             guests = [other for other in younger if other not in others]
+            is_oldest = len(younger) == len(self._active)  # so only guests or batches hold it up
         if leaving := victims(others):
             return leaving
-        self.is_full |= bool(guests and victims([*others, *guests]))
+        self.is_full |= is_oldest or bool(guests and victims([*others, *guests]))
         if not (self.can_favour and (is_guest or self._may_stall_another(s))):
             return []
         unread = len(s.tokens) - match.length
         runners = [
             other
             for other in self._active
-            if other.ticket < s.ticket and other not in others and _can_wait(other, unread)
+            if other.ticket < s.ticket and other not in others and _can_wait(other, unread, step)
         ]
         pages = self._admission.pages_in(lack)
         runners.sort(key=lambda each: (len(each.block_tables[0]) < pages, -each.ticket))
@@ -337,7 +353,7 @@ class FairPolicy:
         youngest = max(self._active, key=_dispensability)
         if youngest.guest_until <= step:
             return youngest
-        hosts = (s for s in self._active if s.computed >= s.turn_ends)
+        hosts = (s for s in self._active if _has_had_turn(s, step))
         chosen = max(
             hosts, key=lambda s: (s.guest_until <= step, _dispensability(s)), default=youngest
         )
@@ -366,10 +382,18 @@ def _dispensability(s: Sequence) -> tuple[int, int]:
     return s.group.active, s.ticket
 
 
-def _can_wait(s: Sequence, unread: int) -> bool:
+def _is_overdue(s: Sequence, step: int) -> bool:
+    return not s.group.active and s.lost_steps + step - s.waiting_since >= PATIENCE
+
+
+def _has_had_turn(s: Sequence, step: int) -> bool:
+    return s.computed >= s.turn_ends and step >= s.repaid_at
+
+
+def _can_wait(s: Sequence, unread: int, step: int) -> bool:
     """Whether it has had its turn, and may run well beyond a prompt of this many tokens."""
     is_long = s.uncomputed > 2 * unread or s.max_length - len(s.tokens) >= TURN + unread // 4
-    return is_long and s.computed >= s.turn_ends
+    return is_long and _has_had_turn(s, step)
 
 
 def kept_for_prompts(prompts: Collection[Sequence], budget: int) -> int:

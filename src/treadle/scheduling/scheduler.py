@@ -313,7 +313,7 @@ class Scheduler:
         if not self._admission.admit(s, self.running.values(), make_way):
             return False
         self.running[s.request_id] = s
-        self._fairness.record_start(s)
+        self._fairness.record_start(s, self._counts.steps)
         return True
 
     def _share_places(self) -> bool:
@@ -323,7 +323,7 @@ class Scheduler:
             return True
         make_way = self._make_way if self.limits.admission == "preempt" else None
         is_refused = False
-        while waiting and not is_refused and fair.may_prefill(waiting.first, budget):
+        while waiting and not is_refused and fair.may_try_first(budget, self._counts.steps):
             is_refused = not self._admit(waiting.first, make_way)
         for s in waiting.latest[:] if make_way else ():  # or a long queue would shut everyone out
             may_try = fair.can_favour and fair.may_be_guest(
@@ -368,8 +368,9 @@ class Scheduler:
                 self._plan_each(decodes, budget)
         else:
             kept = kept_for_prompts(prompts, budget) if len(self.waiting.groups) > 1 else 0
-            if len(decodes) > budget - kept:  # some must sit out
-                decodes.sort(key=lambda s: s.group.active)
+            if len(decodes) > budget - kept:  # some must sit out, but never the oldest
+                oldest = min(decodes, key=lambda s: s.ticket)
+                decodes.sort(key=lambda s: 0 if s is oldest else s.group.active)
             budget = self._plan_each(decodes, budget - kept) + kept
             if decodes and prefill_tokens is not None:
                 budget = min(budget, max(prefill_tokens, MIN_PREFILL_TOKENS))

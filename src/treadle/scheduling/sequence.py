@@ -48,6 +48,8 @@ class Sequence:
     waiting_since: int = 0  # a step
     reached: int = 0  # the most tokens that it had computed when it was set aside
     turn_ends: int = 0  # until it has computed this many, no newcomer takes its place
+    lost_steps: int = 0  # spent set aside for favours, and not yet made up to it
+    repaid_at: int = 0  # the step until which those are made up: no newcomer takes its place
     guest_until: int = 0  # the step until which it keeps a place that it got out of turn
     is_charged: bool = False  # what it loses when it is next set aside is the cost of a favour
 
