@@ -92,11 +92,12 @@ class CpuBackend(Backend):
                 transient = range(transient.stop, transient.stop + self._limits.pages_for(count))
                 tables = (*tables, tuple(transient))
             sequences.append((row.start, count, tables, row.state_slot, count - row.drafts))
-        given, ahead = gather_inputs(batch.rows, inputs), []
-        if given or self._inputs:
+        ahead: list[int] = []
+        if inputs or self._inputs:
+            given = gather_inputs(batch.rows, inputs)
             positions = self._supply(given, tokens, positions)
-        if self._looks_ahead and LOOKAHEAD in given:
-            ahead = gather_lookahead(batch.rows, given[LOOKAHEAD]).tolist()
+            if self._looks_ahead and LOOKAHEAD in given:
+                ahead = gather_lookahead(batch.rows, given[LOOKAHEAD]).tolist()
         self._program.begin(tokens, positions, sequences, logit_rows, ahead)
         while not self._program.resume(SLICE_SECONDS):
             if abandon():
