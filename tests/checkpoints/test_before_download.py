@@ -139,7 +139,7 @@ FAULTS = {
     "setting": (setting(hidden_act="gelu"), f"hidden_act = 'gelu' in {REPO}/config.json"),
     "quantisation": (setting(quantization_config={"quant_method": "gptq"}), "method 'gptq'"),
     "scaling": (setting(rope_scaling={"type": "dynamic", "factor": 2}), "'dynamic'"),
-    "type": (tensors({NORM: torch.ones(64).to(torch.float8_e4m3fn)}), f"{REPO}/model.*F8_E4M3"),
+    "type": (tensors({NORM: torch.ones(64).to(torch.float8_e5m2)}), f"{REPO}/model.*F8_E5M2"),
     "shape": (tensors({NORM: torch.ones(32)}), r"norm.weight has shape \[32\]"),
     "unused tensor": (tensors({"model.odd": torch.ones(1)}), "does not use: model.odd"),
     "cut off": (cut_off, f"{REPO}/model.safetensors is cut off"),

@@ -64,7 +64,7 @@ CORRUPT = {
     "b lacks a valid": raw_file({"b": entry(shape=(-2, -4))}),
     "c lacks a valid": raw_file({"c": entry(offsets=(-32, 0))}),
     "d lacks a valid": raw_file({"d": entry(shape=(8.0,))}),
-    "type 'F8_E4M3'": raw_file({"t": entry(dtype="F8_E4M3")}),
+    "type 'F8_E5M2'": raw_file({"t": entry(dtype="F8_E5M2")}),
     "needs 36 bytes, but has 32": raw_file({"t": entry(shape=(3, 3))}),
     "needs 73,786": raw_file({"t": entry(shape=(2**32, 2**32), offsets=(0, 0))}),
     "cut off or corrupt: tensor t": raw_file({"t": entry()})[:-1],

@@ -13,11 +13,11 @@ MAX_HEADER_BYTES = 8 << 20  # room for some 60,000 tensors in one file
 _MAX_HEADER_ITEMS = 1 << 19  # a matrix takes eight
 
 _FLOATS = {name: kind for name, kind in WEIGHT_TYPES.items() if kind.is_float}
-# AWQ and unused buffers need more types than weights may have.
+# Quantised matrices and unused buffers need more types than weights may have.
 _TYPES = _FLOATS | {
     name: WeightType(name, 1, size)
     for size, names in {
-        1: ("BOOL", "U8", "I8"),
+        1: ("BOOL", "U8", "I8", "F8_E4M3"),
         2: ("U16", "I16"),
         4: ("U32", "I32"),
         8: ("U64", "I64", "F64"),
