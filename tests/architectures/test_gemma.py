@@ -5,19 +5,24 @@ import os
 import shutil
 
 import pytest
+from transformers import Gemma4UnifiedConfig, Gemma4UnifiedForConditionalGeneration
 
 import treadle
 from tests.support.families import (
     QUANTIZABLE,
+    TinyModel,
     check_conversion,
     check_exactness,
     check_logits,
     check_peer,
+    check_preemption,
     check_quantized,
     check_refused,
+    check_registration,
     edit_config,
     edit_tensors,
     logits_of,
+    save_model,
 )
 from tests.support.gemma import (
     FULL,
@@ -32,7 +37,6 @@ from tests.support.gemma import (
 from tests.support.peer_converter import peer_convert
 from tests.support.references import relative_error
 from tests.support.vocabularies import corpus
-from treadle.architectures.families import REGISTERED, gemma3
 from treadle.architectures.loading import open_checkpoint
 from treadle.checkpoints import locate
 from treadle.graph import ops
@@ -106,13 +110,27 @@ def test_gemma_3_without_windows_runs_in_llama_cpp(tmp_path, llama_cpp):
     check_peer(model)
 
 
-def test_a_registration_like_gemma_3_converts_with_its_query_scalar(gemma, tmp_path):
-    treadle.register_architecture("gemma3_text", gemma3.logits, like="gemma3")
-    try:
-        path = treadle.convert(gemma("3").folder, tmp_path / "model.gguf", "f32")
-        assert relative_error(logits_of(path), gemma("3").logits) < 1e-4
-    finally:
-        del REGISTERED["gemma3_text"]
+@pytest.mark.parametrize("name", BUILDERS)
+def test_a_registration_like_the_family_loses_nothing_in_gguf(gemma, name, tmp_path):
+    check_registration(gemma(name), tmp_path / "model.gguf")
+
+
+@pytest.mark.parametrize("name", ["3", "4"])
+def test_preemption_keeps_the_bits(gemma, name):
+    check_preemption(gemma(name).folder)
+
+
+def test_gemma_4_12b_runs_its_text_model(tmp_path, llama_cpp):
+    absent = dict.fromkeys(("enable_moe_block", "num_experts", "hidden_size_per_layer_input"), ...)
+    text = tiny_gemma4(tmp_path / "text", "gemma4_unified_text", **GEMMA4_MOE | absent).reference
+    vision = {"mm_embed_dim": 8, "output_proj_dims": 8, "mm_posemb_size": 4}
+    config = Gemma4UnifiedConfig(text_config=text.config, vision_config=vision, audio_config={})
+    whole = Gemma4UnifiedForConditionalGeneration(config)
+    whole.model.language_model, whole.lm_head = text.model, text.lm_head
+    model = TinyModel(save_model(tmp_path / "whole", whole).folder, text)
+    check_logits(model.folder, model.logits)
+    check_conversion(model)
+    check_peer(model)
 
 
 def test_gemma_3_as_published_with_a_tower_and_older_keys(gemma, tmp_path):

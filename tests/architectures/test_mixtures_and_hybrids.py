@@ -189,6 +189,16 @@ def test_reusing_a_state_keeps_the_bits(model_of, variant, tmp_path):
     families.check_reuse(model_of(variant).folder, tmp_path / "saved.session")
 
 
+@pytest.mark.parametrize("variant", [*RECURRENT, "gpt_oss", "olmo3", "ministral3"])
+def test_preemption_keeps_the_bits(model_of, variant):
+    families.check_preemption(model_of(variant).folder)
+
+
+@pytest.mark.parametrize("variant", VARIANTS | BEYOND_LLAMA_CPP)
+def test_a_registration_like_the_family_loses_nothing_in_gguf(model_of, variant, tmp_path):
+    families.check_registration(model_of(variant), tmp_path / "model.gguf")
+
+
 @pytest.mark.parametrize("variant", ["lfm2", "granitemoehybrid", "gpt_oss"])
 def test_a_quantised_file_runs_in_both_engines(llama_cpp, tmp_path, variant):
     model = build(tmp_path / "model", variant, **families.QUANTIZABLE)
@@ -200,6 +210,7 @@ def test_a_quantised_file_runs_in_both_engines(llama_cpp, tmp_path, variant):
     [
         ("glm4_moe", "e_score_correction_bias", "choice_bias"),
         ("nemotron_h with experts", "e_score_correction_bias", "choice_bias"),
+        ("lfm2_moe", "expert_bias", "choice_bias"),
         ("nemotron_h", "conv1d.bias", "convolution.bias"),
         ("gpt_oss", "down_proj_bias", "down.bias"),
     ],
@@ -303,6 +314,7 @@ def test_glms_prediction_layer_is_skipped(model_of, published, variant, tmp_path
         ("ministral3", {"rope_parameters": None}, "rope_parameters .* is missing"),
         ("lfm2", {"layer_types": ["conv"] * 3}, "at least one layer has attention"),
         ("lfm2", {"layer_types": None, "full_attn_idxs": [0]}, "no tensor for layers.0.query"),
+        ("lfm2_moe", {"use_expert_bias": False}, "use_expert_bias .* has expert_bias"),
         ("granitemoehybrid", {"position_embedding_type": "alibi"}, "type = 'alibi'"),
         ("granitemoehybrid", {"mamba_n_groups": 5}, "a divisor of the 12 Mamba heads"),
         ("granitemoehybrid", {"time_step_limit": [2, 1]}, "time_step_limit .* the least"),

@@ -24,6 +24,7 @@ from tests.support.kernels import ISAS
 from tests.support.peer import mean_kl, peer_logits
 from tests.support.references import random_ids, reference_logits, relative_error
 from tests.support.tiny import randomise, save_tokenizer
+from treadle.architectures.families import REGISTERED, built_in
 
 IDS = random_ids(75)
 TEXT_IDS = [token + 4 * (token < 7) for token in IDS]  # 3 to 6 stand for images in Qwen3.5
@@ -206,6 +207,35 @@ def check_reuse(source, session_path):
         out = model.load_session(session_path).generate([7], **sampling)
         assert essence(out) == later
         assert out.cached_tokens >= len(prompts[0])
+
+
+def check_preemption(source):
+    """Equal bits when requests outgrow the cache, whether they are recomputed or swapped."""
+    prompts = [IDS[:21], IDS[30:47], IDS[50:73]]
+    sampling = {"max_new_tokens": 30, "temperature": 0, "ignore_eos": True, "logprobs": 2}
+
+    def run(**setup):
+        with treadle.load(source, threads=1, prefix_cache=False, speculate=None, **setup) as model:
+            outs = model.generate_batch(prompts, **sampling)
+            return [(out.token_ids, out.logprobs) for out in outs], model.stats()
+
+    expected, _ = run()
+    for swap_mib in (0, 8):
+        results, stats = run(kv_cache_pages=8, page_size=8, admission_margin=0, swap_mib=swap_mib)
+        assert results == expected
+        assert stats.preemptions > 0
+        assert (stats.swaps > 0) == (swap_mib > 0)
+
+
+def check_registration(model, path):
+    """A registration is converted without its family's `for_llama_cpp`, and must lose nothing."""
+    family = built_in(treadle.describe(model.folder).config.architecture)
+    treadle.register_architecture(family.name, family.forward, like=family.name)
+    try:
+        treadle.convert(model.folder, path, "f32")
+        assert relative_error(logits_of(path, model.ids), model.logits) < 1e-4
+    finally:
+        del REGISTERED[family.name]
 
 
 def check_refused(folder, message, **changes):

@@ -72,8 +72,8 @@ def tiny_gemma2(folder, **settings):
     return tiny_model(folder, "gemma2", **GEMMA2 | settings)
 
 
-def tiny_gemma4(folder, **settings):
-    reference = tiny_model(folder, "gemma4_text", **copy.deepcopy(GEMMA4 | settings)).reference
+def tiny_gemma4(folder, model_type="gemma4_text", **settings):
+    reference = tiny_model(folder, model_type, **copy.deepcopy(GEMMA4 | settings)).reference
     for index, layer in enumerate(reference.model.layers):
         layer.layer_scalar.fill_(0.6 + 0.2 * (index % 4))  # a buffer, and so not yet random
         layer.self_attn.q_norm.weight *= 0.4  # the scores have no other scale
