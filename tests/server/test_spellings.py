@@ -138,17 +138,21 @@ def through_messages(served, is_streamed):
         history.append({"role": "user", "content": [result]})
 
 
-def scripted(model, name, message):
+def scripted(model, name, message, history=ASK):
     """What the model writes for a message, after a prompt that may have opened its thinking."""
     text = reply_in(model.render_chat, name, ASK, message, TOOLS)
-    if not model.render_chat(ASK, tools=TOOLS, enable_thinking=True).rstrip().endswith("<think>"):
-        return text
-    return text.removeprefix("<think>") if "</think>" in text else f"</think>\n\n{text}"
+    prompt = model.render_chat(history, tools=TOOLS, enable_thinking=True).rstrip()
+    for opener, closer in (("<think>", "</think>"), ("<|channel>thought", "<channel|>")):
+        if prompt.endswith(opener):
+            return text.removeprefix(opener) if closer in text else closer + text
+    return text
 
 
 def check_two_turns(served, name, protocols):
-    asking = scripted(served.model, name, said("", [CALL], reasoning=THOUGHT))
-    answering = scripted(served.model, name, said("Rain.", reasoning=THOUGHT))
+    call = said("", [CALL], reasoning=THOUGHT)
+    history = [*ASK, call, {"role": "tool", "tool_call_id": "call00000", "content": "Wet"}]
+    asking = scripted(served.model, name, call)
+    answering = scripted(served.model, name, said("Rain.", reasoning=THOUGHT), history)
     for protocol in protocols:
         for is_streamed in (False, True):
             replies = protocol(served, is_streamed)

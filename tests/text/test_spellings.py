@@ -179,6 +179,7 @@ def test_python_arguments_are_what_python_makes_of_them(source):
     ("form", "text", "arguments"),
     [
         ("python-list", r"<|tool_call_start|>[f(a='it's \d')]", {"a": r"it's \d"}),
+        ("python-list", '<|tool_call_start|>[f(a="b "c" d")]', {"a": 'b "c" d'}),
         ("python-list", '<|tool_call_start|>[{"name": "f", "arguments": {"a": 1}}]', {"a": 1}),
         ("quote-token", '<|tool_call>call:f{"a": "b", c: d}<tool_call|>', {"a": "b", "c": "d"}),
         ("quote-token", r'<|tool_call>call:f{a:<|"|>\n"<|"|>}', {"a": r'\n"'}),

@@ -88,8 +88,8 @@ class LiteralParser:
         while end := (yield from reader.until(ends, self._text, is_due=True)):
             if end == "\\":
                 yield from self._escape()
-            elif end == "'" and (yield from reader.comes(_AFTER_STRING)) is False:
-                self._text(end)  # an apostrophe, which some templates leave unescaped
+            elif end != QUOTE_TOKEN and (yield from reader.comes(_AFTER_STRING)) is False:
+                self._text(end)  # some templates leave a string's own quotes unescaped
             else:
                 self._write('"')
                 return True

@@ -93,6 +93,12 @@ class TemplateCapabilities:
         return with_tools is None or with_tools != self._try(chat)
 
     @cached_property
+    def needs_full_tools(self) -> bool:
+        """Whether it lists a tool only with a description, or only in OpenAI's outer object."""
+        bare = {"name": _SAMPLE_NAME, "parameters": {"type": "object", "properties": {}}}
+        return _SAMPLE_NAME not in (self._try(_chat("user"), [bare]) or "")
+
+    @cached_property
     def own_tool_format(self) -> ToolFormat | None:
         """The format in which the template writes calls, if it is a known one."""
         return (

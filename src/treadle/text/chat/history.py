@@ -43,7 +43,8 @@ def adapted(
     if tools and lends_prompt:
         messages, tools = _with_tool_prompt(messages, tools), None
     elif tools:
-        tools = [caps.tool_format.listed(tool) for tool in tools]
+        tools = [*map(_in_full, tools)] if caps.needs_full_tools else tools
+        tools = [*map(caps.tool_format.listed, tools)]
     if any(m["role"] == "system" for m in messages[1:]) and not caps.takes_late_system:
         messages = _without_late_system(messages, caps)
     if messages[0]["role"] == "system" and (
@@ -76,6 +77,14 @@ def finished(text: str, is_left_open: bool) -> str:
         if not found:
             raise InputError("the chat template leaves out the message that is to be continued")
     return text.replace(_DISGUISE[0], "").replace(_DISGUISE[1], "")
+
+
+def _in_full(tool: dict[str, Any]) -> dict[str, Any]:
+    """A tool in OpenAI's outer object, and with a description if only an empty one."""
+    outer = tool if "function" in tool else {"type": "function", "function": tool}
+    if not isinstance(function := outer["function"], dict):
+        return tool
+    return outer | {"function": function | {"description": function.get("description") or ""}}
 
 
 def _with_known_role(message: Message, is_late: bool, caps: TemplateCapabilities) -> Message:

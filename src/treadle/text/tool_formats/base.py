@@ -74,12 +74,3 @@ class ToolFormat(ABC):
 def json_head(name: str, key: str) -> str:
     """The terminal for a call in JSON, up to its arguments."""
     return quoted(f'{{"name": {quoted(name)}, "{key}": ')
-
-
-def in_full(tool: dict[str, Any]) -> dict[str, Any]:
-    """A tool in OpenAI's outer object, and with a description if only an empty one."""
-    function = tool.get("function", tool)
-    if not isinstance(function, dict):
-        return tool
-    description = function.get("description") or ""
-    return {"type": "function", "function": function | {"description": description}}

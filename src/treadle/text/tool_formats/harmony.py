@@ -9,7 +9,7 @@ from collections.abc import Container
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.text.grammar.rules import quoted
-from treadle.text.tool_formats.base import ToolFormat, in_full
+from treadle.text.tool_formats.base import ToolFormat
 
 if TYPE_CHECKING:
     from treadle.text.reader import Reading, TextReader
@@ -91,8 +91,7 @@ class HarmonyFormat(ToolFormat):
         return f"({orders}) ({kinds})? {quoted(MESSAGE)} {arguments}"
 
     def listed(self, tool: dict[str, Any]) -> dict[str, Any]:
-        full: dict[str, Any] = _with_printed_defaults(in_full(tool))
-        return full
+        return {key: _with_printed_defaults(value) for key, value in tool.items()}
 
 
 def _with_printed_defaults(value: Any) -> Any:

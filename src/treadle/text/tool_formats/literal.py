@@ -1,10 +1,10 @@
 """Calls whose arguments are written like JSON, but with other quotes, keys and constants."""
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from treadle.text.grammar.rules import quoted
-from treadle.text.tool_formats.base import Function, ToolFormat, in_full
+from treadle.text.tool_formats.base import Function, ToolFormat
 
 if TYPE_CHECKING:
     from treadle.text.grammar.builder import GrammarBuilder
@@ -35,9 +35,6 @@ class QuoteTokenFormat(ToolFormat):
 
     def arguments_rule(self, grammar: "GrammarBuilder", tool: "Tool") -> str:
         return grammar.literal_arguments(tool, "quote-token")
-
-    def listed(self, tool: dict[str, Any]) -> dict[str, Any]:
-        return in_full(tool)
 
 
 class _Python(ToolFormat):
