@@ -73,7 +73,7 @@ text = "x" * 1600
 messages = [{CALLER}] + [{{"role": "tool", "content": text}}] * 19_999
 if {joined == "parts"}:
     messages = [{{"role": "user", "content": [{{"type": "text", "text": text}}] * 19_999}}]
-capabilities = TemplateCapabilities("", lambda given: str(given["messages"]))
+capabilities = TemplateCapabilities("", lambda v: str([m["content"] for m in v["messages"]]))
 print(adapted(checked_messages(messages, ""), None, capabilities)[0][-1]["content"].count(text))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "19999\n"
