@@ -98,9 +98,10 @@ def open_checkpoint(
         weight_types=_bytes_by_type(tensors),
         extra=_extra(reader, family),
     )
-    return Checkpoint(
-        family, config, family.table.read(tensors, config, format), contents.sampling()
-    )
+    generation = contents.sampling()
+    if banned := [i for i in contents.suppressed_ids() if 0 <= i < config.vocab_size]:
+        generation["logit_bias"] = dict.fromkeys(banned, -np.inf)
+    return Checkpoint(family, config, family.table.read(tensors, config, format), generation)
 
 
 def check_config(folder: Path, listing: Collection[str]) -> None:

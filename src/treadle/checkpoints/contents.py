@@ -20,6 +20,7 @@ Format = Literal["hf", "gguf"]
 FAMILY_KEY = "treadle.family"  # in the GGUF files that we write
 END_KEYS = [f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom")]
 ALL_ENDS_KEY = "tokenizer.ggml.eos_token_ids"  # ours, for a model with more than three
+SUPPRESSED_KEY = "tokenizer.ggml.suppress_tokens"
 SAMPLING_KEYS = {
     "temperature": "general.sampling.temp",
     "top_k": "general.sampling.top_k",
@@ -64,6 +65,9 @@ class FolderContents:
         sources = self.settings, self._config, self._generation_config()
         return [token for settings in sources for token in _token_ids(settings, "eos_token_id")]
 
+    def suppressed_ids(self) -> list[int]:
+        return _token_ids(self._generation_config(), "suppress_tokens")
+
     def sampling(self) -> dict[str, Any]:
         generation = self._generation_config()
         options = _sampling_options(generation, {option: option for option in SAMPLING_KEYS})
@@ -93,6 +97,11 @@ class GgufContents:
 
     def end_ids(self) -> list[int]:
         return [i for key in (*END_KEYS, ALL_ENDS_KEY) for i in _token_ids(self._general, key)]
+
+    def suppressed_ids(self) -> list[int]:
+        stored = self._files.metadata.get(SUPPRESSED_KEY)  # `_plain` would cut a long list short
+        listed = stored.tolist() if isinstance(stored, np.ndarray) else stored
+        return _token_ids(self._general.updated({SUPPRESSED_KEY: listed}), SUPPRESSED_KEY)
 
     def sampling(self) -> dict[str, Any]:
         return _sampling_options(self._general, SAMPLING_KEYS)

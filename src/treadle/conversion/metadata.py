@@ -11,7 +11,13 @@ from treadle.architectures.family import EXTRA_KEY
 from treadle.architectures.hparams import gguf_keys
 from treadle.architectures.loading import Checkpoint
 from treadle.checkpoints import ModelFiles
-from treadle.checkpoints.contents import ALL_ENDS_KEY, END_KEYS, FAMILY_KEY, SAMPLING_KEYS
+from treadle.checkpoints.contents import (
+    ALL_ENDS_KEY,
+    END_KEYS,
+    FAMILY_KEY,
+    SAMPLING_KEYS,
+    SUPPRESSED_KEY,
+)
 from treadle.conversion.recipes import Recipe
 from treadle.text.tokenizer.base import UNMISTAKABLE_END_NAMES
 from treadle.text.tokenizer.gguf import (
@@ -64,15 +70,18 @@ def gguf_metadata(
         "general.type": "model",
         "general.file_type": recipe.file_type,
         "general.quantization_version": _BLOCK_LAYOUT_VERSION,
-        **{
-            SAMPLING_KEYS[option]: np.int32(value) if option == "top_k" else np.float32(value)
-            for option, value in checkpoint.generation.items()
-        },
+        **dict(_generation_key(*option) for option in checkpoint.generation.items()),
         **{f"{architecture}.{key}": value for key, value in model_keys.items()},
         FAMILY_KEY: family.name,
         **vocabulary,
         **_end_keys(config.eos_token_ids, vocabulary),
     }
+
+
+def _generation_key(option: str, value: Any) -> tuple[str, Any]:
+    if option == "logit_bias":  # a model's own only bans tokens
+        return SUPPRESSED_KEY, np.array(list(value), np.int32)
+    return SAMPLING_KEYS[option], np.int32(value) if option == "top_k" else np.float32(value)
 
 
 def _fitting_name(name: str, vocabulary: Mapping[str, Any]) -> str:
