@@ -1,6 +1,6 @@
 """Looks for weak spots: every weight type, other architectures, AWQ, depth, and Transformers.
 
-python -m benchmarks.breadth [types | models | awq | depth | transformers ...]
+python -m benchmarks.breadth [types | models | families | awq | depth | transformers ...]
 """
 
 import argparse
@@ -43,6 +43,12 @@ def models(rounds):
         against_llama_cpp(name, name, rounds)
 
 
+def families(rounds):
+    for name in ("gemma3", "gemma4", "lfm2", "granite4"):
+        against_llama_cpp(name, f"{name}-q4_k_m", rounds)
+    against_llama_cpp("gpt_oss", "gpt_oss-mxfp4_moe", rounds)
+
+
 def awq(rounds):
     ours = Treadle(model_file("1b-awq"), THREADS)
     for name in ("1b-q4_k_m", "1b-q4_k_m_f16"):
@@ -75,7 +81,7 @@ def transformers(rounds):
 
 
 def main():
-    parts = {part.__name__: part for part in (types, models, awq, depth, transformers)}
+    parts = {part.__name__: part for part in (types, models, families, awq, depth, transformers)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=parts)
     parser.add_argument("--rounds", type=int, default=5)
