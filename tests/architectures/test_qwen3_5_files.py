@@ -132,7 +132,9 @@ def test_the_tower_is_only_hashed_and_the_predictor_never_read(copy, originals, 
     assert config_of(folder).weight_types == {"F32": text_bytes}
     assert not tower_reads
     np.testing.assert_array_equal(logits_of(folder, TEXT_IDS), expected)
-    assert set(tower_reads.values()) == {1}
+    assert tower_reads
+    for name, count in tower_reads.items():  # a fused matrix gives a view to each of its parts
+        assert count == (3 if ".qkv." in name else 1), name
 
 
 @pytest.mark.parametrize("moe", [False, True])
