@@ -136,7 +136,7 @@ def float32():
 
 
 def variants():
-    """Soft caps, sinks, lookahead, scans and other experts. It runs only by name."""
+    """Soft caps, sinks, lookahead, scans and other experts."""
     h = ops.ScanHeads(heads=64, head_dim=64, groups=8, state_dim=128)
     every = LinearWeights(matrix("MXFP4", 32 * 2880, 2880), floats(32 * 2880))
     for rows, sequences in ((1, 1), (512, 4)):
@@ -207,7 +207,7 @@ def main(capability, *workloads):
             print(json.dumps(describe(kernel)), flush=True)
 
     triton.JITFunction.run = compile_only
-    for name in workloads or ("llama", "hybrid", "latent", "quantised", "float32"):
+    for name in workloads or ("llama", "hybrid", "latent", "quantised", "float32", "variants"):
         globals()[name]()
 
 
