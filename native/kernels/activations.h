@@ -68,4 +68,10 @@ inline F32 activate(Activation function, F32 x) {
   return x;
 }
 
+// `activate` is too large to inline, and a call for each vector slows a gated product by 5% or
+// more. So the usual gate stays in its caller's loop.
+[[gnu::always_inline]] inline F32 activate_gate(Activation function, F32 x) {
+  return function == Activation::kSilu ? silu(x) : activate(function, x);
+}
+
 }  // namespace treadle::TREADLE_ISA

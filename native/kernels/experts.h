@@ -106,7 +106,7 @@ inline void compute_hidden(const MixtureOp& op, const Expert& expert, int strip,
   for_results(expert.up.matrix, strip, block, [&](int row, int p, int column, int left) {
     const F32 up = plus_bias(s.sums[1][row][p], expert.up, column, left);
     const F32 first = expert.gate ? plus_bias(s.sums[0][row][p], *expert.gate, column, left) : up;
-    const F32 v = function ? activate(*function, first) * (expert.gate ? up : splat(1))
+    const F32 v = function ? activate_gate(*function, first) * (expert.gate ? up : splat(1))
                            : clamped_swiglu(*std::get_if<ClampedSwiglu>(&op.activation), first, up);
     store_first(op.hidden.row(block.first + row) + column, left, v);
   });

@@ -16,7 +16,7 @@ inline void compute_strip(const LinearOp& op, int output, int strip, Block block
         const auto result = [&](int part) {
           return plus_bias(scratch.sums[part][row][p], op.projections[output + part], column, left);
         };
-        F32 v = op.gate ? activate(*op.gate, result(0)) * result(1) : result(0);
+        F32 v = op.gate ? activate_gate(*op.gate, result(0)) * result(1) : result(0);
         if (op.residual) v = v + load_first(op.residual->row(block.first + row) + column, left);
         store_first(op.outputs[output].row(block.first + row) + column, left, v);
       });
