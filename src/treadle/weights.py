@@ -112,6 +112,12 @@ class Tensor:
         return Tensor(name, WEIGHT_TYPES["F32"], values.shape, lambda: data)
 
 
+def to_bf16(values: NDArray[np.float32]) -> NDArray[np.uint16]:
+    """The bits of the nearest BF16 values. Ties go to even."""
+    bits = values.view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2")
+
+
 class Weights:
     """Hands an architecture its tensors by canonical name, and remembers which it took."""
 

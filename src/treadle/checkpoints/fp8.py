@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from treadle.checkpoints.settings import Settings
 from treadle.errors import ModelError
-from treadle.weights import WEIGHT_TYPES, Tensor
+from treadle.weights import WEIGHT_TYPES, Tensor, to_bf16
 
 _TYPE = "F8_E4M3"
 _SCALE_ENDINGS = ("_scale_inv", "_scale")  # in spite of its name, the first multiplies too
@@ -63,8 +63,7 @@ def _matrix(codes: Tensor, scales: Tensor, block: tuple[int, int] | None) -> Ten
         expanded = np.empty((rows, columns), np.uint16)
         for start in range(0, rows, _STRIP_ROWS):
             strip = np.arange(start, min(start + _STRIP_ROWS, rows))
-            bits = (values[source[strip]] * factors[strip // height]).view(np.uint32)
-            expanded[strip] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16  # ties go to even
+            expanded[strip] = to_bf16(values[source[strip]] * factors[strip // height])
         return expanded.reshape(-1).view(np.uint8)
 
     return Tensor(

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from treadle._quantize import quantize
 from treadle.errors import ModelError
-from treadle.weights import Tensor, WeightType
+from treadle.weights import Tensor, WeightType, to_bf16
 
 # A few milliseconds of work: it stays in cache, and Ctrl-C never waits long.
 CHUNK_WEIGHTS = 1 << 18
@@ -99,7 +99,5 @@ def _encode(values: NDArray[np.float32], kind: WeightType) -> NDArray[np.uint8]:
     if not kind.is_float:
         return quantize(values, kind.name)
     if kind.name == "BF16":
-        bits = values.view(np.uint32)
-        rounded = bits + 0x7FFF + (bits >> 16 & 1)  # to nearest, ties to even
-        return (rounded >> 16).astype("<u2").view(np.uint8)
+        return to_bf16(values).view(np.uint8)
     return values.astype(f"<f{kind.block_bytes}", copy=False).view(np.uint8)
