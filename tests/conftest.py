@@ -1,3 +1,4 @@
+import gc
 import io
 import os
 import re
@@ -25,6 +26,11 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # the cores are for pytest's work
 # another conftest.py can cause before any hook runs. Workers inherit the choice.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["TRITON_INTERPRET"] = "0" if re.search(r" -m ?gpu\b", " ".join(sys.argv)) else "1"
+
+
+def pytest_collection_finish():
+    """Spares every full garbage collection a walk through torch, Transformers and the tests."""
+    gc.freeze()
 
 
 def pytest_unconfigure():
