@@ -12,7 +12,12 @@ from treadle.weights import Progress
 if TYPE_CHECKING:
     import rich.progress
 
-_LABELS = {"download": "Downloading", "quantize": "Quantising", "load": "Loading"}
+_LABELS = {
+    "download": "Downloading",
+    "calibrate": "Calibrating",
+    "quantize": "Quantising",
+    "load": "Loading",
+}
 _QUIET_SECONDS = 0.5  # a load as quick as this needs no bar, nor the time to import one
 
 
