@@ -12,10 +12,15 @@ if(TARGET nanobind-static-abi3) # it counts on Python.h for stdio.h, which the s
   target_compile_options(nanobind-static-abi3 PUBLIC -includestdio.h)
 endif()
 
-# Compiles the one kernel source for an instruction set. Add the oldest set first: of an inline
+# Its loops are unrolled and vectorised in the source, so -O3 would add only to the build's time.
+if(NOT TREADLE_SANITIZE)
+  set_source_files_properties(kernels/strips.cpp PROPERTIES COMPILE_OPTIONS -O2)
+endif()
+
+# Compiles the kernels for an instruction set. Add the oldest set first: of an inline
 # library function that several objects define, the linker keeps the first copy.
 function(add_kernels isa)
-  add_library(kernels_${isa} OBJECT kernels/kernels.cpp)
+  add_library(kernels_${isa} OBJECT kernels/strips.cpp kernels/kernels.cpp)
   target_include_directories(kernels_${isa} PRIVATE .)
   target_compile_definitions(kernels_${isa} PRIVATE TREADLE_ISA=${isa}
     TREADLE_LAYER="kernels/vector/${isa}.h")

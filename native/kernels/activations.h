@@ -1,6 +1,7 @@
 // Activation functions, all built on our own `exp`.
 #pragma once
 
+#include "kernels/kernels.h"
 #include "kernels/vector.h"
 
 namespace treadle::TREADLE_ISA {

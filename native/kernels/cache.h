@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/encoding.h"
+#include "kernels/kernels.h"
 
 namespace treadle::TREADLE_ISA {
 

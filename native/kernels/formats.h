@@ -68,6 +68,9 @@ struct Format {
   static constexpr bool kRestFirst = false;  // the bytes beyond whole words lead in the file
   static constexpr int kGroup = 32, kLargest = 15, kOffset = 0;
   static constexpr bool kSigned = false, kHasMin = false, kHasZero = false;
+  // Up to this many input rows read the packed bits, and more share an unpacked copy. Each count is
+  // one more tile to compile, so only the commonest types go beyond two.
+  static constexpr int kPackedRows = 2;
 
   // Rearranges a panel's words once, as it is packed.
   static void arrange(uint8_t* /*first_word*/) {}
@@ -80,6 +83,7 @@ struct F32 : Format<WeightType::F32> {
 };
 
 struct F16 : Format<WeightType::F16> {
+  static constexpr int kPackedRows = 4;
   static void arrange(uint8_t* words) {
     for (int word = 0; word < kWords; ++word) split_halves(words + word * kWordStride);
   }
@@ -87,6 +91,7 @@ struct F16 : Format<WeightType::F16> {
 };
 
 struct BF16 : Format<WeightType::BF16> {
+  static constexpr int kPackedRows = 4;
   static auto weight(Panel p, int k) {
     return as_float(k % 2 ? p.word(k / 2) & 0xFFFF0000 : p.word(k / 2) << 16);
   }
@@ -120,6 +125,7 @@ struct Paired : Format<kType> {
 };
 
 struct Q4_0 : Scaled<WeightType::Q4_0> {
+  static constexpr int kPackedRows = 4;
   static constexpr int kOffset = 8;
   static I32 quad(Panel p, int, int j) { return nibbles(p, 0, j); }
 };
@@ -146,6 +152,7 @@ struct Q5_1 : Paired<WeightType::Q5_1> {
 };
 
 struct Q8_0 : Scaled<WeightType::Q8_0> {
+  static constexpr int kPackedRows = 4;
   static constexpr int kLargest = 128;
   static constexpr bool kSigned = true;
   static I32 quad(Panel p, int, int j) { return p.word(j); }
@@ -159,6 +166,7 @@ struct IQ4_NL : Scaled<WeightType::IQ4_NL> {
 
 // A power of two, then 4-bit floats. Doubled they are whole, and with 16 added they are unsigned.
 struct MXFP4 : Format<WeightType::MXFP4> {
+  static constexpr int kPackedRows = 4;
   static constexpr bool kRestFirst = true;
   static constexpr int kLargest = 28, kOffset = 16;
   static auto scale(Panel p) { return as_float(p.last_byte(kWords) << 23) * splat(0.5f); }
@@ -231,10 +239,12 @@ struct SixBitGroups : Paired<kType> {
 };
 
 struct Q4_K : SixBitGroups<WeightType::Q4_K> {
+  static constexpr int kPackedRows = 4;
   static I32 quad(Panel p, int g, int j) { return p.fields(4 + g / 2 * 8 + j, g % 2 * 4, 4); }
 };
 
 struct Q5_K : SixBitGroups<WeightType::Q5_K> {
+  static constexpr int kPackedRows = 4;
   static constexpr int kLargest = 31;
   static I32 quad(Panel p, int g, int j) {
     return p.fields(12 + g / 2 * 8 + j, g % 2 * 4, 4) | p.fields(4 + j, g, 1, 4);
@@ -242,6 +252,7 @@ struct Q5_K : SixBitGroups<WeightType::Q5_K> {
 };
 
 struct Q6_K : Format<WeightType::Q6_K> {
+  static constexpr int kPackedRows = 4;
   static constexpr int kGroup = 16, kLargest = 63, kOffset = 32;
   static I32 quad(Panel p, int g, int j) {
     return p.fields(g / 8 * 16 + g % 4 * 4 + j, g % 8 / 4 * 4, 4) | crumbs(p, 32, g, j, 4);
@@ -263,17 +274,5 @@ struct IQ4_XS : Paired<WeightType::IQ4_XS> {
 };
 
 }  // namespace formats
-
-// Calls body with the trait of a type that is known only at run time.
-template <class Body>
-inline void with_format(WeightType type, const Body& body) {
-  switch (type) {
-#define X(name, ...)     \
-  case WeightType::name: \
-    return body(formats::name{});
-    TREADLE_WEIGHT_TYPES(X)
-#undef X
-  }
-}
 
 }  // namespace treadle::TREADLE_ISA

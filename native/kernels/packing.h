@@ -47,38 +47,18 @@ void pack_columns(const Matrix& source, int strip, int first, int count, uint8_t
   for (int column = first; column < first + count; column += F::kSize) {
     const size_t offset = size_t(column / F::kSize) * F::kBytes;
     const uint8_t* from = source.data + size_t(strip) * kStrip * stride + offset;
-    if (rows == kStrip && offset + F::kBytes <= stride) {
-      pack_block<F>(from, stride, to, next_strip + offset * kStrip);
-    } else {
-      uint8_t padded[kStrip][F::kBytes] = {};
+    const bool whole = rows == kStrip && offset + F::kBytes <= stride;
+    uint8_t padded[kStrip][F::kBytes];
+    if (!whole) {
+      std::memset(padded, 0, sizeof padded);
       for (int row = 0; row < rows; ++row) {
         std::memcpy(padded[row], from + row * stride, std::min<size_t>(F::kBytes, stride - offset));
       }
-      pack_block<F>(padded[0], F::kBytes, to, from);
     }
+    pack_block<F>(whole ? from : padded[0], whole ? stride : F::kBytes, to,
+                  next_strip + offset * kStrip);
     to += kPackedBlockBytes<F>;
   }
-}
-
-inline void pack_strip(const Matrix& source, int strip, uint8_t* packed) {
-  with_format(source.type, [&]<class F>(F) {
-    pack_columns<F>(source, strip, 0, source.columns, packed + strip * source.packed_strip_bytes());
-  });
-}
-
-struct alignas(64) SpanStorage {
-  uint8_t bytes[kPackedSpanBytes<formats::F32>];
-};
-
-// One span of a strip. A matrix that stayed in its file is packed here, each time it is used.
-template <class F>
-inline const uint8_t* packed_span(const Matrix& matrix, int strip, int span, SpanStorage& storage) {
-  if (matrix.packed) {
-    return matrix.data + strip * matrix.packed_strip_bytes() + span * kPackedSpanBytes<F>;
-  }
-  const int first = span * kSpan;
-  pack_columns<F>(matrix, strip, first, std::min(kSpan, matrix.columns - first), storage.bytes);
-  return storage.bytes;
 }
 
 }  // namespace treadle::TREADLE_ISA

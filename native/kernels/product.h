@@ -1,8 +1,9 @@
 // The parts of every matrix product: a block of encoded rows times one strip of weights.
 #pragma once
 
+#include "kernels/encoding.h"
 #include "kernels/rowwise.h"
-#include "kernels/tiles.h"
+#include "kernels/strips.h"
 
 namespace treadle::TREADLE_ISA {
 
@@ -30,8 +31,7 @@ struct Block {
 
 struct ProductScratch {
   StripSums sums[2][kBlockRows];
-  UnpackedStorage unpacked;
-  SpanStorage packed;
+  StripScratch strip;
 };
 
 template <Encoding kEncoding>
@@ -62,69 +62,18 @@ inline void encode_row(const float* input, int columns, const std::optional<Norm
   }
 }
 
-// The shapes of a format's tiles. With few rows, a tile takes both panels, to keep the ALUs busy.
-template <class F>
-struct Tiling {
-  static constexpr int kVectors = F::kEncoding == Encoding::kFloat ? kFloatTile : kIntTile;
-  static constexpr int kRows = kVectors >= 12 ? kVectors / kPanels : kVectors;
-  static constexpr int panels(int rows) { return rows * kPanels <= kVectors ? kPanels : 1; }
-  static constexpr int kPackedRows = std::min(kRows, 4);  // beyond, unpacking once is cheaper
-
-  static int calls(int rows) {
-    return ceil_div(rows, kRows) * (kPanels / panels(std::min(rows, kRows)));
-  }
-};
-
-template <class F, int kMostRows, class Span>
-inline void run_tiles(TileArgs<F, Span> args, int rows, Prefetcher ahead) {
-  for (int row = 0; row < rows; row += kMostRows, args.rows += kMostRows, args.sums += kMostRows) {
-    with_constant<kMostRows>(rows - row, [&](auto count) {
-      constexpr int kTilePanels = Tiling<F>::panels(count);
-      for (args.first_panel = 0; args.first_panel < kPanels; args.first_panel += kTilePanels) {
-        tile<F, kTilePanels, count>(args, ahead);
-        ahead.next += ahead.lines * Prefetcher::kStepsPerSpan * 64;
-      }
-    });
-  }
-}
-
-template <class F>
-void multiply_strip(const Matrix& matrix, int strip, const InputOf<F>* input, int rows,
-                    StripSums* sums, ProductScratch& scratch) {
-  const bool direct = rows <= Tiling<F>::kPackedRows;
-  const int lines =
-      ceil_div(kPackedSpanBytes<F> / 64, Tiling<F>::calls(rows) * Prefetcher::kStepsPerSpan);
-  // Rows in a file are read a whole strip abreast, so they are fetched a strip ahead.
-  const size_t strip_bytes =
-      matrix.packed ? matrix.packed_strip_bytes() : kStrip * matrix.row_bytes();
-  const size_t distance = matrix.packed ? std::max(kFarAhead, kPackedSpanBytes<F>) : strip_bytes;
-  const bool twice = direct && matrix.packed && F::kEncoding != Encoding::kFloat;
-
-  for (int row = 0; row < rows; ++row) std::fill_n(sums[row], kPanels, splat(0));
-  for (int span = 0; span * kSpan < matrix.columns; ++span, input += rows) {
-    const int groups = ceil_div(std::min(kSpan, matrix.columns - span * kSpan), F::kGroup);
-    const PackedSpan<F> packed{packed_span<F>(matrix, strip, span, scratch.packed)};
-    const Prefetcher ahead{
-        matrix.data + strip * strip_bytes + span * kPackedSpanBytes<F> + distance, lines, twice};
-    if (direct) {
-      run_tiles<F, Tiling<F>::kPackedRows, PackedSpan<F>>({packed, groups, 0, input, sums}, rows,
-                                                          ahead);
-    } else {
-      const auto unpacked = unpack(packed, groups, scratch.unpacked);
-      run_tiles<F, Tiling<F>::kRows, UnpackedSpan<F::kGroup>>({unpacked, groups, 0, input, sums},
-                                                              rows, ahead);
-    }
-  }
-}
-
 // Multiplies a block of rows by one strip, and leaves the results in scratch.sums[part].
 inline void multiply(const Matrix& matrix, int strip, Block block, const Workspace& workspace,
                      ProductScratch& scratch, int part = 0) {
-  with_format(matrix.type, [&]<class F>(F) {
-    const InputOf<F>* input =
-        encoded_rows<F::kEncoding>(workspace) + block.index(block.first, 0, matrix.columns);
-    multiply_strip<F>(matrix, strip, input, block.rows, scratch.sums[part], scratch);
-  });
+  const size_t index = block.index(block.first, 0, matrix.columns);
+  const auto input = [&]() -> const void* {
+    using enum Encoding;
+    const Encoding encoding = info(matrix.type).encoding;
+    if (encoding == kFloat) return encoded_rows<kFloat>(workspace) + index;
+    if (encoding == kInt8By32) return encoded_rows<kInt8By32>(workspace) + index;
+    return encoded_rows<kInt8By256>(workspace) + index;
+  };
+  multiply_strip(matrix, strip, input(), block.rows, scratch.sums[part], scratch.strip);
 }
 
 inline F32 plus_bias(F32 sum, const Projection& projection, int column, int left) {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/packing.h"
+#include "kernels/strips.h"
 
 namespace treadle::TREADLE_ISA {
 
@@ -22,6 +23,7 @@ template <class F>
 struct PackedSpan {
   static constexpr bool kPacked = true;
   static constexpr int kGroups = F::kSize / F::kGroup;  // in one block
+  static constexpr int kBlockBytes = F::kBytes;
   const uint8_t* data;
 
   Panel panel(int p, int g) const { return {data + g / kGroups * kPackedBlockBytes<F>, p}; }
@@ -49,13 +51,6 @@ struct PackedSpan {
   }
 };
 
-struct UnpackedStorage {
-  F32 weights[kSpan][kPanels];
-  I32 quads[kSpan / 4][kPanels], factors[16][kPanels], sum_factors[8][kPanels];
-  F32 scales[8][kPanels], mins[8][kPanels];
-  I32 zeros[8][kPanels];
-};
-
 template <int kGroup>
 struct UnpackedSpan {
   static constexpr bool kPacked = false;
@@ -71,7 +66,8 @@ struct UnpackedSpan {
 };
 
 template <class F>
-TREADLE_TILE UnpackedSpan<F::kGroup> unpack(PackedSpan<F> span, int groups, UnpackedStorage& to) {
+TREADLE_TILE void unpack(const uint8_t* packed, int groups, UnpackedStorage& to) {
+  const PackedSpan<F> span{packed};
   const auto unpack_group = [&](int p, int g) {
     if constexpr (F::kEncoding == Encoding::kFloat) {
 #pragma GCC unroll 2
@@ -99,7 +95,6 @@ TREADLE_TILE UnpackedSpan<F::kGroup> unpack(PackedSpan<F> span, int groups, Unpa
       for (int g = 0; g < groups; ++g) unpack_group(p, g);
     }
   }
-  return {&to};
 }
 
 }  // namespace treadle::TREADLE_ISA

@@ -32,60 +32,78 @@ struct Prefetcher {
   }
 };
 
-using StripSums = F32[kPanels];  // one input row's results
-
-template <class F, class Span>
-struct TileArgs {
-  Span span;
-  int groups, first_panel;
-  const InputOf<F>* rows;
-  StripSums* sums;
+// All that a tile needs to know of a format, but for where its bits lie. Formats that agree in
+// these share the tiles that read unpacked spans.
+struct Arithmetic {
+  Encoding encoding;
+  int size, group;  // weights that share a float scale, and an integer one
+  int run;          // quads that one partial sum takes
+  int offset;       // to take out of each weight
+  bool is_signed, has_min, zero_apart;
 };
 
 template <class F>
-constexpr int kRun = std::bit_floor(
-    unsigned(std::min(F::kGroup / 4, quads_per_partial(kZeroApart<F> ? 15 : F::kLargest))));
+constexpr Arithmetic kArithmetic{
+    F::kEncoding,
+    F::kSize,
+    F::kGroup,
+    std::bit_floor(
+        unsigned(std::min(F::kGroup / 4, quads_per_partial(kZeroApart<F> ? 15 : F::kLargest)))),
+    F::kEncoding == Encoding::kFloat      ? 0
+    : F::kEncoding == Encoding::kInt8By32 ? kDotOffset<F>
+                                          : kDotOffset<F> != 0,
+    F::kSigned && !kWidePartials,
+    F::kHasMin,
+    kZeroApart<F>};
+
+template <Arithmetic A, class Span>
+struct TileArgs {
+  Span span;
+  int groups, first_panel;
+  const Encoded<A.encoding>* rows;
+  StripSums* sums;
+};
 
 // Adds quads [first, first + kRun) of group g to the partial sums.
-template <class F, int P, int T, class Span>
-inline void dot_run(const TileArgs<F, Span>& a, int g, int first, I32 (&partials)[T][P]) {
-  TREADLE_EACH (step, kRun<F>) {
+template <Arithmetic A, int P, int T, class Span>
+inline void dot_run(const TileArgs<A, Span>& a, int g, int first, I32 (&partials)[T][P]) {
+  TREADLE_EACH (step, A.run) {
     const int j = first + step;
     I32 weights[P];
     TREADLE_EACH (p, P) weights[p] = a.span.quad(a.first_panel + p, g, j);
     TREADLE_EACH (t, T) {
-      const I32 input = splat_word(a.rows[t].quants + g * F::kGroup + 4 * j);
-      TREADLE_EACH (p, P) partials[t][p] = dot<F::kSigned>(partials[t][p], weights[p], input);
+      const I32 input = splat_word(a.rows[t].quants + g * A.group + 4 * j);
+      TREADLE_EACH (p, P) partials[t][p] = dot<A.is_signed>(partials[t][p], weights[p], input);
     }
   }
 }
 
 // A partial sum that holds only one quad is added at once, which leaves registers for the totals.
-template <class F, int P, int T, class Span>
-  requires(kRun<F> == 1)
-inline void add_scaled_group(const TileArgs<F, Span>& a, int g, I32 (&totals)[T][P],
+template <Arithmetic A, int P, int T, class Span>
+  requires(A.run == 1)
+inline void add_scaled_group(const TileArgs<A, Span>& a, int g, I32 (&totals)[T][P],
                              const auto& factor_of) {
-  TREADLE_EACH (j, F::kGroup / 4) {
+  TREADLE_EACH (j, A.group / 4) {
     I32 weights[P];
     TREADLE_EACH (p, P) weights[p] = a.span.quad(a.first_panel + p, g, j);
     TREADLE_EACH (t, T) {
-      const I32 input = splat_word(a.rows[t].quants + g * F::kGroup + 4 * j);
+      const I32 input = splat_word(a.rows[t].quants + g * A.group + 4 * j);
       TREADLE_EACH (p, P) {
-        const I32 partial = dot<F::kSigned>(splat_int(0), weights[p], input);
+        const I32 partial = dot<A.is_signed>(splat_int(0), weights[p], input);
         totals[t][p] = add_partial(totals[t][p], partial, factor_of(a.first_panel + p));
       }
     }
   }
 }
 
-template <class F, int P, int T, class Span>
-inline void add_scaled_group(const TileArgs<F, Span>& a, int g, I32 (&totals)[T][P],
+template <Arithmetic A, int P, int T, class Span>
+inline void add_scaled_group(const TileArgs<A, Span>& a, int g, I32 (&totals)[T][P],
                              const auto& factor_of) {
-  TREADLE_EACH (run, F::kGroup / 4 / kRun<F>) {
+  TREADLE_EACH (run, A.group / 4 / A.run) {
     I32 partials[T][P];
     TREADLE_EACH (t, T)
       TREADLE_EACH (p, P) partials[t][p] = splat_int(0);
-    dot_run(a, g, run * kRun<F>, partials);
+    dot_run(a, g, run * A.run, partials);
     TREADLE_EACH (p, P) {
       const I32 factor = factor_of(a.first_panel + p);
       TREADLE_EACH (t, T) totals[t][p] = add_partial(totals[t][p], partials[t][p], factor);
@@ -93,22 +111,22 @@ inline void add_scaled_group(const TileArgs<F, Span>& a, int g, I32 (&totals)[T]
   }
 }
 
-template <class F, int P, int T, class Span>
-  requires(F::kEncoding == Encoding::kFloat)
-TREADLE_TILE void tile(const TileArgs<F, Span> a, Prefetcher ahead) {
+template <Arithmetic A, int P, int T, class Span>
+  requires(A.encoding == Encoding::kFloat)
+TREADLE_TILE void tile(const TileArgs<A, Span> a, Prefetcher ahead) {
   F32 sums[T][P];  // a span is summed apart, which keeps long rows accurate
   TREADLE_EACH (t, T)
     TREADLE_EACH (p, P) sums[t][p] = splat(0);
   for (int g = 0; g < a.groups; ++g) {
     if constexpr (!Span::kPacked) ahead.step();
-    for (int pair = 0; pair < F::kGroup / 2; ++pair) {
-      if constexpr (Span::kPacked) ahead.ask<2 * F::kBytes / F::kSize * P * kLanes / 64>();
+    for (int pair = 0; pair < A.group / 2; ++pair) {
+      if constexpr (Span::kPacked) ahead.ask<2 * Span::kBlockBytes / A.size * P * kLanes / 64>();
       TREADLE_EACH (half, 2) {
         const int k = 2 * pair + half;
         F32 weights[P];
         TREADLE_EACH (p, P) weights[p] = a.span.weight(a.first_panel + p, g, k);
         TREADLE_EACH (t, T) {
-          const F32 input = splat(a.rows[t].values[g * F::kGroup + k]);
+          const F32 input = splat(a.rows[t].values[g * A.group + k]);
           TREADLE_EACH (p, P) sums[t][p] = fma(weights[p], input, sums[t][p]);
         }
       }
@@ -121,10 +139,10 @@ TREADLE_TILE void tile(const TileArgs<F, Span> a, Prefetcher ahead) {
 }
 
 // The integer products of one group of 32, without the weights' offset.
-template <class F, int P, int T, class Span>
-inline void sum_group(const TileArgs<F, Span>& a, int g, I32 (&totals)[T][P]) {
+template <Arithmetic A, int P, int T, class Span>
+inline void sum_group(const TileArgs<A, Span>& a, int g, I32 (&totals)[T][P]) {
   TREADLE_EACH (t, T) {
-    constexpr unsigned kOffset = kDotOffset<F>;  // zero or a power of two
+    constexpr unsigned kOffset = A.offset;  // zero or a power of two
     const I32 start =
         kOffset ? splat_int(a.rows[t].negated_sums[g]) << std::countr_zero(kOffset) : splat_int(0);
     TREADLE_EACH (p, P) totals[t][p] = start;
@@ -134,7 +152,7 @@ inline void sum_group(const TileArgs<F, Span>& a, int g, I32 (&totals)[T][P]) {
   } else {
     add_scaled_group(a, g, totals, [](int) { return as_factor(splat_int(1)); });
   }
-  if constexpr (kZeroApart<F>) {
+  if constexpr (A.zero_apart) {
     TREADLE_EACH (p, P) {
       const I32 zero = a.span.zero(a.first_panel + p, g);  // it and the sums fit the low int16
       TREADLE_EACH (t, T)
@@ -144,15 +162,15 @@ inline void sum_group(const TileArgs<F, Span>& a, int g, I32 (&totals)[T][P]) {
 }
 
 // Where several groups share a scale, it is applied once to their sum.
-template <class F, int P, int T, class Span>
-  requires(F::kEncoding == Encoding::kInt8By32 && F::kSize > F::kGroup)
-TREADLE_TILE void tile(const TileArgs<F, Span> a, Prefetcher ahead) {
-  for (int first = 0; first < a.groups; first += F::kSize / F::kGroup) {
+template <Arithmetic A, int P, int T, class Span>
+  requires(A.encoding == Encoding::kInt8By32 && A.size > A.group)
+TREADLE_TILE void tile(const TileArgs<A, Span> a, Prefetcher ahead) {
+  for (int first = 0; first < a.groups; first += A.size / A.group) {
     F32 sums[T][P];
     TREADLE_EACH (t, T)
       TREADLE_EACH (p, P) sums[t][p] = splat(0);
 #pragma GCC unroll 1
-    for (int g = first; g < first + F::kSize / F::kGroup; ++g) {
+    for (int g = first; g < first + A.size / A.group; ++g) {
       ahead.step();
       I32 totals[T][P];
       sum_group(a, g, totals);
@@ -170,9 +188,9 @@ TREADLE_TILE void tile(const TileArgs<F, Span> a, Prefetcher ahead) {
   }
 }
 
-template <class F, int P, int T, class Span>
-  requires(F::kEncoding == Encoding::kInt8By32 && F::kSize == F::kGroup)
-TREADLE_TILE void tile(const TileArgs<F, Span> a, Prefetcher ahead) {
+template <Arithmetic A, int P, int T, class Span>
+  requires(A.encoding == Encoding::kInt8By32 && A.size == A.group)
+TREADLE_TILE void tile(const TileArgs<A, Span> a, Prefetcher ahead) {
   F32 sums[T][P];
   TREADLE_EACH (t, T)
     TREADLE_EACH (p, P) sums[t][p] = a.sums[t][a.first_panel + p];
@@ -185,7 +203,7 @@ TREADLE_TILE void tile(const TileArgs<F, Span> a, Prefetcher ahead) {
       TREADLE_EACH (t, T) {
         sums[t][p] = fma(to_float(totals[t][p]), scale * splat(a.rows[t].scales[g]), sums[t][p]);
       }
-      if constexpr (F::kHasMin) {
+      if constexpr (A.has_min) {
         const F32 min = a.span.min(a.first_panel + p, g);
         TREADLE_EACH (t, T) sums[t][p] = fma(min, splat(a.rows[t].totals[g]), sums[t][p]);
       }
@@ -196,29 +214,29 @@ TREADLE_TILE void tile(const TileArgs<F, Span> a, Prefetcher ahead) {
 }
 
 // Adds each group's sum of activations, times that group's min or offset.
-template <class F, int P, int T, class Span>
-inline void add_group_sums(const TileArgs<F, Span>& a, I32 (&totals)[T][P]) {
-  TREADLE_EACH (pair, kSpan / F::kGroup / 2) {
+template <Arithmetic A, int P, int T, class Span>
+inline void add_group_sums(const TileArgs<A, Span>& a, I32 (&totals)[T][P]) {
+  TREADLE_EACH (pair, kSpan / A.group / 2) {
     I32 factors[P];
     TREADLE_EACH (p, P) factors[p] = a.span.sum_factors(a.first_panel + p, 2 * pair);
     TREADLE_EACH (t, T) {
-      const int16_t* sums = F::kGroup == 16 ? a.rows[t].sums_of_16 : a.rows[t].sums_of_32;
+      const int16_t* sums = A.group == 16 ? a.rows[t].sums_of_16 : a.rows[t].sums_of_32;
       TREADLE_EACH (p, P)
         totals[t][p] = dot_pairs(totals[t][p], factors[p], splat_word(sums + 2 * pair));
     }
   }
 }
 
-template <class F, int P, int T, class Span>
-  requires(F::kEncoding == Encoding::kInt8By256)
-TREADLE_TILE void tile(const TileArgs<F, Span> a, Prefetcher ahead) {
+template <Arithmetic A, int P, int T, class Span>
+  requires(A.encoding == Encoding::kInt8By256)
+TREADLE_TILE void tile(const TileArgs<A, Span> a, Prefetcher ahead) {
   I32 totals[T][P];  // at most 256 * 241 * 127 * 32 in size, so they fit
   const auto clear = [&] {
     TREADLE_EACH (t, T)
       TREADLE_EACH (p, P) totals[t][p] = splat_int(0);
   };
   const auto add_group = [&](int g) {
-    if (g * F::kGroup % 32 == 0) ahead.step();
+    if (g * A.group % 32 == 0) ahead.step();
     add_scaled_group(a, g, totals, [&](int p) { return a.span.factor(p, g); });
   };
   const auto add_to_sums = [&](const auto& scale_of) {
@@ -232,7 +250,7 @@ TREADLE_TILE void tile(const TileArgs<F, Span> a, Prefetcher ahead) {
   };
 
   clear();
-  constexpr int kGroups = kSpan / F::kGroup;
+  constexpr int kGroups = kSpan / A.group;
   if constexpr (!Span::kPacked) {
 #pragma GCC unroll 1
     for (int g = 0; g < kGroups; ++g) add_group(g);
@@ -243,9 +261,9 @@ TREADLE_TILE void tile(const TileArgs<F, Span> a, Prefetcher ahead) {
 #pragma GCC unroll 1
     for (unsigned g = 0; g < kGroups; g += 2) add_group(g), add_group(g + 1);
   }
-  if constexpr (kDotOffset<F> != 0) add_group_sums(a, totals);
+  if constexpr (A.offset != 0) add_group_sums(a, totals);
   add_to_sums([&](int p) { return a.span.scale(p, 0); });
-  if constexpr (F::kHasMin) {
+  if constexpr (A.has_min) {
     clear();
     add_group_sums(a, totals);
     add_to_sums([&](int p) { return a.span.min(p, 0); });

@@ -9,7 +9,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "kernels/kernels.h"
+#include "runtime/matrix.h"
 
 // A header in kernels/vector/, which the build names.
 #include TREADLE_LAYER

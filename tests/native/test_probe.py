@@ -36,10 +36,11 @@ def needs(*programs):
 
 
 def kernels(compiler, folder, isa, *flags):
+    """Both kernel sources as one object."""
     output = folder / f"{isa}.o"
     layer = f"-DTREADLE_ISA={isa}", f'-DTREADLE_LAYER="kernels/vector/{isa}.h"'
-    source = NATIVE / "kernels/kernels.cpp"
-    subprocess.run([compiler, *COMMON, *layer, *flags, "-c", source, "-o", output], check=True)
+    sources = "-include", NATIVE / "kernels/strips.cpp", NATIVE / "kernels/kernels.cpp"
+    subprocess.run([compiler, *COMMON, *layer, *flags, "-c", *sources, "-o", output], check=True)
     return output
 
 

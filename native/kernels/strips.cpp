@@ -1,0 +1,174 @@
+// Products and look-ups for every weight type. Compiled once for each instruction set, into the
+// namespace that TREADLE_ISA names.
+#include "kernels/strips.h"
+
+#include "kernels/tiles.h"
+
+namespace treadle::TREADLE_ISA {
+namespace {
+
+// The shapes of tiles. With few rows, a tile takes both panels, to keep the ALUs busy.
+template <Encoding kEncoding>
+struct Tiling {
+  static constexpr int kVectors = kEncoding == Encoding::kFloat ? kFloatTile : kIntTile;
+  static constexpr int kRows =
+      kVectors >= 12 || kVectors == kPanels ? kVectors / kPanels : kVectors;
+  static constexpr int panels(int rows) { return rows * kPanels <= kVectors ? kPanels : 1; }
+  static int calls(int rows) {
+    return ceil_div(rows, kRows) * (kPanels / panels(std::min(rows, kRows)));
+  }
+};
+
+// Adds the products of one span to the sums. `ahead` is spread over all of the tiles.
+using Tiles = void(const void* span, int groups, const void* input, int rows, StripSums* sums,
+                   Prefetcher ahead);
+
+template <Arithmetic A, int kMostRows, class Span>
+void run_tiles(const void* span, int groups, const void* input, int rows, StripSums* sums,
+               Prefetcher ahead) {
+  TileArgs<A, Span> args{{static_cast<decltype(Span::data)>(span)},
+                         groups,
+                         0,
+                         static_cast<const Encoded<A.encoding>*>(input),
+                         sums};
+  for (int row = 0; row < rows; row += kMostRows, args.rows += kMostRows, args.sums += kMostRows) {
+    with_constant<kMostRows>(rows - row, [&](auto count) {
+      constexpr int kTilePanels = Tiling<A.encoding>::panels(count);
+      for (args.first_panel = 0; args.first_panel < kPanels; args.first_panel += kTilePanels) {
+        tile<A, kTilePanels, count>(args, ahead);
+        ahead.next += ahead.lines * Prefetcher::kStepsPerSpan * 64;
+      }
+    });
+  }
+}
+
+// The code and sizes of one weight type.
+struct Routines {
+  void (*pack_columns)(const Matrix& source, int strip, int first, int count, uint8_t* to);
+  void (*unpack)(const uint8_t* packed, int groups, UnpackedStorage& to);
+  Tiles *packed_tiles, *unpacked_tiles;
+  int (*calls)(int rows);
+  int packed_rows;
+  size_t packed_span_bytes, input_bytes;
+  Arithmetic arithmetic;
+  int offset;  // of an unpacked weight
+};
+
+template <class F>
+constexpr Routines routines_of() {
+  using Shapes = Tiling<F::kEncoding>;
+  constexpr Arithmetic A = kArithmetic<F>;
+  // Where vectors live in memory anyway, a tile gains little from reading the packed bits.
+  constexpr int kPackedRows = Shapes::kRows == 1 ? 0 : F::kPackedRows;
+  Tiles* packed_tiles = nullptr;
+  if constexpr (kPackedRows > 0) packed_tiles = run_tiles<A, kPackedRows, PackedSpan<F>>;
+  return {pack_columns<F>,
+          unpack<F>,
+          packed_tiles,
+          run_tiles<A, Shapes::kRows, UnpackedSpan<F::kGroup>>,
+          Shapes::calls,
+          kPackedRows,
+          kPackedSpanBytes<F>,
+          sizeof(InputOf<F>),
+          A,
+          kDotOffset<F>};
+}
+
+#define X(name, ...) routines_of<formats::name>(),
+constexpr Routines kRoutines[] = {TREADLE_WEIGHT_TYPES(X)};
+#undef X
+
+// One span of a strip. A matrix that stayed in its file is packed here, each time it is used.
+const uint8_t* packed_span(const Matrix& matrix, int strip, int span, StripScratch& scratch) {
+  const Routines& type = kRoutines[int(matrix.type)];
+  if (matrix.packed) {
+    return matrix.data + strip * matrix.packed_strip_bytes() + span * type.packed_span_bytes;
+  }
+  const int first = span * kSpan;
+  type.pack_columns(matrix, strip, first, std::min(kSpan, matrix.columns - first), scratch.packed);
+  return scratch.packed;
+}
+
+// Element `index` of a vector, seen as an array of T.
+template <class T>
+T element(const auto& vector, int index) {
+  T value;
+  std::memcpy(&value, reinterpret_cast<const char*>(&vector) + index * sizeof(T), sizeof(T));
+  return value;
+}
+
+// Decodes group g of one row of a strip.
+void decode_group(const Routines& type, const UnpackedStorage& span, int row, int g, int count,
+                  float* to) {
+  const Arithmetic& a = type.arithmetic;
+  const int p = row / kLanes, lane = row % kLanes, first = g * a.group;
+  if (a.encoding == Encoding::kFloat) {
+    for (int k = 0; k < count; ++k) to[k] = element<float>(span.weights[first + k][p], lane);
+    return;
+  }
+  const bool grouped = a.encoding == Encoding::kInt8By256;
+  float scale = element<float>(span.scales[grouped ? 0 : g][p], lane);
+  float min = a.has_min ? element<float>(span.mins[grouped ? 0 : g][p], lane) : 0;
+  if (grouped) {
+    scale *= element<int16_t>(span.factors[g][p], 2 * lane);
+    if (a.has_min) min *= element<int16_t>(span.sum_factors[g / 2][p], 2 * lane + g % 2);
+  }
+  const int offset = a.zero_apart ? element<int32_t>(span.zeros[g][p], lane) : type.offset;
+  for (int k = 0; k < count; ++k) {
+    const uint8_t q = element<uint8_t>(span.quads[(first + k) / 4][p], 4 * lane + k % 4);
+    to[k] = scale * float(int8_t(q - offset)) + min;
+  }
+}
+
+}  // namespace
+
+void pack_strip(const Matrix& source, int strip, uint8_t* packed) {
+  kRoutines[int(source.type)].pack_columns(source, strip, 0, source.columns,
+                                           packed + strip * source.packed_strip_bytes());
+}
+
+void multiply_strip(const Matrix& matrix, int strip, const void* input, int rows, StripSums* sums,
+                    StripScratch& scratch) {
+  const Routines& type = kRoutines[int(matrix.type)];
+  const bool direct = rows <= type.packed_rows;
+  const int lines =
+      ceil_div(int(type.packed_span_bytes / 64), type.calls(rows) * Prefetcher::kStepsPerSpan);
+  // Rows in a file are read a whole strip abreast, so they are fetched a strip ahead.
+  const size_t strip_bytes =
+      matrix.packed ? matrix.packed_strip_bytes() : kStrip * matrix.row_bytes();
+  const size_t distance = matrix.packed ? std::max(kFarAhead, type.packed_span_bytes) : strip_bytes;
+  const bool twice = direct && matrix.packed && type.arithmetic.encoding != Encoding::kFloat;
+  const int group_shift = std::countr_zero(unsigned(type.arithmetic.group));
+
+  for (int row = 0; row < rows; ++row) std::fill_n(sums[row], kPanels, splat(0));
+  for (int span = 0; span * kSpan < matrix.columns; ++span) {
+    const int groups = ((std::min(kSpan, matrix.columns - span * kSpan) - 1) >> group_shift) + 1;
+    const size_t offset = strip * strip_bytes + span * type.packed_span_bytes;
+    const uint8_t* packed =
+        matrix.packed ? matrix.data + offset : packed_span(matrix, strip, span, scratch);
+    const void* inputs = static_cast<const uint8_t*>(input) + span * rows * type.input_bytes;
+    const Prefetcher ahead{matrix.data + offset + distance, lines, twice};
+    if (direct) {
+      type.packed_tiles(packed, groups, inputs, rows, sums, ahead);
+    } else {
+      type.unpack(packed, groups, scratch.unpacked);
+      type.unpacked_tiles(&scratch.unpacked, groups, inputs, rows, sums, ahead);
+    }
+  }
+}
+
+void decode_row(const Matrix& matrix, int row, float* to, StripScratch& scratch) {
+  const Routines& type = kRoutines[int(matrix.type)];
+  const int group = type.arithmetic.group;
+  for (int first = 0; first < matrix.columns; first += kSpan) {
+    const int count = std::min(kSpan, matrix.columns - first), groups = ceil_div(count, group);
+    type.unpack(packed_span(matrix, row / kStrip, first / kSpan, scratch), groups,
+                scratch.unpacked);
+    for (int g = 0; g < groups; ++g) {
+      decode_group(type, scratch.unpacked, row % kStrip, g, std::min(group, count - g * group),
+                   to + first + g * group);
+    }
+  }
+}
+
+}  // namespace treadle::TREADLE_ISA
