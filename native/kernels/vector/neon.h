@@ -37,6 +37,13 @@ inline F32 load(const float* from) { TREADLE_PARTS(vld1q_f32(from + 4 * i)); }
 inline F32 load(const uint16_t* halves) {
   TREADLE_PARTS(vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(halves + 4 * i))));
 }
+inline F32 load_e4m3(const int8_t* from) {
+  uint16_t halves[kLanes];
+  for (int i = 0; i < kLanes; i += 8) {
+    vst1q_u16(halves + i, vreinterpretq_u16_s16(vshll_n_s8(vld1_s8(from + i), 7)) & 0xBF80);
+  }
+  return load(halves);
+}
 inline void store(float* to, F32 a) {
   for (int i = 0; i < 4; ++i) vst1q_f32(to + 4 * i, a.part[i]);
 }
@@ -108,6 +115,12 @@ inline I32 shift_signed(I32 a, int bits) { TREADLE_PARTS(a.part[i] >> bits); }
 
 inline I32 look_up(const int8_t (&table)[16], I32 a) {
   TREADLE_PARTS(vreinterpretq_s32_s8(vqtbl1q_s8(vld1q_s8(table), vreinterpretq_u8_s32(a.part[i]))));
+}
+
+inline I32 gather(const uint32_t* table, const uint32_t* indices) {
+  uint32_t words[kLanes];
+  for (int i = 0; i < kLanes; ++i) words[i] = table[indices[i]];
+  return load_words(words);
 }
 
 inline void transpose(const uint8_t* rows, size_t stride, I32 (&words)[4]) {
