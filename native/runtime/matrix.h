@@ -11,7 +11,8 @@ namespace treadle {
 constexpr int kLanes = 16;  // a vector has 16 lanes on every instruction set
 constexpr int kStrip = 32;  // matrix rows that are packed together, one to a lane
 constexpr int kPanels = kStrip / kLanes;
-constexpr int kSpan = 256;  // columns that a product takes at a time
+constexpr int kSpan = 256;       // columns that a product takes at a time
+constexpr int kInt16Span = 128;  // the same in int16, where they share a scale
 
 constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
 constexpr int round_up(int count, int unit) { return ceil_div(count, unit) * unit; }
@@ -48,12 +49,14 @@ struct Matrix {
   int rows, columns;
   const uint8_t* data;
   bool packed;
+  bool int16 = false;  // packing rounds its floats to int16 (see kernels/int16_product.h)
 
   int strips() const { return ceil_div(rows, kStrip); }
   size_t row_bytes() const {
     return size_t(columns) * info(type).block_bytes / info(type).block_size;
   }
   size_t packed_strip_bytes() const {
+    if (int16) return size_t(2 * round_up(columns, 4) + 4 * ceil_div(columns, kInt16Span)) * kStrip;
     return size_t(ceil_div(columns, info(type).block_size)) * info(type).block_bytes * kStrip;
   }
   size_t packed_bytes() const { return strips() * packed_strip_bytes(); }
