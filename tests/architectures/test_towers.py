@@ -27,6 +27,7 @@ MODELS = {
     "gemma3": towers.gemma3,
     "gemma4": towers.gemma4,
     "gemma4_large": partial(towers.gemma4, large=True),
+    "gemma4_unified": towers.gemma4_unified,
     "mistral3": towers.mistral3,
     "mistral_small": partial(towers.mistral3, text_type="mistral"),
 }
@@ -37,6 +38,7 @@ UNSCALED = {
     "gemma3": (noise(24, 24), -1),
     "gemma4": (noise(84, 120), 70),
     "gemma4_large": (noise(84, 120), 70),
+    "gemma4_unified": (noise(84, 120), 70),
     "mistral3": (noise(24, 40), 15),
 }
 TEXT = "Look:\n@@\nand then @ tell me."
@@ -205,6 +207,15 @@ def test_a_plain_llama_file_takes_the_tower_beside_it_but_not_a_strangers(tiny, 
     again = treadle.convert(plain, tmp_path / "again.gguf", "f32")
     for path in (plain, again):
         np.testing.assert_array_equal(logits_of(path, model), logits_of(model.gguf(), model))
+
+
+def test_any_gemma_4_file_takes_the_12b_models_tower(tiny, tmp_path):
+    model = tiny("gemma4_unified")
+    plain = rewritten(model.gguf(), tmp_path / "plain.gguf", {"treadle.family": "gemma4"})
+    # llama.cpp's converter states the patches before they are merged.
+    sizes = {"clip.vision.patch_size": 4, "clip.vision.projector.scale_factor": 3}
+    rewritten(mmproj_of(model), tmp_path / "mmproj-plain.gguf", sizes)
+    np.testing.assert_array_equal(logits_of(plain, model), logits_of(model.gguf(), model))
 
 
 def test_a_tower_without_the_layers_that_its_model_adds_is_refused(tiny, tmp_path):

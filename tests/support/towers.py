@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 
 import gguf
@@ -222,10 +223,12 @@ def gemma3(folder):
     return TinyComposite(folder, model, mark="<start_of_image>", process=_whole(processor))
 
 
+_GEMMA4_SPECIALS = ["<|image|>", "<|video|>", "<|audio|>", "<|image>", "<image|>"]
+
+
 def gemma4(folder, *, large=False):
     """The small models clamp and have per-layer embeddings. The large ones look ahead."""
-    specials = ["<|image|>", "<|video|>", "<|audio|>", "<|image>", "<image|>"]
-    tokenizer = _tokenizer(folder, specials, "<|image|>")
+    tokenizer = _tokenizer(folder, _GEMMA4_SPECIALS, "<|image|>")
     images = _image_processor(folder, "gemma4", "Gemma4", patch_size=4, max_soft_tokens=70)
     text = {
         "global_head_dim": 32,
@@ -245,11 +248,44 @@ def gemma4(folder, *, large=False):
         audio_token_id=5,
     )
 
+    process = partial(_gemma4_inputs, tokenizer, images)
+    return TinyComposite(folder, model, mark="<|image|>", process=process)
+
+
+def _gemma4_inputs(tokenizer, images, text, pictures):
+    inputs = dict(images(pictures, return_tensors="pt"))
+    counts = inputs.pop("num_soft_tokens_per_image")
+    runs = [f"<|image>{'<|image|>' * int(count)}<image|>" for count in counts]
+    return inputs | _expanded(tokenizer, text, "<|image|>", runs, 3)
+
+
+def gemma4_unified(folder):
+    """Gemma 4 12B. Its own image processor needs torchvision.
+
+    That one merges 3 x 3 patches, which gives what Gemma 4's cuts with patches three times as wide.
+    """
+    tokenizer = _tokenizer(folder, _GEMMA4_SPECIALS, "<|image|>")
+    saved = _image_processor(folder, "gemma4", "Gemma4", patch_size=4, max_soft_tokens=70)
+    images = type(saved)(patch_size=12, pooling_kernel_size=1, max_soft_tokens=70)
+    text = {"global_head_dim": 32, "use_bidirectional_attention": "vision"}
+    sizes = {"mm_embed_dim": 44, "output_proj_dims": 44, "mm_posemb_size": 75}
+    model = _model(
+        folder,
+        "gemma4_unified",
+        text_config=TEXT | _WINDOWS | text,
+        vision_config={"patch_size": 4, **sizes},
+        audio_config={},
+        image_token_id=3,
+        video_token_id=4,
+        audio_token_id=5,
+    )
+
     def process(text, pictures):
-        inputs = dict(images(pictures, return_tensors="pt"))
-        counts = inputs.pop("num_soft_tokens_per_image")
-        runs = [f"<|image>{specials[0] * int(count)}<image|>" for count in counts]
-        return inputs | _expanded(tokenizer, text, specials[0], runs, 3)
+        inputs = _gemma4_inputs(tokenizer, images, text, pictures)
+        # These are the masks of `generate`. A bare forward pass also looks ahead in full layers.
+        rows, types = torch.zeros(*inputs["input_ids"].shape, 1), inputs["mm_token_type_ids"]
+        masks = model.create_masks_for_generate(model.config, rows, None, None, None, types)
+        return inputs | {"attention_mask": masks}
 
     return TinyComposite(folder, model, mark="<|image|>", process=process)
 

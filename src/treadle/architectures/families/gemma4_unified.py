@@ -1,13 +1,11 @@
-"""Gemma 4 12B, for text: a dense Gemma 4 without per-layer embeddings. GGUF calls it `gemma4`.
-
-It has no vision tower, and embeds image patches directly. That part is not run.
-"""
+"""Gemma 4 12B: a dense Gemma 4 without per-layer embeddings. GGUF calls it `gemma4`."""
 
 from dataclasses import dataclass, replace
 
 from treadle.architectures.decoder import patterned_windows
 from treadle.architectures.families import gemma4
 from treadle.architectures.hparams import setting
+from treadle.architectures.towers.gemma4_unified import Gemma4UnifiedTower
 
 
 @dataclass(frozen=True)
@@ -22,6 +20,5 @@ FAMILY = replace(
     name="gemma4_unified",
     aliases=("gemma4_unified_text",),
     config=Config,
-    vision=None,
-    ignored=r"^(model\.)?(vision_embedder|embed_vision|embed_audio)\.",
+    vision=Gemma4UnifiedTower,
 )

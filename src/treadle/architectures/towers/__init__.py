@@ -1,5 +1,6 @@
 """One module for each vision tower. `transformer` and `siglip` hold what several of them share."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from treadle.architectures import families
@@ -17,11 +18,14 @@ def all_towers() -> list[type[VisionTower]]:
 def tower_for(family: Family, mmproj: Path | None) -> type[VisionTower] | None:
     """A family's own tower, or else that of an mmproj file which is made for its kind of model.
 
-    llama.cpp files SmolVLM's language model as a plain Llama, so only the mmproj file tells.
+    llama.cpp files SmolVLM's language model as a plain Llama, and Gemma 4 12B's as any other
+    Gemma 4's, so only the mmproj file tells.
     """
-    if family.vision or mmproj is None:
+    if mmproj is None:
         return family.vision
-    try:
+    if family.vision:  # the usual case, which imports no other family
+        with suppress(ModelError):
+            return tower_of_mmproj(mmproj, [family.vision])
+    with suppress(ModelError):  # another model's file
         return tower_of_mmproj(mmproj, [t for t in all_towers() if family.gguf in t.plugs_into])
-    except ModelError:  # another model's file
-        return None
+    return family.vision

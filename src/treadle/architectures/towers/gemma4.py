@@ -40,7 +40,8 @@ def _halves_apart(c: "Gemma4Tower", heads: int) -> NDArray[np.intp]:
     return np.arange(heads * c.head_dim).reshape(heads, 2, 2, -1).swapaxes(1, 2).ravel()
 
 
-def _channels_last(c: "Gemma4Tower") -> NDArray[np.intp]:
+def channels_last(c: "Gemma4Tower") -> NDArray[np.intp]:
+    """A folder's patch is [y, x, channel], and ours is [channel, y, x]."""
     return np.arange(c.patch_width).reshape(CHANNELS, -1).T.ravel()
 
 
@@ -67,9 +68,9 @@ def _clamped(name: str, hf: str, gguf: str, order: Transform | None = None) -> l
 
 _HEAD = Reordered(lambda c: _halves_apart(c, 1))
 _HEADS = Reordered(lambda c: _halves_apart(c, c.num_heads))
-_PIXELS = Reordered(_channels_last, columns=True)
+PIXELS = Reordered(channels_last, columns=True)
 _TENSORS = (
-    TensorRow("patches", "patch_embedder.input_proj", "v.patch_embd", _PIXELS, PatchKernel()),
+    TensorRow("patches", "patch_embedder.input_proj", "v.patch_embd", PIXELS, PatchKernel()),
     TensorRow("positions", Parameter("patch_embedder.position_embedding_table"), "v.position_embd"),
     *in_layers(
         TensorRow("attention_norm", "input_layernorm", "ln1"),
@@ -176,6 +177,10 @@ class Gemma4Tower(VisionTransformer):
         x = self.pooled(g, x) * math.sqrt(x.width)
         if "pooled_mean" in w:
             x = (x - w.take("pooled_mean", x.width)) * w.take("pooled_scale", x.width)
+        return self.projected(g, x, w)
+
+    def projected(self, g: Graph, x: Value, w: Weights) -> Value:
+        """A token's features at the language model's width."""
         x = g.rms_norm(x, Tensor.of(np.ones(x.width)), self.norm_eps)
         return g.linear(x, Projection(w.take("projection", self.output_size, x.width)))
 
@@ -200,14 +205,18 @@ class Gemma4Tower(VisionTransformer):
     # The files.
 
     @classmethod
-    def read_folder(cls, config: Settings, processor: Settings) -> dict[str, Any]:
-        tower = config.section("vision_config")
+    def check_layers(cls, tower: Settings) -> None:
+        """Refuses a `vision_config` whose attention we do not run."""
         heads = tower.integer("num_attention_heads", 12)
         shape = {"num_key_value_heads": 12, "head_dim": 64}
         stated = tower.updated({key: tower.get(key, default) for key, default in shape.items()})
         stated.require("num_key_value_heads", (heads,))
         stated.require("head_dim", (tower.integer("hidden_size", 768) // heads,))
         transformer.require_rope(tower, _ROPE_THETA)
+
+    @classmethod
+    def read_folder(cls, config: Settings, processor: Settings) -> dict[str, Any]:
+        cls.check_layers(tower := config.section("vision_config"))
         processor.require("resample", (3,))  # bicubic
         for key, default in ("patch_size", 16), ("pooling_kernel_size", 3):
             processor.require(key, (tower.integer(key, default),))
