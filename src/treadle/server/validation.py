@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from treadle.server.api_error import ApiError, unsupported
 from treadle.server.json_text import parse_json, to_json
 from treadle.server.settings import MAX_FIELDS
+from treadle.text.chat.messages import media_refusal
 from treadle.text.limits import MOST_MESSAGES, MOST_TOOLS
 
 _T = TypeVar("_T")
@@ -117,5 +118,7 @@ def parse_body(data: bytes | bytearray, kind: type[_B], owner: bytes = b"") -> _
     param = ".".join(name for name in names if "[" not in name and name not in ("str", "int"))
     if problem["type"] == "extra_forbidden":
         raise unsupported(param, "this server does not know it")
+    if problem["type"] == "union_tag_invalid" and (refusal := media_refusal(problem["input"])):
+        raise ApiError(f"{param} {refusal}", param=param)
     message = problem["msg"].removeprefix("Value error, ")[:300]
     raise ApiError(f"{param or 'the body'}: {message}", param=param or None)

@@ -84,6 +84,15 @@ def _message(value: Any, where: str, template: str) -> dict[str, Any]:
     return message
 
 
+def media_refusal(part: Mapping[Any, Any]) -> str | None:
+    """What to say after the name of a part that holds audio or a video. None for any other."""
+    if part.get("type") in ("video", "video_url", "input_video"):
+        return "is a video, and videos are not supported"
+    if part.get("type") in ("audio", "audio_url", "input_audio", "output_audio"):
+        return "is audio, and audio is not supported"
+    return None
+
+
 def is_quoted(word: str, template: str) -> bool:
     """Whether a template has this word as a string literal."""
     return f"'{word}'" in template or f'"{word}"' in template
@@ -107,10 +116,8 @@ def _content(content: Any, where: str, template: str) -> str | list[dict[str, st
         elif part.get("type") == "text":
             text = checked_text(part.get("text"), f"{where}[{i}].text")
             parts.append({"type": "text", "text": text})
-        elif part.get("type") in ("video", "video_url"):
-            raise InputError(f"{where}[{i}] is a video, and videos are not supported")
-        elif part.get("type") in ("audio", "audio_url", "input_audio"):
-            raise InputError(f"{where}[{i}] is audio, and audio is not supported")
+        elif refusal := media_refusal(part):
+            raise InputError(f"{where}[{i}] {refusal}")
         else:
             raise InputError(f'{where}[{i}] must be a part like {{"type": "text", "text": "..."}}')
     return joined_parts(parts)
