@@ -97,8 +97,15 @@ class Tokenizer:
             ends += map(codec.controls.get, ("<|user|>", "<|observation|>"))
         # In Harmony, "<|end|>" closes the reasoning, and the reply goes on.
         is_harmony = {"<|return|>", "<|call|>"} <= codec.controls.keys()
-        inner = codec.controls.get("<|end|>") if is_harmony else None
-        self._end_ids = tuple(i for i in dict.fromkeys(ends) if i is not None and i != inner)
+        self._inner_end = codec.controls.get("<|end|>") if is_harmony else None
+        self._end_ids = self._ending(ends)
+
+    def _ending(self, ids: Iterable[int | None]) -> tuple[int, ...]:
+        return tuple(i for i in dict.fromkeys(ids) if i is not None and i != self._inner_end)
+
+    def all_end_ids(self, declared: Iterable[int]) -> tuple[int, ...]:
+        """The ids that end a reply, for a model whose files declare these."""
+        return self._ending((*declared, *self._end_ids))
 
     @property
     def vocab_size(self) -> int:
