@@ -1,5 +1,7 @@
 #include "runtime/checks.h"
 
+#include <utility>
+
 #include "runtime/require.h"
 
 namespace treadle {
@@ -21,6 +23,7 @@ void Requirements::fits(const Buffer& buffer, Rows rows, int width) const {
 
 void Requirements::multiplies(const Matrix& matrix, int rows, int columns, int inputs_per_row) {
   require(matrix.rows == rows && matrix.columns == columns, "a matrix does not fit its buffers");
+  require(!matrix.int16, "this op takes no int16 matrix");
   const size_t inputs = size_t(max_rows_) * inputs_per_row;
   require(inputs * matrix.strips() <= INT_MAX, "too many rows for a product");
   size_t& spans = encoded_spans[int(info(matrix.type).encoding)];
@@ -45,6 +48,7 @@ void Requirements::check(const Norm& norm) const {
 
 void Requirements::check(const EmbedOp& op) {
   fits(op.output, Rows::kTokens, op.table.columns);
+  require(!op.table.int16, "this op takes no int16 matrix");
   int& limit = op.by == Lookup::kPosition ? positions : tokens;
   limit = std::min(limit, op.table.rows);
   require(unsigned(op.supplied_as.value_or(0)) < unsigned(op.table.rows), "no such token");
@@ -67,7 +71,11 @@ void Requirements::check(const LinearOp& op) {
   for (size_t i = 0; i < op.projections.size(); ++i) {
     const int rows = op.projections[i].matrix.rows;
     fits(op.outputs[i / parts], op.input.rows, rows);
-    projects(op.projections[i], rows, op.input.width);
+    Projection projection = op.projections[i];  // in int16, it needs no more room than in floats
+    const bool int16 = std::exchange(projection.matrix.int16, false);
+    require(int16 == op.projections[0].matrix.int16 && (projection.matrix.packed || !int16),
+            "int16 matrices must be packed, and share an input with no others");
+    projects(projection, rows, op.input.width);
   }
 }
 
@@ -146,11 +154,22 @@ void Requirements::check(const AttentionOp& op) {
   if (op.value) fits(*op.value, Rows::kTokens, cache.heads * cache.value_dim);
   require(op.window >= 0 && absent_or(op.alibi_slopes, heads), "bad window or slopes");
   require(op.soft_cap >= 0 && absent_or(op.sinks, heads), "bad soft cap or sinks");
+  require(op.causal || !op.lookahead, "only causal attention can look ahead");
   require(absent_or(op.key_offset, key_width) && absent_or(op.key_scale, key_width),
           "bad key offset or scale");
   require(size_t(op.table) < pages_.size(), "no such block table");
   require(cache.tiles >= ceil_div(pages_[op.table] * page_size_, kLanes), "the cache is too small");
   require(int64_t(max_rows_) * heads <= INT_MAX, "too many queries");
+  integers = std::max(integers, size_t(max_rows_) + 1);
+}
+
+void Requirements::check(const Int16AttentionOp& op) {
+  require(0 < op.head_dim && op.head_dim <= kInt16Span, "bad head size");
+  for (const Buffer& each : {op.key, op.value})
+    fits(each, Rows::kTokens, op.key.width / op.head_dim * op.head_dim);
+  for (const Buffer& each : {op.query, op.output})
+    fits(each, Rows::kTokens, op.query.width / op.key.width * op.key.width);
+  require(int64_t(max_rows_) * (op.query.width / op.head_dim) <= INT_MAX, "too many queries");
   integers = std::max(integers, size_t(max_rows_) + 1);
 }
 

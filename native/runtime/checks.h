@@ -40,6 +40,7 @@ class Requirements {
   void check(const PositionScaleOp& op);
   void check(const RopeOp& op);
   void check(const AttentionOp& op);
+  void check(const Int16AttentionOp& op);
   void check(const RouteOp& op);
   void check(const MixtureOp& op);
   void check(const ConvolveOp& op);

@@ -150,6 +150,14 @@ struct AttentionOp {
   int heads_per_kv_head() const { return query.width / (cache.heads * cache.head_dim); }
 };
 
+// Every row attends to its whole sequence, with int16 products and no cache.
+struct Int16AttentionOp {
+  Buffer query, key, value;
+  int head_dim;  // at most kInt16Span
+  float scale;
+  Buffer output;
+};
+
 constexpr int kMaxExperts = 4096;
 
 // Gives each row its chosen experts' numbers, then their weights.

@@ -23,6 +23,18 @@ inline I32 dot_pairs(I32 sum, I32 a, I32 b) {
   pin(sum.lo), pin(sum.hi);
   return sum;
 }
+// dot_pairs(sum, x0 + w1, x1 + w0), with sums of 16-bit halves, for two vectors at `w` and two
+// splats. No other layer gains by it. Written out, because GCC would spill the accumulators.
+inline I32 dot_crossed(I32 sum, I32 x0, I32 x1, const uint8_t* w) {
+  const auto add = [&](__m256i& to, const __m256i_u* half) {
+    __m256i a, b;
+    asm("vpaddw %5, %4, %1; vpaddw %6, %3, %2; vpmaddwd %1, %2, %1; vpaddd %1, %0, %0"
+        : "+x"(to), "=&x"(a), "=&x"(b)
+        : "x"(x0.lo), "x"(x1.lo), "m"(half[0]), "m"(half[2]));
+  };
+  add(sum.lo, (const __m256i_u*)w), add(sum.hi, (const __m256i_u*)w + 1);
+  return sum;
+}
 
 }  // namespace treadle::TREADLE_ISA
 

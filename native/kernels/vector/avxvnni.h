@@ -16,8 +16,17 @@ inline I32 dot(I32 partial, I32 weights, I32 activations) {
   pin(partial.lo), pin(partial.hi);
   return partial;
 }
+// Written out, because GCC copies the accumulator around the intrinsic.
+#if defined(TREADLE_EMULATED)
+#define TREADLE_ACCUMULATE_PAIRS(sum, a, b) sum = _mm256_dpwssd_avx_epi32(sum, a, b)
+#else
+#define TREADLE_ACCUMULATE_PAIRS(sum, a, b) \
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+#endif
 inline I32 dot_pairs(I32 sum, I32 a, I32 b) {
-  return {_mm256_dpwssd_avx_epi32(sum.lo, a.lo, b.lo), _mm256_dpwssd_avx_epi32(sum.hi, a.hi, b.hi)};
+  TREADLE_ACCUMULATE_PAIRS(sum.lo, a.lo, b.lo);
+  TREADLE_ACCUMULATE_PAIRS(sum.hi, a.hi, b.hi);
+  return sum;
 }
 inline I32 as_factor(I32 a) { return a; }
 inline I32 add_partial(I32 sum, I32 partial, I32 factor) {

@@ -149,6 +149,22 @@ inline I32 dot_pairs(I32 sum, I32 a, I32 b) {
   };
   TREADLE_PARTS(vaddq_s32(sum.part[i], pairs(as_shorts(a.part[i]), as_shorts(b.part[i]))));
 }
+// The same with one pair for all lanes. A tile's rows share the unzipping of the weights.
+inline I32 dot_one_pair(I32 sum, I32 weights, const int16_t* pair) {
+  int32_t word;
+  __builtin_memcpy(&word, pair, sizeof word);
+  const int16x4_t x = vreinterpret_s16_s32(vdup_n_s32(word));
+#pragma GCC unroll 2
+  for (int i = 0; i < 4; i += 2) {
+    const int16x8_t a = as_shorts(weights.part[i]), b = as_shorts(weights.part[i + 1]);
+    const int16x8_t first = vuzp1q_s16(a, b), second = vuzp2q_s16(a, b);
+    sum.part[i] = vmlal_lane_s16(sum.part[i], vget_low_s16(first), x, 0);
+    sum.part[i] = vmlal_lane_s16(sum.part[i], vget_low_s16(second), x, 1);
+    sum.part[i + 1] = vmlal_high_lane_s16(sum.part[i + 1], first, x, 0);
+    sum.part[i + 1] = vmlal_high_lane_s16(sum.part[i + 1], second, x, 1);
+  }
+  return sum;
+}
 inline I32 as_factor(I32 a) { return a; }
 inline I32 add_partial(I32 sum, I32 partial, I32 factor) {
   TREADLE_PARTS(vmlaq_s32(sum.part[i], partial.part[i], factor.part[i]));
