@@ -126,9 +126,12 @@ inline void run(const MixtureOp& op, const Step& step, const Workspace& workspac
 
   pool.for_each(routes.pairs, row_grain(op.input), [&](int pair, int) {
     const int e = routes.expert(pair), row = routes.routed[pair];
-    const auto& [gate, up, down] = op.experts[e];
+    const auto& [gate, up, down, order] = op.experts[e];
     const unsigned encodings = encoding_of(up.matrix) | (gate ? encoding_of(gate->matrix) : 0);
-    encode_row(op.input.row(pair / routes.chosen), op.input.width, std::nullopt, encodings,
+    const float* input = op.input.row(pair / routes.chosen);
+    float* gathered = op.results.row(row);  // which is not yet in use
+    for (size_t i = 0; i < order.size(); ++i) gathered[i] = input[order[i]];
+    encode_row(order.empty() ? input : gathered, op.input.width, std::nullopt, encodings,
                routes.block(e, row), row, workspace);
   });
   for_strips(op.experts[0].up.matrix.strips(),

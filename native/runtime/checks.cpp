@@ -189,7 +189,12 @@ void Requirements::check(const MixtureOp& op) {
   require(size_t(std::min(op.hidden.capacity, op.results.capacity)) >= routed,
           "a buffer has too few rows");
   require(!op.experts.empty() && op.results.width == op.output.width, "bad experts");
-  for (const auto& [gate, up, down] : op.experts) {
+  for (const auto& [gate, up, down, order] : op.experts) {
+    const auto is_input = [&](int column) { return column >= 0 && column < op.input.width; };
+    require(order.empty() ||
+                (order.size() == size_t(op.input.width) && op.input.width <= op.results.width &&
+                 std::all_of(order.begin(), order.end(), is_input)),
+            "bad input order");
     require(gate || std::holds_alternative<Activation>(op.activation), "an expert has no gate");
     for (const Projection& each : {gate.value_or(up), up})
       projects(each, op.hidden.width, op.input.width, chosen);

@@ -177,6 +177,7 @@ struct RouteOp {
 struct Expert {
   std::optional<Projection> gate;
   Projection up, down;
+  std::vector<int> input_order = {};  // if any, the input that each column of gate and up takes
 };
 
 // g * sigmoid(alpha * g) * (u + 1), where the gate g is at most `limit`, and u is within it.
