@@ -188,8 +188,8 @@ def check_head_dim(r: Reader, head_dim: int) -> None:
         raise ModelError(f"the model's head size is {head_dim:,}; the limit is {MAX_HEAD_DIM:,}")
 
 
-# For a family that stores layers after its own, to predict further tokens. They are not run.
-GGUF_PREDICTORS = Key("nextn_predict_layers", write=lambda _: None)
+# For a family that stores layers after its own, to predict further tokens.
+GGUF_PREDICTORS = Key("nextn_predict_layers", write=lambda c: c.predictor_layers or None)
 
 
 @dataclass(frozen=True)
@@ -205,7 +205,9 @@ class DecoderConfig(ModelConfig):
         gguf_default=_stored_rows("layers.0.up"),
     )
     num_layers: int = setting(
-        hf="num_hidden_layers", gguf=Key("block_count", _gguf_layers), check=_check_layers
+        hf="num_hidden_layers",
+        gguf=Key("block_count", _gguf_layers, lambda c: c.num_layers + c.predictor_layers),
+        check=_check_layers,
     )
     predictor_layers: int = setting(default=0, gguf_default=0, least=0)
     num_heads: int = setting(hf="num_attention_heads", gguf="attention.head_count")

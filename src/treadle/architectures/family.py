@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.architectures.decoder import DecoderConfig
+from treadle.architectures.prediction import Predictor
 from treadle.architectures.tensor_rows import TensorRow, Tensors, TensorTable
 from treadle.checkpoints.settings import Settings
 from treadle.graph import Graph, Value
@@ -41,6 +42,7 @@ class Family:
     tensors: Sequence[TensorRow]
     forward: Forward
     vision: "type[VisionTower] | None" = None
+    predictor: Predictor | None = None
 
     # Other GGUF architectures, each with the test of a config by which `convert` chooses it.
     gguf_variants: Mapping[str, Callable[[Any], bool]] = field(default_factory=dict)

@@ -10,18 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from treadle.architectures import families
-from treadle.architectures.decoder import DecoderConfig, Reader
+from treadle.architectures import families, prediction
+from treadle.architectures.decoder import GGUF_PREDICTORS, DecoderConfig, Reader
 from treadle.architectures.family import EXTRA_KEY, Family
 from treadle.architectures.hparams import ConfigReader
 from treadle.architectures.tensor_rows import RotaryPairs, Tensors
-from treadle.checkpoints import awq, rope
+from treadle.checkpoints import awq, layout, rope
 from treadle.checkpoints.contents import FolderContents, Format, GgufContents, read_contents
 from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.gguf_file import ROPE_TENSORS
 from treadle.config import Rope
 from treadle.errors import ModelError
 from treadle.graph import LOGITS, Graph, Trace, Value
+from treadle.graph.prediction import HIDDEN_STATES, PredictingTrace
 from treadle.weights import WEIGHT_TYPES, Tensor, Weights
 
 
@@ -47,8 +48,27 @@ class Checkpoint:
                 f"architecture {config.architecture!r} must return a value with "
                 f"{config.vocab_size} logits a row, not {logits!r}"
             )
+        trace = graph.finish(outputs)
+        if self.family.predictor and config.predictor_layers:
+            hidden = trace.ops[-1].inputs[0]  # what the head multiplies
+            predictor = prediction.record(self.family.predictor, weights, config)
+            trace = PredictingTrace(trace.ops, {**outputs, HIDDEN_STATES: hidden}, predictor)
         weights.check_all_taken()
-        return graph.finish(outputs)
+        return trace
+
+    @property
+    def predictor_tensors(self) -> Tensors:
+        """Those of the prediction layer, if it was opened."""
+        own = f"layers.{self.config.num_layers}."
+        names = self.tensors if self.config.predictor_layers else ()
+        return {name: self.tensors[name] for name in names if name.startswith(own)}
+
+    def with_predictor(self, tensors: Tensors) -> "Checkpoint":
+        """The same model with these tensors for a prediction layer, or with no such layer."""
+        old = self.predictor_tensors
+        kept = {name: tensor for name, tensor in self.tensors.items() if name not in old}
+        config = replace(self.config, predictor_layers=int(bool(tensors)))
+        return replace(self, config=config, tensors=kept | tensors)
 
 
 def open_checkpoint(
@@ -57,12 +77,14 @@ def open_checkpoint(
     architecture: str | None = None,
     rope_scaling: Mapping[str, Any] | None = None,
     context: int | None = None,
+    predictor: bool = False,
 ) -> Checkpoint:
     """Maps a model's weights and checks its config. The weights are read only when asked for.
 
     `architecture` is what the caller expects. `rope_scaling`, in Hugging Face's spelling, replaces
     the model's own, and makes the context the length that it reaches. `context` is the length
-    that the caller asks for, by which LongRoPE chooses its factors.
+    that the caller asks for, by which LongRoPE chooses its factors. With `predictor`, a prediction
+    layer is opened too, if the files have one that can run.
     """
     contents = read_contents(files)
     family, format, settings = (
@@ -70,8 +92,15 @@ def open_checkpoint(
         contents.format,
         contents.settings,
     )
-    tensors = _renamed(contents.tensors(), family, format)
+    stored = contents.tensors()
+    tensors = _renamed(stored, family, format)
     tensors = awq.apply_activation_scales(tensors | _renamed(files.replacements, family, format))
+
+    if files.gguf and layout.is_mtp(files.gguf[0].name) and not _has_layer(tensors, "layers.0."):
+        raise ModelError(
+            f"{files.gguf[0].name} holds only a prediction layer: "
+            "give the model's own file, which finds this one beside it"
+        )
 
     reader = ConfigReader(family.config, settings, format, tensors)
     if format == "hf":
@@ -93,7 +122,7 @@ def open_checkpoint(
         rope=rotary,
         context=reach,
         tied_head="head" not in tensors,
-        predictor_layers=0,  # none is left
+        predictor_layers=0,  # until one is opened
         eos_token_ids=_usable_ids(contents.end_ids(), reader.vocab_size),
         weight_types=_bytes_by_type(tensors),
         extra=_extra(reader, family),
@@ -101,7 +130,22 @@ def open_checkpoint(
     generation = contents.sampling()
     if banned := [i for i in contents.suppressed_ids() if 0 <= i < config.vocab_size]:
         generation["logit_bias"] = dict.fromkeys(banned, -np.inf)
-    return Checkpoint(family, config, family.table.read(tensors, config, format), generation)
+    checkpoint = Checkpoint(family, config, family.table.read(tensors, config, format), generation)
+    if predictor and (declared := _predictor_of(family)):
+        try:
+            return _open_predictor(checkpoint, declared, files, stored, format)
+        except ModelError as error:  # it only makes drafts, so the model does without
+            import logging
+
+            logging.getLogger("treadle").warning("not using the prediction layer: %s", error)
+    return checkpoint
+
+
+def lacks_predictor(files: ModelFiles) -> bool:
+    """Whether a GGUF model could run a prediction layer, and has none in its own file."""
+    contents = read_contents(files)
+    has_own = contents.settings.get(GGUF_PREDICTORS.name)
+    return not has_own and _predictor_of(families.find(contents)) is not None
 
 
 def check_config(folder: Path, listing: Collection[str]) -> None:
@@ -171,6 +215,50 @@ def _drop_predictors(tensors: Tensors, reader: Reader) -> None:
         layer = re.match(r"(?:model\.layers|layers|blk)\.([0-9]{1,9})\.", name)
         if layer and int(layer[1]) in predictors:
             del tensors[name]
+
+
+def _predictor_of(family: Family) -> prediction.Predictor | None:
+    """A registered forward function may compute anything, which the layer would not fit."""
+    return None if family.name in families.REGISTERED else family.predictor
+
+
+def _open_predictor(
+    model: Checkpoint,
+    declared: prediction.Predictor,
+    files: ModelFiles,
+    stored: Tensors,
+    format: Format,
+) -> Checkpoint:
+    """Adds the first prediction layer that the model's files have, or else the file beside them."""
+    family, config = model.family, model.config
+    prefix = f"{'model.layers' if format == 'hf' else 'blk'}.{config.num_layers}."
+    if files.mtp and not _has_layer(stored, prefix):
+        parts = tuple(files.mtp.with_name(name) for name in layout.gguf_parts(files.mtp.name))
+        beside = GgufContents(ModelFiles(files.mtp.name, files.mtp.parent, parts))
+        if beside.architecture not in family.gguf_names or not _has_layer(
+            stored := beside.tensors(), prefix
+        ):
+            raise ModelError(f"{files.mtp.name} is for another model")
+    start = re.compile((format == "hf" and declared.hf_prefix) or re.escape(prefix))
+    own = {
+        prefix + name[found.end() :]: tensor
+        for name, tensor in {**stored, **files.replacements}.items()
+        if (found := start.match(name)) and not re.search(prediction.COPIES, name)
+    }
+    tensors = family.table.read(_renamed(own, family, format), config, format)
+    if tensors:
+        shared = {n: t for n, t in model.tensors.items() if not n.startswith("layers.")}
+        weights = Weights(shared | tensors)
+        weights.take("final_norm", config.hidden_size)  # which the layer may not need
+        matrices = set(prediction.record(declared, weights, config).matrices())
+        weights.check_all_taken()
+        for vector in set(tensors.values()) - matrices:
+            vector.floats()  # refuses a quantised one now, and not as the back end is built
+    return model.with_predictor(tensors)
+
+
+def _has_layer(tensors: Tensors, prefix: str) -> bool:
+    return any(name.startswith(prefix) for name in tensors)
 
 
 def _own_rope(reader: Reader, family: Family) -> Rope:

@@ -63,7 +63,8 @@ def _gguf_recurrent(r: Reader) -> tuple[bool, ...]:
 
 def _recurrent_keys(c: "HybridConfig") -> dict[str, Any]:
     interval = c.recurrent_layers.index(False) + 1  # for older readers
-    return {_RECURRENT_KEY: list(c.recurrent_layers), "full_attention_interval": interval}
+    blocks = [*c.recurrent_layers, *[False] * c.predictor_layers]
+    return {_RECURRENT_KEY: blocks, "full_attention_interval": interval}
 
 
 def _gguf_value_dim(r: Reader) -> int:

@@ -204,6 +204,8 @@ class Backend(Protocol):
 
     # Whether calls only queue work for a device, so that a step may start before the last ends.
     can_overlap: bool = False
+    # Runs the model's prediction layer, if that is loaded, on the same weights and `caches`.
+    predictor: "Backend | None" = None
 
     @property
     def caches(self) -> Storage:

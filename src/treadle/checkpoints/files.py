@@ -28,6 +28,8 @@ class ModelFiles:
     # Tensors that stand in for those that the files have under the same names.
     replacements: Mapping[str, Tensor] = field(default_factory=dict)
     is_temporary: bool = False  # the file has no name, and lasts only as the mapping in `header`
+    # A prediction layer beside a GGUF model. It changes no reply, so `paths` leaves it out.
+    mtp: Path | None = None
 
     @cached_property
     def header(self) -> GgufHeader:

@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote
@@ -132,7 +133,10 @@ class CachedModel:
         if not self.missing(commit, listing):
             mmproj = layout.choose_mmproj(listing, parts[0]) if parts and self.weights else None
             paths = tuple(folder / part for part in parts)
-            return ModelFiles(self.name, folder, paths, folder / mmproj if mmproj else None)
+            files = ModelFiles(self.name, folder, paths, folder / mmproj if mmproj else None)
+            here = [name for name in listing if layout.is_mtp(name) and (folder / name).is_file()]
+            mtp = layout.choose_mtp(here, parts[0]) if parts else None
+            return replace(files, mtp=folder / mtp) if mtp else files
         if parts and not self.weights and (copy := self._header_copy(commit, parts[0])).is_file():
             return ModelFiles(self.name, copy.parent, (copy,))
         return None

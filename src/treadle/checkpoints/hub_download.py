@@ -6,6 +6,7 @@ opens a model can refuse or describe one that has not been downloaded.
 """
 
 import io
+import logging
 import tempfile
 import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -19,7 +20,7 @@ from treadle.checkpoints import gguf_file, hub_client, layout, safetensors_file
 from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.hub import CachedModel
 from treadle.checkpoints.hub_client import RemoteFile, explained
-from treadle.errors import ModelError, ResourceError
+from treadle.errors import ModelError, ResourceError, TreadleError
 from treadle.weights import Progress
 
 _T = TypeVar("_T")
@@ -81,6 +82,22 @@ class Download:
             model.save_revision(self._commit)
             return whole
         raise ModelError(f"files of {model.repo} are missing from {model.cache}: try again")
+
+    def add_mtp(self, files: ModelFiles, is_wanted: Callable[[ModelFiles], bool]) -> ModelFiles:
+        """Downloads the prediction layer beside a GGUF model. A failure only leaves it out."""
+        first = layout.choose_mtp(self._remote, self._parts[0]) if self._parts else None
+        if first is None or files.mtp or not is_wanted(files):
+            return files
+        names = [name for name in layout.gguf_parts(first) if name in self._remote]
+        try:
+            self._expect(names)
+            with explained(self._model.repo):
+                hub_client.check_room([self._remote[name] for name in names], self._model.cache)
+            self._get(names)
+        except TreadleError as error:
+            logging.getLogger("treadle").warning("going on without %s: %s", first, error)
+            return files
+        return replace(files, mtp=self._folder / first)
 
     def examine(self, look: Callable[[ModelFiles], _T]) -> _T:
         """What `look` makes of the stand-ins, or of the true files if there can be none."""

@@ -121,15 +121,35 @@ def own_mmproj(model: str) -> str:
 def choose_mmproj(names: Collection[str], model: str) -> str | None:
     """The mmproj file that is named after `model`, or else after no model. F16 is preferred."""
 
-    def subject(name: str) -> str:
-        return _GENERIC_WORDS.sub("", PurePosixPath(name).name.lower())
-
     def rank(name: str) -> tuple[int, bool, str]:
-        return -len(subject(name)), not re.search(r"(?i)(?<!b)f16", name), name
+        return -len(_subject(name)), not re.search(r"(?i)(?<!b)f16", name), name
 
     if own_mmproj(model) in names:
         return own_mmproj(model)
     files = [name for name in names if _is_gguf(name) and is_mmproj(name) and name != model]
+    named = (name for name in files if _subject(name) in _subject(model))
+    return min(named, key=rank, default=None)
+
+
+def is_mtp(name: str) -> bool:
+    """Whether a GGUF file is named as one that holds only a prediction layer."""
+    return PurePosixPath(name).name.lower().startswith("mtp-")
+
+
+def choose_mtp(names: Collection[str], model: str) -> str | None:
+    """The `mtp-` file that is named after `model`, or else after no model. Four bits are preferred.
+
+    Rounding only costs a draft now and then, while every draft pays for reading the weights.
+    """
+
+    def subject(name: str) -> str:
+        return _subject(re.sub(r"(?i)^mtp-|[it](?=q\d_)", "", gguf_stem(PurePosixPath(name).name)))
+
+    def rank(name: str) -> tuple[int, int, str]:
+        bits = re.findall(r"(?i)(?<![a-z])(?:[it]?q|b?fp?)(\d{1,2})", name) or ["32"]
+        return -len(subject(name)), abs(int(bits[-1]) - 4), name
+
+    files = _first_parts([name for name in names if is_mtp(name)]) if not is_mtp(model) else ()
     return min((name for name in files if subject(name) in subject(model)), key=rank, default=None)
 
 
@@ -144,6 +164,11 @@ def list_folder(folder: Path) -> set[str]:
             }
     except OSError as cause:
         raise ModelError(f"cannot read {folder}: {cause.strerror}") from cause
+
+
+def _subject(name: str) -> str:
+    """What is left of a file's name without the words that any model's may have."""
+    return _GENERIC_WORDS.sub("", PurePosixPath(name).name.lower())
 
 
 def _is_gguf(name: str) -> bool:

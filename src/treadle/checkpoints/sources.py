@@ -29,16 +29,21 @@ def locate(
     progress: Progress | None = None,
     check: Callable[[ModelFiles], object] | None = None,
     check_config: ConfigCheck | None = None,
+    wants_mtp: Callable[[ModelFiles], bool] | None = None,
 ) -> ModelFiles:
     """Finds a folder, a GGUF file, or a model on the hub by id or URL, downloading if it must.
 
     Without `weights`, only a tokenizer has to be there, and nothing more is downloaded. Before any
     weights are, `check` may refuse stand-ins for the files, in which the weights are zeros. Before
-    even their headers are, `check_config` may refuse a folder by its config.
+    even their headers are, `check_config` may refuse a folder by its config. After them,
+    `wants_mtp` says whether to download a prediction layer that lies beside the model.
     """
-    return _open(
-        source, weights, progress, check_config, lambda files: files, lambda d: d.finish(check)
-    )
+
+    def download(download: "Download") -> ModelFiles:
+        files = download.finish(check)
+        return download.add_mtp(files, wants_mtp) if wants_mtp else files
+
+    return _open(source, weights, progress, check_config, lambda files: files, download)
 
 
 def examine(
@@ -163,7 +168,9 @@ def _locate_gguf(path: Path, weights: bool) -> ModelFiles:
     for number, part in enumerate(parts if weights else parts[:1], start=1):
         if not part.is_file():
             raise ModelError(f"part {number} of {len(parts)} is missing: there is no {part}")
-    mmproj = layout.choose_mmproj(layout.list_folder(folder), path.name)
-    return ModelFiles(
-        layout.gguf_stem(path.name), folder, parts, folder / mmproj if mmproj else None
+    names = layout.list_folder(folder)
+    mmproj, mtp = (
+        folder / name if (name := choose(names, path.name)) else None
+        for choose in (layout.choose_mmproj, layout.choose_mtp)
     )
+    return ModelFiles(layout.gguf_stem(path.name), folder, parts, mmproj, mtp=mtp)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from treadle.graph.ops import (
+    LOGITS,
     Activate,
     Arithmetic,
     Attention,
@@ -23,6 +24,7 @@ from treadle.graph.ops import (
     Trace,
     Value,
 )
+from treadle.graph.prediction import HIDDEN_STATES, PredictingTrace
 
 # Gives one op that does the work of two neighbours, or None. It is told how often a value is read.
 Rule = Callable[[Op, Op, Mapping[Value, int]], Op | None]
@@ -34,13 +36,19 @@ def fuse(trace: Trace) -> Trace:
     trace = narrow_to_logit_rows(trace)
     for rule in (_share_input, _fold_gate, _fold_residual, _fold_norm):
         trace = _apply(rule, trace)
+    if isinstance(trace, PredictingTrace):
+        return replace(trace, predictor=fuse(trace.predictor))
     return trace
 
 
 def narrow_to_logit_rows(trace: Trace) -> Trace:
     """After the last op that mixes rows, computes only the rows whose results are wanted."""
-    if all(value.rows is Rows.LOGITS for value in trace.outputs.values()):
+    if all(v.rows is Rows.LOGITS for name, v in trace.outputs.items() if name != HIDDEN_STATES):
         return trace
+    if isinstance(trace, PredictingTrace):  # its hidden states keep a row for every token
+        hidden = trace.outputs[HIDDEN_STATES]
+        narrow = _narrow(Trace(trace.ops, {LOGITS: trace.result}), lambda op: hidden in op.inputs)
+        return replace(trace, ops=narrow.ops, outputs={**narrow.outputs, HIDDEN_STATES: hidden})
     return _narrow(trace, lambda op: isinstance(op, _ROW_BY_ROW))
 
 

@@ -94,11 +94,15 @@ class Config(LatentConfig, LeadingDenseConfig):
 TENSORS = decoder.TENSORS + latent.TENSORS + mixture.TENSORS
 
 
+def layer(g: Graph, x: Value, w: Weights, c: Config, index: int) -> Value:
+    x = x + latent_attention(g, rms_norm(g, x, w, "attention_norm", c), w, c)
+    return x + mlp_or_experts(g, rms_norm(g, x, w, "mlp_norm", c), w, c, index)
+
+
 def logits(g: Graph, w: Weights, c: Config) -> Value:
     x = embed(g, w, c)
-    for index, layer in enumerate(w.layers(c.num_layers)):
-        x = x + latent_attention(g, rms_norm(g, x, layer, "attention_norm", c), layer, c)
-        x = x + mlp_or_experts(g, rms_norm(g, x, layer, "mlp_norm", c), layer, c, index)
+    for index, scope in enumerate(w.layers(c.num_layers)):
+        x = layer(g, x, scope, c, index)
     return head(g, rms_norm(g, x, w, "final_norm", c), w, c)
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from treadle.architectures import decoder, mixture
+from treadle.architectures import decoder, mixture, prediction
 from treadle.architectures.blocks import embed, head, rms_norm, self_attention
 from treadle.architectures.decoder import GGUF_PREDICTORS, hf_rope
 from treadle.architectures.family import Family
@@ -38,6 +38,7 @@ class Config(LeadingDenseConfig):
 TENSORS = (
     *decoder.TENSORS,
     *mixture.TENSORS,
+    *prediction.TENSORS,
     *in_layers(
         TensorRow("query_norm", "self_attn.q_norm", "attn_q_norm"),
         TensorRow("key_norm", "self_attn.k_norm", "attn_k_norm"),
@@ -47,15 +48,26 @@ TENSORS = (
 )
 
 
+def _layer(g: Graph, x: Value, w: Weights, c: Config, index: int) -> Value:
+    normed = rms_norm(g, x, w, "attention_norm", c)
+    x = x + self_attention(g, normed, w, c, head_norm=rms_norm if c.head_norms else None)
+    if index not in c.dense_layers:
+        w.take("choice_bias", c.expert_count)  # the block would run without it
+    return x + mlp_or_experts(g, rms_norm(g, x, w, "mlp_norm", c), w, c, index)
+
+
 def logits(g: Graph, w: Weights, c: Config) -> Value:
     x = embed(g, w, c)
     for index, layer in enumerate(w.layers(c.num_layers)):
-        normed = rms_norm(g, x, layer, "attention_norm", c)
-        x = x + self_attention(g, normed, layer, c, head_norm=rms_norm if c.head_norms else None)
-        if index not in c.dense_layers:
-            layer.take("choice_bias", c.expert_count)  # the block would run without it
-        x = x + mlp_or_experts(g, rms_norm(g, x, layer, "mlp_norm", c), layer, c, index)
+        x = _layer(g, x, layer, c, index)
     return head(g, rms_norm(g, x, w, "final_norm", c), w, c)
 
 
-FAMILY = Family("glm4_moe", gguf="glm4moe", config=Config, tensors=TENSORS, forward=logits)
+FAMILY = Family(
+    "glm4_moe",
+    gguf="glm4moe",
+    config=Config,
+    tensors=TENSORS,
+    forward=logits,
+    predictor=prediction.Predictor(_layer),
+)

@@ -10,6 +10,7 @@ from treadle.architectures.family import Family
 from treadle.architectures.hparams import Fixed, setting
 from treadle.architectures.mixture import mlp_or_experts
 from treadle.architectures.mrope import mrope_keys
+from treadle.architectures.prediction import Predictor
 from treadle.architectures.recurrent import HybridConfig, gated_delta_net
 from treadle.architectures.tensor_rows import LESS_ONE, TensorRow, in_layers
 from treadle.architectures.towers.qwen3_vl import QwenTower
@@ -38,6 +39,11 @@ TENSORS = (
         TensorRow("query_norm", "self_attn.q_norm", "attn_q_norm", hf_as=LESS_ONE),
         TensorRow("key_norm", "self_attn.k_norm", "attn_k_norm", hf_as=LESS_ONE),
         TensorRow("mlp_norm", "post_attention_layernorm", "post_attention_norm", hf_as=LESS_ONE),
+        # The prediction layer's.
+        TensorRow("embedding_norm", "pre_fc_norm_embedding", "nextn.enorm", hf_as=LESS_ONE),
+        TensorRow("hidden_norm", "pre_fc_norm_hidden", "nextn.hnorm", hf_as=LESS_ONE),
+        TensorRow("combine", "fc", "nextn.eh_proj"),
+        TensorRow("head_norm", "norm", "nextn.shared_head_norm", hf_as=LESS_ONE),
     ),
 )
 
@@ -53,12 +59,17 @@ def _gated_attention(g: Graph, x: Value, w: Weights, c: Config) -> Value:
     return linear(g, g.gate(gate, mixed, "sigmoid"), w, "attention_output", x.width)
 
 
+def _layer(g: Graph, x: Value, w: Weights, c: Config, index: int) -> Value:
+    is_recurrent = index < c.num_layers and c.recurrent_layers[index]  # a predictor attends
+    mixer = gated_delta_net if is_recurrent else _gated_attention
+    x = x + mixer(g, rms_norm(g, x, w, "attention_norm", c), w, c)
+    return x + mlp_or_experts(g, rms_norm(g, x, w, "mlp_norm", c), w, c, index)
+
+
 def logits(g: Graph, w: Weights, c: Config) -> Value:
     x = embed(g, w, c)
     for index, layer in enumerate(w.layers(c.num_layers)):
-        mixer = gated_delta_net if c.recurrent_layers[index] else _gated_attention
-        x = x + mixer(g, rms_norm(g, x, layer, "attention_norm", c), layer, c)
-        x = x + mlp_or_experts(g, rms_norm(g, x, layer, "mlp_norm", c), layer, c, index)
+        x = _layer(g, x, layer, c, index)
     return head(g, rms_norm(g, x, w, "final_norm", c), w, c)
 
 
@@ -70,6 +81,7 @@ FAMILY = Family(
     tensors=TENSORS,
     forward=logits,
     vision=QwenTower,
+    predictor=Predictor(_layer, hf_prefix=r"(model\.)?mtp\.(layers\.0\.|(?!layers\.))"),
     hf_prefixes={"model.language_model.": "model."},
     ignored=r"rotary_emb\.inv_freq$|^(model\.)?mtp\.",
 )

@@ -71,5 +71,6 @@ FAMILY = Family(
     config=Config,
     tensors=TENSORS,
     forward=qwen3_5_moe.logits,
+    predictor=qwen3_5.FAMILY.predictor,
     ignored=qwen3_5.FAMILY.ignored,
 )

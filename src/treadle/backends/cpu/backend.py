@@ -1,7 +1,8 @@
 """Drives the native program: one call for a step, however many layers the model has."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,13 +24,14 @@ from treadle.backends import (
 from treadle.backends.cpu.function import CpuFunction
 from treadle.backends.cpu.memory import CpuStorage
 from treadle.backends.cpu.processor import SLICE_SECONDS, open_processor
-from treadle.backends.cpu.program import CpuProgram, prepare_matrices
+from treadle.backends.cpu.program import CpuProgram, Smoothing, prepare_matrices
 from treadle.backends.cpu.smoothing import smooth_keys
-from treadle.graph import LOGITS, Trace, ops
+from treadle.graph import LOGITS, KvCache, Trace, ops
 from treadle.graph.passes import narrow_shared_attention
+from treadle.graph.prediction import PredictingTrace, store_first
 from treadle.options.loading import KvTypes
 from treadle.scheduling import Batch, Limits
-from treadle.weights import Progress
+from treadle.weights import Progress, Tensor
 
 
 class CpuBackend(Backend):
@@ -53,6 +55,18 @@ class CpuBackend(Backend):
         self._storage = CpuStorage(trace, limits, kv_types)
         matrices = prepare_matrices(self._cpu, trace, mmap, progress)
         smoothing = smooth_keys(trace, kv_types, self._cpu, matrices)
+        self._prepare(matrices, limits, smoothing)
+        if isinstance(trace, PredictingTrace):
+            self.predictor = CpuPredictor(trace.predictor, self, matrices, kv_types)
+
+    def _prepare(
+        self,
+        matrices: Mapping[Tensor, _native.Matrix],
+        limits: Limits,
+        smoothing: Mapping[KvCache, Smoothing],
+    ) -> None:
+        """Makes the native program for `trace`."""
+        trace = self.trace
         program = CpuProgram(self._cpu, trace, matrices, self._storage, limits, smoothing)
         self._program, arrays = program.native, program.arrays
         self._inputs = {name: arrays[value] for name, value in trace.inputs.items()}
@@ -145,6 +159,27 @@ class CpuBackend(Backend):
     ) -> list[TokenLogprob]:
         results = self._cpu.logprobs(self._outputs[LOGITS], rows, tokens, top)
         return [TokenLogprob(t, r.chosen, r.top) for t, r in zip(tokens, results, strict=True)]
+
+
+class CpuPredictor(CpuBackend):
+    """Runs a prediction layer. A row without logits goes only as far as its keys and values."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        model: CpuBackend,
+        matrices: Mapping[Tensor, _native.Matrix],
+        kv_types: KvTypes,
+    ) -> None:
+        self._cpu, self._storage = model._cpu, model._storage
+        [cache] = trace.caches
+        unread = replace(cache, window=1)
+        self._storage.kv[unread] = self._storage.kv[cache]
+        smoothing = smooth_keys(trace, kv_types, self._cpu, matrices)
+        if smoothing:
+            smoothing[unread] = smoothing[cache]
+        self.trace = narrow_shared_attention(store_first(trace, unread))
+        self._prepare(matrices, model._limits, smoothing)
 
 
 def _sampling(s: Sampling) -> _native.Sampling:

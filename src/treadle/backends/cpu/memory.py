@@ -15,6 +15,7 @@ from treadle.backends import Footprint, Storage, group_by_window, slots_of
 from treadle.errors import ModelError, ResourceError
 from treadle.graph import KvCache, Trace, assign_buffers, ops
 from treadle.graph.passes import narrow_shared_attention
+from treadle.graph.prediction import programs
 from treadle.options.loading import KvTypes
 from treadle.scheduling import Limits
 from treadle.weights import Tensor
@@ -33,8 +34,9 @@ def footprint(trace: Trace, kv_types: KvTypes) -> Footprint:
     for op in trace.ops:
         if isinstance(op, ops.Route):
             _check_limit("the number of experts", op.inputs[0].width, _native.MAX_EXPERTS)
-    buffers = sum(value.width for value in set(assign_buffers(trace).values()))
-    scratch = max(_scratch_width(op) for op in trace.ops)
+    owners = {value for each in programs(trace) for value in assign_buffers(each).values()}
+    buffers = sum(value.width for value in owners)
+    scratch = sum(max(map(_scratch_width, each.ops)) for each in programs(trace))
     transient = set(_transient_caches(trace).values())
     return Footprint(
         weights=sum(packed_bytes(matrix) for matrix in set(trace.matrices())),

@@ -25,6 +25,7 @@ from treadle.backends.torch.program import SumOverRanks, TorchProgram
 from treadle.backends.torch.sampling import NO_TOKEN, DeviceSampler, HostSampler
 from treadle.backends.torch.settings import TorchSettings
 from treadle.graph import LOGITS, Rows, Trace, fuse, ops
+from treadle.graph.prediction import PredictingTrace
 from treadle.scheduling import Batch, Limits, Row
 from treadle.weights import Progress
 
@@ -48,33 +49,54 @@ class TorchBackend(Backend):
         progress: Progress | None = None,
         all_reduce: SumOverRanks | None = None,
         caches: TorchStorage | None = None,
+        program: TorchProgram | None = None,
     ) -> None:
-        """`caches` are those of a back end that this one is to replace."""
+        """`caches` are those of a back end that this one is to replace.
+
+        A prediction layer has its model's `caches`, and the `program` that was made with it.
+        """
         if not trace.is_causal:  # such attention launches kernels for each sequence
             settings = replace(settings, decode_graphs=False, prefill_graphs=False)
         self.settings, self._device = settings, torch.device(settings.device)
         self._working = partial(working_on, self._device, "a step", _STEP_REMEDY)
-        self._per_token = trace.result.rows is Rows.TOKENS
         self._storage = caches or TorchStorage(trace, limits, settings)
         with working_on(self._device, "the weights", _UPDATE_REMEDY if caches else _LOAD_REMEDY):
-            self._program = TorchProgram(trace, self._storage, settings, progress, all_reduce)
+            self._program = program or TorchProgram(
+                trace, self._storage, settings, progress, all_reduce
+            )
+        if isinstance(trace, PredictingTrace):
+            # It has few kernels to launch, which is not worth the memory of graphs.
+            plain = replace(settings, decode_graphs=False, prefill_graphs=False)
+            self.predictor = TorchPredictor(
+                trace.predictor,
+                limits,
+                plain,
+                caches=self._storage,
+                program=self._program.predictor,
+            )
 
         self._shapes, self.graphs = ShapeBuckets(limits, settings), CudaGraphs()
         most = StepShape.largest(limits)
         has_graphs = settings.decode_graphs or settings.prefill_graphs
-        rows = (most.tokens if self._per_token else most.sequences) if has_graphs else 0
+        rows = {Rows.TOKENS: most.tokens, Rows.LOGITS: most.sequences}
+        self._rows_of = {name: value.rows for name, value in trace.outputs.items()}
         with self._working():
             self._inputs = InputBuffers(
                 trace, limits, self._storage, self._device, persistent=settings.persistent_buffers
             )
             self._graph_outputs = {
-                name: torch.empty(rows, value.width, dtype=torch.float32, device=self._device)
+                name: torch.empty(
+                    rows[value.rows] if has_graphs else 0,
+                    value.width,
+                    dtype=torch.float32,
+                    device=self._device,
+                )
                 for name, value in trace.outputs.items()
             }
         self._sampler: DeviceSampler | HostSampler = DeviceSampler()
         if LOGITS in trace.outputs and not settings.device_sampling:
             self._sampler = HostSampler(trace.result.width, most.tokens, settings.threads)
-        self._keep(self._graph_outputs, 0)
+        self._keep(self._graph_outputs, ())
         self._queued: list[torch.cuda.Event] = []  # the ends of the latest steps
 
     @property
@@ -93,15 +115,16 @@ class TorchBackend(Backend):
             if self.settings.is_cuda:
                 torch.cuda.current_stream().synchronize()
                 torch.cuda.empty_cache()
+        if self.predictor:
+            self.predictor.warmup()
 
     def forward(self, batch: Batch, inputs: Inputs, abandon: Callable[[], bool]) -> bool:
         """Queues the whole step, which is therefore never abandoned."""
         rows, given = batch.rows, gather_inputs(batch.rows, inputs)
         shape = self._shapes.of(rows, has_images=EMBEDDINGS in given or LOOKAHEAD in given)
-        count = sum(len(row.tokens) if self._per_token else row.logit_count for row in rows)
         with self._working():
-            self._keep(self._graph_outputs, 0)  # so that no failure leaves old outputs behind
-            self._keep(self._run(self._inputs.load(rows, given, shape), shape), count)
+            self._keep(self._graph_outputs, ())  # so that no failure leaves old outputs behind
+            self._keep(self._run(self._inputs.load(rows, given, shape), shape), rows)
             self._stay_close()
         return True
 
@@ -144,9 +167,13 @@ class TorchBackend(Backend):
         self.graphs.run(shape, work)
         return self._graph_outputs
 
-    def _keep(self, outputs: dict[str, torch.Tensor], rows: int) -> None:
+    def _keep(self, outputs: dict[str, torch.Tensor], rows: Sequence[Row]) -> None:
         """Holds a step's outputs, less their padding, until the next step."""
-        self.outputs = {name: each[:rows] for name, each in outputs.items()}
+        counts = {
+            Rows.TOKENS: sum(len(row.tokens) for row in rows),
+            Rows.LOGITS: sum(row.logit_count for row in rows),
+        }
+        self.outputs = {name: each[: counts[self._rows_of[name]]] for name, each in outputs.items()}
         if LOGITS in outputs:
             self._sampler.take(self.outputs[LOGITS])
 
@@ -156,6 +183,19 @@ class TorchBackend(Backend):
             self._queued.append(torch.cuda.current_stream().record_event())
             if len(self._queued) > 2:
                 self._queued.pop(0).synchronize()
+
+
+class TorchPredictor(TorchBackend):
+    """Runs a prediction layer. Most of its steps only fill its cache, and skip the head."""
+
+    def forward(self, batch: Batch, inputs: Inputs, abandon: Callable[[], bool]) -> bool:
+        rows = batch.rows
+        if any(row.logit_count for row in rows):
+            return super().forward(batch, inputs, abandon)
+        given = gather_inputs(rows, inputs)
+        with self._working():
+            self._program.fill_caches(self._inputs.load(rows, given, self._shapes.of(rows)))
+        return True
 
 
 class TorchFunction:

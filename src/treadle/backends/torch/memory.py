@@ -17,6 +17,7 @@ from treadle.backends.torch.kernels import KvPages, new_states
 from treadle.backends.torch.kernels.matrices import matrix_bytes
 from treadle.backends.torch.settings import TorchSettings
 from treadle.graph import KvCache, Trace, assign_buffers, ops
+from treadle.graph.prediction import programs
 from treadle.options.loading import KvTypes
 from treadle.scheduling import Limits
 
@@ -27,8 +28,9 @@ _COPYING = "a copy of cached tokens", "lower swap_mib or kv_cache_share"
 
 def footprint(trace: Trace, settings: TorchSettings) -> Footprint:
     """What a trace needs on the device, apart from `scratch_bytes`."""
-    dtype, outputs = DTYPES[settings.dtype], set(trace.outputs.values())
-    values = set(assign_buffers(trace).values())
+    dtype = DTYPES[settings.dtype]
+    outputs = {value for each in programs(trace) for value in each.outputs.values()}
+    values = {value for each in programs(trace) for value in assign_buffers(each).values()}
     routed = [
         op.inputs[1].width * (op.inputs[0].width + op.hidden_width)
         for op in trace.ops

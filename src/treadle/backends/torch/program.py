@@ -28,6 +28,7 @@ from treadle.backends.torch.kernels.matrices import Matrix, upload
 from treadle.backends.torch.memory import TorchStorage
 from treadle.backends.torch.settings import TorchSettings
 from treadle.graph import Rows, Trace, Value, ops
+from treadle.graph.prediction import PredictingTrace
 
 SumOverRanks = Callable[[Tensor], Tensor]  # it may reuse its argument
 Call = Callable[
@@ -47,10 +48,14 @@ class TorchProgram:
         settings: TorchSettings,
         progress: weights.Progress | None = None,
         all_reduce: SumOverRanks | None = None,
+        lowering: "_Lowering | None" = None,
     ) -> None:
-        instructions = list(
-            _Lowering(trace, storage, settings, progress, all_reduce).instructions()
-        )
+        """A prediction layer's program gets the `lowering` of its model, to share its weights."""
+        lowering = lowering or _Lowering(trace, storage, settings, progress, all_reduce)
+        instructions = list(lowering.instructions(trace))
+        self.predictor: TorchProgram | None = None
+        if isinstance(trace, PredictingTrace):
+            self.predictor = TorchProgram(trace.predictor, storage, settings, lowering=lowering)
         self._outputs = trace.outputs
         last_use = {
             v: i for i, each in enumerate(instructions) for v in (*each.inputs, *each.outputs)
@@ -68,6 +73,11 @@ class TorchProgram:
         values: dict[Value, Tensor] = {}
         self.advance(step, values, slice(None))
         return {name: values[value].float() for name, value in self._outputs.items()}
+
+    def fill_caches(self, step: StepInputs) -> None:
+        """Runs a step as far as its last op on every token, for a step that wants no outputs."""
+        rows = [outputs[0].rows for _, _, outputs, _ in self._instructions]
+        self.advance(step, {}, slice(rows.index(Rows.LOGITS)))
 
     def advance(self, step: StepInputs, values: dict[Value, Tensor], part: slice) -> None:
         """Runs some of the instructions. A value is freed as soon as nothing more will read it."""
@@ -174,9 +184,9 @@ class _Lowering:
         progress: weights.Progress | None,
         all_reduce: SumOverRanks | None,
     ) -> None:
-        self._trace, self._all_reduce, self._model_dtype = trace, all_reduce, DTYPES[settings.dtype]
+        self._all_reduce, self._model_dtype = all_reduce, DTYPES[settings.dtype]
         self._weights = _Uploader(trace, torch.device(settings.device), self._model_dtype, progress)
-        self._smoothing = smooth_keys(trace, settings.kv_types)
+        self._kv_types = settings.kv_types
         self._kernels = load_kernels(settings.kernels)
         if settings.compile_level:
             self._kernels = _CompiledKernels(self._kernels, settings.compile_level)
@@ -184,14 +194,16 @@ class _Lowering:
             zip(trace.caches, zip(storage.kv, storage.groups, strict=True), strict=True)
         )
         self._states = dict(zip(trace.states, storage.states, strict=True))
+
+    def instructions(self, trace: Trace) -> Iterator[_Instruction]:
+        """Those of the trace that it was made for, or of that one's prediction layer."""
+        self._trace, self._smoothing = trace, smooth_keys(trace, self._kv_types)
         self._makers = {value: op for op in trace.ops for value in op.outputs}
         self._readers = defaultdict[Value, list[ops.Op]](list)
         for op in trace.ops:
             for value in op.inputs:
                 self._readers[value].append(op)
-
-    def instructions(self) -> Iterator[_Instruction]:
-        all_ops = self._trace.ops
+        all_ops = trace.ops
         absorbed: set[ops.Op] = {each for op in all_ops for each in self._rotations(op)}
         for op, after in itertools.zip_longest(all_ops, all_ops[1:]):
             if op in absorbed or (isinstance(op, ops.Input) and not op.name):

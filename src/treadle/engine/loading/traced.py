@@ -18,6 +18,7 @@ from treadle.checkpoints.held import HeldFile, hold
 from treadle.config import ModelConfig
 from treadle.errors import InputError, ModelError
 from treadle.graph import Trace, fuse
+from treadle.graph.prediction import PredictingTrace
 from treadle.options import checks
 from treadle.options.loading import LoadOptions
 from treadle.weights import WEIGHT_TYPES, Progress, Tensor
@@ -58,7 +59,10 @@ class TracedModel:
             architecture=options.architecture,
             rope_scaling=options.rope_scaling,
             context=options.context,
+            predictor=options.speculate == "auto" and options.tensor_parallel == 1,
         )
+        if 0 < (options.gpu_layers or 0) < checkpoint.config.num_layers:
+            checkpoint = checkpoint.with_predictor({})  # its embedding and head would be apart
         _check_context(options.context, checkpoint.config)
         model_trace = fuse(checkpoint.trace())
         if files is source:
@@ -68,6 +72,15 @@ class TracedModel:
         own = _registered_revision(source, checkpoint, model_trace)
         stamps = ascii((source.identity(), own)), own
         return TracedModel(source, files, options, checkpoint, model_trace, *stamps, weights)
+
+    @property
+    def has_predictor(self) -> bool:
+        return isinstance(self.trace, PredictingTrace)
+
+    def with_predictor(self, tensors: dict[str, Tensor]) -> "TracedModel":
+        """The same model with these tensors for a prediction layer, or with no such layer."""
+        checkpoint = self.checkpoint.with_predictor(tensors)
+        return replace(self, checkpoint=checkpoint, trace=fuse(checkpoint.trace()))
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -132,7 +145,7 @@ class TracedModel:
     def numerics(self, *more: str) -> str:
         """A fingerprint for stored keys and values, which another build could round otherwise."""
         build = build_stamp()
-        facts = self.fingerprint, build, more
+        facts = self.fingerprint, build, more, self.has_predictor  # its cache is stored too
         return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
     def updated(self, arrays: object) -> "TracedModel":
@@ -148,16 +161,19 @@ class TracedModel:
         updated = TracedModel.open(source, self.options)
         if source.snapshot.differs_from(self.source.snapshot):
             self._check_replaced_by(updated)
+        if updated.has_predictor != self.has_predictor:  # the pool's pages have one size for good
+            return updated.with_predictor(self.checkpoint.predictor_tensors)
         return updated
 
     def _check_replaced_by(self, new: "TracedModel") -> None:
         """Refuses an update that would take a weight or a setting from files that have changed."""
         changed = f"the files of {self.source.name} have changed since loading"
         stored = open_checkpoint(new.source) if self.options.quantize else new.checkpoint
-        if any(tensor.name not in new.source.replacements for tensor in stored.tensors.values()):
+        needed = stored.with_predictor({}).tensors.values()
+        if any(tensor.name not in new.source.replacements for tensor in needed):
             raise ModelError(f"{changed}: pass every weight")
         before, now = (
-            replace(each.checkpoint.config, weight_types={}, tied_head=False)
+            replace(each.checkpoint.config, weight_types={}, tied_head=False, predictor_layers=0)
             for each in (self, new)
         )
         if before != now:
