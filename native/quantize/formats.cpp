@@ -4,8 +4,7 @@
 #include <algorithm>
 #include <array>
 
-#include "groups.h"
-#include "superblock.h"
+#include "blocks.h"
 
 namespace treadle::quantize {
 namespace {
@@ -59,8 +58,8 @@ struct Shifted {
 struct Q8_0 : Centred<EvenLevels<-127, 127>, 32> {
   static constexpr Sweep kSweep{0, 1, 6}, kMirrorSweep{0, 0, 0};
 
-  static void write(Writer& w, float scale, float, const uint8_t* codes) {
-    w.half(scale);
+  static void write(Writer& w, const LoneGroup& group, const uint8_t* codes) {
+    w.half(group.scale);
     for (int i = 0; i < 32; ++i) w.byte(codes[i] - 127);
   }
 };
@@ -68,8 +67,8 @@ struct Q8_0 : Centred<EvenLevels<-127, 127>, 32> {
 struct Q4_0 : Centred<EvenLevels<-8, 7>, 32> {
   static constexpr Sweep kSweep{0.9f, 0.35f, 6}, kMirrorSweep{0.5f, 0.4f, 2};
 
-  static void write(Writer& w, float scale, float, const uint8_t* codes) {
-    w.half(scale);
+  static void write(Writer& w, const LoneGroup& group, const uint8_t* codes) {
+    w.half(group.scale);
     w.bits<4, 0, 16>(codes, 32);
   }
 };
@@ -82,9 +81,20 @@ struct IQ4_NL : Centred<BellLevels, 32> {
 struct Q5_0 : Centred<EvenLevels<-16, 15>, 32> {
   static constexpr Sweep kSweep{0.8f, 0.4f, 7}, kMirrorSweep{0.3f, 0.4f, 2};
 
-  static void write(Writer& w, float scale, float, const uint8_t* codes) {
-    w.half(scale);
+  static void write(Writer& w, const LoneGroup& group, const uint8_t* codes) {
+    w.half(group.scale);
     w.bits<1, 4, 1>(codes, 32);
+    w.bits<4, 0, 16>(codes, 32);
+  }
+};
+
+struct Q4_1 : Shifted<4, 32> {
+  static constexpr float kMaxOffset = kLargestHalf;
+  static constexpr Sweep kSweep{0.6f, 0.4f, 4};
+
+  static void write(Writer& w, const LoneGroup& group, const uint8_t* codes) {
+    w.half(group.scale);
+    w.half(group.offset);
     w.bits<4, 0, 16>(codes, 32);
   }
 };
@@ -93,9 +103,9 @@ struct Q5_1 : Shifted<5, 32> {
   static constexpr float kMaxOffset = kLargestHalf;
   static constexpr Sweep kSweep{0.5f, 0.45f, 4};
 
-  static void write(Writer& w, float scale, float offset, const uint8_t* codes) {
-    w.half(scale);
-    w.half(offset);
+  static void write(Writer& w, const LoneGroup& group, const uint8_t* codes) {
+    w.half(group.scale);
+    w.half(group.offset);
     w.bits<1, 4, 1>(codes, 32);
     w.bits<4, 0, 16>(codes, 32);
   }
@@ -159,50 +169,42 @@ struct Q6_K : Centred<EvenLevels<-32, 31>, 16> {
   }
 };
 
-// For the types whose block is one group with a float16 scale.
-template <class Format>
-void quantize_groups(const float* weights, size_t blocks, uint8_t* out) {
-  constexpr int kSize = Format::kGroupSize;
-  Writer writer{out};
-  for (size_t first = 0; first < blocks; first += kLanes) {
-    const size_t count = std::min<size_t>(kLanes, blocks - first);
-    std::array<float, kLanes * kSize> padded{};
-    std::copy_n(weights + first * kSize, count * kSize, padded.begin());
-    Groups<Format> groups;
-    groups.load(padded.data());
-    const Fit ideal = groups.search();
-    const Fit fit{round_to_half(ideal.scale), round_to_half(ideal.offset)};
-    std::array<uint8_t, kLanes * kSize> codes;
-    groups.encode(fit, codes.data());
-    for (size_t lane = 0; lane < count; ++lane) {
-      Format::write(writer, fit.scale[lane], fit.offset[lane], &codes[lane * kSize]);
-    }
+struct IQ4_XS : Centred<BellLevels, 32> {
+  static constexpr Sweep kSweep = IQ4_NL::kSweep, kMirrorSweep = IQ4_NL::kMirrorSweep;
+  static constexpr int kLowScale = -32, kHighScale = 31;
+
+  static void write(Writer& w, const auto& choice, const uint8_t* codes) {
+    std::array<uint8_t, 8> scales;
+    for (int g = 0; g < 8; ++g) scales[g] = choice.scale(g) + 32;
+    w.half(choice.scale_unit);
+    w.bits<2, 4, 1>(scales.data(), 8);
+    w.bits<4, 0, 1>(scales.data(), 8);
+    w.bits<4, 0, 16>(codes, 256);
   }
-}
+};
 
 template <class Format>
-void quantize_superblocks(const float* weights, size_t blocks, uint8_t* out) {
-  Writer writer{out};
-  for (size_t index = 0; index < blocks; ++index) {
-    const Superblock<Format> block(weights + index * kSuperblockSize);
-    const auto choice = block.choose();
-    std::array<uint8_t, kSuperblockSize> codes;
-    block.encode(choice, codes.data());
-    Format::write(writer, choice, codes.data());
-  }
+constexpr Quantizer quantizer(WeightType type) {
+  const auto run = [](const float* weights, size_t blocks, uint8_t* out) {
+    Writer writer{out};
+    fit_blocks<Format, false>(weights, nullptr, blocks, [&](const auto& scales, const auto* codes) {
+      Format::write(writer, scales, codes);
+    });
+  };
+  const auto begin = [](const float* weights, const float* importance, size_t rows,
+                        size_t columns) -> std::unique_ptr<Rounding> {
+    return std::make_unique<RoundingOf<Format, Writer>>(weights, importance, rows, columns);
+  };
+  return {info(type), run, begin};
 }
 
 constexpr Quantizer kQuantizers[] = {
-    {info(WeightType::Q8_0), quantize_groups<Q8_0>},
-    {info(WeightType::Q5_1), quantize_groups<Q5_1>},
-    {info(WeightType::Q5_0), quantize_groups<Q5_0>},
-    {info(WeightType::Q4_0), quantize_groups<Q4_0>},
-    {info(WeightType::IQ4_NL), quantize_groups<IQ4_NL>},
-    {info(WeightType::Q6_K), quantize_superblocks<Q6_K>},
-    {info(WeightType::Q5_K), quantize_superblocks<Q5_K>},
-    {info(WeightType::Q4_K), quantize_superblocks<Q4_K>},
-    {info(WeightType::Q3_K), quantize_superblocks<Q3_K>},
-    {info(WeightType::Q2_K), quantize_superblocks<Q2_K>},
+    quantizer<Q8_0>(WeightType::Q8_0), quantizer<Q5_1>(WeightType::Q5_1),
+    quantizer<Q5_0>(WeightType::Q5_0), quantizer<Q4_1>(WeightType::Q4_1),
+    quantizer<Q4_0>(WeightType::Q4_0), quantizer<IQ4_NL>(WeightType::IQ4_NL),
+    quantizer<Q6_K>(WeightType::Q6_K), quantizer<Q5_K>(WeightType::Q5_K),
+    quantizer<Q4_K>(WeightType::Q4_K), quantizer<IQ4_XS>(WeightType::IQ4_XS),
+    quantizer<Q3_K>(WeightType::Q3_K), quantizer<Q2_K>(WeightType::Q2_K),
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 // A group is a run of weights that share a scale and an offset: weight = scale * level + offset.
 // This file finds the pair with the least squared error, for four groups at once, one in each lane.
+// With an importance for each weight, its squared error counts that many times.
 #pragma once
 
 #include <array>
@@ -58,7 +59,7 @@ struct Fit {
 // Sums over a group of its levels q and residuals r. Least squares on residuals, rather than on
 // weights, keeps float32 precise enough even at 8 bits.
 struct Sums {
-  Floats q{}, qq{}, r{}, rq{}, rr{};
+  Floats n{}, q{}, qq{}, r{}, rq{}, rr{};
 };
 
 // Where a search places a group's outermost weights: `count` places, `step` levels apart, going
@@ -68,34 +69,48 @@ struct Sweep {
   int count;
 
   constexpr float overshoot(int i) const { return beyond - step * static_cast<float>(i); }
+
+  // The same range in smaller steps.
+  constexpr Sweep finer(int more) const {
+    return count < 2 ? *this : Sweep{beyond, step * (count - 1) / (count - 1 + more), count + more};
+  }
 };
 
-template <class Format>
+template <class Format, bool Weighted>
 class Groups {
   using Levels = typename Format::Levels;
   static constexpr int kSize = Format::kGroupSize;
+  // A few weights can outweigh the rest, and a finer search finds levels that fall on them.
+  static constexpr Sweep kSweep = Format::kSweep.finer(!Weighted ? 0 : Format::kHasOffset ? 1 : 3);
 
  public:
   // Takes kLanes consecutive groups.
-  void load(const float* weights) {
+  void load(const float* weights, const float* importance) {
+    const auto across = [](const float* a) {
+      return Floats{a[0], a[kSize], a[2 * kSize], a[3 * kSize]};
+    };
+    total_ = splat(Weighted ? 0 : kSize);
     for (int i = 0; i < kSize; ++i) {
-      weights_[i] =
-          Floats{weights[i], weights[kSize + i], weights[2 * kSize + i], weights[3 * kSize + i]};
+      weights_[i] = across(weights + i);
+      if constexpr (Weighted) total_ += importance_[i] = across(importance + i);
     }
   }
 
   // Inlined so that each caller pays only for the sums that it reads.
   [[gnu::always_inline]] Sums sums(Floats scale, Floats offset) const {
     const Floats inverse = ratio(splat(1), scale);
-    Sums sums;
-    for (Floats weight : weights_) {
+    Sums sums{total_};
+    for (int i = 0; i < kSize; ++i) {
+      Floats weight = weights_[i];
       if constexpr (Format::kHasOffset) weight -= offset;
       const Floats q = levels_.nearest(weight * inverse), r = weight - scale * q;
-      sums.q += q;
-      sums.qq += q * q;
-      sums.r += r;
-      sums.rq += r * q;
-      sums.rr += r * r;
+      const Floats counted_q = Weighted ? importance_[i] * q : q;
+      const Floats counted_r = Weighted ? importance_[i] * r : r;
+      sums.q += counted_q;
+      sums.qq += counted_q * q;
+      sums.r += counted_r;
+      sums.rq += counted_r * q;
+      sums.rr += counted_r * r;
     }
     return sums;
   }
@@ -106,7 +121,7 @@ class Groups {
   Fit refit(Floats scale, Floats offset) const {
     const Sums s = sums(scale, offset);
     if constexpr (Format::kHasOffset) {
-      constexpr float n = kSize;
+      const Floats n = s.n;
       const Floats free_shift = ratio(s.r * s.qq - s.rq * s.q, n * s.qq - s.q * s.q);
       const Floats shift = min(free_shift, Format::kMaxOffset - offset);
       const Floats rq = s.rq - shift * s.q, stretch = ratio(rq, s.qq);
@@ -146,8 +161,8 @@ class Groups {
   // The scale's sign is free, so the largest weight can go to either end of the levels.
   Fit sweep_peak(Floats peak) const {
     Fit best;
-    for (int i = 0; i < Format::kSweep.count; ++i) {
-      best.keep_better(refit(peak / (Levels::kLow - Format::kSweep.overshoot(i)), Floats{}));
+    for (int i = 0; i < kSweep.count; ++i) {
+      best.keep_better(refit(peak / (Levels::kLow - kSweep.overshoot(i)), Floats{}));
     }
     for (int i = 0; i < Format::kMirrorSweep.count; ++i) {
       best.keep_better(refit(peak / (Levels::kHigh + Format::kMirrorSweep.overshoot(i)), Floats{}));
@@ -158,10 +173,10 @@ class Groups {
   Fit sweep_both_ends(Floats least, Floats most) const {
     least = min(least, splat(Format::kMaxOffset));
     Fit best;
-    for (int i = 0; i < Format::kSweep.count; ++i) {
-      for (int j = 0; j < Format::kSweep.count; ++j) {
-        const float bottom = Levels::kLow - Format::kSweep.overshoot(i);
-        const float top = Levels::kHigh + Format::kSweep.overshoot(j);
+    for (int i = 0; i < kSweep.count; ++i) {
+      for (int j = 0; j < kSweep.count; ++j) {
+        const float bottom = Levels::kLow - kSweep.overshoot(i);
+        const float top = Levels::kHigh + kSweep.overshoot(j);
         const Floats scale = (most - least) / (top - bottom);
         best.keep_better(refit(scale, least - scale * bottom));
       }
@@ -170,7 +185,8 @@ class Groups {
   }
 
   Levels levels_;
-  std::array<Floats, kSize> weights_;
+  std::array<Floats, kSize> weights_, importance_;
+  Floats total_;  // of the importance
 };
 
 }  // namespace treadle::quantize

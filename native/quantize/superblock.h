@@ -12,27 +12,31 @@ namespace treadle::quantize {
 
 inline constexpr int kSuperblockSize = 256;
 
+// Group g has scale `scale_unit * scales[g]` and offset `offset_unit * offsets[g]`.
 template <class Format>
-class Superblock {
+struct Choice {
   static constexpr int kQuads = kSuperblockSize / Format::kGroupSize / kLanes;
+  float scale_unit = 0, offset_unit = 0;
+  std::array<Floats, kQuads> scales{}, offsets{};
+  float error = 0;
+
+  int scale(int group) const { return static_cast<int>(scales[group / kLanes][group % kLanes]); }
+  int offset(int group) const { return static_cast<int>(offsets[group / kLanes][group % kLanes]); }
+  float group_scale(int group) const { return scale_unit * scale(group); }
+  float group_offset(int group) const { return offset_unit * offset(group); }
+  Fit fit(int quad) const { return {scale_unit * scales[quad], offset_unit * offsets[quad]}; }
+};
+
+template <class Format, bool Weighted>
+class Superblock {
+  using Choice = quantize::Choice<Format>;
+  static constexpr int kQuads = Choice::kQuads;
 
  public:
-  // Group g has scale `scale_unit * scales[g]` and offset `offset_unit * offsets[g]`.
-  struct Choice {
-    float scale_unit = 0, offset_unit = 0;
-    std::array<Floats, kQuads> scales{}, offsets{};
-    float error = 0;
-
-    int scale(int group) const { return static_cast<int>(scales[group / kLanes][group % kLanes]); }
-    int offset(int group) const {
-      return static_cast<int>(offsets[group / kLanes][group % kLanes]);
-    }
-    Fit fit(int quad) const { return {scale_unit * scales[quad], offset_unit * offsets[quad]}; }
-  };
-
-  explicit Superblock(const float* weights) {
+  Superblock(const float* weights, const float* importance) {
     for (int quad = 0; quad < kQuads; ++quad) {
-      groups_[quad].load(weights + quad * kLanes * Format::kGroupSize);
+      const int at = quad * kLanes * Format::kGroupSize;
+      groups_[quad].load(weights + at, Weighted ? importance + at : nullptr);
       ideal_[quad] = groups_[quad].search();
     }
   }
@@ -104,7 +108,7 @@ class Superblock {
       const Floats scales = choice.scales[quad], offsets = choice.offsets[quad];
       aa += sum(scales * scales * s.qq);
       ab += sum(scales * offsets * s.q);
-      bb += sum(offsets * offsets) * Format::kGroupSize;
+      bb += sum(offsets * offsets * s.n);
       ra += sum(scales * s.rq);
       rb += sum(offsets * s.r);
     }
@@ -116,7 +120,7 @@ class Superblock {
                       choice.offset_unit + static_cast<float>((rb * aa - ra * ab) / determinant));
   }
 
-  std::array<Groups<Format>, kQuads> groups_;
+  std::array<Groups<Format, Weighted>, kQuads> groups_;
   std::array<Fit, kQuads> ideal_;
 };
 

@@ -11,12 +11,22 @@ from treadle.options import Option
 
 def convert(
     source: Source,
-    recipe: Annotated[
-        str, Option(f"One of {', '.join(RECIPES)}.", flags=("--type",), metavar="RECIPE")
-    ],
     output: Annotated[
         str, Option("The GGUF file to write.", flags=("--output", "-o"), metavar="FILE")
     ],
+    recipe: Annotated[
+        str | None, Option(f"One of {', '.join(RECIPES)}.", flags=("--type",), metavar="RECIPE")
+    ] = None,
+    bits: Annotated[float | None, Option("The most bits for each weight, in the mean.")] = None,
+    size: Annotated[
+        str | None, Option("The largest size of the file, as in 700MB or 2GiB.", metavar="SIZE")
+    ] = None,
+    calibration: Annotated[
+        str | None, Option("A text file to fit the rounding to.", metavar="FILE")
+    ] = None,
+    imatrix: Annotated[
+        str | None, Option("llama.cpp's importance matrix, in place of a text.", metavar="FILE")
+    ] = None,
     context: Annotated[int | None, Option("The length that the file declares.")] = None,
     threads: Annotated[int | None, LOAD_OPTIONS["threads"]] = None,
     allow_differences: Annotated[
@@ -25,13 +35,18 @@ def convert(
 ) -> None:
     """Write a model as a GGUF file, quantised or not.
 
-    The source must be in floats. A vision tower goes beside it, as mmproj-NAME.gguf.
+    Give one of --type, --bits and --size. The last two choose each tensor's type by the harm that
+    its rounding does. The source must be in floats. A vision tower goes beside it, as mmproj-NAME.gguf.
     """
     with progress_bars() as progress:
         path = treadle.convert(
             source,
             output,
             recipe,
+            bits=bits,
+            size=size,
+            calibration=calibration,
+            imatrix=imatrix,
             context=context,
             threads=threads,
             progress=progress,

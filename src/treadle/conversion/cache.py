@@ -8,6 +8,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -75,7 +76,10 @@ def cached_rearrangement(
 
     def read(path: Path) -> tuple[dict[str, Tensor], list[HeldFile]]:
         file = MappedFile(path)
-        mapped = dict(zip(places, file.tensors(places.values()), strict=True))
+        mapped = {
+            key: replace(tensors[key], read=own.read, release=own.release, rearranged=False)
+            for key, own in zip(places, file.tensors(places.values()), strict=True)
+        }
         return {**tensors, **mapped}, [file.held]
 
     # The file has no header, so it serves only a load that expects the same tensors in it.

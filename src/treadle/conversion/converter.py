@@ -2,10 +2,12 @@
 
 import os
 import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -22,16 +24,30 @@ from treadle.weights import WEIGHT_TYPES, Progress, Tensor
 
 if TYPE_CHECKING:
     from treadle.conversion.encoding import Export
+    from treadle.conversion.tuning import Tuning
 
 # Weights are published in this type, with no float original, so every recipe copies them.
 _TRAINED_TYPE = "MXFP4"
 
 
+class Plan(NamedTuple):
+    """A file to write."""
+
+    metadata: Mapping[str, Any]
+    exports: "Sequence[Export]"
+    context: int  # the longest sequence that the model takes
+    notice: str  # why llama.cpp will refuse it, if it will
+
+
 def convert(
     source: str | os.PathLike[str],
     output: str | os.PathLike[str],
-    recipe: str,
+    recipe: str | None = None,
     *,
+    bits: float | None = None,
+    size: int | str | None = None,
+    calibration: str | os.PathLike[str] | None = None,
+    imatrix: str | os.PathLike[str] | None = None,
     context: int | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -39,9 +55,15 @@ def convert(
 ) -> Path:
     """Writes a float checkpoint as a GGUF file, which replaces `output` only once it is whole.
 
-    `source` is anything that `treadle.load` takes, and `recipe` is one of `RECIPES`. `context` is
-    the length that the file will declare, by default the model's own. A vision tower goes beside
-    it, as mmproj-NAME.gguf.
+    `source` is anything that `treadle.load` takes. Give one of `recipe`, from `RECIPES`; `bits`
+    for each weight; or the file's `size`, in bytes or as in "2GiB". The last two are limits, within
+    which each tensor's type is chosen by the harm that its rounding does.
+
+    Rounding is fitted to the text in the file `calibration`, or to llama.cpp's `imatrix` file.
+    `bits` and `size` without either use text that the model writes.
+
+    `context` is the length that the file will declare, by default the model's own. A vision tower
+    goes beside it, as mmproj-NAME.gguf.
 
     A model that llama.cpp would run differently is marked for Treadle only, with a warning, so that
     llama.cpp refuses the file. `allow_differences` leaves the mark out.
@@ -49,7 +71,19 @@ def convert(
     from treadle.conversion.mmproj import plan_mmproj
 
     # What can be refused without the model is refused before a download.
-    chosen, path = find_recipe(recipe), _output_path(output)
+    if [recipe, bits, size].count(None) != 2:
+        raise InputError("give exactly one of a recipe (--type), bits and size")
+    # Tensors that q8_0 would quantise are those whose types can be chosen.
+    chosen, path = find_recipe("q8_0" if recipe is None else recipe), _output_path(output)
+    tuning = None
+    if any(each is not None for each in (calibration, imatrix, bits, size)):
+        from treadle.conversion.tuning import Tuning
+
+        if WEIGHT_TYPES[chosen.base].is_float:
+            raise InputError(
+                f"{chosen.name} is not quantised, so it needs no calibration or imatrix"
+            )
+        tuning = Tuning.of(path, calibration, imatrix, bits, size)
     _check_count("context", context)
     _check_count("threads", threads)
     if not isinstance(allow_differences, bool):
@@ -68,6 +102,7 @@ def convert(
         threads=threads,
         progress=progress,
         allow_differences=allow_differences,
+        tuning=tuning,
     )
     if write_mmproj:
         write_mmproj()
@@ -86,14 +121,37 @@ def convert_files(
     progress: Progress | None = None,
     needs_vocabulary: bool = True,
     allow_differences: bool = False,
+    tuning: "Tuning | None" = None,
 ) -> str:
     """Writes located files as GGUF. Returns a notice if llama.cpp will refuse the result."""
     # A start that finds its conversion in the cache needs none of these.
-    from treadle.conversion.metadata import gguf_metadata, vocabulary_keys
-    from treadle.conversion.portability import make_portable
     from treadle.conversion.writer import write_gguf
 
     _check_count("threads", threads)
+    threads = threads or default_threads()
+    plan = plan_file(files, recipe, context, needs_vocabulary, allow_differences)
+    with ExitStack() as stack:
+        if tuning:
+            from treadle.conversion.tuning import measured
+
+            plan = stack.enter_context(measured(files, plan, tuning, threads, progress)).fitted(
+                tuning
+            )
+        write_gguf(destination, plan.metadata, plan.exports, threads, progress)
+    return plan.notice
+
+
+def plan_file(
+    files: ModelFiles,
+    recipe: Recipe,
+    context: int | None = None,
+    needs_vocabulary: bool = True,
+    allow_differences: bool = False,
+) -> Plan:
+    """The keys and tensors that a recipe gives."""
+    from treadle.conversion.metadata import gguf_metadata, vocabulary_keys
+    from treadle.conversion.portability import make_portable
+
     checkpoint = _as_written(open_floats(files), context)
     try:
         vocabulary = vocabulary_keys(files, checkpoint.config.vocab_size)
@@ -106,9 +164,8 @@ def convert_files(
     if not allow_differences:
         own_tokenizer = not files.gguf or FAMILY_KEY in files.metadata
         metadata, notice = make_portable(metadata, checkpoint, own_tokenizer)
-    exports = _plan_exports(checkpoint, recipe)
-    write_gguf(destination, metadata, exports, threads or default_threads(), progress)
-    return notice
+    context = min(checkpoint.config.context, context or MAX_INTEGER)
+    return Plan(metadata, _plan_exports(checkpoint, recipe), context, notice)
 
 
 def _as_written(checkpoint: Checkpoint, context: int | None) -> Checkpoint:

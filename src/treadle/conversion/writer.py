@@ -1,5 +1,6 @@
 """Writes keys and tensors as a GGUF file. Importing this imports the gguf package."""
 
+import io
 from collections.abc import Mapping, Sequence
 from typing import Any, BinaryIO
 
@@ -22,6 +23,7 @@ class _StreamWriter(gguf.GGUFWriter):
         self.write_header_to_file()
         self.write_kv_data_to_file()
         self.write_ti_data_to_file()
+        self.write_padding(file, file.tell())
 
     def add_value(self, key: str, value: Any) -> None:
         """Adds a key. NumPy values keep their types, and an int is unsigned, as most keys need."""
@@ -47,20 +49,13 @@ def write_gguf(
     progress: Progress | None,
 ) -> None:
     """Writes the header, and then each tensor as it is encoded."""
-    writer = _StreamWriter(None, metadata["general.architecture"])
-    for key in sorted(metadata.keys() - {"general.architecture"}):
-        writer.add_value(key, metadata[key])
-    for export in exports:
-        kind = gguf.GGMLQuantizationType[export.type.name]
-        writer.add_tensor_info(export.name, export.shape, np.dtype("f"), export.nbytes, kind)
-
+    writer = _writer(metadata, exports)
     done, total = 0, sum(part.nbytes for export in exports for part in export.parts)
     size = sum(export.nbytes for export in exports)
     with destination(size) as file, encoded_chunks(exports, threads) as chunks:
         if progress:
             progress("quantize", done, total)
         writer.write_header(file)
-        writer.write_padding(file, file.tell())
         for chunk in chunks:
             file.write(chunk.data.data)
             if chunk.is_last:
@@ -70,6 +65,22 @@ def write_gguf(
             done += chunk.source_bytes
             if progress:
                 progress("quantize", done, total)
+
+
+def header_bytes(metadata: Mapping[str, Any], exports: Sequence[Export]) -> int:
+    """The size of all that comes before the tensors. Their types do not change it."""
+    _writer(metadata, exports).write_header(file := io.BytesIO())
+    return file.tell()
+
+
+def _writer(metadata: Mapping[str, Any], exports: Sequence[Export]) -> _StreamWriter:
+    writer = _StreamWriter(None, metadata["general.architecture"])
+    for key in sorted(metadata.keys() - {"general.architecture"}):
+        writer.add_value(key, metadata[key])
+    for export in exports:
+        kind = gguf.GGMLQuantizationType[export.type.name]
+        writer.add_tensor_info(export.name, export.shape, np.dtype("f"), export.nbytes, kind)
+    return writer
 
 
 def _narrowest(value: int) -> np.integer:

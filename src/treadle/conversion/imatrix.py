@@ -1,0 +1,100 @@
+"""Reads llama.cpp's importance matrices: for each tensor, the mean squares of its inputs."""
+
+import math
+import struct
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from treadle.checkpoints.gguf_file import MAGIC, read_header, read_tensors
+from treadle.checkpoints.mapped import MappedFile
+from treadle.conversion.encoding import Export, StoredFactors
+from treadle.conversion.moments import Floats, from_means, uncorrelated
+from treadle.errors import InputError, ModelError
+
+
+class Entry(NamedTuple):
+    """Means over the text, for each column of each matrix that a tensor stacks."""
+
+    squares: Floats
+    means: Floats | None = None  # of the inputs themselves, which only newer files have
+
+
+def read_imatrix(path: Path) -> dict[str, Entry]:
+    """The entries of a file, in GGUF or in the older format, by their tensors' names."""
+    try:
+        file = MappedFile(path)
+        entries = dict(_gguf_entries(path) if file.data[:4] == MAGIC else _older_entries(file))
+    except ModelError as cause:
+        raise InputError(str(cause)) from cause
+    except (struct.error, ValueError, KeyError):
+        entries = {}
+    if not entries:
+        raise InputError(f"{path} is not an importance matrix from llama-imatrix, or is cut off")
+    for name, (squares, means) in entries.items():
+        if not (
+            np.isfinite([squares, squares if means is None else means]).all() and min(squares) >= 0
+        ):
+            raise InputError(
+                f"{path} is corrupt: {name} has a NaN, an infinity or a negative square"
+            )
+    return entries
+
+
+def imatrix_factors(
+    entries: dict[str, Entry], exports: Sequence[Export], pool: Executor
+) -> dict[str, list[StoredFactors]]:
+    """The factors of the tensors that have entries. Another model's entries are refused."""
+    found: dict[str, list[StoredFactors]] = {}
+    shapes = {export.name: export.shape for export in exports}
+    for name, (squares, means) in entries.items():
+        if name not in shapes:
+            raise _misfit(f"it has {name}, which this model lacks")
+        count, width = math.prod(shapes[name][:-2]), shapes[name][-1]
+        if len(squares) != count * width:
+            raise _misfit(f"it has {len(squares):,} columns for {name}, not {count * width:,}")
+        each = squares.reshape(count, width)
+        if means is None:
+            found[name] = [partial(uncorrelated, row) for row in each]
+        else:
+            pairs = zip(each, means.reshape(count, width), strict=True)
+            found[name] = [partial(from_means, *pair, pool) for pair in pairs]
+    # llama-imatrix may skip a tensor, such as experts that no token reached, but no whole layer.
+    layers = {name.split(".")[1] for name in shapes if name.startswith("blk.")}
+    if missing := layers - {name.split(".")[1] for name in entries if name.startswith("blk.")}:
+        raise _misfit(f"it has nothing for layer {min(missing, key=int)}")
+    return found
+
+
+def _misfit(reason: str) -> InputError:
+    return InputError(f"the importance matrix was made for another model: {reason}")
+
+
+def _gguf_entries(path: Path) -> Iterator[tuple[str, Entry]]:
+    tensors = read_tensors([path], read_header(path))
+
+    def mean(name: str, ending: str) -> Floats:
+        counts = np.maximum(tensors[f"{name}.counts"].floats().reshape(-1, 1), 1)
+        means: Floats = tensors[f"{name}.{ending}"].floats().reshape(len(counts), -1) / counts
+        return means.ravel()
+
+    for name in (key.removesuffix(".in_sum2") for key in tensors if key.endswith(".in_sum2")):
+        squares = mean(name, "in_sum2")
+        means = mean(name, "in_sum").reshape(len(squares)) if f"{name}.in_sum" in tensors else None
+        yield name, Entry(squares, means)
+
+
+def _older_entries(file: MappedFile) -> Iterator[tuple[str, Entry]]:
+    """After a count, each has a name, the chunks that it was summed over, and its values."""
+    [count], at = struct.unpack_from("<I", file.data), 4
+    for _ in range(count):
+        [length] = struct.unpack_from("<I", file.data, at)
+        name, _, size = struct.unpack_from(f"<{length}sII", file.data, at + 4)
+        at += 12 + length
+        [values] = np.frombuffer(file.data, "<f4", size, at).reshape(-1, size)  # refuses none
+        yield name.decode(), Entry(values.copy())
+        at += 4 * size
