@@ -7,6 +7,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from treadle.weights import WEIGHT_TYPES
+
 KV_TYPES = {"f16": gguf.GGMLQuantizationType.F16, "f32": gguf.GGMLQuantizationType.F32}
 
 
@@ -34,18 +36,27 @@ class _Override(ctypes.Structure):
     _fields_ = (("pattern", ctypes.c_char_p), ("type", ctypes.c_int))
 
 
-def peer_quantize(source, output, recipe, **tensor_types):
-    """Quantises a float GGUF with llama.cpp. `ffn_down="Q2_K"` forces a type on such tensors."""
+def peer_quantize(source, output, recipe, importance=None, threads=2, **tensor_types):
+    """Quantises a float GGUF with llama.cpp. `ffn_down="Q2_K"` forces a type on such tensors.
+
+    `importance` has the float32 mean squares of the inputs of each tensor that it names.
+    """
     import llama_cpp
 
     logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)  # or it logs every tensor
     params = llama_cpp.llama_model_quantize_default_params()
-    params.nthread = 2
+    params.nthread = threads
     params.ftype = gguf.LlamaFileType[f"{'ALL' if recipe == 'f32' else 'MOSTLY'}_{recipe.upper()}"]
     overrides = (_Override * (len(tensor_types) + 1))()  # a null pattern ends the list
     for override, (pattern, kind) in zip(overrides, tensor_types.items(), strict=False):
         override.pattern, override.type = pattern.encode(), gguf.GGMLQuantizationType[kind.upper()]
     params.tt_overrides = ctypes.cast(overrides, type(params.tt_overrides))
+    if importance:
+        entries = (llama_cpp.llama_model_imatrix_data * (len(importance) + 1))()
+        for entry, (name, squares) in zip(entries, importance.items(), strict=False):
+            entry.name, entry.size = name.encode(), squares.size
+            entry.data = np.ctypeslib.as_ctypes(squares)
+        params.imatrix = ctypes.cast(entries, type(params.imatrix))
     if llama_cpp.llama_model_quantize(bytes(Path(source)), bytes(Path(output)), params) != 0:
         raise RuntimeError(f"llama.cpp could not quantise {source} to {recipe}")
     return Path(output)
@@ -72,18 +83,22 @@ def peer_retype(source, output, type_name):
     return Path(output)
 
 
-def peer_quantize_matrix(weights, type_name):
+def peer_quantize_matrix(weights, type_name, importance=None):
     """ggml's own quantiser on one matrix: uint8 [rows, bytes]."""
     import llama_cpp
 
     library = next((Path(llama_cpp.__file__).parent / "lib").glob("libggml-base.*"))
-    function = ctypes.CDLL(str(library)).ggml_quantize_chunk
+    ggml = ctypes.CDLL(str(library))
+    function = ggml.ggml_quantize_chunk
     pointer, count = ctypes.c_void_p, ctypes.c_int64
     function.argtypes = (ctypes.c_int, pointer, pointer, count, count, count, pointer)
-    kind = gguf.GGMLQuantizationType[type_name]
+    kind = WEIGHT_TYPES[type_name]
     weights = np.ascontiguousarray(weights, np.float32)
-    out = np.empty(gguf.quant_shape_to_byte_shape(weights.shape, kind), np.uint8)
-    function(kind, weights.ctypes.data, out.ctypes.data, 0, *weights.shape, None)
+    if importance is None and ggml.ggml_quantize_requires_imatrix(kind.gguf_id) & 1:
+        importance = np.ones(weights.shape[-1], np.float32)
+    out = np.empty((len(weights), kind.nbytes(weights.shape[1:])), np.uint8)
+    squares = None if importance is None else importance.ctypes.data
+    function(kind.gguf_id, weights.ctypes.data, out.ctypes.data, 0, *weights.shape, squares)
     return out
 
 
