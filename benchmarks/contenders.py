@@ -30,7 +30,8 @@ class Treadle:
     settings = (None,)
 
     def __init__(self, path, threads, **options):
-        self.model = treadle.load(path, threads=threads, prefix_cache=False, **options)
+        options = {"prefix_cache": False, "speculate": None} | options
+        self.model = treadle.load(path, threads=threads, **options)
         self.model.warmup()
 
     def run(self, work, setting=None):

@@ -2,7 +2,8 @@
 
 A name is a family, a dash and a recipe. llama.cpp does the quantising.
 
-smol     SmolLM2-135M-Instruct. The others have random weights
+smol     SmolLM2-135M-Instruct
+smol1.7b SmolLM2-1.7B-Instruct. The others have random weights
 1b       Llama 3.2 1B's shape. Also `1b-awq`, whose head is F16 as AWQ's is, and `1b-q4_k_m_f16`,
          which has that head too
 qwen3.5  Qwen3.5-0.8B's shape
@@ -193,6 +194,7 @@ def write_random(model_type, path, dtype="float32", **settings):
 
 FLOAT_WRITERS = {
     "smol": lambda path: treadle.convert(treadle.DEFAULT_MODEL, path, "f16"),
+    "smol1.7b": lambda path: treadle.convert("HuggingFaceTB/SmolLM2-1.7B-Instruct", path, "f16"),
     "1b": write_llama,
     "qwen3.5": write_qwen3_5,
     "moe": partial(

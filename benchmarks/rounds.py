@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from treadle.backends.cpu import instruction_set
-from treadle.cli.bench import memory_bandwidth
+from treadle.backends.cpu.peaks import int8_peak, memory_bandwidth
 
 
 def alternate(contenders, work, rounds):
@@ -66,5 +66,6 @@ def hardware(threads):
     names = [line.split(": ")[1] for line in lines if line.startswith("model name")]
     return (
         f"{names[0] if names else platform.machine()}, {threads} threads, {instruction_set()}, "
-        f"{memory_bandwidth(threads) / 1e9:.0f} GB/s"
+        f"{memory_bandwidth(threads)[0] / 1e9:.0f} GB/s, "
+        f"{int8_peak(threads) / 1e9:,.0f} G int8 products/s"
     )

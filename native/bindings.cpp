@@ -39,6 +39,7 @@ LogitRows logit_rows(const Array<const float, 2>& logits) {
 
 void bind_memory(nb::module_& m) {
   m.attr("MAX_SIDE") = kMaxSide;
+  m.attr("STRIP") = kStrip;
   m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   m.def("packed_bytes", [](const std::string& type, int rows, int columns) {
     return describe(type, rows, columns).packed_bytes();
@@ -201,19 +202,30 @@ void bind_cpu(nb::module_& m) {
   using Integers = Array<const int, 1>;
   using DrawArgs = std::tuple<int, const Sampling*, Integers, int, std::optional<Integers>>;
   nb::class_<Cpu>(m, "Cpu")
-      .def(nb::init<const std::string&, int>())
+      .def(nb::init<const std::string&, int, const std::vector<std::vector<int>>&>(),
+           "instruction_set"_a, "threads"_a, "places"_a = std::vector<std::vector<int>>())
+      .def("threads", &Cpu::threads)
+      .def("waits", &Cpu::waits)
       .def(
           "pack_all",
           [](Cpu& cpu, const std::vector<std::pair<Matrix, Array<uint8_t, 1>>>& pairs) {
-            for (const auto& [source, to] : pairs) cpu.pack(source, {to.data(), to.size()});
+            std::vector<std::pair<Matrix, std::span<uint8_t>>> spans;
+            for (const auto& [source, to] : pairs)
+              spans.push_back({source, {to.data(), to.size()}});
+            cpu.pack(spans);
           },
           "pairs"_a.noconvert(), WithoutGil())
       .def(
+          "fill",
+          [](Cpu& cpu, const Array<uint8_t, 1>& bytes) { cpu.fill({bytes.data(), bytes.size()}); },
+          "bytes"_a.noconvert(), WithoutGil())
+      .def(
           "read",
-          [](Cpu& cpu, const Array<const float, 1>& values, bool prefetching) {
-            cpu.read({values.data(), values.size()}, prefetching);
+          [](Cpu& cpu, const Array<const uint8_t, 1>& bytes, int streams, bool prefetching) {
+            return cpu.read({bytes.data(), bytes.size()}, streams, prefetching);
           },
           WithoutGil())
+      .def("multiply", &Cpu::multiply, WithoutGil())
       .def(
           "sample",
           [](Cpu& cpu, const Array<const float, 2>& logits, const std::vector<DrawArgs>& args) {

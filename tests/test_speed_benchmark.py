@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from unittest.mock import Mock
 from xml.etree import ElementTree
 
 import pytest
@@ -12,7 +11,6 @@ import pytest
 import treadle
 from benchmarks.contenders import BatchedBench, LlamaCpp
 from tests.support.qwen3_5 import tiny_qwen3_5
-from treadle.cli import bench as bench_command
 from treadle.cli.bench import Workload
 
 # It prints llama-batched-bench's table, and decodes faster without flash attention.
@@ -51,7 +49,7 @@ def test_it_writes_the_table_chart_command_and_hardware(
 
     model = treadle.convert(tiny.folder, tmp_path / "tiny.gguf", "f16", threads=1)
     monkeypatch.setattr(speed, "model_file", {"tiny": model}.get)
-    monkeypatch.setattr(rounds, "memory_bandwidth", lambda threads: 7e9)
+    monkeypatch.setattr(rounds, "memory_bandwidth", lambda threads: (7e9, ""))
     page = tmp_path / "page.md"
     page.write_text("Before\n<!-- tiny -->\nstale\n<!-- end -->\nAfter\n")
     flags = ["--work", "1", "--threads", "1", "--rounds", "2", "--write", str(page)]
@@ -108,11 +106,3 @@ def test_peers_inherit_huge_pages_beside_other_tunables():
     root = Path(__file__).parents[1]
     seen = subprocess.check_output([sys.executable, "-c", script], cwd=root, env=variables)
     assert seen == b"glibc.malloc.arena_max=2:glibc.malloc.hugetlb=1\n"
-
-
-def test_the_ceiling_is_the_faster_way_of_reading(monkeypatch):
-    assert [len(times) for times in bench_command.reading_times(1, 2**20, rounds=3)] == [3, 3]
-    monkeypatch.setattr(bench_command.machine, "available_memory", lambda: 2**21)
-    for times in ([[1, 2, 9], [3, 4, 5]], [[3, 4, 5], [1, 2, 9]]):
-        monkeypatch.setattr(bench_command, "reading_times", Mock(return_value=times))
-        assert bench_command.memory_bandwidth(1) == 2**20 / 2

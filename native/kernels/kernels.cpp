@@ -3,6 +3,7 @@
 #include "kernels/embedding.h"
 #include "kernels/experts.h"
 #include "kernels/linear.h"
+#include "kernels/peaks.h"
 #include "kernels/recurrent.h"
 #include "kernels/rowwise.h"
 #include "kernels/sampling.h"
@@ -14,21 +15,9 @@ void run_op(const Op& op, const Step& step, const Workspace& workspace, ThreadPo
   std::visit([&](const auto& each) { run(each, step, workspace, pool); }, op);
 }
 
-float read_memory(std::span<const float> values, bool prefetching) {
-  F32 sum = splat(0);
-  for (size_t i = 0; i + kLanes <= values.size(); i += kLanes) {
-    if (prefetching) {
-      prefetch(&values[i] + kFarAhead / sizeof(float));
-      prefetch_near(&values[i] + kNearAhead / sizeof(float));
-    }
-    sum = sum + load(&values[i]);
-  }
-  return sum_lanes(sum);
-}
-
 }  // namespace
 
 extern const Kernels kKernels;
-const Kernels kKernels{pack_strip, run_op, sample, logprobs, read_memory};
+const Kernels kKernels{pack_strip, run_op, sample, logprobs, read_memory, multiply_bytes};
 
 }  // namespace treadle::TREADLE_ISA

@@ -19,6 +19,7 @@ struct Workspace {
   uint8_t* encoded[kEncodings];  // a product's input rows
   int* integers;                 // for an op to plan its work in
   Streams next_weights;          // those of the product after this op
+  std::span<const Op> row_ops;   // those just before this op, which it runs in its first loop
 
   template <class T>
   T& scratch_as(int thread) const {
@@ -54,13 +55,16 @@ struct Logprobs {
   std::vector<std::pair<int, float>> top;  // most likely first
 };
 
+constexpr int kPeakQuads = 960;  // that `multiply` takes: whole tiles on every instruction set
+
 struct Kernels {
   void (*pack_strip)(const Matrix& source, int strip, uint8_t* packed);
   void (*run)(const Op&, const Step&, const Workspace&, ThreadPool&);
   int (*sample)(std::span<const float> logits, const Draw&);
   Logprobs (*logprobs)(std::span<const float> logits, int token, int top);
-  // A sum at the speed of memory, to measure that speed.
-  float (*read)(std::span<const float>, bool prefetching);
+  // These measure ceilings. They give a result only so that their work is done.
+  float (*read)(const uint8_t* from, size_t size, int streams, size_t stride, bool prefetching);
+  float (*multiply)(std::span<const int32_t> quads, int rounds);
 };
 
 struct InstructionSet {

@@ -28,7 +28,7 @@ inline void run(const LinearOp& op, const Step& step, const Workspace& workspace
   if (rows == 0) return;
   unsigned encodings = 0;
   for (const Projection& each : op.projections) encodings |= encoding_of(each.matrix);
-  pool.for_each(rows, row_grain(op.input), [&](int row, int) {
+  first_loop(rows, row_grain(op.input), step, workspace, pool, [&](int row) {
     encode_row(op.input.row(row), op.input.width, op.norm, encodings, Block::around(row, 0, rows),
                row, workspace);
   });

@@ -4,16 +4,10 @@
 #include <cmath>
 
 #include "kernels/activations.h"
+#include "kernels/kernels.h"
+#include "runtime/row_ops.h"
 
 namespace treadle::TREADLE_ISA {
-
-// Rows that are worth handing to another thread.
-inline int row_grain(const Buffer& buffer) { return ceil_div(8192, buffer.width); }
-
-inline void for_rows(const Buffer& output, const Step& step, ThreadPool& pool, const auto& body) {
-  pool.for_each(step.count(output.rows), row_grain(output),
-                [&](int row, int) { body(row, output.row(row)); });
-}
 
 // A norm, with the statistics of one run of features.
 struct Normalizer {
@@ -42,35 +36,29 @@ struct Normalizer {
   }
 };
 
-inline void run(const NormOp& op, const Step& step, const Workspace&, ThreadPool& pool) {
+inline void run_row(const NormOp& op, const Step&, int row, float* to) {
   const int width = op.norm.weight.size;
-  for_rows(op.output, step, pool, [&](int row, float* to) {
-    for (int first = 0; first < op.input.width; first += width) {
-      const float* from = op.input.row(row) + first;
-      const Normalizer normalize(op.norm, from);
-      for (int i = 0; i < width; i += kLanes) {
-        store_first(to + first + i, width - i, normalize(load_first(from + i, width - i), i));
-      }
+  for (int first = 0; first < op.input.width; first += width) {
+    const float* from = op.input.row(row) + first;
+    const Normalizer normalize(op.norm, from);
+    for (int i = 0; i < width; i += kLanes) {
+      store_first(to + first + i, width - i, normalize(load_first(from + i, width - i), i));
     }
-  });
+  }
 }
 
-inline void run(const ActivateOp& op, const Step& step, const Workspace&, ThreadPool& pool) {
-  for_rows(op.output, step, pool, [&](int row, float* to) {
-    const float* from = op.input.row(row);
-    for (int i = 0, left = op.output.width; left > 0; i += kLanes, left -= kLanes) {
-      const F32 v =
-          activate(op.function, op.input.width == 1 ? splat(*from) : load_first(from + i, left));
-      store_first(to + i, left, op.factor ? v * load_first(op.factor->row(row) + i, left) : v);
-    }
-  });
+inline void run_row(const ActivateOp& op, const Step&, int row, float* to) {
+  const float* from = op.input.row(row);
+  for (int i = 0, left = op.output.width; left > 0; i += kLanes, left -= kLanes) {
+    const F32 v =
+        activate(op.function, op.input.width == 1 ? splat(*from) : load_first(from + i, left));
+    store_first(to + i, left, op.factor ? v * load_first(op.factor->row(row) + i, left) : v);
+  }
 }
 
-inline void run(const ColumnsOp& op, const Step& step, const Workspace&, ThreadPool& pool) {
-  for_rows(op.output, step, pool, [&](int row, float* to) {
-    for (const auto& [input, first, count] : op.runs)
-      to = std::copy_n(op.inputs[input].row(row) + first, count, to);
-  });
+inline void run_row(const ColumnsOp& op, const Step&, int row, float* to) {
+  for (const auto& [input, first, count] : op.runs)
+    to = std::copy_n(op.inputs[input].row(row) + first, count, to);
 }
 
 inline std::span<const float> operand_row(const Operand& operand, int row) {
@@ -80,48 +68,36 @@ inline std::span<const float> operand_row(const Operand& operand, int row) {
   return {constant->data, size_t(constant->size)};
 }
 
-inline void run(const ArithmeticOp& op, const Step& step, const Workspace&, ThreadPool& pool) {
-  for_rows(op.output, step, pool, [&](int row, float* to) {
-    const auto a = operand_row(op.left, row), b = operand_row(op.right, row);
-    const auto apply = [&](const auto& function) {
-      for (int i = 0, left = op.output.width; left > 0; i += kLanes, left -= kLanes) {
-        const auto lanes = [&](std::span<const float> from) {
-          return from.size() == 1 ? splat(from[0]) : load_first(from.data() + i, left);
-        };
-        store_first(to + i, left, function(lanes(a), lanes(b)));
-      }
-    };
-    if (op.operation == Operator::kAdd) apply([](F32 x, F32 y) { return x + y; });
-    if (op.operation == Operator::kSubtract) apply([](F32 x, F32 y) { return x - y; });
-    if (op.operation == Operator::kMultiply) apply([](F32 x, F32 y) { return x * y; });
-    if (op.operation == Operator::kDivide) apply([](F32 x, F32 y) { return x / y; });
-    if (op.operation == Operator::kMinimum) apply([](F32 x, F32 y) { return min(y, x); });
-    if (op.operation == Operator::kMaximum) apply([](F32 x, F32 y) { return max(y, x); });
-  });
-}
-
-inline void run(const SelectOp& op, const Step& step, const Workspace&, ThreadPool& pool) {
-  for_rows(op.output, step, pool, [&](int row, float* to) {
-    std::copy_n(op.input.row(step.logit_rows[row]), op.output.width, to);
-  });
-}
-
-inline void run(const AnglesOp& op, const Step& step, const Workspace&, ThreadPool& pool) {
-  for_rows(op.output, step, pool, [&](int row, float* to) {
-    const int pairs = op.frequencies.size;
-    for (int i = 0; i < pairs; ++i) {
-      // The angle is rounded to float32, as it was when the model was trained.
-      const double angle = float(step.position(op.axes[i], row)) * op.frequencies.data[i];
-      to[i] = float(std::cos(angle)) * op.magnitude;
-      to[pairs + i] = float(std::sin(angle)) * op.magnitude;
+inline void run_row(const ArithmeticOp& op, const Step&, int row, float* to) {
+  const auto a = operand_row(op.left, row), b = operand_row(op.right, row);
+  const auto apply = [&](const auto& function) {
+    for (int i = 0, left = op.output.width; left > 0; i += kLanes, left -= kLanes) {
+      const auto lanes = [&](std::span<const float> from) {
+        return from.size() == 1 ? splat(from[0]) : load_first(from.data() + i, left);
+      };
+      store_first(to + i, left, function(lanes(a), lanes(b)));
     }
-  });
+  };
+  if (op.operation == Operator::kAdd) apply([](F32 x, F32 y) { return x + y; });
+  if (op.operation == Operator::kSubtract) apply([](F32 x, F32 y) { return x - y; });
+  if (op.operation == Operator::kMultiply) apply([](F32 x, F32 y) { return x * y; });
+  if (op.operation == Operator::kDivide) apply([](F32 x, F32 y) { return x / y; });
+  if (op.operation == Operator::kMinimum) apply([](F32 x, F32 y) { return min(y, x); });
+  if (op.operation == Operator::kMaximum) apply([](F32 x, F32 y) { return max(y, x); });
 }
 
-inline void run(const PositionScaleOp& op, const Step& step, const Workspace&, ThreadPool& pool) {
-  for_rows(op.output, step, pool, [&](int row, float* to) {
-    *to = 1 + op.beta * float(std::log(1.0 + step.position(0, row) / op.period));
-  });
+inline void run_row(const AnglesOp& op, const Step& step, int row, float* to) {
+  const int pairs = op.frequencies.size;
+  for (int i = 0; i < pairs; ++i) {
+    // The angle is rounded to float32, as it was when the model was trained.
+    const double angle = float(step.position(op.axes[i], row)) * op.frequencies.data[i];
+    to[i] = float(std::cos(angle)) * op.magnitude;
+    to[pairs + i] = float(std::sin(angle)) * op.magnitude;
+  }
+}
+
+inline void run_row(const PositionScaleOp& op, const Step& step, int row, float* to) {
+  *to = 1 + op.beta * float(std::log(1.0 + step.position(0, row) / op.period));
 }
 
 // Pair i is the features (i * kStride, i * kStride + partner).
@@ -136,18 +112,53 @@ inline void rotate(const float* __restrict from, const float* angles, int pairs,
   }
 }
 
-inline void run(const RopeOp& op, const Step& step, const Workspace&, ThreadPool& pool) {
+inline void run_row(const RopeOp& op, const Step&, int row, float* to) {
   const int dims = op.angles.width;
-  for_rows(op.output, step, pool, [&](int row, float* to) {
-    for (int head = 0; head < op.input.width; head += op.head_dim) {
-      const float* from = op.input.row(row) + head;
-      if (op.interleaved) {
-        rotate<2>(from, op.angles.row(row), dims / 2, 1, to + head);
-      } else {
-        rotate<1>(from, op.angles.row(row), dims / 2, dims / 2, to + head);
-      }
-      std::copy(from + dims, from + op.head_dim, to + head + dims);
+  for (int head = 0; head < op.input.width; head += op.head_dim) {
+    const float* from = op.input.row(row) + head;
+    if (op.interleaved) {
+      rotate<2>(from, op.angles.row(row), dims / 2, 1, to + head);
+    } else {
+      rotate<1>(from, op.angles.row(row), dims / 2, dims / 2, to + head);
     }
+    std::copy(from + dims, from + op.head_dim, to + head + dims);
+  }
+}
+
+[[gnu::noinline]] inline void run_row_ops(std::span<const Op> ops, const Step& step, int row) {
+  const auto run_one = [&]<class T>(const T& op) {
+    if constexpr (RowOp<T>) run_row(op, step, row, op.output.row(row));
+  };
+  for (const Op& op : ops) std::visit(run_one, op);
+}
+
+// Rows that are worth handing to another thread.
+inline int row_grain(const Buffer& buffer) { return ceil_div(8192, buffer.width); }
+
+inline void for_rows(const Buffer& output, const Step& step, ThreadPool& pool, const auto& body) {
+  pool.for_each(step.count(output.rows), row_grain(output),
+                [&](int row, int) { body(row, output.row(row)); });
+}
+
+// An op's first loop: takes each row through the row ops before that op, and then calls body(row).
+inline void first_loop(int rows, int grain, const Step& step, const Workspace& workspace,
+                       ThreadPool& pool, const auto& body) {
+  for (const Op& op : workspace.row_ops) grain = std::min(grain, row_grain(*row_output(op)));
+  pool.for_each(rows, grain, [&](int row, int) {
+    run_row_ops(workspace.row_ops, step, row);
+    body(row);
+  });
+}
+
+inline void run(const RowOp auto& op, const Step& step, const Workspace& workspace,
+                ThreadPool& pool) {
+  first_loop(step.count(op.output.rows), row_grain(op.output), step, workspace, pool,
+             [&](int row) { run_row(op, step, row, op.output.row(row)); });
+}
+
+inline void run(const SelectOp& op, const Step& step, const Workspace&, ThreadPool& pool) {
+  for_rows(op.output, step, pool, [&](int row, float* to) {
+    std::copy_n(op.input.row(step.logit_rows[row]), op.output.width, to);
   });
 }
 

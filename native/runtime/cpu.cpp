@@ -1,11 +1,14 @@
 #include "runtime/cpu.h"
 
 #include <algorithm>
+#include <climits>
 
 #include "runtime/require.h"
 
 namespace treadle {
 namespace {
+
+constexpr size_t kPartBytes = 1 << 16;  // of an array that threads fill or read
 
 const Kernels& kernels_for(const std::string& instruction_set) {
   for (const auto& [name, kernels] : usable_instruction_sets()) {
@@ -26,14 +29,24 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
-Cpu::Cpu(const std::string& instruction_set, int threads)
-    : kernels_(kernels_for(instruction_set)), pool_(std::max(threads, 1)) {}
+Cpu::Cpu(const std::string& instruction_set, int threads,
+         const std::vector<std::vector<int>>& places)
+    : kernels_(kernels_for(instruction_set)), pool_(std::max(threads, 1), places) {}
 
-void Cpu::pack(const Matrix& source, std::span<uint8_t> packed) {
-  require(!source.packed && packed.size() == source.packed_bytes(), "wrong size to pack into");
+// One loop for all: in a loop over one small matrix, every thread would fault on the same huge
+// page, and the system would fill a page with zeros for each of them.
+void Cpu::pack(const std::vector<std::pair<Matrix, std::span<uint8_t>>>& pairs) {
+  std::vector<int> before{0};  // the strips before each matrix
+  for (const auto& [source, packed] : pairs) {
+    require(!source.packed && packed.size() == source.packed_bytes(), "wrong size to pack into");
+    require(source.strips() <= INT_MAX / 2 - before.back(), "too much to pack at once");
+    before.push_back(before.back() + source.strips());
+  }
   const Turn turn(mutex_);
-  pool_.for_each(source.strips(), 1,
-                 [&](int strip, int) { kernels_.pack_strip(source, strip, packed.data()); });
+  pool_.for_each(before.back(), 1, [&](int strip, int) {
+    const auto i = std::ranges::upper_bound(before, strip) - before.begin() - 1;
+    kernels_.pack_strip(pairs[i].first, strip - before[i], pairs[i].second.data());
+  });
 }
 
 void Cpu::run(const Op& op, const Step& step, const Workspace& workspace) {
@@ -73,12 +86,33 @@ std::vector<Logprobs> Cpu::logprobs(LogitRows logits, const std::vector<int>& ro
   return results;
 }
 
-void Cpu::read(std::span<const float> values, bool prefetching) {
-  constexpr size_t kPart = 1 << 18;
+void Cpu::fill(std::span<uint8_t> bytes) {
   const Turn turn(mutex_);
-  pool_.for_each(int(values.size() / kPart), 1, [&](int part, int) {
-    kernels_.read(values.subspan(part * kPart, kPart), prefetching);
+  pool_.for_each(int((bytes.size() + kPartBytes - 1) / kPartBytes), 1, [&](int part, int) {
+    const size_t first = part * kPartBytes;
+    std::fill_n(&bytes[first], std::min(kPartBytes, bytes.size() - first), 1);
   });
+}
+
+// Each thread's share of the bytes is cut into the streams, so that they stay on its NUMA node.
+size_t Cpu::read(std::span<const uint8_t> bytes, int streams, bool prefetching) {
+  require(streams > 0, "there are no streams");
+  const size_t share = bytes.size() / threads() / 64 * 64, parts = share / streams / kPartBytes;
+  const Turn turn(mutex_);
+  pool_.for_each(int(parts * threads()), 1, [&](int item, int) {
+    const size_t first = item / parts * share + item % parts * kPartBytes;
+    kernels_.read(&bytes[first], kPartBytes, streams, parts * kPartBytes, prefetching);
+  });
+  return parts * threads() * streams * kPartBytes;
+}
+
+size_t Cpu::multiply(int parts) {
+  constexpr int kRounds = 256;
+  require(parts > 0, "there are no parts");
+  const std::vector<int32_t> quads(kPeakQuads, 0x01020304);
+  const Turn turn(mutex_);
+  pool_.for_each(parts, 1, [&](int, int) { kernels_.multiply(quads, kRounds); });
+  return size_t(parts) * kRounds * kPeakQuads * kLanes * 4;
 }
 
 }  // namespace treadle

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "runtime/require.h"
+#include "runtime/row_ops.h"
 
 namespace treadle {
 namespace {
@@ -17,6 +18,16 @@ Streams weights_of(const LinearOp& op) {
   size_t bytes = 0;
   for (const Projection& each : op.projections) bytes += each.matrix.packed_bytes();
   return {address(0), 0, bytes};
+}
+
+// Whether `op` is a row op that `next` can run in its own first loop, which saves a wait.
+bool folds_into(const Op& op, const Op& next) {
+  const Buffer* output = row_output(op);
+  if (!output) return false;
+  if (const auto* product = std::get_if<LinearOp>(&next))
+    return product->input.rows == output->rows;
+  const Buffer* following = row_output(next);
+  return following && following->rows == output->rows;
 }
 
 // A row looks no further than its sequence's last, and at least as far as the row before it.
@@ -132,6 +143,9 @@ bool Program::resume(double seconds) {
   auto now = Clock::now();
   const auto deadline = now + std::chrono::duration<double>(seconds);
   while (next_op_ < ops_.size()) {
+    const size_t first = next_op_;
+    while (next_op_ + 1 < ops_.size() && folds_into(ops_[next_op_], ops_[next_op_ + 1])) ++next_op_;
+    workspace_.row_ops = {&ops_[first], next_op_ - first};
     if (!products_.empty())  // the next step's first product follows this step's last
       workspace_.next_weights = products_[products_so_far_[next_op_] % products_.size()];
     cpu_.run(ops_[next_op_], step_, workspace_);

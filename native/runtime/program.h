@@ -25,7 +25,7 @@ class Program {
   // Runs ops until the step is done, which gives true, or until `seconds` have passed.
   bool resume(double seconds);
 
-  // The time that each op has taken so far.
+  // The time that each op has taken so far. Row ops count towards the op that takes them in.
   const std::vector<double>& seconds() const { return seconds_; }
 
  private:

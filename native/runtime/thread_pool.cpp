@@ -1,5 +1,7 @@
 #include "runtime/thread_pool.h"
 
+#include <pthread.h>
+#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -31,6 +33,19 @@ bool spin_until(const Ready& ready) {
   return false;
 }
 
+// If the system refuses, the thread stays free to run anywhere.
+void confine([[maybe_unused]] std::thread& thread, [[maybe_unused]] const std::vector<int>& cpus) {
+#if defined(__linux__)
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  for (const int cpu : cpus) {
+    if (cpu < 0 || cpu >= CPU_SETSIZE) return;
+    CPU_SET(cpu, &set);
+  }
+  pthread_setaffinity_np(thread.native_handle(), sizeof set, &set);
+#endif
+}
+
 }  // namespace
 
 #if defined(__x86_64__)
@@ -51,11 +66,13 @@ FixedFloatMode::FixedFloatMode() {}
 FixedFloatMode::~FixedFloatMode() { static_cast<void>(saved_); }
 #endif
 
-ThreadPool::ThreadPool(int threads) : shares_(threads), size_(threads), owner_process_(getpid()) {
+ThreadPool::ThreadPool(int threads, const std::vector<std::vector<int>>& places)
+    : shares_(threads), size_(threads), owner_process_(getpid()) {
   workers_.reserve(threads);
   try {
     for (int thread = 1; thread < threads; ++thread) {
       workers_.emplace_back([this, thread] { serve(thread); });
+      if (size_t(thread) < places.size()) confine(workers_.back(), places[thread]);
     }
   } catch (const std::system_error&) {
     // The system allows no more threads. Fewer give the same results.

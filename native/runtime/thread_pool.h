@@ -16,10 +16,15 @@ namespace treadle {
 // descheduled, holds nobody up.
 class ThreadPool {
  public:
-  explicit ThreadPool(int threads);
+  // `places` has the logical CPUs on which each thread may run, or is empty. The caller, thread 0,
+  // is never moved.
+  explicit ThreadPool(int threads, const std::vector<std::vector<int>>& places = {});
   ~ThreadPool();
 
   int size() const { return size_; }
+
+  // The loops that threads have shared so far. At the end of each, they wait for one another.
+  unsigned waits() const { return loops_started_; }
 
   // Calls body(item, thread) for each item in [0, count). A thread claims runs of neighbouring
   // items, at least `grain` long. One caller at a time; it is thread 0.

@@ -1,7 +1,11 @@
+import numpy as np
 import pytest
 
+import treadle
 from tests.support.commands import json_lines, treadle_command
 from tests.support.tiny import tiny_llama
+from treadle.backends.cpu.processor import open_processor
+from treadle.cli import bench
 from treadle.cli.bench import Workload
 
 
@@ -27,12 +31,37 @@ def test_bench_gives_every_measure_and_the_ceiling(long_tiny):
     matrices = [p for name, p in reference.named_parameters() if "proj" in name or "head" in name]
     assert ceiling["bytes_per_token"] == 4 * sum(p.numel() for p in matrices)
     assert ceiling["tokens_per_second"] == ceiling["bytes_per_second"] / ceiling["bytes_per_token"]
+    assert ceiling["tokens_per_second"] >= speeds[1]["tokens_per_second"]
+    layers = sum(p.numel() for name, p in reference.named_parameters() if "proj" in name)
+    assert layers / 2 < ceiling["products_per_prompt_token"] < layers  # less the last layer's tail
+    prefill = speeds[0]["tokens_per_second"] * ceiling["products_per_prompt_token"]
+    assert ceiling["int8_products_per_second"] > prefill
+
+
+def test_no_ceiling_lies_below_what_decoding_or_an_earlier_probe_reached(long_tiny, monkeypatch):
+    probes = iter([(4e9, "one"), (3e9, "another")])
+    monkeypatch.setattr(bench, "memory_bandwidth", lambda threads, size: next(probes))
+    monkeypatch.setattr(bench, "int8_peak", lambda threads: 1e9)
+    with treadle.load(long_tiny[0], threads=1) as model:
+        ceilings = bench.Ceilings(model)
+    ceilings.probe()
+    ceilings.note_decoding(2e9 / ceilings.bytes_per_token)
+    assert ceilings.bandwidth == (4e9, "one")
+    ceilings.note_decoding(5e9 / ceilings.bytes_per_token)
+    assert ceilings.bandwidth == (pytest.approx(5e9), "decoding")
+
+
+def test_the_probes_count_only_the_work_that_they_do():
+    cpu, data = open_processor(1), np.zeros(7 * 2**16 + 5, np.uint8)
+    assert [cpu.read(data, streams, True) / 2**16 for streams in (1, 2, 4, 8)] == [7, 6, 4, 0]
+    assert cpu.multiply(3) == 3 * cpu.multiply(1) > 0
 
 
 def test_a_profile_names_the_ops_and_skips_what_the_context_cannot_hold(long_tiny):
     done = treadle_command("bench", "-m", long_tiny[0], "--profile")
     for part in ("Decode, 16 streams", "Linear 64 to 288, F32", "Attention", "Sampling", "Python"):
         assert part in done.stdout
+    assert "waits a step" in done.stdout
     assert "too short for a prompt of 4,096" in done.stderr
     assert "depth" not in done.stdout
 

@@ -5,6 +5,8 @@ import resource
 from collections.abc import Iterator
 from pathlib import Path
 
+from treadle.system.topology import physical_cores
+
 _ROOT = Path("/")
 # The ulimits on memory, each with the line of /proc/self/status that it limits.
 _ULIMITS = {resource.RLIMIT_AS: "VmSize:", resource.RLIMIT_DATA: "VmData:"}
@@ -12,10 +14,7 @@ _ULIMITS = {resource.RLIMIT_AS: "VmSize:", resource.RLIMIT_DATA: "VmData:"}
 
 def default_threads(root: Path = _ROOT) -> int:
     """Physical cores, within the affinity mask and the cgroup's CPU quota."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cpus = affinity(0) if affinity else range(os.cpu_count() or 1)
-    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = len({_read(root / topology.format(cpu)) or cpu for cpu in cpus})
+    cores = len(physical_cores(root))
     for group in _cgroups(root, "cpu"):
         version_1 = [_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")]
         quota, period = _read(group / "cpu.max").split() or version_1

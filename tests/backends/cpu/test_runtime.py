@@ -14,7 +14,7 @@ import treadle
 from tests.support.kernels import ISAS, attention_op, buffer, kv_cache, random_weights, sampling
 from treadle import _native
 from treadle.backends.cpu.backend import _sampling
-from treadle.backends.cpu.program import _batches
+from treadle.backends.cpu.repacking import _batches
 
 CPU = _native.Cpu(ISAS[0], 2)
 TABLE = _native.Matrix(random_weights("Q8_0", 10, 32)[0], "Q8_0", 10, 32, packed=False)

@@ -3,7 +3,7 @@
 from treadle.backends.cpu.backend import CpuBackend
 from treadle.backends.cpu.function import CpuFunction
 from treadle.backends.cpu.memory import footprint
-from treadle.backends.cpu.processor import build_stamp, instruction_set, reading_times
+from treadle.backends.cpu.processor import build_stamp, instruction_set
 
 __all__ = [
     "CpuBackend",
@@ -11,5 +11,4 @@ __all__ = [
     "build_stamp",
     "footprint",
     "instruction_set",
-    "reading_times",
 ]

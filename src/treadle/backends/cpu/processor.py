@@ -1,15 +1,11 @@
 """Chooses the kernels and starts the threads."""
 
 import os
-import time
 from pathlib import Path
 
-import numpy as np
-
 from treadle import _native
-from treadle.backends.cpu.memory import reserve
 from treadle.errors import InputError
-from treadle.system import machine
+from treadle.system import machine, topology
 
 SLICE_SECONDS = 0.05  # how long the native loop runs before Python gets a say
 
@@ -31,19 +27,6 @@ def build_stamp() -> tuple[int, int]:
 
 def open_processor(threads: int | None) -> _native.Cpu:
     """The kernels, with a pool of so many threads: by default, as many as suit the machine."""
-    return _native.Cpu(instruction_set(), threads or machine.default_threads())
-
-
-def reading_times(threads: int, size: int, rounds: int) -> list[list[float]]:
-    """The seconds to read `size` bytes each time, without our prefetching and with it.
-
-    On so plain a loop, the processor's own prefetching can be a quarter faster than ours.
-    """
-    cpu, values = open_processor(threads), reserve((size // 4,), np.float32, dense=True)
-    values[:] = 1
-    times: list[list[float]] = [[], []]
-    for prefetching in (False, True) * rounds:
-        started = time.perf_counter()
-        cpu.read(values, prefetching)
-        times[prefetching].append(time.perf_counter() - started)
-    return times
+    threads = threads or machine.default_threads()
+    places = topology.place_threads(threads, topology.physical_cores())
+    return _native.Cpu(instruction_set(), threads, [place.cpus for place in places])

@@ -1,19 +1,17 @@
-"""Turns a trace into a native program: repacks its matrices, and lowers its ops to structs."""
+"""Turns a trace into a native program: prepares its matrices, and lowers its ops to structs."""
 
-from collections.abc import Iterator, Mapping
-from itertools import accumulate
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from treadle import _native
-from treadle.backends.cpu.memory import CpuStorage, packed_bytes, reserve
+from treadle.backends.cpu.memory import CpuStorage, reserve
+from treadle.backends.cpu.repacking import repack
 from treadle.graph import KvCache, Trace, Value, assign_buffers, ops
 from treadle.scheduling import Limits
 from treadle.weights import Progress, Tensor
-
-_SMALLEST_BATCH, _LARGEST_BATCH = 2**23, 2**28  # bytes of matrices that are repacked in one call
 
 
 class Smoothing(NamedTuple):
@@ -24,50 +22,20 @@ class Smoothing(NamedTuple):
 
 
 def prepare_matrices(
-    cpu: _native.Cpu, trace: Trace, mmap: bool, progress: Progress | None
+    cpu: _native.Cpu,
+    trace: Trace,
+    mmap: bool,
+    progress: Progress | None,
+    in_file: Collection[Tensor] = (),
 ) -> dict[Tensor, _native.Matrix]:
-    """A trace's matrices for the kernels. Unless `mmap`, they are repacked into our own memory."""
-    if mmap:
-        return {tensor: _in_place(tensor) for tensor in set(trace.matrices())}
-    sizes = {tensor: packed_bytes(tensor) for tensor in trace.matrices()}
-    arena = reserve((sum(sizes.values()),), np.uint8, dense=True)
-    starts = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
-    matrices, done = {}, 0
-    for batch in _batches(sizes):
-        pairs = []
-        for tensor in batch:
-            packed = arena[starts[tensor] :][: sizes[tensor]]
-            pairs.append((_in_place(tensor), packed))
-            matrices[tensor] = _native.Matrix(packed, tensor.type.name, *tensor.shape, packed=True)
-            done += packed.size
-        cpu.pack_all(pairs)
-        for tensor in batch:
-            tensor.release()
-        if progress:
-            progress("load", done, arena.size)
-    return matrices
+    """A trace's matrices for the kernels. Unless `mmap` or `in_file`, they are repacked."""
+    mapped = {tensor: _in_place(tensor) for tensor in (set(trace.matrices()) if mmap else in_file)}
+    return mapped if mmap else mapped | repack(cpu, trace, mapped, progress)
 
 
 def _in_place(tensor: Tensor) -> _native.Matrix:
     """The matrix as its file has it. The kernels then pack each span as they come to it."""
     return _native.Matrix(tensor.read(), tensor.type.name, *tensor.shape, packed=False)
-
-
-def _batches(sizes: Mapping[Tensor, int]) -> Iterator[list[Tensor]]:
-    """Groups matrices into a few calls, which leaves the GIL to the tokenizer as it loads.
-
-    A batch is in memory twice. Starting with the largest matrices, and taking only half of what is
-    left, keeps that below the peak.
-    """
-    batch: list[Tensor] = []
-    left, size = sum(sizes.values()), 0
-    for tensor, more in sorted(sizes.items(), key=lambda item: -item[1]):
-        if size and size + more > min(max(left // 2, _SMALLEST_BATCH), _LARGEST_BATCH):
-            yield batch
-            left, batch, size = left - size, [], 0
-        batch.append(tensor)
-        size += more
-    yield batch
 
 
 class CpuProgram:
