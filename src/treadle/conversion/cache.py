@@ -26,7 +26,7 @@ from treadle.weights import Progress, Tensor
 
 # Raise this with any change to the weights that a conversion writes. Batch jobs then start anew.
 QUANTIZER_VERSION = 2
-_METADATA_VERSION = 2  # raise this with any other change to what a conversion writes
+_METADATA_VERSION = 3  # raise this with any other change to what a conversion writes
 
 _T = TypeVar("_T")
 _DESCRIPTORS = Path("/dev/fd")  # the only path to a file without a name
@@ -166,7 +166,9 @@ def _digest(value: object) -> str:
 def _open_gguf(source: ModelFiles, path: Path) -> ModelFiles:
     """Opens an entry, and checks that it is whole. The load reuses the parsed header."""
     is_temporary = path.parent == _DESCRIPTORS
-    files = ModelFiles(source.name, path.parent, (path,), source.mmproj, is_temporary=is_temporary)
+    files = ModelFiles(
+        source.name, path.parent, (path,), source.mmproj, is_temporary=is_temporary, mtp=source.mtp
+    )
     read_tensors(files.gguf, files.header)
     return files
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from treadle.architectures.loading import Checkpoint, check_config, open_checkpoint
+from treadle.architectures.loading import Checkpoint, check_config, lacks_predictor, open_checkpoint
 from treadle.checkpoints import ModelFiles, locate, rope
 from treadle.checkpoints.contents import FAMILY_KEY
 from treadle.checkpoints.settings import MAX_INTEGER
@@ -88,9 +88,15 @@ def convert(
     _check_count("threads", threads)
     if not isinstance(allow_differences, bool):
         raise InputError(f"allow_differences must be True or False, not {allow_differences!r:.80}")
-    files = locate(source, progress=progress, check=_check_convertible, check_config=check_config)
+    files = locate(
+        source,
+        progress=progress,
+        check=_check_convertible,
+        check_config=check_config,
+        wants_mtp=lacks_predictor,
+    )
     snapshot = files.snapshot
-    if path.exists() and any(map(path.samefile, files.paths())):
+    if path.exists() and any(map(path.samefile, filter(None, [*files.paths(), files.mtp]))):
         raise InputError(f"{path} is a file of the model being converted: choose another output")
     write_mmproj = plan_mmproj(files, path, threads or default_threads())
     destination = partial(snapshot.derived_file, path)
@@ -215,8 +221,13 @@ def _check_convertible(files: ModelFiles) -> None:
 
 
 def open_floats(files: ModelFiles) -> Checkpoint:
-    """A checkpoint that can be converted: whole, and not yet quantised."""
-    checkpoint = open_checkpoint(files)
+    """A checkpoint that can be converted: whole, and not yet quantised.
+
+    It has any prediction layer, unless that alone is quantised.
+    """
+    checkpoint = open_checkpoint(files, predictor=True)
+    if not all(tensor.type.is_float for tensor in checkpoint.predictor_tensors.values()):
+        checkpoint = checkpoint.with_predictor({})
     for tensor in checkpoint.tensors.values():
         if not tensor.type.is_float and tensor.type.name != _TRAINED_TYPE:
             raise ModelError(
