@@ -21,13 +21,14 @@ _TOKEN_FLAGS = ("special", *TOKEN_FLAGS)
 # In Transformers 4, these classes make their affixes from the config, whatever tokenizer.json has.
 _BOS_CLASSES = ("Llama", "CodeLlama", "Gemma", "Cohere")  # with a BOS unless it says otherwise
 _FRAMING_CLASSES = (*_BOS_CLASSES, "GPTNeoX")
+_TEKKEN = "tekken.json"
 _MOST_PADDING = 65_536  # unused ids before and among the added tokens; more means a corrupt file
 _SCORED_PIECES = re.compile(r':\s*\[\s*\[\s*"(?:[^"\\]|\\.)*+"\s*,\s*[-\d]')  # : [["piece", -1
 
 
 def vocabulary_file(folder: Path) -> Path:
-    """The folder's `tokenizer.json`, or else its `tokenizer.model`."""
-    for name in ("tokenizer.json", "tokenizer.model"):
+    """The folder's `tokenizer.json`, or else its `tokenizer.model` or `tekken.json`."""
+    for name in ("tokenizer.json", "tokenizer.model", _TEKKEN):
         if (folder / name).is_file():
             return folder / name
     raise ModelError(
@@ -37,20 +38,26 @@ def vocabulary_file(folder: Path) -> Path:
 
 
 def tokenizer_from_file(path: Path) -> Tokenizer:
-    """Reads a `tokenizer.json` or `tokenizer.model`, with the settings and templates beside it."""
+    """Reads a `vocabulary_file`, with the settings and templates beside it."""
     folder = path.parent
     config = read_optional(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in config:  # the older layout, in which this file wins
         config |= read_optional(folder / "special_tokens_map.json")
-    is_json = path.suffix == ".json"
-    backend, named_tokens = (_read_json(path), {}) if is_json else _read_model(path, config)
+    is_json, templates = path.suffix == ".json" and path.name != _TEKKEN, dict[str, str]()
+    if path.name == _TEKKEN:
+        from treadle.text.tokenizer.tekken import read_tekken
+
+        with library_errors(ModelError, f"{path} is not a valid tokenizer"):
+            (backend, named_tokens), templates = read_tekken(path)
+    else:
+        backend, named_tokens = (_read_json(path), {}) if is_json else _read_model(path, config)
     padding = _add_listed_tokens(backend, folder, config)
     named_tokens = _ids_in_model_config(backend, folder) | named_tokens
     named_tokens = _add_named_tokens(backend, named_tokens, config)
     with library_errors(ModelError, f"{path} is not a valid tokenizer"):  # it tries a text
         affixes = _affixes(backend, named_tokens, config, is_json)
         codec = LibraryCodec(backend, affixes, padding)
-    return Tokenizer(codec, named_tokens, _read_templates(folder, config))
+    return Tokenizer(codec, named_tokens, _read_templates(folder, config) or templates)
 
 
 def read_optional(path: Path) -> dict[str, Any]:
