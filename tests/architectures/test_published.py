@@ -89,7 +89,14 @@ def test_each_cache_type_stays_close_to_transformers(repo):
 
 @pytest.mark.large_download
 @pytest.mark.parametrize(
-    "repo", ["Qwen/Qwen2.5-0.5B-Instruct", "Qwen/Qwen3.5-0.8B", "meta-llama/Llama-3.2-1B-Instruct"]
+    "repo",
+    [
+        "Qwen/Qwen2.5-0.5B-Instruct",
+        "Qwen/Qwen3.5-0.8B",
+        "meta-llama/Llama-3.2-1B-Instruct",
+        "allenai/OLMo-2-0425-1B-Instruct",
+        "HuggingFaceTB/SmolLM3-3B",
+    ],
 )
 def test_a_larger_checkpoint(repo):
     check_against_transformers(download_or_skip(repo))
