@@ -10,7 +10,7 @@ from treadle.errors import ModelError
 from treadle.system.textfiles import read_json
 
 CONFIG_FILES = ("config.json", "params.json")
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json")
 INDEX_SUFFIX = ".index.json"
 
 # In order of preference, since a repository often holds the same weights in several formats.

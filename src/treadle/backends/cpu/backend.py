@@ -1,7 +1,7 @@
 """Drives the native program: one call for a step, however many layers the model has."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -46,14 +46,18 @@ class CpuBackend(Backend):
         kv_types: KvTypes,
         mmap: bool,
         progress: Progress | None = None,
+        in_file: Collection[Tensor] = (),
     ) -> None:
-        """`threads` is a number, or another back end whose threads to share."""
+        """`threads` is a number, or another back end whose threads to share.
+
+        `in_file` are matrices that stay mapped even without `mmap`.
+        """
         self._cpu: _native.Cpu = (
             open_processor(threads) if isinstance(threads, int) else threads._cpu
         )
         self.trace = trace = narrow_shared_attention(trace)  # as it runs
         self._storage = CpuStorage(trace, limits, kv_types)
-        matrices = prepare_matrices(self._cpu, trace, mmap, progress)
+        matrices = prepare_matrices(self._cpu, trace, mmap, progress, in_file)
         smoothing = smooth_keys(trace, kv_types, self._cpu, matrices)
         self._prepare(matrices, limits, smoothing)
         if isinstance(trace, PredictingTrace):
