@@ -21,7 +21,10 @@ from treadle.weights import WEIGHT_TYPES
 
 
 def main():
-    names = sys.argv[1:] or ["Q4_K_M", *(n for n in WEIGHT_TYPES if not n.startswith("AWQ"))]
+    names = sys.argv[1:] or [
+        "Q4_K_M",
+        *(n for n in WEIGHT_TYPES if WEIGHT_TYPES[n].gguf_id is not None),
+    ]
     reference = AutoModelForCausalLM.from_pretrained(treadle.DEFAULT_MODEL, dtype=torch.float32)
     windows = prose(treadle.load_tokenizer(treadle.DEFAULT_MODEL), chapters=4)
     print("| Type | Treadle | llama.cpp | Ratio |\n|---|---|---|---|")

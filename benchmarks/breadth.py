@@ -34,7 +34,7 @@ def against_llama_cpp(label, name, *arguments):
 
 def types(rounds):
     for name in WEIGHT_TYPES:
-        if not name.startswith("AWQ"):
+        if WEIGHT_TYPES[name].gguf_id is not None:
             against_llama_cpp(name, f"slice-{name.lower()}", rounds, (PREFILL, Workload(1, 16, 24)))
 
 

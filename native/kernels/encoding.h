@@ -39,13 +39,15 @@ struct Encoded<Encoding::kInt8By32> {
   int8_t quants[kSpan];
   float scales[8];
   int32_t negated_sums[8];  // of the quants, to take a weight's offset back out
-  float totals[8];          // sum * scale, which a weight's min multiplies
+  int32_t negated_sums_of_16[16];
+  float totals[8];  // sum * scale, which a weight's min multiplies
 
   void set(const float* span) {
     for (int g = 0; g < 8; ++g) {
       int sums[2];
       scales[g] = quantize(span + 32 * g, quants + 32 * g, sums);
       negated_sums[g] = -(sums[0] + sums[1]);
+      negated_sums_of_16[2 * g] = -sums[0], negated_sums_of_16[2 * g + 1] = -sums[1];
       totals[g] = float(sums[0] + sums[1]) * scales[g];
     }
   }
@@ -56,12 +58,32 @@ struct alignas(64) Encoded<Encoding::kInt8By256> {
   int8_t quants[kSpan];
   int16_t sums_of_16[16], sums_of_32[8];
   float scale;
+  // The two 16-bit partial sums that weights of -64 would give over 8 quants, and -32 over 16.
+  int16_t starts_of_8[32][2], starts_of_16[16][2];
 
   void set(const float* span) {
     int sums[16];
     scale = quantize(span, quants, sums);
     std::copy_n(sums, 16, sums_of_16);
     for (int g = 0; g < 8; ++g) sums_of_32[g] = int16_t(sums[2 * g] + sums[2 * g + 1]);
+    if constexpr (!kWidePartials) {
+      int16_t pairs[kSpan / 4][2];
+      for (int j = 0; j < kSpan / 4; ++j) {
+        for (int h = 0; h < 2; ++h) {
+          pairs[j][h] = int16_t(quants[4 * j + 2 * h] + quants[4 * j + 2 * h + 1]);
+        }
+      }
+      for (int i = 0; i < 32; ++i) {
+        for (int h = 0; h < 2; ++h) {
+          starts_of_8[i][h] = int16_t(-64 * (pairs[2 * i][h] + pairs[2 * i + 1][h]));
+        }
+      }
+      for (int i = 0; i < 16; ++i) {
+        for (int h = 0; h < 2; ++h) {
+          starts_of_16[i][h] = int16_t(starts_of_8[2 * i][h] / 2 + starts_of_8[2 * i + 1][h] / 2);
+        }
+      }
+    }
   }
 };
 

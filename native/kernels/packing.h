@@ -7,6 +7,8 @@
 
 namespace treadle::TREADLE_ISA {
 
+constexpr size_t kMostBlockBytes = 256;  // in one row
+
 template <class F>
 constexpr size_t kPackedBlockBytes = F::kBytes * kStrip;
 template <class F>
@@ -16,17 +18,19 @@ constexpr size_t kPackedSpanBytes = kSpan / F::kSize * kPackedBlockBytes<F>;
 template <class F>
 TREADLE_TILE void pack_block(const uint8_t* rows, size_t stride, uint8_t* block,
                              const uint8_t* coming) {
-  constexpr int kRest = F::kBytes % 4;
+  static_assert(F::kBytes <= kMostBlockBytes);
+  constexpr int kRest = F::kBytes % 4, kAtOnce = std::min(F::kWords, 4);
   for (int panel = 0; panel < kPanels; ++panel) {
     const uint8_t* from = rows + panel * kLanes * stride;
     uint8_t* to = block + panel * kLanes * 4;
     for (int next = 0; next < F::kWords; next += 4) {
-      const int word = std::min(next, F::kWords - 4);  // the last four may overlap those before
+      // The last four may overlap those before, or reach past a block that has fewer.
+      const int word = std::min(next, F::kWords - kAtOnce);
       I32 words[4];
       TREADLE_EACH (line, 4) prefetch(coming + (panel * F::kWords + word + line) * 64);
       transpose(from + (F::kRestFirst ? kRest : 0) + word * 4, stride, words);
       TREADLE_UNROLL
-      for (int i = 0; i < 4; ++i) store_words(to + (word + i) * kWordStride, words[i]);
+      for (int i = 0; i < kAtOnce; ++i) store_words(to + (word + i) * kWordStride, words[i]);
     }
     if constexpr (kRest != 0) {
       const uint8_t* rest = from + (F::kRestFirst ? 0 : F::kBytes - kRest);
@@ -37,27 +41,29 @@ TREADLE_TILE void pack_block(const uint8_t* rows, size_t stride, uint8_t* block,
   }
 }
 
+using PackBlock = void(const uint8_t* rows, size_t stride, uint8_t* block, const uint8_t* coming);
+
 // Packs the columns [first, first + count) of one strip. Edges are filled with zero bytes, which
 // are zero weights in every format.
-template <class F>
-void pack_columns(const Matrix& source, int strip, int first, int count, uint8_t* to) {
-  const size_t stride = source.row_bytes();
+inline void pack_columns(PackBlock* pack, const Matrix& source, int strip, int first, int count,
+                         uint8_t* to) {
+  const size_t stride = source.row_bytes(), bytes = info(source.type).block_bytes;
+  const int size = info(source.type).block_size;
   const int rows = std::min(kStrip, source.rows - strip * kStrip);
-  const uint8_t* next_strip = source.data + size_t(strip + 1) * kStrip * stride;
-  for (int column = first; column < first + count; column += F::kSize) {
-    const size_t offset = size_t(column / F::kSize) * F::kBytes;
-    const uint8_t* from = source.data + size_t(strip) * kStrip * stride + offset;
-    const bool whole = rows == kStrip && offset + F::kBytes <= stride;
-    uint8_t padded[kStrip][F::kBytes];
-    if (!whole) {
-      std::memset(padded, 0, sizeof padded);
+  const uint8_t* first_row = source.data + size_t(strip) * kStrip * stride;
+  size_t offset = first / size * bytes;
+  for (int done = 0; done < count; done += size, offset += bytes, to += bytes * kStrip) {
+    const uint8_t* coming = first_row + (stride + offset) * kStrip;
+    if (rows == kStrip && offset + std::max<size_t>(bytes, 16) <= stride) {
+      pack(first_row + offset, stride, to, coming);
+    } else {
+      uint8_t padded[kStrip][kMostBlockBytes] = {};
       for (int row = 0; row < rows; ++row) {
-        std::memcpy(padded[row], from + row * stride, std::min<size_t>(F::kBytes, stride - offset));
+        std::memcpy(padded[row], first_row + row * stride + offset,
+                    std::min(bytes, stride - offset));
       }
+      pack(padded[0], kMostBlockBytes, to, coming);
     }
-    pack_block<F>(whole ? from : padded[0], whole ? stride : F::kBytes, to,
-                  next_strip + offset * kStrip);
-    to += kPackedBlockBytes<F>;
   }
 }
 

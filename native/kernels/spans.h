@@ -13,6 +13,18 @@ namespace treadle::TREADLE_ISA {
 template <class F>
 constexpr bool kZeroApart = F::kHasZero && !kWidePartials;
 
+// A 16-bit partial sum takes its weights unsigned, so their signs must move to the activations.
+// Flipping an activation's bits is cheaper than negating it, and gives one less. So an unpacked
+// span keeps sizes and sign masks apart, and each group's correction: the sum of its negative
+// sizes.
+template <class F>
+constexpr bool kSignsApart = F::kSigned && !kWidePartials;
+
+// A 16-bit partial sum that starts with a large offset already taken out may wrap round on its way,
+// but ends in range after twice as many quads. `Encoded` holds those starting values.
+template <class F>
+constexpr bool kOffsetFirst = !kWidePartials && F::kSize == kSpan && F::kOffset >= 32;
+
 // What must be subtracted from a quad, as the vector layer's `dot` sees it.
 template <class F>
 constexpr int kDotOffset = F::kSigned      ? kSignedBias
@@ -26,13 +38,13 @@ struct PackedSpan {
   static constexpr int kBlockBytes = F::kBytes;
   const uint8_t* data;
 
-  Panel panel(int p, int g) const { return {data + g / kGroups * kPackedBlockBytes<F>, p}; }
+  Panel panel(int p, unsigned g) const { return {data + g / kGroups * kPackedBlockBytes<F>, p}; }
 
   F32 weight(int p, int g, int k) const { return F::weight(panel(p, g), k); }
-  F32 scale(int p, int g) const { return F::scale(panel(p, g)); }
+  F32 scale(int p, unsigned g) const { return F::scale(panel(p, g), g % kGroups); }
   F32 min(int p, int g) const { return F::min(panel(p, g)); }
   I32 zero(int p, int g) const { return F::zero(panel(p, g)); }
-  I32 quad(int p, int g, int j) const {
+  I32 quad(int p, unsigned g, int j) const {
     if constexpr (kZeroApart<F>) return F::stored_quad(panel(p, g), g % kGroups, j);
     const I32 quad = F::quad(panel(p, g), g % kGroups, j);
     return F::kSigned && kSignedBias ? quad ^ splat_int(int32_t(0x80808080)) : quad;
@@ -61,38 +73,64 @@ struct UnpackedSpan {
   F32 min(int p, int g) const { return data->mins[g][p]; }
   I32 zero(int p, int g) const { return data->zeros[g][p]; }
   I32 quad(int p, int g, int j) const { return data->quads[g * (kGroup / 4) + j][p]; }
+  I32 signs(int p, int g, int j) const { return data->signs[g * (kGroup / 4) + j][p]; }
+  I32 correction(int p, int g) const { return data->corrections[g][p]; }
   I32 factor(int p, int g) const { return data->factors[g][p]; }
   I32 sum_factors(int p, int g) const { return data->sum_factors[g / 2][p]; }
 };
 
 template <class F>
+inline void unpack_quads(PackedSpan<F> span, int p, int g, UnpackedStorage& to) {
+  static constexpr int8_t kMasks[16] = {0, -1};
+  I32 negatives = splat_int(0);
+  TREADLE_EACH (j, F::kGroup / 4) {
+    const int index = g * (F::kGroup / 4) + j;
+    I32 quad = span.quad(p, g, j);
+    if constexpr (kSignsApart<F>) {
+      const I32 is_negative = quad >> 7 & 0x01010101, mask = look_up(kMasks, is_negative);
+      quad = (quad ^ mask) + is_negative;
+      negatives = dot<false>(negatives, quad, is_negative);
+      to.signs[index][p] = mask;
+    }
+    to.quads[index][p] = quad;
+  }
+  if constexpr (kSignsApart<F> && F::kSize == kSpan) {  // one for the block, with group scales
+    const I32 so_far = g == 0 ? splat_int(0) : to.corrections[0][p];
+    to.corrections[0][p] = add_partial(so_far, negatives, span.factor(p, g));
+  } else if constexpr (kSignsApart<F>) {
+    to.corrections[g][p] = add_partial(splat_int(0), negatives, as_factor(splat_int(1)));
+  }
+}
+
+template <class F>
 TREADLE_TILE void unpack(const uint8_t* packed, int groups, UnpackedStorage& to) {
   const PackedSpan<F> span{packed};
-  const auto unpack_group = [&](int p, int g) {
+#pragma GCC unroll 1
+  for (int p = 0; p < kPanels; ++p) {
     if constexpr (F::kEncoding == Encoding::kFloat) {
+      for (int g = 0; g < groups; ++g) {
 #pragma GCC unroll 2
-      for (int k = 0; k < F::kGroup; ++k) to.weights[g * F::kGroup + k][p] = span.weight(p, g, k);
-    } else {
-      TREADLE_UNROLL
-      for (int j = 0; j < F::kGroup / 4; ++j)
-        to.quads[g * (F::kGroup / 4) + j][p] = span.quad(p, g, j);
-      if (F::kEncoding == Encoding::kInt8By32 || g == 0) {
+        for (int k = 0; k < F::kGroup; ++k) to.weights[g * F::kGroup + k][p] = span.weight(p, g, k);
+      }
+    } else if constexpr (F::kEncoding == Encoding::kInt8By32) {
+      for (int g = 0; g < groups; ++g) {
+        unpack_quads(span, p, g, to);
         to.scales[g][p] = span.scale(p, g);
         if constexpr (F::kHasMin) to.mins[g][p] = span.min(p, g);
         if constexpr (kZeroApart<F>) to.zeros[g][p] = span.zero(p, g);
       }
-    }
-  };
-  for (int p = 0; p < kPanels; ++p) {
-    if constexpr (F::kEncoding == Encoding::kInt8By256) {
-      TREADLE_UNROLL
-      for (int g = 0; g < kSpan / F::kGroup; ++g) {
-        unpack_group(p, g);
-        to.factors[g][p] = span.factor(p, g);
-        if (g % 2 == 0) to.sum_factors[g / 2][p] = span.sum_factors(p, g);
-      }
     } else {
-      for (int g = 0; g < groups; ++g) unpack_group(p, g);
+      constexpr bool kExpands = requires { F::expand; };
+      if constexpr (kExpands) F::expand(span.panel(p, 0), to.quads);
+      to.scales[0][p] = span.scale(p, 0);
+      if constexpr (F::kHasMin) to.mins[0][p] = span.min(p, 0);
+      TREADLE_EACH (g, kSpan / F::kGroup) {
+        if constexpr (!kExpands) unpack_quads(span, p, g, to);
+        to.factors[g][p] = span.factor(p, g);
+        if (g % 2 == 0 && (F::kHasMin || (kDotOffset<F> && !kOffsetFirst<F>))) {
+          to.sum_factors[g / 2][p] = span.sum_factors(p, g);
+        }
+      }
     }
   }
 }

@@ -14,40 +14,52 @@ struct Tiling {
   static constexpr int kRows =
       kVectors >= 12 || kVectors == kPanels ? kVectors / kPanels : kVectors;
   static constexpr int panels(int rows) { return rows * kPanels <= kVectors ? kPanels : 1; }
-  static int calls(int rows) {
-    return ceil_div(rows, kRows) * (kPanels / panels(std::min(rows, kRows)));
-  }
 };
 
-// Adds the products of one span to the sums. `ahead` is spread over all of the tiles.
+// The tile that takes what tiles of `rows` leave. Unpacked spans have only powers of two for that.
+constexpr int fewer_rows(int rows, bool packed) {
+  return packed ? rows - 1 : int(std::bit_floor(unsigned(rows - 1)));
+}
+
+// Adds the products of one span to the sums. `ahead` goes on from each tile to the next.
 using Tiles = void(const void* span, int groups, const void* input, int rows, StripSums* sums,
                    Prefetcher ahead);
 
-template <Arithmetic A, int kMostRows, class Span>
+template <Arithmetic A, int kRows, class Span>
 void run_tiles(const void* span, int groups, const void* input, int rows, StripSums* sums,
                Prefetcher ahead) {
-  TileArgs<A, Span> args{{static_cast<decltype(Span::data)>(span)},
-                         groups,
-                         0,
-                         static_cast<const Encoded<A.encoding>*>(input),
-                         sums};
-  for (int row = 0; row < rows; row += kMostRows, args.rows += kMostRows, args.sums += kMostRows) {
-    with_constant<kMostRows>(rows - row, [&](auto count) {
-      constexpr int kTilePanels = Tiling<A.encoding>::panels(count);
-      for (args.first_panel = 0; args.first_panel < kPanels; args.first_panel += kTilePanels) {
-        tile<A, kTilePanels, count>(args, ahead);
-        ahead.next += ahead.lines * Prefetcher::kStepsPerSpan * 64;
-      }
-    });
+  constexpr int kTilePanels = Tiling<A.encoding>::panels(kRows);
+  const auto* data = static_cast<decltype(Span::data)>(span);
+  const auto* encoded = static_cast<const Encoded<A.encoding>*>(input);
+  for (; rows >= kRows; rows -= kRows, encoded += kRows, sums += kRows) {
+    for (int panel = 0; panel < kPanels; panel += kTilePanels) {
+      tile<A, kTilePanels, kRows, Span>({{data}, groups, panel, encoded, sums}, ahead);
+      ahead.next += ahead.lines * Prefetcher::kStepsPerSpan * 64;
+    }
   }
+  if constexpr (kRows > 1) {
+    if (rows == 0) return;
+    run_tiles<A, fewer_rows(kRows, Span::kPacked), Span>(span, groups, encoded, rows, sums, ahead);
+  }
+}
+
+// How many tiles `run_tiles` runs.
+template <Encoding kEncoding>
+int count_tiles(int rows, bool packed) {
+  int count = 0;
+  for (int size = Tiling<kEncoding>::kRows; rows > 0; size = fewer_rows(size, packed)) {
+    count += rows / size * (kPanels / Tiling<kEncoding>::panels(size));
+    rows %= size;
+  }
+  return count;
 }
 
 // The code and sizes of one weight type.
 struct Routines {
-  void (*pack_columns)(const Matrix& source, int strip, int first, int count, uint8_t* to);
+  PackBlock* pack_block;
   void (*unpack)(const uint8_t* packed, int groups, UnpackedStorage& to);
   Tiles *packed_tiles, *unpacked_tiles;
-  int (*calls)(int rows);
+  int (*count_tiles)(int rows, bool packed);
   int packed_rows;
   size_t packed_span_bytes, input_bytes;
   Arithmetic arithmetic;
@@ -56,17 +68,17 @@ struct Routines {
 
 template <class F>
 constexpr Routines routines_of() {
-  using Shapes = Tiling<F::kEncoding>;
+  constexpr int kRows = Tiling<F::kEncoding>::kRows;
   constexpr Arithmetic A = kArithmetic<F>;
   // Where vectors live in memory anyway, a tile gains little from reading the packed bits.
-  constexpr int kPackedRows = Shapes::kRows == 1 ? 0 : F::kPackedRows;
+  constexpr int kPackedRows = kRows == 1 ? 0 : F::kPackedRows;
   Tiles* packed_tiles = nullptr;
   if constexpr (kPackedRows > 0) packed_tiles = run_tiles<A, kPackedRows, PackedSpan<F>>;
-  return {pack_columns<F>,
+  return {pack_block<F>,
           unpack<F>,
           packed_tiles,
-          run_tiles<A, Shapes::kRows, UnpackedSpan<F::kGroup>>,
-          Shapes::calls,
+          run_tiles<A, kRows, UnpackedSpan<F::kGroup>>,
+          count_tiles<F::kEncoding>,
           kPackedRows,
           kPackedSpanBytes<F>,
           sizeof(InputOf<F>),
@@ -84,8 +96,8 @@ const uint8_t* packed_span(const Matrix& matrix, int strip, int span, StripScrat
   if (matrix.packed) {
     return matrix.data + strip * matrix.packed_strip_bytes() + span * type.packed_span_bytes;
   }
-  const int first = span * kSpan;
-  type.pack_columns(matrix, strip, first, std::min(kSpan, matrix.columns - first), scratch.packed);
+  const int first = span * kSpan, count = std::min(kSpan, matrix.columns - first);
+  pack_columns(type.pack_block, matrix, strip, first, count, scratch.packed);
   return scratch.packed;
 }
 
@@ -115,24 +127,26 @@ void decode_group(const Routines& type, const UnpackedStorage& span, int row, in
   }
   const int offset = a.zero_apart ? element<int32_t>(span.zeros[g][p], lane) : type.offset;
   for (int k = 0; k < count; ++k) {
-    const uint8_t q = element<uint8_t>(span.quads[(first + k) / 4][p], 4 * lane + k % 4);
-    to[k] = scale * float(int8_t(q - offset)) + min;
+    const int quad = (first + k) / 4, byte = 4 * lane + k % 4;
+    const int q = element<uint8_t>(span.quads[quad][p], byte);
+    const bool negated = a.signs_apart && element<int8_t>(span.signs[quad][p], byte);
+    to[k] = scale * float(int8_t(negated ? -q : q - offset)) + min;
   }
 }
 
 }  // namespace
 
 void pack_strip(const Matrix& source, int strip, uint8_t* packed) {
-  kRoutines[int(source.type)].pack_columns(source, strip, 0, source.columns,
-                                           packed + strip * source.packed_strip_bytes());
+  pack_columns(kRoutines[int(source.type)].pack_block, source, strip, 0, source.columns,
+               packed + strip * source.packed_strip_bytes());
 }
 
 void multiply_strip(const Matrix& matrix, int strip, const void* input, int rows, StripSums* sums,
                     StripScratch& scratch) {
   const Routines& type = kRoutines[int(matrix.type)];
   const bool direct = rows <= type.packed_rows;
-  const int lines =
-      ceil_div(int(type.packed_span_bytes / 64), type.calls(rows) * Prefetcher::kStepsPerSpan);
+  const int lines = ceil_div(int(type.packed_span_bytes / 64),
+                             type.count_tiles(rows, direct) * Prefetcher::kStepsPerSpan);
   // Rows in a file are read a whole strip abreast, so they are fetched a strip ahead.
   const size_t strip_bytes =
       matrix.packed ? matrix.packed_strip_bytes() : kStrip * matrix.row_bytes();

@@ -12,8 +12,9 @@ using StripSums = F32[kPanels];  // one input row's results
 struct UnpackedStorage {
   F32 weights[kSpan][kPanels];
   I32 quads[kSpan / 4][kPanels], factors[16][kPanels], sum_factors[8][kPanels];
-  F32 scales[8][kPanels], mins[8][kPanels];
+  F32 scales[16][kPanels], mins[8][kPanels];
   I32 zeros[8][kPanels];
+  I32 signs[kSpan / 4][kPanels], corrections[8][kPanels];  // see kSignsApart
 };
 
 struct StripScratch {

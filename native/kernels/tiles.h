@@ -39,22 +39,21 @@ struct Arithmetic {
   int size, group;  // weights that share a float scale, and an integer one
   int run;          // quads that one partial sum takes
   int offset;       // to take out of each weight
-  bool is_signed, has_min, zero_apart;
+  bool has_min, signs_apart, zero_apart, offset_first;
 };
 
 template <class F>
-constexpr Arithmetic kArithmetic{
-    F::kEncoding,
-    F::kSize,
-    F::kGroup,
-    std::bit_floor(
-        unsigned(std::min(F::kGroup / 4, quads_per_partial(kZeroApart<F> ? 15 : F::kLargest)))),
-    F::kEncoding == Encoding::kFloat      ? 0
-    : F::kEncoding == Encoding::kInt8By32 ? kDotOffset<F>
-                                          : kDotOffset<F> != 0,
-    F::kSigned && !kWidePartials,
-    F::kHasMin,
-    kZeroApart<F>};
+constexpr Arithmetic kArithmetic = [] {
+  const int quads = kOffsetFirst<F> ? 128 / std::max(F::kOffset, 1)
+                                    : quads_per_partial(kZeroApart<F> ? 15 : F::kLargest);
+  // In blocks of 256 the offset is part of `sum_factors`, so its size does not matter here.
+  const int offset = F::kSize == kSpan ? kDotOffset<F> && !kOffsetFirst<F> : kDotOffset<F>;
+  return Arithmetic{F::kEncoding,   F::kScaledOnce ? F::kSize : F::kGroup,
+                    F::kGroup,      int(std::bit_floor(unsigned(std::min(F::kGroup / 4, quads)))),
+                    offset,         F::kHasMin,
+                    kSignsApart<F>, kZeroApart<F>,
+                    kOffsetFirst<F>};
+}();
 
 template <Arithmetic A, class Span>
 struct TileArgs {
@@ -64,7 +63,7 @@ struct TileArgs {
   StripSums* sums;
 };
 
-// Adds quads [first, first + kRun) of group g to the partial sums.
+// Adds quads [first, first + A.run) of group g to the partial sums.
 template <Arithmetic A, int P, int T, class Span>
 inline void dot_run(const TileArgs<A, Span>& a, int g, int first, I32 (&partials)[T][P]) {
   TREADLE_EACH (step, A.run) {
@@ -73,23 +72,28 @@ inline void dot_run(const TileArgs<A, Span>& a, int g, int first, I32 (&partials
     TREADLE_EACH (p, P) weights[p] = a.span.quad(a.first_panel + p, g, j);
     TREADLE_EACH (t, T) {
       const I32 input = splat_word(a.rows[t].quants + g * A.group + 4 * j);
-      TREADLE_EACH (p, P) partials[t][p] = dot<A.is_signed>(partials[t][p], weights[p], input);
+      TREADLE_EACH (p, P) partials[t][p] = dot<false>(partials[t][p], weights[p], input);
     }
   }
 }
 
-// A partial sum that holds only one quad is added at once, which leaves registers for the totals.
+// Signed weights fill a 16-bit partial sum with one quad. It is added at once, which leaves
+// registers for the totals.
 template <Arithmetic A, int P, int T, class Span>
-  requires(A.run == 1)
+  requires(A.signs_apart)
 inline void add_scaled_group(const TileArgs<A, Span>& a, int g, I32 (&totals)[T][P],
                              const auto& factor_of) {
   TREADLE_EACH (j, A.group / 4) {
-    I32 weights[P];
-    TREADLE_EACH (p, P) weights[p] = a.span.quad(a.first_panel + p, g, j);
+    I32 weights[P], signs[P];
+    TREADLE_EACH (p, P) {
+      weights[p] = a.span.quad(a.first_panel + p, g, j);
+      if constexpr (!Span::kPacked) signs[p] = a.span.signs(a.first_panel + p, g, j);
+    }
     TREADLE_EACH (t, T) {
       const I32 input = splat_word(a.rows[t].quants + g * A.group + 4 * j);
       TREADLE_EACH (p, P) {
-        const I32 partial = dot<A.is_signed>(splat_int(0), weights[p], input);
+        const I32 partial = Span::kPacked ? dot<true>(splat_int(0), weights[p], input)
+                                          : dot<false>(splat_int(0), weights[p], input ^ signs[p]);
         totals[t][p] = add_partial(totals[t][p], partial, factor_of(a.first_panel + p));
       }
     }
@@ -101,8 +105,14 @@ inline void add_scaled_group(const TileArgs<A, Span>& a, int g, I32 (&totals)[T]
                              const auto& factor_of) {
   TREADLE_EACH (run, A.group / 4 / A.run) {
     I32 partials[T][P];
-    TREADLE_EACH (t, T)
-      TREADLE_EACH (p, P) partials[t][p] = splat_int(0);
+    TREADLE_EACH (t, T) {
+      I32 start = splat_int(0);
+      if constexpr (A.offset_first) {
+        start =
+            splat_word(A.run == 2 ? a.rows[t].starts_of_8[2 * g + run] : a.rows[t].starts_of_16[g]);
+      }
+      TREADLE_EACH (p, P) partials[t][p] = start;
+    }
     dot_run(a, g, run * A.run, partials);
     TREADLE_EACH (p, P) {
       const I32 factor = factor_of(a.first_panel + p);
@@ -120,7 +130,8 @@ TREADLE_TILE void tile(const TileArgs<A, Span> a, Prefetcher ahead) {
   for (int g = 0; g < a.groups; ++g) {
     if constexpr (!Span::kPacked) ahead.step();
     for (int pair = 0; pair < A.group / 2; ++pair) {
-      if constexpr (Span::kPacked) ahead.ask<2 * Span::kBlockBytes / A.size * P * kLanes / 64>();
+      if constexpr (Span::kPacked)
+        ahead.ask<ceil_div(2 * Span::kBlockBytes * P * kLanes, A.size * 64)>();
       TREADLE_EACH (half, 2) {
         const int k = 2 * pair + half;
         F32 weights[P];
@@ -138,14 +149,19 @@ TREADLE_TILE void tile(const TileArgs<A, Span> a, Prefetcher ahead) {
     }
 }
 
-// The integer products of one group of 32, without the weights' offset.
+// The integer products of one group, without the weights' offset.
 template <Arithmetic A, int P, int T, class Span>
 inline void sum_group(const TileArgs<A, Span>& a, int g, I32 (&totals)[T][P]) {
   TREADLE_EACH (t, T) {
     constexpr unsigned kOffset = A.offset;  // zero or a power of two
-    const I32 start =
-        kOffset ? splat_int(a.rows[t].negated_sums[g]) << std::countr_zero(kOffset) : splat_int(0);
-    TREADLE_EACH (p, P) totals[t][p] = start;
+    const int32_t* sums = A.group == 16 ? a.rows[t].negated_sums_of_16 : a.rows[t].negated_sums;
+    const I32 start = kOffset ? splat_int(sums[g]) << std::countr_zero(kOffset) : splat_int(0);
+    TREADLE_EACH (p, P) {
+      totals[t][p] = start;
+      if constexpr (A.signs_apart && !Span::kPacked) {
+        totals[t][p] = a.span.correction(a.first_panel + p, g);
+      }
+    }
   }
   if constexpr (kWidePartials) {
     dot_run(a, g, 0, totals);
@@ -195,13 +211,14 @@ TREADLE_TILE void tile(const TileArgs<A, Span> a, Prefetcher ahead) {
   TREADLE_EACH (t, T)
     TREADLE_EACH (p, P) sums[t][p] = a.sums[t][a.first_panel + p];
   for (int g = 0; g < a.groups; ++g) {
-    ahead.step();
+    if (g * A.group % 32 == 0) ahead.step();
     I32 totals[T][P];
     sum_group(a, g, totals);
     TREADLE_EACH (p, P) {
       const F32 scale = a.span.scale(a.first_panel + p, g);
       TREADLE_EACH (t, T) {
-        sums[t][p] = fma(to_float(totals[t][p]), scale * splat(a.rows[t].scales[g]), sums[t][p]);
+        const F32 input_scale = splat(a.rows[t].scales[unsigned(g) * A.group / 32]);
+        sums[t][p] = fma(to_float(totals[t][p]), scale * input_scale, sums[t][p]);
       }
       if constexpr (A.has_min) {
         const F32 min = a.span.min(a.first_panel + p, g);
@@ -252,6 +269,10 @@ TREADLE_TILE void tile(const TileArgs<A, Span> a, Prefetcher ahead) {
   clear();
   constexpr int kGroups = kSpan / A.group;
   if constexpr (!Span::kPacked) {
+    if constexpr (A.signs_apart) {
+      TREADLE_EACH (p, P)
+        TREADLE_EACH (t, T) totals[t][p] = a.span.correction(a.first_panel + p, 0);
+    }
 #pragma GCC unroll 1
     for (int g = 0; g < kGroups; ++g) add_group(g);
   } else if constexpr (kIntTile >= 12) {

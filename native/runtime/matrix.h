@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
 
 #include "weight_types.h"  // X(name, weights in a block, bytes in a block), from weights.py
 
@@ -34,6 +35,7 @@ struct TypeInfo {
 // A float "block" is simply 32 weights.
 constexpr TypeInfo type_info(const char* name, int size, int bytes) {
   if (size == 1) return {name, 32, 32 * bytes, Encoding::kFloat};
+  if (std::string_view(name) == "FP8") return {name, size, bytes, Encoding::kFloat};
   return {name, size, bytes, size == 256 ? Encoding::kInt8By256 : Encoding::kInt8By32};
 }
 

@@ -32,7 +32,7 @@ class WeightType:
 
 
 # The only list of types: the build reads each row's name and sizes for the kernels, too. A new
-# type takes a row here, a trait in native/kernels/formats.h, and for GPUs its layout in
+# type takes a row here, a trait in native/kernels/formats/, and for GPUs its layout in
 # backends/torch/kernels/formats.py.
 WEIGHT_TYPES = {
     kind.name: kind
@@ -46,20 +46,57 @@ WEIGHT_TYPES = {
         WeightType("Q5_1", 32, 24, gguf_id=7),
         WeightType("Q8_0", 32, 34, gguf_id=8),
         WeightType("IQ4_NL", 32, 18, gguf_id=20),  # has Q4_0's size and less error
-        WeightType("MXFP4", 32, 17, gguf_id=39),  # read, and never quantised to
         WeightType("Q2_K", 256, 84, gguf_id=10, fallback="IQ4_NL"),
         WeightType("Q3_K", 256, 110, gguf_id=11, fallback="IQ4_NL"),
         WeightType("Q4_K", 256, 144, gguf_id=12, fallback="Q5_0"),
         WeightType("Q5_K", 256, 176, gguf_id=13, fallback="Q5_1"),
         WeightType("Q6_K", 256, 210, gguf_id=14, fallback="Q8_0"),
         WeightType("IQ4_XS", 256, 136, gguf_id=23),
-        # AWQ, row by row: an F16 scale, an F16 zero point, then for every 32 weights 16 bytes
-        # whose low nibbles are the first 16 of them. A weight is (nibble - zero) * scale.
+        # Read, and never quantised to.
+        WeightType("IQ1_S", 256, 50, gguf_id=19),
+        WeightType("IQ1_M", 256, 56, gguf_id=29),
+        WeightType("IQ2_XXS", 256, 66, gguf_id=16),
+        WeightType("IQ2_XS", 256, 74, gguf_id=17),
+        WeightType("IQ2_S", 256, 82, gguf_id=22),
+        WeightType("IQ3_XXS", 256, 98, gguf_id=18),
+        WeightType("IQ3_S", 256, 110, gguf_id=21),
+        WeightType("TQ1_0", 256, 54, gguf_id=34),
+        WeightType("TQ2_0", 256, 66, gguf_id=35),
+        WeightType("Q1_0", 128, 18, gguf_id=41),
+        WeightType("Q2_0", 64, 18, gguf_id=42),
+        WeightType("MXFP4", 32, 17, gguf_id=39),
+        WeightType("NVFP4", 64, 36, gguf_id=40),
+        # What other layouts are rearranged into, row by row. For every 32 weights, "nibbles" are 16
+        # bytes whose low halves are the first 16; "pairs" are 8 bytes, with weight i in byte i % 8
+        # from bit i // 8 * 2; and "bits" are 4 bytes, with weight i at bit i.
+        # An F16 scale, an F16 zero point of 0 to 16, and nibbles: (q - zero) * scale.
         WeightType("AWQ32", 32, 20),
         WeightType("AWQ64", 64, 36),
         WeightType("AWQ128", 128, 68),
+        WeightType("INT8", 32, 36),  # the same, with unsigned bytes and any zero point
+        # An F16 scale, an F16 min, the low bits of every q, and then the high: q * scale + min.
+        WeightType("AFFINE2_32", 32, 12),  # pairs
+        WeightType("AFFINE2", 64, 20),
+        WeightType("AFFINE3_32", 32, 16),  # pairs, then bits
+        WeightType("AFFINE3", 64, 28),
+        WeightType("AFFINE4", 64, 36),  # nibbles
+        WeightType("AFFINE6", 32, 28),  # nibbles, then pairs
+        WeightType("AFFINE8", 32, 36),  # unsigned bytes
+        # An F32 scale, and what it multiplies.
+        WeightType("NF4", 64, 36),  # nibbles that pick a level
+        WeightType("NVFP4_SCALED", 64, 40),  # a block of NVFP4
+        WeightType("FP8", 32, 36),  # E4M3 floats
     )
 }
+
+# The quantiles of a normal distribution that NF4's codes stand for.
+NF4_VALUES = np.array(
+    [
+        *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
+        *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+    ],
+    np.float32,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +111,9 @@ class Tensor:
     # Gives the mapped pages back to the system. `read` still works afterwards.
     release: Callable[[], None] = field(default=lambda: None, repr=False)
     rearranged: bool = False  # `read` makes its bytes from another layout, as for AWQ
+    # For a matrix whose columns were sorted by group: column i multiplies input `input_order[i]`.
+    input_order: NDArray[np.intp] | None = field(default=None, repr=False)
+    label: str | None = None  # what its publisher calls its type, if not `type.name`
 
     @property
     def nbytes(self) -> int:

@@ -76,7 +76,10 @@ def test_a_file_of_mixed_types_runs_its_own_weights(tmp_path, recipe):
     np.testing.assert_array_equal(treadle.load(tmp_path / "model", recipe).logits(IDS), logits)
 
 
-@pytest.mark.parametrize("name", [name for name in WEIGHT_TYPES if not name.startswith("AWQ")])
+@pytest.mark.parametrize(
+    "name",
+    [name for name, kind in WEIGHT_TYPES.items() if kind.gguf_id is not None and kind.gguf_id < 16],
+)
 def test_every_types_arithmetic_is_as_accurate_as_llama_cpps(llama_cpp, tmp_path, name):
     reference = tiny_llama(tmp_path / "model", hidden_size=256, intermediate_size=512)
     exact = treadle.convert(tmp_path / "model", tmp_path / "exact.gguf", "f32")

@@ -160,16 +160,16 @@ def test_a_folder_that_cannot_run_is_refused_before_its_weights(hub, folder, spo
     assert_only_headers_came(hub)
 
 
-IQ2 = np.zeros((1, 66), np.uint8), gguf.GGMLQuantizationType.IQ2_XXS
+Q8_K = np.zeros((1, 292), np.uint8), gguf.GGMLQuantizationType.Q8_K
 LONG = {"general.description": "x" * 400_000}  # more than the first range
 
 
 @pytest.mark.parametrize(
     ("architecture", "keys", "more", "message"),
     [
-        ("rwkv7", LONG, {"odd": IQ2}, "architecture 'rwkv7' is not supported"),
+        ("rwkv7", LONG, {"odd": Q8_K}, "architecture 'rwkv7' is not supported"),
         ("llama", {"llama.logit_scale": 2.0}, {}, f"logit_scale = 2.0 in {REPO}/m.gguf"),
-        ("llama", {}, {"odd": IQ2}, "has type IQ2_XXS"),
+        ("llama", {}, {"odd": Q8_K}, "has type Q8_K"),
         ("llama", {"tokenizer.ggml.model": "rwkv"}, {}, f"^{REPO}/m.gguf: "),
         ("llama", {"general.type": "adapter"}, {}, "general.type = 'adapter'"),
     ],

@@ -77,7 +77,7 @@ def test_odd_strings_among_many_plain_ones(tmp_path_factory, odd, stride):
     assert read_metadata(path) == {"tokens": expected, "next": "value"}
 
 
-@pytest.mark.parametrize("name", [name for name in WEIGHT_TYPES if not name.startswith("AWQ")])
+@pytest.mark.parametrize("name", [name for name in WEIGHT_TYPES if name in Type.__members__])
 def test_every_type_gives_its_bytes(tmp_path, name):
     block_size, block_bytes = gguf.GGML_QUANT_SIZES[Type[name]]
     rows = np.random.default_rng(0).integers(0, 256, (3, 512 // block_size * block_bytes), np.uint8)

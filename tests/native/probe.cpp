@@ -52,7 +52,7 @@ struct Probe {
       data[i] = uint8_t(chance());
       const size_t at = i % size;
       if (i % 2 == 0) continue;
-      if (info(type).encoding == Encoding::kFloat) {
+      if (info(type).encoding == Encoding::kFloat && type != WeightType::FP8) {
         data[i] = (data[i] & 0x83) | 0x38;
       } else if (at < 4 || at >= size - 4) {
         data[i] = (data[i] & 0x87) | 0x10;
@@ -60,6 +60,10 @@ struct Probe {
     }
     for (size_t at = 0; type == WeightType::MXFP4 && at < data.size(); at += size)
       data[at] = uint8_t(117 + chance() % 8);
+    using enum WeightType;
+    if (type == NF4 || type == NVFP4_SCALED || type == FP8) {  // a float32 scale
+      for (size_t at = 3; at < data.size(); at += size) data[at] = 0x39;
+    }
     if (std::string(info(type).name).starts_with("AWQ")) {  // a zero point is a whole number
       for (size_t at = 2; at < data.size(); at += size) {
         const uint32_t bits = std::bit_cast<uint32_t>(float(chance() % 16));
@@ -104,7 +108,9 @@ struct Probe {
   void products() {
     for (const TypeInfo& each : kTypeInfo) {
       const auto type = WeightType(&each - kTypeInfo);
-      const int columns = 256 + (each.encoding == Encoding::kFloat ? 37 : each.block_size);
+      const int columns =
+          256 +
+          (each.encoding == Encoding::kFloat && type != WeightType::FP8 ? 37 : each.block_size);
       const Buffer table = buffer(45, columns);
       run(each.name, EmbedOp{matrix(type, 45, columns), Lookup::kToken, table}, table);
       for (const int rows : {1, 2, 3, 4, 5, 6, 7, 13, 35}) {

@@ -5,16 +5,13 @@ from dataclasses import fields
 import gguf
 import numpy as np
 
+from tests.support.blocks import block_values, random_blocks
 from treadle import GenerationOptions, _native
 from treadle.backends import Sampling
 from treadle.options import declared
 from treadle.weights import WEIGHT_TYPES
 
 ISAS = _native.instruction_sets()
-# Where a block keeps its f16 numbers, if not in its first two bytes alone.
-HALF_OFFSETS = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "MXFP4": ()} | dict.fromkeys(
-    ("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2)
-)
 
 
 def sampling(**given):
@@ -30,30 +27,12 @@ def random_weights(name, rows, columns, fill=None):
     if kind.is_float:
         data = gguf.quantize(random.standard_normal((rows, columns), np.float32), _ggml(name))
         return data.view(np.uint8).ravel(), gguf.dequantize(data, _ggml(name))
-    shape = (rows, columns // kind.block_size)
-    blocks = random.integers(0, 256, (*shape, kind.block_bytes), np.uint8)
-    if fill is not None:
-        blocks[:] = fill
-    if name == "MXFP4":  # its scale is a power of two, in one byte
-        blocks[..., 0] = random.integers(117, 124, shape)
-    for at in HALF_OFFSETS.get(name, (0,)):
-        blocks[..., at : at + 2] = _halves(random.standard_normal(shape) * 0.01)
-    if not name.startswith("AWQ"):
-        return blocks.ravel(), gguf.dequantize(blocks.reshape(rows, -1), _ggml(name))
-    zeros = random.integers(0, 16, shape)
-    blocks[..., 2:4] = _halves(zeros)
-    packed = blocks[..., 4:].reshape(*shape, -1, 16)
-    nibbles = np.concatenate([packed & 15, packed >> 4], axis=-1).reshape(*shape, -1)
-    values = (nibbles - zeros[..., None]) * blocks[..., :2].copy().view(np.float16).astype(float)
-    return blocks.ravel(), values.reshape(rows, columns).astype(np.float32)
+    blocks = random_blocks(name, rows * columns // kind.block_size, fill)
+    return blocks.ravel(), block_values(name, blocks).reshape(rows, columns)
 
 
 def _ggml(name):
     return gguf.GGMLQuantizationType[name]
-
-
-def _halves(values):
-    return values.astype(np.float16)[..., None].view(np.uint8)
 
 
 def matrix(cpu, name, data, shape, mmap=False):

@@ -72,6 +72,8 @@ inline float fused(float a, float b, float c) {
 inline F32 splat(float value) { TREADLE_LANES(value); }
 inline F32 load(const float* from) { TREADLE_LANES(from[i]); }
 inline F32 load(const uint16_t* halves) { TREADLE_LANES(half_to_float(read<uint16_t>(halves, i))); }
+// E4M3 floats, divided by 256. Their bits are then those of an f16, and NaN's code is a number.
+inline F32 load_e4m3(const int8_t* from) { TREADLE_LANES(half_to_float(from[i] * 128 & 0xBF80)); }
 inline void store(float* to, F32 v) { std::memcpy(to, &v, sizeof v); }
 inline void store(uint16_t* halves, F32 v) {
   for (int i = 0; i < kLanes; ++i) halves[i] = float_to_half(v.lane[i]);
@@ -134,6 +136,10 @@ inline I32 look_up(const int8_t (&table)[16], I32 v) {
   int8_t bytes[sizeof v];
   for (size_t i = 0; i < sizeof v; ++i) bytes[i] = table[read<uint8_t>(&v, i)];
   return load_words(bytes);
+}
+
+inline I32 gather(const uint32_t* table, const uint32_t* indices) {
+  TREADLE_LANES(table[indices[i]]);
 }
 
 // Lane i of words[w] becomes word w of row i, for 16 rows `stride` bytes apart.

@@ -34,6 +34,11 @@ inline F32 load(const float* from) { return {_mm256_loadu_ps(from), _mm256_loadu
 inline F32 load(const uint16_t* halves) {
   return {_mm256_cvtph_ps(load128(halves)), _mm256_cvtph_ps(load128(halves + 8))};
 }
+inline F32 load_e4m3(const int8_t* from) {
+  const __m256i halves = e4m3_as_halves(from);
+  return {_mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
+          _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
+}
 inline void store(float* to, F32 a) {
   _mm256_storeu_ps(to, a.lo);
   _mm256_storeu_ps(to + 8, a.hi);
@@ -108,6 +113,10 @@ inline I32 shift_signed(I32 a, int bits) {
 inline I32 look_up(const int8_t (&table)[16], I32 a) {
   const __m256i twice = _mm256_broadcastsi128_si256(load128(table));
   return {_mm256_shuffle_epi8(twice, a.lo), _mm256_shuffle_epi8(twice, a.hi)};
+}
+
+inline I32 gather(const uint32_t* table, const uint32_t* indices) {
+  return {gather_eight(table, indices), gather_eight(table, indices + 8)};
 }
 
 inline void transpose(const uint8_t* rows, size_t stride, I32 (&words)[4]) {

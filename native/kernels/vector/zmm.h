@@ -19,6 +19,7 @@ struct I32 {
 inline F32 splat(float value) { return {_mm512_set1_ps(value)}; }
 inline F32 load(const float* from) { return {_mm512_loadu_ps(from)}; }
 inline F32 load(const uint16_t* halves) { return {_mm512_cvtph_ps(load256(halves))}; }
+inline F32 load_e4m3(const int8_t* from) { return {_mm512_cvtph_ps(e4m3_as_halves(from))}; }
 inline void store(float* to, F32 a) { _mm512_storeu_ps(to, a.v); }
 inline void store(uint16_t* halves, F32 a) { store256(halves, _mm512_cvtps_ph(a.v, 0)); }
 inline F32 operator+(F32 a, F32 b) { return {a.v + b.v}; }
@@ -62,6 +63,11 @@ inline I32 shift_signed(I32 a, int bits) { return {_mm512_srai_epi32(a.v, bits)}
 
 inline I32 look_up(const int8_t (&table)[16], I32 a) {
   return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load128(table)), a.v)};
+}
+
+inline I32 gather(const uint32_t* table, const uint32_t* indices) {
+  const __m512i low = _mm512_castsi256_si512(gather_eight(table, indices));
+  return {_mm512_inserti64x4(low, gather_eight(table, indices + 8), 1)};
 }
 
 inline void transpose(const uint8_t* rows, size_t stride, I32 (&words)[4]) {

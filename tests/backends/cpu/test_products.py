@@ -1,13 +1,35 @@
+import ctypes
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from tests.support.kernels import ISAS, buffer, matrix, product, random_weights, run_op
+from tests.support import kernels
+from tests.support.blocks import block_values, random_blocks
+from tests.support.kernels import ISAS, buffer, matrix, product, run_op
 from treadle import _native
 from treadle.weights import WEIGHT_TYPES
 
 ROWS = 77  # two whole strips and a part of one
+INTEGER_TYPES = [name for name, kind in WEIGHT_TYPES.items() if not kind.is_float and name != "FP8"]
 every_type = pytest.mark.parametrize("name", WEIGHT_TYPES)
 every_isa = pytest.mark.parametrize("isa", ISAS)
+
+
+def random_weights(name, rows, columns, fill=None):
+    """With NF4's levels rounded to 127ths, as the CPU's integer products have them."""
+    data, weights = kernels.random_weights(name, rows, columns, fill)
+    if name == "NF4":
+        step = data.view(np.float32)[::9, None] * np.float32(1 / 127)
+        weights = (np.rint(weights.reshape(-1, 64) / step) * step).reshape(rows, columns)
+    return data, weights
+
+
+def decoded(name, data, shape, isa=ISAS[0], mmap=False):
+    cpu, out = _native.Cpu(isa, 2), np.empty(shape, np.float32)
+    table = matrix(cpu, name, data, shape, mmap)
+    run_op(cpu, _native.EmbedOp(table, _native.Lookup.token, buffer(out), None), range(shape[0]))
+    return out
 
 
 def columns_for(name):
@@ -22,17 +44,17 @@ def inputs(count, columns):
 
 def as_encoded(x, name):
     """The activations as a product of this type sees them."""
-    kind = WEIGHT_TYPES[name]
-    if kind.is_float:
+    if name not in INTEGER_TYPES:
         return x.astype(float)
-    blocks = x.reshape(len(x), -1, 256 if kind.block_size == 256 else 32)
+    blocks = x.reshape(len(x), -1, 256 if WEIGHT_TYPES[name].block_size == 256 else 32)
     largest = np.abs(blocks).max(-1, keepdims=True)
     return (np.rint(blocks * (127 / largest)) * (largest.astype(float) / 127)).reshape(x.shape)
 
 
 def assert_is_product(result, x, weights, name):
     encoded = as_encoded(x, name)
-    scale = np.abs(encoded) @ np.abs(weights).T + np.abs(encoded).sum(-1, keepdims=True) * 0.01
+    offset = 0.01 * (128 if name == "AFFINE8" else 1)  # what is added to a weight, and taken out
+    scale = np.abs(encoded) @ np.abs(weights).T + np.abs(encoded).sum(-1, keepdims=True) * offset
     assert (np.abs(result - encoded @ weights.T) <= 1e-6 * scale).all()
 
 
@@ -42,15 +64,27 @@ def assert_is_product(result, x, weights, name):
 def test_weights_decode_to_the_values_of_the_gguf_package(name, isa, mmap):
     shape = (ROWS, columns_for(name))
     data, weights = random_weights(name, *shape)
-    cpu, out = _native.Cpu(isa, 2), np.empty(shape, np.float32)
-    run_op(
-        cpu,
-        _native.EmbedOp(
-            matrix(cpu, name, data, shape, mmap), _native.Lookup.token, buffer(out), None
-        ),
-        range(ROWS),
-    )
-    np.testing.assert_array_equal(out, weights)
+    # These two have three terms, which may round in another order.
+    rounding = 2**-22 * np.abs(weights).max() if name in ("NVFP4_SCALED", "AFFINE8") else 0
+    np.testing.assert_allclose(decoded(name, data, shape, isa, mmap), weights, 0, rounding)
+
+
+@pytest.mark.parametrize("name", ["Q1_0", "Q2_0"])
+def test_what_the_gguf_package_lacks_decodes_to_llama_cpps_values(llama_cpp, name):
+    data, weights = random_weights(name, 32, 256)
+    library = ctypes.CDLL(str(next(Path(llama_cpp.__file__).parent.glob("lib/libggml-base.*"))))
+    theirs = np.empty_like(weights)
+    library[f"dequantize_row_{name.lower()}"](data.ctypes, theirs.ctypes, ctypes.c_int64(32 * 256))
+    np.testing.assert_array_equal(decoded(name, data, (32, 256)), theirs)
+    np.testing.assert_array_equal(weights, theirs)
+
+
+@every_isa
+def test_every_scale_of_nvfp4_is_read_exactly(isa):
+    blocks = random_blocks("NVFP4", 64)
+    blocks[:, :4] = np.arange(256).reshape(64, 4)
+    result = decoded("NVFP4", blocks.ravel(), (64, 64), isa)
+    np.testing.assert_array_equal(result, block_values("NVFP4", blocks))
 
 
 @every_type
@@ -61,23 +95,27 @@ def test_a_product_matches_float64(name):
 
 
 @every_isa
-@pytest.mark.parametrize("name", [name for name, kind in WEIGHT_TYPES.items() if not kind.is_float])
+@pytest.mark.parametrize("name", INTEGER_TYPES)
 def test_extreme_weights_and_activations_do_not_overflow(name, isa):
-    for fill in (0x00, 0x77, 0x7F, 0x80, 0xFF):
+    for fill in (0x00, 0x77, 0x7F, 0x80, 0xFF, None):
         data, weights = random_weights(name, 32, 512, fill)
-        for count in (2, 8):
-            x = np.ones((count, 512), np.float32)
-            x[1::2] = -1
-            assert_is_product(product(name, data, 32, x, isa), x, weights, name)
+        # Row i has the signs of the weights' row i, so that nothing cancels.
+        aligned = np.where(weights < 0, np.float32(-1), np.float32(1))
+        for x in (np.ones_like(aligned), aligned):
+            for rows in (x[:1], -x[:1], x, -x):
+                assert_is_product(product(name, data, 32, rows, isa, 1), rows, weights, name)
 
 
 @every_isa
 @every_type
 def test_a_row_has_the_same_bits_in_every_tile_thread_and_instruction_set(name, isa):
     data, _ = random_weights(name, ROWS, columns_for(name))
-    x = inputs(401, columns_for(name))
+    counts = [*range(1, 15), 23]
+    if name in ("F16", "Q8_0", "Q4_K"):  # several blocks of rows, in each encoding
+        counts += [200, 401]
+    x = inputs(counts[-1], columns_for(name))
     expected = product(name, data, ROWS, x, threads=1)
-    for count in (*range(1, 15), 200, 401):
+    for count in counts:
         for mmap in (False, True):
             result = product(name, data, ROWS, x[-count:], isa, 1 + count % 3, mmap)
             np.testing.assert_array_equal(result, expected[-count:])
@@ -86,10 +124,8 @@ def test_a_row_has_the_same_bits_in_every_tile_thread_and_instruction_set(name, 
 @every_isa
 def test_every_f16_value_is_read_exactly(isa):
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(64, 1024)
-    cpu, out = _native.Cpu(isa, 1), np.empty(halves.shape, np.float32)
-    table = matrix(cpu, "F16", halves.view(np.uint8).ravel(), halves.shape)
-    run_op(cpu, _native.EmbedOp(table, _native.Lookup.token, buffer(out), None), range(64))
-    np.testing.assert_array_equal(out, halves)
+    result = decoded("F16", halves.view(np.uint8).ravel(), halves.shape, isa)
+    np.testing.assert_array_equal(result, halves)
 
 
 @every_isa
