@@ -65,6 +65,14 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def untimed_drafts():
+    """Stops the speculator's clock. It keeps its first guess at costs, so step counts repeat."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("treadle.engine.speculation.speculator.perf_counter", lambda: 0.0)
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A small random Llama: its `folder`, and the Transformers model as `reference`."""

@@ -45,7 +45,7 @@ def calls_by_file(model, tokens):
 def test_a_token_passes_through_the_ten_files_that_the_manual_walks(tiny):
     page = (ROOT / "docs/architecture.md").read_text("utf-8")
     walk = re.findall(r"^\d+\. \[[\w/.]+\]\(\.\./(?:src/treadle/)?([\w/.]+)\)", page, re.MULTILINE)
-    with treadle.load(tiny.folder, threads=1, prefix_cache=False) as model:
+    with treadle.load(tiny.folder, threads=1, prefix_cache=False, speculate=None) as model:
         _, short, long = (calls_by_file(model, tokens) for tokens in (3, 3, 9))  # within one page
     for_each_token = set(long - short)
     for_the_request = {name for name in short if name.startswith("engine/")}

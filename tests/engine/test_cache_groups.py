@@ -176,7 +176,8 @@ def test_the_view_counts_the_pages_that_a_request_holds(mixed):
 )
 def test_features_in_a_tight_pool_equal_a_cold_run(mixed, expected, features, tmp_path):
     given = {"speculate": mixed.folder, "cache_dir": tmp_path}
-    options = TIGHT | {key: given[key] if v is ... else v for key, v in features.items()}
+    options = TIGHT | {"speculate": None}
+    options |= {key: given[key] if v is ... else v for key, v in features.items()}
     for _ in range(1 + ("cache_dir" in options)):  # the second is a restart
         with treadle.load(mixed.folder, **options) as model:
             outs = model.generate_batch(PROMPTS, PER_PROMPT, **OPTIONS)
@@ -184,7 +185,7 @@ def test_features_in_a_tight_pool_equal_a_cold_run(mixed, expected, features, tm
             stats = model.stats()
     assert stats.free_pages == stats.pool_pages
     assert (stats.cached_tokens > 0) == options.get("prefix_cache", True)
-    assert (stats.accepted_tokens > 0) == ("speculate" in options)
+    assert (stats.accepted_tokens > 0) == ("speculate" in features)
     assert (stats.preemptions > 0) == ("admission" not in options)
     assert (stats.swaps > 0) == ("swap_mib" in options)
     assert (outs[-1].cached_tokens == 128) == ("cache_dir" in options)

@@ -40,6 +40,7 @@ def expected(source, quantize):
 
 def check(source, names, tmp_path, quantize=None, draft=None):
     options = {"prefix_cache": False, "kv_cache_pages": 9, "page_size": 8, "admission_margin": 0}
+    options["speculate"] = None
     for name in names:
         options |= FEATURES[name]
     if "cache_dir" in options:
@@ -56,7 +57,7 @@ def check(source, names, tmp_path, quantize=None, draft=None):
     # Each feature must have had something to do.
     assert stats.admission_waits > 0
     assert (stats.cached_tokens > 0) == options["prefix_cache"]
-    assert (stats.accepted_tokens > 0) == ("speculate" in options)
+    assert (stats.accepted_tokens > 0) == bool(options["speculate"])
     assert (stats.preemptions > 0) == ("reserve" not in names) or "static" in names
     assert (stats.swaps > 0) == ("swap" in names and stats.preemptions > 0)
 

@@ -57,7 +57,7 @@ def overlapped(source, overlap=True, **options):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loading, "Engine", engine)
-        model = treadle.load(source, threads=1, **options)
+        model = treadle.load(source, threads=1, **{"speculate": None} | options)
     return model, model.runner.backend
 
 
@@ -115,9 +115,9 @@ def test_such_a_reply_can_join_others_that_run_ahead(tiny):
     assert device.ahead
 
 
-@pytest.mark.parametrize("why", ["overlap", "speculate", "cache_dir"])
-def test_nothing_runs_ahead_if_switched_off_or_drafting_or_saving(tiny, tmp_path, why):
-    setup = {"overlap": False, "speculate": "ngram", "cache_dir": tmp_path}
+@pytest.mark.parametrize("why", ["overlap", "cache_dir"])
+def test_nothing_runs_ahead_if_switched_off_or_saving(tiny, tmp_path, why):
+    setup = {"overlap": False, "cache_dir": tmp_path}
     model, device = overlapped(tiny.folder, **{why: setup[why]})
     assert answers(model) == answers(cold(tiny.folder, threads=1))
     assert not device.ahead

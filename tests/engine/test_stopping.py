@@ -38,7 +38,7 @@ def test_stop_token_ids_end_a_reply_beside_the_end_tokens(model_of):
 
 @pytest.mark.parametrize(
     "loading",
-    [{}, {"speculate": "ngram"}, {"backend": "torch"}, {"backend": "torch", "overlap": True}],
+    [{"speculate": None}, {}, {"backend": "torch"}, {"backend": "torch", "overlap": True}],
     ids=str,
 )
 def test_min_tokens_equals_banning_the_end_until_then(loading, model_of):
@@ -49,7 +49,7 @@ def test_min_tokens_equals_banning_the_end_until_then(loading, model_of):
     for least in (0, 1, 2, 9, 10, 11, 20):
         out = model.generate("a" * 12, min_tokens=least, **options)
         assert out.token_ids == [a] * least + [END]
-    assert (model.stats().accepted_tokens > before) == ("speculate" in loading)
+    assert (model.stats().accepted_tokens > before) == ("speculate" not in loading)
 
 
 def test_min_tokens_draws_what_a_processor_would(small):

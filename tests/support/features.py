@@ -57,4 +57,4 @@ def essence(out):
 
 
 def cold(source, **options):
-    return treadle.load(source, prefix_cache=False, max_active=1, **options)
+    return treadle.load(source, prefix_cache=False, max_active=1, **{"speculate": None} | options)

@@ -24,7 +24,7 @@ from treadle.scheduling import Batch, Limits, Scheduler
 
 if TYPE_CHECKING:
     from treadle.engine.saving.disk_cache import DiskCache
-    from treadle.engine.speculation import Speculator
+    from treadle.engine.speculation.speculator import Speculator
 
 RECENT_STEPS = 128
 _CLOSED = "the model has been closed"
@@ -53,8 +53,9 @@ class Engine:
         self.requests: dict[Hashable, Request] = {}  # by id, until they end
         self.recent: deque[Batch] = deque(maxlen=RECENT_STEPS)  # for those who watch the engine
         self._prefill = PrefillBudget(prefill_seconds)
-        # A drafter must see each token, and the disk must read pages before they are used again.
-        self._overlap = overlap and runner.backend.can_overlap and not (speculator or disk)
+        # These read a step's pages or outputs, before the next step writes on them.
+        has_readers = disk or (speculator and speculator.observers)
+        self._overlap = overlap and runner.backend.can_overlap and not has_readers
         self._reset(limits)
 
     def _reset(self, limits: Limits) -> None:
@@ -65,7 +66,9 @@ class Engine:
 
     def step(self) -> None:
         """Schedules a batch, runs it, and hands out its tokens."""
-        batch = self._schedule()
+        if self.pending and self.speculator and self.speculator.is_promising():
+            self.finish_pending()  # a draft must follow known tokens
+        was_ahead, batch = self.pending is not None, self._schedule()
         if batch is None:
             self.finish_pending()
             self._take_masks(_MASK_WAIT_SECONDS)
@@ -76,7 +79,7 @@ class Engine:
         except BaseException as error:
             self._fail(batch, error)
         else:
-            self._update(batch, tokens)
+            self._update(batch, tokens, was_ahead=was_ahead)
         self._end_finished()
 
     def _schedule(self) -> Batch | None:
@@ -84,29 +87,35 @@ class Engine:
             (self._end if encoded.error else self._submit)(encoded)
         if self._waitlist.requests:
             self._take_masks(0)
-        drafts = self.speculator.drafts() if self.speculator else None
+        drafts = self.speculator.drafts(may_draft=not self.pending) if self.speculator else None
         if batch := self.scheduler.schedule(self._prefill.tokens, drafts):
             self.recent.append(batch)
             if self._waitlist.requests:  # one that comes back from preemption is scheduled anyway
                 self._release_held(self._requests_in(batch))
         return batch
 
-    def _update(self, batch: Batch, tokens: SampledTokens | PendingTokens | None) -> None:
+    def _update(
+        self, batch: Batch, tokens: SampledTokens | PendingTokens | None, *, was_ahead: bool
+    ) -> None:
         """Adds a step's tokens to their requests' outputs, and tells the scheduler."""
         if tokens is None:  # the step was abandoned
-            self.scheduler.fail_batch(batch)
+            self._drop(batch)
             return
         self._prefill.record(batch, self.runner.forward_seconds)
         if isinstance(tokens, PendingTokens):
             self.scheduler.complete_ahead(batch, [request.id for request in tokens.requests])
             self.pending = tokens
+            if self.speculator:  # the first step to run ahead has waited for no device
+                self.speculator.record(batch, dict.fromkeys(tokens.requests, 1), is_timed=was_ahead)
             return
         # The outputs go first, since only the text shows where a stop string ends a run of drafts.
         new = self._add_to_outputs(tokens, self.runner.forward_seconds)
         self.scheduler.complete_batch(batch, {request.id: ids for request, ids in new.items()})
         self._stop_ended(new)
         if self.speculator:
-            self.speculator.record(batch, new)
+            self.speculator.observe(batch, self.requests, self.runner.backend)
+            drawn = {request: len(ids) for request, ids in new.items()}
+            self.speculator.record(batch, drawn, is_timed=not was_ahead)
         if self.disk:  # pages that were just released keep their contents until the next step
             with suppress(Exception):  # the disk's trouble costs a later hit, never a reply
                 self._save(self.disk, batch, new)
@@ -285,9 +294,14 @@ class Engine:
         """Fails the requests of one batch. The others go on."""
         self._collect_pending()
         self._give_error(batch, error)
-        self.scheduler.fail_batch(batch)
+        self._drop(batch)
         if self.runner.is_cache_damaged:
             self._clear_cache()
+
+    def _drop(self, batch: Batch) -> None:
+        self.scheduler.fail_batch(batch)
+        for proposer in self.speculator.observers if self.speculator else ():
+            proposer.clear()  # what it saw last is out of date
 
     def _give_error(self, batch: Batch, error: BaseException) -> TreadleError:
         # A back end's own error keeps its type, so that callers can tell a lack of memory.
@@ -315,6 +329,8 @@ class Engine:
     def _clear_cache(self) -> None:
         self.scheduler.clear_cache()
         self.runner.is_cache_damaged = False
+        if self.speculator:
+            self.speculator.clear()
         for request in self.requests.values():
             request.stored = None
 

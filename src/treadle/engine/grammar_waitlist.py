@@ -1,10 +1,15 @@
 """Keeps requests out of steps while their grammars' masks are late, so they hold up no other."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 from treadle.engine.request import GenerateRequest, Request
 from treadle.scheduling import Scheduler
+from treadle.text.grammar.masks import Mask
+
+if TYPE_CHECKING:
+    from treadle.text.grammar.matcher import GrammarMatcher
 
 _LEAST_PATIENCE = 0.005  # seconds, in which nearly all masks come
 _SLOW = 0.05  # seconds
@@ -57,6 +62,14 @@ class GrammarWaitlist:
         self.finishing.discard(request.id)
         if self.requests.pop(request.id, None) and request.matcher:
             request.matcher.close()
+
+
+def look_ahead(drafts: Mapping["GrammarMatcher", list[int]]) -> dict["GrammarMatcher", Mask]:
+    """The mask that follows each draft, except for grammars that would hold a step up."""
+    from treadle.text.grammar.matcher import masks_after  # imports llguidance
+
+    quick = {matcher: draft for matcher, draft in drafts.items() if matcher.mask_seconds < _SLOW}
+    return masks_after(quick, _SLOW)
 
 
 def has_slow_masks(request: Request) -> bool:

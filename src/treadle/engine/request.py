@@ -150,8 +150,8 @@ class RequestOutput:
         self._created = self._first_token = self._last_token = time.perf_counter()
 
     @property
-    def is_constrained(self) -> bool:
-        """Whether `allowed_tokens` may rule any out, now or within the next few tokens."""
+    def may_be_cut_short(self) -> bool:
+        """Whether a thinking budget may force a token, now or within the next few."""
         return False
 
     @property
@@ -261,12 +261,16 @@ class GenerateRequest(Request):
     @property
     def can_draft(self) -> bool:
         """Whether its next draws can be described before the tokens that precede them are known."""
-        return self.options.logits_processor is None and not self.output.is_constrained
+        is_foreseeable = self.options.logits_processor is None and not self.output.may_be_cut_short
+        return is_foreseeable and not self.held
 
     def draw(self, logit_row: int, drafts: Sequence[int] = ()) -> Draw:
         """What the sampler needs to choose its next token, or the one after these `drafts`."""
         history = self.tokens + array("i", drafts) if drafts else self.tokens
-        allowed = self.output.allowed_tokens()
+        if drafts and self.matcher:
+            allowed: Mask | None = self.matcher.allowed_after(drafts)
+        else:
+            allowed = self.output.allowed_tokens()
         if len(history) - self.prompt_length < self.options.min_tokens:
             allowed = _narrowed(allowed, self.options.not_ending)
         return Draw(logit_row, self.sampling, history, self.prompt_length, allowed)
@@ -280,8 +284,9 @@ class GenerateRequest(Request):
             elif self.matcher and token not in self.options.eos_token_ids:
                 # Only the grammar's next mask tells whether this token ends the reply.
                 self.matcher.submit(token)
-                self.held = token, logprob
-                return
+                if not self.matcher.is_ready:  # it is, after a token that was drafted
+                    self.held = token, logprob
+                    return
             self.tokens.append(token)
             output.add(token, logprob)
             if self.on_token and self.on_token(output.delta(self.sampling.sample)) is False:

@@ -58,10 +58,10 @@ class ParsedOutput(RequestOutput):
         self._parsed = self._reasoning_tokens = self._forced = 0  # tokens
 
     @property
-    def is_constrained(self) -> bool:
+    def may_be_cut_short(self) -> bool:
         if self._budget and self._parser.may_think:
-            return self.matcher is not None or self._parsed + _LOOKAHEAD >= self._budget.tokens
-        return self.matcher is not None
+            return self._parsed + _LOOKAHEAD >= self._budget.tokens
+        return False
 
     def allowed_tokens(self) -> Mask | None:
         if self._budget and (token := self._forced_token(self._budget)) is not None:

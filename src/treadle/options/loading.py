@@ -101,8 +101,8 @@ class LoadOptions(SchedulingOptions):
     ] = None
     cache_dir_mib: Annotated[float, _reuse("The size of --cache-dir.", **_AMOUNT)] = 4096
     speculate: Annotated[
-        Source | None, _reuse("Draft with ngram, or a smaller model.", read=_source)
-    ] = None
+        Source | None, _reuse("Drafts: auto, ngram, none, or a smaller model.", read=_source)
+    ] = "auto"
 
     device: Annotated[str, _gpu("cpu, cuda, cuda:N, mps or auto.", read=checks.device)] = "cpu"
     backend: Annotated[str | None, _gpu("What runs the model.", choices=("native", "torch"))] = None
@@ -131,6 +131,8 @@ class LoadOptions(SchedulingOptions):
     def read(given: Mapping[str, Any]) -> "LoadOptions":
         """Checks `load`'s keyword arguments: each alone, and then against each other."""
         checked = check_given(LoadOptions, given, "generate()", others=declared(GenerationOptions))
+        if given.get("speculate", "auto") in (None, "none"):  # here None is not the default
+            checked["speculate"] = None
         options = LoadOptions(**checked)
         sizes = [name for name in checked if name.startswith("kv_cache_")]
         if len(sizes) > 1:
@@ -159,6 +161,11 @@ class LoadOptions(SchedulingOptions):
     def sizes_pool(self) -> bool:
         """Whether the caller chose the KV pool's size."""
         return bool(self.kv_cache_mib or self.kv_cache_pages or self.kv_cache_share)
+
+    @property
+    def draft_model(self) -> Source | None:
+        """The source of the smaller model that `speculate` names, if it names one."""
+        return None if self.speculate in ("auto", "ngram") else self.speculate
 
     def scheduling(self) -> dict[str, Any]:
         """The options that the scheduler takes as they are."""

@@ -37,7 +37,7 @@ def expected(source):
 
 
 def check(source, device, names, tmp_path, **more):
-    options = TIGHT | more
+    options = TIGHT | {"speculate": None} | more
     for name in names:
         options |= FEATURES[name]
     if "cache_dir" in options:
@@ -51,7 +51,7 @@ def check(source, device, names, tmp_path, **more):
             stats = model.stats()
     assert (stats.free_pages, stats.free_state_slots) == (9, stats.state_slots)
     assert (stats.cached_tokens > 0) == options["prefix_cache"]
-    assert (stats.accepted_tokens > 0) == ("speculate" in options)
+    assert (stats.accepted_tokens > 0) == bool(options["speculate"])
     assert (stats.preemptions > 0) == ("reserve" not in names) or "static" in names
     assert (stats.swaps > 0) == ("swap" in names and stats.preemptions > 0)
 

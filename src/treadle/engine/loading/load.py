@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from treadle.architectures.loading import check_config
 from treadle.backends import Function
@@ -13,10 +13,10 @@ from treadle.checkpoints import ModelFiles, locate
 from treadle.config import ModelConfig
 from treadle.engine.engine import Engine, EngineThread
 from treadle.engine.input_processor import InputProcessor, OptionReader
-from treadle.engine.loading import reservations
-from treadle.engine.loading.budget import MIB, plan, scheduler_limits
+from treadle.engine.loading import drafting, reservations
+from treadle.engine.loading.budget import MIB, scheduler_limits
 from treadle.engine.loading.model_loader import ModelLoader
-from treadle.engine.loading.placement import Candidates, Placement, candidates, fit
+from treadle.engine.loading.placement import Candidates, candidates, fit
 from treadle.engine.loading.traced import TracedModel
 from treadle.engine.model import Model
 from treadle.engine.runner import ModelRunner
@@ -24,12 +24,8 @@ from treadle.errors import InputError, ModelError
 from treadle.graph import Trace
 from treadle.options import checks
 from treadle.options.loading import LoadOptions, Source
-from treadle.scheduling import Limits
 from treadle.text import ChatTemplate, Tokenizer, as_tokenizer, read_tokenizer
 from treadle.weights import Progress
-
-if TYPE_CHECKING:
-    from treadle.engine.speculation import Speculator
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -47,7 +43,7 @@ def load(
     admission: str = LoadOptions.admission,
     prefix_cache: bool = LoadOptions.prefix_cache,
     cache_dir: str | os.PathLike[str] | None = None,
-    speculate: Source | None = None,
+    speculate: Source | None = LoadOptions.speculate,
     *,
     progress: Progress | None = None,
     **options: Any,
@@ -77,8 +73,9 @@ def _build(
     config: ModelConfig = traced.checkpoint.config
     text = cache(partial(_open_text, files, options, config))
     draft = draft_limits = None
-    if options.speculate and options.speculate != "ngram":
-        draft = _open_draft(options.speculate, options, text()[0], progress)
+    if options.draft_model:
+        draft_files = _locate(options.draft_model, drafting.draft_options(options), progress)
+        draft = drafting.open_draft(draft_files, options, text()[0], progress)
 
     # Choose the device, and divide its memory.
     with reservations.planning():
@@ -86,7 +83,7 @@ def _build(
         options, traced = placement.options, replace(traced, options=placement.options)
         limits = scheduler_limits(options, placement.footprint(traced), budget)
         if draft:
-            draft_limits = _draft_limits(draft, placement.for_draft(), draft_memory, limits)
+            draft_limits = drafting.draft_limits(draft, placement.for_draft(), draft_memory, limits)
         reservation = placement.reserve(traced, limits, budget.mmap)
         on_failure.callback(reservation.release)
         if draft and draft_limits:
@@ -133,8 +130,11 @@ def _build(
         size = int(options.cache_dir_mib * MIB)
         disk = DiskCache(options.cache_dir, size, numerics, loader.footprint, limits)
     if options.speculate:
-        beside = placement.for_draft(backend)
-        speculator = _speculator(draft, beside, draft_limits, config, progress)
+        models = []
+        if draft and draft_limits:
+            beside = placement.for_draft(backend)
+            models.append(drafting.load_draft(draft, beside, draft_limits, config, progress))
+        speculator = drafting.make_speculator(models, limits)
     if options.warmup:
         backend.warmup()
     runner = ModelRunner(backend, numerics, is_recurrent=limits.state_slots > 0)
@@ -160,7 +160,7 @@ def served_config(
     config: ModelConfig, options: LoadOptions, context: int, tokenizer: Tokenizer
 ) -> ModelConfig:
     """A checkpoint's config as callers see it: with its context, KV type and all end tokens."""
-    ends = tuple(dict.fromkeys((*config.eos_token_ids, *tokenizer.eos_token_ids)))
+    ends = tokenizer.all_end_ids(config.eos_token_ids)
     return replace(config, context=context, kv_type=str(options.kv_type), eos_token_ids=ends)
 
 
@@ -193,51 +193,3 @@ def _open_text(
                 f"and the model {config.vocab_size}"
             )
     return tokenizer, ChatTemplate(tokenizer, options.chat_template)
-
-
-def _open_draft(
-    source: Source, target: LoadOptions, tokenizer: Tokenizer, progress: Progress | None
-) -> TracedModel:
-    """Traces a draft model, which must have the main model's vocabulary."""
-    options = LoadOptions(
-        kv_type=target.kv_type, max_batch_tokens=target.max_batch_tokens, max_active=8
-    )
-    files = _locate(source, options, progress)
-    with files.snapshot.reading():
-        own = read_tokenizer(files)
-    # Vocabularies of one family often differ in their last few, special, tokens.
-    common = min(own.vocab_size, tokenizer.vocab_size)
-    sample = range(0, common, max(1, common // 200))
-    if sum(own.decode([i]) != tokenizer.decode([i]) for i in sample) > len(sample) / 10:
-        raise ModelError(f"{files.name} cannot draft for this model, as its vocabulary is another")
-    return TracedModel.open(files, options, progress)
-
-
-def _draft_limits(draft: TracedModel, placement: Placement, memory: int, target: Limits) -> Limits:
-    """Sizes a draft model's pool, which is never longer than the main model's."""
-    need, backend = placement.footprint(draft), placement.options.backend
-    options = replace(draft.options, kv_cache_share=1, mmap=False, backend=backend)
-    context = min(draft.checkpoint.config.context, target.max_length)
-    budget = plan(need, options, context, memory)
-    pages = min(budget.pages, max(target.pool_tokens, context) // options.page_size + 1)
-    return scheduler_limits(options, need, budget._replace(pages=pages))
-
-
-def _speculator(
-    draft: TracedModel | None,
-    placement: Placement,
-    limits: Limits | None,
-    target: ModelConfig,
-    progress: Progress | None,
-) -> "Speculator":
-    """Drafts with a model, whose weights it reads, or without one from n-grams."""
-    from treadle.engine.speculation import ModelDrafter, NgramDrafter, Speculator
-
-    if draft is None or limits is None:
-        return Speculator(NgramDrafter())
-    with draft.reading():
-        backend = placement.backend(draft, limits, False, progress)
-    if placement.options.warmup:
-        backend.warmup()
-    vocab_size = min(draft.checkpoint.config.vocab_size, target.vocab_size)
-    return Speculator(ModelDrafter(backend, limits, vocab_size))

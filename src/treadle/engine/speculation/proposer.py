@@ -1,10 +1,11 @@
 """What a source of drafts implements. Drafts grow by a token at a time, each from any source."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from treadle.backends import Backend
+from treadle.backends import Backend, Draw
 from treadle.engine.request import GenerateRequest, Request
 from treadle.scheduling import Batch
 from treadle.text.grammar.masks import Mask
@@ -31,7 +32,7 @@ class Guess(NamedTuple):
 class Proposer(Protocol):
     """Guesses how replies go on. It decides neither when to draft nor how far.
 
-    What it learns from a request may serve only those with the same `prompt.salt`.
+    What it learns from a request may serve only those with the same `cache_scope`.
     """
 
     # Whether guessing runs a model. Then it is timed, and asked only when it is likely to pay.
@@ -58,5 +59,21 @@ class Proposer(Protocol):
         return
 
     def clear(self) -> None:
-        """Drops all that it has cached: the prefix cache was cleared, or one of its calls raised."""
+        """Drops all that it has cached, as the prefix cache was cleared or something failed."""
         return
+
+
+def draw_guesses(backend: Backend, draws: Sequence[Draw]) -> list[Guess | None]:
+    """Draws from a smaller model's logits. The surer it is, the likelier the two are to agree."""
+    tokens, rows = backend.sample(draws), [draw.logit_row for draw in draws]
+    scores = backend.logprobs(rows, [token or 0 for token in tokens], [0] * len(rows))
+    return [
+        None if token is None else Guess(token, 0.3 + 0.65 * math.exp(score.logprob))
+        for token, score in zip(tokens, scores, strict=True)
+    ]
+
+
+def cache_scope(request: GenerateRequest, *, prefix_cache: bool) -> Hashable:
+    """Equal for requests that may gain from each other: those that could share a cached prefix."""
+    is_cached = prefix_cache if request.prompt.cache is None else request.prompt.cache
+    return (request.prompt.salt,) if is_cached else request.id

@@ -5,9 +5,10 @@ All of a model's replies advance on one thread, which need never wait for a work
 
 import itertools
 import re
+import time
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -65,7 +66,7 @@ class CompiledGrammar:
 
 class _MaskRequest(NamedTuple):
     matcher: "GrammarMatcher"
-    tokens: list[int]  # the tokens that the worker has yet to see
+    draft: tuple[int, ...] = ()  # tokens that may follow the reply's, if the mask is for them
 
 
 class _WorkerQueue:
@@ -81,10 +82,10 @@ class _WorkerQueue:
         self.seconds = 0.0  # of CPU time, for its last answer
         self.waiting: dict[int, _MaskRequest] = {}  # by reply
         self.ended: deque[int] = deque()  # replies that the worker has yet to forget
-        self._asked: list[GrammarMatcher] = []
+        self._asked: list[_MaskRequest] = []
 
     def __del__(self) -> None:
-        if self._size < _WORN and not (self.has_failed or self._asked or self._is_compiling):
+        if self._size < _WORN and not (self.has_failed or self.is_busy):
             self._pool.spare.append(self.worker)
 
     @property
@@ -92,40 +93,48 @@ class _WorkerQueue:
         """Whether its worker has gained too much memory to take new replies."""
         return self._size > self._first_size + _WORN
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether its worker has yet to answer."""
+        return bool(self._asked) or self._is_compiling
+
     def poll(self) -> None:
         """Hands out the worker's masks if they have come, and then sends it the waiting tokens."""
-        if self._asked or self._is_compiling:
+        if self.is_busy:
             self._receive()
-        if self.waiting and not (self._asked or self._is_compiling or self.has_failed):
+        if self.waiting and not (self.is_busy or self.has_failed):
             suspects = [
                 reply for reply, request in self.waiting.items() if request.matcher.is_suspect
             ]
             requests = {reply: self.waiting.pop(reply) for reply in suspects[:1] or [*self.waiting]}
-            self._asked = [request.matcher for request in requests.values()]
+            self._asked = list(requests.values())
             ended = [self.ended.popleft() for _ in range(len(self.ended))]
-            self.worker.ask([(reply, request.tokens) for reply, request in requests.items()], ended)
+            moves = [(reply, r.matcher.take_unsent(), [*r.draft]) for reply, r in requests.items()]
+            self.worker.ask(moves, ended)
 
     def _receive(self) -> None:
-        asked = (
-            [request.matcher for request in self.waiting.values()]
-            if self._is_compiling
-            else self._asked
-        )
+        asked = list(self.waiting.values()) if self._is_compiling else self._asked
         try:
             if (answer := self.worker.answer(wait=False)) is None:
                 return
         except WorkerDiedError as error:  # each tries once more alone, so that only the cause fails
             self.has_failed = True
-            for matcher in asked:
-                matcher.result, matcher.is_suspect = error if matcher.is_suspect else None, True
+            for matcher, draft in asked:
+                if draft:
+                    matcher.keep_ahead(draft, error)
+                else:
+                    matcher.result, matcher.is_suspect = error if matcher.is_suspect else None, True
         else:
             next_masks, self.seconds, self._size = answer
             self.has_failed = bool(next_masks[-1][-1])
             if self._is_compiling:
                 self._first_size = self._size
                 next_masks *= len(asked) if self.has_failed else 0
-            for matcher, next_mask in zip(asked, next_masks, strict=False):  # they stop at an error
-                matcher.result, matcher.is_suspect = _checked_mask(*next_mask), False
+            for (matcher, draft), each in zip(asked, next_masks, strict=False):  # up to an error
+                if draft:
+                    matcher.keep_ahead(draft, _checked_mask(*each))
+                else:
+                    matcher.result, matcher.is_suspect = _checked_mask(*each), False
         self._asked, self._is_compiling = [], False
         if self.has_failed:  # the waiting replies will join a new worker
             self.waiting.clear()
@@ -135,6 +144,7 @@ class GrammarMatcher:
     """One reply's place in its grammar. `allowed` is the mask for its next token.
 
     `submit` a token to have a worker compute the mask after it, and `advance` to take that mask.
+    The masks that were computed along a draft serve again if its tokens are submitted.
     """
 
     def __init__(self, grammar: CompiledGrammar, ends: Mask, others: Mask) -> None:
@@ -142,6 +152,10 @@ class GrammarMatcher:
         self._grammar, self._ends, self._others = grammar, ends, others
         self._id = next(_reply_ids)
         self._tokens: list[int] = []
+        self._sent = 0  # how many of them its worker has been told
+        self._ahead: dict[tuple[int, ...], NextMask] = {}  # by the tokens that would lead to each
+        self._may_look_ahead = True
+        self.awaited: tuple[int, ...] = ()  # the draft whose mask has been asked for
         self._is_submitted = False
         self.result: NextMask | TreadleError | None = None  # after the submitted token
         self.is_suspect = False  # a worker has ended while it worked for this reply
@@ -160,11 +174,40 @@ class GrammarMatcher:
     def submit(self, token: int) -> None:
         """Asks, without waiting, for the mask after the token that `advance` will be given."""
         self._tokens.append(token)
-        self._is_submitted, self.result = True, None
-        if self.queue and not self.queue.has_failed:
-            self.queue.waiting[self._id] = _MaskRequest(self, [token])
+        self._is_submitted, self.result, self.awaited = True, self._ahead.get((token,)), ()
+        self._ahead = {key[1:]: mask for key, mask in self._ahead.items() if key[:1] == (token,)}
+        if self.result is not None:
+            if self.queue:  # a draft that it has yet to ask about would now begin elsewhere
+                self.queue.waiting.pop(self._id, None)
+        elif self.queue and not self.queue.has_failed:
+            self.queue.waiting[self._id] = _MaskRequest(self)
         else:
             self.join()
+
+    def submit_draft(self, draft: Sequence[int]) -> None:
+        """Asks, without waiting, for the mask after some allowed tokens, and stays where it is."""
+        queue, key = self.queue, tuple(draft)
+        is_free = queue and not (queue.has_failed or queue.is_busy)  # so answers cannot be confused
+        if queue and is_free and self._may_look_ahead and key not in self._ahead:
+            queue.waiting[self._id], self.awaited = _MaskRequest(self, key), key
+
+    def keep_ahead(self, draft: tuple[int, ...], result: NextMask | TreadleError) -> None:
+        """Takes a draft's mask, unless the reply has moved on. A failure only ends its drafts."""
+        if isinstance(result, TreadleError):
+            self._may_look_ahead = False
+        elif draft == self.awaited:
+            self._ahead[draft] = result
+        self.awaited = ()
+
+    def allowed_after(self, draft: Sequence[int]) -> Mask | None:
+        """The mask after a draft, if it has come."""
+        next_mask = self._ahead.get(tuple(draft))
+        return self._read(next_mask)[0] if next_mask else None
+
+    def take_unsent(self) -> list[int]:
+        """The tokens that its worker has yet to be told."""
+        unsent, self._sent = self._tokens[self._sent :], len(self._tokens)
+        return unsent
 
     def advance(self, token: int) -> None:
         """Moves past a token, waiting for the next mask. Raises if that is beyond the limits."""
@@ -191,17 +234,19 @@ class GrammarMatcher:
         """Joins the queue of the grammar's current worker, which is told all tokens so far."""
         self.close()
         try:
-            self.queue = self._grammar.queue()
-            self.queue.waiting[self._id] = _MaskRequest(self, self._tokens)
+            self.queue, self._sent = self._grammar.queue(), 0
+            self.queue.waiting[self._id] = _MaskRequest(self)
         except ResourceError as error:
             self.result = error
 
     def _apply(self, next_mask: NextMask) -> None:
+        self.allowed, self.is_complete = self._read(next_mask)
+
+    def _read(self, next_mask: NextMask) -> tuple[Mask, bool]:
+        """The allowed tokens, and whether the text is complete: only its end can follow."""
         mask, may_end = next_mask
-        self.allowed: Mask = np.frombuffer(mask, np.int32, len(self._others)) & self._others
-        self.is_complete = may_end and not self.allowed.any()  # nothing can follow
-        if may_end:
-            self.allowed |= self._ends
+        allowed = np.frombuffer(mask, np.int32, len(self._others)) & self._others
+        return (allowed | self._ends, not allowed.any()) if may_end else (allowed, False)
 
 
 def wait_for_masks(matchers: Iterable[GrammarMatcher], seconds: float) -> None:
@@ -219,6 +264,23 @@ def wait_for_masks(matchers: Iterable[GrammarMatcher], seconds: float) -> None:
     if queues and not is_news and wait_for_any([queue.worker for queue in queues], seconds):
         for queue in queues:
             queue.poll()
+
+
+def masks_after(
+    drafts: Mapping[GrammarMatcher, Sequence[int]], seconds: float
+) -> dict[GrammarMatcher, Mask]:
+    """The masks that follow some drafts, as far as they come within `seconds`."""
+    for matcher, draft in drafts.items():
+        matcher.submit_draft(draft)
+    deadline = time.perf_counter() + seconds
+    while queues := {m.queue for m in drafts if m.awaited and m.queue and not m.queue.has_failed}:
+        for queue in queues:
+            queue.poll()
+        workers = [queue.worker for queue in queues if queue.is_busy]
+        if not (workers and wait_for_any(workers, max(deadline - time.perf_counter(), 0))):
+            break
+    masks = {matcher: matcher.allowed_after(draft) for matcher, draft in drafts.items()}
+    return {matcher: mask for matcher, mask in masks.items() if mask is not None}
 
 
 def _checked_mask(mask: bytes, may_end: bool, error: str) -> NextMask | InputError:

@@ -130,13 +130,17 @@ def _serve(channel: PickleSocket, tokenizer: LLTokenizer, base: int) -> None:
         start, next_masks = time.thread_time(), []
         for reply in ended:
             matchers.pop(reply, None)
-        for reply, tokens in moves:
+        for reply, tokens, draft in moves:
             signal.setitimer(signal.ITIMER_PROF, STEP_SECONDS)
             if reply not in matchers:
                 matchers[reply] = first.deep_copy()
-            matchers[reply].consume_tokens(tokens)
-            next_masks.append(_next_mask(matchers[reply]))
-            if matchers[reply].is_error():  # replies share a lexer, which keeps an error for good
+            matcher = matchers[reply]
+            matcher.consume_tokens(tokens)
+            if draft:
+                matcher = matcher.deep_copy()
+                matcher.consume_tokens(draft)
+            next_masks.append(_next_mask(matcher))
+            if matcher.is_error():  # replies share a lexer, which keeps an error for good
                 break
         channel.send((next_masks, time.thread_time() - start, _peak_memory() - base))
 

@@ -1,0 +1,124 @@
+"""Makes the speculator, and opens any draft model in a form that is cheap to run."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from treadle.checkpoints import ModelFiles
+from treadle.config import ModelConfig
+from treadle.engine.loading.budget import MIB, plan, scheduler_limits
+from treadle.engine.loading.placement import Placement
+from treadle.engine.loading.traced import TracedModel
+from treadle.engine.speculation.grammar import GrammarProposer
+from treadle.engine.speculation.lookup import LookupProposer
+from treadle.engine.speculation.proposer import Proposer
+from treadle.engine.speculation.speculator import Speculator
+from treadle.errors import ModelError, TreadleError
+from treadle.graph import LOGITS, Trace, Value, ops
+from treadle.options.loading import LoadOptions
+from treadle.scheduling import Limits
+from treadle.text import Tokenizer, read_tokenizer
+from treadle.weights import Progress, Tensor
+
+_RECIPE = "q4_0"
+_WORTH_QUANTIZING = 32 * MIB  # of floats. Smaller weights stay in a processor's cache
+_LEAST_HEAD = 24_576  # tokens
+_ELEMENTWISE = ops.Activate, ops.Arithmetic
+
+
+def draft_options(target: LoadOptions) -> LoadOptions:
+    """The options of a draft model."""
+    return LoadOptions(
+        threads=target.threads,
+        kv_type=target.kv_type,
+        max_batch_tokens=target.max_batch_tokens,
+        max_active=8,
+    )
+
+
+def open_draft(
+    files: ModelFiles, target: LoadOptions, tokenizer: Tokenizer, progress: Progress | None
+) -> TracedModel:
+    """Traces a draft model, which must have the main model's vocabulary.
+
+    On a CPU its time goes on reading weights, so floats are quantised and the head is cut.
+    """
+    with files.snapshot.reading():
+        own = read_tokenizer(files)
+    # Vocabularies of one family often differ in their last few, special, tokens.
+    common = min(own.vocab_size, tokenizer.vocab_size)
+    sample = range(0, common, max(1, common // 200))
+    if sum(own.decode([i]) != tokenizer.decode([i]) for i in sample) > len(sample) / 10:
+        raise ModelError(f"{files.name} cannot draft for this model, as its vocabulary is another")
+    options = draft_options(target)
+    draft = TracedModel.open(files, options, progress)
+    if target.device != "cpu" or target.backend == "torch":
+        return draft
+    tensors = draft.checkpoint.tensors.values()
+    if all(t.type.is_float for t in tensors) and sum(t.nbytes for t in tensors) > _WORTH_QUANTIZING:
+        with suppress(TreadleError):  # one that cannot be converted drafts as it is
+            draft = TracedModel.open(files, replace(options, quantize=_RECIPE), progress)
+    size = max(_LEAST_HEAD, draft.trace.result.width // 1024 * 256)
+    return replace(draft, trace=cut_head(draft.trace, size))
+
+
+def cut_head(trace: Trace, size: int) -> Trace:
+    """A trace with logits for only the first ids. Vocabularies list common tokens first."""
+    width = trace.result.width
+    at, head = [(i, op) for i, op in enumerate(trace.ops) if isinstance(op, ops.Linear)][-1]
+    after = trace.ops[at + 1 :]  # such as a scale or a soft cap
+    is_plain = len(head.inputs) == len(head.projections) == 1 and head.outputs[0].width == width
+    if size >= width or not is_plain or not all(isinstance(op, _ELEMENTWISE) for op in after):
+        return trace
+    narrow = {v: replace(v, width=size) for op in (head, *after) for v in op.outputs}
+
+    def narrowed(values: tuple[Value, ...]) -> tuple[Value, ...]:
+        return tuple(narrow.get(value, value) for value in values)
+
+    def cut(tensor: Tensor | None) -> Tensor | None:
+        return tensor.rows(0, size) if tensor and tensor.shape[0] == width else tensor
+
+    [whole] = head.projections
+    projection = ops.Projection(whole.matrix.rows(0, size), cut(whole.bias))
+    tail: list[ops.Op] = [replace(head, projections=(projection,))]
+    for op in after:
+        tail.append(
+            replace(op, constant=cut(op.constant)) if isinstance(op, ops.Arithmetic) else op
+        )
+    tail = [replace(op, inputs=narrowed(op.inputs), outputs=narrowed(op.outputs)) for op in tail]
+    return Trace((*trace.ops[:at], *tail), {LOGITS: narrow[trace.result]})
+
+
+def draft_limits(draft: TracedModel, placement: Placement, memory: int, target: Limits) -> Limits:
+    """Sizes a draft model's pool, which is never longer than the main model's."""
+    need, backend = placement.footprint(draft), placement.options.backend
+    options = replace(draft.options, kv_cache_share=1, mmap=False, backend=backend)
+    context = min(draft.checkpoint.config.context, target.max_length)
+    budget = plan(need, options, context, memory)
+    pages = min(budget.pages, max(target.pool_tokens, context) // options.page_size + 1)
+    return scheduler_limits(options, need, budget._replace(pages=pages))
+
+
+def load_draft(
+    draft: TracedModel,
+    placement: Placement,
+    limits: Limits,
+    target: ModelConfig,
+    progress: Progress | None,
+) -> Proposer:
+    """Reads a draft model's weights."""
+    from treadle.engine.speculation.draft_model import ModelProposer
+
+    with draft.reading():
+        backend = placement.backend(draft, limits, False, progress)
+    if placement.options.warmup:
+        backend.warmup()
+    common = min(draft.checkpoint.config.vocab_size, target.vocab_size)
+    prefix_cache = placement.options.prefix_cache
+    return ModelProposer(backend, limits, common, draft.trace.result.width, prefix_cache)
+
+
+def make_speculator(models: list[Proposer], limits: Limits) -> Speculator:
+    """Drafts from grammars, from look-ups, and with these proposers that run a model."""
+    proposers = [GrammarProposer(), LookupProposer(prefix_cache=limits.prefix_cache), *models]
+    is_recurrent = limits.state_slots > 0
+    return Speculator(proposers, prefix_cache=limits.prefix_cache, is_recurrent=is_recurrent)
