@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from treadle.checkpoints import ModelFiles
 from treadle.config import ModelConfig
-from treadle.engine.loading.budget import MIB, plan, scheduler_limits
-from treadle.engine.loading.placement import Placement
+from treadle.engine.loading.budget import MIB, USEFUL_CONTEXT, plan, scheduler_limits
+from treadle.engine.loading.placement import Candidates, Fit, Placement, fit
 from treadle.engine.loading.traced import TracedModel
 from treadle.engine.speculation.grammar import GrammarProposer
 from treadle.engine.speculation.lookup import LookupProposer
@@ -115,6 +115,21 @@ def load_draft(
     common = min(draft.checkpoint.config.vocab_size, target.vocab_size)
     prefix_cache = placement.options.prefix_cache
     return ModelProposer(backend, limits, common, draft.trace.result.width, prefix_cache)
+
+
+def fit_predictor(
+    devices: Candidates, traced: TracedModel, draft: TracedModel | None
+) -> tuple[TracedModel, Fit]:
+    """Plans a model's memory. A prediction layer never costs it its device, or a useful context."""
+    plain = traced.with_predictor({}) if traced.has_predictor else traced
+    without = fit(devices, plain, draft)
+    if traced.has_predictor:
+        with suppress(TreadleError):  # there is no room for it
+            chosen = fit(Candidates(without.placement), traced, draft)
+            least = min(without.budget.context, USEFUL_CONTEXT)
+            if chosen.budget.mmap == without.budget.mmap and chosen.budget.context >= least:
+                return traced, chosen
+    return plain, without
 
 
 def make_speculator(models: list[Proposer], limits: Limits) -> Speculator:

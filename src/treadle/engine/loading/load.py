@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from treadle.architectures.loading import check_config
+from treadle.architectures.loading import check_config, lacks_predictor
 from treadle.backends import Function
 from treadle.checkpoints import ModelFiles, locate
 from treadle.config import ModelConfig
@@ -16,7 +16,7 @@ from treadle.engine.input_processor import InputProcessor, OptionReader
 from treadle.engine.loading import drafting, reservations
 from treadle.engine.loading.budget import MIB, scheduler_limits
 from treadle.engine.loading.model_loader import ModelLoader
-from treadle.engine.loading.placement import Candidates, candidates, fit
+from treadle.engine.loading.placement import Candidates, candidates
 from treadle.engine.loading.traced import TracedModel
 from treadle.engine.model import Model
 from treadle.engine.runner import ModelRunner
@@ -79,7 +79,7 @@ def _build(
 
     # Choose the device, and divide its memory.
     with reservations.planning():
-        placement, budget, draft_memory = fit(devices, traced, draft)
+        traced, (placement, budget, draft_memory) = drafting.fit_predictor(devices, traced, draft)
         options, traced = placement.options, replace(traced, options=placement.options)
         limits = scheduler_limits(options, placement.footprint(traced), budget)
         if draft:
@@ -134,6 +134,10 @@ def _build(
         if draft and draft_limits:
             beside = placement.for_draft(backend)
             models.append(drafting.load_draft(draft, beside, draft_limits, config, progress))
+        if traced.has_predictor:
+            from treadle.engine.speculation.prediction import PredictionProposer
+
+            models.append(PredictionProposer(limits))
         speculator = drafting.make_speculator(models, limits)
     if options.warmup:
         backend.warmup()
@@ -177,7 +181,9 @@ def _locate(source: Source, options: LoadOptions, progress: Progress | None) -> 
             open_floats(files)
         _open_text(files, options, config)
 
-    return locate(source, progress=progress, check=check, check_config=check_config)
+    return locate(
+        source, progress=progress, check=check, check_config=check_config, wants_mtp=lacks_predictor
+    )
 
 
 def _open_text(
