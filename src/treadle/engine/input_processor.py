@@ -1,6 +1,6 @@
 """Turns a caller's prompt and options into requests that fit the model."""
 
-import secrets
+import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cached_property
@@ -337,7 +337,7 @@ class OptionReader:
     def _options(self, checked: Mapping[str, Any], built: dict[Hashable, Any]) -> RequestOptions:
         values: dict[str, Any] = {**self._defaults, **checked}
         if values["seed"] is None:
-            values["seed"] = secrets.randbits(64)
+            values["seed"] = int.from_bytes(os.urandom(8))
         if values["reasoning_effort"] and values["thinking_budget"] is None:
             values["thinking_budget"] = EFFORT_BUDGETS[values["reasoning_effort"]]
         values["top_k"] = min(values["top_k"], self._vocab_size)

@@ -17,6 +17,7 @@ from treadle.text.tokenizer.library import LibraryCodec
 from treadle.text.tokenizer.pre_tokenizers import PRE_TOKENIZERS, PreTokenizerRule
 from treadle.text.tokenizer.vocabulary import (
     TOKEN_FLAGS,
+    SpacedMerges,
     TokenType,
     add_typed_tokens,
     merging_backend,
@@ -209,10 +210,9 @@ def _merging(
 ) -> tokenizers.Tokenizer:
     merges = keys.strings("merges", may_be_empty=True)
     _check_long_merges(merges, tokens)
-    pairs = [tuple(merge.split(" ")) for merge in merges]
     unknown = next((tokens[i] for i in np.flatnonzero(types == TokenType.UNKNOWN)), None)
     marks_start = keys.scalar("metaspace.prepend_scheme", "") == "first"
-    return merging_backend(tokens, pairs, rule, unknown, marks_start)
+    return merging_backend(tokens, SpacedMerges(merges), rule, unknown, marks_start)
 
 
 def _check_long_merges(merges: list[str], tokens: list[str]) -> None:

@@ -1,7 +1,8 @@
 """Builds a `tokenizers` backend from a bare list of tokens, as GGUF and `tokenizer.model` hold."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from enum import IntEnum
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from treadle.text.checks import library_errors
 from treadle.text.detokenizer import SPACE_MARK
 from treadle.text.tokenizer.pre_tokenizers import Cleaning, PreTokenizerRule
 
-Merges = list[Any]  # pairs of tokens, the first to be applied first
+Merges = Sequence[Any]  # pairs of tokens, the first to be applied first
 TOKEN_FLAGS = ("lstrip", "rstrip", "single_word", "normalized")  # how an added token is matched
 _LONGEST_PIECE = 4096  # characters. The library frees a unigram piece by recursion over them
 _MOST_SQUARES = 2**28  # a piece's merges take time and memory as the square of its length
@@ -27,6 +28,26 @@ class TokenType(IntEnum):
     USER_DEFINED = 4
     UNUSED = 5
     BYTE = 6
+
+
+class SpacedMerges(Sequence[Any]):
+    """Merges that are written "left right", each split only while the library reads it.
+
+    A list of all the pairs would take as long as the rest of a tokenizer, mostly in Python's
+    garbage collector.
+    """
+
+    def __init__(self, written: Sequence[str]) -> None:
+        self._written = written
+
+    def __len__(self) -> int:
+        return len(self._written)
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self._written[index].split(" "))
+
+    def __iter__(self) -> Iterator[tuple[str, ...]]:
+        return map(tuple, map(str.split, self._written, repeat(" ")))
 
 
 def padding_token(token_id: int) -> str:
