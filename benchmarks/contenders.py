@@ -9,8 +9,12 @@ import os
 import subprocess
 import sys
 import time
+from importlib.metadata import version
+
+import numpy as np
 
 import treadle
+from treadle.checkpoints.gguf_file import read_metadata
 from treadle.cli.bench import time_workload
 
 _HUGE_PAGES = "glibc.malloc.hugetlb=1"
@@ -139,6 +143,59 @@ class _LlamaContext:
         batch.n_tokens = row
         assert self.api.llama_decode(self.context, batch) == 0
         self.api.llama_synchronize(self.context)
+
+
+class OpenVino:
+    """OpenVINO GenAI, on the same GGUF file. It is fed token ids, and chooses greedily."""
+
+    def __init__(self, path, threads):
+        if [int(part) for part in version("openvino-telemetry").split(".")[:2]] < [2026, 5]:
+            raise SystemExit("upgrade openvino-telemetry, so that a variable can switch it off")
+        os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # importing openvino would send an event
+        import openvino
+        import openvino_genai
+
+        self.tensor, self.api, self.path, self.threads = (
+            openvino.Tensor,
+            openvino_genai,
+            path,
+            threads,
+        )
+        self.vocabulary, self.pipelines = len(read_metadata(path)["tokenizer.ggml.tokens"]), {}
+        # Where the default is bf16, f32 is the way to its int8 products.
+        default = openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+        ways = [("PA", "u8"), ("PA", "f16"), ("SDPA", "f16")]  # of attention, and of the cache
+        self.settings = [(*way, kind) for way in ways for kind in sorted({default, "f32"})]
+
+    def run(self, work, setting):
+        if setting not in self.pipelines:
+            self.pipelines[setting] = self._open(*setting)
+        ids = np.array(work.prompts(self.vocabulary))
+        if work.prompt_tokens <= 512:  # it compiles kernels for each new shape
+            self._generate(setting, ids, min(work.decode_steps + 1, 2))
+        return self._generate(setting, ids, work.decode_steps + 1)
+
+    def _open(self, attention, cache, precision):
+        options = {
+            "INFERENCE_NUM_THREADS": self.threads,
+            "INFERENCE_PRECISION_HINT": precision,
+            "KV_CACHE_PRECISION": cache,
+            "PERFORMANCE_HINT": "LATENCY",
+            "ATTENTION_BACKEND": attention,
+        }
+        if attention == "PA":
+            options["scheduler_config"] = scheduler = self.api.SchedulerConfig()
+            scheduler.enable_prefix_caching, scheduler.max_num_batched_tokens = False, 8192
+        return self.api.LLMPipeline(str(self.path), "CPU", **options)
+
+    def _generate(self, setting, ids, count):
+        inputs = self.api.TokenizedInputs(self.tensor(ids), self.tensor(np.ones_like(ids)))
+        config = self.api.GenerationConfig(max_new_tokens=count, ignore_eos=True)
+        start = time.perf_counter()
+        result = self.pipelines[setting].generate(inputs, config)
+        seconds, first = time.perf_counter() - start, result.perf_metrics.get_ttft().mean / 1e3
+        assert [len(tokens) for tokens in result.tokens] == [count] * len(ids)
+        return first, seconds - first
 
 
 class BatchedBench:

@@ -1,15 +1,8 @@
-"""Checks and times the torch back end, on random weights at Llama 3.2 1B's shape. No download.
+"""Checks and times the torch back end beside Transformers. See benchmarks/machine.py."""
 
-python -m benchmarks.gpu                 on the first CUDA GPU, in bf16
-python -m benchmarks.gpu --device cpu    a tiny model, which shows only that this still runs
-"""
-
-import argparse
 import copy
 import gc
-import tempfile
 import time
-from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
@@ -158,6 +151,7 @@ def count_tokens(replies, work):
 
 def run(folder, device, seconds):
     """Prints a table, and gives the names of the rows whose results were wrong."""
+    transformers.logging.disable_progress_bar()
     deadline, work = time.monotonic() + seconds, TINY if device == "cpu" else REAL
     name = "the CPU" if device == "cpu" else torch.cuda.get_device_name(device)
     speed = bandwidth(device, work.probe_bytes)
@@ -179,6 +173,7 @@ def run(folder, device, seconds):
             return
         release_memory()
         common = {"backend": "torch", "device": device, "dtype": work.dtype, "prefix_cache": False}
+        common["speculate"] = None
         if work is TINY:
             common |= {"kv_type": "f32", "threads": 1}
         with treadle.load(source, **common | options) as ours:
@@ -202,20 +197,3 @@ def run(folder, device, seconds):
         restore_weights(referee.exact, quantised)
     row(RECIPE, quantised)
     return wrong
-
-
-def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--seconds", type=float, default=300, help="no row starts after these")
-    options = parser.parse_args(arguments)
-    if options.device != "cpu" and not torch.cuda.is_available():
-        raise SystemExit("torch finds no CUDA GPU")
-    transformers.logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory() as folder:
-        if wrong := run(Path(folder), options.device, options.seconds):
-            raise SystemExit(f"too far from Transformers: {', '.join(wrong)}")
-
-
-if __name__ == "__main__":
-    main()

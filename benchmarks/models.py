@@ -71,7 +71,9 @@ def random_rows(columns, type_name):
     return peer_quantize_matrix(weights, type_name)
 
 
-def write_llama(path, type_name="F16", layers=LAYERS, vocabulary=VOCABULARY):
+def write_llama(
+    path, type_name="F16", layers=LAYERS, vocabulary=VOCABULARY, rows_of=random_rows, add_words=None
+):
     writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
     writer.add_block_count(layers)
     writer.add_context_length(131_072)
@@ -81,11 +83,11 @@ def write_llama(path, type_name="F16", layers=LAYERS, vocabulary=VOCABULARY):
     writer.add_head_count_kv(KV_HEADS)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_rope_freq_base(500_000)
-    add_vocabulary(writer, vocabulary)
+    (add_words or add_vocabulary)(writer, vocabulary)
     random = np.random.default_rng(0)
 
     def add_matrix(name, shape):
-        rows = random_rows(shape[1], type_name)
+        rows = rows_of(shape[1], type_name)
         weights = rows[random.integers(len(rows), size=shape[0])]
         writer.add_tensor(f"{name}.weight", weights, raw_dtype=gguf.GGMLQuantizationType[type_name])
 

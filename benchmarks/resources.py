@@ -4,10 +4,12 @@ python -m benchmarks.resources [start | memory | idle | sharing | growth ...]
 """
 
 import argparse
+import compileall
 import mmap
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
@@ -16,7 +18,7 @@ from benchmarks.models import model_file
 from benchmarks.rounds import heading, ratios, row, spread
 from treadle.system.machine import default_threads
 
-MODELS = "smol-q8_0", "1b-q4_k_m"
+MODELS = ["smol-q8_0", "1b-q4_k_m"]
 # Each prints a line at its first token.
 OURS = """
 import sys, treadle
@@ -62,25 +64,29 @@ def first_line(script, name):
         return line, time.perf_counter() - started
 
 
-def start(rounds):
+def start(args):
+    for package in ("treadle", "llama_cpp"):  # as an installer would have
+        compileall.compile_dir(Path(find_spec(package).origin).parent, quiet=1)
     print(heading("Seconds to the first token", "Treadle", "llama-cpp-python", "Their time / ours"))
-    for name in MODELS:
-        times = [[first_line(s, name)[1] for s in (OURS, THEIRS)] for _ in range(2 * rounds + 1)]
+    for name in args.models:
+        times = [
+            [first_line(s, name)[1] for s in (OURS, THEIRS)] for _ in range(2 * args.rounds + 1)
+        ]
         ours, theirs = zip(*times[1:], strict=True)
         print(
             row(name, f"{median(ours):.2f}", f"{median(theirs):.2f}", spread(ratios(theirs, ours)))
         )
 
 
-def memory(rounds):
+def memory(args):
     print(heading("MB, for 1,024 + 64 tokens", "Peak", "File", "KV in use", "Peak less those two"))
-    for name in MODELS:
+    for name in args.models:
         peak, kv = map(float, first_line(PEAK, name)[0].split())
         size = model_file(name).stat().st_size
         print(row(name, *(f"{each / 1e6:,.0f}" for each in (peak, size, kv, peak - size - kv))))
 
 
-def idle(rounds):
+def idle(args):
     with treadle.load(model_file("smol-q8_0")) as model:
         model.generate("A loom is")
         time.sleep(0.1)
@@ -89,7 +95,7 @@ def idle(rounds):
         print(f"CPU time in 5 idle seconds: {(time.process_time() - before) * 1e3:.1f} ms")
 
 
-def sharing(rounds):
+def sharing(args):
     def speeds(*engines):
         for engine in engines:
             print(file=engine.stdin, flush=True)
@@ -97,11 +103,11 @@ def sharing(rounds):
 
     with launch(DECODER, "smol-q8_0") as first, launch(DECODER, "smol-q8_0") as second:
         speeds(first, second)
-        shares = [min(speeds(first, second)) / speeds(first)[0] for _ in range(rounds)]
+        shares = [min(speeds(first, second)) / speeds(first)[0] for _ in range(args.rounds)]
     print(f"The slower of two engines on the same cores, as a share of one alone: {spread(shares)}")
 
 
-def growth(rounds):
+def growth(args):
     """On four of the 1B's layers."""
 
     def resident():
@@ -115,7 +121,7 @@ def growth(rounds):
             prompt = [100 + i % 9000 for i in range(depth)]  # each continues the one before
             replies = [
                 model.generate(prompt, max_new_tokens=33, ignore_eos=True, seed=0)
-                for _ in range(rounds)
+                for _ in range(args.rounds)
             ]
             step = 1e3 / median(reply.timings.tokens_per_second for reply in replies)
             stats, added = model.stats(), resident() - before
@@ -131,9 +137,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=parts)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--models", nargs="+", default=MODELS, help="for start and memory")
     args = parser.parse_args()
     for name in args.parts:
-        parts[name](args.rounds)
+        parts[name](args)
         print()
 
 

@@ -60,12 +60,16 @@ def heading(*cells):
     return f"{row(*cells)}\n{'|---' * len(cells)}|"
 
 
-def hardware(threads):
+def processor_name():
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.split(": ")[1] for line in lines if line.startswith("model name")]
+    return names[0] if names else platform.machine()
+
+
+def hardware(threads):
     return (
-        f"{names[0] if names else platform.machine()}, {threads} threads, {instruction_set()}, "
+        f"{processor_name()}, {threads} threads, {instruction_set()}, "
         f"{memory_bandwidth(threads)[0] / 1e9:.0f} GB/s, "
         f"{int8_peak(threads) / 1e9:,.0f} G int8 products/s"
     )

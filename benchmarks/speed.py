@@ -1,6 +1,8 @@
 """Times Treadle in turn with llama.cpp and other peers, on the same file and threads.
 
 python -m benchmarks.speed [MODEL ...] [--peer "NAME=PATH/llama-batched-bench FLAGS"] [--write DOC]
+
+`--against llama.cpp OpenVINO` adds OpenVINO GenAI, which needs `pip install openvino-genai`.
 """
 
 import argparse
@@ -8,22 +10,25 @@ import re
 import shlex
 import sys
 import textwrap
+from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
 import llama_cpp
 
 from benchmarks.chart import draw_chart
-from benchmarks.contenders import BatchedBench, LlamaCpp, Treadle, give_peers_huge_pages
+from benchmarks.contenders import BatchedBench, LlamaCpp, OpenVino, Treadle, give_peers_huge_pages
 from benchmarks.models import model_file
 from benchmarks.rounds import alternate, hardware, heading, ratios, row, spread
 from treadle.cli.bench import STANDARD_WORKLOADS
 from treadle.system.machine import default_threads
 
+PEERS = {"llama.cpp": LlamaCpp, "OpenVINO": OpenVino}
+
 
 def compare(name, args):
     path = model_file(name)
-    peers = {"llama.cpp": LlamaCpp(path, args.threads)}
+    peers = {peer: PEERS[peer](path, args.threads) for peer in args.against}
     for peer, _, command in (each.partition("=") for each in args.peer):
         peers[peer] = BatchedBench(shlex.split(command), path, args.threads)
     contenders = {"Treadle": Treadle(path, args.threads, mmap=args.mmap), **peers}
@@ -61,6 +66,7 @@ def command_line():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["1b-q4_k_m"], help="see benchmarks/models.py")
+    parser.add_argument("--against", nargs="*", choices=PEERS, default=["llama.cpp"])
     parser.add_argument("--peer", action="append", default=[])
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--rounds", type=int, default=5)
@@ -69,7 +75,7 @@ def main():
         type=int,
         nargs="+",
         default=range(len(STANDARD_WORKLOADS)),
-        help="by its place in STANDARD_WORKLOADS",
+        help="0: prefill of 512; 1, 2 and 3: 1, 4 and 16 streams; 4: prefill of 4,096, and decode",
     )
     parser.add_argument("--mmap", action="store_true", help="run Treadle from the mapped file")
     parser.add_argument(
@@ -80,6 +86,8 @@ def main():
     print(machine)
     features = re.findall(r"(\w+) = 1", llama_cpp.llama_print_system_info().decode())
     peer = f"llama-cpp-python {llama_cpp.__version__} with {', '.join(features)}"
+    if "OpenVINO" in args.against:
+        peer += f"; OpenVINO GenAI {version('openvino-genai')}"
     print(peer)
     for name in args.models:
         lines, results = compare(name, args)

@@ -1,12 +1,12 @@
 import pytest
 
-from benchmarks import gpu
+from benchmarks import gpu, machine
 
 pytestmark = pytest.mark.extended
 
 
 def test_the_gpu_benchmark_runs_every_row_on_the_cpu(capsys):
-    gpu.main(["--device", "cpu"])
+    machine.main(["--tiny", "--only", "gpu"])
     rows = [line for line in capsys.readouterr().out.splitlines() if line.endswith("x |")]
     assert len(rows) == len(gpu.SWITCHES) + 2
 
@@ -14,5 +14,5 @@ def test_the_gpu_benchmark_runs_every_row_on_the_cpu(capsys):
 def test_it_fails_on_other_weights(monkeypatch):
     monkeypatch.setattr(gpu, "SWITCHES", [])
     monkeypatch.setattr(gpu, "restore_weights", lambda model, path: None)
-    with pytest.raises(SystemExit, match=r"too far from Transformers: q4_k_m$"):
-        gpu.main(["--device", "cpu"])
+    with pytest.raises(SystemExit, match=r"results: q4_k_m is too far from Transformers$"):
+        machine.main(["--tiny", "--only", "gpu"])
