@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from treadle import _native
 from treadle.backends.cpu.memory import packed_bytes, reserve
 from treadle.graph import Trace, ops
+from treadle.graph.prediction import programs
 from treadle.system import topology
 from treadle.weights import Progress, Tensor
 
@@ -79,7 +80,7 @@ def _pair(
 def _products(trace: Trace, wanted: Collection[Tensor]) -> Iterator[Product]:
     """Each wanted matrix once, with those beside which it is first used."""
     left = set(wanted)
-    for op in trace.ops:
+    for op in (op for program in programs(trace) for op in program.ops):
         new = tuple(tensor for tensor in dict.fromkeys(op.matrices()) if tensor in left)
         left.difference_update(new)
         if new and isinstance(op, ops.Linear) and not op.gate:

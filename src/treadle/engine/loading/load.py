@@ -89,18 +89,19 @@ def _build(
         if draft and draft_limits:
             reservation.add_draft(placement.for_draft().host_footprint(draft), draft_limits)
 
-    # Read the weights and, as that needs no GIL, the tokenizer meanwhile.
+    # Read the weights and, once that needs no GIL, the tokenizer meanwhile. Begun any sooner, the
+    # tokenizer would hold the GIL until it was done, and nothing would overlap.
     def report(stage: str, done: int, total: int) -> None:
-        if opening.done():
-            opening.result()  # a bad tokenizer need not wait for the weights
+        if opening().done():
+            opening().result()  # a bad tokenizer need not wait for the weights
         if progress:
             progress(stage, done, total)
 
     loader = ModelLoader(traced, placement, limits, reservation, mmap=budget.mmap)
     with ThreadPoolExecutor(1) as meanwhile:
-        opening = meanwhile.submit(text)
+        opening = cache(partial(meanwhile.submit, text))
         backend = loader.load_backend(report)
-    tokenizer, chat = opening.result()
+        tokenizer, chat = opening().result()
 
     # Make what turns prompts into requests.
     def make_function(trace: Trace, max_rows: int) -> Function:
