@@ -1,6 +1,8 @@
 """A Gemma holds only what its layer types need, and shared caches keep the exactness promise."""
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import treadle
 from tests.support.features import OPTIONS, cold, essence, ids
@@ -89,3 +91,19 @@ def test_a_saved_session_with_shared_caches_resumes_with_the_same_bits(sharing, 
         wanted = essence(model.generate(ids(101), **OPTIONS))
         out = model.load_session(tmp_path / "saved").generate(**OPTIONS)
     assert (essence(out), out.cached_tokens) == (wanted, 100)
+
+
+def test_the_per_layer_table_stays_in_its_file(tmp_path):
+    folder = tiny_gemma4(tmp_path, vocab_size=4096, vocab_size_per_layer_input=4096).folder
+    file, prompt = folder / "model.safetensors", ids(9)
+    table = load_file(file)["model.embed_tokens_per_layer.weight"]
+    with treadle.load(folder, threads=1) as usual, treadle.load(folder, mmap=False) as copied:
+        assert copied._loader.footprint.weights - usual._loader.footprint.weights >= table.nbytes
+        np.testing.assert_array_equal(usual.logits(prompt), expected := copied.logits(prompt))
+        # Only a model that copied the table can outlive it.
+        with file.open("r+b") as opened:
+            opened.seek(file.read_bytes().index(table.tobytes()))
+            opened.write(bytes(table.nbytes))
+        np.testing.assert_array_equal(copied.logits(prompt), expected)
+        with pytest.raises(treadle.ModelError, match=r"model\.safetensors"):
+            usual.logits(prompt)

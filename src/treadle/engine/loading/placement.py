@@ -1,6 +1,7 @@
 """Where a model runs: which device, what it needs there, and how its back end is built."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 from treadle.backends import Backend, Footprint, Inputs
 from treadle.backends.cpu import CpuBackend, footprint, instruction_set
+from treadle.backends.cpu.memory import packed_bytes
 from treadle.checkpoints.held import HeldFile
 from treadle.engine.loading import reservations
 from treadle.engine.loading.budget import (
@@ -21,11 +23,11 @@ from treadle.engine.loading.budget import (
 )
 from treadle.engine.loading.traced import TracedModel
 from treadle.errors import InputError, ModelError, ResourceError
-from treadle.graph import Trace
+from treadle.graph import Trace, ops
 from treadle.options.loading import LoadOptions
 from treadle.scheduling import Batch, Limits
 from treadle.system import gpus, machine
-from treadle.weights import Progress
+from treadle.weights import Progress, Tensor
 
 _DRAFT_SHARE = 0.1  # of the free memory, for a draft model's pool
 
@@ -50,6 +52,8 @@ class Placement:
         # A load asks five times, and each answer walks the whole trace.
         if self._measured is None or self._measured[0]() is not traced.trace:
             need = footprint(traced.trace, self.options.kv_type)
+            unread = sum(map(packed_bytes, self._left_in_file(traced.trace)))
+            need = replace(need, weights=need.weights - unread)
             self._measured = weakref.ref(traced.trace), need
         return self._measured[1]
 
@@ -84,6 +88,9 @@ class Placement:
         self, traced: TracedModel, limits: Limits, mmap: bool, progress: Progress | None
     ) -> Backend:
         """Reads the weights, and makes a back end with pools of these sizes."""
+        if not mmap and (tables := self._left_in_file(traced.trace)):
+            options = self._native_options(progress) | {"mmap": False, "in_file": tables}
+            return MappedBackend(traced.weight_files, traced.trace, limits, **options)
         trace, mapped = traced.mapped_trace(progress) if mmap else (traced.trace, [])
         return self._native(trace, limits, mapped, progress)
 
@@ -111,18 +118,29 @@ class Placement:
         self, trace: Trace, limits: Limits, mapped: list[HeldFile], progress: Progress | None
     ) -> CpuBackend:
         """Makes a native back end. `mapped` has the files that the weights stay in, if they do."""
-        threads, kv_types = self._beside or self._threads, self.options.kv_type
         if mapped:
-            return MappedBackend(
-                mapped, trace, limits, threads=threads, kv_types=kv_types, progress=progress
-            )
-        return CpuBackend(
-            trace, limits, threads=threads, kv_types=kv_types, mmap=False, progress=progress
-        )
+            return MappedBackend(mapped, trace, limits, mmap=True, **self._native_options(progress))
+        return CpuBackend(trace, limits, mmap=False, **self._native_options(progress))
+
+    def _native_options(self, progress: Progress | None) -> dict[str, Any]:
+        threads = self._beside or self._threads
+        return {"threads": threads, "kv_types": self.options.kv_type, "progress": progress}
+
+    def _left_in_file(self, trace: Trace) -> set[Tensor]:
+        """Further tables of token embeddings, which are large, and of which a token reads one row.
+
+        A model that is to outlive its files copies them too.
+        """
+        if self.options.mmap is not None or self.options.reloadable:
+            return set()
+        embeds = (op for op in trace.ops if isinstance(op, ops.Embed))
+        tables = {op.table for op in embeds if not (op.suppliable or op.by_position)}
+        uses = Counter(trace.matrices() if tables else ())
+        return {table for table in tables if uses[table] == 1 and not table.rearranged}
 
 
 class MappedBackend(CpuBackend):
-    """The native back end for `mmap`, which gives out nothing that it computed from changed files.
+    """The native back end for mapped weights. It gives out nothing computed from changed files.
 
     A step that raises publishes no token and no page, so the check belongs inside it.
     """
@@ -132,7 +150,7 @@ class MappedBackend(CpuBackend):
     ) -> None:
         from treadle.engine.loading.digests import hash_aside
 
-        super().__init__(trace, limits, mmap=True, **options)
+        super().__init__(trace, limits, **options)
         self._files = files
         size = sum(file.stamp.size for file in files)
         hash_aside(partial(_learn_digests, files, weakref.ref(self)), size)
