@@ -109,6 +109,12 @@ _PYTHON_LINES = """{% if m.tool_calls %}<function_calls>
 {%- endfor %}</function_calls>{% endif %}"""
 _CLOSED_LIST = """{% if m.tool_calls %}<TOOLCALL>
 {{- m.tool_calls | map(attribute='function') | list | tojson }}</TOOLCALL>{% endif %}"""
+_XML = """{% for c in m.tool_calls or [] %}{{ '\n' if m.content or not loop.first }}
+{{- '<tool_call>\n<function=' ~ c.function.name ~ '>\n' }}
+    {%- for k, v in c.function.arguments.items() %}
+        {{- '<parameter=' ~ k ~ '>\n' ~ (v if v is string else v | tojson) ~ '\n</parameter>\n' }}
+    {%- endfor %}{{ '</function>\n</tool_call>' }}
+{%- endfor %}"""
 _THINKING_PARTS = """
 {{- '[AVAILABLE_TOOLS]' ~ tools | tojson ~ '[/AVAILABLE_TOOLS]' if tools }}
 {%- for m in messages %}
@@ -123,6 +129,7 @@ _THINKING_PARTS = """
     {%- endif %}
 {%- endfor %}
 """
+_CALL_IDS = _THINKING_PARTS.replace("[ARGS]", "[CALL_ID]{{ c.id }}[ARGS]")
 _ONLY_PARTS = """
 {%- for m in messages %}{{ m.role | capitalize }}: {% for p in m.content %}{{ p.text }}{% endfor %}
     {{- '<end_of_utterance>\n' }}
@@ -149,20 +156,23 @@ OWN = {
     "json-list": Spelling("json-list", _TURN, _RESPONSE + _chatml("Begin with <|tool_call|>: @")),
     "closed-json-list": Spelling("closed-json-list", _TURN, _chatml("@", _CLOSED_LIST)),
     "thinking-parts": Spelling("mistral", "</s>", _THINKING_PARTS),
+    "call-ids": Spelling("mistral-id", "</s>", _CALL_IDS),
+    "xml": Spelling("xml", _TURN, _chatml("@", _XML)),
     "only-parts": Spelling("hermes", "<end_of_utterance>", _ONLY_PARTS),
 }
 PUBLISHED = {
     "google-gemma-4-31B-it": Spelling("quote-token", _GEMMA),
-    "gemma4_v10": Spelling("quote-token", _GEMMA),
     "gemma-3-it": Spelling("hermes", "<end_of_turn>"),
     "google-gemma-2-2b-it": Spelling("hermes", "<end_of_turn>"),
     "openai-gpt-oss-120b": Spelling("harmony", _OSS, None, "<|constrain|>"),
     "Qwen-Qwen3-0.6B": Spelling("hermes", _TURN),
     "qwen3_vl": Spelling("hermes", _TURN),
-    "qwen3_thinking_2507": Spelling("hermes", _TURN),
+    "Qwen3-VL-Thinking": Spelling("hermes", _TURN),
+    "Qwen3-Next-Instruct": Spelling("hermes", _TURN),
+    "Qwen3-Next-Thinking": Spelling("hermes", _TURN),
     "Qwen3-Coder": Spelling("xml", _TURN),
     "SmolVLM-256M-Instruct": Spelling("hermes", "<end_of_utterance>"),
-    "smolvlm": Spelling("hermes", "<end_of_utterance>"),
+    "idefics3": Spelling("hermes", "<end_of_utterance>"),
     "mistralai-Ministral-3-14B-Reasoning-2512": Spelling("mistral", "</s>"),
     "Mistral-Small-3.2-24B-Instruct-2506": Spelling("mistral-id", "</s>"),
     "glm4moe": Spelling("arg-key", _GLM),
@@ -170,6 +180,7 @@ PUBLISHED = {
     "GLM-4.7-Flash": Spelling("arg-key", _GLM),
     "ibm-granite-granite-3.3-2B-Instruct": Spelling("json-list", "<|end_of_text|>"),
     "ibm-granite-granite-4.0": Spelling("hermes", "<|end_of_text|>"),
+    "ibm-granite-granite-4.1": Spelling("hermes", "<|end_of_text|>"),
     "NVIDIA-Nemotron-Nano-v2": Spelling("closed-json-list", "<SPECIAL_12>"),
     "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": Spelling("xml", _TURN),
     "LFM2-8B-A1B": Spelling("python-list", _TURN, None, _LFM),
@@ -177,7 +188,7 @@ PUBLISHED = {
     "LFM2.5-8B-A1B": Spelling("python-list", _TURN),
     "SmolLM3-3B": Spelling("hermes", _TURN),
     "OLMo-2-0425-1B-Instruct": Spelling("hermes", "<|endoftext|>"),
-    "Olmo-3-7B-Instruct": Spelling("python-lines", _TURN),
+    "Olmo-3.1-32B-Instruct": Spelling("python-lines", _TURN),
 }
 SPELLINGS = OWN | PUBLISHED
 NAMES = [*OWN, *(pytest.param(name, marks=pytest.mark.extended) for name in PUBLISHED)]

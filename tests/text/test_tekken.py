@@ -8,6 +8,7 @@ from transformers.integrations.mistral.tokenizer import MistralConverter
 
 import treadle
 from tests.support.spellings import said, template_of
+from tests.support.tiny import tiny_llama
 from treadle.text.chat.template import ChatTemplate
 from treadle.text.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 
@@ -73,3 +74,14 @@ def test_a_chat_is_spelled_as_in_the_published_template(version, name, tmp_path)
 def test_a_bad_file_is_refused(changes, message, tmp_path):
     with pytest.raises(treadle.ModelError, match=message):
         treadle.load_tokenizer(save_tekken(tmp_path, **changes))
+
+
+def test_a_model_with_it_converts(tmp_path):
+    tiny_llama(folder := tmp_path / "model", vocab_size=300)
+    for path in folder.glob("*token*.json"):
+        path.unlink()
+    original = treadle.load_tokenizer(save_tekken(folder))
+    path = treadle.convert(folder, tmp_path / "model.gguf", "f32", allow_differences=True)
+    converted, text = treadle.load_tokenizer(path), "[INST]Is the café there?[/INST]"
+    assert converted.encode(text) == original.encode(text)
+    assert converted.chat_template == original.chat_template
