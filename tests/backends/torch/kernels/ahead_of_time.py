@@ -122,10 +122,10 @@ def latent():
 
 
 def quantised():
-    for name in ("AWQ128", "Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K"):
+    for name in ("AWQ128", "Q4_0", "FP8", "Q4_K", "IQ2_S", "Q6_K"):
         projection = LinearWeights(matrix(name, 4096, 4096))
         k.linear(empty(1, 4096), projection)
-        k.linear(empty(8 if name.endswith("0") else 512, 4096), projection)
+        k.linear(empty(8 if name in ("Q4_0", "FP8") else 512, 4096), projection)
     k.embed(matrix("Q6_K", 128256, 2048), ints(1))
     attention(1, 1, 32, 8, 128, kv="q8_0", dtype=F16, window=4096)
 

@@ -35,8 +35,9 @@ def test_routes_with_ties_and_a_row_of_nan(rig, routing):
     assert len(set(routes[3, : routing.top_k]) & set(range(15))) == routing.top_k
 
 
-def check_mixture(rig, names, rows, decode):
+def check_mixture(rig, names, rows, decode, ordered=False):
     number, width, size = 5, 64, 32
+    orders = [rig.random.permutation(width) if ordered else slice(None) for _ in range(number)]
     gate, gates = rig.matrices(names[0], 2, number * size, width)[0]
     up, ups = rig.matrices(names[1], 2, number * size, width)[1]
     [(down, downs)] = rig.matrices(names[2], 1, number * width, size)
@@ -48,15 +49,20 @@ def check_mixture(rig, names, rows, decode):
     step = rig.step([(0, 1)] * rows, padding=0, decode=decode)
     expected = [
         sum(
-            weight * downs[e] @ (silu(gates[e] @ v) * (ups[e] @ v))
+            weight * downs[e] @ (silu(gates[e] @ v[orders[e]]) * (ups[e] @ v[orders[e]]))
             for e, weight in zip(experts, shares, strict=True)
         )
         for v, experts, shares in zip(exact(x), chosen, exact(weights), strict=True)
     ]
-    result = rig.kernels.mixture(
-        x, routes, ExpertWeights(*map(LinearWeights, (gate, up, down)), number), step
-    )
-    rig.check(result, np.array(expected))
+    experts = ExpertWeights(*map(LinearWeights, (gate, up, down)), number)
+    if ordered:
+        experts = experts._replace(input_orders=rig.ints(np.array(orders)).long())
+    rig.check(rig.kernels.mixture(x, routes, experts, step), np.array(expected))
+
+
+@pytest.mark.parametrize(("rows", "decode"), [(2, True), (3, False)])
+def test_each_expert_takes_its_inputs_in_its_own_order(main_rig, rows, decode):
+    check_mixture(main_rig, ("AWQ32",) * 3, rows, decode, ordered=True)
 
 
 @pytest.mark.parametrize(("rows", "decode"), [(2, True), (4, True), (19, False)])

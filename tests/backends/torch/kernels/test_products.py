@@ -9,7 +9,17 @@ from treadle.errors import ModelError
 from treadle.weights import WEIGHT_TYPES
 
 CPU = torch.device("cpu")
-COMMON = ("BF16", "AWQ128", "Q4_0", "Q4_K")
+COMMON = ("BF16", "AWQ128", "Q4_0", "Q4_K", "IQ2_S", "FP8")
+# Types whose scales or signs take more bits on a device.
+WIDENED = {
+    "Q2_K": 1.2,
+    "MXFP4": 1.06,
+    "NVFP4": 1.12,
+    "IQ1_S": 1.08,
+    "IQ2_XXS": 1.07,
+    "IQ2_XS": 1.06,
+    "IQ3_XXS": 1.05,
+}
 
 
 def awkward_width(name):
@@ -22,10 +32,12 @@ def test_uploads_keep_every_value_and_about_the_size(name, monkeypatch):
     monkeypatch.setattr(matrices, "SLAB", 2 * 512)
     tensor, values = stored(name, 9, 512)
     matrix = upload([tensor.rows(4, 9), tensor.rows(0, 4)], CPU, torch.float32)
-    np.testing.assert_array_equal(exact(matrix.dense()), np.roll(values, -4, 0))
+    # Three numbers multiply in this type, and their order changes the last bit.
+    rounding = 2.0**-22 if name == "NVFP4_SCALED" else 0
+    np.testing.assert_allclose(exact(matrix.dense()), np.roll(values, -4, 0), rounding)
     assert matrix.nbytes == matrix_bytes(tensor, torch.float32)
     if not tensor.type.is_float:
-        growth = {"Q2_K": 1.2, "MXFP4": 1.06}.get(name, 1.04)  # their scales are widened
+        growth = WIDENED.get(name, 1.04)
         assert tensor.nbytes <= matrix.nbytes <= tensor.nbytes * growth
 
 

@@ -133,6 +133,7 @@ class ExpertWeights(NamedTuple):
     down: LinearWeights
     number: int
     activation: ops.ActivationName | ops.ClampedSwiglu = "silu"
+    input_orders: Tensor | None = None  # int64 [experts, inputs]: see `Tensor.input_order`
 
 
 class ScanWeights(NamedTuple):

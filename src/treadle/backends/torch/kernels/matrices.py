@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from treadle import weights
-from treadle.backends.torch.kernels import formats
-from treadle.backends.torch.kernels.formats import FORMATS, Format, Planes
+from treadle.backends.torch.kernels.codebooks import codebook
+from treadle.backends.torch.kernels.formats import FORMATS, TYPES
+from treadle.backends.torch.kernels.planes import Format, Planes, empty_planes, to_floats, to_planes
 from treadle.errors import ModelError
 
 SLAB = 1 << 24  # the most weights that are converted at once, which bounds temporary memory
@@ -23,7 +24,6 @@ class Matrix(NamedTuple):
     format: Format | None  # None for floats, which are held in `dtype`
     columns: int
     dtype: torch.dtype  # the model's
-    levels: Tensor | None = None  # for a format that has them
 
     @property
     def rows(self) -> int:
@@ -31,12 +31,12 @@ class Matrix(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return sum(plane.nbytes for plane in self.planes if plane is not None)
+        return sum(plane.nbytes for plane in self.planes.by_row if plane is not None)
 
     def part(self, choose: Callable[[Tensor], Tensor]) -> "Matrix":
         """Some of the rows, chosen in the same way from each plane."""
-        planes = (None if plane is None else choose(plane) for plane in self.planes[1:])
-        return self._replace(planes=Planes(choose(self.planes.low), *planes))
+        planes = (None if plane is None else choose(plane) for plane in self.planes.by_row[1:])
+        return self._replace(planes=Planes(choose(self.planes.low), *planes, self.planes.codebook))
 
     def slice(self, start: int, stop: int) -> "Matrix":
         return self.part(lambda plane: plane[start:stop])
@@ -45,7 +45,7 @@ class Matrix(NamedTuple):
         """The weights in `dtype`. Mind the size: take a part of a large matrix first."""
         if self.format is None:
             return self.planes.low
-        return formats.to_floats(self.format, self.planes, self.levels).to(self.dtype)
+        return to_floats(self.format, self.planes).to(self.dtype)
 
 
 def matrix_bytes(tensor: weights.Tensor, dtype: torch.dtype) -> int:
@@ -70,8 +70,9 @@ def upload(tensors: Sequence[weights.Tensor], device: torch.device, dtype: torch
             if kind.is_float:
                 planes = Planes(slab.view(_FLOATS[kind.name]))
             else:
-                planes = formats.to_planes(kind.name, slab.view(-1, kind.block_bytes))
-            for target, plane in zip(matrix.planes, planes, strict=True):
+                form, parse = TYPES[kind.name]
+                planes = to_planes(form, parse(slab.view(-1, kind.block_bytes)))
+            for target, plane in zip(matrix.planes.by_row, planes.by_row, strict=True):
                 if target is not None and plane is not None:
                     target[done : done + len(rows)] = plane.reshape(len(rows), -1)
             done += len(rows)
@@ -93,6 +94,6 @@ def empty(tensors: Sequence[weights.Tensor], device: torch.device, dtype: torch.
         data = torch.empty(rows, columns, dtype=dtype, device=device)
         return Matrix(Planes(data), None, columns, dtype)
     form = FORMATS[first.type.name]
-    table = formats.FP4_LEVELS if form.fp4 else formats.LEVELS
-    levels = torch.tensor(table, dtype=torch.float32, device=device) if form.levels else None
-    return Matrix(formats.empty_planes(form, rows, columns, device), form, columns, dtype, levels)
+    planes = empty_planes(form, rows, columns, device)
+    planes = planes._replace(codebook=codebook(first.type.name, form, device))
+    return Matrix(planes, form, columns, dtype)

@@ -398,7 +398,8 @@ def _expert(x: Tensor, experts: ExpertWeights, number: int) -> Tensor:
         bias = None if every.bias is None else every.bias[start:stop]
         return project(inputs, LinearWeights(every.matrix.slice(start, stop), bias), x.dtype)
 
-    return _mlp(x, experts, times)
+    orders = experts.input_orders
+    return _mlp(x if orders is None else x[:, orders[number]], experts, times)
 
 
 def _by_expert(x: Tensor, chosen: Tensor, experts: ExpertWeights) -> Tensor:
@@ -422,6 +423,8 @@ def _by_choice(x: Tensor, chosen: Tensor, experts: ExpertWeights) -> Tensor:
 
     slab = max(matrices.SLAB * experts.number // (experts.up.matrix.rows * x.shape[1]), 1)
     inputs = x[:, None].expand(-1, chosen.shape[1], -1).flatten(0, 1)[:, None]
+    if experts.input_orders is not None:
+        inputs = inputs.gather(2, experts.input_orders[chosen.flatten()][:, None])
     results = []
     for rows, numbers in zip(inputs.split(slab), chosen.flatten().split(slab), strict=True):
         results.append(_mlp(rows, experts, partial(times, numbers))[:, 0])

@@ -129,6 +129,9 @@ def mixture(x: Tensor, routes: Tensor, experts: ExpertWeights, step: StepLayout)
     multiply, width = by_tiles if rows > _FEW_ROWS else by_rows, experts.down.matrix.rows // number
     hidden = x.new_empty(rows * top_k, experts.down.matrix.columns)
     results, out = x.new_empty(rows * top_k, width), x.new_empty(rows, width)
+    if experts.input_orders is not None:  # each choice then has a row of inputs of its own
+        orders = experts.input_orders[routes[:, :top_k].long()]
+        x = x[:, None].expand_as(orders).gather(2, orders).flatten(0, 1)
     first, second = (experts.gate, experts.up) if experts.gate else (experts.up, None)
     multiply(x, hidden, first, second, activation=experts.activation, choices=choices)
     multiply(hidden, results, experts.down, choices=choices)
