@@ -242,7 +242,7 @@ def test_rope_scaling_at_load_replaces_the_scale_of_the_scores_too(tmp_path):
                 ("moe_layer_freq = 2", {"moe_layer_freq": 2}),
                 ("index_topk = 2048", {"index_topk": 2048}),
                 ("partial_rotary_factor = 0.4", {"partial_rotary_factor": 0.4}),
-                ("'gptq' is not supported", {"quantization_config": {"quant_method": "gptq"}}),
+                ("'hqq' is not supported", {"quantization_config": {"quant_method": "hqq"}}),
                 ("n_group .* is 5, .* 12 experts", {"n_group": 5}),
                 ("n_group .* is 12, .* 2 or more", {"n_group": 12}),
                 ("topk_group .* is 5, .* at most 4", {"topk_group": 5}),

@@ -262,7 +262,7 @@ def test_mxfp4_from_llama_cpps_converter(mxfp4):
 
 @pytest.mark.parametrize(
     ("scales", "message"),
-    [(None, "but no .*down_proj_scales"), (torch.ones(5, 96, 3), "MXFP4 calls for U8")],
+    [(None, "has no tensor .*down_proj_scales"), (torch.ones(5, 96, 3), "MXFP4 calls for U8")],
 )
 def test_mxfp4_blocks_need_their_scales(mxfp4, tmp_path, scales, message):
     def change(tensors):

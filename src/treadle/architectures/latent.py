@@ -16,6 +16,7 @@ from treadle.architectures.blocks import linear
 from treadle.architectures.decoder import ATTENTION_BIAS, DecoderConfig, Reader
 from treadle.architectures.hparams import REQUIRED, Key, setting
 from treadle.architectures.tensor_rows import RotaryPairs, Stacked, TensorRow, Transform, in_layers
+from treadle.checkpoints.quantized.decoding import decode
 from treadle.checkpoints.transforms import Stack, joined, split_rows, transposed
 from treadle.config import Latent, ModelConfig
 from treadle.errors import ModelError
@@ -175,18 +176,6 @@ def _as_floats(tensor: Tensor) -> Tensor:
         return tensor
 
     def read() -> NDArray[np.uint8]:
-        return _decode(tensor).astype(np.float16).reshape(-1).view(np.uint8)
+        return decode(tensor).astype(np.float16).reshape(-1).view(np.uint8)
 
-    return replace(tensor, type=WEIGHT_TYPES["F16"], read=read, rearranged=True)
-
-
-def _decode(tensor: Tensor) -> NDArray[np.floating]:
-    blocks = tensor.read().reshape(-1, tensor.type.block_bytes)
-    if not tensor.type.name.startswith("AWQ"):
-        import gguf
-
-        return gguf.dequantize(blocks, gguf.GGMLQuantizationType[tensor.type.name])
-    scales, zeros = blocks[:, :4].copy().view(np.float16).astype(np.float32).T[..., None, None]
-    packed = blocks[:, 4:].reshape(len(blocks), -1, 16)
-    values: NDArray[np.float32] = (np.dstack([packed & 15, packed >> 4]) - zeros) * scales
-    return values
+    return replace(tensor, type=WEIGHT_TYPES["F16"], read=read, rearranged=True, input_order=None)

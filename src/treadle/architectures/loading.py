@@ -15,10 +15,12 @@ from treadle.architectures.decoder import GGUF_PREDICTORS, DecoderConfig, Reader
 from treadle.architectures.family import EXTRA_KEY, Family
 from treadle.architectures.hparams import ConfigReader
 from treadle.architectures.tensor_rows import RotaryPairs, Tensors
-from treadle.checkpoints import awq, layout, rope
+from treadle.checkpoints import layout, rope
 from treadle.checkpoints.contents import FolderContents, Format, GgufContents, read_contents
 from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.gguf_file import ROPE_TENSORS
+from treadle.checkpoints.quantized import awq
+from treadle.checkpoints.quantized.activation_order import sort_hidden_features
 from treadle.config import Rope
 from treadle.errors import ModelError
 from treadle.graph import LOGITS, Graph, Trace, Value
@@ -93,7 +95,7 @@ def open_checkpoint(
         contents.settings,
     )
     stored = contents.tensors()
-    tensors = _renamed(stored, family, format)
+    tensors = family.table.without_idle_biases(_renamed(stored, family, format), settings)
     tensors = awq.apply_activation_scales(tensors | _renamed(files.replacements, family, format))
 
     if files.gguf and layout.is_mtp(files.gguf[0].name) and not _has_layer(tensors, "layers.0."):
@@ -130,7 +132,9 @@ def open_checkpoint(
     generation = contents.sampling()
     if banned := [i for i in contents.suppressed_ids() if 0 <= i < config.vocab_size]:
         generation["logit_bias"] = dict.fromkeys(banned, -np.inf)
-    checkpoint = Checkpoint(family, config, family.table.read(tensors, config, format), generation)
+    checkpoint = Checkpoint(
+        family, config, _for_forward(tensors, family, config, format), generation
+    )
     if predictor and (declared := _predictor_of(family)):
         try:
             return _open_predictor(checkpoint, declared, files, stored, format)
@@ -182,6 +186,12 @@ def _renamed(stored: Mapping[str, Tensor], family: Family, format: Format) -> Te
                 "(supported: F32, F16, BF16)"
             )
     return family.table.rename(kept, format)
+
+
+def _for_forward(
+    renamed: Tensors, family: Family, config: DecoderConfig, format: Format
+) -> Tensors:
+    return sort_hidden_features(family.table.read(renamed, config, format))
 
 
 def _settle_head(tensors: Tensors, family: Family, is_tied: bool) -> None:
@@ -245,7 +255,7 @@ def _open_predictor(
         for name, tensor in {**stored, **files.replacements}.items()
         if (found := start.match(name)) and not re.search(prediction.COPIES, name)
     }
-    tensors = family.table.read(_renamed(own, family, format), config, format)
+    tensors = _for_forward(_renamed(own, family, format), family, config, format)
     if tensors:
         shared = {n: t for n, t in model.tensors.items() if not n.startswith("layers.")}
         weights = Weights(shared | tensors)
@@ -293,5 +303,5 @@ def _bytes_by_type(tensors: Tensors) -> dict[str, int]:
     """The bytes stored in each type, the commonest first."""
     sizes: Counter[str] = Counter()
     for tensor in tensors.values():
-        sizes[tensor.type.name] += tensor.nbytes
+        sizes[tensor.label or tensor.type.name] += tensor.nbytes
     return dict(sizes.most_common())

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from treadle.checkpoints import transforms
 from treadle.checkpoints.contents import Format
+from treadle.checkpoints.quantized import gptq
 from treadle.checkpoints.settings import Settings
 from treadle.checkpoints.transforms import Stack
 from treadle.errors import ModelError
@@ -228,6 +229,13 @@ class Bias(NamedTuple):
     gguf: bool | None = None
     default: bool = False  # of that flag
 
+    def rule(self, format: Format) -> bool | str | None:
+        return self.hf if format == "hf" else self.gguf
+
+    def is_wanted(self, settings: Settings, format: Format) -> bool | None:
+        rule = self.rule(format)
+        return settings.flag(rule, self.default) if isinstance(rule, str) else rule
+
 
 ALWAYS = Bias(hf=True, gguf=True)
 
@@ -310,6 +318,18 @@ class TensorTable:
         ending = "" if isinstance(stored, Parameter) else ".weight"
         return stored.format(*_NUMBER.findall(name)) + (".bias" if _is_bias(name) else ending)
 
+    def without_idle_biases(self, tensors: Tensors, settings: Settings) -> Tensors:
+        """Early GPTQ packers gave every linear a bias, of zeros where the model has none."""
+        idle = {
+            f"{name}.bias"
+            for name, matrix in tensors.items()
+            if (matrix.label or "").startswith(gptq.LABEL)
+            and (bias := tensors.get(f"{name}.bias"))
+            and not ((row := self.row(name)) and row.bias.is_wanted(settings, "hf"))
+            and not bias.floats().any()
+        }
+        return {name: tensor for name, tensor in tensors.items() if name not in idle}
+
     def check_biases(self, tensors: Tensors, settings: Settings, format: Format) -> None:
         """Refuses renamed tensors whose biases are not as their rows and the config say."""
         rank = {name: index for index, name in enumerate(self.rows)}
@@ -317,8 +337,7 @@ class TensorTable:
             (name, row) for name in tensors if not _is_bias(name) and (row := self.row(name))
         ]
         for name, row in sorted(modules, key=lambda module: rank[module[1].name]):
-            rule = row.bias.hf if format == "hf" else row.bias.gguf
-            wanted = settings.flag(rule, row.bias.default) if isinstance(rule, str) else rule
+            rule, wanted = row.bias.rule(format), row.bias.is_wanted(settings, format)
             if wanted is not None and wanted != (f"{name}.bias" in tensors):
                 stored = self.stored_name(f"{name}.bias", format)
                 problem = f"the model has {'no' if wanted else 'the'} tensor {stored}"

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from treadle.architectures.hparams import ConfigReader, gguf_keys
 from treadle.architectures.tensor_rows import Tensors, TensorTable
 from treadle.checkpoints import ModelFiles, gguf_file, layout
-from treadle.checkpoints.contents import Format, read_weight_files
+from treadle.checkpoints.contents import FolderContents, Format
 from treadle.checkpoints.settings import Settings
 from treadle.checkpoints.transforms import concatenated
 from treadle.errors import ModelError
@@ -232,7 +232,9 @@ class VisionTower(ABC):
         """The weights in a folder or an mmproj file, by our names. A folder may have none."""
         format: Format = "hf" if path.is_dir() else "gguf"
         if format == "hf":
-            found = read_weight_files(tower_files(path)).items()
+            # These may be quantised, as the language model's are.
+            contents = FolderContents(path, layout.list_folder(path)) if tower_files(path) else None
+            found = contents.tensors().items() if contents else ()
             stored = {name[m.end() :]: t for name, t in found if (m := re.match(self.prefix, name))}
         else:
             stored = gguf_file.read_tensors([path], gguf_file.read_header(path))

@@ -1,16 +1,16 @@
 """What a model's files hold, in their own spelling: settings, tensors, end ids and sampling."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from treadle.checkpoints import awq, fp8, gguf_file, layout, mxfp4, safetensors_file
+from treadle.checkpoints import gguf_file, layout, quantized, safetensors_file
 from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.mapped import by_name
+from treadle.checkpoints.mlx_layout import from_mlx
 from treadle.checkpoints.settings import Settings
 from treadle.errors import ModelError
 from treadle.weights import Tensor
@@ -54,11 +54,13 @@ class FolderContents:
         config = Settings.read(folder / ("params.json" if is_meta else "config.json"))
         self.model_type = None if is_meta else config.text("model_type")
         self.settings, self._config = _text_settings(config), config
-        self._merge = _merger(folder, config)
+        self._merge = quantized.read_merger(folder, listing, config)
 
     def tensors(self) -> dict[str, Tensor]:
-        """AWQ's three tensors for a matrix come as one `.weight`, as do MXFP4's and FP8's two."""
-        return self._merge(read_weight_files(self._paths))
+        """The several tensors that store a quantised matrix come as one `.weight`."""
+        tensors, first = self._merge(read_weight_files(self._paths)), self._paths[0]
+        is_mlx = quantized.mlx.is_stated(self._config) or safetensors_file.is_from_mlx(first)
+        return from_mlx(tensors) if is_mlx else tensors
 
     def end_ids(self) -> list[int]:
         # A multimodal config may list more of them than its `text_config` does.
@@ -131,21 +133,6 @@ def _text_settings(config: Settings) -> Settings:
     text = config.updated(config.section("text_config").values)
     is_tied = config.flag("tie_word_embeddings", False)
     return text.updated({"tie_word_embeddings": True}) if is_tied else text
-
-
-def _merger(folder: Path, config: Settings) -> Callable[[Mapping[str, Tensor]], dict[str, Tensor]]:
-    """What makes one matrix of the tensors in which this model's quantisation stores it."""
-    quantization = config.section("quantization_config")
-    if quantization.get("quant_method") == "mxfp4":
-        return mxfp4.merge_blocks
-    if quantization.get("quant_method") == "fp8":
-        return partial(fp8.merge_scales, block=fp8.read_block_shape(quantization))
-    if "quantization_config" in config:
-        return partial(awq.merge_linears, group_size=awq.read_group_size(quantization))
-    if (early_config := folder / "quant_config.json").is_file():
-        group_size = awq.read_group_size(Settings.read(early_config), method="awq")
-        return partial(awq.merge_linears, group_size=group_size)
-    return dict
 
 
 def _plain(value: Any) -> Any:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
-from treadle.checkpoints import layout
+from treadle.checkpoints import layout, quantized
 from treadle.checkpoints.files import ModelFiles
 from treadle.errors import InputError, ModelError, ResourceError
 from treadle.system.atomic import atomic_file
@@ -34,7 +34,7 @@ _NOT_MODELS = ("datasets/", "spaces/", "collections/", "papers/")
 _SMALL_FILES = (
     *layout.CONFIG_FILES,
     "generation_config.json",
-    "quant_config.json",
+    *quantized.OWN_FILES,
     "preprocessor_config.json",
     "processor_config.json",
     "tokenizer_config.json",

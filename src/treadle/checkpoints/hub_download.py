@@ -20,6 +20,7 @@ from treadle.checkpoints import gguf_file, hub_client, layout, safetensors_file
 from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.hub import CachedModel
 from treadle.checkpoints.hub_client import RemoteFile, explained
+from treadle.checkpoints.quantized.outline import shape_pieces
 from treadle.errors import ModelError, ResourceError, TreadleError
 from treadle.weights import Progress
 
@@ -172,6 +173,7 @@ def _fetch_outline(file: RemoteFile) -> _Outline | None:
         size = int.from_bytes(file.read(0, 8), "little")
         # A header past the limit is refused unread, and a Git LFS pointer is known by its start.
         pieces = {0: file.read(0, 8 + size if size <= safetensors_file.MAX_HEADER_BYTES else 64)}
+        pieces |= shape_pieces(pieces[0], file.read)
     else:
         pieces = _torch_pieces(file)
     return _Outline(file.name, file.size, pieces) if pieces else None

@@ -1,6 +1,7 @@
 """The safetensors container: a 64-bit length, a JSON header of that length, then the data."""
 
 import json
+import re
 import reprlib
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ _FLOATS = {name: kind for name, kind in WEIGHT_TYPES.items() if kind.is_float}
 _TYPES = _FLOATS | {
     name: WeightType(name, 1, size)
     for size, names in {
-        1: ("BOOL", "U8", "I8", "F8_E4M3"),
+        1: ("BOOL", "U8", "I8", "F8_E4M3", "F8_E8M0"),
         2: ("U16", "I16"),
         4: ("U32", "I32"),
         8: ("U64", "I64", "F64"),
@@ -53,6 +54,15 @@ def read_tensors(path: Path) -> list[Tensor]:
     return file.tensors(
         _tensor_info(file, name, entry, data_start) for name, entry in header.items()
     )
+
+
+def is_from_mlx(path: Path) -> bool:
+    """Whether a file's header names MLX as its writer."""
+    if path.suffix != ".safetensors":
+        return False
+    data = MappedFile(path).data
+    size = min(int.from_bytes(data[:8], "little"), MAX_HEADER_BYTES)
+    return re.search(rb'"format": ?"mlx"', data[8 : 8 + size]) is not None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from treadle.errors import ModelError
 from treadle.weights import WEIGHT_TYPES, Tensor
 
+MAX_STACKED = 4096  # matrices in a stack that is cut up before the config is known
 _STRIP_ROWS = 16  # transposed at a time, to stay in the cache
 
 
@@ -69,7 +70,9 @@ def gather_rows(tensor: Tensor, order: NDArray[np.intp]) -> Tensor:
 
 
 def transposed(tensor: Tensor) -> Tensor:
-    """A float tensor with its last two axes swapped, in the same type."""
+    """A float or FP8 tensor with its last two axes swapped, in the same type."""
+    if tensor.type.name == "FP8" and len(tensor.shape) == 2 and tensor.shape[0] % 32 == 0:
+        return _transposed_fp8(tensor)
     if not tensor.type.is_float or len(tensor.shape) < 2:
         raise ModelError(
             f"tensor {tensor.name} is {tensor.type.name} {list(tensor.shape)}, "
@@ -86,6 +89,23 @@ def transposed(tensor: Tensor) -> Tensor:
 
     shape = (*tensor.shape[:-2], tensor.shape[-1], tensor.shape[-2])
     return replace(tensor, shape=shape, read=read, rearranged=True)
+
+
+def _transposed_fp8(matrix: Tensor) -> Tensor:
+    """Exact, where every square of 32 by 32 weights has one scale."""
+    rows, columns = matrix.shape
+
+    def read() -> NDArray[np.uint8]:
+        squares = matrix.read().reshape(rows // 32, 32, columns // 32, 36)
+        scales = squares[:, :1, :, :4]
+        if np.any(squares[..., :4] != scales):
+            raise ModelError(f"tensor {matrix.name} is transposed, but not scaled in squares")
+        turned = np.empty((columns // 32, 32, rows // 32, 36), np.uint8)
+        turned[..., :4] = scales.transpose(2, 1, 0, 3)
+        turned[..., 4:] = squares[..., 4:].transpose(2, 3, 0, 1)
+        return turned.reshape(-1)
+
+    return replace(matrix, shape=(columns, rows), read=read, rearranged=True)
 
 
 def computed(

@@ -14,6 +14,7 @@ import numpy as np
 from treadle.architectures.loading import Checkpoint, check_config, lacks_predictor, open_checkpoint
 from treadle.checkpoints import ModelFiles, locate, rope
 from treadle.checkpoints.contents import FAMILY_KEY
+from treadle.checkpoints.quantized.decoding import fp8_as_bf16
 from treadle.checkpoints.settings import MAX_INTEGER
 from treadle.checkpoints.transforms import Stack
 from treadle.conversion.recipes import Recipe, find_recipe
@@ -228,10 +229,13 @@ def open_floats(files: ModelFiles) -> Checkpoint:
     checkpoint = open_checkpoint(files, predictor=True)
     if not all(tensor.type.is_float for tensor in checkpoint.predictor_tensors.values()):
         checkpoint = checkpoint.with_predictor({})
-    for tensor in checkpoint.tensors.values():
+    widened = {name: fp8_as_bf16(tensor) for name, tensor in checkpoint.tensors.items()}
+    checkpoint = replace(checkpoint, tensors=widened)
+    for tensor in widened.values():
         if not tensor.type.is_float and tensor.type.name != _TRAINED_TYPE:
+            kind = tensor.label or tensor.type.name
             raise ModelError(
-                f"{files.name} is already quantised ({tensor.name} is {tensor.type.name}), and "
+                f"{files.name} is already quantised ({tensor.name} is {kind}), and "
                 "converting it would keep that error: start from its F32, F16 or BF16 original"
             )
     checkpoint.trace()  # refuses a missing, unused or misshapen tensor

@@ -12,6 +12,7 @@ from treadle.architectures.towers import tower_for
 from treadle.architectures.vision import VisionTower, find_tower
 from treadle.checkpoints import ModelFiles, layout
 from treadle.checkpoints.gguf_file import read_metadata
+from treadle.checkpoints.quantized.decoding import fp8_as_bf16
 from treadle.conversion.encoding import Export
 from treadle.conversion.recipes import RECIPES
 from treadle.errors import InputError, ModelError
@@ -43,6 +44,7 @@ def plan_mmproj(files: ModelFiles, output: Path, threads: int) -> Callable[[], N
     tower = kind.read(source)
     if not (tensors := tower.read_tensors(source)):
         return None
+    tensors = {name: fp8_as_bf16(tensor) for name, tensor in tensors.items()}
     _, tables = tower.trace(tensors)
     exports, matrices = [], []
     for name, tensor in (tower.to_gguf(tensors) | _token_rows(files, tower)).items():

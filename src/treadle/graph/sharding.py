@@ -84,6 +84,8 @@ def _grains(trace: Trace) -> dict[Value, int]:
                 grains[output] = op.heads[0].shape[0]
             case ops.Norm() | ops.Select() | ops.Activate() | ops.Arithmetic() if inherited:
                 grains[output] = math.lcm(*inherited)
+            case ops.Columns(inputs=(x,)) if inherited and len(op.runs) == x.width == output.width:
+                grains[output] = 1  # gathered for a matrix in activation order
             case ops.Activate() | ops.Linear(gate=str()):
                 grains[output] = math.gcd(output.width, _FEATURES)
     return grains

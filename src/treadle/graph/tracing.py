@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
 from treadle.config import DeltaHeads, Rope, Routing
 from treadle.errors import ModelError
@@ -34,6 +35,7 @@ class Graph:
         self._inputs: list[ops.Input] = []
         self._angles: dict[Rope, Value] = {}
         self._position_scales: dict[tuple[float, int], Value] = {}
+        self._gathered: dict[tuple[Value, bytes], Value] = {}
         self._stored: dict[KvCache, tuple[Value, ...]] = {}  # emptied by the op that stores them
 
     def input(self, width: int, name: str | None = None) -> Value:
@@ -60,6 +62,7 @@ class Graph:
         A later table looks an image's tokens up by their ids, or all as `supplied_as`.
         """
         _require(0 <= (supplied_as or 0) < table.shape[0], f"{table.name} has no row {supplied_as}")
+        _require(table.input_order is None, f"embedding {table.name} is in activation order")
         is_first = not any(isinstance(op, ops.Embed) and op.suppliable for op in self._ops)
         output = self._output(table.shape[1])
         return self._record(ops.Embed((), output, table, False, is_first, supplied_as))
@@ -89,11 +92,13 @@ class Graph:
         _require(
             columns == x.width, f"{projection.matrix.name} takes {columns} features, not {x.width}"
         )
+        x = self._in_input_order(x, [projection.matrix])
         return self._record(ops.Linear((x,), self._output(rows, x), (projection,)))
 
     def head_linear(self, x: Value, matrices: Sequence[Tensor]) -> Value:
         """Multiplies each head by its own matrix. They have one shape."""
         output = self._output(sum(matrix.shape[0] for matrix in matrices), x)
+        x = self._in_input_order(x, matrices)
         return self._record(ops.HeadLinear((x,), output, tuple(matrices)))
 
     def activation(self, x: Value, function: ActivationName) -> Value:
@@ -257,6 +262,10 @@ class Graph:
             _require_activation(activation)
         for each in (p for expert in experts for p in expert.projections if p):
             _require_vectors(each.matrix.shape[0], each.bias)
+        for gate, up, down, *_ in experts:  # the kernels gather an expert's inputs once
+            fits = gate is None or np.array_equal(input_order(gate), input_order(up))
+            _require(fits, f"{up.name} and its gate are in different activation orders")
+            _require(down.input_order is None, f"{down.name} cannot be in activation order")
         output = self._output(experts[0].down.shape[0], x)
         return self._record(ops.Mixture((x, routes), output, tuple(experts), activation))
 
@@ -346,6 +355,15 @@ class Graph:
         )
         return self._record(ops.Norm((x,), self._output(x.width, x), norm))
 
+    def _in_input_order(self, x: Value, matrices: Sequence[Tensor]) -> Value:
+        """Each head's features as its matrix takes them. Matrices of one order share the result."""
+        if all(matrix.input_order is None for matrix in matrices):
+            return x
+        order = np.concatenate([i * m.shape[1] + input_order(m) for i, m in enumerate(matrices)])
+        if (key := (x, order.tobytes())) not in self._gathered:
+            self._gathered[key] = self._columns((x,), [(0, at, 1) for at in order.tolist()])
+        return self._gathered[key]
+
     def _columns(self, inputs: tuple[Value, ...], runs: list[tuple[int, int, int]]) -> Value:
         output = self._output(sum(count for *_, count in runs), inputs[0])
         return self._record(ops.Columns(inputs, output, tuple(runs)))
@@ -356,6 +374,11 @@ class Graph:
     def _record(self, op: Op) -> Value:
         self._ops.append(op)
         return op.outputs[0]
+
+
+def input_order(matrix: Tensor) -> NDArray[np.intp]:
+    """The input that each column of a matrix multiplies."""
+    return np.arange(matrix.shape[1]) if matrix.input_order is None else matrix.input_order
 
 
 def _require_activation(function: str) -> None:

@@ -29,6 +29,7 @@ from treadle.backends.torch.memory import TorchStorage
 from treadle.backends.torch.settings import TorchSettings
 from treadle.graph import Rows, Trace, Value, ops
 from treadle.graph.prediction import PredictingTrace
+from treadle.graph.tracing import input_order
 
 SumOverRanks = Callable[[Tensor], Tensor]  # it may reuse its argument
 Call = Callable[
@@ -154,7 +155,10 @@ class _Uploader:
         gates, ups, downs = zip(*(each.projections for each in op.experts), strict=True)
         gate = self.projection(gates) if gates[0] else None
         up, down = self.projection(ups), self.projection(downs)
-        return ExpertWeights(gate, up, down, len(op.experts), op.activation)
+        orders = None
+        if any(each.up.input_order is not None for each in op.experts):
+            orders = self.array([input_order(each.up) for each in op.experts], np.int64)
+        return ExpertWeights(gate, up, down, len(op.experts), op.activation, orders)
 
     def norm(self, norm: ops.Normalization) -> NormWeights:
         bias = self.floats(norm.bias) if norm.bias else None

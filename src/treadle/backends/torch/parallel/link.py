@@ -98,7 +98,9 @@ def pack(trace: Trace) -> tuple[bytes, list[Tensor]]:
     class Packer(pickle.Pickler):
         def persistent_id(self, obj: Any) -> tuple[Any, ...] | None:
             if isinstance(obj, Tensor):
-                return Tensor, tensors.setdefault(obj, len(tensors)), obj.name, obj.type, obj.shape
+                number = tensors.setdefault(obj, len(tensors))
+                order = b"" if obj.input_order is None else obj.input_order.tobytes()
+                return Tensor, number, obj.name, obj.type, obj.shape, order
             if isinstance(obj, Value):
                 return Value, values.setdefault(obj, len(values)), obj.rows, obj.width
             return None
@@ -112,7 +114,11 @@ def unpack(data: bytes, read: Callable[[int], NDArray[np.uint8]]) -> Trace:
 
     @cache  # tensors and values are known by their identity
     def make(kind: type, number: int, *fields: Any) -> object:
-        return kind(*fields, partial(read, number) if kind is Tensor else lambda op: None)
+        if kind is not Tensor:
+            return kind(*fields, lambda op: None)
+        name, stored_as, shape, order = fields
+        input_order = np.frombuffer(order, np.intp) if order else None
+        return Tensor(name, stored_as, shape, partial(read, number), input_order=input_order)
 
     class Unpacker(pickle.Unpickler):
         def persistent_load(self, pid: Any) -> object:

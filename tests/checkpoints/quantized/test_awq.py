@@ -9,27 +9,20 @@ from tests.checkpoints.helpers import assert_same_weights, edit_json, edit_weigh
 from tests.support.awq import pack_awq, quantise
 from tests.support.tiny import tiny_llama
 from treadle.architectures.families import llama
-from treadle.checkpoints import awq, safetensors_file
+from treadle.checkpoints import safetensors_file
+from treadle.checkpoints.quantized import awq
+from treadle.checkpoints.quantized.decoding import decode
+from treadle.checkpoints.settings import Settings
 from treadle.errors import ModelError
 
 UP = "model.layers.0.mlp.up_proj"
 
 
-def decode(tensor):
-    """Follows the layout that `WEIGHT_TYPES` describes."""
-    if tensor.type.is_float:
-        return tensor.floats()
-    blocks = tensor.read().reshape(-1, tensor.type.block_bytes)
-    scale, zero = blocks[:, :4].copy().view(np.float16).astype(np.float32).T[..., None]
-    runs = blocks[:, 4:].reshape(len(blocks), -1, 16)
-    levels = np.concatenate([runs & 15, runs >> 4], axis=2).reshape(len(blocks), -1)
-    return ((levels - zero) * scale).reshape(tensor.shape)
-
-
 def read_linear(tmp_path, parts, group_size):
     save_file({f"m.{name}": part for name, part in parts.items()}, tmp_path / "m.safetensors")
     stored = {t.name: t for t in safetensors_file.read_tensors(tmp_path / "m.safetensors")}
-    return awq.merge_linears(stored, group_size)["m.weight"]
+    awq.merger(Settings({"group_size": group_size}, "config.json"))(stored)
+    return stored["m.weight"]
 
 
 @pytest.fixture
@@ -74,7 +67,7 @@ def test_real_weights_decode_exactly(smol, tmp_path):
 
 def test_odd_groups_are_expanded_with_a_warning(folder, tmp_path):
     expected = pack_awq(folder, tmp_path / "awq", 16)
-    with pytest.warns(UserWarning, match="group size 16 .* 14 matrices"):
+    with pytest.warns(UserWarning, match="14 matrices, .* expanded to float32"):
         assert_same_weights(open_model(tmp_path / "awq").tensors, expected)
 
 
@@ -89,7 +82,6 @@ def test_early_autoawq_config(packed):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"quant_method": "gptq"}, "method 'gptq' is not supported"),
         ({"version": "GEMV"}, "'gemv' layout"),
         ({"format": "marlin"}, "'marlin' layout"),
         ({"backend": "llm-awq"}, "'llm-awq' layout"),
@@ -97,7 +89,7 @@ def test_early_autoawq_config(packed):
         ({"zero_point": False}, "zero_point = False"),
         ({"group_size": 0}, "group_size in .* is 0"),
         ({"group_size": 128}, "no multiple of AWQ's group size, 128"),
-        ({"group_size": -1}, r"qzeros is I32 \[3, 8\], but .* calls for I32 \[1, 8\]"),
+        ({"group_size": -1}, "3 scales for its 96 inputs, .* calls for 1"),
     ],
 )
 def test_other_variants_are_refused(packed, changes, message):

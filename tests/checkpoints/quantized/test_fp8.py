@@ -11,6 +11,8 @@ from tests.support import families
 from tests.support.families import edit_config, edit_tensors, logits_of
 from treadle.checkpoints import locate
 from treadle.checkpoints.contents import read_contents
+from treadle.checkpoints.quantized.decoding import decode
+from treadle.checkpoints.transforms import transposed
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 
@@ -18,12 +20,12 @@ DOWN = "model.layers.1.mlp.down_proj.weight"
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fp8") / "model"
-    sizes = {"head_dim": 22, "num_key_value_heads": 2, "intermediate_size": 150}
+    sizes = {"hidden_size": 96, "head_dim": 16, "num_key_value_heads": 2, "intermediate_size": 160}
     return families.tiny_model(folder, "ministral3", **sizes).folder
 
 
 def quantized(original, folder, block, ending="_scale_inv"):
-    """Gives the projections every finite code. Returns the BF16 matrices that they stand for."""
+    """Gives the projections every finite code. Returns the matrices that they stand for."""
     generator, decoded = torch.Generator().manual_seed(0), {}
 
     def change(tensors):
@@ -35,7 +37,7 @@ def quantized(original, folder, block, ending="_scale_inv"):
             scales = factors = (1 + torch.rand(grid, generator=generator)) / 2000
             if block:
                 factors = scales.kron(torch.ones(block))[:rows, :columns]
-            decoded[name] = (codes.float() * factors).bfloat16()
+            decoded[name] = codes.float() * factors
             tensors |= {name: codes, name + ending: scales}
             tensors[name.replace("weight", "activation_scale")] = torch.tensor(0.5)
         return tensors
@@ -46,24 +48,51 @@ def quantized(original, folder, block, ending="_scale_inv"):
 
 
 @pytest.mark.parametrize(
-    ("block", "ending"), [(None, "_scale_inv"), (None, "_scale"), ([48, 32], "_scale_inv")]
+    ("block", "ending"), [(None, "_scale_inv"), (None, "_scale"), ([48, 64], "_scale_inv")]
 )
-def test_a_model_is_the_one_with_its_matrices_in_bf16(original, tmp_path, block, ending):
+def test_a_model_stays_in_fp8_and_is_the_one_with_its_values(original, tmp_path, block, ending):
     decoded = quantized(original, folder := tmp_path / "fp8", block, ending)
     tensors = read_contents(locate(folder)).tensors()
     for name, matrix in decoded.items():
-        np.testing.assert_array_equal(tensors[name].floats(), matrix.float().numpy())
-    edit_tensors(plain := shutil.copytree(original, tmp_path / "bf16"), lambda old: old | decoded)
-    for options in ({}, {"mmap": True}, {"quantize": "f16"}):
-        np.testing.assert_array_equal(logits_of(folder, **options), logits_of(plain, **options))
+        np.testing.assert_array_equal(decode(tensors[name]), matrix.numpy())
+    weights = sum(matrix.numel() for matrix in decoded.values())
+    assert treadle.describe(folder).config.weight_types["FP8"] == 1.125 * weights
+    edit_tensors(plain := shutil.copytree(original, tmp_path / "f32"), lambda old: old | decoded)
+    logits = logits_of(folder)
+    assert families.relative_error(logits, logits_of(plain)) < 1e-5
+    np.testing.assert_array_equal(logits_of(folder, mmap=True), logits)
+
+
+def test_a_model_is_converted_as_the_one_with_its_matrices_in_bf16(original, tmp_path):
+    decoded = quantized(original, folder := tmp_path / "fp8", [48, 32])
+    rounded = {name: matrix.bfloat16() for name, matrix in decoded.items()}
+    edit_tensors(plain := shutil.copytree(original, tmp_path / "bf16"), lambda old: old | rounded)
+    np.testing.assert_array_equal(*(logits_of(each, quantize="f16") for each in (folder, plain)))
+
+
+def test_blocks_too_narrow_for_the_kernels_are_expanded(original, tmp_path):
+    decoded = quantized(original, folder := tmp_path / "fp8", [8, 20])
+    with pytest.warns(UserWarning, match="expanded to float32"):
+        tensors = read_contents(locate(folder)).tensors()
+    np.testing.assert_array_equal(tensors[DOWN].floats(), decoded[DOWN].numpy())
+
+
+def test_a_matrix_in_square_blocks_can_be_transposed(original, tmp_path):
+    """As Qwen3-VL-MoE's experts must be."""
+    decoded = quantized(original, folder := tmp_path / "fp8", [64, 64])
+    turned = transposed(read_contents(locate(folder)).tensors()[DOWN])
+    np.testing.assert_array_equal(decode(turned), decoded[DOWN].T.numpy())
+    quantized(original, folder := tmp_path / "rows", [1, 64])
+    with pytest.raises(treadle.ModelError, match="not scaled in squares"):
+        transposed(read_contents(locate(folder)).tensors()[DOWN]).read()
 
 
 @pytest.mark.parametrize(
     ("scales", "message"),
     [
-        (None, f"but no {DOWN}_scale_inv"),
-        (torch.ones(2, 2), r"shape \[2, 2\], .* calls for \[1, 1\]"),
-        (torch.ones(1, dtype=torch.uint8), "is U8, but must be a float type"),
+        (None, f"has no tensor {DOWN}_scale_inv"),
+        (torch.ones(2, 2), r"F32 \[2, 2\], .* calls for F32 \[1, 1\]"),
+        (torch.ones(1, dtype=torch.int8), "is I8 .* calls for F16 or BF16 or F32"),
     ],
 )
 def test_a_matrix_needs_fitting_scales(original, tmp_path, scales, message):
