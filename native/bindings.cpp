@@ -24,13 +24,16 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 constexpr int kMaxSide = 1 << 24;  // of a matrix, which keeps products of two sizes in range
 
-Matrix describe(const std::string& type, int rows, int columns) {
+Matrix describe(const std::string& type, int rows, int columns, bool int16) {
   const auto* found = std::ranges::find(kTypeInfo, type, &TypeInfo::name);
   require(found != std::end(kTypeInfo), "unknown weight type");
   require(0 < rows && rows <= kMaxSide && 0 < columns && columns <= kMaxSide, "bad matrix shape");
   require(found->encoding == Encoding::kFloat || columns % found->block_size == 0,
           "rows must be whole blocks");
-  return {WeightType(found - kTypeInfo), rows, columns, nullptr, false};
+  const auto kind = WeightType(found - kTypeInfo);
+  using enum WeightType;
+  require(!int16 || kind == F32 || kind == F16 || kind == BF16, "only floats can become int16");
+  return {kind, rows, columns, nullptr, false, int16};
 }
 
 LogitRows logit_rows(const Array<const float, 2>& logits) {
@@ -41,9 +44,13 @@ void bind_memory(nb::module_& m) {
   m.attr("MAX_SIDE") = kMaxSide;
   m.attr("STRIP") = kStrip;
   m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
-  m.def("packed_bytes", [](const std::string& type, int rows, int columns) {
-    return describe(type, rows, columns).packed_bytes();
-  });
+  m.attr("MAX_INT16_HEAD_DIM") = kInt16Span;
+  m.def(
+      "packed_bytes",
+      [](const std::string& type, int rows, int columns, bool int16) {
+        return describe(type, rows, columns, int16).packed_bytes();
+      },
+      "type"_a, "rows"_a, "columns"_a, "int16"_a = false);
   m.attr("MAX_EXPERTS") = kMaxExperts;
   m.attr("MAX_DELTA_DIM") = kMaxDeltaDim;
 
@@ -53,13 +60,13 @@ void bind_memory(nb::module_& m) {
       .def(
           "__init__",
           [](Matrix* self, Array<const uint8_t, 1> data, const std::string& type, int rows,
-             int columns, bool packed) {
-            Matrix matrix = describe(type, rows, columns);
+             int columns, bool packed, bool int16) {
+            Matrix matrix = describe(type, rows, columns, int16);
             require(data.size() == (packed ? matrix.packed_bytes() : rows * matrix.row_bytes()),
                     "wrong size for a matrix");
-            new (self) Matrix{matrix.type, rows, columns, data.data(), packed};
+            new (self) Matrix{matrix.type, rows, columns, data.data(), packed, int16};
           },
-          "data"_a.noconvert(), "type"_a, "rows"_a, "columns"_a, "packed"_a,
+          "data"_a.noconvert(), "type"_a, "rows"_a, "columns"_a, "packed"_a, "int16"_a = false,
           nb::keep_alive<1, 2>());
 
   nb::class_<Floats>(m, "Floats")
@@ -179,6 +186,7 @@ void bind_ops(nb::module_& m) {
   bind_struct<AttentionOp, Buffer, std::optional<Buffer>, std::optional<Buffer>, KvCache, int,
               float, int, bool, Floats, float, Floats, Floats, Buffer, float, Floats, bool>(
       m, "AttentionOp");
+  bind_struct<Int16AttentionOp, Buffer, Buffer, Buffer, int, float, Buffer>(m, "Int16AttentionOp");
   bind_struct<RouteOp, Buffer, Floats, bool, int, int, int, bool, float, Buffer, Floats, float>(
       m, "RouteOp");
   bind_struct<MixtureOp, Buffer, Buffer, std::vector<Expert>, Buffer, Buffer, Buffer,

@@ -232,7 +232,7 @@ struct ScanOp {
 
 using Op = std::variant<EmbedOp, NormOp, LinearOp, HeadLinearOp, ActivateOp, ColumnsOp,
                         ArithmeticOp, SelectOp, AnglesOp, RopeOp, AttentionOp, RouteOp, MixtureOp,
-                        ConvolveOp, DeltaRuleOp, ScanOp, PositionScaleOp>;
+                        ConvolveOp, DeltaRuleOp, ScanOp, PositionScaleOp, Int16AttentionOp>;
 
 constexpr int kAxes = 3;
 

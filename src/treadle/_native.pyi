@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 MAX_SIDE: int
 STRIP: int
 MAX_HEAD_DIM: int
+MAX_INT16_HEAD_DIM: int
 MAX_EXPERTS: int
 MAX_DELTA_DIM: int
 NO_TOKEN: int
 
 def instruction_sets() -> list[str]: ...
-def packed_bytes(type: str, rows: int, columns: int, /) -> int: ...
+def packed_bytes(type: str, rows: int, columns: int, /, *, int16: bool = False) -> int: ...
 def slot_bytes(
     head_dim: int, value_dim: int, keys: CacheType, values: CacheType | None, /
 ) -> int: ...
@@ -54,7 +55,15 @@ class Lookup(Enum):
 
 class Matrix:
     def __init__(
-        self, data: NDArray[np.uint8], type: str, rows: int, columns: int, /, *, packed: bool
+        self,
+        data: NDArray[np.uint8],
+        type: str,
+        rows: int,
+        columns: int,
+        /,
+        *,
+        packed: bool,
+        int16: bool = False,
     ) -> None: ...
 
 class Floats:
@@ -161,6 +170,18 @@ class AttentionOp:
         soft_cap: float,
         sinks: Floats,
         lookahead: bool,
+        /,
+    ) -> None: ...
+
+class Int16AttentionOp:
+    def __init__(
+        self,
+        query: Buffer,
+        key: Buffer,
+        value: Buffer,
+        head_dim: int,
+        scale: float,
+        output: Buffer,
         /,
     ) -> None: ...
 

@@ -189,7 +189,7 @@ def load_vision_encoder(
     limit = checked_token_limit(max_image_tokens)
     count = None if threads is None else checks.integer("threads", threads, 1, _MAX_THREADS)
     checkpoint = TowerCheckpoint(*_locate_tower(source, mmproj, weights=True))
-    return VisionEncoder(checkpoint, partial(CpuFunction, cpu=count), limit)
+    return VisionEncoder(checkpoint, partial(CpuFunction, cpu=count, int16=True), limit)
 
 
 def checked_mmproj(mmproj: object) -> Path:

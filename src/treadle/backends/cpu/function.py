@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import _native
+from treadle.backends.cpu.int16 import FLOAT32, pack_int16, plan_int16
 from treadle.backends.cpu.memory import LANES, CpuStorage
 from treadle.backends.cpu.processor import SLICE_SECONDS, open_processor
 from treadle.backends.cpu.program import CpuProgram, prepare_matrices
@@ -27,19 +28,23 @@ class CpuFunction:
         cpu: _native.Cpu | int | None = None,
         mmap: bool = False,
         matrices: Mapping[Tensor, _native.Matrix] | None = None,
+        int16: bool = False,
     ) -> None:
         """`cpu` is a number of threads, or a back end's threads to share.
 
-        `matrices` are the trace's own, if a back end has already prepared them.
+        `matrices` are the trace's own, if a back end has already prepared them. With `int16`, a
+        trace whose weights are narrower than float32 is computed in that, as far as it can be.
         """
         if not isinstance(cpu, _native.Cpu):
             cpu = open_processor(cpu)
         trace = fuse(trace)
+        plan = plan_int16(trace) if int16 else FLOAT32
         size = -(-max_rows // LANES) * LANES
         limits = Limits(max_active=1, max_batch_tokens=max_rows, page_size=size, pages=1)
         storage = CpuStorage(trace, limits, KvTypes("f32", "f32"))
-        matrices = matrices or prepare_matrices(cpu, trace, mmap, None)
-        program = CpuProgram(cpu, trace, matrices, storage, limits, {})
+        matrices = matrices or prepare_matrices(cpu, trace, mmap, None, plan.matrices)
+        matrices = {**matrices, **pack_int16(cpu, plan.matrices)}
+        program = CpuProgram(cpu, trace, matrices, storage, limits, {}, plan)
         self._program, arrays = program.native, program.arrays
         self._tables = [[0]] * len(storage.pages)
         self._inputs = [arrays[op.outputs[0]] for op in trace.ops if isinstance(op, ops.Input)]

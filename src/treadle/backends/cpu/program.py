@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from treadle import _native
+from treadle.backends.cpu.int16 import FLOAT32, Int16Plan
 from treadle.backends.cpu.memory import CpuStorage, reserve
 from treadle.backends.cpu.repacking import repack
 from treadle.graph import KvCache, Trace, Value, assign_buffers, ops
@@ -49,12 +50,15 @@ class CpuProgram:
         storage: CpuStorage,
         limits: Limits,
         smoothing: Mapping[KvCache, Smoothing],
+        int16: Int16Plan = FLOAT32,
     ) -> None:
         self._matrices, self._storage, self._smoothing = matrices, storage, smoothing
+        self._int16 = int16
         self._rows = rows = limits.max_batch_tokens
         owners = assign_buffers(trace)
+        dense = int16 != FLOAT32  # its kernels cross many rows, which huge pages make cheaper
         memory = {
-            v: reserve((rows, v.width), np.float32, dense=False) for v in set(owners.values())
+            v: reserve((rows, v.width), np.float32, dense=dense) for v in set(owners.values())
         }
         self.arrays = {value: memory[owner] for value, owner in owners.items()}
         self._routed: dict[tuple[str, int, int], _native.Buffer] = {}
@@ -101,6 +105,10 @@ class CpuProgram:
                 return _native.SelectOp(x, output)
             case ops.Rotate():
                 return _native.RopeOp(x, inputs[1], op.head_dim, op.interleaved, output)
+            case ops.Attention() if op in self._int16.attentions:
+                return _native.Int16AttentionOp(
+                    x, inputs[1], inputs[2], op.cache.head_dim, op.scale, output
+                )
             case ops.Attention():
                 qkv = x, second, inputs[2] if len(inputs) > 2 else None
                 cache, mask = self._storage.kv[op.cache], (op.cache.window or 0, op.causal)
