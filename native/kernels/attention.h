@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/attention_tiles.h"
+#include "kernels/rowwise.h"
 
 namespace treadle::TREADLE_ISA {
 
@@ -173,8 +174,9 @@ inline void run(const AttentionOp& op, const Step& step, const Workspace& worksp
                 ThreadPool& pool) {
   const int rows = step.count(Rows::kTokens);
   if (op.key) {
-    pool.for_each(op.cache.heads * rows, 2 * kLanes, [&](int item, int) {
-      store_in_cache(op, item / rows, item % rows, step.slots[op.table][item % rows]);
+    first_loop(rows, ceil_div(2 * kLanes, op.cache.heads), step, workspace, pool, [&](int row) {
+      for (int head = 0; head < op.cache.heads; ++head)
+        store_in_cache(op, head, row, step.slots[op.table][row]);
     });
   }
 

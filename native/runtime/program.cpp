@@ -26,6 +26,8 @@ bool folds_into(const Op& op, const Op& next) {
   if (!output) return false;
   if (const auto* product = std::get_if<LinearOp>(&next))
     return product->input.rows == output->rows;
+  if (const auto* attention = std::get_if<AttentionOp>(&next))
+    return attention->key && output->rows == Rows::kTokens;
   const Buffer* following = row_output(next);
   return following && following->rows == output->rows;
 }
