@@ -161,6 +161,31 @@ struct Probe {
     }
   }
 
+  void int16_ops() {
+    const auto rounded = [&](WeightType type, int rows, int columns) {
+      Matrix stored = matrix(type, rows, columns, false);
+      stored.int16 = true;
+      cpu.pack(stored, bytes.emplace_back(stored.packed_bytes()));
+      return Matrix{type, rows, columns, bytes.back().data(), true, true};
+    };
+    for (const int rows : {1, 13}) {
+      const Buffer output = buffer(rows, 141);
+      const Norm norm{vector(165), vector(165), 1e-5f, true};
+      const Projection gate{rounded(WeightType::F16, 141, 165), vector(141)};
+      const Projection up{rounded(WeightType::BF16, 141, 165), {}};
+      run("int16 product",
+          LinearOp{
+              buffer(rows, 165), norm, {gate, up}, Activation::kSilu, buffer(rows, 141), {output}},
+          output);
+    }
+    for (const auto& [rows, dim] : {std::pair{401, 10}, {45, 104}}) {
+      const Buffer output = buffer(rows, 2 * dim), key = buffer(rows, dim);
+      run("int16 attention",
+          Int16AttentionOp{buffer(rows, 2 * dim), key, buffer(rows, dim), dim, 0.2f, output},
+          output);
+    }
+  }
+
   void light_ops() {
     const Buffer x = buffer(9, 88), out = buffer(9, 88), angles = buffer(9, 16);
     using enum Activation;
@@ -237,6 +262,7 @@ int main(int count, char** arguments) {
   Probe probe{Cpu(name, std::atoi(arguments[1]))};
   probe.products();
   probe.attention();
+  probe.int16_ops();
   probe.light_ops();
   probe.experts();
   probe.sampling();

@@ -83,6 +83,7 @@ class CpuBackend(Backend):
             trace.looks_ahead,
         )
         self._samplings: dict[Sampling, _native.Sampling] = {}  # those of the last step
+        self._rounds_activations = kv_types != KvTypes("f32", "f32")  # then towers may, too
         self.sampling_seconds = 0.0
 
     @property
@@ -93,8 +94,12 @@ class CpuBackend(Backend):
         """The time that each op of `trace` has taken so far."""
         return self._program.seconds()
 
+    def waits(self) -> int:
+        """The times that the threads have waited for one another so far."""
+        return self._cpu.waits()
+
     def function(self, trace: Trace, max_rows: int) -> CpuFunction:
-        return CpuFunction(trace, max_rows, cpu=self._cpu)
+        return CpuFunction(trace, max_rows, cpu=self._cpu, int16=self._rounds_activations)
 
     def forward(self, batch: Batch, inputs: Inputs, abandon: Callable[[], bool]) -> bool:
         tokens: list[int] = []
