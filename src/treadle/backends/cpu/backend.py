@@ -56,6 +56,7 @@ class CpuBackend(Backend):
             open_processor(threads) if isinstance(threads, int) else threads._cpu
         )
         self.trace = trace = narrow_shared_attention(trace)  # as it runs
+        self._rounds_activations = kv_types != KvTypes("f32", "f32")  # then towers may, too
         self._storage = CpuStorage(trace, limits, kv_types)
         matrices = prepare_matrices(self._cpu, trace, mmap, progress, in_file)
         smoothing = smooth_keys(trace, kv_types, self._cpu, matrices)
@@ -83,7 +84,6 @@ class CpuBackend(Backend):
             trace.looks_ahead,
         )
         self._samplings: dict[Sampling, _native.Sampling] = {}  # those of the last step
-        self._rounds_activations = kv_types != KvTypes("f32", "f32")  # then towers may, too
         self.sampling_seconds = 0.0
 
     @property
