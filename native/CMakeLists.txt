@@ -20,14 +20,22 @@ endif()
 # Compiles the kernels for an instruction set. Add the oldest set first: of an inline
 # library function that several objects define, the linker keeps the first copy.
 function(add_kernels isa)
-  add_library(kernels_${isa} OBJECT kernels/strips.cpp kernels/kernels.cpp)
+  set(sources kernels/strips.cpp kernels/kernels.cpp)
+  if(TREADLE_SANITIZE AND NOT isa IN_LIST TREADLE_SANITIZE) # it only borrows a checked set's
+    list(GET TREADLE_SANITIZE 0 checked)
+    set(sources ${CMAKE_CURRENT_BINARY_DIR}/borrowed_${isa}.cpp)
+    file(CONFIGURE OUTPUT ${sources} CONTENT [[
+      #include "kernels/kernels.h"
+      namespace treadle::@checked@ { extern const Kernels kKernels; }
+      namespace treadle::@isa@ { extern const Kernels kKernels = @checked@::kKernels; }
+    ]])
+    set(ARGN "") # this runs as the module loads, on any processor
+  endif()
+  add_library(kernels_${isa} OBJECT ${sources})
   target_include_directories(kernels_${isa} PRIVATE .)
   target_compile_definitions(kernels_${isa} PRIVATE TREADLE_ISA=${isa}
     TREADLE_LAYER="kernels/vector/${isa}.h")
   target_compile_options(kernels_${isa} PRIVATE -fno-math-errno ${ARGN})
-  if(TREADLE_SANITIZE AND NOT isa IN_LIST TREADLE_SANITIZE) # it has only to link
-    target_compile_options(kernels_${isa} PRIVATE -O0 -fno-sanitize=all)
-  endif()
   target_link_libraries(_native PRIVATE kernels_${isa})
 endfunction()
 
@@ -36,7 +44,7 @@ include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" TREADLE_X86)
 check_cxx_symbol_exists(__aarch64__ "" TREADLE_ARM)
 
-add_kernels(portable)
+add_kernels(portable -ftree-vectorize)
 if(TREADLE_X86)
   add_kernels(avx2 -mavx2 -mfma -mf16c)
   add_kernels(avxvnni -mavx2 -mavxvnni -mfma -mf16c)

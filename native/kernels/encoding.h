@@ -41,6 +41,7 @@ struct Encoded<Encoding::kInt8By32> {
   int32_t negated_sums[8];  // of the quants, to take a weight's offset back out
   int32_t negated_sums_of_16[16];
   float totals[8];  // sum * scale, which a weight's min multiplies
+  float totals_of_64[4];
 
   void set(const float* span) {
     for (int g = 0; g < 8; ++g) {
@@ -50,6 +51,7 @@ struct Encoded<Encoding::kInt8By32> {
       negated_sums_of_16[2 * g] = -sums[0], negated_sums_of_16[2 * g + 1] = -sums[1];
       totals[g] = float(sums[0] + sums[1]) * scales[g];
     }
+    for (int i = 0; i < 4; ++i) totals_of_64[i] = totals[2 * i] + totals[2 * i + 1];
   }
 };
 

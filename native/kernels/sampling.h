@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 
+#include "kernels/kernels.h"
 #include "kernels/vector.h"
 
 namespace treadle::TREADLE_ISA {

@@ -36,6 +36,7 @@ struct PackedSpan {
   static constexpr bool kPacked = true;
   static constexpr int kGroups = F::kSize / F::kGroup;  // in one block
   static constexpr int kBlockBytes = F::kBytes;
+  static constexpr bool kCommon = F::kPackedRows == 4;
   const uint8_t* data;
 
   Panel panel(int p, unsigned g) const { return {data + g / kGroups * kPackedBlockBytes<F>, p}; }
@@ -124,11 +125,15 @@ TREADLE_TILE void unpack(const uint8_t* packed, int groups, UnpackedStorage& to)
       if constexpr (kExpands) F::expand(span.panel(p, 0), to.quads);
       to.scales[0][p] = span.scale(p, 0);
       if constexpr (F::kHasMin) to.mins[0][p] = span.min(p, 0);
-      TREADLE_EACH (g, kSpan / F::kGroup) {
-        if constexpr (!kExpands) unpack_quads(span, p, g, to);
-        to.factors[g][p] = span.factor(p, g);
-        if (g % 2 == 0 && (F::kHasMin || (kDotOffset<F> && !kOffsetFirst<F>))) {
-          to.sum_factors[g / 2][p] = span.sum_factors(p, g);
+#pragma GCC unroll 1
+      for (unsigned pair = 0; pair < kSpan / F::kGroup / 2; ++pair) {
+        TREADLE_EACH (half, 2) {
+          const int g = int(2 * pair) | half;
+          if constexpr (!kExpands) unpack_quads(span, p, g, to);
+          to.factors[g][p] = span.factor(p, g);
+        }
+        if constexpr (F::kHasMin || (kDotOffset<F> && !kOffsetFirst<F>)) {
+          to.sum_factors[pair][p] = span.sum_factors(p, 2 * pair);
         }
       }
     }

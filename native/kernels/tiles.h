@@ -199,6 +199,11 @@ TREADLE_TILE void tile(const TileArgs<A, Span> a, Prefetcher ahead) {
       TREADLE_EACH (t, T) {
         F32& sum = a.sums[t][a.first_panel + p];
         sum = fma(sums[t][p], scale, sum);
+        if constexpr (A.has_min) {
+          static_assert(A.size == 64);
+          const F32 total = splat(a.rows[t].totals_of_64[first / 2]);
+          sum = fma(a.span.min(a.first_panel + p, first), total, sum);
+        }
       }
     }
   }
@@ -275,12 +280,13 @@ TREADLE_TILE void tile(const TileArgs<A, Span> a, Prefetcher ahead) {
     }
 #pragma GCC unroll 1
     for (int g = 0; g < kGroups; ++g) add_group(g);
-  } else if constexpr (kIntTile >= 12) {
+  } else if constexpr (kIntTile >= 12 && Span::kCommon) {
     TREADLE_EACH (g, kGroups) add_group(g);  // unrolled, the shifts are constants
   } else {
     // With few registers, the words that the compiler keeps for later groups would be spilled.
 #pragma GCC unroll 1
-    for (unsigned g = 0; g < kGroups; g += 2) add_group(g), add_group(g + 1);
+    for (unsigned pair = 0; pair < kGroups / 2; ++pair)
+      add_group(2 * pair), add_group(2 * pair | 1);
   }
   if constexpr (A.offset != 0) add_group_sums(a, totals);
   add_to_sums([&](int p) { return a.span.scale(p, 0); });

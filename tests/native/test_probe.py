@@ -87,9 +87,10 @@ def test_arm_kernels_under_qemu(expected, tmp_path):
     compiler = "aarch64-linux-gnu-g++"
     needs(compiler, "qemu-aarch64")
     strict = "-Wall", "-Wextra", "-Werror"
+    rolled = "-DTREADLE_PLAIN_LOOPS"  # unrolled tiles take minutes to compile
     objects = [
         kernels(compiler, tmp_path, "portable", "-O1", *strict),
-        kernels(compiler, tmp_path, "neon", "-O2", "-march=armv8.2-a+dotprod", *strict),
+        kernels(compiler, tmp_path, "neon", "-Og", "-march=armv8.2-a+dotprod", rolled, *strict),
     ]
     detection = NATIVE / "runtime/instruction_sets.cpp"
     probe = link(compiler, tmp_path, "-static", *RUNTIME, detection, *objects)

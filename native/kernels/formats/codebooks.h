@@ -38,7 +38,7 @@ inline I32 odd_scale(I32 stored) { return stored << 1 | splat_int(1); }
 // `Book` is from codebook_tables.h: a nibble of an entry picks one of its levels.
 template <class F, class Book, WeightType kType>
 struct Coded : Format<kType> {
-  // Scales for 32 weights are given twice, so that all these formats share their tiles.
+  // For the sake of sharing tiles, a scale for 32 weights is given twice, and offsets are round.
   static constexpr int kGroup = 16, kPackedRows = 0;
   static constexpr int kOffset = 64, kLargest = 127;
   static constexpr bool kRestFirst = true;
@@ -146,7 +146,7 @@ struct IQ3_XXS : Coded<IQ3_XXS, codebooks::IQ3_XXS, WeightType::IQ3_XXS> {
 
 struct IQ3_S : Coded<IQ3_S, codebooks::IQ3_S, WeightType::IQ3_S> {
   static constexpr float kUnit = 1;
-  static constexpr int kOffset = 15, kLargest = 30;
+  static constexpr int kOffset = 32, kLargest = 63;
   static void arrange(uint8_t* words) { arrange_signs(words + 18 * kWordStride); }
   static I32 index(Panel p, int r, int i) {
     return low_index(p, 2 * r + i / 4, i % 4) | (p.bits(64 + r, 0, 8) << (8 - i) & 0x100);
@@ -161,7 +161,7 @@ struct IQ3_S : Coded<IQ3_S, codebooks::IQ3_S, WeightType::IQ3_S> {
 template <class F, WeightType kType>
 struct Shifted : Coded<F, codebooks::IQ1_S, kType> {
   static constexpr float kUnit = 0.125f;
-  static constexpr int kOffset = 9, kLargest = 18;
+  static constexpr int kOffset = 32, kLargest = 63;
   static constexpr int level(int size, bool negative) { return 8 * size + (negative ? -1 : 1); }
 };
 

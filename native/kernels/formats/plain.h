@@ -12,18 +12,20 @@ struct Q4_0 : Scaled<WeightType::Q4_0> {
 };
 
 struct Q4_1 : Paired<WeightType::Q4_1> {
+  static constexpr int kPackedRows = 2;
   static I32 quad(Panel p, int, int j) { return nibbles(p, 1, j); }
   static auto min(Panel p) { return second(p); }
 };
 
 struct Q5_0 : Scaled<WeightType::Q5_0> {
-  static constexpr int kPackedRows = 2;
+  static constexpr int kPackedRows = 4;
   static constexpr int kLargest = 31, kOffset = 16;
   static void arrange(uint8_t* words) { spread_bits(words); }
   static I32 quad(Panel p, int, int j) { return nibbles(p, 1, j) | p.fields(0, j, 1, 4); }
 };
 
 struct Q5_1 : Paired<WeightType::Q5_1> {
+  static constexpr int kPackedRows = 2;
   static constexpr int kLargest = 31;
   static void arrange(uint8_t* words) {
     split_halves(words);
@@ -41,7 +43,7 @@ struct Q8_0 : Scaled<WeightType::Q8_0> {
 };
 
 struct IQ4_NL : Scaled<WeightType::IQ4_NL> {
-  static constexpr int kPackedRows = 2;
+  static constexpr int kPackedRows = 4;
   static constexpr int kLargest = 127;
   static constexpr bool kSigned = true;
   static I32 quad(Panel p, int, int j) { return nonlinear(nibbles(p, 0, j)); }

@@ -10,7 +10,7 @@ template <WeightType kType>
 struct Awq : Paired<kType> {
   static constexpr int kLargest = 31, kOffset = 16;
   static constexpr bool kHasMin = false, kHasZero = true, kScaledOnce = true;
-  static constexpr int kPackedRows = Awq::kSize == 128 ? 4 : 1;
+  static constexpr int kPackedRows = Awq::kSize == 128 ? 4 : 2;
   static void arrange(uint8_t* words) {
     split_halves(words);
     const auto zeros = load(reinterpret_cast<const uint16_t*>(words) + kLanes);
@@ -33,7 +33,8 @@ using AWQ128 = Awq<WeightType::AWQ128>;
 // The low bits of all of a block's weights come first, and then any high ones.
 template <WeightType kType, int kBits>
 struct Affine : Paired<kType> {
-  static constexpr int kLargest = (1 << kBits) - 1, kPackedRows = kBits == 4;
+  static constexpr int kLargest = (1 << kBits) - 1, kPackedRows = kBits == 4 ? 2 : 0;
+  static constexpr bool kScaledOnce = true;
   static constexpr int kGroups = Affine::kSize / 32, kHigh = 1 + kGroups * (kBits < 4 ? 2 : 4);
   static void arrange(uint8_t* words) {
     split_halves(words);
@@ -60,7 +61,7 @@ using AFFINE6 = Affine<WeightType::AFFINE6, 6>;
 // Unsigned bytes would overflow a partial sum, so 128 moves from each of them into the min.
 template <WeightType kType>
 struct Bytes : Paired<kType> {
-  static constexpr int kLargest = 128, kPackedRows = 1;
+  static constexpr int kLargest = 128;
   static constexpr bool kSigned = true;
   static I32 quad(Panel p, int, int j) { return p.word(1 + j) ^ splat_int(int32_t(0x80808080)); }
 };

@@ -19,17 +19,35 @@ struct Q2_K : Paired<WeightType::Q2_K, 20> {
   static auto min(Panel p) { return splat(0) - second(p); }
 };
 
+// A file keeps the third bits apart. Packed, 32 weights are three words: a byte has two weights,
+// and above them two bits of the seventh or eighth. Read as eight times their size, they share
+// Q6_K's tiles.
 struct Q3_K : Format<WeightType::Q3_K> {
-  static constexpr int kPackedRows = 2;
-  static constexpr int kGroup = 16, kLargest = 7, kOffset = 4;
+  static constexpr int kGroup = 16, kLargest = 56, kOffset = 32, kPackedRows = 2;
+  static void arrange(uint8_t* words) {
+    I32 stored[24];
+    for (int i = 0; i < 24; ++i) stored[i] = load_words(words + i * kWordStride);
+#pragma GCC unroll 1
+    for (unsigned r = 0; r < 8; ++r, words += 3 * kWordStride) {
+      const auto low = [&](int j) { return stored[8 + r / 4 * 8 + j] >> r % 4 * 2 & 0x03030303; };
+      const auto high = [&](int j) { return stored[j] >> r & 0x01010101; };
+      TREADLE_EACH (i, 3) {
+        const I32 two = low(2 * i) | high(2 * i) << 2 | low(2 * i + 1) << 3 | high(2 * i + 1) << 5;
+        store_words(words + i * kWordStride, two | (i < 2 ? low(6 + i) : high(6) | high(7) << 1)
+                                                       << 6);
+      }
+    }
+  }
   static I32 quad(Panel p, int g, int j) {
-    return crumbs(p, 8, g, j) | p.fields(g % 2 * 4 + j, g / 2, 1, 2);
+    const int first = g / 2 * 3, n = g % 2 * 4 + j;
+    return n < 6 ? p.fields(first + n / 2, n % 2 * 3, 3, 3)
+                 : p.fields(first + n - 6, 6, 2, 3) | p.fields(first + 2, n, 1, 5);
   }
   static I32 group_scale(Panel p, int g) {
     return (p.bits(96 + g % 8, g / 8 * 4, 4) | p.bits(104 + g % 4, g / 4 * 2, 2) << 4) +
            splat_int(-32);
   }
-  static auto scale(Panel p, int) { return p.last_half(kWords); }
+  static auto scale(Panel p, int) { return p.last_half(kWords) * splat(0.125f); }
 };
 
 // Eight 6-bit scales and as many mins, in bytes 4 to 15.
@@ -70,7 +88,7 @@ struct Q6_K : Format<WeightType::Q6_K> {
 };
 
 struct IQ4_XS : Paired<WeightType::IQ4_XS> {
-  static constexpr int kPackedRows = 2;
+  static constexpr int kPackedRows = 4;
   static constexpr int kLargest = 127;
   static constexpr bool kSigned = true, kHasMin = false;
   static I32 quad(Panel p, int g, int j) { return nonlinear(nibbles(p, 2 + 4 * g, j)); }

@@ -24,7 +24,7 @@ struct Format {
   // Whether a block's groups are summed before its scale is applied, which saves a multiplication.
   static constexpr bool kScaledOnce = kSize == kSpan;
   // Up to this many input rows read the packed bits, and more share an unpacked copy. Each count is
-  // one more tile to compile, so only the commonest types have four, and rare ones have none.
+  // one more tile to compile, so only common types have four, and rare ones have none.
   static constexpr int kPackedRows = 1;
 
   // Rearranges a panel's words once, as it is packed.
