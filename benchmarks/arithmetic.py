@@ -10,6 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import gguf
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
@@ -23,7 +24,7 @@ from treadle.weights import WEIGHT_TYPES
 def main():
     names = sys.argv[1:] or [
         "Q4_K_M",
-        *(n for n in WEIGHT_TYPES if WEIGHT_TYPES[n].gguf_id is not None),
+        *(n for n in WEIGHT_TYPES if n in gguf.GGMLQuantizationType.__members__ and n != "Q1_0"),
     ]
     reference = AutoModelForCausalLM.from_pretrained(treadle.DEFAULT_MODEL, dtype=torch.float32)
     windows = prose(treadle.load_tokenizer(treadle.DEFAULT_MODEL), chapters=4)

@@ -18,24 +18,43 @@ from treadle.weights import WEIGHT_TYPES
 THREADS = default_threads()
 
 
-def compare(label, ours, theirs, rounds, works=(PREFILL, DECODE)):
-    cells = []
-    for work in works:
-        [speeds] = alternate({"ours": ours, "theirs": theirs}, work, rounds).values()
-        cells += [" / ".join(f"{median(each):,.0f}" for each in speeds.values())]
-        cells += [spread(ratios(speeds["ours"], speeds["theirs"]))]
+def compared(ours, theirs, work, rounds):
+    """Two cells: the speeds, and their ratio."""
+    [speeds] = alternate({"ours": ours, "theirs": theirs}, work, rounds).values()
+    medians = " / ".join(f"{median(each):,.0f}" for each in speeds.values())
+    return medians, spread(ratios(speeds["ours"], speeds["theirs"]))
+
+
+def compare(label, ours, theirs, rounds):
+    cells = [cell for work in (PREFILL, DECODE) for cell in compared(ours, theirs, work, rounds)]
     print(row(label, *cells), flush=True)
 
 
-def against_llama_cpp(label, name, *arguments):
+def against_llama_cpp(label, name, rounds):
     path = model_file(name)
-    compare(label, Treadle(path, THREADS), LlamaCpp(path, THREADS), *arguments)
+    compare(label, Treadle(path, THREADS), LlamaCpp(path, THREADS), rounds)
 
 
 def types(rounds):
-    for name in WEIGHT_TYPES:
-        if WEIGHT_TYPES[name].gguf_id is not None:
-            against_llama_cpp(name, f"slice-{name.lower()}", rounds, (PREFILL, Workload(1, 16, 24)))
+    """There are many, so this has a shorter prompt and at most three rounds."""
+    works = Workload(1, 256, 0), Workload(1, 16, 24)
+    settings = {work: best_setting(model_file("slice-q4_k"), work) for work in works}
+    print(row("By type, with prefills of 256", "", "", "", ""))
+    for name, kind in WEIGHT_TYPES.items():
+        if kind.gguf_id is None:
+            continue
+        path = model_file(f"slice-{name.lower()}")
+        ours, theirs, cells = Treadle(path, THREADS), LlamaCpp(path, THREADS), []
+        for work in works:
+            theirs.settings = (settings[work],)
+            cells += compared(ours, theirs, work, min(rounds, 3))
+        print(row(name, *cells), flush=True)
+
+
+def best_setting(path, work):
+    """llama.cpp's setting is one of attention, so it holds for every type of weights."""
+    peer = LlamaCpp(path, THREADS)
+    return min(peer.settings, key=lambda each: min(sum(peer.run(work, each)) for _ in range(3)))
 
 
 def models(rounds):

@@ -25,8 +25,10 @@ import gguf
 import numpy as np
 
 import treadle
-from tests.support.peer import peer_quantize, peer_quantize_matrix
+from tests.support.blocks import random_blocks
+from tests.support.peer import add_raw_tensor, peer_quantize, peer_quantize_matrix
 from treadle.conversion.cache import cache_folder
+from treadle.weights import WEIGHT_TYPES
 
 # Llama 3.2 1B
 LAYERS, WIDTH, MLP, HEADS, KV_HEADS, HEAD_DIM, VOCABULARY = 16, 2048, 8192, 32, 8, 64, 128_256
@@ -67,6 +69,8 @@ def model_file(name):
 @cache
 def random_rows(columns, type_name):
     """They are repeated to fill a matrix, as its values do not change the speed."""
+    if type_name.startswith(("IQ1", "IQ2", "IQ3")):  # these would take minutes to quantise
+        return random_blocks(type_name, 1009 * columns // 256, scale=2e-4).reshape(1009, -1)
     weights = np.random.default_rng(0).standard_normal((1009, columns), np.float32) * 0.02
     return peer_quantize_matrix(weights, type_name)
 
@@ -89,7 +93,7 @@ def write_llama(
     def add_matrix(name, shape):
         rows = rows_of(shape[1], type_name)
         weights = rows[random.integers(len(rows), size=shape[0])]
-        writer.add_tensor(f"{name}.weight", weights, raw_dtype=gguf.GGMLQuantizationType[type_name])
+        add_raw_tensor(writer, f"{name}.weight", weights, shape, WEIGHT_TYPES[type_name].gguf_id)
 
     add_matrix("token_embd", (vocabulary, WIDTH))
     writer.add_tensor("output_norm.weight", np.ones(WIDTH, np.float32))
@@ -104,12 +108,15 @@ def write_llama(
     writer.close()
 
 
+@cache
+def smol_vocabulary():
+    smol = gguf.GGUFReader(model_file("smol-f16")).fields
+    return [smol[f"tokenizer.ggml.{key}"].contents() for key in ("tokens", "token_type", "merges")]
+
+
 def add_vocabulary(writer, size):
     """SmolLM2's, cut short or filled up with made-up words."""
-    smol = gguf.GGUFReader(model_file("smol-f16")).fields
-    tokens, types, merges = (
-        smol[f"tokenizer.ggml.{key}"].contents() for key in ("tokens", "token_type", "merges")
-    )
+    tokens, types, merges = smol_vocabulary()
     extra, kept = range(len(tokens), size), set(tokens[:size])
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
