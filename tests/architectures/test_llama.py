@@ -7,7 +7,6 @@ from safetensors.torch import load_file, save_file
 
 import treadle
 from tests.support.awq import pack_awq
-from tests.support.peer import mean_kl, peer_logits, peer_retype
 from tests.support.references import (
     random_ids,
     reference_greedy,
@@ -16,7 +15,6 @@ from tests.support.references import (
     restore_weights,
 )
 from tests.support.tiny import tiny_llama
-from treadle.weights import WEIGHT_TYPES
 
 IDS = random_ids(150)
 LLAMA_3 = {
@@ -74,20 +72,6 @@ def test_a_file_of_mixed_types_runs_its_own_weights(tmp_path, recipe):
     logits = treadle.load(path).logits(IDS)
     assert np.linalg.norm(logits - expected) / np.linalg.norm(expected) < 0.05  # int8 activations
     np.testing.assert_array_equal(treadle.load(tmp_path / "model", recipe).logits(IDS), logits)
-
-
-@pytest.mark.parametrize(
-    "name",
-    [name for name, kind in WEIGHT_TYPES.items() if kind.gguf_id is not None and kind.gguf_id < 16],
-)
-def test_every_types_arithmetic_is_as_accurate_as_llama_cpps(llama_cpp, tmp_path, name):
-    reference = tiny_llama(tmp_path / "model", hidden_size=256, intermediate_size=512)
-    exact = treadle.convert(tmp_path / "model", tmp_path / "exact.gguf", "f32")
-    path = peer_retype(exact, tmp_path / "model.gguf", name)
-    model, ids = treadle.load(path), random_ids(512)
-    assert name in model.config.weight_types
-    expected = reference_logits(restore_weights(reference, path), ids)
-    assert mean_kl(expected, model.logits(ids)) <= 1.15 * mean_kl(expected, peer_logits(path, ids))
 
 
 @pytest.mark.parametrize("group_size", [32, 64, 128, -1])

@@ -18,7 +18,7 @@ _HALVES = {
 }
 
 
-def random_blocks(name, count, fill=None):
+def random_blocks(name, count, fill=None, scale=0.01):
     """uint8 [count, bytes], with moderate scales. With `fill`, every byte of quants is that one."""
     random = np.random.default_rng(0)
     blocks = random.integers(0, 256, (count, WEIGHT_TYPES[name].block_bytes), np.uint8)
@@ -29,7 +29,7 @@ def random_blocks(name, count, fill=None):
         blocks[:, at : at + np.dtype(dtype).itemsize] = values.astype(dtype)[:, None].view(np.uint8)
 
     def scales():
-        return random.standard_normal(count) * 0.01
+        return random.standard_normal(count) * scale
 
     if name in ("NF4", "NVFP4_SCALED", "FP8"):
         put(0, scales() * (1 if name == "NF4" else 0.01), "<f4")

@@ -64,23 +64,40 @@ def peer_quantize(source, output, recipe, importance=None, threads=2, **tensor_t
 
 def peer_retype(source, output, type_name):
     """Copies an F32 GGUF, with ggml encoding every matrix whose rows fit the type's blocks."""
-    reader, kind = gguf.GGUFReader(source), gguf.GGMLQuantizationType[type_name]
+    block_size = WEIGHT_TYPES[type_name].block_size
+
+    def encode(name, data):
+        if data.ndim == 1 or data.shape[-1] % block_size:
+            return {name: data}
+        rows = peer_quantize_matrix(data.reshape(-1, data.shape[-1]), type_name)
+        return {name: (rows, data.shape, WEIGHT_TYPES[type_name].gguf_id)}
+
+    return rewrite_tensors(source, output, encode)
+
+
+def rewrite_tensors(source, output, change):
+    """Copies a GGUF. `change(name, array)` gives {name: an array, or (bytes, shape, type's id)}."""
+    reader = gguf.GGUFReader(source)
     writer = gguf.GGUFWriter(output, reader.fields["general.architecture"].contents())
     for key, field in reader.fields.items():
         if not key.startswith("GGUF.") and key != "general.architecture":
             writer.add_key_value(key, field.contents(), field.types[0], field.types[-1])
     for tensor in reader.tensors:
-        if tensor.data.ndim == 2 and tensor.data.shape[1] % gguf.GGML_QUANT_SIZES[kind][0] == 0:
-            writer.add_tensor(
-                tensor.name, peer_quantize_matrix(tensor.data, type_name), raw_dtype=kind
-            )
-        else:
-            writer.add_tensor(tensor.name, tensor.data)
+        for name, new in change(tensor.name, tensor.data).items():
+            if isinstance(new, tuple):
+                add_raw_tensor(writer, name, *new)
+            else:
+                writer.add_tensor(name, new)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     return Path(output)
+
+
+def add_raw_tensor(writer, name, data, shape, type_id):
+    """Of any type, known to the gguf package or not. It would look up the size of uint8 data."""
+    writer.add_tensor(name, data.view(np.int8), raw_shape=shape, raw_dtype=type_id)
 
 
 def peer_quantize_matrix(weights, type_name, importance=None):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from treadle.checkpoints.gguf_scales import F8_E4M3, fold_scales
 from treadle.checkpoints.mapped import MappedFile, TensorInfo, by_name
 from treadle.errors import ModelError
 from treadle.weights import WEIGHT_TYPES, Tensor
@@ -23,8 +24,14 @@ MAX_STRINGS = 1_500_000  # in all arrays together; the largest vocabularies need
 # Tensors that hold settings, and so are read when a file is opened.
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 
-_TENSOR_TYPES = {kind.gguf_id: kind for kind in WEIGHT_TYPES.values() if kind.gguf_id is not None}
-_RETIRED_TYPES = {31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8"}  # unknown to the gguf package
+_TENSOR_TYPES = {
+    kind.gguf_id: kind for kind in (*WEIGHT_TYPES.values(), F8_E4M3) if kind.gguf_id is not None
+}
+# Unknown to the gguf package.
+_RETIRED_TYPES = {
+    4: "Q4_2", 5: "Q4_3", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8",
+    36: "IQ4_NL_4_4", 37: "IQ4_NL_4_8", 38: "IQ4_NL_8_8",
+}  # fmt: skip
 _NUMBER_FORMATS = {
     0: "<B", 1: "<b", 2: "<H", 3: "<h", 4: "<I", 5: "<i", 6: "<f", 7: "<?",
     10: "<Q", 11: "<q", 12: "<d",
@@ -92,7 +99,7 @@ def read_tensors(parts: Sequence[Path], first: GgufHeader) -> dict[str, Tensor]:
             f"{parts[0]} says that the model has {expected} tensors, "
             f"but its parts hold {len(tensors)}"
         )
-    return by_name(tensors, parts[0])
+    return fold_scales(by_name(tensors, parts[0]))
 
 
 def _count(header: GgufHeader, key: str, default: int | None) -> Any:

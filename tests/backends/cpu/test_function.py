@@ -91,6 +91,7 @@ def test_quantised_heads_give_the_bits_of_separate_products(rows):
 
 def test_experts_of_mixed_types_give_the_bits_of_separate_products():
     kinds = [("Q4_K", "Q8_0", "Q5_0"), ("AWQ64", "F16", "Q4_1"), ("Q6_K", "Q2_K", "BF16")]
+    kinds += [("IQ3_S", "IQ2_XXS", "FP8"), ("TQ1_0", "NVFP4", "INT8")]
     shapes = (96, 256), (96, 256), (37, 96)
     experts = [
         Expert(*(matrices(kind, 1, *shape)[0][0] for kind, shape in zip(each, shapes, strict=True)))
@@ -98,7 +99,7 @@ def test_experts_of_mixed_types_give_the_bits_of_separate_products():
     ]
     x, chosen = (
         normal(220, 256),
-        np.random.default_rng(0).permutation([0] * 200 + [1] * 18 + [2] * 2),
+        np.random.default_rng(0).permutation([0] * 200 + [1] * 12 + [2] * 2 + [3] * 5 + [4]),
     )
     routes = np.c_[chosen, np.ones(220)]
     result = run_everywhere(lambda g, x, routes: g.experts(x, routes, experts), x, routes)
