@@ -55,6 +55,8 @@ class FolderContents:
         self.model_type = None if is_meta else config.text("model_type")
         self.settings, self._config = _text_settings(config), config
         self._merge = quantized.read_merger(folder, listing, config)
+        if quantized.mlx.is_stated(config):  # a family refuses any other value of this key
+            self.settings = self.settings.updated({"quantization": None})
 
     def tensors(self) -> dict[str, Tensor]:
         """The several tensors that store a quantised matrix come as one `.weight`."""
