@@ -12,8 +12,8 @@ from tests.support.peer import peer_quantize_matrix
 from treadle._quantize import quantize
 
 BITS = {
-    "Q8_0": 8, "Q5_1": 5, "Q5_0": 5, "Q4_0": 4, "IQ4_NL": 4,
-    "Q6_K": 6, "Q5_K": 5, "Q4_K": 4, "Q3_K": 3, "Q2_K": 2,
+    "Q8_0": 8, "Q5_1": 5, "Q5_0": 5, "Q4_1": 4, "Q4_0": 4, "IQ4_NL": 4,
+    "Q6_K": 6, "Q5_K": 5, "Q4_K": 4, "IQ4_XS": 4, "Q3_K": 3, "Q2_K": 2,
 }  # fmt: skip
 every_type = pytest.mark.parametrize("kind", BITS)
 

@@ -61,8 +61,8 @@ def from_inputs(
         squares += np.square(rows).sum(0, dtype=float)
     if not squares.any():  # an expert that no token chose
         return uncorrelated(squares)
-    damping += _DAMPING + _PRIOR_INPUTS / count
-    diagonal = _damped(squares * (1 + _SHRINKAGE[0] + _SHRINKAGE[1] * width / count), damping, _unit(squares))
+    raised = 1 + _SHRINKAGE[0] + _SHRINKAGE[1] * width / count
+    diagonal = _damped(squares, _PRIOR_INPUTS / count) * raised + (_DAMPING + damping)
     order = np.argsort(diagonal, kind="stable").astype(np.int32)
     spread = np.sqrt(diagonal[order])
     scale = (1 / (spread * np.sqrt(_unit(squares)))).astype(np.float32)
@@ -92,8 +92,8 @@ def _unit(squares: NDArray[np.floating]) -> float:
     return float(squares.mean(dtype=float)) or 1.0
 
 
-def _damped(squares: NDArray[np.floating], damping: float, unit: float | None = None) -> Floats:
-    return (squares / (unit or _unit(squares)) + damping).astype(np.float32)
+def _damped(squares: NDArray[np.floating], damping: float) -> Floats:
+    return (squares / _unit(squares) + damping).astype(np.float32)
 
 
 def _factor(matrix: Floats, order: NDArray[np.int32], spread: Floats, pool: Executor) -> Factors:
