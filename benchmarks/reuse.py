@@ -1,4 +1,4 @@
-"""What the prefix cache and speculation save on SmolLM2 Q8_0, and what scheduling costs.
+"""What the prefix cache saves on SmolLM2 Q8_0, and what scheduling costs.
 
 python -m benchmarks.reuse [ROUNDS]
 """
@@ -11,14 +11,6 @@ from statistics import median
 
 import treadle
 from benchmarks.models import model_file
-
-PASSAGE = " ".join(topics["objects"].split()[:150])
-COPY = [
-    {"role": "user", "content": "Repeat exactly: The loom is in the barn."},
-    {"role": "assistant", "content": "The loom is in the barn."},
-    {"role": "user", "content": f"Repeat exactly: {PASSAGE}"},
-]
-PROSE = [{"role": "user", "content": "Write a story about a weaver who lives by the sea."}]
 
 
 def show(label, values, unit):
@@ -48,23 +40,6 @@ def first_tokens(path, rounds):
     show("The same after a restart", restarted, " times sooner")
 
 
-def speculation(path, rounds):
-    models = treadle.load(path), treadle.load(path, speculate="ngram")
-    for label, messages, temperature in (
-        ("a reply that copies its prompt", COPY, 0),
-        ("free prose", PROSE, 0.8),
-    ):
-        ratios = []
-        for seed in range(6 * rounds):  # the runs are short, and the difference can be small
-            options = {"temperature": temperature, "seed": seed, "max_new_tokens": 200}
-            order = models if seed % 2 else models[::-1]
-            outs = {model: model.chat(messages, **options) for model in order}
-            plain, drafted = (outs[model] for model in models)
-            assert plain.token_ids == drafted.token_ids
-            ratios.append(drafted.timings.tokens_per_second / plain.timings.tokens_per_second)
-        show(f"Decode with n-gram drafts, {label}", ratios, " times as fast")
-
-
 def scheduling(rounds):
     means = []
     for _ in range(rounds):
@@ -86,7 +61,6 @@ def main():
     path, rounds = model_file("smol-q8_0"), int(sys.argv[1]) if sys.argv[1:] else 5
     print("| Measure | Median | Range |\n|---|---|---|")
     first_tokens(path, rounds)
-    speculation(path, rounds)
     scheduling(rounds)
 
 

@@ -123,6 +123,17 @@ def test_nothing_runs_ahead_if_switched_off_or_saving(tiny, tmp_path, why):
     assert not device.ahead
 
 
+def test_steps_run_ahead_until_a_draft_is_worth_waiting_for(folder):
+    plain, (model, device) = cold(folder, threads=1), overlapped(folder, speculate="auto")
+    varied = {"temperature": 5, "max_new_tokens": 40}
+    expected = answers(plain, PROMPTS[:2], **varied)
+    assert answers(model, PROMPTS[:2], **varied) == expected
+    assert device.ahead > 60
+    assert answers(model, PROMPTS[:2], **varied) == expected  # now from the earlier replies
+    assert model.stats().accepted_tokens > 30
+    assert is_empty(model)
+
+
 def test_a_session_goes_on_as_it_would_have(small):
     def talk(model):
         session = model.session()

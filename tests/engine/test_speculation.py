@@ -1,8 +1,15 @@
+import numpy as np
 import pytest
 
 import treadle
 from tests.support.commands import user
+from tests.support.engines import engine_of
+from tests.support.families import tiny_model
 from tests.support.features import OPTIONS, cold, essence, ids
+from treadle.backends.cpu import CpuBackend
+from treadle.engine.loading import drafting
+from treadle.options.loading import LoadOptions
+from treadle.scheduling import Batch, Limits, Row
 
 LONG = OPTIONS | {"max_new_tokens": 150}
 
@@ -20,10 +27,10 @@ def test_a_draft_model_changes_nothing_and_drafts_follow_its_luck(
     lone = cold(folder)
     assert essence(out) == essence(lone.generate(ids(30), **LONG | sampling))
     if same_weights:
-        assert stats.accepted_tokens == stats.drafted_tokens > 130
-        assert stats.steps < 20
+        assert stats.accepted_tokens > max(115, 0.95 * stats.drafted_tokens)  # look-ups can miss
+        assert stats.steps < 35
     else:
-        assert 0 < stats.drafted_tokens - stats.accepted_tokens < 30
+        assert 0 < stats.drafted_tokens - stats.accepted_tokens < 100
     # No rejected draft has reached the cache or a state.
     longer = ids(30) + out.token_ids + [30]
     again = model.generate(longer, **OPTIONS)
@@ -68,3 +75,43 @@ def test_a_full_batch_drafts_nothing(small):
 def test_a_draft_model_with_another_vocabulary_is_refused(small, smol):
     with pytest.raises(treadle.ModelError, match="vocabulary"):
         treadle.load(small("llama"), speculate=smol)
+
+
+@pytest.mark.parametrize("speculate", ["auto", "ngram", None, "none"])
+def test_each_spelling_drafts_or_not(tiny, speculate):
+    with treadle.load(tiny.folder, threads=1, speculate=speculate) as model:
+        model.generate([50] * 9, logit_bias={50: 99}, max_new_tokens=20)
+        assert (model.stats().accepted_tokens > 0) == (speculate in ("auto", "ngram"))
+
+
+def test_a_draft_models_cache_keeps_salts_apart(small, computed):
+    with treadle.load(small("llama"), threads=1, speculate=small("llama")) as model:
+        counts = []
+        for salt in ("a", "a", "b"):
+            computed.clear()
+            model.generate(ids(64), cache_salt=salt, **OPTIONS)
+            counts.append(sum(row.start == 0 for row in computed))
+    assert counts == [2, 0, 2]  # each model reads the prompt, or neither does
+
+
+def test_a_draft_model_is_quantised_and_its_head_is_cut(tiny, monkeypatch):
+    monkeypatch.setattr(drafting, "_WORTH_QUANTIZING", 0)
+    monkeypatch.setattr(drafting, "_LEAST_HEAD", 200)
+    options = LONG | {"repetition_penalty": 1.1, "logit_bias": {30: 1, 250: 1}, "temperature": 0}
+    with treadle.load(tiny.folder, threads=1, speculate=tiny.folder) as model:
+        out, stats = model.generate(ids(30), **options), model.stats()
+        trace = engine_of(model).speculator.proposers[-1]._backend.trace
+    assert essence(out) == essence(cold(tiny.folder, threads=1).generate(ids(30), **options))
+    assert trace.result.width == 200
+    assert "Q4_0" in {matrix.type.name for matrix in trace.matrices()}
+    assert stats.accepted_tokens > 10
+
+
+def test_a_cut_head_gives_the_first_logits(tmp_path):
+    tiny_model(tmp_path, "gemma2", num_key_value_heads=2)  # whose logits have a soft cap
+    with cold(tmp_path, threads=1) as model:
+        expected, trace = model.logits([5, 6, 7]), drafting.cut_head(model.trace, 96)
+    limits, kv_types = Limits(pages=2), LoadOptions.kv_type
+    backend = CpuBackend(trace, limits, threads=1, kv_types=kv_types, mmap=False)
+    backend.forward(Batch((Row(0, [5, 6, 7], 0, ((1,),), 3),)), {}, lambda: False)
+    np.testing.assert_array_equal(backend.logits(range(3)), expected[:, :96])

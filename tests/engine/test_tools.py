@@ -266,7 +266,7 @@ def test_formats_in_one_batch_equal_those_alone_and_with_drafts(model_of):
     assert outs[2].text in formats[2]["choices"]
     assert outs[3].text.startswith("{")
     assert [out.finish_reason for out in outs[:3]] == ["stop"] * 3
-    for model in (model_of(), model_of(speculate="ngram")):
+    for model in (model_of(), model_of(speculate=None)):
         for prompt, row, out in zip(prompts, rows, outs, strict=True):
             assert model.generate(prompt, **row).token_ids == out.token_ids
 
@@ -301,7 +301,7 @@ def test_an_effort_is_a_budget_with_or_without_drafts(model_of):
     letter = model_of("xml").tokenizer.token_to_id("x")
     options = {"reasoning_effort": "minimal", "max_new_tokens": 270, "logit_bias": {letter: 100}}
     drafting = model_of("xml", speculate="ngram")
-    for model in (model_of("xml"), drafting):
+    for model in (model_of("xml", speculate=None), drafting):
         out = model.chat(ASK, **options)
         assert (out.reasoning, out.text) == ("x" * 256, "x" * 13)
     assert drafting.stats().accepted_tokens > 100

@@ -174,6 +174,7 @@ class Engine:
 
     def _submit(self, request: Request) -> None:
         prompt = request.prompt
+        spans = prompt.multimodal.spans if prompt.multimodal else ()
         self.scheduler.submit(
             request.id,
             prompt.token_ids,
@@ -183,7 +184,7 @@ class Engine:
             cache_salt=prompt.salt,
             cache_keys=prompt.keys if prompt.multimodal else None,
             checkpoints=prompt.checkpoints,
-            spans=prompt.multimodal.spans if prompt.multimodal else (),
+            spans=[range(len(prompt.token_ids))] if request.is_whole else spans,
             group=request.group,
         )
 
@@ -409,7 +410,7 @@ class EngineThread:
     def submit(self, requests: Sequence[Request]) -> None:
         """Queues requests as one group for fair shares. Their events go to their `notify`."""
         for request in requests:
-            request.group = requests[0].id
+            request.group = requests[0].group
         with self._lock:
             self.check_open()
             self._arrivals += requests

@@ -255,6 +255,7 @@ class Model:
             **self._loader.stats(scheduler.limits),
             drafted_tokens=speculator.drafted if speculator else 0,
             accepted_tokens=speculator.accepted if speculator else 0,
+            drafting_steps=speculator.drafting_steps if speculator else 0,
         )
 
     def warmup(self) -> None:

@@ -92,6 +92,7 @@ class Request:
     """One sequence to compute. From being submitted until it ends, the engine's thread owns it."""
 
     max_new_tokens = 0
+    is_whole = False  # its tokens all see each other, and so must come in one step
     finish_reason: FinishReason | None = None  # once a token has ended its reply
     matcher: "GrammarMatcher | None" = None  # follows its reply through a grammar
 
@@ -136,7 +137,7 @@ class RequestOutput:
         tokenizer: Tokenizer,
         detokenizer: Detokenizer,
     ) -> None:
-        self.options, self.max_tokens = options, max_tokens
+        self.options, self.max_tokens, self.tokenizer = options, max_tokens, tokenizer
         self.finish_reason: FinishReason | None = None
         self._detokenizer = detokenizer
         self._stopped = False  # by its text, as at a stop string

@@ -106,3 +106,4 @@ class Stats:
     device_memory_mib: float | None = None  # in use on the whole device
     device_memory_total_mib: float | None = None
     device_utilization: float | None = None  # 0 to 1, if the driver tells
+    drafting_steps: int = 0  # those of `steps` that checked any drafts

@@ -37,6 +37,7 @@ _COUNTS = (
     ("preemptions", "preemptions", 1, "Sequences that had to give up their pages."),
     ("drafted_tokens", "drafted_tokens", 1, "Tokens guessed by speculation."),
     ("accepted_tokens", "accepted_tokens", 1, "Guesses that stood."),
+    ("drafting_steps", "drafting_steps", 1, "Steps that checked any guesses."),
 )
 
 

@@ -1,9 +1,11 @@
 """How often guesses have been right, by their proposer and its confidence."""
 
+import math
 from collections import defaultdict
 
 _BANDS = 8  # of confidence
 _ANY = -1  # the band that counts all of a proposer's guesses
+_SHIFT = -2  # counts them too, but weighs each by its variance
 _FIRST_RATE = 0.6  # of a proposer that has yet to guess
 _PRIOR_GUESSES = 6  # how many guesses' worth a prior is
 
@@ -21,7 +23,7 @@ class Acceptance:
         if confidence >= 1:
             return 1.0
         correction = self._correction((proposer, int(confidence * _BANDS)))
-        return max(0.0, min(confidence + correction, 0.99))
+        return max(0.0, min(self._shifted(proposer, confidence) + correction, 0.99))
 
     def rate(self, proposer: int) -> float:
         """The chance that a proposer's next guess is right, before it has made it."""
@@ -29,12 +31,10 @@ class Acceptance:
 
     def record(self, proposer: int, confidence: float, *, is_right: bool) -> None:
         """Counts a guess whose token has been drawn since, whether or not it was drafted."""
-        for band, expected in ((int(confidence * _BANDS), confidence), (_ANY, _FIRST_RATE)):
-            counts = self._counts[proposer, band]
-            counts[0] += 1
-            counts[1] += is_right - expected
-        if self._scope:
-            self._scope.record(proposer, confidence, is_right=is_right)
+        shifted = self._shifted(proposer, confidence)
+        self._count((proposer, int(confidence * _BANDS)), 1, is_right - shifted)
+        self._count((proposer, _ANY), 1, is_right - _FIRST_RATE)
+        self._count((proposer, _SHIFT), confidence * (1 - confidence), is_right - confidence)
 
     def fade(self, kept: float = 0.5) -> None:
         """Forgets a share, so that a proposer that did badly is tried again. A scope is slower."""
@@ -42,6 +42,17 @@ class Acceptance:
             counts[:] = counts[0] * kept, counts[1] * kept
         if self._scope:
             self._scope.fade(0.95)
+
+    def _count(self, key: tuple[int, int], weight: float, excess: float) -> None:
+        for each in (self, self._scope) if self._scope else (self,):
+            counts = each._counts[key]
+            counts[:] = counts[0] + weight, counts[1] + excess
+
+    def _shifted(self, proposer: int, confidence: float) -> float:
+        """A reply that copies does better in every band, so all share one shift in their odds."""
+        variance, excess = self._counts[proposer, _SHIFT]
+        odds = confidence * math.exp(max(-3, min(excess / (variance + 1), 3)))
+        return odds / (odds + 1 - confidence)
 
     def _correction(self, key: tuple[int, int]) -> float:
         prior = self._scope._correction(key) if self._scope else 0.0

@@ -24,6 +24,7 @@ LONGEST_DRAFT = 31
 _MOST_SEQUENCES = 32  # beyond, a step has no time to spare, and Python's share would grow
 _KEPT_SCOPES = 64
 _FADE_STEPS = 32
+_CAUTION = 0.92  # drafts that look best by noisy estimates are worth less than they look
 _PACE_MEMORY = 0.85  # the weight of all earlier steps against the last
 
 
@@ -68,7 +69,7 @@ class Speculator:
     ) -> None:
         self.proposers = sorted(proposers, key=lambda proposer: proposer.runs_model)
         self.observers = [proposer for proposer in proposers if proposer.observes]
-        self.drafted = self.accepted = 0
+        self.drafted = self.accepted = self.drafting_steps = 0
         self._prefix_cache, self._is_recurrent = prefix_cache, is_recurrent
         self._scopes: OrderedDict[Hashable, Acceptance] = OrderedDict()  # the latest last
         self._all_costs: dict[int, StepCosts] = {}  # by the number of sequences
@@ -138,6 +139,7 @@ class Speculator:
         if drafted := sum(row.drafts for row in batch.rows):
             accepted = sum(drawn.values()) - len(drawn)
             self.drafted, self.accepted = self.drafted + drafted, self.accepted + accepted
+            self.drafting_steps += 1
             self._owed_rows = min(accepted, MOST_EXTRA_ROWS) * self._is_recurrent
         # A prompt that is still being read will fill the next step.
         is_reading = batch.kind != "decode" and len(drawn) < len(batch.rows)
@@ -178,6 +180,8 @@ class Speculator:
         self.proposers, self.observers = [], []
 
     def _begin_drafts(self) -> list[_Reply]:
+        if self._costs.needs_plain_step:
+            return []
         replies = [reply for reply in self._decoding if reply.draft.request.can_draft]
         for reply in replies:
             reply.begin_draft()
@@ -242,7 +246,7 @@ class Speculator:
         masks, grown = look_ahead(paths) if paths else {}, []
         for reply, worth in worths.items():
             if matcher := reply.draft.request.matcher:
-                if matcher not in masks:  # it is late, and no draw can do without it
+                if matcher not in masks:  # it is late, or no token would follow
                     continue
                 reply.draft.allowed = masks[matcher]
             reply.draft.tokens.append(choices[reply][1])
@@ -262,7 +266,7 @@ class Speculator:
     def _paying_rows(self, worths: list[float]) -> int:
         """How many of the tokens gain the most. They are in order, the worthiest first."""
         costs = self._costs.step[self._owed_rows :]
-        net = self._net_share(self._owed_rows + len(worths) // 2)
+        net = _CAUTION * self._net_share(self._owed_rows + len(worths) // 2)
         pairs = zip(accumulate(worths, initial=0), costs, strict=False)
         gains = [net * tokens - self._pace * cost for tokens, cost in pairs]
         return gains.index(max(gains))

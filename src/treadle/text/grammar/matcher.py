@@ -200,9 +200,11 @@ class GrammarMatcher:
         self.awaited = ()
 
     def allowed_after(self, draft: Sequence[int]) -> Mask | None:
-        """The mask after a draft, if it has come."""
-        next_mask = self._ahead.get(tuple(draft))
-        return self._read(next_mask)[0] if next_mask else None
+        """The mask after a draft. None if it has not come, or if the draft ends the reply."""
+        if (next_mask := self._ahead.get(tuple(draft))) is None:
+            return None
+        allowed, is_complete = self._read(next_mask)
+        return None if is_complete else allowed
 
     def take_unsent(self) -> list[int]:
         """The tokens that its worker has yet to be told."""
