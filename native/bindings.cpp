@@ -168,7 +168,8 @@ void bind_ops(nb::module_& m) {
       .value("position", Lookup::kPosition);
   bind_struct<Norm, Floats, Floats, float, bool>(m, "Norm");
   bind_struct<Projection, Matrix, Floats>(m, "Projection");
-  bind_struct<Expert, std::optional<Projection>, Projection, Projection>(m, "Expert");
+  bind_struct<Expert, std::optional<Projection>, Projection, Projection, std::vector<int>>(
+      m, "Expert");
   bind_struct<ClampedSwiglu, float, float>(m, "ClampedSwiglu");
   bind_struct<EmbedOp, Matrix, Lookup, Buffer, std::optional<int>>(m, "EmbedOp");
   bind_struct<NormOp, Buffer, Norm, Buffer>(m, "NormOp");

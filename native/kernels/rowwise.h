@@ -57,8 +57,14 @@ inline void run_row(const ActivateOp& op, const Step&, int row, float* to) {
 }
 
 inline void run_row(const ColumnsOp& op, const Step&, int row, float* to) {
-  for (const auto& [input, first, count] : op.runs)
-    to = std::copy_n(op.inputs[input].row(row) + first, count, to);
+  for (const auto& [input, first, count] : op.runs) {
+    const float* from = op.inputs[input].row(row) + first;
+    if (count == 1) {  // as all are in activation order, and far cheaper than a call
+      *to++ = *from;
+    } else {
+      to = std::copy_n(from, count, to);
+    }
+  }
 }
 
 inline std::span<const float> operand_row(const Operand& operand, int row) {

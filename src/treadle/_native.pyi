@@ -89,7 +89,14 @@ class Norm:
     def __init__(self, weight: Floats, bias: Floats, eps: float, centered: bool, /) -> None: ...
 
 class Expert:
-    def __init__(self, gate: Projection | None, up: Projection, down: Projection, /) -> None: ...
+    def __init__(
+        self,
+        gate: Projection | None,
+        up: Projection,
+        down: Projection,
+        input_order: Sequence[int],
+        /,
+    ) -> None: ...
 
 class ClampedSwiglu:
     def __init__(self, limit: float, alpha: float, /) -> None: ...

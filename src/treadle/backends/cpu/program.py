@@ -166,7 +166,8 @@ class CpuProgram:
     def _expert(self, expert: ops.Expert) -> _native.Expert:
         gate, up, down = expert.projections
         first = self._projection(gate) if gate else None
-        return _native.Expert(first, self._projection(up), self._projection(down))
+        order = [] if up.matrix.input_order is None else up.matrix.input_order.tolist()
+        return _native.Expert(first, self._projection(up), self._projection(down), order)
 
     def _buffer(self, value: Value) -> _native.Buffer:
         return _native.Buffer(self.arrays[value], _native.Rows[value.rows.name])
