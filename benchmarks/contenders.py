@@ -146,7 +146,10 @@ class _LlamaContext:
 
 
 class OpenVino:
-    """OpenVINO GenAI, on the same GGUF file. It is fed token ids, and chooses greedily."""
+    """OpenVINO GenAI, on the same GGUF file. It is fed token ids, and chooses greedily.
+
+    Each setting is a pipeline of its own, which takes about three times the file's size in memory.
+    """
 
     def __init__(self, path, threads):
         if [int(part) for part in version("openvino-telemetry").split(".")[:2]] < [2026, 5]:

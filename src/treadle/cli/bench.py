@@ -197,13 +197,13 @@ def profile_workload(model: treadle.Model, work: Workload) -> tuple[list[tuple[s
         native = [backend.sampling_seconds, *backend.op_seconds()]
         return [time.perf_counter() - sum(native), *native]
 
-    before, waits_before = clocks(), backend._cpu.waits()
+    before, waits_before = clocks(), backend.waits()
 
     def restart_at_first_decode(batch: Batch) -> None:
         nonlocal before, waits_before
         if batch.kind == "decode":
             model.runner.before_forward = None
-            before, waits_before = clocks(), backend._cpu.waits()
+            before, waits_before = clocks(), backend.waits()
 
     model.runner.before_forward = restart_at_first_decode
     try:
@@ -216,7 +216,7 @@ def profile_workload(model: treadle.Model, work: Workload) -> tuple[list[tuple[s
         if end != start:  # a row op's time goes to the op that it is folded into
             spent[name] += (end - start) / steps
     return sorted(spent.items(), key=lambda item: -item[1]), (
-        backend._cpu.waits() - waits_before
+        backend.waits() - waits_before
     ) / steps
 
 

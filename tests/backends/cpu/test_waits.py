@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 
+import treadle
+from benchmarks import models, scaling
 from tests.support.kernels import ISAS, buffer, matrix, random_weights, run_op
 from treadle import _native
+from treadle.cli.bench import Workload, profile_workload
 
 WIDTH = 1024
 
@@ -43,3 +46,13 @@ def test_light_ops_add_no_wait_to_a_product_and_change_no_bit(rows, apart, toget
         pass
     assert cpu.waits() - before == together
     assert np.array_equal(out, expected)
+
+
+def test_a_llama_layer_waits_five_times_for_one_stream_and_ten_for_many(tmp_path):
+    path, parts = tmp_path / "m.gguf", (scaling.random_blocks, scaling.add_made_up_words)
+    models.write_llama(path, "Q4_K", 2, 512, *parts)
+    with treadle.load(path, threads=2, prefix_cache=False, speculate=None) as model:
+        one, many = (profile_workload(model, Workload(streams, 2, 2))[1] for streams in (1, 16))
+    assert one == 2 * 5 + 1  # four products and attention in each layer, and then the head
+    # Each first prepares its rows. The embedding, two selections and sampling add four.
+    assert many == 2 * one + 4

@@ -48,7 +48,10 @@ def repack(
         del sources, pairs  # they may hold rearranged copies
         if progress:
             progress("load", done, arena.size)
-    return {t: _native.Matrix(data, t.type.name, *t.shape, True) for t, data in packed.items()}
+    return {
+        tensor: _native.Matrix(data, tensor.type.name, *tensor.shape, packed=True)
+        for tensor, data in packed.items()
+    }
 
 
 def rows_by_node(
@@ -74,7 +77,7 @@ def _pair(
     data = source.reshape(height, -1)[rows.start : rows.stop].ravel()
     strips = packed.reshape(-(-height // _native.STRIP), -1)
     target = strips[rows.start // _native.STRIP : -(-rows.stop // _native.STRIP)].ravel()
-    return _native.Matrix(data, name, len(rows), width, False), target
+    return _native.Matrix(data, name, len(rows), width, packed=False), target
 
 
 def _products(trace: Trace, wanted: Collection[Tensor]) -> Iterator[Product]:
