@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from treadle.architectures import decoder, latent, mixture
+from treadle.architectures import decoder, latent, mixture, prediction
 from treadle.architectures.blocks import embed, head, rms_norm
 from treadle.architectures.decoder import GGUF_PREDICTORS, Reader
 from treadle.architectures.family import Family
@@ -91,10 +91,10 @@ class Config(LatentConfig, LeadingDenseConfig):
     )
 
 
-TENSORS = decoder.TENSORS + latent.TENSORS + mixture.TENSORS
+TENSORS = decoder.TENSORS + latent.TENSORS + mixture.TENSORS + prediction.TENSORS
 
 
-def layer(g: Graph, x: Value, w: Weights, c: Config, index: int) -> Value:
+def _layer(g: Graph, x: Value, w: Weights, c: Config, index: int) -> Value:
     x = x + latent_attention(g, rms_norm(g, x, w, "attention_norm", c), w, c)
     return x + mlp_or_experts(g, rms_norm(g, x, w, "mlp_norm", c), w, c, index)
 
@@ -102,7 +102,7 @@ def layer(g: Graph, x: Value, w: Weights, c: Config, index: int) -> Value:
 def logits(g: Graph, w: Weights, c: Config) -> Value:
     x = embed(g, w, c)
     for index, scope in enumerate(w.layers(c.num_layers)):
-        x = layer(g, x, scope, c, index)
+        x = _layer(g, x, scope, c, index)
     return head(g, rms_norm(g, x, w, "final_norm", c), w, c)
 
 
@@ -112,5 +112,7 @@ FAMILY = Family(
     config=Config,
     tensors=TENSORS,
     forward=logits,
+    # V2 has none, but a file of a later model that states no gating function is read as V2's.
+    predictor=prediction.Predictor(_layer),
     claims=lambda keys: keys.get("expert_gating_func") != mixture.SIGMOID,
 )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from treadle.architectures import mixture, prediction
+from treadle.architectures import mixture
 from treadle.architectures.families import deepseek_v2
 from treadle.architectures.family import Family
 from treadle.architectures.hparams import Fixed, setting
@@ -30,8 +30,8 @@ FAMILY = Family(
     "deepseek_v3",
     gguf="deepseek2",
     config=Config,
-    tensors=deepseek_v2.TENSORS + prediction.TENSORS,
+    tensors=deepseek_v2.TENSORS,
     forward=deepseek_v2.logits,
-    predictor=prediction.Predictor(deepseek_v2.layer),
+    predictor=deepseek_v2.FAMILY.predictor,
     claims=lambda keys: keys.get("expert_gating_func") == mixture.SIGMOID,
 )

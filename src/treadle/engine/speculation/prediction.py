@@ -60,7 +60,7 @@ class PredictionProposer(Proposer):
         ready = [draft for draft in drafts if self._can_extend(draft)]
         if not (ready and (backend := self._backend)):
             return [None] * len(drafts)
-        rows, inputs = [], {}
+        rows, inputs = [], dict[Hashable, dict[str, RowInput]]()
         for draft in ready:
             request, depth = draft.request, len(draft.tokens)
             row, position, states = self._chains[request.id]
