@@ -60,8 +60,9 @@ struct alignas(64) Encoded<Encoding::kInt8By256> {
   int8_t quants[kSpan];
   int16_t sums_of_16[16], sums_of_32[8];
   float scale;
-  // The two 16-bit partial sums that weights of -64 would give over 8 quants, and -32 over 16.
-  int16_t starts_of_8[32][2], starts_of_16[16][2];
+  // The 16-bit partial sums that weights of -32 would give over each 16 quants, and -64 over their
+  // halves. See kOffsetFirst in spans.h.
+  int32_t starts_of_16[16], starts_of_8[2][16];
 
   void set(const float* span) {
     int sums[16];
@@ -69,22 +70,17 @@ struct alignas(64) Encoded<Encoding::kInt8By256> {
     std::copy_n(sums, 16, sums_of_16);
     for (int g = 0; g < 8; ++g) sums_of_32[g] = int16_t(sums[2 * g] + sums[2 * g + 1]);
     if constexpr (!kWidePartials) {
-      int16_t pairs[kSpan / 4][2];
-      for (int j = 0; j < kSpan / 4; ++j) {
-        for (int h = 0; h < 2; ++h) {
-          pairs[j][h] = int16_t(quants[4 * j + 2 * h] + quants[4 * j + 2 * h + 1]);
-        }
+      I32 quads[4], start = splat_int(0);
+      transpose(reinterpret_cast<const uint8_t*>(quants), 16, quads);
+      const I32 minus_32 = splat_int(int32_t(0xE0E0E0E0)),
+                minus_64 = splat_int(int32_t(0xC0C0C0C0));
+      TREADLE_EACH (half, 2) {
+        const I32 first = quads[2 * half], second = quads[2 * half + 1];
+        start = dot<true>(dot<true>(start, minus_32, first), minus_32, second);
+        store_words(starts_of_8[half],
+                    dot<true>(dot<true>(splat_int(0), minus_64, first), minus_64, second));
       }
-      for (int i = 0; i < 32; ++i) {
-        for (int h = 0; h < 2; ++h) {
-          starts_of_8[i][h] = int16_t(-64 * (pairs[2 * i][h] + pairs[2 * i + 1][h]));
-        }
-      }
-      for (int i = 0; i < 16; ++i) {
-        for (int h = 0; h < 2; ++h) {
-          starts_of_16[i][h] = int16_t(starts_of_8[2 * i][h] / 2 + starts_of_8[2 * i + 1][h] / 2);
-        }
-      }
+      store_words(starts_of_16, start);
     }
   }
 };

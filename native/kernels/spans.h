@@ -36,7 +36,7 @@ struct PackedSpan {
   static constexpr bool kPacked = true;
   static constexpr int kGroups = F::kSize / F::kGroup;  // in one block
   static constexpr int kBlockBytes = F::kBytes;
-  static constexpr bool kCommon = F::kPackedRows == 4;
+  static constexpr bool kUnrolled = F::kUnrolled;
   const uint8_t* data;
 
   Panel panel(int p, unsigned g) const { return {data + g / kGroups * kPackedBlockBytes<F>, p}; }
@@ -125,8 +125,7 @@ TREADLE_TILE void unpack(const uint8_t* packed, int groups, UnpackedStorage& to)
       if constexpr (kExpands) F::expand(span.panel(p, 0), to.quads);
       to.scales[0][p] = span.scale(p, 0);
       if constexpr (F::kHasMin) to.mins[0][p] = span.min(p, 0);
-#pragma GCC unroll 1
-      for (unsigned pair = 0; pair < kSpan / F::kGroup / 2; ++pair) {
+      const auto unpack_pair = [&](unsigned pair) {
         TREADLE_EACH (half, 2) {
           const int g = int(2 * pair) | half;
           if constexpr (!kExpands) unpack_quads(span, p, g, to);
@@ -135,6 +134,13 @@ TREADLE_TILE void unpack(const uint8_t* packed, int groups, UnpackedStorage& to)
         if constexpr (F::kHasMin || (kDotOffset<F> && !kOffsetFirst<F>)) {
           to.sum_factors[pair][p] = span.sum_factors(p, 2 * pair);
         }
+      };
+      constexpr int kPairs = kSpan / F::kGroup / 2;
+      if constexpr (F::kUnrolled) {
+        TREADLE_EACH (pair, kPairs) unpack_pair(pair);
+      } else {
+#pragma GCC unroll 1
+        for (int pair = 0; pair < kPairs; ++pair) unpack_pair(pair);
       }
     }
   }

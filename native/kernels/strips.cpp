@@ -74,12 +74,14 @@ constexpr Routines routines_of() {
   constexpr int kPackedRows = kRows == 1 ? 0 : F::kPackedRows;
   Tiles* packed_tiles = nullptr;
   if constexpr (kPackedRows > 0) packed_tiles = run_tiles<A, kPackedRows, PackedSpan<F>>;
+  // Setting the signs apart pays only over more rows, so until then packed tiles take turns.
+  const int most_packed = A.signs_apart && kPackedRows == 4 ? 12 : kPackedRows;
   return {pack_block<F>,
           unpack<F>,
           packed_tiles,
           run_tiles<A, kRows, UnpackedSpan<F::kGroup>>,
           count_tiles<F::kEncoding>,
-          kPackedRows,
+          most_packed,
           kPackedSpanBytes<F>,
           sizeof(InputOf<F>),
           A,

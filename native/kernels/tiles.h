@@ -108,8 +108,8 @@ inline void add_scaled_group(const TileArgs<A, Span>& a, int g, I32 (&totals)[T]
     TREADLE_EACH (t, T) {
       I32 start = splat_int(0);
       if constexpr (A.offset_first) {
-        start =
-            splat_word(A.run == 2 ? a.rows[t].starts_of_8[2 * g + run] : a.rows[t].starts_of_16[g]);
+        static_assert(A.group == 16);
+        start = splat_int(A.run == 2 ? a.rows[t].starts_of_8[run][g] : a.rows[t].starts_of_16[g]);
       }
       TREADLE_EACH (p, P) partials[t][p] = start;
     }
@@ -280,7 +280,7 @@ TREADLE_TILE void tile(const TileArgs<A, Span> a, Prefetcher ahead) {
     }
 #pragma GCC unroll 1
     for (int g = 0; g < kGroups; ++g) add_group(g);
-  } else if constexpr (kIntTile >= 12 && Span::kCommon) {
+  } else if constexpr (kIntTile >= 12 && Span::kUnrolled) {
     TREADLE_EACH (g, kGroups) add_group(g);  // unrolled, the shifts are constants
   } else {
     // With few registers, the words that the compiler keeps for later groups would be spilled.

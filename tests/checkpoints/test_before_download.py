@@ -137,7 +137,7 @@ def cut_off(folder):
 FAULTS = {
     "family": (setting(model_type="rwkv7"), "architecture 'rwkv7' is not supported"),
     "setting": (setting(hidden_act="gelu"), f"hidden_act = 'gelu' in {REPO}/config.json"),
-    "quantisation": (setting(quantization_config={"quant_method": "gptq"}), "method 'gptq'"),
+    "quantisation": (setting(quantization_config={"quant_method": "hqq"}), "method 'hqq'"),
     "scaling": (setting(rope_scaling={"type": "dynamic", "factor": 2}), "'dynamic'"),
     "type": (tensors({NORM: torch.ones(64).to(torch.float8_e5m2)}), f"{REPO}/model.*F8_E5M2"),
     "shape": (tensors({NORM: torch.ones(32)}), r"norm.weight has shape \[32\]"),

@@ -29,7 +29,7 @@ inline void arrange_sevens(uint8_t* word) {
 // Replaces the top nibble by the signs that are not stored: they make each 8 signs even.
 inline I32 with_parity(I32 signs) {
   I32 parity = signs << 4;
-  for (const int distance : {16, 8, 4}) parity = parity ^ parity << distance;
+  TREADLE_EACH (i, 3) parity = parity ^ parity << (4 << i);
   return (signs & 0x0FFFFFFF) | (parity & 0xF0000000);
 }
 

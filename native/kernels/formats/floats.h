@@ -6,7 +6,7 @@
 namespace treadle::TREADLE_ISA::formats {
 
 struct F32 : Format<WeightType::F32> {
-  static constexpr int kPackedRows = 2;
+  static constexpr int kPackedRows = 4;
   static auto weight(Panel p, int k) { return as_float(p.word(k)); }
 };
 

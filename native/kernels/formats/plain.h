@@ -12,7 +12,7 @@ struct Q4_0 : Scaled<WeightType::Q4_0> {
 };
 
 struct Q4_1 : Paired<WeightType::Q4_1> {
-  static constexpr int kPackedRows = 2;
+  static constexpr int kPackedRows = 4;
   static I32 quad(Panel p, int, int j) { return nibbles(p, 1, j); }
   static auto min(Panel p) { return second(p); }
 };
@@ -25,7 +25,7 @@ struct Q5_0 : Scaled<WeightType::Q5_0> {
 };
 
 struct Q5_1 : Paired<WeightType::Q5_1> {
-  static constexpr int kPackedRows = 2;
+  static constexpr int kPackedRows = 4;
   static constexpr int kLargest = 31;
   static void arrange(uint8_t* words) {
     split_halves(words);

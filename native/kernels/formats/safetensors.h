@@ -10,7 +10,7 @@ template <WeightType kType>
 struct Awq : Paired<kType> {
   static constexpr int kLargest = 31, kOffset = 16;
   static constexpr bool kHasMin = false, kHasZero = true, kScaledOnce = true;
-  static constexpr int kPackedRows = Awq::kSize == 128 ? 4 : 2;
+  static constexpr int kPackedRows = 4;
   static void arrange(uint8_t* words) {
     split_halves(words);
     const auto zeros = load(reinterpret_cast<const uint16_t*>(words) + kLanes);

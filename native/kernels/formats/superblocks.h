@@ -11,7 +11,7 @@ inline I32 crumbs(Panel p, int first_word, int g, int j, int to = 0) {
 }
 
 struct Q2_K : Paired<WeightType::Q2_K, 20> {
-  static constexpr int kPackedRows = 2;
+  static constexpr int kPackedRows = 4;
   static constexpr int kGroup = 16, kLargest = 3;
   static I32 quad(Panel p, int g, int j) { return crumbs(p, 4, g, j); }
   static I32 group_scale(Panel p, int g) { return p.bits(g, 0, 4); }
@@ -53,6 +53,7 @@ struct Q3_K : Format<WeightType::Q3_K> {
 // Eight 6-bit scales and as many mins, in bytes 4 to 15.
 template <WeightType kType>
 struct SixBitGroups : Paired<kType> {
+  static constexpr bool kUnrolled = true;
   static I32 group_scale(Panel p, int g) {
     return g < 4 ? p.bits(4 + g, 0, 6) : p.bits(8 + g, 0, 4) | p.bits(g, 6, 2) << 4;
   }
@@ -76,6 +77,7 @@ struct Q5_K : SixBitGroups<WeightType::Q5_K> {
 };
 
 struct Q6_K : Format<WeightType::Q6_K> {
+  static constexpr bool kUnrolled = true;
   static constexpr int kPackedRows = 4;
   static constexpr int kGroup = 16, kLargest = 63, kOffset = 32;
   static I32 quad(Panel p, int g, int j) {

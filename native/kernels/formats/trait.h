@@ -26,6 +26,9 @@ struct Format {
   // Up to this many input rows read the packed bits, and more share an unpacked copy. Each count is
   // one more tile to compile, so only common types have four, and rare ones have none.
   static constexpr int kPackedRows = 1;
+  // Unrolling a block of 256 makes its shifts constants, and takes several times as long to
+  // compile.
+  static constexpr bool kUnrolled = false;
 
   // Rearranges a panel's words once, as it is packed.
   static void arrange(uint8_t* /*first_word*/) {}

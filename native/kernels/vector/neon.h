@@ -45,9 +45,11 @@ inline F32 load_e4m3(const int8_t* from) {
   return load(halves);
 }
 inline void store(float* to, F32 a) {
+#pragma GCC unroll 4
   for (int i = 0; i < 4; ++i) vst1q_f32(to + 4 * i, a.part[i]);
 }
 inline void store(uint16_t* halves, F32 a) {
+#pragma GCC unroll 4
   for (int i = 0; i < 4; ++i)
     vst1_u16(halves + 4 * i, vreinterpret_u16_f16(vcvt_f16_f32(a.part[i])));
 }
@@ -64,6 +66,7 @@ inline F32 max(F32 a, F32 b) { return if_greater(a, b, a, b); }
 inline F32 min(F32 a, F32 b) { return if_greater(b, a, a, b); }
 inline unsigned greater_lanes(F32 a, F32 b) {
   uint32x4_t bits = vdupq_n_u32(0);
+#pragma GCC unroll 4
   for (int i = 0; i < 4; ++i)
     bits |= vcgtq_f32(a.part[i], b.part[i]) & uint32x4_t{1, 2, 4, 8} << 4 * i;
   return vaddvq_u32(bits);
@@ -92,6 +95,7 @@ inline I32 load_bytes(const int8_t* from) {
            vmovl_high_s16(high)}};
 }
 inline void store_words(void* to, I32 a) {
+#pragma GCC unroll 4
   for (int i = 0; i < 4; ++i) vst1q_s8((int8_t*)to + 16 * i, as_bytes(a.part[i]));
 }
 inline void store_shorts(void* to, I32 a) {
@@ -124,9 +128,11 @@ inline I32 gather(const uint32_t* table, const uint32_t* indices) {
 }
 
 inline void transpose(const uint8_t* rows, size_t stride, I32 (&words)[4]) {
+#pragma GCC unroll 4
   for (int i = 0; i < 4; ++i, rows += 4 * stride) {
     const int32x4x2_t even = vzipq_s32(load128(rows), load128(rows + 2 * stride));
     const int32x4x2_t odd = vzipq_s32(load128(rows + stride), load128(rows + 3 * stride));
+#pragma GCC unroll 4
     for (int half = 0; half < 2; ++half) {
       words[2 * half].part[i] = vzip1q_s32(even.val[half], odd.val[half]);
       words[2 * half + 1].part[i] = vzip2q_s32(even.val[half], odd.val[half]);

@@ -121,6 +121,7 @@ inline I32 gather(const uint32_t* table, const uint32_t* indices) {
 
 inline void transpose(const uint8_t* rows, size_t stride, I32 (&words)[4]) {
   I32 r[4];  // r[i] holds rows i, i + 4, i + 8 and i + 12
+#pragma GCC unroll 4
   for (int i = 0; i < 4; ++i) {
     const auto row = [&](int part) { return load128(rows + (i + 4 * part) * stride); };
     r[i] = {_mm256_setr_m128i(row(0), row(1)), _mm256_setr_m128i(row(2), row(3))};

@@ -72,8 +72,10 @@ inline I32 gather(const uint32_t* table, const uint32_t* indices) {
 
 inline void transpose(const uint8_t* rows, size_t stride, I32 (&words)[4]) {
   __m512i r[4];  // r[i] holds rows i, i + 4, i + 8 and i + 12
+#pragma GCC unroll 4
   for (int i = 0; i < 4; ++i) {
     r[i] = _mm512_broadcast_i32x4(load128(rows + i * stride));
+#pragma GCC unroll 4
     for (int part = 1; part < 4; ++part) {
       const __m128i row = load128(rows + (i + 4 * part) * stride);
       r[i] = _mm512_mask_broadcast_i32x4(r[i], 0xF << 4 * part, row);
