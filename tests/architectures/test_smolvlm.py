@@ -57,6 +57,21 @@ def test_logits_are_those_of_transformers(processor):
     assert relative_error(logits, expected) < 1e-4
 
 
+def test_int16_features_are_as_close_to_float32_as_f16_would_be(processor):
+    """With each module's output rounded to F16, Transformers is off by 1e-3 on this tile."""
+    encoder = treadle.load_vision_encoder(REPO)
+    picture, folder = drawn("HARBOUR"), locate(REPO).folder
+    reference = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    whole = reference_inputs(processor, picture)["pixel_values"][:, -1:]
+    with torch.no_grad():
+        expected = (
+            reference.model.get_image_features(whole).pooler_output[0].numpy().reshape(64, -1)
+        )
+    patches, (_, rows, columns) = encoder.processor.process(picture)
+    features = encoder.encode(patches[-rows * columns :], (1, rows, columns))
+    assert np.linalg.norm(features - expected) < 1e-3 * np.linalg.norm(expected)
+
+
 @pytest.mark.parametrize(("word", "recipe"), [("HARBOUR", None), ("Walnut", "q8_0")])
 def test_it_reads_a_word_in_a_picture(tmp_path, word, recipe):
     source = treadle.convert(REPO, tmp_path / "smolvlm.gguf", recipe) if recipe else REPO
