@@ -114,11 +114,12 @@ def test_a_failing_disk_or_draft_model_costs_no_reply(small, tmp_path, monkeypat
     monkeypatch.setattr(DiskCache, "_queue", fail)
     # Only the draft model's back end is left to fail.
     model.runner.backend.forward = model.runner.backend.forward
+    calls = []
     with monkeypatch.context() as patch:
-        patch.setattr(CpuBackend, "forward", fail)
+        patch.setattr(CpuBackend, "forward", lambda *_: calls.append(1) or fail())
         out = model.generate(PROMPT, **OPTIONS)
     assert essence(out) == essence(cold(small("llama")).generate(PROMPT, **OPTIONS))
-    assert model.stats().drafted_tokens == 0
+    assert calls
     assert_works(model, small("llama"))
 
 

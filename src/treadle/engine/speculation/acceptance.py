@@ -29,6 +29,10 @@ class Acceptance:
         """The chance that a proposer's next guess is right, before it has made it."""
         return _FIRST_RATE + self._correction((proposer, _ANY))
 
+    def is_untried(self, proposer: int) -> bool:
+        """Whether too few of a proposer's guesses have been seen lately to tell its rate."""
+        return (self._scope or self)._counts[proposer, _ANY][0] < _PRIOR_GUESSES
+
     def record(self, proposer: int, confidence: float, *, is_right: bool) -> None:
         """Counts a guess whose token has been drawn since, whether or not it was drafted."""
         shifted = self._shifted(proposer, confidence)

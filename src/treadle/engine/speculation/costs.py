@@ -27,6 +27,7 @@ class StepCosts:
             np.diff(np.log(times), prepend=np.log(times[0]))
             for times in ((1 + (rows / 5) ** 2.5) ** 0.4 + 0.04 * rows, rows)
         )
+        guess = np.minimum(guess, 0.75 * linear)  # hopeful, or a large batch would never try
         # All rows may be cheaper, or all as dear as the first. Each may differ from its neighbours,
         # and the first extra one most, as it may take a step off a fast path.
         own = np.array([0, 0.25] + [0.03] * (MOST_EXTRA_ROWS - 1))

@@ -89,8 +89,8 @@ class Speculator:
         """Starts timing a step, and gives its drafts by request id."""
         self._started, self._calls = perf_counter(), []
         replies = growing = self._begin_drafts() if may_draft else []
-        rows = self._owed_rows
-        while growing and (choices := self._choose(growing, rows)):
+        rows, models = self._owed_rows, self._paying_models(replies)
+        while growing and (choices := self._choose(growing, rows, models)):
             growing = self._extend(choices, rows)
             rows += len(growing)
         if rows == self._owed_rows:
@@ -107,18 +107,11 @@ class Speculator:
         """Whether drafts look worth waiting for the tokens that a device is still drawing."""
         if not (replies := self._begin_drafts()):
             return False
-        choices = self._choose(replies, self._owed_rows, may_run_models=False)
-        worths = []
-        for reply in replies:
-            sources = [(choices[reply][0], 0.0)] if reply in choices else []
-            sources += [
-                (reply.acceptance.rate(index), self._pace * self._costs.call(index) / len(replies))
-                for index, proposer in enumerate(self.proposers)
-                if proposer.runs_model
-            ]
-            chance, price = max(sources, key=lambda pair: pair[0] - pair[1], default=(0, 0))
-            worths += [chance**length - price for length in range(1, 9)]
-        return self._paying_rows(sorted(worths, reverse=True)) > 0
+        rows, models = self._owed_rows, self._paying_models(replies)
+        choices = self._choose(replies, rows, [])
+        return self._would_pay([chance for chance, _ in choices.values()], 0) or any(
+            self._worth_asking(index, replies, choices, rows) for index in models
+        )
 
     def observe(self, batch: Batch, requests: Mapping[Hashable, Request], target: Backend) -> None:
         """Shows a step to the proposers that read the model's outputs."""
@@ -187,13 +180,29 @@ class Speculator:
             reply.begin_draft()
         return replies
 
-    def _choose(self, replies: list[_Reply], rows: int, *, may_run_models: bool = True) -> _Choices:
-        """Asks for the drafts' next tokens. A model is asked only if it is likely to pay."""
+    def _paying_models(self, replies: list[_Reply]) -> list[int]:
+        """The proposers that run a model, and whose usual drafts would or might pay for that."""
+        return [
+            index
+            for index, proposer in enumerate(self.proposers)
+            if replies and proposer.runs_model
+            if any(reply.acceptance.is_untried(index) for reply in replies)
+            or self._would_pay([r.acceptance.rate(index) for r in replies], self._costs.call(index))
+        ]
+
+    def _would_pay(self, chances: list[float], call_cost: float) -> bool:
+        """Whether any drafts would gain, if each token of one had the same chance."""
+        price = self._pace * call_cost / max(len(chances), 1)
+        worths = [chance**length - price for chance in chances for length in range(1, 17)]
+        return self._paying_rows(sorted(worths, reverse=True)) > 0
+
+    def _choose(self, replies: list[_Reply], rows: int, models: list[int]) -> _Choices:
+        """Asks for the drafts' next tokens. Each of the `models` runs only if that should pay."""
         choices: _Choices = {}
         for index, proposer in enumerate(self.proposers):
             asked = replies
             if proposer.runs_model:
-                asked = self._worth_asking(index, replies, choices, rows) if may_run_models else []
+                asked = self._worth_asking(index, replies, choices, rows) if index in models else []
             if not asked:
                 continue
             for reply, guess in zip(asked, self._ask(index, asked), strict=True):
@@ -266,7 +275,7 @@ class Speculator:
     def _paying_rows(self, worths: list[float]) -> int:
         """How many of the tokens gain the most. They are in order, the worthiest first."""
         costs = self._costs.step[self._owed_rows :]
-        net = _CAUTION * self._net_share(self._owed_rows + len(worths) // 2)
+        net = _CAUTION * self._net_share(self._owed_rows + sum(w > 0.5 for w in worths) // 2)
         pairs = zip(accumulate(worths, initial=0), costs, strict=False)
         gains = [net * tokens - self._pace * cost for tokens, cost in pairs]
         return gains.index(max(gains))
