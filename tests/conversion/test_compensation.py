@@ -25,7 +25,8 @@ def inputs(count, seed):
 
 def factors_of(rows, threads=1):
     with ThreadPoolExecutor(threads) as pool:
-        return from_inputs(lambda: np.array_split(rows.copy(), min(len(rows), 3)), rows.shape[1], pool)
+        parts = min(len(rows), 3)
+        return from_inputs(lambda: np.array_split(rows.copy(), parts), rows.shape[1], pool)
 
 
 def product(factors):

@@ -37,6 +37,7 @@ class Plan(NamedTuple):
     metadata: Mapping[str, Any]
     exports: "Sequence[Export]"
     context: int  # the longest sequence that the model takes
+    layers: int  # without any prediction layer
     notice: str  # why llama.cpp will refuse it, if it will
 
 
@@ -141,9 +142,8 @@ def convert_files(
         if tuning:
             from treadle.conversion.tuning import measured
 
-            plan = stack.enter_context(measured(files, plan, tuning, threads, progress)).fitted(
-                tuning
-            )
+            found = stack.enter_context(measured(files, plan, tuning, threads, progress))
+            plan = found.fitted(tuning)
         write_gguf(destination, plan.metadata, plan.exports, threads, progress)
     return plan.notice
 
@@ -172,7 +172,9 @@ def plan_file(
         own_tokenizer = not files.gguf or FAMILY_KEY in files.metadata
         metadata, notice = make_portable(metadata, checkpoint, own_tokenizer)
     context = min(checkpoint.config.context, context or MAX_INTEGER)
-    return Plan(metadata, _plan_exports(checkpoint, recipe), context, notice)
+    return Plan(
+        metadata, _plan_exports(checkpoint, recipe), context, checkpoint.config.num_layers, notice
+    )
 
 
 def _as_written(checkpoint: Checkpoint, context: int | None) -> Checkpoint:

@@ -11,7 +11,8 @@ from treadle.backends.cpu.processor import open_processor
 from treadle.backends.cpu.program import prepare_matrices
 from treadle.backends.cpu.stages import split_stages
 from treadle.checkpoints import ModelFiles
-from treadle.graph import Trace, Value, ops
+from treadle.errors import InputError
+from treadle.graph import LOGITS, Trace, Value, ops
 from treadle.weights import Tensor
 
 Matrices = Mapping[Tensor, _native.Matrix]
@@ -38,6 +39,11 @@ class FloatModel:
     @staticmethod
     def open(files: ModelFiles, threads: int) -> "FloatModel":
         trace = open_checkpoint(files).trace()
+        if LOGITS not in trace.outputs:
+            raise InputError(
+                f"calibration, bits and size are for models that generate, which {files.name} "
+                "does not: give a recipe (--type)"
+            )
         stages = split_stages(trace, lambda matrix: role_and_layer(matrix.name)[1])
         return FloatModel(open_processor(threads), trace, stages)
 

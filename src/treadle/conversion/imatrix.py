@@ -36,9 +36,8 @@ def read_imatrix(path: Path) -> dict[str, Entry]:
     if not entries:
         raise InputError(f"{path} is not an importance matrix from llama-imatrix, or is cut off")
     for name, (squares, means) in entries.items():
-        if not (
-            np.isfinite([squares, squares if means is None else means]).all() and min(squares) >= 0
-        ):
+        is_finite = np.isfinite(squares).all() and (means is None or np.isfinite(means).all())
+        if not is_finite or squares.min() < 0:
             raise InputError(
                 f"{path} is corrupt: {name} has a NaN, an infinity or a negative square"
             )
@@ -46,7 +45,7 @@ def read_imatrix(path: Path) -> dict[str, Entry]:
 
 
 def imatrix_factors(
-    entries: dict[str, Entry], exports: Sequence[Export], pool: Executor
+    entries: dict[str, Entry], exports: Sequence[Export], layers: int, pool: Executor
 ) -> dict[str, list[StoredFactors]]:
     """The factors of the tensors that have entries. Another model's entries are refused."""
     found: dict[str, list[StoredFactors]] = {}
@@ -64,9 +63,9 @@ def imatrix_factors(
             pairs = zip(each, means.reshape(count, width), strict=True)
             found[name] = [partial(from_means, *pair, pool) for pair in pairs]
     # llama-imatrix may skip a tensor, such as experts that no token reached, but no whole layer.
-    layers = {name.split(".")[1] for name in shapes if name.startswith("blk.")}
-    if missing := layers - {name.split(".")[1] for name in entries if name.startswith("blk.")}:
-        raise _misfit(f"it has nothing for layer {min(missing, key=int)}")
+    for layer in range(layers):
+        if not any(f".{layer}." in name for name in entries):
+            raise _misfit(f"it has nothing for layer {layer}")
     return found
 
 

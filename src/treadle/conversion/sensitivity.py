@@ -5,6 +5,7 @@ then puts such errors into all of a tensor's rows, and runs the rest of the mode
 square of small errors, so the other types' follows from their losses.
 """
 
+import math
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -83,10 +84,20 @@ def measure_costs(
             else:
                 streams[probe] = _advanced(run, windows, stream)
     sharing = Counter(probes[name] for name in losses)
-    return {
+    costs = {
         name: np.mean(each, 0) * divergences[probes[name]] / sharing[probes[name]]
         for name, each in losses.items()
     }
+    # A tensor that the text does not pass through, as in a prediction layer, counts as a usual one.
+    scales = [each[0] / _by_bits(rounded[name])[0] for name, each in costs.items()]
+    usual = np.median(scales or 1)
+    return {name: usual * _by_bits(export) for name, export in rounded.items()} | costs
+
+
+def _by_bits(export: Export) -> NDArray[np.float64]:
+    """In proportion to each candidate's squared error, which each further bit divides by four."""
+    bits = np.array([8 * kind.block_bytes / kind.block_size for kind in candidates(export)])
+    return math.prod(export.shape) * 0.25**bits
 
 
 def _advanced(

@@ -1,9 +1,9 @@
 """Fits a conversion to what the model does: how each tensor is rounded, and which type it gets."""
 
 import tempfile
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -17,7 +17,7 @@ from treadle.conversion import windows
 from treadle.conversion.allocation import allocate, file_type, parse_size, tensor_budget
 from treadle.conversion.calibration import calibrate
 from treadle.conversion.converter import Plan
-from treadle.conversion.encoding import MAX_THREADS
+from treadle.conversion.encoding import MAX_THREADS, StoredFactors
 from treadle.conversion.float_model import FloatModel
 from treadle.conversion.imatrix import Entry, imatrix_factors, read_imatrix
 from treadle.conversion.sensitivity import measure_costs
@@ -50,11 +50,10 @@ class Tuning:
             raise InputError("give calibration or imatrix, not both: calibration measures more")
         path = None if calibration is None else checks.path("calibration", calibration)
         entries = None if imatrix is None else checks.path("imatrix", imatrix)
-        if any(
-            each and output.exists() and each.exists() and each.samefile(output)
-            for each in (path, entries)
-        ):
-            raise InputError(f"{output} is an input of this conversion: choose another output")
+        for each in filter(None, (path, entries)):
+            with suppress(OSError):  # one of them does not exist
+                if each.samefile(output):
+                    raise InputError(f"{output} is an input here: choose another output")
         text = read_text(path) if path else ""
         if path and not text.strip():
             raise InputError(f"{path} has no text to calibrate on")
@@ -91,11 +90,7 @@ class Measured(NamedTuple):
 
 @contextmanager
 def measured(
-    files: ModelFiles,
-    plan: Plan,
-    tuning: Tuning,
-    threads: int,
-    progress: Progress | None,
+    files: ModelFiles, plan: Plan, tuning: Tuning, threads: int, progress: Progress | None
 ) -> Iterator[Measured]:
     """Measures a model. The result's factors can be read until the block ends."""
     with ExitStack() as stack:
@@ -103,46 +98,68 @@ def measured(
         def new_file() -> BinaryIO:
             return stack.enter_context(tempfile.TemporaryFile(dir=tuning.output.parent))
 
-        def advance(share: float) -> None:
-            nonlocal done
-            done += share / passes
-            if progress:
-                progress("calibrate", min(int(done * total), total - 1), total)
-
         # BLAS sums in an order that depends on its threads, so ours share out the work instead.
         stack.enter_context(threadpool_limits(1, "blas"))
         pool = ThreadPoolExecutor(min(threads, MAX_THREADS), "treadle-calibrate")
         stack.callback(pool.shutdown, cancel_futures=True)
-        exports, costs = plan.exports, {}
-        factors = imatrix_factors(tuning.imatrix, exports, pool) if tuning.imatrix else {}
+        if tuning.imatrix:
+            factors = imatrix_factors(tuning.imatrix, plan.exports, plan.layers, pool)
+            plan = _with_factors(plan, factors)
+        found = Measured(plan, {})
         if tuning.chooses_types:
             _budget(plan, tuning)  # refuses a size before the long work
-        done, passes = 0.0, (not tuning.imatrix) + tuning.chooses_types
-        total = sum(part.nbytes for export in exports for part in export.parts)
-        try:
-            if passes:
-                tokenizer = read_tokenizer(files)
-                start = [i for i in tokenizer.encode("") if i == tokenizer.bos_token_id][:1]
-                if tuning.calibration:
-                    ids = windows.text_tokens(tuning.text, tuning.calibration, tokenizer)
-                advance(0)
-                copy = new_file()
-                model = FloatModel.open(_float_copy(files, plan, copy, threads), threads)
-                if tuning.calibration:
-                    tokens = windows.cut_windows(ids, start, plan.context, tuning.chooses_types)
-                else:
-                    count = 0 if tuning.imatrix else windows.WRITTEN_TOKENS
-                    tokens = windows.written_windows(model, start, plan.context, count)
-            if not tuning.imatrix:
-                factors = calibrate(model, exports, tokens.calibration, new_file, pool, advance)
-            exports = [replace(each, factors=factors.get(each.name, ())) for each in exports]
-            if tuning.chooses_types:
-                costs = measure_costs(model, exports, tokens.probes, pool, advance)
-        except OSError as cause:
-            raise write_error(tuning.output, cause) from cause
-        if passes and progress:
-            progress("calibrate", total, total)
-        yield Measured(plan._replace(exports=exports), costs)
+        if tuning.chooses_types or tuning.calibration:
+            try:
+                found = _run_model(files, plan, tuning, threads, pool, new_file, progress)
+            except OSError as cause:
+                raise write_error(tuning.output, cause) from cause
+        yield found
+
+
+def _run_model(
+    files: ModelFiles,
+    plan: Plan,
+    tuning: Tuning,
+    threads: int,
+    pool: Executor,
+    new_file: Callable[[], BinaryIO],
+    progress: Progress | None,
+) -> Measured:
+    """One pass over the layers finds the factors, unless they are known, and one the costs."""
+    done, passes = 0.0, (not tuning.imatrix) + tuning.chooses_types
+    total = sum(part.nbytes for export in plan.exports for part in export.parts)
+
+    def advance(share: float) -> None:
+        nonlocal done
+        done += share / passes
+        if progress:
+            progress("calibrate", min(int(done * total), total - 1), total)
+
+    tokenizer, path = read_tokenizer(files), tuning.calibration
+    start = [i for i in tokenizer.encode("") if i == tokenizer.bos_token_id][:1]
+    ids = windows.text_tokens(tuning.text, path, tokenizer) if path else None
+    advance(0)
+    model = FloatModel.open(_float_copy(files, plan, new_file(), threads), threads)
+    if ids is None:
+        count = 0 if tuning.imatrix else windows.WRITTEN_TOKENS
+        tokens = windows.written_windows(model, start, plan.context, count)
+    else:
+        tokens = windows.cut_windows(ids, start, plan.context, tuning.chooses_types)
+    if not tuning.imatrix:
+        factors = calibrate(model, plan.exports, tokens.calibration, new_file, pool, advance)
+        plan = _with_factors(plan, factors)
+    costs = {}
+    if tuning.chooses_types:
+        costs = measure_costs(model, plan.exports, tokens.probes, pool, advance)
+    if progress:
+        progress("calibrate", total, total)
+    return Measured(plan, costs)
+
+
+def _with_factors(plan: Plan, factors: Mapping[str, Sequence[StoredFactors]]) -> Plan:
+    return plan._replace(
+        exports=[replace(e, factors=factors.get(e.name, ())) for e in plan.exports]
+    )
 
 
 def _budget(plan: Plan, tuning: Tuning) -> int:

@@ -17,13 +17,12 @@ MIN_TOKENS, MAX_TOKENS = 1024, 32768
 WRITTEN_TOKENS = 8192  # by the model, when there is no text
 _WINDOW, _PROBE_WINDOW, _WRITTEN_WINDOW = 512, 128, 256
 _PROBE_SHARE, _MOST_PROBE_WINDOWS = 32, 4  # one token in so many is for probes
-_LONGEST_TEXT = 1 << 20  # characters that are tokenised
+_LONGEST_TEXT, _PASSAGES = 1 << 20, 256  # characters that are tokenised, and in how many parts
 _WRITERS = 16  # sequences that are written at once
 
 
 class Windows(NamedTuple):
-    """Sequences of tokens. Errors cancel best on the text that they were fitted to, so probes that
-    measure the harm get other text."""
+    """Sequences of tokens. Probes get their own: errors cancel best on what they were fitted to."""
 
     calibration: list[NDArray[np.int32]]
     probes: list[NDArray[np.int32]]
@@ -31,9 +30,9 @@ class Windows(NamedTuple):
 
 def text_tokens(text: str, path: Path, tokenizer: Tokenizer) -> NDArray[np.int32]:
     """A text's tokens. A long one gives passages from all through it."""
-    count = -(-len(text) * 256 // _LONGEST_TEXT) if len(text) > _LONGEST_TEXT else 1
+    count = -(-len(text) * _PASSAGES // _LONGEST_TEXT) if len(text) > _LONGEST_TEXT else 1
     size = -(-len(text) // count)
-    passages = [text[i * size : (i + 1) * size] for i in _spread(count, 256)]
+    passages = [text[i * size : (i + 1) * size] for i in _spread(count, _PASSAGES)]
     ids = [i for each in passages for i in tokenizer.encode(each, add_special_tokens=False)]
     if len(ids) < MIN_TOKENS:
         raise InputError(
