@@ -1,10 +1,13 @@
 """Drafts under a grammar obey its masks, and change no reply."""
 
+import json
+
 import pytest
 
 import treadle
 from tests.engine.test_overlap import overlapped
 from tests.engine.test_tools import JSON
+from tests.support.commands import user
 from tests.support.features import cold, essence
 from tests.text.test_grammar_limits import regex, workers
 from treadle.engine import grammar_waitlist
@@ -79,3 +82,14 @@ def test_masks_that_come_too_late_for_a_draft_change_no_reply(tiny, monkeypatch)
     monkeypatch.setattr(matcher, "masks_after", lambda drafts, _: masks_after(drafts, 0))
     with treadle.load(tiny.folder, threads=1) as model:
         assert replies(model) == replies(cold(tiny.folder, threads=1))
+
+
+def test_json_that_quotes_its_prompt_takes_a_few_steps(smol):
+    fields = {"name": {"type": "string"}, "city": {"type": "string"}}
+    schema = {"type": "object", "properties": fields, "required": [*fields]}
+    wanted = {"type": "json_schema", "schema": schema | {"additionalProperties": False}}
+    ask = [user("As JSON: Sigourney Keller lives in Rotterdam.")]
+    with treadle.load(smol, threads=1) as model:
+        out = model.chat(ask, response_format=wanted, temperature=0)
+        assert json.loads(out.text) == {"name": "Sigourney Keller", "city": "Rotterdam"}
+        assert model.stats().steps <= len(out.token_ids) / 3

@@ -5,8 +5,10 @@ import random
 import pytest
 
 import treadle
+from tests.engine.test_speculator import FakeRequest
 from tests.support.features import essence, ids
-from treadle.engine.speculation.lookup import follow
+from treadle.engine.speculation.lookup import LookupProposer, follow
+from treadle.engine.speculation.proposer import Draft
 from treadle.text.grammar.masks import mask_of
 
 OPTIONS = {"max_new_tokens": 40, "ignore_eos": True, "seed": 5, "temperature": 5}
@@ -47,6 +49,13 @@ def test_the_guess_follows_a_longest_suffix_in_random_texts():
         ]
         longest = [follower for length, follower in matches if length == max(matches)[0]]
         assert guess(text) in (longest or [None])
+
+
+def test_a_passage_goes_on_after_a_changed_token():
+    proposer, request = LookupProposer(prefix_cache=True), FakeRequest(0, None)
+    request.tokens.extend(b"abcdefgh abcd")
+    guesses = [proposer.propose([Draft(request, list(d))])[0] for d in (b"", b"X", b"Xf", b"XY")]
+    assert [each and chr(each.token) for each in guesses] == ["e", "f", "g", None]
 
 
 @pytest.mark.parametrize(
