@@ -1,12 +1,18 @@
+import resource
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import treadle
 from tests.support.commands import json_lines, treadle_command
 from tests.support.tiny import tiny_llama
+from treadle.backends.cpu import peaks
+from treadle.backends.cpu.memory import reserve
 from treadle.backends.cpu.processor import open_processor
 from treadle.cli import bench
 from treadle.cli.bench import Workload
+from treadle.cli.flags import LoadFlags
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +37,6 @@ def test_bench_gives_every_measure_and_the_ceiling(long_tiny):
     matrices = [p for name, p in reference.named_parameters() if "proj" in name or "head" in name]
     assert ceiling["bytes_per_token"] == 4 * sum(p.numel() for p in matrices)
     assert ceiling["tokens_per_second"] == ceiling["bytes_per_second"] / ceiling["bytes_per_token"]
-    assert ceiling["tokens_per_second"] >= speeds[1]["tokens_per_second"]
     layers = sum(p.numel() for name, p in reference.named_parameters() if "proj" in name)
     assert layers / 2 < ceiling["products_per_prompt_token"] < layers  # less the last layer's tail
     prefill = speeds[0]["tokens_per_second"] * ceiling["products_per_prompt_token"]
@@ -55,6 +60,33 @@ def test_the_probes_count_only_the_work_that_they_do():
     cpu, data = open_processor(1), np.zeros(7 * 2**16 + 5, np.uint8)
     assert [cpu.read(data, streams, True) / 2**16 for streams in (1, 2, 4, 8)] == [7, 6, 4, 0]
     assert cpu.multiply(3) == 3 * cpu.multiply(1) > 0
+
+
+@pytest.mark.parametrize("streams", [1, 2, 8])
+def test_the_probe_of_memory_touches_every_page_that_it_counts(streams):
+    """Reading a fresh page faults once. So a probe that skipped or repeated any would show."""
+    cpu, data = open_processor(3), reserve((2**24,), np.uint8, dense=False)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    counted = cpu.read(data, streams, True)
+    faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+    assert faults * resource.getpagesize() >= counted > 0.9 * data.size
+
+
+def test_the_bandwidth_is_that_of_the_best_round_of_the_best_way(monkeypatch):
+    seconds = [1.0] * 24  # three rounds of eight ways
+    seconds[3 * 5 + 1] = 0.25
+    clock = iter(np.cumsum([[0, each] for each in seconds]).tolist())
+    monkeypatch.setattr(peaks, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    assert peaks.memory_bandwidth(1, 2**20) == (4 * 2**20, "4 streams with prefetching")
+
+
+def test_decoding_that_beats_the_probes_is_named(long_tiny, monkeypatch, capsys):
+    monkeypatch.setattr(bench, "memory_bandwidth", lambda threads, size: (1.0, "a slow probe"))
+    monkeypatch.setattr(bench, "time_workload", lambda model, work: (1.0, 0.5))
+    bench.bench(LoadFlags(threads=1), str(long_tiny[0]), rounds=1, depth=0, as_json=True)
+    _, one_stream, *_, ceiling = json_lines(capsys.readouterr().out)
+    assert ceiling["read_by"] == "decoding"
+    assert ceiling["tokens_per_second"] == pytest.approx(one_stream["tokens_per_second"])
 
 
 def test_a_profile_names_the_ops_and_skips_what_the_context_cannot_hold(long_tiny):
