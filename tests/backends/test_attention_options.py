@@ -10,9 +10,11 @@ from treadle.backends.cpu import CpuBackend
 from treadle.backends.torch.backend import TorchBackend
 from treadle.backends.torch.kernels import plain
 from treadle.backends.torch.settings import TorchSettings
+from treadle.errors import ModelError
 from treadle.graph import Graph, fuse
 from treadle.options.loading import KvTypes
 from treadle.scheduling import Batch, Limits, Row
+from treadle.weights import Tensor
 from treadle.weights import Tensor
 
 COUNT, F32 = 640, KvTypes("f32", "f32")
@@ -54,6 +56,17 @@ def test_a_native_step_has_the_same_bits_wherever_it_starts(window):
     check(whole, window)
     for start, end in ((2, 70), (500, 600), (595, 600), (599, 600), (639, 640)):
         np.testing.assert_array_equal(step(backend, start, end), whole[start:end])
+
+
+@pytest.mark.parametrize(
+    "option", [{"lookahead": True}, {"soft_cap": 4}, {"sinks": Tensor.of(np.ones(1, np.float32))}]
+)
+def test_attention_that_is_not_causal_refuses_these_options(option):
+    graph = Graph()
+    x = graph.input(16)
+    assert graph.attention(x, x, x, 16, **option).width == 16
+    with pytest.raises(ModelError, match="need causal attention"):
+        graph.attention(x, x, x, 16, causal=False, **option)
 
 
 def test_a_layer_without_lookahead_stays_causal():

@@ -93,6 +93,18 @@ def test_misshapen_ops_and_matrices_are_refused():
         _native.Matrix(np.zeros(34, np.uint8), "Q8_0", 1, 33, packed=False)
 
 
+def test_only_causal_attention_may_look_ahead():
+    def add(causal, lookahead):
+        x, none, cache = rows(4, 8), _native.Floats(), kv_cache(1, 2, 8, "f16", "f16")
+        options = 0, 1, 0, causal, none, 0, none, none, rows(4, 8), 0, none, lookahead
+        _native.Program(CPU, 4, 16, [2]).add(_native.AttentionOp(x, x, x, cache, *options))
+
+    add(causal=True, lookahead=True)
+    add(causal=False, lookahead=False)
+    with pytest.raises(ValueError, match="only causal attention can look ahead"):
+        add(causal=False, lookahead=True)
+
+
 @pytest.mark.parametrize(
     ("row", "options"), [(1, {}), (0, {"logit_bias": [(4, 1.0)]}), (0, {"presence_penalty": 1})]
 )
