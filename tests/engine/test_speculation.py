@@ -8,6 +8,7 @@ from tests.support.families import tiny_model
 from tests.support.features import OPTIONS, cold, essence, ids
 from treadle.backends.cpu import CpuBackend
 from treadle.engine.loading import drafting
+from treadle.engine.speculation.speculator import LONGEST_DRAFT
 from treadle.options.loading import LoadOptions
 from treadle.scheduling import Batch, Limits, Row
 
@@ -34,7 +35,8 @@ def test_a_draft_model_changes_nothing_and_drafts_follow_its_luck(
     # No rejected draft has reached the cache or a state.
     longer = ids(30) + out.token_ids + [30]
     again = model.generate(longer, **OPTIONS)
-    assert again.cached_tokens > 160
+    unfed = LONGEST_DRAFT if stats.state_slots else 0  # a state has not seen the last drafts
+    assert again.cached_tokens >= len(longer) - 2 - unfed
     assert essence(again) == essence(lone.generate(longer, **OPTIONS))
 
 
