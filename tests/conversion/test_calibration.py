@@ -17,7 +17,9 @@ from tests.conversion.test_compensation import product
 from tests.support.commands import treadle_command
 from tests.support.families import TinyModel, edit_tensors, logits_of, tiny_model
 from tests.support.gemma import tiny_gemma4
+from tests.support.limits import file_size_limit
 from tests.support.peer import mean_kl, peer_logits
+from tests.support.prediction import predicting_model
 from tests.support.tiny import tiny_llama
 from treadle.backends.cpu.stages import CpuStage
 from treadle.checkpoints import locate
@@ -161,6 +163,29 @@ def test_the_command_gives_the_same_bytes_on_other_threads(llama, text, output, 
     assert shares == sorted(shares)
     assert (shares[0], shares[-1]) == (0, 1)
     assert len(set(shares)) > 5
+
+
+def test_a_prediction_layer_gets_usual_types(text, tmp_path, output):
+    model = predicting_model(tmp_path / "model", "qwen3_5", hidden_size=32)
+    largest = treadle.convert(model.folder, output, "q8_0", allow_differences=True).stat().st_size
+    options = {"size": largest - 4000, "calibration": text, "allow_differences": True}
+    types = types_of(treadle.convert(model.folder, output, **options))
+    assert "Q8_0" in {kind.name for name, kind in types.items() if name.startswith("blk.2.")}
+
+
+@pytest.mark.parametrize("room", [50_000, 1_000_000])  # the copy fails, or else a layer's inputs
+def test_a_disk_that_fills_leaves_nothing(llama, text, output, room):
+    with file_size_limit(room), pytest.raises(treadle.ResourceError, match="cannot write"):
+        treadle.convert(llama.folder, output, bits=5, calibration=text)
+    assert not list(output.parent.iterdir())
+
+
+@pytest.mark.parametrize(("value", "message"), [(math.nan, "a NaN"), (1e5, "reaches only")])
+def test_weights_out_of_range_are_named(source, text, output, value, message):
+    name = "model.layers.1.mlp.up_proj.weight"
+    edit_tensors(source, lambda tensors: tensors | {name: tensors[name].fill_(value)})
+    with pytest.raises(treadle.ModelError, match=message):
+        treadle.convert(source, output, bits=5, calibration=text)
 
 
 def test_the_smallest_size_is_named_and_can_be_met(llama, text, output):

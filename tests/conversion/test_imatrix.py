@@ -1,5 +1,7 @@
 """Importance matrices that llama.cpp's own tool wrote."""
 
+import re
+
 import gguf
 import numpy as np
 import pytest
@@ -76,6 +78,19 @@ def test_sums_of_the_inputs_are_read_as_means(model, output, tmp_path):
     assert treadle.convert(model.folder, output, "q4_0", imatrix=path).read_bytes() != without
 
 
+def test_a_matrix_for_fused_tensors_serves_their_parts(model, output, tmp_path):
+    def fuse(tensors):
+        for name in list(tensors):
+            fused = re.sub(
+                r"attn_[qkv]\.", "attn_qkv.", re.sub("(gate|up)_exps", "gate_up_exps", name)
+            )
+            tensors[fused] = tensors.pop(name)
+
+    paths = FOLDER / "mixtral.gguf", rewritten(tmp_path / "fused.gguf", fuse)
+    files = {treadle.convert(model.folder, output, "q4_0", imatrix=p).read_bytes() for p in paths}
+    assert len(files) == 1
+
+
 def test_types_are_chosen_on_the_models_own_text(model, output):
     kl = [
         mean_kl(
@@ -92,7 +107,7 @@ def test_types_are_chosen_on_the_models_own_text(model, output):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"hidden_size": 64}, "it has 32 columns for blk.0.attn_k.weight, not 64"),
+        ({"hidden_size": 64}, "it has 32 columns for blk.0.attn_.*, not 64"),
         ({"num_local_experts": 4}, "it has 192 columns for blk.0.ffn_down_exps.weight, not 256"),
         ({"num_hidden_layers": 1}, "it has blk.1.attn_k.weight, which this model lacks"),
         ({"num_hidden_layers": 3}, "it has nothing for layer 2"),

@@ -34,7 +34,7 @@ def parse_size(size: object) -> int:
         raise checks.refuse("size", "bytes, or a number with a unit as in 700MB or 2GiB", size)
     number, prefix, binary = found.groups()
     power = " KMGT".index((prefix or " ").upper())
-    return round(float(number) * (1024 if binary else 1000) ** power)
+    return round(float(number) * math.pow(1024 if binary else 1000, power))
 
 
 def candidates(export: Export) -> list[WeightType]:

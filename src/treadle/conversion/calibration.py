@@ -5,6 +5,7 @@ from concurrent.futures import Executor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -15,7 +16,7 @@ from treadle.backends.cpu.stages import Arrays, CpuStage, stage_of
 from treadle.conversion.encoding import Export, StoredFactors
 from treadle.conversion.float_model import Feed, FloatModel, Matrices, feeds
 from treadle.conversion.moments import Floats, from_inputs
-from treadle.conversion.scratch import RowFile, put_away
+from treadle.conversion.scratch import RowFile, put_away, scratch_file
 from treadle.errors import ModelError
 from treadle.graph import Trace, Value, ops
 from treadle.weights import Tensor
@@ -28,21 +29,25 @@ def calibrate(
     model: FloatModel,
     exports: Sequence[Export],
     windows: Sequence[NDArray[np.int32]],
-    new_file: Callable[[], BinaryIO],
+    store: BinaryIO,
+    folder: Path,
     pool: Executor,
     advance: Callable[[float], None],
 ) -> dict[str, list[StoredFactors]]:
-    """The factors of each tensor that multiplies something: one for each expert or head in it."""
+    """The factors of each tensor that multiplies something: one for each expert or head in it.
+
+    They are kept in `store`. A layer's inputs wait in `folder`.
+    """
     wanted = _feeds_by_name(model.trace, exports)
     tables = {op.table.name for op in model.trace.ops if isinstance(op, ops.Embed)}
     measured: dict[Feed, StoredFactors] = {}
-    store, carried = new_file(), [Arrays() for _ in windows]
+    carried = [Arrays() for _ in windows]
     for stage, matrices in model.in_turn(advance):
         here = {feed: each for each, feed in feeds(stage) if feed in wanted.get(each.name, ())}
         watched = {v for feed in here for v in (feed.op.inputs if feed.op else [feed.value])}
         passed_on = [] if stage is model.stages[-1] else list(stage.outputs.values())
         with ExitStack() as stack:
-            seen = {v: RowFile(stack.enter_context(new_file()), v.width) for v in watched}
+            seen = {v: RowFile(stack.enter_context(scratch_file(folder)), v.width) for v in watched}
             trace = stage_of((), stage.ops, [*watched, *passed_on])
             run = CpuStage(model.cpu, trace, matrices, len(windows[0]))
             for index, window in enumerate(windows):
@@ -80,7 +85,7 @@ def _inputs(
     if isinstance(feed.op, ops.Mixture):
         chunks = _routed(model, matrices, feed, feed.op, seen)
     else:
-        chunks = file.chunks(columns=slice(feed.index * width, (feed.index + 1) * width))
+        chunks = file.chunks(columns=slice(feed.number * width, (feed.number + 1) * width))
     for rows in chunks:
         if not np.isfinite(rows).all():
             raise ModelError(f"the inputs of tensor {matrix.name} overflow on the calibration text")
@@ -96,11 +101,11 @@ def _routed(
 ) -> Iterator[Floats]:
     """The rows that went to an expert, or its hidden features, times the router's weights."""
     chosen, weights = np.hsplit(np.concatenate(list(seen[op.inputs[1]].chunks())), 2)
-    rows, places = np.nonzero(chosen == feed.index)
+    rows, places = np.nonzero(chosen == feed.number)
     weights = weights[rows, places, None]
     for chunk in seen[feed.value].chunks(rows):
         own, weights = weights[: len(chunk)], weights[len(chunk) :]
-        yield (_hidden(model, matrices, op, feed.index, chunk) if feed.is_hidden else chunk) * own
+        yield (_hidden(model, matrices, op, feed.number, chunk) if feed.is_hidden else chunk) * own
 
 
 def _hidden(

@@ -102,7 +102,7 @@ def _encode_rows(
         data = rows
     else:
         values = replace(part, shape=(len(rows), -1), read=rows.ravel).floats()
-        _check_range(values, part.name, export.type)
+        check_range(values, part.name, export.type)
         data = (
             quantize_rows(values, export.type, factors) if factors else _encode(values, export.type)
         )
@@ -110,7 +110,8 @@ def _encode_rows(
     return Chunk(data, rows.nbytes, part if ends_part else None, is_last)
 
 
-def _check_range(values: NDArray[np.float32], name: str, kind: WeightType) -> None:
+def check_range(values: NDArray[np.float32], name: str, kind: WeightType) -> None:
+    """Refuses weights that a type cannot hold."""
     # Quantised types have float16 scales, and so its range.
     peak, largest = float(np.abs(values).max()), _LARGEST.get(kind.name, _LARGEST_HALF)
     if not np.isfinite(peak):

@@ -24,7 +24,7 @@ class Feed(NamedTuple):
 
     value: Value
     op: ops.HeadLinear | ops.Mixture | None = None  # if it is one of this op's heads or experts
-    index: int = 0  # which of them
+    number: int = 0  # which of them
     is_hidden: bool = False  # it takes the expert's hidden features, and not the value itself
 
 

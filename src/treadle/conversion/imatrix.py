@@ -1,6 +1,7 @@
 """Reads llama.cpp's importance matrices: for each tensor, the mean squares of its inputs."""
 
 import math
+import re
 import struct
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
@@ -13,7 +14,7 @@ import numpy as np
 from treadle.checkpoints.gguf_file import MAGIC, read_header, read_tensors
 from treadle.checkpoints.mapped import MappedFile
 from treadle.conversion.encoding import Export, StoredFactors
-from treadle.conversion.moments import Floats, from_means, uncorrelated
+from treadle.conversion.moments import PRIOR_INPUTS, Floats, from_means, uncorrelated
 from treadle.errors import InputError, ModelError
 
 
@@ -22,6 +23,7 @@ class Entry(NamedTuple):
 
     squares: Floats
     means: Floats | None = None  # of the inputs themselves, which only newer files have
+    counts: Floats | None = None  # of the tokens, for each matrix. The older format has none
 
 
 def read_imatrix(path: Path) -> dict[str, Entry]:
@@ -35,7 +37,7 @@ def read_imatrix(path: Path) -> dict[str, Entry]:
         entries = {}
     if not entries:
         raise InputError(f"{path} is not an importance matrix from llama-imatrix, or is cut off")
-    for name, (squares, means) in entries.items():
+    for name, (squares, means, _) in entries.items():
         is_finite = np.isfinite(squares).all() and (means is None or np.isfinite(means).all())
         if not is_finite or squares.min() < 0:
             raise InputError(
@@ -50,13 +52,21 @@ def imatrix_factors(
     """The factors of the tensors that have entries. Another model's entries are refused."""
     found: dict[str, list[StoredFactors]] = {}
     shapes = {export.name: export.shape for export in exports}
-    for name, (squares, means) in entries.items():
-        if name not in shapes:
+    inputs = {_input_of(name) for name in shapes}
+    for name in entries:
+        if name.startswith("blk.") and _input_of(name) not in inputs:
             raise _misfit(f"it has {name}, which this model lacks")
+    by_input = {_input_of(name): entry for name, entry in entries.items()}
+    for name in shapes:
+        if not (entry := entries.get(name) or by_input.get(_input_of(name))):
+            continue
+        squares, means, counts = entry
         count, width = math.prod(shapes[name][:-2]), shapes[name][-1]
         if len(squares) != count * width:
             raise _misfit(f"it has {len(squares):,} columns for {name}, not {count * width:,}")
         each = squares.reshape(count, width)
+        if counts is not None:  # an expert's columns count as alike while its tokens are few
+            each = each + each.mean(1, keepdims=True) * PRIOR_INPUTS / np.resize(counts, (count, 1))
         if means is None:
             found[name] = [partial(uncorrelated, row) for row in each]
         else:
@@ -69,22 +79,24 @@ def imatrix_factors(
     return found
 
 
+def _input_of(name: str) -> str:
+    """One name for the matrices that share an input, which some converters fuse and some do not."""
+    name = re.sub(r"\.attn_(q|k|v)\.weight", ".attn_qkv.weight", name)
+    return re.sub(r"\.ffn_(gate|up)_exps\.weight", ".ffn_gate_up_exps.weight", name)
+
+
 def _misfit(reason: str) -> InputError:
     return InputError(f"the importance matrix was made for another model: {reason}")
 
 
 def _gguf_entries(path: Path) -> Iterator[tuple[str, Entry]]:
     tensors = read_tensors([path], read_header(path))
-
-    def mean(name: str, ending: str) -> Floats:
-        counts = np.maximum(tensors[f"{name}.counts"].floats().reshape(-1, 1), 1)
-        means: Floats = tensors[f"{name}.{ending}"].floats().reshape(len(counts), -1) / counts
-        return means.ravel()
-
     for name in (key.removesuffix(".in_sum2") for key in tensors if key.endswith(".in_sum2")):
-        squares = mean(name, "in_sum2")
-        means = mean(name, "in_sum").reshape(len(squares)) if f"{name}.in_sum" in tensors else None
-        yield name, Entry(squares, means)
+        counts: Floats = tensors[f"{name}.counts"].floats().reshape(-1, 1).clip(min=1)
+        squares: Floats = tensors[f"{name}.in_sum2"].floats().reshape(len(counts), -1) / counts
+        sums = tensors.get(f"{name}.in_sum")
+        means = (sums.floats().reshape(squares.shape) / counts).ravel() if sums else None
+        yield name, Entry(squares.ravel(), means, counts.ravel())
 
 
 def _older_entries(file: MappedFile) -> Iterator[tuple[str, Entry]]:

@@ -20,7 +20,7 @@ _STRIP, _TILE = 256, 1024
 _OUTLIER = 3  # no input counts as more than this many times the usual length
 _SHRINKAGE = 0.15, 1.2  # of correlations: for other text, and per column for each input
 _DAMPING = 0.05  # of the mean square, added to each column's
-_PRIOR_INPUTS = 8  # with fewer than this, columns count as more alike than not
+PRIOR_INPUTS = 8  # with fewer than this, columns count as more alike than not
 
 
 class Factors(NamedTuple):
@@ -62,7 +62,7 @@ def from_inputs(
     if not squares.any():  # an expert that no token chose
         return uncorrelated(squares)
     raised = 1 + _SHRINKAGE[0] + _SHRINKAGE[1] * width / count
-    diagonal = _damped(squares, _PRIOR_INPUTS / count) * raised + (_DAMPING + damping)
+    diagonal = _damped(squares, PRIOR_INPUTS / count) * raised + (_DAMPING + damping)
     order = np.argsort(diagonal, kind="stable").astype(np.int32)
     spread = np.sqrt(diagonal[order])
     scale = (1 / (spread * np.sqrt(_unit(squares)))).astype(np.float32)

@@ -1,7 +1,10 @@
 """Keeps arrays on disk, so that calibration needs the memory of one layer only."""
 
+import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -10,6 +13,17 @@ from numpy.typing import NDArray
 from treadle.conversion.moments import Factors, Floats
 
 _CHUNK_ROWS = 1024
+
+
+@contextmanager
+def scratch_file(folder: Path) -> Iterator[BinaryIO]:
+    """A file without a name."""
+    file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+    try:
+        yield file
+    finally:
+        with suppress(OSError):  # after a failed write, closing would try it again
+            file.close()
 
 
 class RowFile:
@@ -41,6 +55,7 @@ def put_away(file: BinaryIO, factors: Factors) -> Callable[[], Factors]:
     start = file.seek(0, 2)
     for panel in factors.panels:
         file.write(panel.astype(np.float16, order="C").data)
+    file.flush()
     shapes = [panel.shape for panel in factors.panels]
     return partial(_take_out, file, start, shapes, factors._replace(panels=()))
 

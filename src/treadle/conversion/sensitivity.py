@@ -22,11 +22,11 @@ from treadle.backends.cpu.stages import Arrays, CpuStage
 from treadle.checkpoints.transforms import gather_rows
 from treadle.conversion.allocation import candidates
 from treadle.conversion.compensation import compensate
-from treadle.conversion.encoding import CHUNK_WEIGHTS, Export
+from treadle.conversion.encoding import CHUNK_WEIGHTS, Export, check_range
 from treadle.conversion.float_model import FloatModel, feeds, role_and_layer
 from treadle.conversion.moments import Floats, uncorrelated
 from treadle.graph import Trace, ops
-from treadle.weights import Tensor, WeightType, to_bf16
+from treadle.weights import Tensor, to_bf16
 
 # Tensors of one role share a probe with those of neighbouring layers, which bounds the work.
 _BANDS = 8
@@ -97,7 +97,8 @@ def measure_costs(
 def _by_bits(export: Export) -> NDArray[np.float64]:
     """In proportion to each candidate's squared error, which each further bit divides by four."""
     bits = np.array([8 * kind.block_bytes / kind.block_size for kind in candidates(export)])
-    return math.prod(export.shape) * 0.25**bits
+    errors: NDArray[np.float64] = math.prod(export.shape) * 0.25**bits
+    return errors
 
 
 def _advanced(
@@ -119,7 +120,7 @@ def _probes(names: list[str]) -> dict[str, _Probe]:
 
 def _slices(trace: Trace) -> Mapping[Tensor, int]:
     """The number of each matrix among its op's experts or heads."""
-    return {matrix: feed.index for matrix, feed in feeds(trace)}
+    return {matrix: feed.number for matrix, feed in feeds(trace)}
 
 
 def _try_types(matrix: Tensor, export: Export, index: int, pool: Executor) -> _Trial:
@@ -127,9 +128,10 @@ def _try_types(matrix: Tensor, export: Export, index: int, pool: Executor) -> _T
     factors = stored() if stored else uncorrelated(np.ones(matrix.shape[1]))
     count = min(_TRIAL_ROWS, matrix.shape[0])
     rows = gather_rows(matrix, np.arange(count) * matrix.shape[0] // count).floats()
+    check_range(rows, matrix.name, export.type)
     sizes = _sizes(rows)
     sizes[sizes == 0] = 1
-    kinds: list[WeightType] = candidates(export)
+    kinds = candidates(export)
     results = list(pool.map(partial(compensate, rows, factors=factors), kinds))
     losses = np.array([(each.losses / sizes**2).sum(dtype=float) for each in results]) + 1e-30
     probed = next(i for i, kind in enumerate(kinds) if kind.name in _PROBED_TYPES)

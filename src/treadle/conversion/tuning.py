@@ -1,6 +1,5 @@
 """Fits a conversion to what the model does: how each tensor is rounded, and which type it gets."""
 
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -20,6 +19,7 @@ from treadle.conversion.converter import Plan
 from treadle.conversion.encoding import MAX_THREADS, StoredFactors
 from treadle.conversion.float_model import FloatModel
 from treadle.conversion.imatrix import Entry, imatrix_factors, read_imatrix
+from treadle.conversion.scratch import scratch_file
 from treadle.conversion.sensitivity import measure_costs
 from treadle.conversion.writer import header_bytes, write_gguf
 from treadle.errors import InputError
@@ -96,7 +96,7 @@ def measured(
     with ExitStack() as stack:
 
         def new_file() -> BinaryIO:
-            return stack.enter_context(tempfile.TemporaryFile(dir=tuning.output.parent))
+            return stack.enter_context(scratch_file(tuning.output.parent))
 
         # BLAS sums in an order that depends on its threads, so ours share out the work instead.
         stack.enter_context(threadpool_limits(1, "blas"))
@@ -125,8 +125,8 @@ def _run_model(
     new_file: Callable[[], BinaryIO],
     progress: Progress | None,
 ) -> Measured:
-    """One pass over the layers finds the factors, unless they are known, and one the costs."""
-    done, passes = 0.0, (not tuning.imatrix) + tuning.chooses_types
+    """As far as each is needed: writes text, finds the factors, and measures the costs."""
+    done, passes = 0.0, (not tuning.calibration) + (not tuning.imatrix) + tuning.chooses_types
     total = sum(part.nbytes for export in plan.exports for part in export.parts)
 
     def advance(share: float) -> None:
@@ -142,11 +142,12 @@ def _run_model(
     model = FloatModel.open(_float_copy(files, plan, new_file(), threads), threads)
     if ids is None:
         count = 0 if tuning.imatrix else windows.WRITTEN_TOKENS
-        tokens = windows.written_windows(model, start, plan.context, count)
+        tokens = windows.written_windows(model, start, plan.context, count, advance)
     else:
         tokens = windows.cut_windows(ids, start, plan.context, tuning.chooses_types)
     if not tuning.imatrix:
-        factors = calibrate(model, plan.exports, tokens.calibration, new_file, pool, advance)
+        store, folder = new_file(), tuning.output.parent
+        factors = calibrate(model, plan.exports, tokens.calibration, store, folder, pool, advance)
         plan = _with_factors(plan, factors)
     costs = {}
     if tuning.chooses_types:

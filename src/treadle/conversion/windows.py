@@ -1,5 +1,6 @@
 """The tokens to measure on: from the user's text or, without one, from the model itself."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -64,7 +65,9 @@ def cut_windows(ids: NDArray[np.int32], start: list[int], context: int, probing:
     return Windows(begun(kept), begun(probes))
 
 
-def written_windows(model: FloatModel, start: list[int], context: int, count: int) -> Windows:
+def written_windows(
+    model: FloatModel, start: list[int], context: int, count: int, advance: Callable[[float], None]
+) -> Windows:
     """About `count` tokens that the model draws, and some for probes. First ones are at random."""
     trace, length = (
         stage_of((), model.trace.ops, [model.trace.result]),
@@ -72,21 +75,21 @@ def written_windows(model: FloatModel, start: list[int], context: int, count: in
     )
     matrices = prepare_matrices(model.cpu, trace, True, None)
     run = CpuStage(model.cpu, trace, matrices, length, _WRITERS, KvTypes("bf16", "bf16"))
-    random = np.random.default_rng(0)
+    random, rounds = np.random.default_rng(0), -(-count // (_WRITERS * length))
 
     def write(sequences: int, length: int) -> list[NDArray[np.int32]]:
         tokens = random.integers(trace.result.width, size=(sequences, length), dtype=np.int32)
         tokens[:, : len(start)] = start
         for at in range(length - 1):
             logits = run(tokens[:, at : at + 1], {}, at)[trace.result]
+            advance(1 / (length * (rounds + 1)))
             if at >= len(start):
                 totals = np.exp(logits - logits.max(1, keepdims=True)).cumsum(1, dtype=float)
                 tokens[:, at + 1] = (totals < random.random((sequences, 1)) * totals[:, -1:]).sum(1)
         return list(tokens)
 
     probes = write(2, min(_PROBE_WINDOW, length))
-    rounds = range(-(-count // (_WRITERS * length)))
-    windows = [window for _ in rounds for window in write(_WRITERS, length)]
+    windows = [window for _ in range(rounds) for window in write(_WRITERS, length)]
     for matrix in matrices:
         matrix.release()
     return Windows(windows, probes)
