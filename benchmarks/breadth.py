@@ -35,9 +35,14 @@ def against_llama_cpp(label, name, rounds):
     compare(label, Treadle(path, THREADS), LlamaCpp(path, THREADS), rounds)
 
 
+class ShortPrefill(Workload):
+    def speeds(self, prefill_seconds, decode_seconds):
+        return {"Prefill": self.prompt_tokens / prefill_seconds}
+
+
 def types(rounds):
     """There are many, so this has a shorter prompt and at most three rounds."""
-    works = Workload(1, 256, 0), Workload(1, 16, 24)
+    works = ShortPrefill(1, 256, 0), Workload(1, 16, 24)
     settings = {work: best_setting(model_file("slice-q4_k"), work) for work in works}
     print(row("By type, with prefills of 256", "", "", "", ""))
     for name, kind in WEIGHT_TYPES.items():
