@@ -9,6 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoints.quantized.make_fixtures import CASES, FOLDER, probes
+from tests.support.kernels import random_weights
 from treadle.backends.cpu import CpuFunction
 from treadle.backends.torch.kernels.matrices import upload
 from treadle.checkpoints.contents import read_weight_files
@@ -17,7 +18,7 @@ from treadle.checkpoints.quantized.decoding import decode
 from treadle.checkpoints.settings import Settings
 from treadle.errors import ModelError
 from treadle.graph import Graph, Projection
-from treadle.weights import Weights
+from treadle.weights import WEIGHT_TYPES, Tensor, Weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:1 matrices, such as m.weight")
 
@@ -57,6 +58,13 @@ def test_a_matrix_has_the_values_that_its_library_reads(case):
     # The CPU's products round NF4's sixteen values to 127ths.
     bound = np.abs(values).max() * (0.5 / 127 if kind == "NF4" else 1e-6)
     np.testing.assert_allclose(on_the_cpu(matrix), values, 0, bound)
+
+
+@pytest.mark.parametrize("name", WEIGHT_TYPES)
+def test_every_type_can_be_decoded(name):
+    data, values = random_weights(name, 3, 512)
+    tensor = Tensor(name, WEIGHT_TYPES[name], (3, 512), lambda: data)
+    np.testing.assert_allclose(decode(tensor), values, 1e-6)
 
 
 def damaged(case, tmp_path, name, change):

@@ -4,10 +4,12 @@ Packers write a stream: each code follows the last, from the low end of each byt
 planes, in which the codes of one byte lie far apart: see `WEIGHT_TYPES`.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
-Bytes = NDArray[np.uint8]
+Bytes = NDArray[Any]  # uint8, which NumPy's stubs lose in every shift by an int
 
 _LOW_NIBBLES = np.uint64(0x0F0F_0F0F_0F0F_0F0F)
 
@@ -30,7 +32,8 @@ def to_plane(codes: Bytes, bits: int, run: int) -> Bytes:
     plane = fields[..., 0, :].copy()
     for place in range(1, 8 // bits):
         plane |= fields[..., place, :] << place * bits
-    return plane.reshape(*codes.shape[:-1], -1)
+    flat: Bytes = plane.reshape(*codes.shape[:-1], -1)
+    return flat
 
 
 def from_plane(plane: Bytes, bits: int, run: int) -> Bytes:

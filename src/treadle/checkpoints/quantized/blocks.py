@@ -78,7 +78,7 @@ def with_zero_points(codes: Codes, scales: ByGroup, zeros: ByGroup | None = None
 
     def values(numbers: Bytes) -> NDArray[np.float32]:
         centred = numbers.astype(np.float32) - _repeated(codes, zero_points(), 1)
-        return np.multiply(centred, _repeated(codes, scales(), 1), dtype=np.float32)
+        return np.asarray(centred * _repeated(codes, scales(), 1), np.float32)
 
     four_bits = "AWQ128", "AWQ64", "AWQ32"
     kind = codes.largest_block(*four_bits if codes.bits == 4 else ["INT8" if zeros else "Q8_0"])
@@ -107,7 +107,9 @@ def fp8(codes: Codes, scales: ByGroup) -> Tensor:
         return numbers
 
     def values(numbers: Bytes) -> NDArray[np.float32]:
-        return bits.e4m3_values()[checked(numbers)] * _repeated(codes, scales(), 1)
+        return np.asarray(
+            bits.e4m3_values()[checked(numbers)] * _repeated(codes, scales(), 1), np.float32
+        )
 
     if codes.largest_block("FP8") is None:
         return _expanded(codes, values)
@@ -119,7 +121,7 @@ def nf4(codes: Codes, scales: ByGroup) -> Tensor:
 
     def values(numbers: Bytes) -> NDArray[np.float32]:
         factors = scales()[np.arange(numbers.size) // codes.group].reshape(numbers.shape)
-        return np.multiply(NF4_VALUES[numbers], factors)
+        return np.asarray(NF4_VALUES[numbers] * factors, np.float32)
 
     def by_block() -> NDArray[Any]:
         return scales()[np.arange(0, math.prod(codes.shape), 64) // codes.group]

@@ -37,29 +37,33 @@ def fp8_as_bf16(tensor: Tensor) -> Tensor:
 
 
 def _decode_blocks(blocks: Bytes, kind: str) -> _Floats:
-    if WEIGHT_TYPES[kind].gguf_id is not None:
+    values: _Floats
+    head, body = blocks[:, :4].copy(), blocks[:, 4:]
+    if kind in ("Q1_0", "Q2_0"):  # the gguf package has no decoder for these
+        bits = 1 if kind == "Q1_0" else 2
+        numbers = from_plane(blocks[:, 2:], bits, 1) * np.float32(2 // bits) - 1
+        values = head.view("<f2")[:, :1] * numbers
+    elif WEIGHT_TYPES[kind].gguf_id is not None:
         import gguf
 
-        return np.asarray(gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind]), np.float32)
-    head, body = blocks[:, :4].copy(), blocks[:, 4:]
-    if kind == "FP8":
-        return head.view("<f4") * e4m3_values()[body]
-    if kind == "NF4":
-        return head.view("<f4") * NF4_VALUES[from_plane(body, 4, 16)]
-    if kind == "NVFP4_SCALED":
-        return head.view("<f4") * _decode_blocks(body.copy(), "NVFP4")
-    scale, second = head.view("<f2").astype(np.float32).T[..., None]
-    codes = _codes(body, body.shape[1] * 8 // WEIGHT_TYPES[kind].block_size)
-    values: _Floats = (
-        scale * codes + second if kind.startswith("AFFINE") else scale * (codes - second)
-    )
+        values = np.asarray(gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind]), np.float32)
+    elif kind == "FP8":
+        values = head.view("<f4") * e4m3_values()[body]
+    elif kind == "NF4":
+        values = head.view("<f4") * NF4_VALUES[from_plane(body, 4, 16)]
+    elif kind == "NVFP4_SCALED":
+        values = head.view("<f4") * _decode_blocks(body.copy(), "NVFP4")
+    else:
+        scale, second = head.view("<f2").astype(np.float32).T[..., None]
+        codes = _codes(body, body.shape[1] * 8 // WEIGHT_TYPES[kind].block_size)
+        values = scale * codes + second if kind.startswith("AFFINE") else scale * (codes - second)
     return values
 
 
 def _codes(body: Bytes, bits: int) -> Bytes:
     if bits == 6:
-        return from_plane(body[:, :16], 4, 16) | from_plane(body[:, 16:], 2, 8) << 4
+        return np.asarray(from_plane(body[:, :16], 4, 16) | from_plane(body[:, 16:], 2, 8) << 4)
     if bits == 3:
         low, high = np.hsplit(body, [body.shape[1] * 2 // 3])
-        return from_plane(low, 2, 8) | from_plane(high, 1, 1) << 2
+        return np.asarray(from_plane(low, 2, 8) | from_plane(high, 1, 1) << 2)
     return from_plane(body, bits, 4 * bits)

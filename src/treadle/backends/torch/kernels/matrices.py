@@ -35,8 +35,8 @@ class Matrix(NamedTuple):
 
     def part(self, choose: Callable[[Tensor], Tensor]) -> "Matrix":
         """Some of the rows, chosen in the same way from each plane."""
-        planes = (None if plane is None else choose(plane) for plane in self.planes.by_row[1:])
-        return self._replace(planes=Planes(choose(self.planes.low), *planes, self.planes.codebook))
+        planes = (None if plane is None else choose(plane) for plane in self.planes.by_row)
+        return self._replace(planes=Planes._make((*planes, self.planes.codebook)))
 
     def slice(self, start: int, stop: int) -> "Matrix":
         return self.part(lambda plane: plane[start:stop])

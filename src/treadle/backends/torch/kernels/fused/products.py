@@ -231,6 +231,11 @@ def _least_depth(*projections: LinearWeights | None) -> int:
     return max(32, *(p.matrix.format.group if p and p.matrix.format else 0 for p in projections))
 
 
+def _looks_up(*projections: LinearWeights | None) -> bool:
+    """Reading a codebook takes an address for each code, so its tiles must be smaller."""
+    return any(p and p.matrix.format and p.matrix.format.codes == "codebook" for p in projections)
+
+
 def by_rows(
     x: Tensor,
     out: Tensor,
@@ -259,6 +264,8 @@ def by_rows(
         warps //= 2  # without a loop, Triton sends unpacked weights through shared memory
     block_k = padded(matrix.columns, _least_depth(projection, up), 32 * run * warps)
     block_n = (8 if matrix.format is None else 4) // (1 if up is None else 2)
+    if _looks_up(projection, up):
+        block_n = 1
     if matrix.columns < 32 * run:
         block_n *= 32 * run // block_k
     routes = choices.routes if choices else None
@@ -290,11 +297,14 @@ def by_tiles(
     few = block_m == SMALLEST_DOT and blocks * heads * tiles(outputs, 64) < FULL_GRID // 2
     block_n = 16 if few and outputs >= FULL_GRID else 32 if wide else 64
     depth = (256 if block_n == 16 else 128 if block_m == SMALLEST_DOT else 64) // (1 + wide)
+    stages = 2 if wide else 3
+    if _looks_up(projection, up):
+        depth, stages = depth // 2, 1
     block_k = max(padded(matrix.columns, most=depth), _least_depth(projection, up))
     routed = (len(choices.routes), choices.pairs, choices.counts) if choices else (rows, None, None)
     tile_product_kernel[blocks, tiles(outputs, block_n), heads](
         *_operands(x, out, residual, projection, up, activation), *routed, experts, rows // len(x),
-        outputs, matrix.columns, block_m, block_n, block_k, num_stages=2 if wide else 3, **OPTIONS,
+        outputs, matrix.columns, block_m, block_n, block_k, num_stages=stages, **OPTIONS,
     )  # fmt: skip
     return out
 
