@@ -15,7 +15,6 @@ from treadle.graph import Graph, fuse
 from treadle.options.loading import KvTypes
 from treadle.scheduling import Batch, Limits, Row
 from treadle.weights import Tensor
-from treadle.weights import Tensor
 
 COUNT, F32 = 640, KvTypes("f32", "f32")
 SPANS = [range(3, 70), range(480, 600)]  # across chunks of keys, blocks of queries and segments
