@@ -1,11 +1,19 @@
 """Makes the speculator, and opens any draft model in a form that is cheap to run."""
 
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 
 from treadle.checkpoints import ModelFiles
 from treadle.config import ModelConfig
-from treadle.engine.loading.budget import MIB, USEFUL_CONTEXT, plan, scheduler_limits
+from treadle.engine.loading.budget import (
+    MIB,
+    Budget,
+    plan,
+    pool_page_bytes,
+    scheduler_limits,
+    working_bytes,
+)
 from treadle.engine.loading.placement import Candidates, Fit, Placement, fit
 from treadle.engine.loading.traced import TracedModel
 from treadle.engine.speculation.grammar import GrammarProposer
@@ -120,16 +128,40 @@ def load_draft(
 def fit_predictor(
     devices: Candidates, traced: TracedModel, draft: TracedModel | None
 ) -> tuple[TracedModel, Fit]:
-    """Plans a model's memory. A prediction layer never costs it its device, or a useful context."""
+    """Plans a model's memory. It keeps a prediction layer only if it gives up nothing for it."""
     plain = traced.with_predictor({}) if traced.has_predictor else traced
     without = fit(devices, plain, draft)
-    if traced.has_predictor:
+    options = without.placement.options
+    # The layer needs each step's tokens before the next. So does a disk cache.
+    overlaps = options.backend == "torch" and options.overlap and not options.cache_dir
+    if traced.has_predictor and not overlaps:
         with suppress(TreadleError):  # there is no room for it
-            chosen = fit(Candidates(without.placement), traced, draft)
-            least = min(without.budget.context, USEFUL_CONTEXT)
-            if chosen.budget.mmap == without.budget.mmap and chosen.budget.context >= least:
-                return traced, chosen
+            if budget := _budget_with_predictor(traced, plain, without):
+                return traced, without._replace(budget=budget)
     return plain, without
+
+
+def _budget_with_predictor(traced: TracedModel, plain: TracedModel, without: Fit) -> Budget | None:
+    """Keeps the context, `mmap`, and half of the memory that `without` leaves free, if it can."""
+    placement, before, _ = without
+    options, available = placement.options, placement.available()
+
+    def context_and_bytes(model: TracedModel, budget: Budget) -> tuple[int, int]:
+        need = placement.footprint(model)
+        limits = scheduler_limits(options, need, budget)
+        pools = limits.pages * pool_page_bytes(need, limits) + limits.state_slots * need.per_state
+        weights = 0 if budget.mmap else need.weights
+        return limits.max_length, weights + pools + working_bytes(need, options.max_batch_tokens)
+
+    old_context, old_bytes = context_and_bytes(plain, before)
+    budget = placement.plan(traced, available)
+    if budget.context < old_context and not options.sizes_pool:  # then the pool may grow
+        longer = copy(placement)
+        longer.options = replace(options, context=old_context)
+        budget = longer.plan(traced, available)
+    context, size = context_and_bytes(traced, budget)
+    has_room = size - old_bytes <= (available - old_bytes) / 2
+    return budget if has_room and context >= old_context and budget.mmap == before.mmap else None
 
 
 def make_speculator(models: list[Proposer], limits: Limits) -> Speculator:
