@@ -170,15 +170,50 @@ def test_guesses_in_a_session_from_a_file(glm, guesses, tmp_path):
         session.generate(TEXT_IDS[:20], max_new_tokens=9, **FREE)
         session.save(tmp_path / "session")
     guesses.clear()
-    outs = []
-    for speculate in ("auto", None):  # without the layer, pages have another size
-        with treadle.load(glm.folder, speculate=speculate, **EXACT) as model:
-            session = model.load_session(tmp_path / "session")
-            # Nothing followed the last token, so the layer's cache has that token in its place.
-            outs.append(session.generate(session.token_ids[-1:], max_new_tokens=6, **GREEDY))
-    assert outs[0].cached_tokens >= 28
-    assert essence(outs[0]) == essence(outs[1])
+    with treadle.load(glm.folder, **EXACT) as model:
+        session = model.load_session(tmp_path / "session")
+        # Nothing followed the last token, so the layer's cache has that token in its place.
+        out = session.generate(session.token_ids[-1:], max_new_tokens=6, **GREEDY)
+    assert out.cached_tokens >= 28
     check_guesses(glm, guesses)
+
+
+@pytest.mark.parametrize(("writer", "reader"), [(None, "auto"), ("auto", None)])
+@pytest.mark.parametrize(
+    ("variant", "backend"),
+    [("qwen3_5", "native"), ("deepseek_v3", "native"), ("qwen3_5", "torch")],
+)
+def test_what_was_stored_is_used_with_or_without_the_layer(
+    counting, variant, backend, writer, reader, tmp_path
+):
+    prompt = [*range(FIRST, FIRST + 41)]
+
+    def load(speculate, **options):
+        options |= {"speculate": speculate, "backend": backend, "threads": 1}
+        model = treadle.load(counting(variant), **options)
+        assert (model.runner.backend.predictor is not None) == (speculate == "auto")
+        return model
+
+    def check(out):
+        assert out.token_ids == expected.token_ids
+        logprobs = ([each.logprob for each in one.logprobs] for one in (out, expected))
+        np.testing.assert_allclose(*logprobs, rtol=0, atol=1e-5 * (backend == "torch"))
+
+    go_on = {"max_new_tokens": 20, **GREEDY}
+    with load(writer, cache_dir=tmp_path) as model:
+        session = model.session()
+        session.feed(prompt)
+        session.save(tmp_path / "session")
+        expected = session.generate([FIRST + 41], **go_on)
+    with load(reader) as model:
+        model.runner.before_forward = (batches := []).append
+        session = model.load_session(tmp_path / "session")
+        assert [len(row.tokens) for batch in batches for row in batch.rows] == [1]
+        check(session.generate([FIRST + 41], **go_on))
+        assert (model.stats().accepted_tokens > 0) == (reader == "auto")
+    with load(reader, cache_dir=tmp_path) as model:
+        check(out := model.generate([*prompt, FIRST + 41], **go_on))
+        assert out.cached_tokens >= 32
 
 
 def test_guesses_after_an_image(guesses, tmp_path):
@@ -223,6 +258,38 @@ def test_the_layers_cache_is_within_the_pool(glm):
             stats.append(model.stats())
     assert stats[1].pool_mib <= 3
     assert stats[1].pool_pages == stats[0].pool_pages * 2 // 3  # three layers for two
+
+
+@pytest.mark.parametrize(
+    ("options", "has_layer"),
+    [
+        ({"later_models": 1}, True),  # the pool grows from a quarter of the memory to three eighths
+        ({}, False),  # from a half to three quarters, which with the weights is too much
+        ({"kv_cache_mib": 3}, False),
+        ({"kv_cache_mib": 3, "context": 512}, True),
+    ],
+)
+def test_the_layer_costs_no_context(tmp_path, monkeypatch, options, has_layer):
+    """Memory limits the context here, and the layer's cache is half of the model's."""
+    folder = predicting_model(tmp_path, "glm4_moe", max_position_embeddings=2**24).folder
+    monkeypatch.setattr(reservations, "_reservations", weakref.WeakSet())
+    monkeypatch.setattr(treadle.system.machine, "available_memory", lambda: 100 * MIB)
+    with treadle.load(folder, speculate=None, **options) as model:
+        context = model.config.context
+    assert context < 2**24
+    with treadle.load(folder, **options) as model:
+        assert model.config.context == context
+        assert (model.runner.backend.predictor is not None) == has_layer
+
+
+def test_the_layer_costs_no_overlap(glm, tmp_path):
+    def has_layer(**options):
+        with treadle.load(glm.folder, backend="torch", **options) as model:
+            return model.runner.backend.predictor is not None
+
+    assert not has_layer(overlap=True)  # which is a GPU's default
+    assert has_layer(overlap=False)
+    assert has_layer(overlap=True, cache_dir=tmp_path)  # whose steps do not overlap anyway
 
 
 @pytest.mark.parametrize("options", [{}, {"mmap": False}])

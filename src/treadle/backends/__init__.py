@@ -23,6 +23,7 @@ class Footprint:
     per_batch_token: int = 0  # activations and outputs
     cache_groups: tuple[CacheGroup, ...] = ()  # one for each window, the widest first
     per_state: int = 0  # one sequence's recurrent state
+    predictor_token_bytes: int = 0  # what a prediction layer adds to the end of the first group
 
     @property
     def per_cached_token(self) -> int:

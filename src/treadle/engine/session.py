@@ -151,7 +151,8 @@ class Session:
                 stored = export.exported if engine.runner.numerics == numerics else None
         spellings = session_file.spellings(self._tokenizer, self._history.token_ids)
         history = self._history._replace(spellings=spellings)
-        session_file.write(file, history, self._loader.identity, numerics, stored)
+        loader = self._loader
+        session_file.write(file, history, loader.identity, numerics, loader.footprint, stored)
 
     def _load(self, path: Path) -> None:
         """Takes its history from a file, and puts what the file has computed in the cache."""

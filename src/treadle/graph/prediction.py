@@ -32,6 +32,11 @@ def programs(trace: Trace) -> list[Trace]:
     return [trace, trace.predictor] if isinstance(trace, PredictingTrace) else [trace]
 
 
+def predictor_caches(trace: Trace) -> list[KvCache]:
+    """Those of a trace's caches that are a prediction layer's. They are its last."""
+    return trace.predictor.caches if isinstance(trace, PredictingTrace) else []
+
+
 def store_first(predictor: Trace, unread: KvCache) -> Trace:
     """Moves all that keys and values do not need behind their storing, so that it can be narrowed.
 

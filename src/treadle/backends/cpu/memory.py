@@ -15,7 +15,7 @@ from treadle.backends import Footprint, Storage, group_by_window, slots_of
 from treadle.errors import ModelError, ResourceError
 from treadle.graph import KvCache, Trace, assign_buffers, ops
 from treadle.graph.passes import narrow_shared_attention
-from treadle.graph.prediction import programs
+from treadle.graph.prediction import predictor_caches, programs
 from treadle.options.loading import KvTypes
 from treadle.scheduling import Limits
 from treadle.weights import Tensor
@@ -43,6 +43,7 @@ def footprint(trace: Trace, kv_types: KvTypes) -> Footprint:
         per_batch_token=4 * (buffers + scratch) + sum(_token_bytes(c, kv_types) for c in transient),
         cache_groups=group_by_window((c.window, _token_bytes(c, kv_types)) for c in trace.caches),
         per_state=4 * sum(map(_state_width, trace.states)),
+        predictor_token_bytes=sum(_token_bytes(c, kv_types) for c in predictor_caches(trace)),
     )
 
 

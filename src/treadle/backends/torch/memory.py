@@ -17,7 +17,7 @@ from treadle.backends.torch.kernels import KvPages, new_states
 from treadle.backends.torch.kernels.matrices import matrix_bytes
 from treadle.backends.torch.settings import TorchSettings
 from treadle.graph import KvCache, Trace, assign_buffers, ops
-from treadle.graph.prediction import programs
+from treadle.graph.prediction import predictor_caches, programs
 from treadle.options.loading import KvTypes
 from treadle.scheduling import Limits
 
@@ -46,6 +46,9 @@ def footprint(trace: Trace, settings: TorchSettings) -> Footprint:
             (cache.window, token_bytes(cache, settings.kv_types)) for cache in trace.caches
         ),
         per_state=4 * sum(math.prod(op.state_shape) for op in trace.states),
+        predictor_token_bytes=sum(
+            token_bytes(cache, settings.kv_types) for cache in predictor_caches(trace)
+        ),
     )
 
 

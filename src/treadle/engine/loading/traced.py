@@ -144,8 +144,7 @@ class TracedModel:
 
     def numerics(self, *more: str) -> str:
         """A fingerprint for stored keys and values, which another build could round otherwise."""
-        build = build_stamp()
-        facts = self.fingerprint, build, more, self.has_predictor  # its cache is stored too
+        facts = self.fingerprint, build_stamp(), more
         return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
     def updated(self, arrays: object) -> "TracedModel":

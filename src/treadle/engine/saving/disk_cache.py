@@ -23,7 +23,13 @@ from numpy.typing import NDArray
 from treadle.backends import Footprint, Storage
 from treadle.engine.kv_transfer import HostKV, Segment, window_starts
 from treadle.engine.request import Request
-from treadle.engine.saving.records import DamagedError, read_header, read_parts, write_record
+from treadle.engine.saving.records import (
+    PREDICTOR_BYTES,
+    DamagedError,
+    read_caches,
+    read_header,
+    write_record,
+)
 from treadle.errors import InputError
 from treadle.options.loading import DISK_BLOCK as BLOCK
 from treadle.scheduling import Limits, Row
@@ -48,6 +54,7 @@ class DiskCache:
         self._folder = _private_folder(parent)
         self._max_bytes, self._limits, self._state_bytes = max_bytes, limits, footprint.per_state
         self._token_bytes = [footprint.token_bytes(limits, g) for g in range(len(limits.groups))]
+        self._predictor_bytes = footprint.predictor_token_bytes
         self.numerics = numerics
         self._chains: dict[int, list[bytes]] = {}  # by request: the hash after each block so far
         self._reset_writer()
@@ -138,26 +145,26 @@ class DiskCache:
 
     def _read_block(self, request: Request, group: int, start: int) -> Segment | None:
         name = self._name(request, start + BLOCK, f"kv{group}")
-        parts = self._read(name, [BLOCK * self._token_bytes[group]])
+        parts = self._read(name, [BLOCK * self._token_bytes[group]], 0 if group else BLOCK)
         return Segment(start, start + BLOCK, parts[0], group) if parts else None
 
     def _read_state(self, request: Request, end: int) -> HostKV | None:
         """A state, with the tokens since the last whole block."""
         sizes = [end % BLOCK * size for size in self._token_bytes]
-        if not (
-            parts := self._read(self._name(request, end, "state"), [*sizes, self._state_bytes])
-        ):
+        name = self._name(request, end, "state")
+        if not (parts := self._read(name, [*sizes, self._state_bytes], end % BLOCK)):
             return None
         tails = [Segment(end - end % BLOCK, end, data, g) for g, data in enumerate(parts[:-1])]
         return HostKV(end, tails, parts[-1])
 
-    def _read(self, name: str, sizes: list[int]) -> _Parts | None:
+    def _read(self, name: str, sizes: list[int], tokens: int) -> _Parts | None:
+        """The parts of a file that holds so many `tokens` of the first cache group."""
         try:
             with (self._folder / name).open("rb") as file:
                 header = read_header(file, _MAGIC, 1)
                 if header.get("name") != name:
                     raise DamagedError("it belongs under another name")
-                parts = read_parts(file, header, sizes)
+                parts = read_caches(file, header, sizes, tokens, self._predictor_bytes)
         except DamagedError:
             self._remove(name)  # so that it is written again
             return None
@@ -209,7 +216,8 @@ class DiskCache:
         descriptor, temporary = tempfile.mkstemp(".partial", dir=self._folder)  # owner only
         try:
             with os.fdopen(descriptor, "wb") as file:
-                write_record(file, _MAGIC, 1, {"name": name}, parts)
+                header = {"name": name, PREDICTOR_BYTES: self._predictor_bytes}
+                write_record(file, _MAGIC, 1, header, parts)
                 self._written += file.tell()
             Path(temporary).replace(self._folder / name)
         finally:

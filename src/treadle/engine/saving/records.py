@@ -14,6 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 _PREFIX = struct.Struct("<8sIII")
+# The header's key for the bytes, per token, of a prediction layer's cache. They end the first part.
+PREDICTOR_BYTES = "predictor_token_bytes"
 
 
 class DamagedError(Exception):
@@ -66,6 +68,24 @@ def read_parts(
     if [size for size, _ in listed] != list(sizes):
         raise DamagedError("its parts have the wrong sizes")
     return [_read_checked(file, *part) for part in listed]
+
+
+def read_caches(
+    file: BinaryIO, header: Mapping[str, Any], sizes: Sequence[int], tokens: int, wanted: int
+) -> list[NDArray[np.uint8]]:
+    """The parts, whether or not their writer and this reader have a prediction layer.
+
+    The first of `sizes` includes `wanted` bytes of that layer's cache for each of `tokens`. It only
+    makes drafts, so zeros will do where the file has none.
+    """
+    saved = header.get(PREDICTOR_BYTES, 0)
+    if type(saved) is not int or saved < 0:
+        raise DamagedError("its parts have the wrong sizes")
+    own = sizes[0] - tokens * wanted
+    parts = read_parts(file, header, [own + tokens * saved, *sizes[1:]])
+    if saved != wanted:
+        parts[0] = np.pad(parts[0][:own], (0, tokens * wanted))
+    return parts
 
 
 def _read_checked(file: BinaryIO, size: int, checksum: int) -> NDArray[np.uint8]:

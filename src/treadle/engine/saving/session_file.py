@@ -16,7 +16,13 @@ from typing import Any, BinaryIO, NamedTuple
 
 from treadle.backends import Footprint
 from treadle.engine.kv_transfer import HostKV, Segment, window_starts
-from treadle.engine.saving.records import DamagedError, read_header, read_parts, write_record
+from treadle.engine.saving.records import (
+    PREDICTOR_BYTES,
+    DamagedError,
+    read_caches,
+    read_header,
+    write_record,
+)
 from treadle.errors import InputError
 from treadle.scheduling import Limits
 from treadle.system.atomic import atomic_file
@@ -38,7 +44,12 @@ class History(NamedTuple):
 
 
 def write(
-    path: Path, history: History, model: Mapping[str, Any], numerics: str, stored: HostKV | None
+    path: Path,
+    history: History,
+    model: Mapping[str, Any],
+    numerics: str,
+    footprint: Footprint,
+    stored: HostKV | None,
 ) -> None:
     """Writes a session whole or not at all. `model` has the facts that identify its model."""
     header = {
@@ -51,6 +62,7 @@ def write(
         "first_stored": [segment.start for segment in stored.segments] if stored else None,
         "is_chat": history.is_chat,
         "numerics": numerics if stored else None,
+        PREDICTOR_BYTES: footprint.predictor_token_bytes,
     }
     parts = [segment.data for segment in stored.segments] if stored else []
     if stored and stored.state is not None:
@@ -94,8 +106,9 @@ def _computed(
     if not all(0 <= start <= at for start, at in zip(starts, needed, strict=True)):
         return None
     sizes = [(end - at) * footprint.token_bytes(limits, group) for group, at in enumerate(starts)]
+    sizes += [footprint.per_state] * bool(footprint.per_state)
     try:
-        parts = read_parts(file, header, sizes + [footprint.per_state] * bool(footprint.per_state))
+        parts = read_caches(file, header, sizes, end - starts[0], footprint.predictor_token_bytes)
     except DamagedError:
         return None
     segments = [Segment(start, end, parts[group], group) for group, start in enumerate(starts)]
