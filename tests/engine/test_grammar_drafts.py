@@ -11,6 +11,8 @@ from tests.support.commands import user
 from tests.support.features import cold, essence
 from tests.text.test_grammar_limits import regex, workers
 from treadle.engine import grammar_waitlist
+from treadle.engine.speculation.grammar import GrammarProposer
+from treadle.engine.speculation.proposer import Guess
 from treadle.text.grammar.matcher import GrammarMatcher
 
 SENTENCE = "The warp runs down, and the weft runs across"
@@ -40,6 +42,13 @@ def test_replies_and_logprobs_equal_those_without_drafts(small, kind, has_model)
         assert [*map(essence, together)] == expected[:3]
         stats = model.stats()
     assert stats.drafted_tokens >= stats.accepted_tokens > 50
+
+
+def test_a_guess_that_the_model_has_no_logit_for_fails_no_reply(tiny, monkeypatch):
+    """A quoted value is tokenised anew, and a tokenizer may have more ids than its model."""
+    expected = replies(cold(tiny.folder, threads=1), max_new_tokens=8)
+    monkeypatch.setattr(GrammarProposer, "_guess", lambda *_: Guess(2**18, 0.9))
+    assert replies(treadle.load(tiny.folder, threads=1), max_new_tokens=8) == expected
 
 
 def test_so_do_those_of_overlapped_steps(tiny):

@@ -55,7 +55,7 @@ def _punctuation(tokens: list[int], allowed: Mask, tokenizer: Tokenizer) -> Gues
     ranks = {
         (before == tokens[-1], len(piece), at): token
         for at, (before, token) in enumerate(pairwise(tokens[:-1]))
-        if token < 32 * len(allowed) and has_token(allowed, token)
+        if has_token(allowed, token)
         if not (piece := tokenizer.token_bytes(token)).isalnum()
     }
     if not ranks:

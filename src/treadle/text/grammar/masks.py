@@ -16,5 +16,5 @@ def mask_of(ids: Sequence[int] | slice, size: int) -> Mask:
 
 
 def has_token(mask: Mask, token: int) -> bool:
-    """Whether the mask allows this token."""
-    return bool(int(mask[token // 32]) >> token % 32 & 1)
+    """Whether the mask allows this token. A tokenizer may have ids beyond the model's mask."""
+    return token < 32 * len(mask) and bool(int(mask[token // 32]) >> token % 32 & 1)
