@@ -139,6 +139,7 @@ def test_a_dash_stands_for_standard_input(tiny):
 def test_static_batching(tiny):
     flags = "--raw --static --max-active 2 --json --stats --no-prefix-cache --logit-bias"
     arguments = ["run", "-m", tiny.folder, *"abc", *flags.split(), '{"2": 5}', "--seed", 1]
+    arguments += ["--speculate", "none"]  # so that a token is a step
     _, *replies, stats = json_lines(treadle_command(*arguments).stdout)
     a, b, c = (len(reply["generated_token_ids"]) for reply in replies)
     assert stats["steps"] == max(a, b) + c > min(a, b) + c

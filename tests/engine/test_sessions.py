@@ -114,7 +114,7 @@ def test_a_saved_session_resumes_or_is_rebuilt(folder, tmp_path, computed, optio
     session.generate(HISTORY, **OPTIONS)
     session.save(tmp_path / "saved")
     wanted = cold(folder, **options).generate(session.token_ids, **OPTIONS)
-    model = treadle.load(folder, **options)
+    model = treadle.load(folder, speculate=None, **options)  # wrong drafts would add to the count
     computed.clear()
     loaded = model.load_session(tmp_path / "saved")
     assert loaded.token_ids == session.token_ids
