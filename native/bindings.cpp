@@ -185,7 +185,7 @@ void bind_ops(nb::module_& m) {
   bind_struct<PositionScaleOp, float, int, Buffer>(m, "PositionScaleOp");
   bind_struct<RopeOp, Buffer, Buffer, int, bool, Buffer>(m, "RopeOp");
   bind_struct<AttentionOp, Buffer, std::optional<Buffer>, std::optional<Buffer>, KvCache, int,
-              float, int, bool, Floats, float, Floats, Floats, Buffer, float, Floats, bool>(
+              float, int, bool, Floats, float, Floats, Floats, Buffer, float, Floats, bool, Floats>(
       m, "AttentionOp");
   bind_struct<Int16AttentionOp, Buffer, Buffer, Buffer, int, float, Buffer>(m, "Int16AttentionOp");
   bind_struct<RouteOp, Buffer, Floats, bool, int, int, int, bool, float, Buffer, Floats, float>(

@@ -232,10 +232,10 @@ def test_bad_registrations(arguments, message):
         register_architecture(**{"model_type": "mine", "logits": gpt2.logits} | arguments)
 
 
-@pytest.mark.parametrize("option", [{"window": 4}, {"alibi": Alibi((0.5,))}])
+@pytest.mark.parametrize("option", [{"soft_cap": 4.0}, {"alibi": Alibi((0.5,))}])
 def test_attention_without_a_mask_refuses_what_it_would_ignore(option):
     graph = Graph()
     x = graph.input(16)
     assert graph.attention(x, x, x, 16, **option).width == 16
-    with pytest.raises(treadle.ModelError, match="needs causal attention"):
+    with pytest.raises(treadle.ModelError, match=r"needs? causal attention"):
         graph.attention(x, x, x, 16, causal=False, **option)

@@ -25,13 +25,15 @@ struct QueryBlock {
   int head_of(int q) const { return head * group + (first + q) % group; }
   // Query q sees the positions [first_seen, end_seen).
   int end_seen(int q) const {
-    if (!op.lookahead) return causal_end(q);
-    return causal_end(q) + step.ahead(op.query.rows, sequence.first_row + row_of(q));
+    if (!op.causal) {
+      const int left = sequence.count - row_of(q);
+      return position(q) + (op.window ? std::min(op.window, left) : left);
+    }
+    if (!op.lookahead) return position(q) + 1;
+    return position(q) + 1 + step.ahead(op.query.rows, sequence.first_row + row_of(q));
   }
-  int first_seen(int q) const { return op.window ? std::max(0, causal_end(q) - op.window) : 0; }
-  int causal_end(int q) const {
-    return sequence.start + (op.causal ? row_of(q) + 1 : sequence.count);
-  }
+  int first_seen(int q) const { return op.window ? std::max(0, position(q) + 1 - op.window) : 0; }
+  int position(int q) const { return sequence.start + row_of(q); }
   int first_segment() const { return first_seen(0) / kSegment; }
   int segments() const { return ceil_div(end_seen(count - 1), kSegment) - first_segment(); }
   float* output(int q) const {
@@ -51,6 +53,11 @@ inline void load_queries(const QueryBlock& block, AttentionScratch& s) {
     const float slope = op.alibi_slopes.data ? op.alibi_slopes.data[head] : 0;
     s.states[q].alibi_slope = max_lanes(round_to_bf16(splat(slope)));
     s.states[q].first = block.first_seen(q), s.states[q].end = block.end_seen(q);
+    if (op.distance_bias.data) {
+      const int distances = int(op.distance_bias.size) / (op.query.width / dim);
+      s.states[q].bias = {op.distance_bias.data + head * distances,
+                          distances / 2 - block.position(q), distances - kLanes};
+    }
   }
 }
 

@@ -12,10 +12,19 @@ constexpr int kQueryTile = std::min(kFloatTile, 6);
 
 constexpr float kNoPeak = std::numeric_limits<float>::lowest();  // finite, so differences are too
 
+// One head's bias by distance, as one query sees it.
+struct DistanceBias {
+  const float* table;
+  int origin, last;  // the index for position 0, and the last at which a vector begins
+
+  F32 from(int position) const { return load(table + std::clamp(origin + position, 0, last)); }
+};
+
 struct QueryState {
   F32 total;  // of the softmax's weights, by lane
   float peak, alibi_slope;
   int first, end;  // the positions that it sees
+  DistanceBias bias;
 };
 
 struct AttentionScratch {
@@ -73,6 +82,8 @@ inline float soften(const AttentionOp& op, int start, float* scores, QueryState&
       lanes[c] =
           fma(round_to_bf16(positions * splat(q.alibi_slope)), splat(op.alibi_factor), lanes[c]);
     }
+    if (op.distance_bias.data) [[unlikely]]
+      lanes[c] = lanes[c] + q.bias.from(first);
     if (q.end < start + kChunk) lanes[c] = keep_first(lanes[c], q.end - first, -kInfinity);
     if (q.first > start)
       lanes[c] =

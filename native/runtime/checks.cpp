@@ -154,6 +154,7 @@ void Requirements::check(const AttentionOp& op) {
   if (op.value) fits(*op.value, Rows::kTokens, cache.heads * cache.value_dim);
   require(op.window >= 0 && absent_or(op.alibi_slopes, heads), "bad window or slopes");
   require(op.soft_cap >= 0 && absent_or(op.sinks, heads), "bad soft cap or sinks");
+  require(!op.distance_bias.data || op.distance_bias.size / heads >= kLanes, "bad distance bias");
   require(op.causal || !op.lookahead, "only causal attention can look ahead");
   require(absent_or(op.key_offset, key_width) && absent_or(op.key_scale, key_width),
           "bad key offset or scale");

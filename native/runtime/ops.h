@@ -137,8 +137,8 @@ struct AttentionOp {
   KvCache cache;
   int table;  // which of a sequence's block tables has this cache's pages
   float scale;
-  int window;  // the positions that a query sees, or 0 for all
-  bool causal;
+  int window;   // the positions that a query sees up to its own, or 0 for all
+  bool causal;  // if not, it sees as far ahead as back
   Floats alibi_slopes;
   float alibi_factor;
   Floats key_offset, key_scale;  // stored: (key - offset) * scale. Queries are divided by the scale
@@ -146,6 +146,9 @@ struct AttentionOp {
   float soft_cap = 0;      // scores become cap * tanh(score / cap), unless it is 0
   Floats sinks = {};       // for each head, one more score in the softmax, which has no value
   bool lookahead = false;  // a query also sees as many later positions as the step says
+  // [heads][distances], added to scores: the middle one where key and query have one position.
+  // The kLanes at each end are equal, and stand for all that are further.
+  Floats distance_bias = {};
 
   int heads_per_kv_head() const { return query.width / (cache.heads * cache.head_dim); }
 };

@@ -177,6 +177,7 @@ class AttentionOp:
         soft_cap: float,
         sinks: Floats,
         lookahead: bool,
+        distance_bias: Floats,
         /,
     ) -> None: ...
 

@@ -142,5 +142,14 @@ class ModelConfig:
     hybrid: Hybrid | None = None
     extra: Mapping[str, Any] = field(default_factory=dict)  # a registered family's own settings
 
+    @property
+    def pooled_task(self) -> Literal["embed", "rerank"] | None:
+        """What the model does with a whole text, if anything."""
+        return None
+
+    def text_limit(self) -> int:
+        """The most tokens that it is meant for, unless `load` is given a context."""
+        return self.context
+
     def window(self, layer: int) -> int | None:
         return self.windows[layer] if self.windows else None

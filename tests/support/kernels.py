@@ -74,6 +74,7 @@ def attention_op(query, key, value, cache, scale, output, window=0, table=0):
         0,
         none,
         False,
+        none,
     )
 
 

@@ -45,7 +45,8 @@ def _main(with_predictor, folders):
     for folder in folders:
         # Transformers saves no prediction layer.
         lacks_it = not with_predictor and "Qwen3Next" in Path(folder, "config.json").read_text()
-        convert(folder, f"{folder}-peer.gguf", *["--no-mtp"] * lacks_it)
+        dense = ["--sentence-transformers-dense-modules"] * Path(folder, "2_Dense").exists()
+        convert(folder, f"{folder}-peer.gguf", *["--no-mtp"] * lacks_it, *dense)
         if with_predictor:
             (apart := Path(folder).with_name("apart")).mkdir()
             convert(folder, apart / "m-F32.gguf", "--no-mtp")

@@ -90,7 +90,7 @@ def test_end_ids_come_from_keys_and_from_names(bpe_keys):
     ("change", "message"),
     [
         ({"model": None}, "holds no tokenizer"),
-        ({"model": "bert"}, "of the kind 'bert'"),
+        ({"model": "rwkv"}, "of the kind 'rwkv'"),
         ({"pre": "novel"}, "splitting rule 'novel'"),
         ({"pre": 3}, "pre must be of type str"),
         ({"tokens": None}, "tokens is missing"),

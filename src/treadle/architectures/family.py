@@ -49,6 +49,8 @@ class Family:
     aliases: tuple[str, ...] = ()  # other values of `model_type`
     # Where families share a GGUF architecture: whether a file with these keys is this one's.
     claims: Callable[[Settings], bool] = lambda _: True
+    # From a model's keys: the family that runs it in this one's place, such as one that embeds.
+    variant: Callable[[Settings], str | None] = lambda _: None
     # Other beginnings of Hugging Face's tensor names, each with the one that the rows have.
     hf_prefixes: Mapping[str, str] = field(default_factory=dict)
     # A regular expression for stored names to pass over: buffers, and parts that are not run.

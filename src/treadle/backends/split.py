@@ -56,7 +56,8 @@ def split_trace(trace: Trace, layers: int) -> tuple[Trace, Trace]:
     again = [
         op
         for op in every[:cut]
-        if isinstance(op, _ON_BOTH_SIDES) and last_read.get(op.outputs[0], 0) >= cut
+        if isinstance(op, ops.Input)  # both parts are given all of a request's inputs
+        or (isinstance(op, _ON_BOTH_SIDES) and last_read.get(op.outputs[0], 0) >= cut)
     ]
     return Trace(tuple(every[:cut]), handed), replace(trace, ops=(*inputs, *again, *every[cut:]))
 

@@ -11,6 +11,7 @@ from treadle.checkpoints import gguf_file, layout, quantized, safetensors_file
 from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.mapped import by_name
 from treadle.checkpoints.mlx_layout import from_mlx
+from treadle.checkpoints.sentence_modules import MODULES, SentenceModules
 from treadle.checkpoints.settings import Settings
 from treadle.errors import ModelError
 from treadle.weights import Tensor
@@ -57,10 +58,18 @@ class FolderContents:
         self._merge = quantized.read_merger(folder, listing, config)
         if quantized.mlx.is_stated(config):  # a family refuses any other value of this key
             self.settings = self.settings.updated({"quantization": None})
+        self._dense_files: Mapping[str, Path] = {}
+        if MODULES in listing:
+            modules = SentenceModules(folder)
+            self.settings = self.settings.updated(modules.settings)
+            self._dense_files = modules.dense_files
 
     def tensors(self) -> dict[str, Tensor]:
         """The several tensors that store a quantised matrix come as one `.weight`."""
         tensors, first = self._merge(read_weight_files(self._paths)), self._paths[0]
+        for layer, path in self._dense_files.items():
+            own = read_weight_files([path])
+            tensors |= {name.replace("linear", layer, 1): tensor for name, tensor in own.items()}
         is_mlx = quantized.mlx.is_stated(self._config) or safetensors_file.is_from_mlx(first)
         return from_mlx(tensors) if is_mlx else tensors
 

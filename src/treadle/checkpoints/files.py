@@ -10,11 +10,12 @@ from typing import Any
 from treadle.checkpoints import layout
 from treadle.checkpoints.gguf_file import GgufHeader, read_header
 from treadle.checkpoints.held import Snapshot
+from treadle.checkpoints.sentence_modules import module_paths
 from treadle.errors import ModelError
 from treadle.weights import Tensor
 
 # A folder's other JSON files are no part of the model: a trainer's state, say, or results.
-_SETTINGS = re.compile(r"config|params|token|vocab|template|index")
+_SETTINGS = re.compile(r"config|params|token|vocab|template|index|modules")
 
 
 @dataclass(frozen=True)
@@ -61,15 +62,16 @@ class ModelFiles:
         listing = layout.list_folder(self.folder)
         names = sorted(name for name in listing if name.endswith((".json", ".jinja", ".model")))
         templates = sorted(self.folder.glob("additional_chat_templates/*.jinja"))
-        return self.weight_paths() + [self.folder / name for name in names] + templates
+        others = templates + module_paths(self.folder, listing)
+        return self.weight_paths() + [self.folder / name for name in names] + others
 
     def identity(self) -> list[tuple[str, int, int, int]]:
         """Each file's name, size and times. Hashing the weights would outlast loading them."""
         try:
-            stats = {path.name: path.stat() for path in self.paths()}
+            stats = [(path.name, path.stat()) for path in self.paths()]
         except OSError as cause:
             raise ModelError(f"cannot read {cause.filename}: {cause.strerror}") from cause
-        return [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()]
+        return [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
 
     def _own_paths(self) -> list[Path]:
         return [p for p in self.paths() if p.suffix != ".json" or _SETTINGS.search(p.name)]

@@ -16,6 +16,7 @@ from urllib.parse import quote, unquote
 
 from treadle.checkpoints import layout, quantized
 from treadle.checkpoints.files import ModelFiles
+from treadle.checkpoints.sentence_modules import module_files
 from treadle.errors import InputError, ModelError, ResourceError
 from treadle.system.atomic import atomic_file
 from treadle.system.textfiles import read_json
@@ -103,12 +104,13 @@ class CachedModel:
         return layout.gguf_parts(layout.choose_gguf(listing, self.tag, self.repo))
 
     def small_files(self, listing: Collection[str]) -> list[str]:
-        """A folder's config, tokenizer and templates."""
+        """A folder's config, tokenizer and templates, and any modules of sentence-transformers."""
         if self.gguf(listing):
             return []
         vocabulary = [name for name in layout.VOCABULARY_FILES if name in listing][:1]
         templates = [name for name in listing if name.startswith("additional_chat_templates/")]
-        return [name for name in _SMALL_FILES if name in listing] + vocabulary + templates
+        modules = module_files(listing) if self.weights else []
+        return [name for name in _SMALL_FILES if name in listing] + vocabulary + templates + modules
 
     def needed(self, commit: str, listing: Collection[str]) -> list[str]:
         """The files to have, weights last. Shards are among them once their index is here."""

@@ -5,7 +5,18 @@ import warnings
 import click
 
 from treadle import GenerationOptions, TreadleError
-from treadle.cli import INTERRUPTED, batch, bench, chat, compare, convert, inspect, run, serve
+from treadle.cli import (
+    INTERRUPTED,
+    batch,
+    bench,
+    chat,
+    compare,
+    convert,
+    embed,
+    inspect,
+    run,
+    serve,
+)
 from treadle.cli.command import FunctionCommand
 from treadle.cli.terminal import complain
 from treadle.options import declared
@@ -47,6 +58,7 @@ for function in (
     chat.chat,
     serve.serve,
     batch.batch,
+    embed.embed,
     convert.convert,
     inspect.inspect,
     compare.compare,

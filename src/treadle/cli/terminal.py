@@ -17,6 +17,7 @@ _LABELS = {
     "calibrate": "Calibrating",
     "quantize": "Quantising",
     "load": "Loading",
+    "embed": "Embedding",
 }
 _QUIET_SECONDS = 0.5  # a load as quick as this needs no bar, nor the time to import one
 

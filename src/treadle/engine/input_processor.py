@@ -20,6 +20,7 @@ from treadle.engine.request import (
     ScoreRequest,
     TokenizedPrompt,
 )
+from treadle.engine.tasks import Task, wrong_task
 from treadle.errors import InputError, TreadleError
 from treadle.options import check_given, checks, declared
 from treadle.options.generation import EFFORT_BUDGETS, GenerationOptions
@@ -66,8 +67,9 @@ class InputProcessor:
         chat: ChatTemplate,
         vision: "MultimodalProcessor | None",
         options: "OptionReader",
+        tasks: tuple[Task, ...] = ("generate",),
     ) -> None:
-        self.options = options
+        self.options, self.tasks = options, tasks
         self.config, self.tokenizer, self.chat, self.vision = config, tokenizer, chat, vision
         self._is_recurrent, self._check_span = limits.state_slots > 0, limits.check_span
         self.max_length = min(config.context, limits.pool_context)
@@ -75,6 +77,11 @@ class InputProcessor:
         if limits.pool_context <= config.context:
             self._limit = f"the whole KV pool holds {limits.pool_context} tokens (kv_cache_mib)"
             self._limit += f" and the context is {config.context}"
+
+    def require(self, task: Task) -> None:
+        """Refuses a task that the model cannot do."""
+        if task not in self.tasks:
+            raise wrong_task(task, self.tasks, self.config.architecture)
 
     def requests(
         self, prompt: Any, options: RequestOptions, *, streaming: bool = False
@@ -152,6 +159,7 @@ class InputProcessor:
 
     def count_tokens(self, prompt: Any, options: RequestOptions) -> int:
         """The length of a prompt, which need not fit."""
+        self.require("generate")
         images = options.images
         if _is_chat(prompt):
             messages, images = gather_images(prompt, images)
@@ -168,6 +176,7 @@ class InputProcessor:
 
     def chat_prompt(self, given: Messages, options: RequestOptions) -> TokenizedPrompt:
         """Renders and tokenises messages, with their images."""
+        self.require("generate")
         messages, images = gather_images(given, options.images)
         for message in messages if isinstance(messages, list) else ():
             if isinstance(message, Mapping) and isinstance(content := message.get("content"), str):
@@ -207,6 +216,7 @@ class InputProcessor:
         self, name: str, given: object, add_special: bool = True, parse_special: bool = True
     ) -> list[int]:
         """The checked ids of text or ids. `name` is what an error calls them."""
+        self.require("generate")
         if isinstance(given, str):
             self._refuse_huge(given)
             ids = self.tokenizer.encode(given, add_special, parse_special) if given else []

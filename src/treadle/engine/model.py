@@ -31,14 +31,18 @@ from treadle.engine.request import (
 )
 from treadle.engine.results import Delta, Generation, Stats
 from treadle.engine.runner import ModelRunner
+from treadle.engine.tasks import Task
 from treadle.errors import InputError, TreadleError
 from treadle.graph import Trace
 from treadle.options import checks
 from treadle.options.generation import GenerationOptions, ReplyOptions, Tools
+from treadle.options.pooling import EmbedOptions, RerankOptions, known_options
 
 if TYPE_CHECKING:  # a plain run needs none of these, so each waits for its method
     from treadle.engine.async_stream import AsyncStream
     from treadle.engine.manager import Manager
+    from treadle.engine.pooling.job import PoolingJob
+    from treadle.engine.pooling.pooler import Pooler
     from treadle.engine.session import Session
     from treadle.engine.view import EngineView
 
@@ -51,6 +55,12 @@ class Model:
     def __init__(self, inputs: InputProcessor, thread: EngineThread, loader: ModelLoader) -> None:
         self.config, self.tokenizer = inputs.config, inputs.tokenizer
         self._inputs, self._thread, self._loader = inputs, thread, loader
+        self.tasks: tuple[Task, ...] = inputs.tasks  # of "generate", "embed" and "rerank"
+        self._pooler: Pooler | None = None
+        if self.config.pooled_task:
+            from treadle.engine.pooling import pooler
+
+            self._pooler = pooler.Pooler(inputs, thread, loader)
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generation:
         """Continues text or token ids as they are. Only messages get the chat template."""
@@ -109,6 +119,7 @@ class Model:
         `per_prompt` overrides the shared options. `on_result` gets each index and result as soon as
         it is ready, on the caller's thread.
         """
+        self._inputs.require("generate")
         read = self._inputs.options.share(options)  # a bad shared option is no single row's fault
         rows = checks.items("prompts", prompts)
         own = [None] * len(rows) if per_prompt is None else checks.items("per_prompt", per_prompt)
@@ -116,12 +127,12 @@ class Model:
             raise InputError(f"there are {len(rows)} prompts, but options for {len(own)}")
         results: dict[int, Generation] = {}
         with (
-            _progress_bar(len(rows), progress_bar) as advance,
+            _progress_bar(len(rows), progress_bar) as show,
             closing(self._as_completed(rows, own, read)) as completed,
         ):
             for index, result in completed:
                 results[index] = result
-                advance()
+                show(len(results))
                 if on_result:
                     on_result(index, result)
         return [results[index] for index in range(len(rows))]
@@ -172,6 +183,41 @@ class Model:
             await self._run_async([request])
         return request.logprobs if request else []
 
+    def embed(
+        self, texts: Sequence[str], *, progress_bar: bool = False, **options: Unpack[EmbedOptions]
+    ) -> NDArray[np.float32]:
+        """[texts, width]. A text's vector does not depend on the others."""
+        return _run_job(self._embedding_job(texts, options), progress_bar)
+
+    async def aembed(
+        self, texts: Sequence[str], **options: Unpack[EmbedOptions]
+    ) -> NDArray[np.float32]:
+        """`embed` for asyncio. Cancelling the task cancels what is left."""
+        return await (await _in_thread(self._embedding_job, texts, options)).arun()
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        progress_bar: bool = False,
+        **options: Unpack[RerankOptions],
+    ) -> NDArray[np.float32]:
+        """The raw score of each document, in their order. The higher, the more relevant."""
+        return _run_job(self._reranking_job(query, documents, options), progress_bar)
+
+    async def arerank(
+        self, query: str, documents: Sequence[str], **options: Unpack[RerankOptions]
+    ) -> NDArray[np.float32]:
+        """`rerank` for asyncio. Cancelling the task cancels what is left."""
+        return await (await _in_thread(self._reranking_job, query, documents, options)).arun()
+
+    def pooler(self, task: Task) -> "Pooler":
+        """What makes the jobs of `embed` or `rerank`, for a caller that needs their counts."""
+        self._inputs.require(task)
+        assert self._pooler
+        return self._pooler
+
     def count_tokens(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> int:
         """The `prompt_tokens` that the same request would have, even beyond the context."""
         return self._inputs.count_tokens(prompt, self._inputs.options.read(options))
@@ -190,6 +236,7 @@ class Model:
         """A history that can be continued, forked and saved."""
         from treadle.engine.session import Session
 
+        self._inputs.require("generate")
         return Session(self._inputs, self._thread, self._loader, cache_salt)
 
     def load_session(
@@ -198,6 +245,7 @@ class Model:
         """Opens a session that `Session.save` wrote."""
         from treadle.engine.session import Session
 
+        self._inputs.require("generate")
         saved = checks.path("the session's path", path)
         return Session(self._inputs, self._thread, self._loader, cache_salt, saved)
 
@@ -262,6 +310,9 @@ class Model:
         """Prepares any GPU and runs a full step now, so that the first request need not."""
         with self._thread.exclusive() as engine:
             engine.runner.backend.warmup()
+        if "generate" not in self.tasks:
+            self.embed(["a"]) if "embed" in self.tasks else self.rerank("a", ["a"])
+            return
         length = min(engine.scheduler.limits.max_batch_tokens, self._inputs.max_length - 1)
         options = replace(self._inputs.options.read({"ignore_eos": True}), max_new_tokens=2)
         if length > 0:
@@ -278,6 +329,8 @@ class Model:
         """Frees the weights and the cache. Requests that are still running fail."""
         self._thread.close()
         self._inputs.vision = None
+        if self._pooler:
+            self._pooler.close()
         self._loader.release_memory()
 
     def __repr__(self) -> str:
@@ -301,6 +354,15 @@ class Model:
     ) -> list[GenerateRequest]:
         read = self._inputs.options.read(options, {"tools": tools})
         return self._inputs.chat_requests(messages, read)
+
+    def _embedding_job(self, texts: object, options: Mapping[str, Any]) -> "PoolingJob":
+        return self.pooler("embed").embedding_job(texts, **known_options(EmbedOptions, options))
+
+    def _reranking_job(
+        self, query: object, documents: object, options: Mapping[str, Any]
+    ) -> "PoolingJob":
+        pooler = self.pooler("rerank")
+        return pooler.reranking_job(query, documents, **known_options(RerankOptions, options))
 
     def _as_completed(
         self, prompts: list[object], own: list[Any], read: Callable[[object], RequestOptions]
@@ -350,11 +412,16 @@ async def _in_thread(build: Callable[..., _Built], *arguments: object) -> _Built
     return await asyncio.to_thread(build, *arguments)
 
 
+def _run_job(job: "PoolingJob", has_bar: bool) -> NDArray[np.float32]:
+    with _progress_bar(len(job), has_bar) as show:
+        return job.run(show)
+
+
 @contextmanager
-def _progress_bar(total: int, is_shown: bool) -> Iterator[Callable[[], None]]:
-    """Gives the function that advances it."""
+def _progress_bar(total: int, is_shown: bool) -> Iterator[Callable[[int], None]]:
+    """Gives the function that tells it how many are done."""
     if not is_shown:
-        yield lambda: None
+        yield lambda _: None
         return
     from rich import console, progress
 
@@ -363,4 +430,4 @@ def _progress_bar(total: int, is_shown: bool) -> Iterator[Callable[[], None]]:
         *columns, console=console.Console(stderr=True), redirect_stdout=False
     ) as bar:
         task = bar.add_task("", total=total)
-        yield lambda: bar.advance(task)
+        yield lambda done: bar.update(task, completed=done)

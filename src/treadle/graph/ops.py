@@ -321,6 +321,7 @@ class Attention(Op):
     soft_cap: float | None = None  # scaled scores become cap * tanh(score / cap)
     sinks: Tensor | None = None  # for each head, one more score in the softmax, which has no value
     lookahead: bool = False  # a token also sees as many later ones as `LOOKAHEAD` says
+    bias: Tensor | None = None  # [heads, distances]: see `Graph.attention`
 
     @property
     def stores(self) -> bool:

@@ -299,8 +299,9 @@ def _slice_attention(op: ops.Attention, wanted: Indices, kept: KvHeads) -> Slice
         heads = _columns(keys, count // cache.kv_heads)
     alibi = op.alibi and replace(op.alibi, slopes=tuple(op.alibi.slopes[head] for head in heads))
     reads = [_columns(heads, cache.head_dim), *[_columns(keys, cache.head_dim)] * 2]
-    sinks = op.sinks and _take_rows(op.sinks, heads)
-    part = replace(op, cache=replace(cache, kv_heads=len(keys)), alibi=alibi, sinks=sinks)
+    sinks, bias = (each and _take_rows(each, heads) for each in (op.sinks, op.bias))
+    own_cache = replace(cache, kv_heads=len(keys))
+    part = replace(op, cache=own_cache, alibi=alibi, sinks=sinks, bias=bias)
     return Slice(part, reads[: len(op.inputs)], [_columns(heads, cache.value_dim)])
 
 

@@ -173,17 +173,27 @@ class Graph:
         soft_cap: float | None = None,
         sinks: Tensor | None = None,
         lookahead: bool = False,
+        bias: Tensor | None = None,
     ) -> Value:
-        """Attention over a cache of its own: `store`, and then `attend`."""
+        """Attention over a cache of its own: `store`, and then `attend`.
+
+        If it is not `causal`, a window reaches as far ahead as back, and `bias` may add to each
+        head's scores by distance: [heads, 2 * n + 1], for keys from n before the query to n after
+        it. Those that are further take the ends.
+        """
         fits = key.width % head_dim == query.width % key.width == 0 and key.width == value.width
         widths = f"{query.width}, {key.width} and {value.width}"
         _require(fits, f"queries, keys and values of widths {widths} are no heads of {head_dim}")
-        _require(causal or not (window or alibi), "a window or ALiBi needs causal attention")
+        _require(causal or not alibi, "ALiBi needs causal attention")
+        if bias:
+            fits = len(bias.shape) == 2 and bias.shape[0] == query.width // head_dim
+            _require(fits and bias.shape[1] % 2 == 1, f"{bias.name} is not [heads, 2 * n + 1]")
+            _require(not causal, "a bias by distance needs attention that is not causal")
         is_plain = not (soft_cap or sinks or lookahead)
         _require(causal or is_plain, "a soft cap, sinks or lookahead need causal attention")
         cache = KvCache(key.width // head_dim, head_dim, window or None)
         self.store(cache, key, value)
-        return self._attend(query, cache, scale, alibi, causal, soft_cap, sinks, lookahead)
+        return self._attend(query, cache, scale, alibi, causal, soft_cap, sinks, lookahead, bias)
 
     def latent_attention(self, query: Value, latent: Value, value_dim: int, scale: float) -> Value:
         """Every head attends to one cached vector a token, whose start is also the value."""
@@ -336,6 +346,7 @@ class Graph:
         soft_cap: float | None,
         sinks: Tensor | None,
         lookahead: bool,
+        bias: Tensor | None = None,
     ) -> Value:
         _require(self.has_stored(cache), "a layer attends to a cache that none has stored into")
         fits = query.width % (cache.kv_heads * cache.head_dim) == 0
@@ -345,7 +356,7 @@ class Graph:
         inputs, self._stored[cache] = (query, *self._stored[cache]), ()
         output = self._output(query.width // cache.head_dim * cache.value_dim)
         scale = cache.head_dim**-0.5 if scale is None else scale
-        options = alibi, causal, soft_cap or None, sinks, lookahead
+        options = alibi, causal, soft_cap or None, sinks, lookahead, bias
         return self._record(ops.Attention(inputs, output, cache, scale, *options))
 
     def _norm(self, x: Value, norm: ops.Normalization) -> Value:

@@ -62,7 +62,7 @@ class JsonApi(FastAPI):
                 mark_arrival()
                 work = respond(data, self.owner_of(request))
                 is_small = len(data) <= SMALL_BYTES
-                return await (work if is_small else _cancel_on_disconnect(request.receive, work))
+                return await (work if is_small else cancel_on_disconnect(request.receive, work))
 
             content = {"application/json": {"schema": {"$ref": _SCHEMAS + kind.__name__}}}
             events: dict[str, Any] = {"content": {"text/event-stream": {}}}
@@ -112,7 +112,7 @@ async def wait_for_disconnect(receive: Receive) -> None:
         pass
 
 
-async def _cancel_on_disconnect(receive: Receive, work: Awaitable[_T]) -> _T:
+async def cancel_on_disconnect(receive: Receive, work: Awaitable[_T]) -> _T:
     working = asyncio.ensure_future(work)
     leaving = asyncio.create_task(wait_for_disconnect(receive))
     try:

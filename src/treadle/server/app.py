@@ -18,12 +18,14 @@ from treadle.server.middleware import (
     AccessLogMiddleware,
     BodyBudgetMiddleware,
 )
+from treadle.server.pooling_handler import PoolingHandler
 from treadle.server.protocols import (
     anthropic,
     native,
     openai_chat,
     openai_completions,
     openai_responses,
+    retrieval,
 )
 from treadle.server.registry import ModelRegistry
 from treadle.server.settings import ServerSettings
@@ -44,6 +46,7 @@ def create_app(settings: ServerSettings, progress: Progress | None = None) -> Fa
     openai_completions.add_routes(app, handler)
     openai_responses.add_routes(app, handler, responses, conversations)
     anthropic.add_routes(app, handler)
+    retrieval.add_routes(app, PoolingHandler(models, metrics, settings))
     native.add_routes(app, handler, models)
     admin_routes.add_routes(app, models, metrics)
     page_routes.add_routes(app, models)

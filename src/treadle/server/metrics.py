@@ -83,6 +83,11 @@ class ServerMetrics:
         for out in results:
             self._count_reply(model, out, arrived)
 
+    def count_pooled(self, model: str, tokens: int, seconds: float) -> None:
+        """Counts a request that embedded or reranked."""
+        self._prompt.labels(model).inc(tokens)
+        self._total.labels(model).observe(seconds)
+
     def render(self) -> bytes:
         return generate_latest(self._registry)
 

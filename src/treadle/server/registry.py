@@ -28,7 +28,7 @@ _log = logging.getLogger("treadle.server")
 
 
 class LoadedModel:
-    """One version of a served model, which has shown that it can generate."""
+    """One version of a served model, which has shown that it works."""
 
     def __init__(
         self, source: str, settings: ServerSettings, number: int, **more_options: Any
@@ -51,10 +51,20 @@ class LoadedModel:
 
 
 def _check_logits(model: treadle.Model) -> None:
+    if "generate" not in model.tasks:
+        model.warmup()  # which fails if its result is not finite
+        return
     out = model.generate([0], max_new_tokens=1, logprobs=1, cache_salt=_PROBE_SALT)
     [(_, best)] = (out.logprobs or [])[0].top
     if not best > 1e-3 - math.log(model.config.vocab_size):  # written so that a NaN fails too
         raise treadle.ModelError("its weights are damaged: its logits are not finite, or all alike")
+
+
+async def _smallest_task(model: treadle.Model) -> None:
+    if "generate" in model.tasks:
+        await model.agenerate([0], max_new_tokens=1, cache_salt=_PROBE_SALT)
+    else:
+        await (model.aembed(["a"]) if "embed" in model.tasks else model.arerank("a", ["a"]))
 
 
 class ServedModel:
@@ -126,13 +136,13 @@ class ServedModel:
                 await asyncio.wait_for(stop.wait(), _POLL_MS / 1000)
 
     async def probe(self) -> str | None:
-        """Generates a token. Gives the fault, and remembers it, if that fails."""
+        """Generates a token, or does its like. Gives the fault, and remembers it, if that fails."""
         with self.use() as version:
             fault = None
             try:
-                await version.model.agenerate([0], max_new_tokens=1, cache_salt=_PROBE_SALT)
+                await _smallest_task(version.model)
             except treadle.TreadleError as error:
-                fault = f"{self.name} cannot generate: {error}"
+                fault = f"{self.name} cannot {version.model.tasks[0]}: {error}"
                 if not version.fault:
                     _log.error("%s", fault)
                 fault = without_paths(fault)

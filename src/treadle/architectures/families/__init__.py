@@ -44,7 +44,10 @@ def find(contents: FolderContents | GgufContents, expected: str | None = None) -
         family = REGISTERED.get(found.name, found)  # the files may have one of its aliases
     else:
         raise unsupported(contents.model_type)
-    if expected not in (None, family.name, *family.aliases):
+    names = None, family.name, *family.aliases
+    if not family.registration and (variant := family.variant(contents.settings)):
+        family = built_in(variant) or family
+    if expected not in (*names, family.name):
         raise ModelError(
             f"the model's architecture is {family.name!r}, but {expected!r} was expected"
         )

@@ -107,14 +107,18 @@ def attention(g: Graph, x: Value, w: Weights, c: Config, index: int) -> Value:
     )
 
 
-def logits(g: Graph, w: Weights, c: Config, attention: Callable[..., Value] = attention) -> Value:
+def layers(g: Graph, w: Weights, c: Config, attention: Callable[..., Value]) -> Value:
     x = embed(g, w, c) * c.hidden_size**0.5
     for index, layer in enumerate(w.layers(c.num_layers)):
         mixed = attention(g, rms_norm(g, x, layer, "attention_norm", c), layer, c, index)
         x = x + rms_norm(g, mixed, layer, "post_attention_norm", c)
         hidden = gated_mlp(g, rms_norm(g, x, layer, "mlp_norm", c), layer, c)
         x = x + rms_norm(g, hidden, layer, "post_mlp_norm", c)
-    return head(g, x, w, c)
+    return x
+
+
+def logits(g: Graph, w: Weights, c: Config, attention: Callable[..., Value] = attention) -> Value:
+    return head(g, layers(g, w, c, attention), w, c)
 
 
 def head(g: Graph, x: Value, w: Weights, c: Config) -> Value:
@@ -141,6 +145,7 @@ FAMILY = Family(
     tensors=TENSORS,
     forward=logits,
     vision=Gemma3Tower,
+    variant=lambda s: "gemma3_embedding" if s.get("use_bidirectional_attention") else None,
     hf_prefixes={"model.language_model.": "model.", "language_model.": ""},
     for_llama_cpp=lambda c, tensors: with_scalar(c, tensors, implied_scalar(c), "query_norm"),
 )

@@ -8,6 +8,8 @@ from treadle.architectures.families import qwen2
 from treadle.architectures.family import Family
 from treadle.architectures.hparams import setting
 from treadle.architectures.tensor_rows import TensorRow, in_layers
+from treadle.checkpoints.sentence_modules import POOLING_KEY, REFUSAL_KEY
+from treadle.checkpoints.settings import Settings
 from treadle.graph import Graph, Value
 from treadle.weights import Weights
 
@@ -23,13 +25,30 @@ TENSORS = decoder.TENSORS + in_layers(
 )
 
 
-def logits(g: Graph, w: Weights, c: Config) -> Value:
+def final_states(g: Graph, w: Weights, c: Config) -> Value:
     x = embed(g, w, c)
     for index, layer in enumerate(w.layers(c.num_layers)):
         normed = rms_norm(g, x, layer, "attention_norm", c)
         x = x + self_attention(g, normed, layer, c, head_norm=rms_norm, window=c.window(index))
         x = x + gated_mlp(g, rms_norm(g, x, layer, "mlp_norm", c), layer, c)
-    return head(g, rms_norm(g, x, w, "final_norm", c), w, c)
+    return rms_norm(g, x, w, "final_norm", c)
 
 
-FAMILY = Family("qwen3", gguf="qwen3", config=Config, tensors=TENSORS, forward=logits)
+def logits(g: Graph, w: Weights, c: Config) -> Value:
+    return head(g, final_states(g, w, c), w, c)
+
+
+def variant(s: Settings) -> str | None:
+    """As first published, the reranker differs from a chat model only in its name and weights."""
+    names = s.origin, s.values.get("general.name"), s.get("_name_or_path")
+    is_named = "qwen3-reranker" in str(names).lower()
+    has_classifier = "SequenceClassification" in str(s.get("architectures"))
+    if is_named or has_classifier or s.get("pooling_type") == 4 or "sentence_logit_score" in s:
+        return "qwen3_reranker"
+    pools = s.get("pooling_type") or POOLING_KEY in s or REFUSAL_KEY in s
+    return "qwen3_embedding" if pools else None
+
+
+FAMILY = Family(
+    "qwen3", gguf="qwen3", config=Config, tensors=TENSORS, forward=logits, variant=variant
+)

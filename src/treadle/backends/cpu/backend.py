@@ -22,6 +22,7 @@ from treadle.backends import (
     gather_lookahead,
 )
 from treadle.backends.cpu.function import CpuFunction
+from treadle.backends.cpu.int16 import FLOAT32, Int16Plan, pack_int16, plan_int16
 from treadle.backends.cpu.memory import CpuStorage
 from treadle.backends.cpu.processor import SLICE_SECONDS, open_processor
 from treadle.backends.cpu.program import CpuProgram, Smoothing, prepare_matrices
@@ -58,9 +59,15 @@ class CpuBackend(Backend):
         self.trace = trace = narrow_shared_attention(trace)  # as it runs
         self._rounds_activations = kv_types != KvTypes("f32", "f32")  # then towers may, too
         self._storage = CpuStorage(trace, limits, kv_types)
-        matrices = prepare_matrices(self._cpu, trace, mmap, progress, in_file)
+        # An encoder's steps always have many rows, which is where int16 pays.
+        is_encoder = not trace.is_causal
+        int16 = (
+            plan_int16(trace, even_f32=True) if is_encoder and self._rounds_activations else FLOAT32
+        )
+        matrices = prepare_matrices(self._cpu, trace, mmap, progress, {*in_file, *int16.matrices})
+        matrices |= pack_int16(self._cpu, int16.matrices)  # even with `mmap`: it changes no bit
         smoothing = smooth_keys(trace, kv_types, self._cpu, matrices)
-        self._prepare(matrices, limits, smoothing)
+        self._prepare(matrices, limits, smoothing, int16)
         if isinstance(trace, PredictingTrace):
             self.predictor = CpuPredictor(trace.predictor, self, matrices, kv_types)
 
@@ -69,10 +76,11 @@ class CpuBackend(Backend):
         matrices: Mapping[Tensor, _native.Matrix],
         limits: Limits,
         smoothing: Mapping[KvCache, Smoothing],
+        int16: Int16Plan = FLOAT32,
     ) -> None:
         """Makes the native program for `trace`."""
         trace = self.trace
-        program = CpuProgram(self._cpu, trace, matrices, self._storage, limits, smoothing)
+        program = CpuProgram(self._cpu, trace, matrices, self._storage, limits, smoothing, int16)
         self._program, arrays = program.native, program.arrays
         self._inputs = {name: arrays[value] for name, value in trace.inputs.items()}
         self._outputs = {name: arrays[value] for name, value in trace.outputs.items()}
@@ -154,6 +162,8 @@ class CpuBackend(Backend):
         self._outputs[LOGITS][row] = values
 
     def sample(self, draws: Sequence[Draw]) -> list[int | None]:
+        if not draws:  # as in every step of a model without logits
+            return []
         known, self._samplings, lowered = self._samplings, {}, []
         for row, sampling, history, prompt_length, allowed in draws:
             native = self._samplings[sampling] = known.get(sampling) or _sampling(sampling)

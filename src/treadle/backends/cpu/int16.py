@@ -24,13 +24,13 @@ class Int16Plan(NamedTuple):
 FLOAT32 = Int16Plan()
 
 
-def plan_int16(trace: Trace) -> Int16Plan:
-    """For a fused trace. One whose matrices are all F32 keeps float32 throughout.
+def plan_int16(trace: Trace, *, even_f32: bool = False) -> Int16Plan:
+    """For a fused trace. One whose matrices are all F32 keeps float32, unless `even_f32`.
 
     In any other, F32 matrices are rounded too, so that a format which widens a few of them, as an
     mmproj file does, gives the same bits as its source.
     """
-    if all(matrix.type.name == "F32" for matrix in trace.matrices()):
+    if not even_f32 and all(matrix.type.name == "F32" for matrix in trace.matrices()):
         return FLOAT32
     matrices = {matrix for matrix in trace.matrices() if matrix.type.is_float}
     # A matrix is packed once, and an op's input is encoded once.
@@ -58,6 +58,6 @@ def pack_int16(cpu: _native.Cpu, tensors: Collection[Tensor]) -> dict[Tensor, _n
 
 
 def _is_plain_attention(op: ops.Op) -> bool:
-    if not isinstance(op, ops.Attention) or op.causal or op.alibi or op.cache.window:
+    if not isinstance(op, ops.Attention) or op.causal or op.bias or op.cache.window:
         return False
     return len(op.inputs) == 3 and op.cache.head_dim <= _native.MAX_INT16_HEAD_DIM

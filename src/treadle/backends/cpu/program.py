@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from treadle import _native
 from treadle.backends.cpu.int16 import FLOAT32, Int16Plan
-from treadle.backends.cpu.memory import CpuStorage, reserve
+from treadle.backends.cpu.memory import LANES, CpuStorage, reserve
 from treadle.backends.cpu.repacking import repack
 from treadle.graph import KvCache, Trace, Value, assign_buffers, ops
 from treadle.scheduling import Limits
@@ -128,6 +128,7 @@ class CpuProgram:
                     cap,
                     sinks,
                     ahead,
+                    _distance_bias(op.bias),
                 )
             case ops.Route(routing=r):
                 choice = r.sigmoid, r.groups, r.top_groups, r.ranked_by, r.normalize, r.scale
@@ -192,6 +193,11 @@ def _floats(values: ArrayLike | None) -> _native.Floats:
 
 def _vector(tensor: Tensor | None) -> _native.Floats:
     return _floats(tensor.floats() if tensor else None)
+
+
+def _distance_bias(bias: Tensor | None) -> _native.Floats:
+    """Each end is repeated for a vector's length, so that a load never needs a second clamp."""
+    return _floats(np.pad(bias.floats(), [(0, 0), (LANES, LANES)], "edge") if bias else None)
 
 
 def _norm(norm: ops.Normalization) -> _native.Norm:

@@ -409,16 +409,16 @@ class _Lowering:
 
     def _whole_attention(self, op: ops.Attention) -> Call:
         """Attention that is not causal, over each sequence by itself."""
-        k = self._kernels
+        k, bias = self._kernels, self._weights.floats(op.bias) if op.bias else None
 
         def attend(f: StepInputs, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             spans = f.layouts[0].spans
             if spans and spans[0].rows == len(query):
-                return k.attend_whole(query, key, value, op)
+                return k.attend_whole(query, key, value, op, bias)
             result = query.new_zeros(query.shape)
             for span in spans:
                 own = slice(span.first_row, span.first_row + span.rows)
-                result[own] = k.attend_whole(query[own], key[own], value[own], op)
+                result[own] = k.attend_whole(query[own], key[own], value[own], op, bias)
             return result
 
         return attend

@@ -54,7 +54,7 @@ def _describe(options: LoadOptions, files: ModelFiles) -> Description:
     checkpoint, config = traced.checkpoint, traced.checkpoint.config
     need = footprint(traced.trace, options.kv_type)
     tokenizer = read_tokenizer(files)
-    context = options.context or config.context
+    context = options.context or config.text_limit()
     return Description(
         name=files.name,
         config=served_config(config, options, context, tokenizer),

@@ -20,6 +20,7 @@ from treadle.engine.loading.placement import Candidates, candidates
 from treadle.engine.loading.traced import TracedModel
 from treadle.engine.model import Model
 from treadle.engine.runner import ModelRunner
+from treadle.engine.tasks import tasks_of
 from treadle.errors import InputError, ModelError
 from treadle.graph import Trace
 from treadle.options import checks
@@ -121,7 +122,9 @@ def _build(
         vision = open_multimodal(files, family, trace, config, tokenizer, make_function, options)
     if vision:
         loader.stamps += (vision.identity(),)
-    inputs = InputProcessor(config, limits, tokenizer, chat, vision, reader)
+    inputs = InputProcessor(
+        config, limits, tokenizer, chat, vision, reader, tasks_of(config, trace)
+    )
 
     # Make the engine.
     disk, speculator, numerics = None, None, traced.numerics(*loader.stamps)

@@ -4,6 +4,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -23,7 +24,7 @@ from treadle.engine.loading.budget import (
 )
 from treadle.engine.loading.traced import TracedModel
 from treadle.errors import InputError, ModelError, ResourceError
-from treadle.graph import Trace, ops
+from treadle.graph import LOGITS, Trace, ops
 from treadle.options.loading import LoadOptions
 from treadle.scheduling import Batch, Limits
 from treadle.system import gpus, machine
@@ -67,7 +68,7 @@ class Placement:
 
     def plan(self, traced: TracedModel, available: int) -> Budget:
         """Divides `available` bytes between the weights and the pools."""
-        context = traced.checkpoint.config.context
+        context = traced.checkpoint.config.text_limit()
         borrowed = reservations.spare_memory()
         return with_best_groups(
             self.footprint(traced),
@@ -233,18 +234,30 @@ def _check_room(chosen: Fit, traced: TracedModel) -> None:
     """Weights that leave room for only a few tokens do not count as fitting."""
     options, context = chosen.placement.options, chosen.budget.context
     is_sized = options.context or options.sizes_pool
-    if not is_sized and context < min(traced.checkpoint.config.context, USEFUL_CONTEXT):
+    if not is_sized and context < min(traced.checkpoint.config.text_limit(), USEFUL_CONTEXT):
         raise ResourceError(f"{options.device} has room for a context of only {context:,} tokens")
 
 
 def _fit(placement: Placement, traced: TracedModel, draft: TracedModel | None) -> Fit:
     placement = placement.for_model(traced)
+    if LOGITS not in traced.trace.outputs:
+        placement = _without_generation(placement, traced)
     available, draft_memory = placement.available(), 0
     if draft:
         need = placement.for_draft().footprint(draft)
         own = need.weights + working_bytes(need, draft.options.max_batch_tokens)
         draft_memory = own + int((available - own) * _DRAFT_SHARE)
     return Fit(placement, placement.plan(traced, available - draft_memory), draft_memory)
+
+
+def _without_generation(placement: Placement, traced: TracedModel) -> Placement:
+    """Drops drafts. If tokens see both ways, a step must also have room for the longest text."""
+    options, placement = placement.options, copy(placement)
+    tokens = options.max_batch_tokens
+    if not traced.trace.is_causal:
+        tokens = max(tokens, options.context or traced.checkpoint.config.text_limit())
+    placement.options = replace(options, max_batch_tokens=tokens, speculate=None)
+    return placement
 
 
 def _placement_for(options: LoadOptions, has_batch_size: bool) -> Placement:

@@ -12,6 +12,11 @@ import tokenizers
 from treadle.checkpoints.contents import FAMILY_KEY
 from treadle.errors import ModelError
 from treadle.text.tokenizer.base import UNMISTAKABLE_END_NAMES, Affixes, Tokenizer
+from treadle.text.tokenizer.encoder_vocabularies import (
+    unigram_backend,
+    wordpiece_backend,
+    wordpiece_tokens,
+)
 from treadle.text.tokenizer.folder import parse_tokenizer_json
 from treadle.text.tokenizer.library import LibraryCodec
 from treadle.text.tokenizer.pre_tokenizers import PRE_TOKENIZERS, PreTokenizerRule
@@ -48,6 +53,11 @@ JSON_KEY = "tokenizer.treadle.json"
 KIND_KEY, TREADLE_ONLY = "tokenizer.ggml.model", ", for Treadle only"
 PRE_KEY = "tokenizer.ggml.pre"
 _MASK_STRIPPERS = ("jina-v2-de", "jina-v2-es", "jina-v2-code", "mmbert")  # by `pre`
+# The kinds of encoders' vocabularies, with the ids that a file need not state.
+_ENCODER_IDS = {
+    "bert": {"unk_token": 100, "bos_token": 101, "sep_token": 102},
+    "t5": {"eos_token": 1, "unk_token": 2},
+}
 _PHI4_RULES = ("dbrx", "gpt-4o")
 
 
@@ -76,14 +86,16 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     """Builds the tokenizer that a file's `tokenizer.*` keys describe."""
     keys = _TokenizerKeys(metadata)
     kind = keys.scalar("model", "").removesuffix(TREADLE_ONLY)
-    if kind not in ("gpt2", "gemma4", "whitespace", "llama"):
+    if kind not in ("gpt2", "gemma4", "whitespace", "llama", *_ENCODER_IDS):
         found = f"has a tokenizer of the kind {kind!r:.80}" if kind else "holds no tokenizer"
         raise ModelError(
-            f"the file {found}; Treadle reads 'gpt2', 'gemma4' and 'whitespace' (BPE) and "
-            "'llama' (SentencePiece), or takes another through tokenizer="
+            f"the file {found}; Treadle reads 'gpt2', 'gemma4' and 'whitespace' (BPE), "
+            "'llama' (SentencePiece), 'bert' (WordPiece) and 't5' (Unigram), "
+            "or takes another through tokenizer="
         )
     tokens = keys.strings("tokens")
     named_ids = {"unk_token": 0, "bos_token": 1, "eos_token": 2} if kind == "llama" else {}
+    named_ids |= _ENCODER_IDS.get(kind, {})
     named_ids = {role: i for role, i in named_ids.items() if i < len(tokens)}
     for role, key in ROLE_KEYS.items():
         if (token_id := keys.token_id(key, len(tokens))) is not None:
@@ -92,13 +104,19 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     kinds = _token_types(keys, tokens, named_ids.get("unk_token"))
     types: list[int] = kinds.tolist()
 
-    rule = None if kind == "llama" else _pre_tokenizer_rule(keys, pre_tokenizer_name(metadata))
+    has_rule = kind != "llama" and kind not in _ENCODER_IDS
+    rule = _pre_tokenizer_rule(keys, pre_tokenizer_name(metadata)) if has_rule else None
+    if kind == "bert":
+        tokens = wordpiece_tokens(tokens, types)
     if JSON_KEY in metadata:
         backend = parse_tokenizer_json(str(metadata[JSON_KEY]), JSON_KEY)
     else:
-        backend = (
-            _merging(keys, tokens, kinds, rule) if rule else _sentencepiece(keys, tokens, types)
-        )
+        if rule:
+            backend = _merging(keys, tokens, kinds, rule)
+        elif kind == "bert":
+            backend = _wordpiece(keys, tokens, named_ids.get("unk_token"))
+        else:
+            backend = (_unigram if kind == "t5" else _sentencepiece)(keys, tokens, types)
         add_typed_tokens(backend, tokens, types, **flagged_ids(metadata))
     adds_bos = rule is None or rule.adds_bos
 
@@ -106,7 +124,10 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
         wanted = keys.scalar(f"add_{role}", default)
         return (named_ids[role],) if wanted and role in named_ids else ()
 
-    affixes = Affixes(affix("bos_token", adds_bos), affix("eos_token", False))
+    affixes = Affixes(affix("bos_token", adds_bos), affix("eos_token", kind == "t5"))
+    if kind == "bert":  # its texts always lie between these two
+        first, last = ([named_ids[r]] if r in named_ids else [] for r in ("bos_token", "sep_token"))
+        affixes = Affixes(tuple(first), tuple(last))
     padding = np.flatnonzero(kinds == TokenType.UNUSED).tolist()
     return Tokenizer(
         LibraryCodec(backend, affixes, padding),
@@ -233,6 +254,20 @@ def _sentencepiece(
         raise ModelError(f"tokenizer.ggml.metaspace.prepend_scheme has no variant {scheme!r:.80}")
     model = sentencepiece_bpe(tokens, keys.numbers("scores", len(tokens), 0).tolist(), types)
     return sentencepiece_backend(model, keys.scalar("add_space_prefix", True), scheme)
+
+
+def _wordpiece(
+    keys: _TokenizerKeys, tokens: list[str], unknown_id: int | None
+) -> tokenizers.Tokenizer:
+    lowercase = keys.scalar("normalizer.lowercase", True)
+    strip_accents = keys.scalar("normalizer.strip_accents", lowercase)
+    return wordpiece_backend(tokens, unknown_id, lowercase, strip_accents)
+
+
+def _unigram(keys: _TokenizerKeys, tokens: list[str], types: list[int]) -> tokenizers.Tokenizer:
+    scores = keys.numbers("scores", len(tokens), 0).tolist()
+    spaces = keys.scalar("add_space_prefix", True), keys.scalar("remove_extra_whitespaces", False)
+    return unigram_backend(tokens, scores, types, keys.get("precompiled_charsmap"), *spaces)
 
 
 def flagged_ids(metadata: Mapping[str, Any]) -> dict[str, set[int]]:

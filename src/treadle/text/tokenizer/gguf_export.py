@@ -16,10 +16,12 @@ from treadle.errors import ModelError
 from treadle.text.detokenizer import BYTE_PIECE, SPACE_MARK
 from treadle.text.tokenizer import read_tokenizer
 from treadle.text.tokenizer.base import END_OF_MESSAGE, END_OF_TURN, Tokenizer
+from treadle.text.tokenizer.encoder_vocabularies import unigram_keys, wordpiece_keys
 from treadle.text.tokenizer.folder import read_optional
 from treadle.text.tokenizer.gguf import (
     FLAG_KEYS,
     JSON_KEY,
+    KIND_KEY,
     NAMED_KEY,
     ROLE_KEYS,
     TEMPLATE_KEY,
@@ -60,26 +62,36 @@ def gguf_vocabulary(files: ModelFiles, vocab_size: int) -> dict[str, Any]:
             f"the tokenizer has {codec.size} tokens, but the model's embedding only {vocab_size}"
         )
     model = json.loads(codec.backend.to_str())["model"]
-    if model["type"] != "BPE":
-        raise _unsupported(f"its model is {model['type']}, not BPE")
-    if model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
-        raise _unsupported("it marks the parts of a word with a prefix or a suffix")
-    merges = [tuple(merge) for merge in model["merges"]]
     tokens = [codec.id_to_token(i) or padding_token(i) for i in range(vocab_size)]
-
     is_byte_level = any(s["type"] == "ByteLevel" for s in steps_of(codec.backend.pre_tokenizer))
     types = _token_types(codec, tokens, has_byte_pieces=not is_byte_level)
-    if is_byte_level:
-        keys = _byte_level_keys(codec.backend, merges, model["ignore_merges"])
+    keys: dict[str, Any] = {"tokens": tokens, "token_type": types}
+    keys |= _special_keys(tokenizer, codec) | _end_keys(tokenizer, files)
+    if model["type"] == "WordPiece":
+        if not all(codec.affixes):
+            raise _unsupported("it is WordPiece, yet adds no token on one side of a text")
+        keys |= wordpiece_keys(codec.backend, tokens, types)
+        keys[ROLE_KEYS["unk_token"]] = codec.token_to_id(model["unk_token"])
+        keys[ROLE_KEYS["sep_token"]] = codec.affixes.suffix[0]
+    elif model["type"] == "Unigram":
+        keys |= unigram_keys(codec.backend, model, types)
+    elif model["type"] != "BPE":
+        raise _unsupported(f"its model is {model['type']}, not BPE, WordPiece or Unigram")
+    elif model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
+        raise _unsupported("it marks the parts of a word with a prefix or a suffix")
+    elif is_byte_level:
+        merges = [tuple(merge) for merge in model["merges"]]
+        keys |= _byte_level_keys(codec.backend, merges, model["ignore_merges"])
     else:
-        keys = _sentencepiece_keys(codec.backend, tokens, merges)
+        keys |= _sentencepiece_keys(codec.backend, tokens, [*map(tuple, model["merges"])])
         if not model["byte_fallback"] or np.count_nonzero(types == TokenType.BYTE) < 256:
             raise _unsupported("it lacks the 256 byte tokens that GGUF's SentencePiece needs")
         unknown = model["unk_token"] or tokenizer.special_tokens.get("unk_token")
         if unknown in tokens:
             types[tokens.index(unknown)] = TokenType.UNKNOWN
-    keys |= {"tokens": tokens, "token_type": types}
-    keys |= _special_keys(tokenizer, codec) | _end_keys(tokenizer, files)
+    # llama.cpp sizes an encoder's table of token types by this key.
+    if count := read_optional(files.folder / "config.json").get("type_vocab_size"):
+        keys["token_type_count"] = count
     keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     for flag, key in FLAG_KEYS.items():
         if ids := [
@@ -98,7 +110,7 @@ def _whatever_is_lost(
     roles = source.special_tokens.items() - copy.special_tokens.items()
     lost = {f"{NAMED_KEY}.{role}": text for role, text in roles}
     # Merges are copied as they are, but scores only imply them.
-    every_piece = "tokenizer.ggml.merges" not in keys
+    every_piece = keys[KIND_KEY] == "llama"
     for text in _sample_texts(codec, copy.vocab_size, every_piece):
         ids = codec.encode(text)
         if copy.codec.encode(text) != ids or copy.codec.decode(ids) != codec.decode(ids):

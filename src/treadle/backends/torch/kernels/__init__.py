@@ -228,8 +228,15 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Causal attention over what `append` has stored. ALiBi's slopes and sinks are float32."""
 
-    def attend_whole(self, query: Tensor, key: Tensor, value: Tensor, op: ops.Attention) -> Tensor:
-        """Every row sees every row, as in a vision tower: no cache, mask, ALiBi or padding."""
+    def attend_whole(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        op: ops.Attention,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        """Rows see both ways, as in an encoder: no cache or padding. `bias` is the op's own."""
 
     def route(
         self,

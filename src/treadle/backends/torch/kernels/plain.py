@@ -28,6 +28,7 @@ from treadle.config import DeltaHeads, Routing
 from treadle.graph import ops
 
 ELEMENTS = 1 << 24  # the most gathered keys, or scores, in one call of attention
+_MASKED_QUERIES = 512  # in one call of attention that has a window both ways, or a bias
 _F16_MAX = 65504.0
 _CHUNK = 64  # tokens of a recurrence that are solved for at once
 _OPERATORS: dict[ops.Operator, Callable[..., Tensor]] = {
@@ -317,14 +318,36 @@ def _weigh(scores: Tensor, mask: Tensor, cap: float | None, sinks: Tensor | None
     return torch.cat([scores, sinks.expand(len(scores), -1, -1, -1)], -1).softmax(-1)[..., :-1]
 
 
-def attend_whole(query: Tensor, key: Tensor, value: Tensor, op: ops.Attention) -> Tensor:
+def attend_whole(
+    query: Tensor, key: Tensor, value: Tensor, op: ops.Attention, bias: Tensor | None = None
+) -> Tensor:
+    window, rows, parts = op.cache.window, len(query), []
+    if window is None and bias is None:
+        return _attend_masked(query, key, value, op, None)
+    positions, reach = torch.arange(rows, device=query.device), (window or rows) - 1
+    for first in range(0, rows, _MASKED_QUERIES):
+        own = slice(first, first + _MASKED_QUERIES)
+        seen = slice(max(first - reach, 0), own.stop + reach)
+        distances = positions[seen] - positions[own, None]
+        mask = distances.abs() <= reach
+        if bias is not None:
+            middle = bias.shape[1] // 2
+            added = bias[None, :, distances.clamp(-middle, middle) + middle]
+            mask = added.masked_fill(~mask, -torch.inf).to(query.dtype)
+        parts.append(_attend_masked(query[own], key[seen], value[seen], op, mask))
+    return torch.cat(parts)
+
+
+def _attend_masked(
+    query: Tensor, key: Tensor, value: Tensor, op: ops.Attention, mask: Tensor | None
+) -> Tensor:
     def by_head(x: Tensor) -> Tensor:
         return torch.unflatten(x, 1, (-1, op.cache.head_dim)).transpose(0, 1)[None]
 
     shared = query.shape[1] != key.shape[1]
     with _without_cudnn(query):
         mixed = functional.scaled_dot_product_attention(
-            by_head(query), by_head(key), by_head(value), scale=op.scale, enable_gqa=shared
+            by_head(query), by_head(key), by_head(value), mask, scale=op.scale, enable_gqa=shared
         )
     return mixed[0].transpose(0, 1).flatten(1)
 
