@@ -12,9 +12,10 @@ from treadle.architectures.towers import tower_for
 from treadle.architectures.vision import VisionTower, find_tower
 from treadle.checkpoints import ModelFiles, layout
 from treadle.checkpoints.gguf_file import read_metadata
-from treadle.checkpoints.quantized.decoding import fp8_as_bf16
+from treadle.checkpoints.quantized.decoding import decode
 from treadle.conversion.encoding import Export
 from treadle.conversion.recipes import RECIPES
+from treadle.conversion.sources import convertible
 from treadle.errors import InputError, ModelError
 from treadle.system.atomic import Destination
 from treadle.text.tokenizer import read_tokenizer
@@ -44,7 +45,7 @@ def plan_mmproj(files: ModelFiles, output: Path, threads: int) -> Callable[[], N
     tower = kind.read(source)
     if not (tensors := tower.read_tensors(source)):
         return None
-    tensors = {name: fp8_as_bf16(tensor) for name, tensor in tensors.items()}
+    tensors = convertible(files.name, tensors)
     _, tables = tower.trace(tensors)
     exports, matrices = [], []
     for name, tensor in (tower.to_gguf(tensors) | _token_rows(files, tower)).items():
@@ -59,7 +60,7 @@ def plan_mmproj(files: ModelFiles, output: Path, threads: int) -> Callable[[], N
         "general.architecture": "clip",
         "general.type": "mmproj",
         "general.name": files.name,
-        "general.file_type": RECIPES[largest.type.name.lower()].file_type,
+        "general.file_type": RECIPES.get(largest.type.name.lower(), RECIPES["f16"]).file_type,
         _OWNER_KEY: output.name,
         **{f"clip.{key}": value for key, value in tower.mmproj_keys().items()},
     }
@@ -74,7 +75,7 @@ def _token_rows(files: ModelFiles, tower: VisionTower) -> dict[str, Tensor]:
         at = read_tokenizer(files).token_to_id(token)
         if at is None or at >= table.shape[0]:
             raise ModelError(f"{files.name} has no token {token}, which its mmproj file needs")
-        rows[name] = table.rows(at, at + 1).reshaped(table.shape[1])
+        rows[name] = Tensor.of(decode(table.rows(at, at + 1))[0], name)
     return rows
 
 
