@@ -11,7 +11,9 @@ import treadle
 from tests.conversion.imatrix.make import CHUNK, FOLDER, TEXT, mixtral
 from tests.support.families import logits_of
 from tests.support.peer import mean_kl
-from treadle.conversion.imatrix import read_imatrix
+from treadle.conversion.encoding import Export
+from treadle.conversion.imatrix import Entry, imatrix_factors, read_imatrix
+from treadle.weights import WEIGHT_TYPES
 
 both_formats = pytest.mark.parametrize(
     "path", sorted(FOLDER.glob("mixtral.*")), ids=["dat", "gguf"]
@@ -91,6 +93,26 @@ def test_a_matrix_for_fused_tensors_serves_their_parts(model, output, tmp_path):
     assert len(files) == 1
 
 
+def test_a_prediction_layer_that_the_source_lacks_is_passed_over(model, output, tmp_path):
+    def add_layer(tensors):
+        for name in [name for name in tensors if name.startswith("blk.1.attn_k.")]:
+            for role in ("attn_k", "nextn.eh_proj"):
+                tensors[name.replace("1.attn_k", f"2.{role}")] = tensors[name]
+
+    paths = FOLDER / "mixtral.gguf", rewritten(tmp_path / "nextn.gguf", add_layer)
+    files = {treadle.convert(model.folder, output, "q4_0", imatrix=p).read_bytes() for p in paths}
+    assert len(files) == 1
+
+
+def test_names_from_older_converters_are_the_same_models():
+    shapes = {"blk.0.attn_v_b": (2, 8, 32), "blk.0.attn_output": (8, 32), "blk.1.attn_qkv": (8, 32)}
+    exports = [Export(f"{n}.weight", (), s, WEIGHT_TYPES["Q4_0"]) for n, s in shapes.items()]
+    names = "blk.0.attn_kv_b", "blk.0.attn_output", "blk.1.ssm_in"
+    entries = {f"{name}.weight": Entry(np.ones(32, np.float32)) for name in names}
+    found = imatrix_factors(entries, exports, 2, None)
+    assert set(found) == {"blk.0.attn_output.weight", "blk.1.attn_qkv.weight"}
+
+
 def test_types_are_chosen_on_the_models_own_text(model, output):
     kl = [
         mean_kl(
@@ -137,6 +159,7 @@ def test_other_files_are_refused(model, tmp_path):
         (model.gguf(), "not an importance matrix"),
         (model.folder / "config.json", "not an importance matrix"),
         (tmp_path / "absent", "absent"),
+        (tmp_path, "must be a regular file"),
         (rewritten(tmp_path / "nan.gguf", spoil), "blk.0.attn_k.weight has a NaN"),
     ]:
         with pytest.raises(treadle.InputError, match=message):

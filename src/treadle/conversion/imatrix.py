@@ -28,6 +28,8 @@ class Entry(NamedTuple):
 
 def read_imatrix(path: Path) -> dict[str, Entry]:
     """The entries of a file, in GGUF or in the older format, by their tensors' names."""
+    if path.exists() and not path.is_file():
+        raise InputError(f"an importance matrix must be a regular file, which {path} is not")
     try:
         file = MappedFile(path)
         entries = dict(_gguf_entries(path) if file.data[:4] == MAGIC else _older_entries(file))
@@ -52,9 +54,14 @@ def imatrix_factors(
     """The factors of the tensors that have entries. Another model's entries are refused."""
     found: dict[str, list[StoredFactors]] = {}
     shapes = {export.name: export.shape for export in exports}
-    inputs = {_input_of(name) for name in shapes}
+    known = {_input_of(name) for name in shapes}
+    # Older converters left latent attention's two matrices as one, whose inputs suit neither.
+    known |= {name.replace(".attn_v_b.", ".attn_kv_b.") for name in known}
+    # The source may lack a prediction layer that the matrix was measured with.
+    optional = f"blk.{layers}." if any(".nextn." in name for name in entries) else ()
     for name in entries:
-        if name.startswith("blk.") and _input_of(name) not in inputs:
+        is_needed = name.startswith("blk.") and not name.startswith(optional)
+        if is_needed and _input_of(name) not in known:
             raise _misfit(f"it has {name}, which this model lacks")
     by_input = {_input_of(name): entry for name, entry in entries.items()}
     for name in shapes:
@@ -81,7 +88,7 @@ def imatrix_factors(
 
 def _input_of(name: str) -> str:
     """One name for the matrices that share an input, which some converters fuse and some do not."""
-    name = re.sub(r"\.attn_(q|k|v)\.weight", ".attn_qkv.weight", name)
+    name = re.sub(r"\.(attn_[qkv]|ssm_in)\.weight", ".attn_qkv.weight", name)
     return re.sub(r"\.ffn_(gate|up)_exps\.weight", ".ffn_gate_up_exps.weight", name)
 
 
