@@ -2,6 +2,7 @@
 
 import math
 import re
+import threading
 from contextlib import contextmanager
 from pydoc_data.topics import topics
 
@@ -178,6 +179,19 @@ def test_a_disk_that_fills_leaves_nothing(llama, text, output, room):
     with file_size_limit(room), pytest.raises(treadle.ResourceError, match="cannot write"):
         treadle.convert(llama.folder, output, bits=5, calibration=text)
     assert not list(output.parent.iterdir())
+
+
+@pytest.mark.parametrize("stage", ["calibrate", "quantize"])
+def test_ctrl_c_keeps_the_old_file_and_leaves_nothing_else(llama, text, output, stage):
+    def interrupt(now, done, total):
+        if now == stage and done > total / 4:
+            raise KeyboardInterrupt
+
+    output.write_bytes(b"old")
+    with pytest.raises(KeyboardInterrupt):
+        treadle.convert(llama.folder, output, bits=5, calibration=text, progress=interrupt)
+    assert [path.read_bytes() for path in output.parent.iterdir()] == [b"old"]
+    assert not [t for t in threading.enumerate() if t.name.startswith("treadle-calibrate")]
 
 
 @pytest.mark.parametrize(("value", "message"), [(math.nan, "a NaN"), (1e5, "reaches only")])
