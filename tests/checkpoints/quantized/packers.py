@@ -1,7 +1,14 @@
 """Packs matrices with each format's own library, which also says what they then stand for.
 
 A packer takes float matrices by module name. It returns the tensors to store, the config's new keys
-and the library's own float32 reading of each matrix. They need the `packers` extra.
+and the library's own float32 reading of each matrix.
+
+The libraries are no extra of this project, since GPTQModel wants a later torch than the tests pin.
+These are the versions that made the fixtures. Install them in a copy of the tests' environment:
+
+    pip install compressed-tensors==0.21.0 bitsandbytes==0.51.0 'mlx[cpu]==0.32.5' mlx-lm==0.32.2
+    pip install accelerate defuser device-smi dill logbar pypcre tokenicer
+    pip install --no-deps gptqmodel==7.7.0
 """
 
 import json

@@ -1,6 +1,6 @@
 """Models that each format's own library packs, against Transformers on that library's values.
 
-They need the `packers` extra.
+packers.py says how to install the libraries.
 """
 
 import json
