@@ -8,6 +8,8 @@ import pytest
 
 import treadle
 from tests.support.encoders import SENTENCE, TEXTS, tiny_encoder
+from treadle.backends import RowInput
+from treadle.scheduling import Batch, Row
 
 CONTEXT = 64
 
@@ -178,3 +180,13 @@ def test_new_weights_reach_the_head(reranker):
     reranker.update_weights({"classifier.bias": np.array([np.nan])})
     with pytest.raises(treadle.TreadleError, match="row 0 is not finite"):
         reranker.rerank("a", ["b"])
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_an_input_that_the_trace_lacks_is_an_error(backend, pairs):
+    batch, ones = Batch((Row(0, [1, 2], 0, ((0,),), 0),)), RowInput(rest=np.ones(1, np.float32))
+    with (
+        treadle.load(pairs.folder, threads=1, backend=backend) as model,
+        pytest.raises(treadle.InputError, match="no input 'segmnet': it takes 'segment'"),
+    ):
+        model.runner.backend.forward(batch, {0: {"segmnet": ones}}, lambda: False)

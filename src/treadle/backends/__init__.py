@@ -1,18 +1,30 @@
 """What the engine asks of a back end. A back end runs a trace, and knows no architecture."""
 
 from array import array
-from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    Callable,
+    Collection,
+    Generator,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.errors import InputError
 from treadle.graph import EMBEDDINGS as EMBEDDINGS
 from treadle.graph import LOGITS, Trace
 from treadle.graph import LOOKAHEAD as LOOKAHEAD
 from treadle.graph import POSITION_OFFSETS as POSITION_OFFSETS
 from treadle.scheduling import Batch, CacheGroup, Limits, Row
+
+_ANY_MODEL = EMBEDDINGS, POSITION_OFFSETS, LOOKAHEAD  # inputs that no trace need declare
 
 
 @dataclass(frozen=True)
@@ -104,12 +116,17 @@ def gather_lookahead(rows: Sequence[Row], runs: Runs) -> NDArray[np.int32]:
     return ahead
 
 
-def gather_inputs(rows: Sequence[Row], inputs: Inputs) -> dict[str, Runs]:
-    """What the requests supply for the rows of one step, by name."""
+def gather_inputs(
+    rows: Sequence[Row], inputs: Inputs, declared: Collection[str]
+) -> dict[str, Runs]:
+    """What the requests supply for the rows of one step, by name. `declared` are the trace's."""
     gathered: dict[str, Runs] = {}
     first = 0
     for row in rows if inputs else ():
         for name, own in inputs.get(row.request_id, {}).items():
+            if name not in declared and name not in _ANY_MODEL:
+                known = ", ".join(map(repr, (*declared, *_ANY_MODEL)))
+                raise InputError(f"the model has no input {name!r:.80}: it takes {known}")
             for offset, values in own.within(row.start, len(row.tokens)):
                 place = slice(first + offset, first + offset + len(values))
                 gathered.setdefault(name, []).append((place, values))
@@ -220,7 +237,7 @@ class Backend(Protocol):
     def forward(self, batch: Batch, inputs: Inputs, abandon: Callable[[], bool]) -> bool:
         """Computes a step. Now and then it asks whether to abandon it, and gives False if so.
 
-        `inputs` has only the requests that supply any. Those that the trace lacks are not read.
+        `inputs` has only the requests that supply any. One that the trace lacks is an error.
         """
 
     def output(self, name: str, rows: range) -> NDArray[np.float32]:

@@ -125,7 +125,7 @@ class CpuBackend(Backend):
             sequences.append((row.start, count, tables, row.state_slot, count - row.drafts))
         ahead: list[int] = []
         if inputs or self._inputs:
-            given = gather_inputs(batch.rows, inputs)
+            given = gather_inputs(batch.rows, inputs, self._inputs)
             positions = self._supply(given, tokens, positions)
             if self._looks_ahead and LOOKAHEAD in given:
                 ahead = gather_lookahead(batch.rows, given[LOOKAHEAD]).tolist()

@@ -79,6 +79,7 @@ class TorchBackend(Backend):
         most = StepShape.largest(limits)
         has_graphs = settings.decode_graphs or settings.prefill_graphs
         rows = {Rows.TOKENS: most.tokens, Rows.LOGITS: most.sequences}
+        self._declared = trace.inputs.keys()
         self._rows_of = {name: value.rows for name, value in trace.outputs.items()}
         with self._working():
             self._inputs = InputBuffers(
@@ -120,7 +121,7 @@ class TorchBackend(Backend):
 
     def forward(self, batch: Batch, inputs: Inputs, abandon: Callable[[], bool]) -> bool:
         """Queues the whole step, which is therefore never abandoned."""
-        rows, given = batch.rows, gather_inputs(batch.rows, inputs)
+        rows, given = batch.rows, gather_inputs(batch.rows, inputs, self._declared)
         shape = self._shapes.of(rows, has_images=EMBEDDINGS in given or LOOKAHEAD in given)
         with self._working():
             self._keep(self._graph_outputs, ())  # so that no failure leaves old outputs behind
@@ -192,7 +193,7 @@ class TorchPredictor(TorchBackend):
         rows = batch.rows
         if any(row.logit_count for row in rows):
             return super().forward(batch, inputs, abandon)
-        given = gather_inputs(rows, inputs)
+        given = gather_inputs(rows, inputs, self._declared)
         with self._working():
             self._program.fill_caches(self._inputs.load(rows, given, self._shapes.of(rows)))
         return True
