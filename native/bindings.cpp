@@ -199,6 +199,40 @@ void bind_ops(nb::module_& m) {
               Buffer>(m, "ScanOp");
 }
 
+void bind_adapters(nb::module_& m) {
+  using Bytes = Array<const uint8_t, 1>;
+  nb::class_<WeightUpdate>(m, "WeightUpdate")
+      .def(
+          "__init__",
+          [](WeightUpdate* self, int rows, int columns, int rank, bool halves, float scale,
+             const Bytes& down, const std::optional<Bytes>& up, Floats bias) {
+            for (const int side : {rows, columns, rank})
+              require(0 < side && side <= kMaxSide, "bad matrix shape");
+            require(rank % 2 == 0 && (up ? rank <= kMaxRank : rank >= rows), "bad rank");
+            const size_t bytes = size_t(rank) * (halves ? 2 : 4);
+            require(down.size() == bytes * round_up(columns, kLanes) &&
+                        (!up || up->size() == bytes * round_up(rows, kStrip)) &&
+                        (!bias.data || bias.size == rows),
+                    "wrong size for an update");
+            const void* second = up ? up->data() : nullptr;
+            new (self)
+                WeightUpdate{rows, columns, rank, halves, scale, down.data(), second, bias.data};
+          },
+          "rows"_a, "columns"_a, "rank"_a, "halves"_a, "scale"_a, "down"_a.noconvert(),
+          "up"_a.noconvert().none(), "bias"_a, nb::keep_alive<1, 7>(), nb::keep_alive<1, 8>(),
+          nb::keep_alive<1, 9>());
+  bind_struct<AdapterWeights, std::vector<std::optional<WeightUpdate>>>(m, "AdapterWeights");
+  nb::class_<AdapterRows>(m, "AdapterRows")
+      .def("__init__",
+           [](AdapterRows* self, std::vector<std::pair<int, int>> shapes) {
+             new (self) AdapterRows{std::move(shapes)};
+           })
+      .def("clear", &AdapterRows::clear)
+      .def("assign", &AdapterRows::assign);
+  bind_struct<AdaptOp, std::optional<Buffer>, std::vector<Buffer>, std::vector<int>,
+              const AdapterRows*>(m, "AdaptOp");
+}
+
 void bind_cpu(nb::module_& m) {
   m.attr("NO_TOKEN") = kNoToken;
   m.def("instruction_sets", instruction_sets);
@@ -288,6 +322,7 @@ NB_MODULE(_native, m) {
   treadle::bind_memory(m);
   treadle::bind_cache(m);
   treadle::bind_ops(m);
+  treadle::bind_adapters(m);
   treadle::bind_cpu(m);
   treadle::bind_program(m);
 }

@@ -1,4 +1,5 @@
 // Compiled once for each instruction set, into the namespace that TREADLE_ISA names.
+#include "kernels/adapters.h"
 #include "kernels/attention.h"
 #include "kernels/embedding.h"
 #include "kernels/experts.h"

@@ -79,6 +79,22 @@ void Requirements::check(const LinearOp& op) {
   }
 }
 
+void Requirements::check(const AdaptOp& op) {
+  require(op.adapters && !op.outputs.empty() && op.sites.size() == op.outputs.size() &&
+              all_below(op.sites, int(op.adapters->shapes.size())),
+          "no such site");
+  const Rows rows = op.input ? op.input->rows : Rows::kTokens;
+  for (size_t i = 0; i < op.sites.size(); ++i) {
+    const auto [outputs, inputs] = op.adapters->shapes[op.sites[i]];
+    fits(op.outputs[i], rows, outputs);
+    if (op.input) {
+      fits(*op.input, rows, inputs);
+    } else {
+      tokens = std::min(tokens, inputs);
+    }
+  }
+}
+
 void Requirements::check(const HeadLinearOp& op) {
   const int heads = int(op.matrices.size());
   require(heads > 0, "there are no heads");

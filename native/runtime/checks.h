@@ -31,6 +31,7 @@ class Requirements {
   void check(const EmbedOp& op);
   void check(const NormOp& op);
   void check(const LinearOp& op);
+  void check(const AdaptOp& op);
   void check(const HeadLinearOp& op);
   void check(const ActivateOp& op);
   void check(const ColumnsOp& op);

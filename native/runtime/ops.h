@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include "runtime/adapters.h"
 #include "runtime/kv_cache.h"
 #include "runtime/matrix.h"
 
@@ -67,6 +68,14 @@ struct LinearOp {
   std::optional<Activation> gate;  // two projections give one output, gate(first) * second
   std::optional<Buffer> residual;
   std::vector<Buffer> outputs;
+};
+
+// Updates, in place, the rows of products that have an adapter. With no input, those of a lookup.
+struct AdaptOp {
+  std::optional<Buffer> input;
+  std::vector<Buffer> outputs;
+  std::vector<int> sites;  // of each output's matrix
+  const AdapterRows* adapters;
 };
 
 // Each head of the input times a matrix of its own.
@@ -233,9 +242,10 @@ struct ScanOp {
   int head_dim() const { return output.width / steps.width; }
 };
 
-using Op = std::variant<EmbedOp, NormOp, LinearOp, HeadLinearOp, ActivateOp, ColumnsOp,
-                        ArithmeticOp, SelectOp, AnglesOp, RopeOp, AttentionOp, RouteOp, MixtureOp,
-                        ConvolveOp, DeltaRuleOp, ScanOp, PositionScaleOp, Int16AttentionOp>;
+using Op =
+    std::variant<EmbedOp, NormOp, LinearOp, HeadLinearOp, ActivateOp, ColumnsOp, ArithmeticOp,
+                 SelectOp, AnglesOp, RopeOp, AttentionOp, RouteOp, MixtureOp, ConvolveOp,
+                 DeltaRuleOp, ScanOp, PositionScaleOp, Int16AttentionOp, AdaptOp>;
 
 constexpr int kAxes = 3;
 

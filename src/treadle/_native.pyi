@@ -124,6 +124,39 @@ class LinearOp:
         /,
     ) -> None: ...
 
+class WeightUpdate:
+    def __init__(
+        self,
+        rows: int,
+        columns: int,
+        rank: int,
+        halves: bool,
+        scale: float,
+        down: NDArray[np.uint8],
+        up: NDArray[np.uint8] | None,
+        bias: Floats,
+    ) -> None: ...
+
+class AdapterWeights:
+    def __init__(self, updates: Sequence[WeightUpdate | None], /) -> None: ...
+
+class AdapterRows:
+    def __init__(self, shapes: Sequence[tuple[int, ...]], /) -> None: ...
+    def clear(self) -> None: ...
+    def assign(
+        self, adapter: AdapterWeights, tokens: Sequence[int], logits: Sequence[int], /
+    ) -> None: ...
+
+class AdaptOp:
+    def __init__(
+        self,
+        input: Buffer | None,
+        outputs: Sequence[Buffer],
+        sites: Sequence[int],
+        adapters: AdapterRows,
+        /,
+    ) -> None: ...
+
 class HeadLinearOp:
     def __init__(self, input: Buffer, matrices: Sequence[Matrix], output: Buffer, /) -> None: ...
 

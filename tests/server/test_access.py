@@ -55,7 +55,9 @@ def test_a_name_that_a_web_page_could_own_is_refused(settings, host, expected):
     assert status(settings, host) == expected
 
 
-@pytest.mark.parametrize("path", ["/admin/reload", "/engine/view", "/mounted/engine/view%0A"])
+@pytest.mark.parametrize(
+    "path", ["/admin/reload", "/admin/adapters/add", "/engine/view", "/mounted/engine/view%0A"]
+)
 def test_operating_needs_loopback_or_a_key(path):
     assert status({}, "localhost", path) == 200
     assert status(EVERYWHERE | {"api_key": "k"}, "192.0.2.1", path, peer="192.0.2.2") == 200

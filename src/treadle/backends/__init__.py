@@ -22,9 +22,12 @@ from treadle.graph import EMBEDDINGS as EMBEDDINGS
 from treadle.graph import LOGITS, Trace
 from treadle.graph import LOOKAHEAD as LOOKAHEAD
 from treadle.graph import POSITION_OFFSETS as POSITION_OFFSETS
+from treadle.graph.sites import Site
+from treadle.lora import WeightUpdate
 from treadle.scheduling import Batch, CacheGroup, Limits, Row
 
-_ANY_MODEL = EMBEDDINGS, POSITION_OFFSETS, LOOKAHEAD  # inputs that no trace need declare
+ADAPTER = "adapter"  # the input whose rows hold an `Adapter`
+_ANY_MODEL = ADAPTER, EMBEDDINGS, POSITION_OFFSETS, LOOKAHEAD  # inputs that no trace need declare
 
 
 @dataclass(frozen=True)
@@ -269,6 +272,10 @@ class Backend(Protocol):
 
     def function(self, trace: Trace, max_rows: int) -> Function:
         """Prepares another trace to run on the same device. Any thread may call this."""
+
+    def load_adapter(self, updates: Mapping[Site, WeightUpdate]) -> Mapping[Site, object]:
+        """Its own form of the updates at its sites, which any successor can use too."""
+        raise NotImplementedError
 
     def warmup(self) -> None:
         """Compiles and captures what steps will need. No page and no state changes."""

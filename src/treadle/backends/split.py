@@ -1,6 +1,6 @@
 """Runs a model's first layers on one back end, and the rest on the native kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import TYPE_CHECKING
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from treadle.backends import Backend, Draw, Function, Inputs, RowInput, Storage, TokenLogprob
 from treadle.graph import KvCache, Trace, Value, ops
+from treadle.graph.sites import Site
+from treadle.lora import WeightUpdate
 from treadle.scheduling import Batch
 
 if TYPE_CHECKING:
@@ -165,6 +167,9 @@ class SplitBackend(Backend):
     def function(self, trace: Trace, max_rows: int) -> Function:
         """Prepares the trace on the host, as the device is short of room."""
         return self.second.function(trace, max_rows)
+
+    def load_adapter(self, updates: Mapping[Site, WeightUpdate]) -> Mapping[Site, object]:
+        return {**self.first.load_adapter(updates), **self.second.load_adapter(updates)}
 
     def warmup(self) -> None:
         self.first.warmup()

@@ -73,6 +73,7 @@ def bench(
     """
     if 0 < depth < PREFILL.prompt_tokens:
         raise treadle.InputError(f"--depth is 0 or at least {PREFILL.prompt_tokens}")
+    loading.refuse_adapters()
     *workloads, deep = STANDARD_WORKLOADS
     if depth:
         workloads.append(deep._replace(prompt_tokens=depth))

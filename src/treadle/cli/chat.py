@@ -31,6 +31,7 @@ def chat(
     """
     if options.get("n", 1) != 1:
         raise treadle.InputError("a conversation takes one reply at a time: leave --n out")
+    options.use_lone_adapter(loading)
     with loading.load(source) as model:
         # A missing template or a bad option shows now, not after the user has typed.
         model.stream([{"role": "user", "content": "Hello"}], **options).close()

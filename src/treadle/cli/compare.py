@@ -44,6 +44,7 @@ def compare(
         raise treadle.InputError("compare needs at least two models: -m A -m B")
     if text is None and not prompts:
         raise treadle.InputError("give a file with --text, some prompts, or both")
+    loading.refuse_adapters()
     content = None if text is None else read_text(text)
     options: dict[str, Any] = {"temperature": 0, "max_new_tokens": 128} | generation
     suffix = f" ({recipe})" if (recipe := loading.get("quantize")) else ""

@@ -27,6 +27,9 @@ def convert(
     imatrix: Annotated[
         str | None, Option("llama.cpp's importance matrix, in place of a text.", metavar="FILE")
     ] = None,
+    adapter: Annotated[
+        str | None, Option("A LoRA adapter to merge into the weights.", metavar="SOURCE")
+    ] = None,
     context: Annotated[int | None, Option("The length that the file declares.")] = None,
     threads: Annotated[int | None, LOAD_OPTIONS["threads"]] = None,
     allow_differences: Annotated[
@@ -36,7 +39,8 @@ def convert(
     """Write a model as a GGUF file, quantised or not.
 
     Give one of --type, --bits and --size. The last two choose each tensor's type by the harm that
-    its rounding does. The source must be in floats. A vision tower goes beside it, as mmproj-NAME.gguf.
+    its rounding does. The source must be in floats. A vision tower goes beside it, as
+    mmproj-NAME.gguf.
     """
     with progress_bars() as progress:
         path = treadle.convert(
@@ -47,6 +51,7 @@ def convert(
             size=size,
             calibration=calibration,
             imatrix=imatrix,
+            adapter=adapter,
             context=context,
             threads=threads,
             progress=progress,

@@ -1,9 +1,10 @@
 """The flags that commands share. Most are the library's options, spelled with dashes."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import treadle
@@ -31,12 +32,23 @@ class LoadFlags(dict[str, Any], FlagGroup):
     @classmethod
     def declarations(cls) -> Iterable[Option]:
         static = Option("Short for --batching static.", section=scheduling.SECTION)
-        return [*LOAD_OPTIONS.values(), static.bind("static", bool, False)]
+        adapter = Option(
+            "A LoRA adapter.", flags=("--adapter",), section="Loading", metavar="[NAME=]SOURCE"
+        )
+        more = (
+            static.bind("static", bool, False),
+            adapter.bind("adapter_sources", Sequence[str], ()),
+        )
+        return [*LOAD_OPTIONS.values(), *more]
 
     def prepare(self) -> None:
         """On torchrun's other ranks this never returns, so they take no port and no input."""
         if self.pop("static", False):
             self["batching"] = "static"
+        if given := self.pop("adapter_sources", ()):
+            self["adapters"] = dict(map(_named_adapter, given))
+            if len(self["adapters"]) < len(given):
+                raise InputError("two adapters have the same name: give each as NAME=SOURCE")
         is_follower = os.environ.get("RANK", "0") != "0" and "MASTER_ADDR" in os.environ
         if is_follower and self.get("tensor_parallel", 1) > 1:
             treadle.load(**self)
@@ -48,6 +60,11 @@ class LoadFlags(dict[str, Any], FlagGroup):
         say(f"{source}: context {model.config.context}, {_placement(model.stats())}")
         self.mention_gpu()
         return model
+
+    def refuse_adapters(self) -> None:
+        """For a command that would load them, and then measure the model without."""
+        if "adapters" in self:
+            raise InputError("this command takes no --adapter: merge it with `treadle convert`")
 
     def mention_gpu(self) -> None:
         """Points out a GPU that lies idle, unless the user chose the device."""
@@ -63,6 +80,11 @@ class GenerationFlags(dict[str, Any], FlagGroup):
         # The model's generation config comes before a declared default, so the help shows none.
         options = declared(treadle.GenerationOptions).values()
         return [each if each.default is False else replace(each, default=None) for each in options]
+
+    def use_lone_adapter(self, loading: LoadFlags) -> None:
+        """Makes the only --adapter the one that answers."""
+        if len(adapters := loading.get("adapters", ())) == 1:
+            self.setdefault("adapter", *adapters)
 
     def with_schema(self, json_schema: str | None) -> dict[str, Any]:
         """These options, and the `response_format` that --json-schema asks for."""
@@ -93,6 +115,14 @@ class PromptFlags(FlagGroup):
 
 def system_messages(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
+
+
+def _named_adapter(text: str) -> tuple[str, str]:
+    """Reads NAME=SOURCE. A bare source is named for its folder or file."""
+    name, equals, source = text.partition("=")
+    if equals and not os.path.exists(text):  # noqa: PTH110 (Path's own raises for a long name)
+        return name, source
+    return Path(os.path.abspath(text)).name.removesuffix(".gguf"), text  # noqa: PTH100
 
 
 def _placement(stats: treadle.Stats) -> str:

@@ -70,6 +70,7 @@ def run(
     """
     if click.get_current_context().get_parameter_source("source") != ParameterSource.COMMANDLINE:
         _refuse_model_names(prompts)
+    generation.use_lone_adapter(loading)
     options = generation.with_schema(json_schema)
     options["images"] = images
     prompts, texts = _with_piped_text(list(prompts))

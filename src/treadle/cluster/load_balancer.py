@@ -141,7 +141,7 @@ class LoadBalancer:
                 return _deep_health(await ask(), len(self.replicas))
             case "GET", "/metrics":
                 return _metrics(await ask(), len(self.replicas))
-            case "POST", "/admin/reload":
+            case "POST", "/admin/reload" | "/admin/adapters/add" | "/admin/adapters/remove":
                 return _worst(await ask())
         return None
 

@@ -19,11 +19,13 @@ from treadle.checkpoints.settings import MAX_INTEGER
 from treadle.checkpoints.transforms import Stack
 from treadle.conversion.recipes import Recipe, find_recipe
 from treadle.errors import InputError, ModelError
+from treadle.options import checks
 from treadle.system.atomic import Destination, write_error
 from treadle.system.machine import default_threads
 from treadle.weights import WEIGHT_TYPES, Progress, Tensor
 
 if TYPE_CHECKING:
+    from treadle.checkpoints.adapter_files import AdapterFiles
     from treadle.conversion.encoding import Export
     from treadle.conversion.tuning import Tuning
 
@@ -50,6 +52,7 @@ def convert(
     size: int | str | None = None,
     calibration: str | os.PathLike[str] | None = None,
     imatrix: str | os.PathLike[str] | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     context: int | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -63,6 +66,8 @@ def convert(
 
     Rounding is fitted to the text in the file `calibration`, or to llama.cpp's `imatrix` file.
     `bits` and `size` without either use text that the model writes.
+
+    `adapter` is a LoRA adapter to merge into the weights, before they are quantised.
 
     `context` is the length that the file will declare, by default the model's own. A vision tower
     goes beside it, as mmproj-NAME.gguf.
@@ -90,6 +95,7 @@ def convert(
     _check_count("threads", threads)
     if not isinstance(allow_differences, bool):
         raise InputError(f"allow_differences must be True or False, not {allow_differences!r:.80}")
+    adapter_files = None if adapter is None else _open_adapter(adapter, path)
     files = locate(
         source,
         progress=progress,
@@ -97,6 +103,10 @@ def convert(
         check_config=check_config,
         wants_mtp=lacks_predictor,
     )
+    if adapter_files:
+        from treadle.conversion.merging import AdaptedFiles
+
+        files = AdaptedFiles.of(files, adapter_files)
     snapshot = files.snapshot
     if path.exists() and any(map(path.samefile, filter(None, [*files.paths(), files.mtp]))):
         raise InputError(f"{path} is a file of the model being converted: choose another output")
@@ -241,7 +251,19 @@ def open_floats(files: ModelFiles) -> Checkpoint:
                 "converting it would keep that error: start from its F32, F16 or BF16 original"
             )
     checkpoint.trace()  # refuses a missing, unused or misshapen tensor
-    return checkpoint
+    from treadle.conversion.merging import AdaptedFiles
+
+    return files.merged(checkpoint) if isinstance(files, AdaptedFiles) else checkpoint
+
+
+def _open_adapter(source: str | os.PathLike[str], output: Path) -> "AdapterFiles":
+    from treadle.checkpoints.adapter_files import open_adapter
+
+    checks.path("adapter", source)
+    files = open_adapter(source)
+    if output.exists() and output.samefile(files.file.path):
+        raise InputError(f"{output} is the adapter being merged: choose another output")
+    return files
 
 
 def _output_path(output: object) -> Path:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends import Sampling
+from treadle.backends.adapters import Adapter
 from treadle.config import ModelConfig
 from treadle.engine.request import (
     GenerateRequest,
@@ -47,7 +48,7 @@ _TOOLS_NEED_MESSAGES = "tools go with messages, not with a raw prompt"
 _DEFAULTS = {name: option.default for name, option in declared(GenerationOptions).items()}
 _SAMPLING = [each.name for each in fields(Sampling) if each.name in _DEFAULTS]
 # A prompt with only these of its own can share all that was built from the other options.
-_LIGHT = {*_SAMPLING, "max_new_tokens", "stop", "n", "images"} - {"logit_bias"}
+_LIGHT = {*_SAMPLING, "max_new_tokens", "stop", "n", "images", "adapter"} - {"logit_bias"}
 # The options whose structure only `text` understands.
 _PARSERS: dict[str, Callable[[Any], object]] = {
     "tools": lambda tools: checked_tools(tools) or None,
@@ -112,6 +113,7 @@ class InputProcessor:
         room = self._room(len(ids), options, is_chat=is_chat)
         if options.cache_salt is not None:
             prompt = replace(prompt, salt=options.cache_salt)
+        prompt = prompt if prompt.adapter else prompt.with_adapter(options.adapter)
         if options.tools and not is_chat:
             raise InputError(_TOOLS_NEED_MESSAGES)
         capabilities = self.chat.capabilities(options.tools) if is_chat else None
@@ -126,15 +128,17 @@ class InputProcessor:
         outputs = outputs or [self._text_output(options, room, continued) for _ in range(options.n)]
         return [GenerateRequest(prompt, output, sample) for sample, output in enumerate(outputs)]
 
-    def logits_request(self, token_ids: object, images: object) -> LogitsRequest:
+    def logits_request(
+        self, token_ids: object, images: object, adapter: Adapter | None
+    ) -> LogitsRequest:
         """A request for the logits at every position."""
         prompt = self.prompt(
             self._listed_ids(token_ids), [] if images is None else checks.items("images", images)
         )
-        return LogitsRequest(prompt, 0, self.config.vocab_size)
+        return LogitsRequest(prompt.with_adapter(adapter), 0, self.config.vocab_size)
 
     def logprobs_request(
-        self, token_ids: object, top: object, salt: Hashable
+        self, token_ids: object, top: object, salt: Hashable, adapter: Adapter | None
     ) -> LogprobsRequest | None:
         """A request for a prompt's own logprobs. None for one token, which nothing predicts."""
         ids = self._listed_ids(token_ids)
@@ -142,9 +146,12 @@ class InputProcessor:
         count = checks.integer("top", top, 0, self.config.vocab_size)
         if len(ids) == 1:
             return None
-        return LogprobsRequest(TokenizedPrompt(ids[:-1], salt=salt), ids[1:], count)
+        prompt = TokenizedPrompt(ids[:-1], salt=salt).with_adapter(adapter)
+        return LogprobsRequest(prompt, ids[1:], count)
 
-    def score_request(self, prompt: object, continuation: object, salt: Hashable) -> ScoreRequest:
+    def score_request(
+        self, prompt: object, continuation: object, salt: Hashable, adapter: Adapter | None
+    ) -> ScoreRequest:
         """A request for the logprobs of a continuation."""
         prompt_ids = self.token_ids("a prompt", prompt)
         if isinstance(prompt, str) and isinstance(continuation, str):
@@ -155,7 +162,8 @@ class InputProcessor:
                 continuation = joined[len(prompt_ids) :]
         ids = self.token_ids("a continuation", continuation, add_special=False)
         self.check_length("a prompt and its continuation have", len(prompt_ids) + len(ids))
-        return ScoreRequest(TokenizedPrompt(prompt_ids + ids[:-1], salt=salt), ids)
+        whole = TokenizedPrompt(prompt_ids + ids[:-1], salt=salt)
+        return ScoreRequest(whole.with_adapter(adapter), ids)
 
     def count_tokens(self, prompt: Any, options: RequestOptions) -> int:
         """The length of a prompt, which need not fit."""
@@ -310,8 +318,13 @@ class InputProcessor:
 class OptionReader:
     """Checks options against one model, whose own generation config supplies the defaults."""
 
-    def __init__(self, config: ModelConfig, model_defaults: Mapping[str, Any]) -> None:
-        self._vocab_size = config.vocab_size
+    def __init__(
+        self,
+        config: ModelConfig,
+        model_defaults: Mapping[str, Any],
+        find_adapter: Callable[[object], Adapter | None],
+    ) -> None:
+        self._vocab_size, self._find_adapter = config.vocab_size, find_adapter
         own = {"eos_token_ids": config.eos_token_ids, "tool_choice": ToolChoice()}
         self._defaults = _DEFAULTS | own | self._checked(model_defaults)
 
@@ -342,6 +355,8 @@ class OptionReader:
     def _checked(self, given: Mapping[str, Any]) -> dict[str, Any]:
         values = check_given(GenerationOptions, given, "load()", self._vocab_size)
         values |= {name: parse(values[name]) for name, parse in _PARSERS.items() if name in values}
+        if "adapter" in values:
+            values["adapter"] = self._find_adapter(values["adapter"])
         return {name: value for name, value in values.items() if value is not None}
 
     def _options(self, checked: Mapping[str, Any], built: dict[Hashable, Any]) -> RequestOptions:

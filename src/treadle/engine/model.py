@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends import TokenLogprob
+from treadle.backends.adapters import Adapter
 from treadle.engine.engine import EngineThread
 from treadle.engine.input_processor import InputProcessor, Messages, Prompt, TokenIds
 from treadle.engine.loading.model_loader import ModelLoader
@@ -36,6 +37,7 @@ from treadle.errors import InputError, TreadleError
 from treadle.graph import Trace
 from treadle.options import checks
 from treadle.options.generation import GenerationOptions, ReplyOptions, Tools
+from treadle.options.loading import LoadOptions
 from treadle.options.pooling import EmbedOptions, RerankOptions, known_options
 
 if TYPE_CHECKING:  # a plain run needs none of these, so each waits for its method
@@ -55,6 +57,7 @@ class Model:
     def __init__(self, inputs: InputProcessor, thread: EngineThread, loader: ModelLoader) -> None:
         self.config, self.tokenizer = inputs.config, inputs.tokenizer
         self._inputs, self._thread, self._loader = inputs, thread, loader
+        self._adapters = loader.adapters
         self.tasks: tuple[Task, ...] = inputs.tasks  # of "generate", "embed" and "rerank"
         self._pooler: Pooler | None = None
         if self.config.pooled_task:
@@ -138,10 +141,14 @@ class Model:
         return [results[index] for index in range(len(rows))]
 
     def logits(
-        self, token_ids: TokenIds, images: Sequence[object] | None = None
+        self,
+        token_ids: TokenIds,
+        images: Sequence[object] | None = None,
+        *,
+        adapter: str | None = None,
     ) -> NDArray[np.float32]:
         """[positions, vocabulary]: row i predicts the token after token_ids[i]."""
-        request = self._inputs.logits_request(token_ids, images)
+        request = self._inputs.logits_request(token_ids, images, self._adapters.find(adapter))
         self._thread.run([request])
         return request.values
 
@@ -151,34 +158,45 @@ class Model:
         continuations: Sequence[str | TokenIds],
         *,
         cache_salt: str | None = None,
+        adapter: str | None = None,
     ) -> list[NDArray[np.float32]]:
         """For each pair, the logprob of every token of the continuation, given the prompt."""
-        salt = self._inputs.cache_salt(cache_salt)
+        scope = self._scope(cache_salt, adapter)
         firsts = checks.items("prompts", prompts)
         seconds = checks.items("continuations", continuations)
         if len(firsts) != len(seconds):
             raise InputError(f"there are {len(firsts)} prompts, but {len(seconds)} continuations")
         requests = [
-            self._inputs.score_request(a, b, salt) for a, b in zip(firsts, seconds, strict=True)
+            self._inputs.score_request(a, b, *scope) for a, b in zip(firsts, seconds, strict=True)
         ]
         self._thread.run(requests)
         return [request.values for request in requests]
 
     def token_logprobs(
-        self, token_ids: TokenIds, top: int = 0, *, cache_salt: str | None = None
+        self,
+        token_ids: TokenIds,
+        top: int = 0,
+        *,
+        cache_salt: str | None = None,
+        adapter: str | None = None,
     ) -> list[TokenLogprob]:
         """For each token after the first, its logprob and the `top` likeliest in its place."""
-        request = self._inputs.logprobs_request(token_ids, top, self._inputs.cache_salt(cache_salt))
+        request = self._inputs.logprobs_request(token_ids, top, *self._scope(cache_salt, adapter))
         if request:
             self._thread.run([request])
         return request.logprobs if request else []
 
     async def atoken_logprobs(
-        self, token_ids: TokenIds, top: int = 0, *, cache_salt: str | None = None
+        self,
+        token_ids: TokenIds,
+        top: int = 0,
+        *,
+        cache_salt: str | None = None,
+        adapter: str | None = None,
     ) -> list[TokenLogprob]:
         """`token_logprobs` for asyncio."""
-        salt = self._inputs.cache_salt(cache_salt)
-        request = await _in_thread(self._inputs.logprobs_request, token_ids, top, salt)
+        scope = self._scope(cache_salt, adapter)
+        request = await _in_thread(self._inputs.logprobs_request, token_ids, top, *scope)
         if request:
             await self._run_async([request])
         return request.logprobs if request else []
@@ -232,22 +250,28 @@ class Model:
         """The text that the model's chat template makes of the messages."""
         return self._inputs.chat.render(messages, add_generation_prompt, tools, **template_args)
 
-    def session(self, *, cache_salt: str | None = None) -> "Session":
+    def session(self, *, cache_salt: str | None = None, adapter: str | None = None) -> "Session":
         """A history that can be continued, forked and saved."""
         from treadle.engine.session import Session
 
         self._inputs.require("generate")
-        return Session(self._inputs, self._thread, self._loader, cache_salt)
+        return Session(self._inputs, self._thread, self._loader, *self._scope(cache_salt, adapter))
 
     def load_session(
-        self, path: str | os.PathLike[str], *, cache_salt: str | None = None
+        self,
+        path: str | os.PathLike[str],
+        *,
+        cache_salt: str | None = None,
+        adapter: str | None = None,
     ) -> "Session":
         """Opens a session that `Session.save` wrote."""
         from treadle.engine.session import Session
 
         self._inputs.require("generate")
         saved = checks.path("the session's path", path)
-        return Session(self._inputs, self._thread, self._loader, cache_salt, saved)
+        return Session(
+            self._inputs, self._thread, self._loader, *self._scope(cache_salt, adapter), saved
+        )
 
     def manager(self, *, max_queue_size: int | None = None) -> "Manager":
         """A running manager, for requests by id. It shares the engine with this model's methods."""
@@ -265,6 +289,21 @@ class Model:
         """
         with self._thread.exclusive() as engine:
             self._loader.update_weights(engine, weights)
+
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        """The names that `adapter` takes."""
+        return tuple(self._adapters.loaded)
+
+    def add_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+        """Loads a LoRA adapter, in place of any of the same name. Requests go on meanwhile."""
+        LoadOptions.read({"adapters": {checks.text("name", name): source}})
+        self._thread.check_may_wait()
+        self._adapters.add(name, source, self._loader.traced, self._thread)
+
+    def remove_adapter(self, name: str) -> None:
+        """Forgets a name. The requests and sessions that already use its adapter keep it."""
+        self._adapters.remove(name)
 
     @property
     def chat_template(self) -> str | None:
@@ -291,6 +330,7 @@ class Model:
         traced, vision = self._loader.traced, self._inputs.vision
         self._thread.check_open()
         facts: list[object] = [traced.digest(), vision and vision.digests()]
+        facts += sorted((name, each.digest) for name, each in self._adapters.loaded.items())
         if traced.options.tokenizer is not None:  # so the files do not describe it
             facts += map(self.tokenizer.token_bytes, range(self.tokenizer.vocab_size))
         return self._hash_with_tokenizer(facts)
@@ -331,6 +371,7 @@ class Model:
         self._inputs.vision = None
         if self._pooler:
             self._pooler.close()
+        self._adapters.loaded = {}
         self._loader.release_memory()
 
     def __repr__(self) -> str:
@@ -342,6 +383,9 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _scope(self, cache_salt: object, adapter: object) -> tuple[str | None, Adapter | None]:
+        return self._inputs.cache_salt(cache_salt), self._adapters.find(adapter)
 
     def _requests(
         self, prompt: Prompt, options: Mapping[str, Any], streaming: bool = False

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import numpy as np
 
 from treadle.backends import Backend, Draw, RowInput, Sampling, Storage, TokenLogprob
+from treadle.backends.adapters import Adapter
 from treadle.engine.alignment import Aligner
 from treadle.engine.results import Delta, FinishReason, Generation, Timings
 from treadle.errors import TreadleError, caused_by
@@ -52,6 +53,7 @@ class RequestOptions:
     logits_processor: LogitsProcessor | None
     record_timestamps: bool
     cache_salt: str | None
+    adapter: Adapter | None
     response_format: ResponseFormat | None  # None is free text
     tool_choice: ToolChoice
     parallel_tool_calls: bool
@@ -79,6 +81,7 @@ class TokenizedPrompt:
     checkpoints: Sequence[int] = ()  # lengths at which later prompts are likely to diverge
     cache: bool | None = None  # None follows the model's setting
     salt: Hashable = None
+    adapter: Adapter | None = None  # set by `with_adapter`
     keys: list[int] = field(init=False)  # the ids, but an image's tokens stand for its content
 
     def __post_init__(self) -> None:
@@ -86,6 +89,12 @@ class TokenizedPrompt:
         for p in self.multimodal.images if self.multimodal else ():
             keys[p.start : p.start + p.tokens] = [-1 - int.from_bytes(p.digest)] * p.tokens
         object.__setattr__(self, "keys", keys)
+
+    def with_adapter(self, adapter: Adapter | None) -> "TokenizedPrompt":
+        """The adapter's contents join the salt, by which every cache keeps its entries apart."""
+        if adapter is None:
+            return self
+        return replace(self, adapter=adapter, salt=(self.salt, adapter.digest))
 
 
 class Request:

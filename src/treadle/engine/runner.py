@@ -54,7 +54,9 @@ class ModelRunner:
         for row in batch.rows:
             request = requests[row.request_id]
             request.started = True
-            if request.inputs:
+            if adapter := request.prompt.adapter:
+                inputs[row.request_id] = request.inputs | adapter.as_input()
+            elif request.inputs:
                 inputs[row.request_id] = request.inputs
             if isinstance(request, LogitsRequest):
                 request.before_step(self.backend.caches, row)

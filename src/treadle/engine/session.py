@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends import Backend, Storage
+from treadle.backends.adapters import Adapter
 from treadle.engine.engine import EngineThread
 from treadle.engine.input_processor import InputProcessor, TokenIds
 from treadle.engine.kv_transfer import HostKV
@@ -47,11 +48,12 @@ class Session:
         thread: EngineThread,
         loader: ModelLoader,
         cache_salt: str | None,
+        adapter: Adapter | None,
         saved: Path | None = None,
     ) -> None:
         self._inputs, self._thread, self._loader = inputs, thread, loader
         self._tokenizer, self._vocab_size = inputs.tokenizer, inputs.config.vocab_size
-        self._salt = inputs.cache_salt(cache_salt)
+        self._salt, self._adapter = cache_salt, adapter
         if not thread.engine.scheduler.limits.prefix_cache:
             self._salt = uuid.uuid4().hex  # it still keeps its own work, but shares none
         self.reset()
@@ -152,13 +154,21 @@ class Session:
         spellings = session_file.spellings(self._tokenizer, self._history.token_ids)
         history = self._history._replace(spellings=spellings)
         loader = self._loader
-        session_file.write(file, history, loader.identity, numerics, loader.footprint, stored)
+        session_file.write(file, history, self._identity(), numerics, loader.footprint, stored)
+
+    def _identity(self) -> dict[str, Any]:
+        """What a file must have been saved with: this model, and this adapter or none."""
+        return self._loader.identity | {"adapter": self._adapter and self._adapter.digest}
 
     def _load(self, path: Path) -> None:
         """Takes its history from a file, and puts what the file has computed in the cache."""
         engine, loader = self._thread.engine, self._loader
         history, stored = session_file.read(
-            path, loader.identity, engine.runner.numerics, loader.footprint, engine.scheduler.limits
+            path,
+            self._identity(),
+            engine.runner.numerics,
+            loader.footprint,
+            engine.scheduler.limits,
         )
         ids = checks.token_ids(f"the session in {path}", history.token_ids, self._vocab_size)
         multimodal = None
@@ -213,7 +223,9 @@ class Session:
             raise InputError(
                 "a session has one history and one cache_salt: use fork() in place of n"
             )
-        return options
+        if options.adapter not in (None, self._adapter):
+            raise InputError("a session has one adapter: give it to session() or load_session()")
+        return replace(options, adapter=self._adapter)
 
     def _extended(self, given: object, add_special: bool, parse_special: bool) -> list[int]:
         known = self.token_ids
@@ -227,7 +239,7 @@ class Session:
         """With `is_reading`, it keeps the state before the last token, to compute that again."""
         return TokenizedPrompt(
             ids, self._multimodal, [len(ids) - 1] if is_reading else [], True, self._salt
-        )
+        ).with_adapter(self._adapter)
 
     def _answer(
         self,

@@ -136,6 +136,9 @@ class ReplyOptions(TypedDict, total=False):
     ]
     skip_special_tokens: Annotated[bool | None, _option("Hide control tokens.", default=True)]
     cache_salt: Annotated[str | None, _option("Shares no prefix with another salt.", flags=())]
+    adapter: Annotated[
+        str | None, _by_route("The adapter to answer with, of several.", flags=("--use-adapter",))
+    ]
     images: Annotated[
         Sequence[object] | None, _no_flag("The prompt's images.", default=(), read=checks.items)
     ]

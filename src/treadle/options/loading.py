@@ -43,6 +43,12 @@ def _source(name: str, value: object) -> object:
     return value
 
 
+def _adapters(name: str, value: object) -> dict[str, object]:
+    if not (isinstance(value, Mapping) and all(isinstance(key, str) and key for key in value)):
+        raise checks.refuse(name, "a mapping from names to sources", value)
+    return {key: _source(f"adapter {key!r:.80}", source) for key, source in value.items()}
+
+
 _loading = partial(Option, section="Loading", env=True)
 _memory = partial(Option, section="Memory", env=True)
 _reuse = partial(Option, section=scheduling.SECTION, env=True)
@@ -65,6 +71,9 @@ class LoadOptions(SchedulingOptions):
     tokenizer: Annotated[object, _loading("Another source for the tokenizer.")] = None
     chat_template: Annotated[str | None, _loading("Jinja text, or a name such as chatml.")] = None
     mmproj: Annotated[Source | None, _loading("The vision tower's GGUF file.")] = None
+    adapters: Annotated[
+        Mapping[str, Source] | None, _python_only("LoRA adapters, by name.", read=_adapters)
+    ] = None
     max_image_tokens: Annotated[int | None, _loading("Scale images down to this.", low=1)] = None
 
     context: Annotated[

@@ -66,7 +66,7 @@ TABLES = {
         Hint(
             "--typical --typical-p --mirostat --xtc-probability --dry-multiplier", "", _NO_SAMPLER
         ),
-        Hint("--lora lora_path", "", "Merge the adapter first"),
+        Hint("--lora lora_path", "--adapter", "In Python, it is adapters"),
         Hint("--sleep-idle-seconds", "", "A model stays loaded until it is closed"),
         Hint("--metrics", "", "The server always has /metrics"),
     ],
@@ -105,7 +105,7 @@ TABLES = {
         Hint("--enable-auto-tool-choice --tool-call-parser", "", "The chat template tells"),
         Hint("--reasoning-parser", "", "The chat template tells"),
         Hint("--trust-remote-code", "", "No code of a model's is ever run"),
-        Hint("--enable-lora --lora-modules", "", "Merge the adapter first"),
+        Hint("--enable-lora --lora-modules", "--adapter --adapter-dir"),
     ],
     "Ollama": [
         Hint("num_ctx", "context"),

@@ -31,17 +31,18 @@ def add_routes(app: JsonApi, models: ModelRegistry, metrics: ServerMetrics) -> N
             if served.name != served.source:  # a relative path looks like any other words
                 message = message.replace(served.source, PurePath(served.source).name)
             raise ApiError(without_paths(message), error.status, code=error.code) from None
-        return json_response(_model_card(served))
+        return json_response(model_card(served))
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        cards = [_model_card(served) for served in models]
-        paging = {"has_more": False, "first_id": models.names[0], "last_id": models.names[-1]}
+        cards = [model_card(served) for served in models]
+        cards += (model_card(served, name) for served in models for name in served.adapters)
+        paging = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
         return json_response({"object": "list", "data": cards, **paging})
 
     @app.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Response:
-        return json_response(_model_card(models.find(name)))
+        return json_response(model_card(models.find(name), name))
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health", responses={503: {"description": "A model cannot generate."}})
@@ -57,19 +58,21 @@ def add_routes(app: JsonApi, models: ModelRegistry, metrics: ServerMetrics) -> N
         return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
 
-def _model_card(served: ServedModel) -> dict[str, Any]:
-    """Describes a model in OpenAI's fields, and then in Anthropic's."""
+def model_card(served: ServedModel, name: str = "") -> dict[str, Any]:
+    """Describes a model, or its adapter of this name, in OpenAI's fields and then Anthropic's."""
+    name = name if name in served.adapters else served.name
     version = served.current
     context = version.model.config.context
     return {
-        "id": served.name,
+        "id": name,
+        **({} if name == served.name else {"parent": served.name}),
         "object": "model",
         "created": version.created,
         "owned_by": "treadle",
         "max_model_len": context,
         "version": version.number,
         "type": "model",
-        "display_name": served.name,
+        "display_name": name,
         "created_at": datetime.fromtimestamp(version.created, UTC).isoformat(),
         "lifecycle": "active",
         "max_input_tokens": context,

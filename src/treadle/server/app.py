@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 import treadle
-from treadle.server import admin_routes, page_routes
+from treadle.server import adapter_routes, admin_routes, page_routes
 from treadle.server.api import JsonApi
 from treadle.server.api_error import ApiError, as_api_error
 from treadle.server.handler import GenerationHandler
@@ -49,6 +49,7 @@ def create_app(settings: ServerSettings, progress: Progress | None = None) -> Fa
     retrieval.add_routes(app, PoolingHandler(models, metrics, settings))
     native.add_routes(app, handler, models)
     admin_routes.add_routes(app, models, metrics)
+    adapter_routes.add_routes(app, models, settings)
     page_routes.add_routes(app, models)
 
     for kind in (treadle.TreadleError, HTTPException, RequestValidationError, Exception):

@@ -64,6 +64,8 @@ class GenerationHandler:
     def respond(self, request: GenerationRequest, formatter: ResponseFormatter) -> Response:
         """The response to a request. Sending it runs the request, until its client leaves."""
         served = self._models.find(request.model)
+        if request.model in served.adapters:
+            request = replace(request, options={**request.options, "adapter": request.model})
         start = partial(self._start, served, request, formatter)
         keep_alive = self._settings.keep_alive_seconds
         return _GenerationResponse(start, served.name, request, formatter, keep_alive)
@@ -111,7 +113,9 @@ class GenerationHandler:
                 whole = replace(request, messages=messages, size=request.size + history.size)
             with served.use() as loaded:
                 await offload_if_large(whole.size, whole.check_size, loaded.model.config.context)
-                await formatter.prepare(served.name, loaded.model, whole)
+                await formatter.prepare(
+                    request.options.get("adapter", served.name), loaded.model, whole
+                )
                 if not request.generates:
                     return []
                 results = await self._generate(served.name, loaded, whole, queued, arrived)

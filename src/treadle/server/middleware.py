@@ -167,7 +167,7 @@ def _is_open(path: str) -> bool:
 
 def _is_for_operators(path: str) -> bool:
     """Matches inside the path, since another program may mount the app under a prefix."""
-    return "/admin/reload" in path or "/engine/view" in path
+    return any(each in path for each in ("/admin/reload", "/admin/adapters", "/engine/view"))
 
 
 def _has_key(scope: Scope, key: bytes) -> bool:

@@ -77,7 +77,10 @@ class ServedModel:
         settings: ServerSettings,
         later_models: int,
         progress: Progress | None,
+        adapters: dict[str, str],
     ) -> None:
+        self.adapters = adapters  # their sources, by name. Each new version loads them again
+        self.has_had_adapters = bool(adapters)
         self.name, self.source, self._settings = name, source, settings
         self._tried = model_files.signature(source)  # the files at the last attempt to load
         self._whole = self._tried  # the files when they were last one whole model
@@ -90,6 +93,7 @@ class ServedModel:
             later_models=later_models,
             reloadable=settings.watch,
             progress=progress,
+            adapters=adapters,
         )
         self._pool_mib = self.current.model.stats().pool_mib
         self.failed_reloads = 0
@@ -115,6 +119,24 @@ class ServedModel:
     async def reload(self) -> None:
         """Loads the files again, and swaps them in if they work. A cancel stops only the wait."""
         await asyncio.shield(self._keep(asyncio.create_task(self._reload())))
+
+    async def set_adapter(self, name: str, source: str | None) -> None:
+        """Adds or replaces an adapter, or without a source removes it. A cancel stops the wait."""
+
+        async def change() -> None:
+            async with self._reloading:
+                model = self.current.model
+                if source is None:
+                    model.remove_adapter(name)
+                    del self.adapters[name]
+                else:
+                    await asyncio.to_thread(model.add_adapter, name, source)
+                    self.adapters[name], self.has_had_adapters = source, True
+            _log.info(
+                "%s has %s the adapter %s", self.name, "loaded" if source else "dropped", name
+            )
+
+        await asyncio.shield(self._keep(asyncio.create_task(change())))
 
     async def watch(self, stop: asyncio.Event) -> None:
         """Reloads when the files change. Events only wake it: their signature says if they have."""
@@ -197,6 +219,7 @@ class ServedModel:
                 self.current.number + 1,
                 later_models=len(self._settings.sources),
                 previous_pool_mib=self._pool_mib,
+                adapters=self.adapters,
             )
         except treadle.TreadleError:
             # If no shard is missing, short or changing, what comes next must replace them all.
@@ -240,7 +263,8 @@ class ModelRegistry:
         with ExitStack() as on_failure:
             for number, (name, source) in enumerate(settings.models.items(), start=1):
                 more = len(settings.models) - number
-                self._served[name] = ServedModel(name, source, settings, more, progress)
+                adapters = settings.adapters if number == 1 else {}
+                self._served[name] = ServedModel(name, source, settings, more, progress, adapters)
                 version = self._served[name].current
                 on_failure.callback(version.close)
                 stats, context = version.model.stats(), version.model.config.context
@@ -253,12 +277,18 @@ class ModelRegistry:
         return iter(self._served.values())
 
     def find(self, name: str | None) -> ServedModel:
-        """The model with this name, or without a name the first. A lone model has every name."""
-        if not name or len(self.names) == 1:
-            return self._served[self.names[0]]
-        found = self._served.get(name) or next((s for s in self if s.source == name), None)
+        """The model that has this name or an adapter of it, or without a name the first.
+
+        A lone model has every name, unless one might be meant for an adapter.
+        """
+        first = self._served[self.names[0]]
+        if not name or (len(self.names) == 1 and not first.has_had_adapters):
+            return first
+        found = self._served.get(name) or next((s for s in self if name in s.adapters), None)
+        found = found or next((s for s in self if s.source == name), None)
         if found is None:
-            message = f"there is no model {name!r:.100}: the models are {', '.join(self.names)}"
+            names = [*self.names, *(adapter for served in self for adapter in served.adapters)]
+            message = f"there is no model {name!r:.100}: the models are {', '.join(names)}"
             raise ApiError(message, 404, code="model_not_found", param="model")
         return found
 

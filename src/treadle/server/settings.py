@@ -57,6 +57,9 @@ class ServerSettings:
         tuple[str, ...], _flag("A Host header to accept, or *.", flags=("--allow-host",))
     ] = ()
     watch: Annotated[bool, _flag("Swap in a model when its files change.")] = False
+    adapter_dir: Annotated[
+        str | None, _flag("Adapters that /admin/adapters/add may load.", metavar="FOLDER")
+    ] = None
     max_queue_size: Annotated[int, _count("More that wait get a 429.")] = 1024
     max_body_mib: Annotated[float, _positive("The largest request.")] = 32
     max_conversations: Annotated[int, _count("How many are kept.")] = 1024
@@ -82,10 +85,19 @@ class ServerSettings:
             raise InputError("two models have the same name: give each its own with --name")
         if self.api_key is not None and not self.api_key.strip():
             raise InputError("the API key is empty")
+        if self.adapter_dir is not None and not Path(self.adapter_dir).expanduser().is_dir():
+            raise InputError(f"there is no folder {self.adapter_dir} for --adapter-dir")
+        if shared := self.models.keys() & self.adapters:
+            raise InputError(f"a model and an adapter are both named {min(shared)}")
 
     @property
     def max_body_bytes(self) -> int:
         return int(self.max_body_mib * 2**20)
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """The sources of the adapters that the first model starts with, by their names."""
+        return dict(self.load_options.get("adapters") or {})
 
     @property
     def models(self) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,8 @@ from treadle.backends import (
     gather_inputs,
     gather_lookahead,
 )
+from treadle.backends.adapters import rows_by_adapter
+from treadle.backends.cpu.adapters import AdaptedProgram, pack_updates
 from treadle.backends.cpu.function import CpuFunction
 from treadle.backends.cpu.int16 import FLOAT32, Int16Plan, pack_int16, plan_int16
 from treadle.backends.cpu.memory import CpuStorage
@@ -30,6 +33,8 @@ from treadle.backends.cpu.smoothing import smooth_keys
 from treadle.graph import LOGITS, KvCache, Trace, ops
 from treadle.graph.passes import narrow_shared_attention
 from treadle.graph.prediction import PredictingTrace, store_first
+from treadle.graph.sites import Site, find_sites
+from treadle.lora import WeightUpdate
 from treadle.options.loading import KvTypes
 from treadle.scheduling import Batch, Limits
 from treadle.weights import Progress, Tensor
@@ -80,12 +85,9 @@ class CpuBackend(Backend):
     ) -> None:
         """Makes the native program for `trace`."""
         trace = self.trace
-        program = CpuProgram(self._cpu, trace, matrices, self._storage, limits, smoothing, int16)
-        self._program, arrays = program.native, program.arrays
-        self._inputs = {name: arrays[value] for name, value in trace.inputs.items()}
-        self._outputs = {name: arrays[value] for name, value in trace.outputs.items()}
-        tables = (op for op in trace.ops if isinstance(op, ops.Embed) and op.suppliable)
-        self._embeddings = next((arrays[op.outputs[0]] for op in tables), None)
+        self._parts = self._cpu, trace, matrices, self._storage, limits, smoothing
+        self._plain = CpuProgram(*self._parts, int16)
+        self._use(self._plain)
         self._limits, self._is_causal, self._looks_ahead = (
             limits,
             trace.is_causal,
@@ -94,13 +96,29 @@ class CpuBackend(Backend):
         self._samplings: dict[Sampling, _native.Sampling] = {}  # those of the last step
         self.sampling_seconds = 0.0
 
+    def _use(self, program: CpuProgram) -> None:
+        """Makes this the program that runs, and whose outputs are read."""
+        trace, arrays, self._program = self.trace, program.arrays, program.native
+        self._inputs = {name: arrays[value] for name, value in trace.inputs.items()}
+        self._outputs = {name: arrays[value] for name, value in trace.outputs.items()}
+        tables = (op for op in trace.ops if isinstance(op, ops.Embed) and op.suppliable)
+        self._embeddings = next((arrays[op.outputs[0]] for op in tables), None)
+
+    @cached_property
+    def _adapted(self) -> AdaptedProgram:
+        return AdaptedProgram(*self._parts)
+
+    def load_adapter(self, updates: Mapping[Site, WeightUpdate]) -> Mapping[Site, object]:
+        own = {site: updates[site] for site in find_sites(self.trace).values() if site in updates}
+        return pack_updates(own, halves=self._rounds_activations)
+
     @property
     def caches(self) -> CpuStorage:
         return self._storage
 
     def op_seconds(self) -> list[float]:
         """The time that each op of `trace` has taken so far."""
-        return self._program.seconds()
+        return self._plain.native.seconds()
 
     def waits(self) -> int:
         """The times that the threads have waited for one another so far."""
@@ -110,6 +128,11 @@ class CpuBackend(Backend):
         return CpuFunction(trace, max_rows, cpu=self._cpu, int16=self._rounds_activations)
 
     def forward(self, batch: Batch, inputs: Inputs, abandon: Callable[[], bool]) -> bool:
+        adapters = rows_by_adapter(batch.rows, inputs) if inputs else {}
+        if adapters:
+            self._adapted.assign(adapters)
+        if (program := self._adapted if adapters else self._plain).native is not self._program:
+            self._use(program)
         tokens: list[int] = []
         positions: list[int] = []
         logit_rows: list[int] = []

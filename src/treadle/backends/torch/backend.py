@@ -1,6 +1,6 @@
 """Queues steps on a device. Only drawing tokens and reading results wait for it."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -17,6 +17,8 @@ from treadle.backends import (
     TokenLogprob,
     gather_inputs,
 )
+from treadle.backends.adapters import rows_by_adapter
+from treadle.backends.torch.adapters import DeviceUpdate, step_adapters
 from treadle.backends.torch.devices import DTYPES, download_later, upload, working_on
 from treadle.backends.torch.graphs import CudaGraphs
 from treadle.backends.torch.inputs import InputBuffers, ShapeBuckets, StepInputs, StepShape
@@ -26,12 +28,15 @@ from treadle.backends.torch.sampling import NO_TOKEN, DeviceSampler, HostSampler
 from treadle.backends.torch.settings import TorchSettings
 from treadle.graph import LOGITS, Rows, Trace, fuse, ops
 from treadle.graph.prediction import PredictingTrace
+from treadle.graph.sites import Site, find_sites
+from treadle.lora import WeightUpdate
 from treadle.scheduling import Batch, Limits, Row
 from treadle.weights import Progress
 
 _SLICE = 16  # instructions that a function runs at a time: about two layers
 _STEP_REMEDY = "lower kv_cache_share (or kv_cache_mib), max_batch_tokens or max_active"
 _LOAD_REMEDY = "use quantize, a smaller dtype or gpu_layers"
+_ADAPTER_REMEDY = "remove another, or lower kv_cache_share (or kv_cache_mib)"
 _UPDATE_REMEDY = "they must fit beside the old ones, so lower kv_cache_share (or kv_cache_mib)"
 
 
@@ -80,6 +85,7 @@ class TorchBackend(Backend):
         has_graphs = settings.decode_graphs or settings.prefill_graphs
         rows = {Rows.TOKENS: most.tokens, Rows.LOGITS: most.sequences}
         self._declared = trace.inputs.keys()
+        self._sites = set(find_sites(trace).values())
         self._rows_of = {name: value.rows for name, value in trace.outputs.items()}
         with self._working():
             self._inputs = InputBuffers(
@@ -107,6 +113,11 @@ class TorchBackend(Backend):
     def function(self, trace: Trace, max_rows: int) -> "TorchFunction":
         return TorchFunction(trace, max_rows, self.settings)
 
+    def load_adapter(self, updates: Mapping[Site, WeightUpdate]) -> Mapping[Site, object]:
+        dtype, own = DTYPES[self.settings.dtype], self._sites.intersection(updates)
+        with working_on(self._device, "the adapter", _ADAPTER_REMEDY):
+            return {site: DeviceUpdate.of(updates[site], self._device, dtype) for site in own}
+
     def warmup(self) -> None:
         """Runs steps of nothing but padding. Plain kernels have no prefill to prepare."""
         with self._working():
@@ -125,7 +136,11 @@ class TorchBackend(Backend):
         shape = self._shapes.of(rows, has_images=EMBEDDINGS in given or LOOKAHEAD in given)
         with self._working():
             self._keep(self._graph_outputs, ())  # so that no failure leaves old outputs behind
-            self._keep(self._run(self._inputs.load(rows, given, shape), shape), rows)
+            step = self._inputs.load(rows, given, shape)
+            if adapters := rows_by_adapter(rows, inputs):  # no graph has their products
+                step = step._replace(adapters=step_adapters(adapters, self._device))
+                shape = shape._replace(is_fixed=False)
+            self._keep(self._run(step, shape), rows)
             self._stay_close()
         return True
 

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from treadle.backends import EMBEDDINGS, LOOKAHEAD, POSITION_OFFSETS, Runs, gather_lookahead
+from treadle.backends.torch.adapters import StepAdapter
 from treadle.backends.torch.devices import upload, upload_to
 from treadle.backends.torch.kernels import PADDING, Span, StepLayout
 from treadle.backends.torch.memory import TorchStorage
@@ -94,6 +95,7 @@ class StepInputs(NamedTuple):
     ]  # for each cache group. They differ in their slots and page tables
     named: Mapping[str, torch.Tensor]  # float32 [rows, width], for each input of the trace
     embeddings: Sequence[tuple[slice, torch.Tensor]] = ()  # in place of these rows' own
+    adapters: Sequence[StepAdapter] = ()
 
 
 class InputBuffers:

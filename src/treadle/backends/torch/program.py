@@ -12,6 +12,7 @@ from torch import Tensor
 
 from treadle import weights
 from treadle.backends.cpu.smoothing import smooth_keys
+from treadle.backends.torch.adapters import adapt_lookup, adapt_products, has_updates
 from treadle.backends.torch.devices import DTYPES
 from treadle.backends.torch.inputs import StepInputs
 from treadle.backends.torch.kernels import (
@@ -29,6 +30,7 @@ from treadle.backends.torch.memory import TorchStorage
 from treadle.backends.torch.settings import TorchSettings
 from treadle.graph import Rows, Trace, Value, ops
 from treadle.graph.prediction import PredictingTrace
+from treadle.graph.sites import find_sites
 from treadle.graph.tracing import input_order
 
 SumOverRanks = Callable[[Tensor], Tensor]  # it may reuse its argument
@@ -202,6 +204,7 @@ class _Lowering:
     def instructions(self, trace: Trace) -> Iterator[_Instruction]:
         """Those of the trace that it was made for, or of that one's prediction layer."""
         self._trace, self._smoothing = trace, smooth_keys(trace, self._kv_types)
+        self._sites = find_sites(trace)
         self._makers = {value: op for op in trace.ops for value in op.outputs}
         self._readers = defaultdict[Value, list[ops.Op]](list)
         for op in trace.ops:
@@ -285,6 +288,7 @@ class _Lowering:
         k, table = self._kernels, self._weights.matrix([op.table])
         if op.by_position:
             return lambda f: k.embed(table, f.positions[0])
+        site = self._sites[op.table, True]
 
         def embed(f: StepInputs) -> Tensor:
             tokens = f.tokens
@@ -293,6 +297,7 @@ class _Lowering:
                 for rows, _ in f.embeddings:
                     tokens[rows] = op.supplied_as
             x = k.embed(table, tokens)
+            adapt_lookup(f.adapters, site, tokens, x)
             for rows, values in f.embeddings if op.suppliable else ():
                 x[rows] = values
             return x
@@ -336,11 +341,24 @@ class _Lowering:
         joined, up = w.projection(projections), w.projection([gated]) if gated else None
         norm, gate = w.norm(op.norm) if op.norm else None, op.gate or "silu"
         dtype, widths = self._dtype(outputs[0]), [value.width for value in outputs]
+        sites = [self._sites[each.matrix, False] for each in (*projections, gated) if each]
+
+        def adapted(f: StepInputs, x: Tensor, plus: Tensor | None) -> Tensor:
+            """The same in several kernels, as adapters act between them."""
+            x = x if norm is None else k.normalize(x, norm)
+            y = k.linear(x, joined, dtype=dtype)
+            parts = (y, k.linear(x, up, dtype=dtype)) if up else y.split_with_sizes(widths, 1)
+            adapt_products(f.adapters, zip(sites, parts, strict=True), x, outputs[0].rows)
+            y = k.activate(y, gate, parts[1]) if up else y
+            return y if plus is None else y.add_(plus)
 
         def product(
             f: StepInputs, x: Tensor, plus: Tensor | None = None
         ) -> Tensor | tuple[Tensor, ...]:
-            y = k.linear(x, joined, norm=norm, up=up, gate=gate, residual=plus, dtype=dtype)
+            if f.adapters and has_updates(f.adapters, sites):
+                y = adapted(f, x, plus)
+            else:
+                y = k.linear(x, joined, norm=norm, up=up, gate=gate, residual=plus, dtype=dtype)
             return y.split_with_sizes(widths, 1) if len(widths) > 1 else y
 
         return _Instruction(product, op.inputs, outputs)

@@ -50,6 +50,7 @@ def batch(
     from treadle.cli.batch.executor import BatchExecutor  # the other commands need neither
     from treadle.cli.batch.job import BatchRun
 
+    generation.use_lone_adapter(loading)
     executor = BatchExecutor(source, generation.with_schema(json_schema))
     job = BatchRun(path, input_format, template, prompting, executor)
     if not job.run(output, overwrite, loading, ray, workers):

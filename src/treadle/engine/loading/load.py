@@ -58,6 +58,11 @@ def load(
     if progress is not None:
         checks.function("progress", progress)
     devices = candidates(checked, has_batch_size=max_batch_tokens is not None)
+    if checked.adapters:  # one that cannot run is refused before the model downloads
+        from treadle.checkpoints.adapter_files import open_adapter
+
+        paths = {name: open_adapter(each).file.path for name, each in checked.adapters.items()}
+        checked = replace(checked, adapters=paths)
 
     traced = TracedModel.open(_locate(source, checked, progress), checked, progress)
     with ExitStack() as on_failure:
@@ -111,7 +116,7 @@ def _build(
 
     config = served_config(config, options, budget.context, tokenizer)
     try:
-        reader = OptionReader(config, traced.checkpoint.generation)
+        reader = OptionReader(config, traced.checkpoint.generation, loader.adapters.find)
     except InputError as error:
         raise ModelError(f"in the generation config of {files.name}, {error}") from None
     vision, family, trace = None, traced.checkpoint.family, traced.trace
@@ -159,6 +164,8 @@ def _build(
 
     model = Model(inputs, thread, loader)
     on_failure.callback(model.close)
+    for name, adapter in (options.adapters or {}).items():
+        model.add_adapter(name, adapter)
     if options.warmup and vision:
         vision.warmup()
     return model

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from treadle.backends import Backend
+from treadle.engine.adapters import AdapterSet
 from treadle.engine.engine import Engine
 from treadle.engine.loading.budget import MIB
 from treadle.engine.loading.placement import Placement
@@ -30,6 +31,8 @@ class ModelLoader:
         self.stamps = placement.stamps()  # what else decides how keys and values are rounded
         self._placement, self._limits = placement, limits
         self._reservation, self._mmap = reservation, mmap
+        activations = placement.host_footprint(traced).per_batch_token * limits.max_batch_tokens
+        self.adapters = AdapterSet(reservation, activations)
 
     def load_backend(self, progress: Progress | None) -> Backend:
         """Reads the weights, and makes the model's first back end."""
@@ -38,6 +41,7 @@ class ModelLoader:
     def update_weights(self, engine: Engine, arrays: object) -> None:
         """Gives an engine a back end with these arrays for weights. A failure changes nothing."""
         traced, old = self.traced.updated(arrays), engine.runner.backend
+        self.adapters.check_fit(traced)
         with traced.reading():
             backend = self._placement.successor(old, traced, self._limits, self._mmap)
             identity = traced.identity()

@@ -14,6 +14,7 @@ from treadle.backends import Backend, Footprint, Inputs
 from treadle.backends.cpu import CpuBackend, footprint, instruction_set
 from treadle.backends.cpu.memory import packed_bytes
 from treadle.checkpoints.held import HeldFile
+from treadle.engine.adapters import planned_bytes
 from treadle.engine.loading import reservations
 from treadle.engine.loading.budget import (
     USEFUL_CONTEXT,
@@ -242,7 +243,7 @@ def _fit(placement: Placement, traced: TracedModel, draft: TracedModel | None) -
     placement = placement.for_model(traced)
     if LOGITS not in traced.trace.outputs:
         placement = _without_generation(placement, traced)
-    available, draft_memory = placement.available(), 0
+    available, draft_memory = placement.available() - planned_bytes(traced), 0
     if draft:
         need = placement.for_draft().footprint(draft)
         own = need.weights + working_bytes(need, draft.options.max_batch_tokens)

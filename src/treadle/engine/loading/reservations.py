@@ -44,6 +44,10 @@ class Reservation:
             need.per_cached_token * limits.pool_tokens + need.per_state * limits.state_slots
         )
 
+    def add_fixed(self, size: int) -> None:
+        """Keeps this many more bytes, or gives some back."""
+        self._fixed += size
+
     def loaded(self, thread: EngineThread) -> None:
         """Records that the model has loaded, so that the system now counts its weights."""
         self._weights, self._thread = 0, thread

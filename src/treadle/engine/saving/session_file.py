@@ -79,6 +79,10 @@ def read(
         with path.open("rb") as file:
             header = read_header(file, _MAGIC, _VERSION)
             history = _history(header)
+            if header["model"].get("adapter") != model.get("adapter"):  # early files had none
+                had = "another adapter" if model.get("adapter") else "an adapter"
+                had = had if header["model"].get("adapter") else "no adapter"
+                raise InputError(f"{path} was saved with {had}: open it with the same adapter=")
             for fact, value in model.items():
                 if (theirs := header["model"].get(fact, value)) != value:
                     raise InputError(

@@ -170,7 +170,10 @@ class CompletionFormatter(ChoiceFormatter):
         for echo in echoes:  # in turn, so that they cannot flood the queue
             if body.logprobs is not None:
                 ids, salt = echo.token_ids, request.options.get("cache_salt")
-                scores = await model.atoken_logprobs(ids, body.logprobs, cache_salt=salt)
+                adapter = request.options.get("adapter")
+                scores = await model.atoken_logprobs(
+                    ids, body.logprobs, cache_salt=salt, adapter=adapter
+                )
                 echo = echo._replace(scores=scores)
             self._echoes += [echo] * request.samples
 

@@ -37,7 +37,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "include_stop_str_in_output": ("a reply ends before its stop string", False),
     "truncate_prompt_tokens": ("the server never cuts a prompt",),
     "priority": ("requests share the engine evenly", 0),
-    "lora": ("there are no adapters", []),
+    "lora": ("give an adapter's name as the model", []),
     "n_indent": ("use stop", 0),
     "t_max_predict_ms": ("use max_tokens, or close the connection", 0, -1),
     "grammar_lazy": ("a grammar holds from the first token", False),
