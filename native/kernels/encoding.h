@@ -1,7 +1,7 @@
 // A product's input rows, one span at a time. Each row is encoded on its own, whatever the batch.
 #pragma once
 
-#include "kernels/vector.h"
+#include "kernels/outliers.h"
 
 namespace treadle::TREADLE_ISA {
 
@@ -42,8 +42,11 @@ struct Encoded<Encoding::kInt8By32> {
   int32_t negated_sums_of_16[16];
   float totals[8];  // sum * scale, which a weight's min multiplies
   float totals_of_64[4];
+  Outliers outliers;
 
   void set(const float* span) {
+    float spare[kSpan];
+    span = outliers.take(span, spare);
     for (int g = 0; g < 8; ++g) {
       int sums[2];
       scales[g] = quantize(span + 32 * g, quants + 32 * g, sums);
@@ -60,11 +63,14 @@ struct alignas(64) Encoded<Encoding::kInt8By256> {
   int8_t quants[kSpan];
   int16_t sums_of_16[16], sums_of_32[8];
   float scale;
+  Outliers outliers;
   // The 16-bit partial sums that weights of -32 would give over each 16 quants, and -64 over their
   // halves. See kOffsetFirst in spans.h.
   int32_t starts_of_16[16], starts_of_8[2][16];
 
   void set(const float* span) {
+    float spare[kSpan];
+    span = outliers.take(span, spare);
     int sums[16];
     scale = quantize(span, quants, sums);
     std::copy_n(sums, 16, sums_of_16);

@@ -45,6 +45,7 @@ struct PackedSpan {
   F32 scale(int p, unsigned g) const { return F::scale(panel(p, g), g % kGroups); }
   F32 min(int p, int g) const { return F::min(panel(p, g)); }
   I32 zero(int p, int g) const { return F::zero(panel(p, g)); }
+  int offset() const { return kDotOffset<F>; }
   I32 quad(int p, unsigned g, int j) const {
     if constexpr (kZeroApart<F>) return F::stored_quad(panel(p, g), g % kGroups, j);
     const I32 quad = F::quad(panel(p, g), g % kGroups, j);
@@ -73,6 +74,7 @@ struct UnpackedSpan {
   F32 scale(int p, int g) const { return data->scales[g][p]; }
   F32 min(int p, int g) const { return data->mins[g][p]; }
   I32 zero(int p, int g) const { return data->zeros[g][p]; }
+  int offset() const { return data->offset; }
   I32 quad(int p, int g, int j) const { return data->quads[g * (kGroup / 4) + j][p]; }
   I32 signs(int p, int g, int j) const { return data->signs[g * (kGroup / 4) + j][p]; }
   I32 correction(int p, int g) const { return data->corrections[g][p]; }
@@ -106,6 +108,7 @@ inline void unpack_quads(PackedSpan<F> span, int p, int g, UnpackedStorage& to) 
 template <class F>
 TREADLE_TILE void unpack(const uint8_t* packed, int groups, UnpackedStorage& to) {
   const PackedSpan<F> span{packed};
+  to.offset = span.offset();
 #pragma GCC unroll 1
   for (int p = 0; p < kPanels; ++p) {
     if constexpr (F::kEncoding == Encoding::kFloat) {

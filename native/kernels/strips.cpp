@@ -25,21 +25,42 @@ constexpr int fewer_rows(int rows, bool packed) {
 using Tiles = void(const void* span, int groups, const void* input, int rows, StripSums* sums,
                    Prefetcher ahead);
 
+// Runs tiles of one shape over `rows`, a multiple of kRows. A call for each would cost a twentieth.
+template <Arithmetic A, int kRows, class Span>
+TREADLE_TILE void repeat_tile(Span span, int groups, const Encoded<A.encoding>* encoded, int rows,
+                              StripSums* sums, Prefetcher& shared) {
+  constexpr int kTilePanels = Tiling<A.encoding>::panels(kRows);
+  [[maybe_unused]] const bool many_rows = rows > 32;  // fewer stay in a near cache by themselves
+  Prefetcher ahead = shared;
+  do {
+#pragma GCC unroll 1
+    for (int panel = 0; panel < kPanels; panel += kTilePanels) {
+      if constexpr (Prefetcher::steps_per_tile(A.encoding, Span::kPacked) == 1) {
+        constexpr int kShare = kRows * kTilePanels / kPanels;
+        if (many_rows) prefetch_rows<A, kShare>(encoded + kRows + panel * kShare);
+        ahead.step();
+      }
+      tile<A, kTilePanels, kRows, Span>({span, groups, panel, encoded, sums}, ahead);
+    }
+    if constexpr (A.encoding != Encoding::kFloat) {
+      TREADLE_EACH (t, kRows)
+        if (encoded[t].outliers.count) add_outliers<A>(span, encoded[t].outliers, sums[t]);
+    }
+    rows -= kRows, encoded += kRows, sums += kRows;
+  } while (rows > 0);
+  shared.next = ahead.next;
+}
+
 template <Arithmetic A, int kRows, class Span>
 void run_tiles(const void* span, int groups, const void* input, int rows, StripSums* sums,
                Prefetcher ahead) {
-  constexpr int kTilePanels = Tiling<A.encoding>::panels(kRows);
-  const auto* data = static_cast<decltype(Span::data)>(span);
+  const Span typed{static_cast<decltype(Span::data)>(span)};
   const auto* encoded = static_cast<const Encoded<A.encoding>*>(input);
-  for (; rows >= kRows; rows -= kRows, encoded += kRows, sums += kRows) {
-    for (int panel = 0; panel < kPanels; panel += kTilePanels) {
-      tile<A, kTilePanels, kRows, Span>({{data}, groups, panel, encoded, sums}, ahead);
-      ahead.next += ahead.lines * Prefetcher::kStepsPerSpan * 64;
-    }
-  }
+  const int left = unsigned(rows) % kRows, done = rows - left;
+  if (done) repeat_tile<A, kRows>(typed, groups, encoded, done, sums, ahead);
   if constexpr (kRows > 1) {
-    if (rows == 0) return;
-    run_tiles<A, fewer_rows(kRows, Span::kPacked), Span>(span, groups, encoded, rows, sums, ahead);
+    constexpr int kFewer = fewer_rows(kRows, Span::kPacked);
+    if (left) run_tiles<A, kFewer, Span>(span, groups, encoded + done, left, sums + done, ahead);
   }
 }
 
@@ -63,7 +84,6 @@ struct Routines {
   int packed_rows;
   size_t packed_span_bytes, input_bytes;
   Arithmetic arithmetic;
-  int offset;  // of an unpacked weight
 };
 
 template <class F>
@@ -84,8 +104,7 @@ constexpr Routines routines_of() {
           most_packed,
           kPackedSpanBytes<F>,
           sizeof(InputOf<F>),
-          A,
-          kDotOffset<F>};
+          A};
 }
 
 #define X(name, ...) routines_of<formats::name>(),
@@ -127,7 +146,7 @@ void decode_group(const Routines& type, const UnpackedStorage& span, int row, in
     scale *= element<int16_t>(span.factors[g][p], 2 * lane);
     if (a.has_min) min *= element<int16_t>(span.sum_factors[g / 2][p], 2 * lane + g % 2);
   }
-  const int offset = a.zero_apart ? element<int32_t>(span.zeros[g][p], lane) : type.offset;
+  const int offset = a.zero_apart ? element<int32_t>(span.zeros[g][p], lane) : span.offset;
   for (int k = 0; k < count; ++k) {
     const int quad = (first + k) / 4, byte = 4 * lane + k % 4;
     const int q = element<uint8_t>(span.quads[quad][p], byte);
@@ -147,8 +166,9 @@ void multiply_strip(const Matrix& matrix, int strip, const void* input, int rows
                     StripScratch& scratch) {
   const Routines& type = kRoutines[int(matrix.type)];
   const bool direct = rows <= type.packed_rows;
-  const int lines = ceil_div(int(type.packed_span_bytes / 64),
-                             type.count_tiles(rows, direct) * Prefetcher::kStepsPerSpan);
+  const int steps =
+      type.count_tiles(rows, direct) * Prefetcher::steps_per_tile(type.arithmetic.encoding, direct);
+  const int lines = ceil_div(int(type.packed_span_bytes / 64), steps);
   // Rows in a file are read a whole strip abreast, so they are fetched a strip ahead.
   const size_t strip_bytes =
       matrix.packed ? matrix.packed_strip_bytes() : kStrip * matrix.row_bytes();

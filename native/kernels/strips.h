@@ -15,6 +15,7 @@ struct UnpackedStorage {
   F32 scales[16][kPanels], mins[8][kPanels];
   I32 zeros[8][kPanels];
   I32 signs[kSpan / 4][kPanels], corrections[8][kPanels];  // see kSignsApart
+  int offset;                                              // see kDotOffset
 };
 
 struct StripScratch {

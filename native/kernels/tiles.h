@@ -13,11 +13,14 @@ namespace treadle::TREADLE_ISA {
 
 // Asks for coming weights a little at a time, so that memory works while the tile computes.
 struct Prefetcher {
-  static constexpr int kStepsPerSpan = kSpan / 32;
   const uint8_t* next;
   int lines;   // per step
   bool twice;  // only if `next` is kFarAhead of a tile that reads the lines in order
 
+  // A tile over unpacked integers is short, and the branches of a step would slow its loop.
+  static constexpr int steps_per_tile(Encoding encoding, bool packed) {
+    return packed || encoding == Encoding::kFloat ? kSpan / 32 : 1;
+  }
   void step() {
     for (int line = 0; line < lines; ++line, next += 64) {
       prefetch(next);
@@ -54,6 +57,16 @@ constexpr Arithmetic kArithmetic = [] {
                     kSignsApart<F>, kZeroApart<F>,
                     kOffsetFirst<F>};
 }();
+
+// Asks for what a tile will read of T input rows.
+template <Arithmetic A, int T>
+inline void prefetch_rows(const Encoded<A.encoding>* rows) {
+  constexpr bool kShort = A.encoding == Encoding::kInt8By256 && !A.offset_first;
+  constexpr int kLines =
+      ceil_div(kShort ? offsetof(Encoded<A.encoding>, outliers) : sizeof *rows, 64);
+  TREADLE_EACH (t, T)
+    TREADLE_EACH (line, kLines) prefetch_near(reinterpret_cast<const char*>(rows + t) + line * 64);
+}
 
 template <Arithmetic A, class Span>
 struct TileArgs {
@@ -123,7 +136,7 @@ inline void add_scaled_group(const TileArgs<A, Span>& a, int g, I32 (&totals)[T]
 
 template <Arithmetic A, int P, int T, class Span>
   requires(A.encoding == Encoding::kFloat)
-TREADLE_TILE void tile(const TileArgs<A, Span> a, Prefetcher ahead) {
+inline void tile(const TileArgs<A, Span>& a, Prefetcher& ahead) {
   F32 sums[T][P];  // a span is summed apart, which keeps long rows accurate
   TREADLE_EACH (t, T)
     TREADLE_EACH (p, P) sums[t][p] = splat(0);
@@ -180,14 +193,14 @@ inline void sum_group(const TileArgs<A, Span>& a, int g, I32 (&totals)[T][P]) {
 // Where several groups share a scale, it is applied once to their sum.
 template <Arithmetic A, int P, int T, class Span>
   requires(A.encoding == Encoding::kInt8By32 && A.size > A.group)
-TREADLE_TILE void tile(const TileArgs<A, Span> a, Prefetcher ahead) {
+inline void tile(const TileArgs<A, Span>& a, Prefetcher& ahead) {
   for (int first = 0; first < a.groups; first += A.size / A.group) {
     F32 sums[T][P];
     TREADLE_EACH (t, T)
       TREADLE_EACH (p, P) sums[t][p] = splat(0);
 #pragma GCC unroll 1
     for (int g = first; g < first + A.size / A.group; ++g) {
-      ahead.step();
+      if constexpr (Span::kPacked) ahead.step();
       I32 totals[T][P];
       sum_group(a, g, totals);
       TREADLE_EACH (t, T)
@@ -211,12 +224,12 @@ TREADLE_TILE void tile(const TileArgs<A, Span> a, Prefetcher ahead) {
 
 template <Arithmetic A, int P, int T, class Span>
   requires(A.encoding == Encoding::kInt8By32 && A.size == A.group)
-TREADLE_TILE void tile(const TileArgs<A, Span> a, Prefetcher ahead) {
+inline void tile(const TileArgs<A, Span>& a, Prefetcher& ahead) {
   F32 sums[T][P];
   TREADLE_EACH (t, T)
     TREADLE_EACH (p, P) sums[t][p] = a.sums[t][a.first_panel + p];
   for (int g = 0; g < a.groups; ++g) {
-    if (g * A.group % 32 == 0) ahead.step();
+    if (Span::kPacked && g * A.group % 32 == 0) ahead.step();
     I32 totals[T][P];
     sum_group(a, g, totals);
     TREADLE_EACH (p, P) {
@@ -251,14 +264,14 @@ inline void add_group_sums(const TileArgs<A, Span>& a, I32 (&totals)[T][P]) {
 
 template <Arithmetic A, int P, int T, class Span>
   requires(A.encoding == Encoding::kInt8By256)
-TREADLE_TILE void tile(const TileArgs<A, Span> a, Prefetcher ahead) {
+inline void tile(const TileArgs<A, Span>& a, Prefetcher& ahead) {
   I32 totals[T][P];  // at most 256 * 241 * 127 * 32 in size, so they fit
   const auto clear = [&] {
     TREADLE_EACH (t, T)
       TREADLE_EACH (p, P) totals[t][p] = splat_int(0);
   };
   const auto add_group = [&](int g) {
-    if (g * A.group % 32 == 0) ahead.step();
+    if (Span::kPacked && g * A.group % 32 == 0) ahead.step();
     add_scaled_group(a, g, totals, [&](int p) { return a.span.factor(p, g); });
   };
   const auto add_to_sums = [&](const auto& scale_of) {
@@ -294,6 +307,47 @@ TREADLE_TILE void tile(const TileArgs<A, Span> a, Prefetcher ahead) {
     clear();
     add_group_sums(a, totals);
     add_to_sums([&](int p) { return a.span.min(p, 0); });
+  }
+}
+
+// One column of a panel's weights. The integers, and so the bits, are the same from either span.
+template <Arithmetic A, class Span>
+inline F32 weights_at(Span span, int p, unsigned column) {
+  const int g = column / A.group, j = column % A.group / 4, to_top = 24 - column % 4 * 8;
+  I32 top = span.quad(p, g, j) << to_top;  // the weight is in the top byte
+  if constexpr (A.signs_apart && !Span::kPacked) {
+    const I32 sign = shift_signed(span.signs(p, g, j) << to_top, 31) << 24;
+    top = (top ^ sign) + (sign >> 31 << 24);
+  }
+  if constexpr (A.zero_apart) {
+    top = top + span.zero(p, g) * splat_int(-(1 << 24));
+  } else if constexpr (A.offset || A.offset_first) {
+    top = top + splat_int(-span.offset() << 24);
+  }
+  const F32 integers = to_float(shift_signed(top, 24));
+  if constexpr (A.encoding == Encoding::kInt8By256) {
+    const F32 scale = span.scale(p, 0) * to_float(shift_signed(span.factor(p, g) << 16, 16));
+    if constexpr (A.has_min) {
+      const I32 factor = shift_signed(span.sum_factors(p, g & ~1) << (16 - g % 2 * 16), 16);
+      return fma(integers, scale, span.min(p, 0) * to_float(factor));
+    }
+    return integers * scale;
+  } else if constexpr (A.has_min) {
+    return fma(integers, span.scale(p, g), span.min(p, g));
+  } else {
+    return integers * span.scale(p, g);
+  }
+}
+
+// Adds what the tiles left out of one row's span.
+template <Arithmetic A, class Span>
+TREADLE_TILE void add_outliers(Span span, const Outliers& outliers, StripSums& sums) {
+  for (int i = 0; i < outliers.count; ++i) {
+    const unsigned column = outliers.columns[i];
+    const F32 value = splat(outliers.values[i]);
+    F32 weights[kPanels];
+    TREADLE_EACH (p, kPanels) weights[p] = weights_at<A>(span, p, column);
+    TREADLE_EACH (p, kPanels) sums[p] = fma(weights[p], value, sums[p]);
   }
 }
 

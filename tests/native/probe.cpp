@@ -115,7 +115,9 @@ struct Probe {
       run(each.name, EmbedOp{matrix(type, 45, columns), Lookup::kToken, table}, table);
       for (const int rows : {1, 2, 3, 4, 5, 6, 7, 13, 35}) {
         const Buffer output = buffer(rows, 45);
-        const Norm norm{vector(columns), vector(columns), 1e-5f, rows > 4};
+        float* gains = numbers(columns);
+        for (int outlier = 0; outlier < 4; ++outlier) gains[chance() % columns] = 40;
+        const Norm norm{{gains, columns}, vector(columns), 1e-5f, rows > 4};
         const Projection gate{matrix(type, 45, columns), vector(45)};
         const Projection up{matrix(type, 45, columns, false), {}};
         run(each.name + std::string(" x ") + std::to_string(rows),

@@ -10,6 +10,22 @@ inline I32 crumbs(Panel p, int first_word, int g, int j, int to = 0) {
   return p.fields(first_word + g / 8 * 8 + g % 2 * 4 + j, g % 8 / 2 * 2, 2, to);
 }
 
+// Four quads of 6-bit numbers in three words. Three are the low bits of the words' bytes. The top
+// bits are chosen so that the fourth is `folded`, which needs no mask for each word.
+inline I32 folded(I32 a, I32 b, I32 c) { return a >> 2 ^ b >> 4 ^ c >> 6; }
+
+inline void store_six_bits(uint8_t* words, const I32 (&quads)[4]) {
+  const I32 missing = quads[3] ^ folded(quads[0], quads[1], quads[2]);
+  TREADLE_EACH (i, 3)
+    store_words(words + i * kWordStride, quads[i] | (missing << (2 + 2 * i) & 0xC0C0C0C0));
+}
+
+// Quad j, with any bits above each six.
+inline I32 six_bits(Panel p, int first_word, int j) {
+  return j < 3 ? p.word(first_word + j)
+               : folded(p.word(first_word), p.word(first_word + 1), p.word(first_word + 2));
+}
+
 struct Q2_K : Paired<WeightType::Q2_K, 20> {
   static constexpr int kPackedRows = 4;
   static constexpr int kGroup = 16, kLargest = 3;
@@ -54,12 +70,15 @@ struct Q3_K : Format<WeightType::Q3_K> {
 template <WeightType kType>
 struct SixBitGroups : Paired<kType> {
   static constexpr bool kUnrolled = true;
-  static I32 group_scale(Panel p, int g) {
-    return g < 4 ? p.bits(4 + g, 0, 6) : p.bits(8 + g, 0, 4) | p.bits(g, 6, 2) << 4;
+  static void arrange(uint8_t* words) {
+    split_halves(words);
+    const Panel p{words, 0};
+    store_six_bits(words + kWordStride,
+                   {p.fields(1, 0, 6), p.fields(3, 0, 4) | p.fields(1, 6, 2, 4), p.fields(2, 0, 6),
+                    p.fields(3, 4, 4) | p.fields(2, 6, 2, 4)});
   }
-  static I32 group_min(Panel p, int g) {
-    return g < 4 ? p.bits(8 + g, 0, 6) : p.bits(8 + g, 4, 4) | p.bits(4 + g, 6, 2) << 4;
-  }
+  static I32 group_scale(Panel p, unsigned g) { return p.word(1 + g / 4) >> g % 4 * 8 & 63; }
+  static I32 group_min(Panel p, unsigned g) { return six_bits(p, 1, 2 + g / 4) >> g % 4 * 8 & 63; }
   static auto min(Panel p) { return splat(0) - SixBitGroups::second(p); }
 };
 
@@ -80,9 +99,22 @@ struct Q6_K : Format<WeightType::Q6_K> {
   static constexpr bool kUnrolled = true;
   static constexpr int kPackedRows = 4;
   static constexpr int kGroup = 16, kLargest = 63, kOffset = 32;
-  static I32 quad(Panel p, int g, int j) {
-    return p.fields(g / 8 * 16 + g % 4 * 4 + j, g % 8 / 4 * 4, 4) | crumbs(p, 32, g, j, 4);
+  // A file keeps the top two bits apart. Packed, a group is three words.
+  static void arrange(uint8_t* words) {
+    I32 stored[48];
+    for (int i = 0; i < 48; ++i) stored[i] = load_words(words + i * kWordStride);
+#pragma GCC unroll 1
+    for (unsigned g = 0; g < 16; ++g) {
+      I32 quads[4];
+      TREADLE_EACH (j, 4) {
+        const I32 low = stored[g / 8 * 16 + g % 4 * 4 + j] >> g % 8 / 4 * 4;
+        const I32 high = stored[32 + g / 8 * 8 + g % 2 * 4 + j] >> g % 8 / 2 * 2;
+        quads[j] = (low & 0x0F0F0F0F) | (high << 4 & 0x30303030);
+      }
+      store_six_bits(words + 3 * g * kWordStride, quads);
+    }
   }
+  static I32 quad(Panel p, int g, int j) { return six_bits(p, 3 * g, j) & 0x3F3F3F3F; }
   static I32 group_scale(Panel p, int g) {
     return shift_signed(p.word(48 + g / 4) << (24 - g % 4 * 8), 24);
   }

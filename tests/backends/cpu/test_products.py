@@ -39,16 +39,36 @@ def columns_for(name):
 
 
 def inputs(count, columns):
-    return np.random.default_rng(1).standard_normal((count, columns), np.float32)
+    """Most spans have an outlier or two, and the last row has more than are set apart."""
+    random = np.random.default_rng(1)
+    x = random.standard_normal((count, columns), np.float32)
+    x[random.random(x.shape) < 0.005] *= 100
+    x[-1, :250:25] = (-3.0) ** np.arange(4, 14)
+    return x
+
+
+def outliers_of(x):
+    """In each 256 columns, up to 7 values that are 16 times the mean size of those that remain."""
+    outliers = np.zeros_like(x)
+    for row, first in np.ndindex(len(x), -(-x.shape[1] // 256)):
+        sizes = np.abs(x[row, 256 * first :][:256])
+        for _ in range(7):
+            if not sizes.any() or sizes.max() <= 16 * sizes[sizes > 0].mean():
+                break
+            column = 256 * first + sizes.argmax()
+            outliers[row, column], sizes[column % 256] = x[row, column], 0
+    return outliers
 
 
 def as_encoded(x, name):
     """The activations as a product of this type sees them."""
     if name not in INTEGER_TYPES:
         return x.astype(float)
-    blocks = x.reshape(len(x), -1, 256 if WEIGHT_TYPES[name].block_size == 256 else 32)
+    outliers = outliers_of(x)
+    blocks = (x - outliers).reshape(len(x), -1, 256 if WEIGHT_TYPES[name].block_size == 256 else 32)
     largest = np.abs(blocks).max(-1, keepdims=True)
-    return (np.rint(blocks * (127 / largest)) * (largest.astype(float) / 127)).reshape(x.shape)
+    rounded = np.rint(blocks * (127 / largest)) * (largest.astype(float) / 127)
+    return rounded.reshape(x.shape) + outliers
 
 
 def assert_is_product(result, x, weights, name):
@@ -92,6 +112,18 @@ def test_a_product_matches_float64(name):
     data, weights = random_weights(name, ROWS, columns_for(name))
     x = inputs(9, columns_for(name))
     assert_is_product(product(name, data, ROWS, x), x, weights, name)
+
+
+@pytest.mark.parametrize("name", INTEGER_TYPES)
+def test_an_outlier_in_any_column_costs_its_neighbours_no_precision(name):
+    data, weights = random_weights(name, 32, 256)
+    x = np.random.default_rng(2).choice(np.float32([-1, 1]), (256, 256))  # which int8 holds exactly
+    np.fill_diagonal(x, 300.7)  # beside which they would all round to zero
+    together = product(name, data, 32, x, threads=1)
+    np.testing.assert_allclose(together, x.astype(float) @ weights.T, 0, 1e-3 * abs(weights).max())
+    for row in range(0, 256, 5):
+        alone = product(name, data, 32, x[row : row + 1], threads=1)
+        np.testing.assert_array_equal(alone[0], together[row])
 
 
 @every_isa
