@@ -29,7 +29,7 @@ struct QueryState {
 
 struct AttentionScratch {
   QueryState states[kQueryBlock];
-  float scores[kQueryTile][kChunk];
+  alignas(64) float scores[kQueryBlock][kChunk];
   float queries[kQueryBlock * kMaxHeadDim], sums[kQueryBlock * (kMaxHeadDim + 2)];
   Stage stage;
 };
@@ -65,49 +65,56 @@ TREADLE_TILE void score_tile(const float* queries, int dim, const Chunk& chunk,
   }
 }
 
-[[gnu::noinline]] inline void cap_scores(float cap, float* scores) {
-  for (int i = 0; i < kChunk; i += kLanes)
-    store(scores + i, tanh(load(scores + i) * splat(1 / cap)) * splat(cap));
+// Caps one query's scores, adds their biases, and masks the positions that it does not see.
+[[gnu::noinline]] inline void adjust_scores(const AttentionOp& op, int start, float* scores,
+                                            const QueryState& q) {
+  for (int first = start; first < start + kChunk; first += kLanes, scores += kLanes) {
+    F32 v = load(scores);
+    if (op.soft_cap > 0) v = tanh(v * splat(1 / op.soft_cap)) * splat(op.soft_cap);
+    if (op.alibi_slopes.data) {
+      const F32 positions = round_to_bf16(lane_numbers() + splat(float(first)));
+      v = fma(round_to_bf16(positions * splat(q.alibi_slope)), splat(op.alibi_factor), v);
+    }
+    if (op.distance_bias.data) v = v + q.bias.from(first);
+    if (q.end < first + kLanes) v = keep_first(v, q.end - first, -kInfinity);
+    if (q.first > first)
+      v = if_greater(splat(float(q.first - first)), lane_numbers(), splat(-kInfinity), v);
+    store(scores, v);
+  }
 }
 
-// Turns one query's scores into weights. Gives the factor by which its earlier sums shrink.
-inline float soften(const AttentionOp& op, int start, float* scores, QueryState& q) {
-  if (op.soft_cap > 0) cap_scores(op.soft_cap, scores);
-  F32 lanes[kChunkTiles], largest = splat(q.peak);
-  TREADLE_EACH (c, kChunkTiles) {
-    const int first = start + c * kLanes;
-    lanes[c] = load(scores + c * kLanes);
-    if (op.alibi_slopes.data) [[unlikely]] {
-      const F32 positions = round_to_bf16(lane_numbers() + splat(float(first)));
-      lanes[c] =
-          fma(round_to_bf16(positions * splat(q.alibi_slope)), splat(op.alibi_factor), lanes[c]);
-    }
-    if (op.distance_bias.data) [[unlikely]]
-      lanes[c] = lanes[c] + q.bias.from(first);
-    if (q.end < start + kChunk) lanes[c] = keep_first(lanes[c], q.end - first, -kInfinity);
-    if (q.first > start)
-      lanes[c] =
-          if_greater(splat(float(q.first - first)), lane_numbers(), splat(-kInfinity), lanes[c]);
-    largest = max(largest, lanes[c]);
-  }
-  float shrink = 1;
-  if (greater_lanes(largest, splat(q.peak))) {
+// Turns a tile's scores into weights, and gives the factors by which its earlier sums shrink.
+// Each stage takes all the queries, and has no branch on a score, so that their latencies overlap.
+TREADLE_TILE inline void soften(const AttentionOp& op, int start, int count,
+                                float (*scores)[kChunk], QueryState* states, float* shrink) {
+  const bool is_plain = op.soft_cap <= 0 && !op.alibi_slopes.data && !op.distance_bias.data;
+  F32 falls = splat(0);
+  for (int r = 0; r < count; ++r) {
+    QueryState& q = states[r];
+    if (!is_plain || q.first > start || q.end < start + kChunk)
+      adjust_scores(op, start, scores[r], q);
+    F32 largest = splat(q.peak);
+    TREADLE_EACH (c, kChunkTiles) largest = max(load(scores[r] + c * kLanes), largest);
     const float earlier = std::exchange(q.peak, max_lanes(largest));
-    shrink = max_lanes(exp(splat(earlier - q.peak)));
-    q.total = q.total * splat(shrink);
+    falls = if_greater(splat(float(r)), lane_numbers(), falls, splat(earlier - q.peak));
   }
-  TREADLE_EACH (c, kChunkTiles) {
-    const F32 weights = exp(lanes[c] - splat(q.peak));
-    store(scores + c * kLanes, weights);
-    q.total = q.total + weights;
+  store(shrink, exp(falls));
+  for (int r = 0; r < count; ++r) {
+    const F32 peak = splat(states[r].peak);
+    F32 total = states[r].total * splat(shrink[r]);
+    TREADLE_EACH (c, kChunkTiles) {
+      const F32 weights = exp(load(scores[r] + c * kLanes) - peak);
+      store(scores[r] + c * kLanes, weights);
+      total = total + weights;
+    }
+    states[r].total = total;
   }
-  return shrink;
 }
 
 struct Blend {
   int first, end, width;  // positions of the chunk; features of a value
   const float (*weights)[kChunk];
-  float shrink[kQueryTile];
+  float shrink[kLanes];
   float* outputs;
 };
 
@@ -148,27 +155,32 @@ inline void blend(const Chunk& chunk, const Blend& b) {
   for (; feature < b.width; feature += kLanes) blend_tile<R, 1, Element>(chunk, b, feature);
 }
 
+// All the queries meet the keys before any meets the values, as the two would overfill L1.
 inline void attend_chunk(const AttentionOp& op, const Chunk& chunk, int queries, float* outputs,
                          AttentionScratch& s) {
   const int dim = op.cache.head_dim, width = op.cache.value_width();
-  for (int first = 0; first < queries; first += kQueryTile) {
-    with_constant<kQueryTile>(queries - first, [&](auto count) {
-      constexpr int R = count;
-      QueryState* states = s.states + first;
-      // Slots that none of these queries sees may hold anything, and are never blended.
-      Blend b{std::max(0, states[0].first - chunk.start),
-              std::min(kChunk, states[R - 1].end - chunk.start),
-              width,
-              s.scores,
-              {},
-              outputs + first * width};
-      if (b.first >= b.end) return;
-      (chunk.half_keys ? score_tile<R, uint16_t> : score_tile<R, float>)(s.queries + first * dim,
-                                                                         dim, chunk, s.scores);
-      for (int r = 0; r < R; ++r) b.shrink[r] = soften(op, chunk.start, s.scores[r], states[r]);
+  // Slots that none of a tile's queries sees may hold anything, and are never blended.
+  const auto for_tiles = [&](const auto& body) {
+    for (int q = 0; q < queries; q += kQueryTile) {
+      const int count = std::min(kQueryTile, queries - q);
+      const int first = std::max(0, s.states[q].first - chunk.start);
+      const int end = std::min(kChunk, s.states[q + count - 1].end - chunk.start);
+      if (first < end) body(q, count, first, end);
+    }
+  };
+  for_tiles([&](int q, int count, int, int) {
+    with_constant<kQueryTile>(count, [&](auto R) {
+      (chunk.half_keys ? score_tile<R, uint16_t> : score_tile<R, float>)(s.queries + q * dim, dim,
+                                                                         chunk, s.scores + q);
+    });
+  });
+  for_tiles([&](int q, int count, int first, int end) {
+    Blend b{first, end, width, s.scores + q, {}, outputs + q * width};
+    soften(op, chunk.start, count, s.scores + q, s.states + q, b.shrink);
+    with_constant<kQueryTile>(count, [&](auto R) {
       (chunk.half_values ? blend<R, uint16_t> : blend<R, float>)(chunk, b);
     });
-  }
+  });
 }
 
 }  // namespace treadle::TREADLE_ISA
