@@ -53,6 +53,9 @@ if(TREADLE_X86)
   add_kernels(avx512 ${avx512} -mavx512vnni)
 elseif(TREADLE_ARM)
   add_kernels(neon -march=armv8.2-a+dotprod)
+  if(NOT APPLE) # instruction_sets.cpp offers it on Linux alone
+    add_kernels(i8mm -march=armv8.2-a+dotprod+i8mm)
+  endif()
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION treadle)

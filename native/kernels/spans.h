@@ -149,4 +149,13 @@ TREADLE_TILE void unpack(const uint8_t* packed, int groups, UnpackedStorage& to)
   }
 }
 
+#if defined(TREADLE_ROW_PAIRS)
+inline void pair_quads(int columns, UnpackedStorage& span) {
+  for (int i = 0; i < columns / 8; ++i) {
+    TREADLE_EACH (p, kPanels)
+      span.octets[i][p] = as_octets(span.quads[2 * i][p], span.quads[2 * i + 1][p]);
+  }
+}
+#endif
+
 }  // namespace treadle::TREADLE_ISA

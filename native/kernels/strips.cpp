@@ -33,8 +33,9 @@ TREADLE_TILE void repeat_tile(Span span, int groups, const Encoded<A.encoding>* 
   [[maybe_unused]] const bool many_rows = rows > 32;  // fewer stay in a near cache by themselves
   Prefetcher ahead = shared;
   do {
-#pragma GCC unroll 1
     for (int panel = 0; panel < kPanels; panel += kTilePanels) {
+      // GCC would compile the tile once for each panel, whatever a pragma says.
+      if constexpr (kTilePanels < kPanels) asm("" : "+r"(panel));
       if constexpr (Prefetcher::steps_per_tile(A.encoding, Span::kPacked) == 1) {
         constexpr int kShare = kRows * kTilePanels / kPanels;
         if (many_rows) prefetch_rows<A, kShare>(encoded + kRows + panel * kShare);
@@ -188,6 +189,10 @@ void multiply_strip(const Matrix& matrix, int strip, const void* input, int rows
       type.packed_tiles(packed, groups, inputs, rows, sums, ahead);
     } else {
       type.unpack(packed, groups, scratch.unpacked);
+#if defined(TREADLE_ROW_PAIRS)
+      if (type.arithmetic.encoding != Encoding::kFloat)
+        pair_quads(groups << group_shift, scratch.unpacked);
+#endif
       type.unpacked_tiles(&scratch.unpacked, groups, inputs, rows, sums, ahead);
     }
   }

@@ -16,6 +16,9 @@ struct UnpackedStorage {
   I32 zeros[8][kPanels];
   I32 signs[kSpan / 4][kPanels], corrections[8][kPanels];  // see kSignsApart
   int offset;                                              // see kDotOffset
+#if defined(TREADLE_ROW_PAIRS)
+  Octets octets[kSpan / 8][kPanels];  // the quads again, two by two
+#endif
 };
 
 struct StripScratch {

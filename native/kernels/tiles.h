@@ -90,6 +90,26 @@ inline void dot_run(const TileArgs<A, Span>& a, int g, int first, I32 (&partials
   }
 }
 
+#if defined(TREADLE_ROW_PAIRS)
+template <Arithmetic A, int P, int T, class Span>
+  requires(!Span::kPacked && T % 2 == 0)
+inline void dot_run(const TileArgs<A, Span>& a, int g, int first, I32 (&partials)[T][P]) {
+  static_assert(A.run % 2 == 0);
+  constexpr int kPairs = T / 2, kSteps = A.run / 2;
+  PairSums sums[kPairs][P] = {};
+  TREADLE_EACH (step, kSteps) {
+    const int column = g * A.group + 4 * first + 8 * step;
+    TREADLE_EACH (t, kPairs)
+      TREADLE_EACH (p, P) {
+        dot_row_pair(sums[t][p], a.span.data->octets[column / 8][a.first_panel + p],
+                     a.rows[2 * t].quants + column, a.rows[2 * t + 1].quants + column);
+      }
+  }
+  TREADLE_EACH (t, kPairs)
+    TREADLE_EACH (p, P) add_row_pair(sums[t][p], partials[2 * t][p], partials[2 * t + 1][p]);
+}
+#endif
+
 // Signed weights fill a 16-bit partial sum with one quad. It is added at once, which leaves
 // registers for the totals.
 template <Arithmetic A, int P, int T, class Span>

@@ -17,6 +17,7 @@ TREADLE_DECLARE(avx512)
 TREADLE_DECLARE(avx512bw)
 TREADLE_DECLARE(avxvnni)
 TREADLE_DECLARE(avx2)
+TREADLE_DECLARE(i8mm)
 TREADLE_DECLARE(neon)
 TREADLE_DECLARE(portable)
 
@@ -35,7 +36,11 @@ std::vector<InstructionSet> usable_instruction_sets() {
     usable.push_back({"avx2", &avx2::kKernels});
   }
 #elif defined(__aarch64__) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.push_back({"neon", &neon::kKernels});
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
+    constexpr unsigned long kI8mm = 1 << 13;  // HWCAP2_I8MM, which older headers lack
+    if (getauxval(AT_HWCAP2) & kI8mm) usable.push_back({"i8mm", &i8mm::kKernels});
+    usable.push_back({"neon", &neon::kKernels});
+  }
 #elif defined(__aarch64__) && defined(__APPLE__)
   usable.push_back({"neon", &neon::kKernels});  // all Apple silicon has dot products
 #endif

@@ -88,14 +88,35 @@ def test_arm_kernels_under_qemu(expected, tmp_path):
     needs(compiler, "qemu-aarch64")
     strict = "-Wall", "-Wextra", "-Werror"
     rolled = "-DTREADLE_PLAIN_LOOPS"  # unrolled tiles take minutes to compile
-    objects = [
-        kernels(compiler, tmp_path, "portable", "-O1", *strict),
-        kernels(compiler, tmp_path, "neon", "-Og", "-march=armv8.2-a+dotprod", rolled, *strict),
-    ]
-    detection = NATIVE / "runtime/instruction_sets.cpp"
-    probe = link(compiler, tmp_path, "-static", *RUNTIME, detection, *objects)
-    for processor, isa in [("cortex-a76", "neon"), ("cortex-a72", "portable")]:  # Pi 5 and Pi 4
-        assert results("qemu-aarch64", "-cpu", processor, probe, "3") == [isa, *expected]
+    portable = kernels(compiler, tmp_path, "portable", "-O1", *strict)
+
+    def part(source, layer, features):
+        output = tmp_path / f"{source}_{layer}.o"
+        names = "-DTREADLE_ISA=neon", f'-DTREADLE_LAYER="kernels/vector/{layer}.h"'
+        flags = *COMMON, *names, "-Og", f"-march=armv8.2-a+{features}", rolled, *strict
+        command = compiler, *flags, "-c", NATIVE / f"kernels/{source}.cpp", "-o", output
+        subprocess.run(command, check=True)
+        return output
+
+    # i8mm differs only in strips.cpp. So it borrows NEON's ops and name, which saves a compilation.
+    (tmp_path / "borrowed.cpp").write_text("""
+        #include "kernels/kernels.h"
+        namespace treadle::neon { extern const Kernels kKernels; }
+        namespace treadle::i8mm { extern const Kernels kKernels = neon::kKernels; }
+    """)
+    sources = HERE / "probe.cpp", *NATIVE.glob("runtime/*.cpp"), tmp_path / "borrowed.cpp"
+    subprocess.run([compiler, *COMMON, "-c", *sources], cwd=tmp_path, check=True)
+    shared = [tmp_path / f"{source.stem}.o" for source in sources]
+    shared += portable, part("kernels", "neon", "dotprod")
+    probe = tmp_path / "probe"
+    for layer, features, processors in [
+        ("neon", "dotprod", {"cortex-a76": "neon", "cortex-a72": "portable"}),  # Pi 5 and Pi 4
+        ("i8mm", "dotprod+i8mm", {"max,sve=off,pauth=off": "i8mm"}),
+    ]:
+        strips = part("strips", layer, features)
+        subprocess.run([compiler, *COMMON, "-static", *shared, strips, "-o", probe], check=True)
+        for processor, isa in processors.items():
+            assert results("qemu-aarch64", "-cpu", processor, probe, "3") == [isa, *expected]
 
 
 def test_threads_do_not_race(expected, tmp_path):
