@@ -14,10 +14,10 @@ import numpy as np
 from treadle.architectures.loading import Checkpoint, check_config, lacks_predictor, open_checkpoint
 from treadle.checkpoints import ModelFiles, locate, rope
 from treadle.checkpoints.contents import FAMILY_KEY
-from treadle.checkpoints.quantized.decoding import fp8_as_bf16
 from treadle.checkpoints.settings import MAX_INTEGER
 from treadle.checkpoints.transforms import Stack
 from treadle.conversion.recipes import Recipe, find_recipe
+from treadle.conversion.sources import TRAINED_TYPE, convertible, is_convertible
 from treadle.errors import InputError, ModelError
 from treadle.options import checks
 from treadle.system.atomic import Destination, write_error
@@ -28,9 +28,6 @@ if TYPE_CHECKING:
     from treadle.checkpoints.adapter_files import AdapterFiles
     from treadle.conversion.encoding import Export
     from treadle.conversion.tuning import Tuning
-
-# Weights are published in this type, with no float original, so every recipe copies them.
-_TRAINED_TYPE = "MXFP4"
 
 
 class Plan(NamedTuple):
@@ -219,7 +216,7 @@ def _plan_exports(checkpoint: Checkpoint, recipe: Recipe) -> "list[Export]":
         source, stored = outgoing[name], table.stored_name(name, "gguf")
         kind = recipe.type_of(name, source.shape, config)
         parts = source.parts if isinstance(source, Stack) else (source,)
-        if parts[0].type.name == _TRAINED_TYPE:
+        if parts[0].type.name == TRAINED_TYPE:
             kind = parts[0].type
         elif name.endswith(".bias") or ((row := table.row(name)) and not row.quantized):
             kind = WEIGHT_TYPES["F32"]
@@ -239,17 +236,9 @@ def open_floats(files: ModelFiles) -> Checkpoint:
     It has any prediction layer, unless that alone is quantised.
     """
     checkpoint = open_checkpoint(files, predictor=True)
-    if not all(tensor.type.is_float for tensor in checkpoint.predictor_tensors.values()):
+    if not all(map(is_convertible, checkpoint.predictor_tensors.values())):
         checkpoint = checkpoint.with_predictor({})
-    widened = {name: fp8_as_bf16(tensor) for name, tensor in checkpoint.tensors.items()}
-    checkpoint = replace(checkpoint, tensors=widened)
-    for tensor in widened.values():
-        if not tensor.type.is_float and tensor.type.name != _TRAINED_TYPE:
-            kind = tensor.label or tensor.type.name
-            raise ModelError(
-                f"{files.name} is already quantised ({tensor.name} is {kind}), and "
-                "converting it would keep that error: start from its F32, F16 or BF16 original"
-            )
+    checkpoint = replace(checkpoint, tensors=convertible(files.name, checkpoint.tensors))
     checkpoint.trace()  # refuses a missing, unused or misshapen tensor
     from treadle.conversion.merging import AdaptedFiles
 
