@@ -71,6 +71,8 @@ def test_documents_come_back_by_relevance_and_are_cut_by_default(path, server, f
         ("embeddings", {"input": []}, "at least 1"),
         ("embeddings", {"input": ["a"] * 2049}, "the limit is 2,048"),
         ("embeddings", {"input": ["a", SENTENCE * 20]}, "input[1] has"),
+        ("embeddings", {"input": "a", "prompt": "a " * 700, "truncate": True}, "prompt is too"),
+        ("embeddings", {"input": "a", "prompt": " " * 20_000}, "prompt is too long"),
         ("embeddings", {"input": "a", "dimensions": 65}, "from 1 to 64"),
         ("embeddings", {"input": "a", "pooling": "cls"}, "pooling"),
         ("embeddings", {"input": "a", "model": "scores"}, "it can rerank"),

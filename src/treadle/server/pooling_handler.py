@@ -1,5 +1,6 @@
 """Takes a request to embed or to rerank through the engine, until its client leaves."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -12,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 import treadle
 from treadle.server.api import cancel_on_disconnect, large_json_response
-from treadle.server.api_error import as_api_error
+from treadle.server.api_error import ApiError, as_api_error
 from treadle.server.metrics import ServerMetrics
 from treadle.server.middleware import add_to_log
 from treadle.server.registry import ModelRegistry, ServedModel
@@ -82,6 +83,8 @@ class _DeferredResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             response = await cancel_on_disconnect(receive, self._make(scope))
+        except asyncio.CancelledError:  # the time to drain has run out
+            response = ApiError("the server is shutting down", 503).response(scope)
         except Exception as cause:
             response = as_api_error(cause).response(scope)
         await response(scope, receive, send)

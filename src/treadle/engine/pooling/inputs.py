@@ -36,8 +36,10 @@ class PoolingInputProcessor:
         """Encodes texts to embed, each after the same prompt."""
         lead = self._prompt(prompt_name, prompt)
         room = self._room(len(self._prefix) + len(self._suffix))
-        is_left_out = lead and not self._config.pools_prompt
-        first = len(self._prefix) + len(self._ids(lead)) if is_left_out else 0
+        # Every text repeats the prompt, and a cut would leave them all alike.
+        if len(lead) > room * _CHARACTERS_PER_TOKEN or (led := len(self._ids(lead))) >= room:
+            raise InputError(f"the prompt is too long for a limit of {self._max_length} tokens")
+        first = len(self._prefix) + led if lead and not self._config.pools_prompt else 0
 
         def encode(name: str, text: object) -> PoolingInput:
             ids = self._ids(lead + checked_text(text, name))
