@@ -156,8 +156,8 @@ def test_the_files_of_sentence_transformers_are_obeyed_and_survive_conversion(fa
     amend_json(folder / "config_sentence_transformers.json", **prompts)
     with pytest.warns(UserWarning, match="max pooling and dense layers"):
         converted = treadle.convert(folder, tmp_path / "m.gguf", "f32")
-    for source in (folder, converted):
-        with treadle.load(source, max_batch_tokens=16, **EXACT) as model:
+    for source, backend in [(folder, "native"), (folder, "torch"), (converted, "native")]:
+        with treadle.load(source, backend=backend, max_batch_tokens=16, **EXACT) as model:
             assert model.config.context == 80
             for name, lead in [(None, "t:"), ("query", "ask:")]:
                 skip = len(reference.tokenizer.encode(lead)) - 1

@@ -66,7 +66,7 @@ class RankPlacement(TorchPlacement):
     def plan(self, traced: TracedModel, available: int) -> Budget:
         """Every rank has the same pages, so the one that needs most decides how many."""
         most, whole = Footprint.combine(self._needs(traced), by=max), self.footprint(traced)
-        context = traced.checkpoint.config.context
+        context = traced.checkpoint.config.text_limit()
         return self._plan(traced.trace, most, self.options, context, available, whole)
 
     def backend(

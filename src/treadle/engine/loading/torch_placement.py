@@ -66,7 +66,7 @@ class TorchPlacement(Placement):
         return free if self.settings.is_cuda else min(free, reservations.available_memory())
 
     def plan(self, traced: TracedModel, available: int) -> Budget:
-        context, need = traced.checkpoint.config.context, self.footprint(traced)
+        context, need = traced.checkpoint.config.text_limit(), self.footprint(traced)
         return self._plan(traced.trace, need, self.options, context, available)
 
     def backend(
@@ -127,7 +127,7 @@ class SplitPlacement(TorchPlacement):
 
     def _plan_both(self, traced: TracedModel, available: int, whole: Footprint) -> Budget:
         """The pool has as many pages as the tighter side has room for."""
-        options, context = self.options, traced.checkpoint.config.context
+        options, context = self.options, traced.checkpoint.config.text_limit()
         near, far = self._needs(traced)
         if options.kv_cache_mib:  # which is the size of both sides together
             pages, slots = pool_within(options.kv_cache_mib, [near, far], whole, options)
