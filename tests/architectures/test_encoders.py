@@ -49,9 +49,10 @@ NOMIC_CONFIG = {  # in the words of the published one
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     @cache
-    def save(family, labels=0):
+    def save(family, labels=0, **settings):
         dense = [(96, "Identity"), (64, "Identity")] if family == "gemma3_embedding" else []
-        model = tiny_encoder(tmp_path_factory.mktemp(family), family, labels=labels, dense=dense)
+        folder = tmp_path_factory.mktemp(family)
+        model = tiny_encoder(folder, family, labels=labels, dense=dense, **settings)
         model.expected = model.rerank(QUERY, TEXTS) if labels else model.embed(TEXTS)
         return model
 
@@ -221,12 +222,14 @@ def test_a_generator_does_not_depend_on_its_modules(tmp_path):
 
 @pytest.mark.extended
 def test_files_from_llama_cpps_converter(saved, tmp_path):
-    families = ["bert", "modernbert", "nomic_bert", "gemma3_embedding", "qwen3_embedding"]
-    models = [*map(saved, families), saved("modernbert", 1), saved("bert", 1)]
+    # The converter keeps only the published pattern of Gemma's windows.
+    gemma = saved("gemma3_embedding", num_hidden_layers=6, sliding_window_pattern=6)
+    models = [*map(saved, ["bert", "modernbert", "nomic_bert"]), gemma, saved("qwen3_embedding")]
+    models += [saved("modernbert", 1), saved("bert", 1)]
     folders = [shutil.copytree(m.folder, tmp_path / str(i)) for i, m in enumerate(models)]
     write_json(folders[2] / "config.json", NOMIC_CONFIG)
     for folder in folders[1], folders[5]:
-        amend_json(folder / "config.json", global_attn_every_n_layers=3)
+        amend_json(folder / "config.json", global_attn_every_n_layers=3, layer_norm_eps=1e-5)
     assert json.loads((folders[3] / "config.json").read_text())["sliding_window"] == 12
     scores = qwen3_reranker(reranker := tmp_path / "Qwen3-Reranker-tiny")
     *files, without_pooler, qwen = peer_convert([*folders, reranker])
