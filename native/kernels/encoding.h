@@ -39,7 +39,8 @@ struct Encoded<Encoding::kInt8By32> {
   int8_t quants[kSpan];
   float scales[8];
   int32_t negated_sums[8];  // of the quants, to take a weight's offset back out
-  int32_t negated_sums_of_16[16];
+  // The partial sums that weights of -16 would give. See kOffsetFirst in spans.h.
+  int32_t starts_of_16[16], starts_of_32[8];
   float totals[8];  // sum * scale, which a weight's min multiplies
   float totals_of_64[4];
   Outliers outliers;
@@ -51,10 +52,21 @@ struct Encoded<Encoding::kInt8By32> {
       int sums[2];
       scales[g] = quantize(span + 32 * g, quants + 32 * g, sums);
       negated_sums[g] = -(sums[0] + sums[1]);
-      negated_sums_of_16[2 * g] = -sums[0], negated_sums_of_16[2 * g + 1] = -sums[1];
+      if (kWidePartials)
+        starts_of_16[2 * g] = -16 * sums[0], starts_of_16[2 * g + 1] = -16 * sums[1];
       totals[g] = float(sums[0] + sums[1]) * scales[g];
     }
     for (int i = 0; i < 4; ++i) totals_of_64[i] = totals[2 * i] + totals[2 * i + 1];
+    if constexpr (!kWidePartials) {
+      I32 quads[4], start = splat_int(0);
+      transpose(reinterpret_cast<const uint8_t*>(quants), 16, quads);
+      TREADLE_EACH (j, 4) start = dot<true>(start, splat_int(int32_t(0xF0F0F0F0)), quads[j]);
+      store_words(starts_of_16, start);
+      for (int g = 0; g < 8; ++g) {  // each half is added on its own
+        const uint32_t a = starts_of_16[2 * g], b = starts_of_16[2 * g + 1];
+        starts_of_32[g] = int32_t(((a + b) & 0xFFFF) | ((a >> 16) + (b >> 16)) << 16);
+      }
+    }
   }
 };
 

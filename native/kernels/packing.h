@@ -43,28 +43,35 @@ TREADLE_TILE void pack_block(const uint8_t* rows, size_t stride, uint8_t* block,
 
 using PackBlock = void(const uint8_t* rows, size_t stride, uint8_t* block, const uint8_t* coming);
 
-// Packs the columns [first, first + count) of one strip. Edges are filled with zero bytes, which
-// are zero weights in every format.
-inline void pack_columns(PackBlock* pack, const Matrix& source, int strip, int first, int count,
-                         uint8_t* to) {
-  const size_t stride = source.row_bytes(), bytes = info(source.type).block_bytes;
-  const int size = info(source.type).block_size;
+// Packs a block that lacks rows or bytes. They are filled with zero bytes, which are zero weights
+// in every format.
+[[gnu::noinline]] inline void pack_edge(PackBlock* pack, const uint8_t* from, size_t stride,
+                                        int rows, size_t bytes, uint8_t* block) {
+  uint8_t padded[kStrip][kMostBlockBytes] = {};
+  for (int row = 0; row < rows; ++row) std::memcpy(padded[row], from + row * stride, bytes);
+  pack(padded[0], kMostBlockBytes, block, block);
+}
+
+// Packs the columns [first, first + count) of one strip. It may prefetch its share of the next.
+template <class F>
+void pack_columns(const Matrix& source, int strip, int first, int count, uint8_t* to,
+                  bool prefetches) {
+  constexpr size_t kBytes = F::kBytes, kRead = std::max<size_t>(kBytes, 16);
+  const size_t stride = size_t(source.columns) * kBytes / F::kSize;
   const int rows = std::min(kStrip, source.rows - strip * kStrip);
   const uint8_t* first_row = source.data + size_t(strip) * kStrip * stride;
-  size_t offset = first / size * bytes;
-  for (int done = 0; done < count; done += size, offset += bytes, to += bytes * kStrip) {
-    const uint8_t* coming = first_row + (stride + offset) * kStrip;
-    if (rows == kStrip && offset + std::max<size_t>(bytes, 16) <= stride) {
-      pack(first_row + offset, stride, to, coming);
+  size_t offset = first / F::kSize * kBytes;
+  for (int done = 0; done < count; done += F::kSize, offset += kBytes, to += kBytes * kStrip) {
+    const uint8_t* from = first_row + offset;
+    if (rows == kStrip && offset + kRead <= stride) {
+      pack_block<F>(from, stride, to, prefetches ? first_row + (stride + offset) * kStrip : to);
     } else {
-      uint8_t padded[kStrip][kMostBlockBytes] = {};
-      for (int row = 0; row < rows; ++row) {
-        std::memcpy(padded[row], first_row + row * stride + offset,
-                    std::min(bytes, stride - offset));
-      }
-      pack(padded[0], kMostBlockBytes, to, coming);
+      pack_edge(pack_block<F>, from, stride, rows, std::min(kBytes, stride - offset), to);
     }
   }
 }
+
+using PackColumns = void(const Matrix& source, int strip, int first, int count, uint8_t* to,
+                         bool prefetches);
 
 }  // namespace treadle::TREADLE_ISA

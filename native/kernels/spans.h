@@ -23,7 +23,8 @@ constexpr bool kSignsApart = F::kSigned && !kWidePartials;
 // A 16-bit partial sum that starts with a large offset already taken out may wrap round on its way,
 // but ends in range after twice as many quads. `Encoded` holds those starting values.
 template <class F>
-constexpr bool kOffsetFirst = !kWidePartials && F::kSize == kSpan && F::kOffset >= 32;
+constexpr bool kOffsetFirst =
+    !kWidePartials && !F::kHasZero && F::kOffset >= (F::kSize == kSpan ? 32 : 16);
 
 // What must be subtracted from a quad, as the vector layer's `dot` sees it.
 template <class F>
@@ -70,7 +71,7 @@ struct UnpackedSpan {
   static constexpr bool kPacked = false;
   const UnpackedStorage* data;
 
-  F32 weight(int p, int g, int k) const { return data->weights[g * kGroup + k][p]; }
+  F32 weight(int p, int g, int k) const { return data->weights[p][g * kGroup + k]; }
   F32 scale(int p, int g) const { return data->scales[g][p]; }
   F32 min(int p, int g) const { return data->mins[g][p]; }
   I32 zero(int p, int g) const { return data->zeros[g][p]; }
@@ -114,7 +115,7 @@ TREADLE_TILE void unpack(const uint8_t* packed, int groups, UnpackedStorage& to)
     if constexpr (F::kEncoding == Encoding::kFloat) {
       for (int g = 0; g < groups; ++g) {
 #pragma GCC unroll 2
-        for (int k = 0; k < F::kGroup; ++k) to.weights[g * F::kGroup + k][p] = span.weight(p, g, k);
+        for (int k = 0; k < F::kGroup; ++k) to.weights[p][g * F::kGroup + k] = span.weight(p, g, k);
       }
     } else if constexpr (F::kEncoding == Encoding::kInt8By32) {
       for (int g = 0; g < groups; ++g) {

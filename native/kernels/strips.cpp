@@ -78,7 +78,7 @@ int count_tiles(int rows, bool packed) {
 
 // The code and sizes of one weight type.
 struct Routines {
-  PackBlock* pack_block;
+  PackColumns* pack_columns;
   void (*unpack)(const uint8_t* packed, int groups, UnpackedStorage& to);
   Tiles *packed_tiles, *unpacked_tiles;
   int (*count_tiles)(int rows, bool packed);
@@ -96,13 +96,14 @@ constexpr Routines routines_of() {
   Tiles* packed_tiles = nullptr;
   if constexpr (kPackedRows > 0) packed_tiles = run_tiles<A, kPackedRows, PackedSpan<F>>;
   // Setting the signs apart pays only over more rows, so until then packed tiles take turns.
-  const int most_packed = A.signs_apart && kPackedRows == 4 ? 12 : kPackedRows;
-  return {pack_block<F>,
+  // Whole bytes, which need no other unpacking, do so for longest.
+  const int turns = !A.signs_apart || kPackedRows < 4 ? 1 : F::kBytes > F::kSize ? 6 : 3;
+  return {pack_columns<F>,
           unpack<F>,
           packed_tiles,
           run_tiles<A, kRows, UnpackedSpan<F::kGroup>>,
           count_tiles<F::kEncoding>,
-          most_packed,
+          turns * kPackedRows,
           kPackedSpanBytes<F>,
           sizeof(InputOf<F>),
           A};
@@ -113,14 +114,43 @@ constexpr Routines kRoutines[] = {TREADLE_WEIGHT_TYPES(X)};
 #undef X
 
 // One span of a strip. A matrix that stayed in its file is packed here, each time it is used.
-const uint8_t* packed_span(const Matrix& matrix, int strip, int span, StripScratch& scratch) {
+const uint8_t* packed_span(const Matrix& matrix, int strip, int span, StripScratch& scratch,
+                           bool prefetches) {
   const Routines& type = kRoutines[int(matrix.type)];
   if (matrix.packed) {
     return matrix.data + strip * matrix.packed_strip_bytes() + span * type.packed_span_bytes;
   }
   const int first = span * kSpan, count = std::min(kSpan, matrix.columns - first);
-  pack_columns(type.pack_block, matrix, strip, first, count, scratch.packed);
+  type.pack_columns(matrix, strip, first, count, scratch.packed, prefetches);
   return scratch.packed;
+}
+
+constexpr int kFewRows = 2;  // so few that memory, not arithmetic, bounds their product
+
+// How the tiles of a strip's first span ask for as many bytes as they read.
+Prefetcher prefetcher(const Matrix& matrix, int strip, int rows, bool direct) {
+  const Routines& type = kRoutines[int(matrix.type)];
+  const Arithmetic& a = type.arithmetic;
+  const int steps = type.count_tiles(rows, direct) * Prefetcher::steps_per_tile(a.encoding, direct);
+  const int bytes = ceil_div(int(type.packed_span_bytes), steps);
+  const int slides = !direct && a.encoding == Encoding::kInt8By256 ? kSpan / a.group : 0;
+  const int slide = slides ? std::min(ceil_div(bytes, slides), Prefetcher::kSlideLines * 64) : 0;
+  const int lines = ceil_div(std::max(bytes - slides * slide, 0), 64);
+  if (!matrix.packed) {
+    // Rows in a file are read a whole strip abreast, so they are fetched a strip ahead. With few
+    // input rows the tiles are brief, and the packing does that in their place.
+    const uint8_t* next = matrix.data + (strip + 1) * kStrip * matrix.row_bytes();
+    return rows <= kFewRows ? Prefetcher{next, 0, 0, false} : Prefetcher{next, lines, slide, false};
+  }
+  const uint8_t* first = matrix.data + strip * matrix.packed_strip_bytes();
+#if defined(TREADLE_FLOATS_STREAM_NEAR)
+  if (matrix.type == WeightType::F32 && rows <= kFewRows) return {first, 0, 0, false};
+  if ((matrix.type == WeightType::F16 || matrix.type == WeightType::BF16) && rows <= kFewRows) {
+    return {first + kNearAhead, lines, 0, true};
+  }
+#endif
+  return {first + std::max(kFarAhead, type.packed_span_bytes), lines, slide,
+          direct && a.encoding != Encoding::kFloat};
 }
 
 // Element `index` of a vector, seen as an array of T.
@@ -137,7 +167,7 @@ void decode_group(const Routines& type, const UnpackedStorage& span, int row, in
   const Arithmetic& a = type.arithmetic;
   const int p = row / kLanes, lane = row % kLanes, first = g * a.group;
   if (a.encoding == Encoding::kFloat) {
-    for (int k = 0; k < count; ++k) to[k] = element<float>(span.weights[first + k][p], lane);
+    for (int k = 0; k < count; ++k) to[k] = element<float>(span.weights[p][first + k], lane);
     return;
   }
   const bool grouped = a.encoding == Encoding::kInt8By256;
@@ -159,32 +189,28 @@ void decode_group(const Routines& type, const UnpackedStorage& span, int row, in
 }  // namespace
 
 void pack_strip(const Matrix& source, int strip, uint8_t* packed) {
-  pack_columns(kRoutines[int(source.type)].pack_block, source, strip, 0, source.columns,
-               packed + strip * source.packed_strip_bytes());
+  kRoutines[int(source.type)].pack_columns(source, strip, 0, source.columns,
+                                           packed + strip * source.packed_strip_bytes(), true);
 }
 
 void multiply_strip(const Matrix& matrix, int strip, const void* input, int rows, StripSums* sums,
                     StripScratch& scratch) {
   const Routines& type = kRoutines[int(matrix.type)];
   const bool direct = rows <= type.packed_rows;
-  const int steps =
-      type.count_tiles(rows, direct) * Prefetcher::steps_per_tile(type.arithmetic.encoding, direct);
-  const int lines = ceil_div(int(type.packed_span_bytes / 64), steps);
-  // Rows in a file are read a whole strip abreast, so they are fetched a strip ahead.
-  const size_t strip_bytes =
-      matrix.packed ? matrix.packed_strip_bytes() : kStrip * matrix.row_bytes();
-  const size_t distance = matrix.packed ? std::max(kFarAhead, type.packed_span_bytes) : strip_bytes;
-  const bool twice = direct && matrix.packed && type.arithmetic.encoding != Encoding::kFloat;
+  Prefetcher ahead = prefetcher(matrix, strip, rows, direct);
+  const uint8_t* const first_ahead = ahead.next;
+  const size_t strip_offset = strip * matrix.packed_strip_bytes();
   const int group_shift = std::countr_zero(unsigned(type.arithmetic.group));
 
   for (int row = 0; row < rows; ++row) std::fill_n(sums[row], kPanels, splat(0));
   for (int span = 0; span * kSpan < matrix.columns; ++span) {
     const int groups = ((std::min(kSpan, matrix.columns - span * kSpan) - 1) >> group_shift) + 1;
-    const size_t offset = strip * strip_bytes + span * type.packed_span_bytes;
-    const uint8_t* packed =
-        matrix.packed ? matrix.data + offset : packed_span(matrix, strip, span, scratch);
+    const size_t offset = span * type.packed_span_bytes;
+    const uint8_t* packed = matrix.packed
+                                ? matrix.data + strip_offset + offset
+                                : packed_span(matrix, strip, span, scratch, rows <= kFewRows);
     const void* inputs = static_cast<const uint8_t*>(input) + span * rows * type.input_bytes;
-    const Prefetcher ahead{matrix.data + offset + distance, lines, twice};
+    ahead.next = first_ahead + offset;
     if (direct) {
       type.packed_tiles(packed, groups, inputs, rows, sums, ahead);
     } else {
@@ -203,7 +229,7 @@ void decode_row(const Matrix& matrix, int row, float* to, StripScratch& scratch)
   const int group = type.arithmetic.group;
   for (int first = 0; first < matrix.columns; first += kSpan) {
     const int count = std::min(kSpan, matrix.columns - first), groups = ceil_div(count, group);
-    type.unpack(packed_span(matrix, row / kStrip, first / kSpan, scratch), groups,
+    type.unpack(packed_span(matrix, row / kStrip, first / kSpan, scratch, false), groups,
                 scratch.unpacked);
     for (int g = 0; g < groups; ++g) {
       decode_group(type, scratch.unpacked, row % kStrip, g, std::min(group, count - g * group),

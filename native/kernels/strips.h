@@ -10,7 +10,7 @@ using StripSums = F32[kPanels];  // one input row's results
 
 // One span of a strip, with its bits turned into numbers.
 struct UnpackedStorage {
-  F32 weights[kSpan][kPanels];
+  F32 weights[kPanels][kSpan];  // a panel lies together, so that it uses every set of the cache
   I32 quads[kSpan / 4][kPanels], factors[16][kPanels], sum_factors[8][kPanels];
   F32 scales[16][kPanels], mins[8][kPanels];
   I32 zeros[8][kPanels];

@@ -13,9 +13,11 @@ namespace treadle::TREADLE_ISA {
 
 // Asks for coming weights a little at a time, so that memory works while the tile computes.
 struct Prefetcher {
+  static constexpr int kSlideLines = 3;
   const uint8_t* next;
-  int lines;   // per step
-  bool twice;  // only if `next` is kFarAhead of a tile that reads the lines in order
+  int lines;  // per step
+  int slide_bytes;
+  bool near;  // `next` is kNearAhead of floats, or kFarAhead of integers that are read in order
 
   // A tile over unpacked integers is short, and the branches of a step would slow its loop.
   static constexpr int steps_per_tile(Encoding encoding, bool packed) {
@@ -24,13 +26,19 @@ struct Prefetcher {
   void step() {
     for (int line = 0; line < lines; ++line, next += 64) {
       prefetch(next);
-      if (twice) prefetch_near(next - (kFarAhead - kNearAhead));
+      if (near) prefetch_near(next - (kFarAhead - kNearAhead));
     }
+  }
+  // Has no branch, so such a loop can take over from a step that would be long enough to stall.
+  void slide() {
+    TREADLE_EACH (line, kSlideLines) prefetch(next + line * 64);
+    next += slide_bytes;
   }
   // Asks for part of a step. Float weights have so many lines a step that all would stall a tile.
   template <int kLines>
   void ask() {
-    TREADLE_EACH (line, kLines) prefetch(next + line * 64);
+    if (lines == 0) return;
+    TREADLE_EACH (line, kLines) near ? prefetch_near(next + line * 64) : prefetch(next + line * 64);
     next += kLines * 64;
   }
 };
@@ -50,7 +58,7 @@ constexpr Arithmetic kArithmetic = [] {
   const int quads = kOffsetFirst<F> ? 128 / std::max(F::kOffset, 1)
                                     : quads_per_partial(kZeroApart<F> ? 15 : F::kLargest);
   // In blocks of 256 the offset is part of `sum_factors`, so its size does not matter here.
-  const int offset = F::kSize == kSpan ? kDotOffset<F> && !kOffsetFirst<F> : kDotOffset<F>;
+  const int offset = kOffsetFirst<F> ? 0 : F::kSize == kSpan ? kDotOffset<F> != 0 : kDotOffset<F>;
   return Arithmetic{F::kEncoding,   F::kScaledOnce ? F::kSize : F::kGroup,
                     F::kGroup,      int(std::bit_floor(unsigned(std::min(F::kGroup / 4, quads)))),
                     offset,         F::kHasMin,
@@ -140,7 +148,9 @@ inline void add_scaled_group(const TileArgs<A, Span>& a, int g, I32 (&totals)[T]
     I32 partials[T][P];
     TREADLE_EACH (t, T) {
       I32 start = splat_int(0);
-      if constexpr (A.offset_first) {
+      if constexpr (A.offset_first && A.encoding == Encoding::kInt8By32) {
+        start = splat_int(A.group == 16 ? a.rows[t].starts_of_16[g] : a.rows[t].starts_of_32[g]);
+      } else if constexpr (A.offset_first) {
         static_assert(A.group == 16);
         start = splat_int(A.run == 2 ? a.rows[t].starts_of_8[run][g] : a.rows[t].starts_of_16[g]);
       }
@@ -161,7 +171,13 @@ inline void tile(const TileArgs<A, Span>& a, Prefetcher& ahead) {
   TREADLE_EACH (t, T)
     TREADLE_EACH (p, P) sums[t][p] = splat(0);
   for (int g = 0; g < a.groups; ++g) {
-    if constexpr (!Span::kPacked) ahead.step();
+    if constexpr (!Span::kPacked) {
+      ahead.step();
+      // The next tile's rows, since a block of float rows outgrows the second-level cache.
+      const char* rows = reinterpret_cast<const char*>(a.rows + T);
+      const int first = (a.first_panel * kSpan / A.group + g) * T * P;
+      TREADLE_EACH (line, T * P) prefetch(rows + (first + line) * 64);
+    }
     for (int pair = 0; pair < A.group / 2; ++pair) {
       if constexpr (Span::kPacked)
         ahead.ask<ceil_div(2 * Span::kBlockBytes * P * kLanes, A.size * 64)>();
@@ -187,8 +203,12 @@ template <Arithmetic A, int P, int T, class Span>
 inline void sum_group(const TileArgs<A, Span>& a, int g, I32 (&totals)[T][P]) {
   TREADLE_EACH (t, T) {
     constexpr unsigned kOffset = A.offset;  // zero or a power of two
-    const int32_t* sums = A.group == 16 ? a.rows[t].negated_sums_of_16 : a.rows[t].negated_sums;
-    const I32 start = kOffset ? splat_int(sums[g]) << std::countr_zero(kOffset) : splat_int(0);
+    static_assert(A.group == 32 || kOffset == (A.offset_first ? 0 : 16));
+    I32 start = splat_int(0);
+    if constexpr (kOffset != 0) {
+      start = A.group == 16 ? splat_int(a.rows[t].starts_of_16[g])
+                            : splat_int(a.rows[t].negated_sums[g]) << std::countr_zero(kOffset);
+    }
     TREADLE_EACH (p, P) {
       totals[t][p] = start;
       if constexpr (A.signs_apart && !Span::kPacked) {
@@ -291,6 +311,7 @@ inline void tile(const TileArgs<A, Span>& a, Prefetcher& ahead) {
       TREADLE_EACH (p, P) totals[t][p] = splat_int(0);
   };
   const auto add_group = [&](int g) {
+    if constexpr (!Span::kPacked) ahead.slide();
     if (Span::kPacked && g * A.group % 32 == 0) ahead.step();
     add_scaled_group(a, g, totals, [&](int p) { return a.span.factor(p, g); });
   };

@@ -3,6 +3,10 @@
 
 #include "kernels/vector/ymm.h"
 
+// On Zen 3, decoding is a tenth faster if 16-bit floats are prefetched only into the first-level
+// cache, and F32 is left to the hardware. Zen 4, which takes the AVX-512 layer, needs kFarAhead.
+#define TREADLE_FLOATS_STREAM_NEAR
+
 namespace treadle::TREADLE_ISA {
 
 template <bool kSigned>
