@@ -52,3 +52,5 @@ def test_bad_scales_and_weights_are_refused(tmp_path):
         tensors_of(tmp_path, NVFP4, scale=[1, 2])
     with pytest.raises(ModelError, match=r"w\.weight holds a NaN"):
         tensors_of(tmp_path, (np.full(SHAPE, 0xFF, np.uint8), SHAPE, 43))["w.weight"].read()
+    with pytest.raises(ModelError, match=r"w\.scale holds a scale that is not finite"):
+        tensors_of(tmp_path, NVFP4, scale=[1, np.inf, 2])["w.weight"].read()

@@ -46,8 +46,10 @@ def _scaled(matrix: Tensor, scale: Tensor) -> Tensor:
         stored = matrix.read().reshape(math.prod(scale.shape), -1, matrix.type.block_bytes)
         if matrix.type is F8_E4M3 and any((part & 0x7F).max() == 0x7F for part in stored):
             raise ModelError(f"tensor {matrix.name} holds a NaN")
+        if not np.isfinite(factors := scale.floats()).all():
+            raise ModelError(f"tensor {scale.name} holds a scale that is not finite")
         blocks = np.empty((*stored.shape[:2], kind.block_bytes), np.uint8)
-        blocks[..., :4] = scale.floats().view(np.uint8).reshape(-1, 1, 4)
+        blocks[..., :4] = factors.view(np.uint8).reshape(-1, 1, 4)
         blocks[..., 4:] = stored
         return blocks.reshape(-1)
 
