@@ -85,7 +85,8 @@ def test_a_plain_run_imports_only_what_it_uses(tiny):
         "session",
         "saving",
         "multimodal",
-        "speculation",
+        "speculation.draft_model",
+        "speculation.prediction",
     ):
         unused += f" engine.{name}"
     assert all(find_spec(f"treadle.{name}") for name in unused.split())

@@ -71,7 +71,7 @@ def test_degenerate_blocks_survive(kind, value, where):
 
 @every_type
 def test_a_rows_bytes_do_not_depend_on_its_neighbours(kind):
-    weights = noise(7, 256 if kind.endswith("_K") else 96)
+    weights = noise(7, 256 if kind.endswith(("_K", "_XS")) else 96)
     alone = [quantize(row[None], kind) for row in weights]
     np.testing.assert_array_equal(quantize(weights, kind), np.concatenate(alone))
 

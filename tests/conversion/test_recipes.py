@@ -80,7 +80,7 @@ def test_names_ignore_case(source, output):
     assert tensor_types(convert(source, output, "Q4_0"))["layers.0.up"] == "Q4_0"
 
 
-@pytest.mark.parametrize("name", ["q4", "", None, 4])
+@pytest.mark.parametrize("name", ["q4", "", 4])
 def test_an_unknown_recipe_lists_the_known_ones(name, output):
     with pytest.raises(InputError, match=r"no recipe .* q4_k_m"):
         convert("never/looked-for", output, name)

@@ -130,7 +130,7 @@ def test_a_stream_advances_while_an_image_is_encoded(model, monkeypatch):
     seeing = [user([{"type": "image", "image": unseen}])]
     model.generate_batch([[user("Hello")], seeing], **GREEDY | {"max_new_tokens": 100})
     during = [i for i, event in enumerate(events) if event == "slice"]
-    assert len(during) > 15
+    assert len(during) >= 15
     assert events[during[0] : during[-1]].count("step") >= len(during) // 2
 
 

@@ -57,7 +57,8 @@ def test_decode_steps_replay_what_was_captured_before_any_request(folder, monkey
 
 def test_a_longer_context_gets_a_graph_of_its_own_on_plain_kernels(small, monkeypatch):
     tapes = use_tapes(monkeypatch)
-    check_replies(load(small("hybrid")), small("hybrid"), [ids(250)], LENGTHS[:1])
+    model = load(small("hybrid"), speculate=None)
+    check_replies(model, small("hybrid"), [ids(250)], LENGTHS[:1])
     assert [tape.replays for tape in tapes] == [5, 6]
 
 
