@@ -52,6 +52,6 @@ def batch(
 
     generation.use_lone_adapter(loading)
     executor = BatchExecutor(source, generation.with_schema(json_schema))
-    job = BatchRun(path, input_format, template, prompting, executor)
+    job = BatchRun(path, input_format, template, prompting, executor, loading.get("adapters", ()))
     if not job.run(output, overwrite, loading, ray, workers):
         raise click.exceptions.Exit(1)

@@ -1,7 +1,7 @@
 """Runs a batch job's requests on a model, in this process or in a Ray worker."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import treadle
@@ -87,7 +87,8 @@ class BatchExecutor:
     ) -> BatchResult:
         response, error = None, None
         if request.call:
-            response = _openai_response(request.call, self.source, model, replies)
+            adapter = request.options_over(self.options).get("adapter")
+            response = _openai_response(request.call, self.source, adapter, model, replies)
             if response["status_code"] != 200:
                 error = response["body"]["error"]["message"]
         replies = [fail_if_cut(reply, request.options_over(self.options)) for reply in replies]
@@ -96,7 +97,11 @@ class BatchExecutor:
 
 
 def _openai_response(
-    call: tuple[str, bytes], name: str, model: treadle.Model, replies: list[treadle.Generation]
+    call: tuple[str, bytes],
+    name: str,
+    adapter: str | None,
+    model: treadle.Model,
+    replies: list[treadle.Generation],
 ) -> Mapping[str, Any]:
     """The status and the body that the server would have sent."""
     import asyncio  # these are slow to import, and only this format needs them
@@ -106,6 +111,11 @@ def _openai_response(
 
     try:
         request, formatter = translate(*call)
+        if adapter:  # for the logprobs of an echoed prompt
+            name, request = (
+                adapter,
+                replace(request, options=request.options | {"adapter": adapter}),
+            )
         request.engine_prompts()  # which may refuse it
         if failed := next((reply for reply in replies if reply.error), None):
             has_begun = failed.prompt_tokens > 0

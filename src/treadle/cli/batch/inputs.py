@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -68,15 +68,21 @@ def read_input(path: Path, template: PromptTemplate | None, format: str | None) 
 
 
 def read_requests(
-    table: Table, prompting: PromptFlags, template: PromptTemplate | None
+    table: Table,
+    prompting: PromptFlags,
+    template: PromptTemplate | None,
+    has_adapters: bool = False,
 ) -> list[BatchRequest]:
-    """A request for each row. A bad row fails alone, and a table with bad columns is refused."""
+    """A request for each row. A bad row fails alone, and a table with bad columns is refused.
+
+    Unless the job `has_adapters`, a column named `adapter` is data like any other.
+    """
     if not (table.is_plain and template is None):
-        _check_columns(table, template)
-    return [_request(table, row, prompting, template) for row in table.rows]
+        _check_columns(table, template, has_adapters)
+    return [_request(table, row, prompting, template, has_adapters) for row in table.rows]
 
 
-def _check_columns(table: Table, template: PromptTemplate | None) -> None:
+def _check_columns(table: Table, template: PromptTemplate | None, has_adapters: bool) -> None:
     columns = table.columns
     if not columns:  # no row could be read, and each says why
         return
@@ -86,7 +92,7 @@ def _check_columns(table: Table, template: PromptTemplate | None) -> None:
     if not (template or header.column("prompt") or header.column("messages")):
         raise tables.missing_columns(table.name, ["prompt"], columns)
     used = list(map(header.column, template.columns)) if template else []
-    options = [name for name in columns if name not in used and _option_like(name)]
+    options = [name for name in columns if name not in used and _option_like(name, has_adapters)]
     if options and template:
         say(f"with --template, these columns are data and set no option: {', '.join(options)}")
     elif options and table.format == "csv":
@@ -97,7 +103,11 @@ def _check_columns(table: Table, template: PromptTemplate | None) -> None:
 
 
 def _request(
-    table: Table, row: TableRow, prompting: PromptFlags, template: PromptTemplate | None
+    table: Table,
+    row: TableRow,
+    prompting: PromptFlags,
+    template: PromptTemplate | None,
+    has_adapters: bool,
 ) -> BatchRequest:
     id_column = row.column("id")
     request = BatchRequest(row.line, row.cells[id_column] if id_column else None, cells=row.cells)
@@ -118,9 +128,9 @@ def _request(
         else:
             known = {id_column, *map(row.column, _REQUEST_FIELDS)}
             others = {name: value for name, value in row.cells.items() if name not in known}
-            request.has_own_columns = not all(map(_option_like, others))
+            request.has_own_columns = not all(_option_like(name, has_adapters) for name in others)
             prompt, messages, nested = (row.cells.get(row.column(n) or n) for n in _REQUEST_FIELDS)
-            request.options = _options(others, nested)
+            request.options = _options(others, nested, has_adapters)
             if table.format == "parquet":  # every row has every column, and null leaves one out
                 request.options = {k: v for k, v in request.options.items() if v is not None}
             if table.format != "json" and isinstance(prompt, str) and not prompt.strip():
@@ -142,13 +152,13 @@ def _prompt(prompt: object, messages: Any, prompting: PromptFlags) -> Any:
     return messages if has_system else system_messages(prompting.system) + messages
 
 
-def _options(cells: dict[str, Any], nested: object) -> dict[str, Any]:
+def _options(cells: dict[str, Any], nested: object, has_adapters: bool) -> dict[str, Any]:
     """A row's options: its columns that are named for one, and then its `options` object."""
     if not isinstance(nested, dict | None):
         raise InputError('"options" must be an object; with --template it is data')
     options = {}
     for name, value in cells.items():
-        if (option := _option_like(name)) == name:
+        if (option := _option_like(name, has_adapters)) == name:
             options[name] = value
         elif option and value is not None:
             raise InputError(
@@ -158,11 +168,12 @@ def _options(cells: dict[str, Any], nested: object) -> dict[str, Any]:
 
 
 @cache
-def _option_like(column: str) -> str | None:
+def _option_like(column: str, has_adapters: bool) -> str | None:
     """The option that a column is, or may be a slip for."""
     name, options = column.strip().lower(), declared(treadle.GenerationOptions)
+    usable = [each for each in options if has_adapters or each != "adapter"]
     # A short word is a letter away from many others: speed, top.
-    slips = [each for each in options if len(each) > 4 or each == name]
+    slips = [each for each in usable if len(each) > 4 or each == name]
     close = difflib.get_close_matches(name, slips, n=1, cutoff=0.88)
     return _MEANT.get(name) or next(iter(close), None)
 
@@ -174,7 +185,9 @@ def is_openai_batch(table: Table) -> bool:
     return table.format == "json" and {"custom_id", "body"} <= columns and not is_ours
 
 
-def read_openai_requests(table: Table, source: str) -> list[BatchRequest]:
+def read_openai_requests(
+    table: Table, source: str, adapters: Collection[str] = ()
+) -> list[BatchRequest]:
     """A request for each row in OpenAI's batch format, read by the server's own code."""
     lines: dict[str, int] = {}
     for row in table.rows:
@@ -186,12 +199,12 @@ def read_openai_requests(table: Table, source: str) -> list[BatchRequest]:
             )
     bodies = (row.cells.get("body") for row in table.rows)
     named = {str(body.get("model") or source) for body in bodies if isinstance(body, dict)}
-    if others := sorted(named - {source}):
+    if others := sorted(named - {source, *adapters}):
         say(f"the requests name {others[0]:.60}, and {source} answers them: -m sets the model")
-    return list(map(_openai_request, table.rows))
+    return [_openai_request(row, adapters) for row in table.rows]
 
 
-def _openai_request(row: TableRow) -> BatchRequest:
+def _openai_request(row: TableRow, adapters: Collection[str]) -> BatchRequest:
     from treadle.server.protocols.openai_batch import translate  # slow to import
 
     name, url, body = (row.cells.get(each) for each in ("custom_id", "url", "body"))
@@ -206,4 +219,6 @@ def _openai_request(row: TableRow) -> BatchRequest:
             parsed, _ = translate(*request.call)
             request.prompts = parsed.engine_prompts() * parsed.generates
             request.options = parsed.options
+            if parsed.model in adapters:
+                request.options = parsed.options | {"adapter": parsed.model}
     return request

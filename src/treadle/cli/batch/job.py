@@ -2,7 +2,7 @@
 
 import socket
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -39,6 +39,7 @@ class BatchRun:
         template_text: str | None,
         prompting: PromptFlags,
         executor: BatchExecutor,
+        adapters: Collection[str] = (),
     ) -> None:
         template = None if template_text is None else PromptTemplate(template_text)
         table = inputs.read_input(path, template, input_format)
@@ -46,11 +47,11 @@ class BatchRun:
         self._is_openai = not template and inputs.is_openai_batch(table)
         self._failures: dict[int, str] = {}
         if not self._is_openai:
-            self._requests = inputs.read_requests(table, prompting, template)
+            self._requests = inputs.read_requests(table, prompting, template, bool(adapters))
         elif prompting.raw or prompting.system is not None:
             raise InputError("--raw and --system do not go with requests in OpenAI's format")
         else:
-            self._requests = inputs.read_openai_requests(table, executor.source)
+            self._requests = inputs.read_openai_requests(table, executor.source, adapters)
 
     def run(
         self,
