@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 import treadle
 from tests.adapters.make_fixtures import CASES, CONVERTED, FIXTURES, IDS, base_model, trained
 from tests.checkpoints.quantized.test_models import GPTQ, SIZES, gptq, pack
-from tests.support.adapters import write_adapter
-from tests.support.families import TEXT_IDS, logits_of, tiny_model
+from tests.support.adapters import as_gguf_adapter, write_adapter
+from tests.support.families import QUANTIZABLE, TEXT_IDS, logits_of, tiny_model
 from tests.support.qwen3_5 import tiny_qwen3_5
 from tests.support.references import reference_logits, relative_error
 from tests.support.tiny import tiny_llama
@@ -71,13 +71,27 @@ def test_a_base_whose_columns_are_in_activation_order(tmp_path):
     expected = reference_logits(write_adapter(tmp_path / "a", reference.requires_grad_(False)), IDS)
     assert relative_error(adapted_logits(folder, tmp_path / "a", **TORCH), expected) < 1e-3
     assert relative_error(adapted_logits(folder, tmp_path / "a"), expected) < 0.1  # int8 inputs
+    with (
+        treadle.load(folder, adapters={"a": tmp_path / "a"}, **SMALL) as model,
+        pytest.raises(treadle.InputError, match="do not fit the adapter a"),
+    ):
+        model.update_weights(reference.state_dict())  # whose columns are in their usual order
 
 
-def test_a_matrix_that_quantize_rescales_takes_no_adapter(tmp_path):
-    model = tiny_model(tmp_path / "base", "gpt2", scale_attn_by_inverse_layer_idx=True)
-    write_adapter(tmp_path / "a", model.reference)
-    with pytest.raises(treadle.ModelError, match="quantize rescales"):
-        adapted_logits(model.folder, tmp_path / "a", quantize="f16")
+def test_a_pickled_adapter(bases, tmp_path):
+    shutil.copy(FIXTURES / "plain/adapter_config.json", tmp_path)
+    tensors = load_file(FIXTURES / "plain/adapter_model.safetensors")
+    torch.save(tensors, tmp_path / "adapter_model.bin")
+    found, expected = (adapted_logits(bases[False][0], a) for a in (tmp_path, FIXTURES / "plain"))
+    assert np.array_equal(found, expected)
+
+
+def test_an_adapter_in_q8_0(tmp_path):
+    model = tiny_model(tmp_path / "base", "qwen2", num_key_value_heads=2, **QUANTIZABLE)
+    expected = reference_logits(write_adapter(tmp_path / "a", model.reference, rank=32), IDS)
+    adapter = as_gguf_adapter(tmp_path / "a", "qwen2", "Q8_0")
+    assert relative_error(adapted_logits(model.folder, adapter), expected) < 0.05
+    assert relative_error(reference_logits(model.reference, IDS), expected) > 0.3
 
 
 def test_a_quantised_base_and_smoothed_keys(tmp_path):

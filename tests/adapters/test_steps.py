@@ -6,9 +6,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from transformers import AutoModelForCausalLM
 
 import treadle
 from tests.support.adapters import write_adapter
+from tests.support.prediction import predicting_model
 from tests.support.references import random_ids, reference_logprobs
 from treadle.backends.cpu import instruction_set
 from treadle.system import machine
@@ -130,6 +132,37 @@ def test_adapters_outlast_an_update_of_the_weights(lora, tiny):
         expected = model.logits(IDS, adapter="a")
         model.update_weights(tiny.reference.state_dict())
         assert np.array_equal(model.logits(IDS, adapter="a"), expected)
+
+
+def test_drafts_change_no_reply(lora, tiny):
+    with lora.load(speculate=None) as plain, lora.load(speculate=tiny.folder) as drafting:
+        for name in ("a", None, "b"):
+            expected, found = (m.generate(IDS, adapter=name, **GREEDY) for m in (plain, drafting))
+            assert found.logprobs == expected.logprobs
+            assert drafting.stats().drafted_tokens
+
+
+def test_a_prediction_layer_changes_no_reply(tmp_path):
+    base, adapters = predicting_model(tmp_path / "base", "glm4_moe").folder, {"a": tmp_path / "a"}
+    reference = AutoModelForCausalLM.from_pretrained(base)
+    write_adapter(adapters["a"], reference, skip=(".mlp",))
+    replies = []
+    for speculate in (None, "auto"):
+        with treadle.load(base, threads=1, speculate=speculate, adapters=adapters) as model:
+            replies.append(model.generate(IDS, adapter="a", **GREEDY).logprobs)
+            assert bool(model.stats().drafted_tokens) == bool(speculate)
+    assert replies[0] == replies[1]
+
+
+def test_the_pool_leaves_room_for_the_adapters_given_to_load(lora, monkeypatch):
+    def pool_bytes(**options):
+        with lora.load(kv_cache_mib=None, kv_cache_share=0.5, **options) as model:
+            return model.stats().pool_mib * 2**20
+
+    monkeypatch.setattr(machine, "available_memory", lambda: 2**29)
+    many = {str(number): lora.b for number in range(20)}
+    size = 20 * (lora.b / "adapter_model.safetensors").stat().st_size / 2  # as F16
+    assert 0.3 * size < pool_bytes(adapters=None) - pool_bytes(adapters=many) < 1.5 * size
 
 
 def test_an_adapter_that_does_not_fit_in_memory_changes_nothing(lora, monkeypatch):

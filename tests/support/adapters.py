@@ -3,8 +3,9 @@
 import copy
 import json
 
+import gguf
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers.pytorch_utils import Conv1D
 
 
@@ -26,3 +27,23 @@ def write_adapter(folder, model, *, seed=0, rank=3, skip=("lm_head", "embed_out"
     (folder / "adapter_config.json").write_text(json.dumps(config | settings))
     save_file(tensors, folder / "adapter_model.safetensors")
     return merged
+
+
+def as_gguf_adapter(folder, architecture, kind="F32"):
+    """What llama.cpp's converter makes of an adapter, for a family whose rows it leaves alone."""
+    path, kind = folder.with_suffix(".gguf"), gguf.GGMLQuantizationType[kind]
+    [known] = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names, writer = gguf.get_tensor_name_map(known, 8), gguf.GGUFWriter(path, architecture)
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    alpha = json.loads((folder / "adapter_config.json").read_text())["lora_alpha"]
+    writer.add_float32("adapter.lora.alpha", alpha)
+    for name, tensor in load_file(folder / "adapter_model.safetensors").items():
+        module, half, _ = name.removeprefix("base_model.model.").rsplit(".", 2)
+        stored = f"{names.get_name(module)}.weight.{half.lower()}"
+        writer.add_tensor(stored, gguf.quantize(tensor.numpy(), kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

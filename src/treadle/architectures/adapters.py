@@ -12,9 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.architectures.loading import Checkpoint
+from treadle.architectures.rewrites import Rewrites, read_rewrites
 from treadle.architectures.tensor_rows import Reordered, RotaryPairs, TensorRow, Transform
 from treadle.checkpoints.adapter_files import AdapterFiles, StoredFactors
 from treadle.checkpoints.contents import Format
+from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.transforms import concatenated
 from treadle.errors import ModelError
 from treadle.lora import WeightUpdate
@@ -30,16 +32,19 @@ class _Selection(NamedTuple):
     columns: NDArray[np.intp]
 
 
-def read_updates(files: AdapterFiles, model: Checkpoint, format: Format) -> dict[str, WeightUpdate]:
-    """An adapter's updates by our names, for a model that was opened from this format.
+def read_updates(
+    files: AdapterFiles, model: Checkpoint, base: ModelFiles
+) -> dict[str, WeightUpdate]:
+    """An adapter's updates by our names, for a model that was opened from `base`.
 
     `HEAD` and `EMBEDDING` are apart even where the model ties them.
     """
     if files.architecture not in (None, *model.family.gguf_names):
         raise _wrong_base(files, f"it is for {files.architecture:.40}, not {model.family.gguf}")
-    updates = _low_rank(files, model, format)
+    rewrites = read_rewrites(base, model.family)
+    updates = _low_rank(files, model, "gguf" if base.gguf else "hf", rewrites)
     _check_layers(files, model, updates)
-    for name, whole in _saved(files, model).items():
+    for name, whole in _saved(files, model, model.config.tied_head or rewrites.untied).items():
         own = updates.get(name)
         updates[name] = whole._replace(down=own.applied_to(whole.down)) if own else whole
     if not updates:
@@ -53,12 +58,16 @@ def matrix_of(model: Checkpoint, name: str) -> Tensor | None:
     return model.tensors.get(EMBEDDING if name == HEAD and model.config.tied_head else name)
 
 
-def _low_rank(files: AdapterFiles, model: Checkpoint, format: Format) -> dict[str, WeightUpdate]:
+def _low_rank(
+    files: AdapterFiles, model: Checkpoint, format: Format, rewrites: Rewrites
+) -> dict[str, WeightUpdate]:
     table, config, updates = model.family.table, model.config, {}
 
     @cache  # the layers are mostly alike
     def selections(row: str, shape: tuple[int, int]) -> list[_Selection]:
-        return _selections(table.rows[row], shape, config, files.format, format)
+        return _selections(
+            table.rows[row], shape, config, files.format, format, bool(rewrites.paired)
+        )
 
     for stored, factors in files.factors.items():
         [name] = table.rename({stored: factors.up}, files.format)
@@ -67,6 +76,11 @@ def _low_rank(files: AdapterFiles, model: Checkpoint, format: Format) -> dict[st
             continue  # as in a vision tower that was targeted, but never trained
         if row is None:
             raise _wrong_base(files, f"the language model has no tensor {stored}")
+        if rewrites.paired is None and _is_latent_pairs(row.transform(format)):
+            raise ModelError(
+                f"the adapter {files.name} updates {stored}, whose rows an earlier Treadle may "
+                "have reordered in this file: convert the model again from its original"
+            )
         transform = row.transform(files.format)
         parts = transform.parts(name, config) if transform else [name]
         try:
@@ -75,7 +89,8 @@ def _low_rank(files: AdapterFiles, model: Checkpoint, format: Format) -> dict[st
             raise _wrong_base(files, f"its update of {stored} does not fit: {error}") from None
         for part, (rows, columns) in zip(parts, found, strict=True):
             assert update.up is not None
-            own = update._replace(down=update.down[:, columns], up=update.up[rows])
+            scale = update.scale * rewrites.scales.get(part, 1)
+            own = WeightUpdate(update.down[:, columns], update.up[rows], scale)
             _check_shape(files, model, part, stored, own.shape)
             updates[part] = own
     return updates
@@ -94,14 +109,21 @@ def _finite(tensor: Tensor) -> NDArray[np.float32]:
 
 
 def _selections(
-    row: TensorRow, shape: tuple[int, int], config: Any, source: Format, target: Format
+    row: TensorRow,
+    shape: tuple[int, int],
+    config: Any,
+    source: Format,
+    target: Format,
+    paired: bool,
 ) -> list[_Selection]:
     """For each part of a row's tensor, where it lies in the stored [outputs, inputs]."""
     transform, kept = row.transform(source), row.transform(target)
+    # llama.cpp's converter leaves latent attention's rows as trained, in models and adapters alike.
+    transform = None if _is_latent_pairs(transform) else transform
+    kept = None if _is_latent_pairs(kept) and not paired else kept
     # A model may run its file's order of features as it is. An adapter from the other format must
-    # then be put in that order. Latent attention's pairs are neighbours in both.
-    is_shared = isinstance(transform, Reordered) or (isinstance(kept, RotaryPairs) and kept.last)
-    reorder = kept if isinstance(kept, Reordered) and not is_shared else None
+    # then be put in that order.
+    reorder = kept if isinstance(kept, Reordered) and not isinstance(transform, Reordered) else None
     if transform is None and reorder is None:
         return [_Selection(np.arange(shape[0]), np.arange(shape[1]))]
 
@@ -129,6 +151,10 @@ def _selections(
             raise error from None
 
 
+def _is_latent_pairs(transform: Transform | None) -> bool:
+    return isinstance(transform, RotaryPairs) and transform.last
+
+
 def _unordered(config: Any) -> Any:
     """The config of the same model, with its features in Hugging Face's order."""
     config = replace(config, rope=replace(config.rope, interleaved=False))
@@ -137,14 +163,14 @@ def _unordered(config: Any) -> Any:
     return config
 
 
-def _saved(files: AdapterFiles, model: Checkpoint) -> dict[str, WeightUpdate]:
+def _saved(files: AdapterFiles, model: Checkpoint, is_tied: bool) -> dict[str, WeightUpdate]:
     """The whole embedding and head that an adapter brings, unless they are the model's own."""
     tensors, updates = model.family.table.rename(files.saved, files.format), {}
     bias = tensors.pop(f"{HEAD}.bias", None) or model.tensors.get(f"{HEAD}.bias")
     if bias and bias.shape != (model.config.vocab_size,):
         raise _wrong_base(files, f"tensor {bias.name} has shape {list(bias.shape)}")
     table = tensors.get(EMBEDDING)
-    if table and model.config.tied_head and not any(m in table.name for m in files.own_copies):
+    if table and is_tied and not any(m in table.name for m in files.own_copies):
         tensors.setdefault(HEAD, table)
     for name, tensor in tensors.items():
         if name not in (EMBEDDING, HEAD):

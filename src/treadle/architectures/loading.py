@@ -273,9 +273,7 @@ def _has_layer(tensors: Tensors, prefix: str) -> bool:
 
 def _own_rope(reader: Reader, family: Family) -> Rope:
     """The model's RoPE, for queries and keys in the order in which they are stored."""
-    if not reader.rotates:
-        return Rope(rope.DEFAULT_THETA, 0)
-    own: Rope = reader.rope
+    own: Rope = reader.rope if reader.rotates else Rope(rope.DEFAULT_THETA, 0)
     transforms = (row.transform(reader.format) for row in family.table.rows.values())
     is_paired = any(isinstance(transform, RotaryPairs) for transform in transforms)
     return replace(own, interleaved=True) if is_paired else own

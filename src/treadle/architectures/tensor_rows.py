@@ -118,16 +118,20 @@ class RotaryPairs(Reordered):
 
     Opening such a file sets `rope.interleaved`, which runs the rows as they are, without a copy.
     `shape` gives the heads and their size. The features that rotate begin a head, or are `last`.
+    With `always`, whole heads are stored so even in a model without RoPE.
     """
 
-    def __init__(self, shape: Callable[[Any], tuple[int, int]], *, last: bool = False) -> None:
+    def __init__(
+        self, shape: Callable[[Any], tuple[int, int]], *, last: bool = False, always: bool = False
+    ) -> None:
         super().__init__(self._paired)
-        self._shape, self.last = shape, last
+        self._shape, self.last, self._always = shape, last, always
 
     def _paired(self, c: Any) -> NDArray[np.intp] | None:
-        if c.rope.interleaved or not c.rope.dims:
+        heads, size = self._shape(c)
+        dims = c.rope.dims or (size - size % 2 if self._always else 0)
+        if c.rope.interleaved or not dims:
             return None
-        (heads, size), dims = self._shape(c), c.rope.dims
         order = np.arange(heads * size, dtype=np.intp).reshape(heads, size)
         rotating = order[:, -dims:] if self.last else order[:, :dims]
         rotating[:] = rotating.reshape(heads, 2, -1).mT.reshape(heads, dims)

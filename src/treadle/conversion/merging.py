@@ -28,7 +28,7 @@ class AdaptedFiles(ModelFiles):
 
     def merged(self, model: Checkpoint) -> Checkpoint:
         """The model with the adapter's updates. They untie a head if they change either end."""
-        updates = read_updates(self.adapter, model, "gguf" if self.gguf else "hf")
+        updates = read_updates(self.adapter, model, self)
         tensors, config = dict(model.tensors), model.config
         if config.tied_head and updates.keys() & {EMBEDDING, HEAD}:
             tensors[HEAD], config = replace(tensors[EMBEDDING]), replace(config, tied_head=False)

@@ -10,6 +10,7 @@ import numpy as np
 from treadle.architectures.family import EXTRA_KEY
 from treadle.architectures.hparams import gguf_keys
 from treadle.architectures.loading import Checkpoint
+from treadle.architectures.rewrites import rewrite_keys
 from treadle.checkpoints import ModelFiles
 from treadle.checkpoints.contents import (
     ALL_ENDS_KEY,
@@ -73,6 +74,7 @@ def gguf_metadata(
         **dict(_generation_key(*option) for option in checkpoint.generation.items()),
         **{f"{architecture}.{key}": value for key, value in model_keys.items()},
         FAMILY_KEY: family.name,
+        **rewrite_keys(files, checkpoint),
         **vocabulary,
         **_end_keys(config.eos_token_ids, vocabulary),
     }

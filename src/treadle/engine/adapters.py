@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from treadle.architectures.loading import open_checkpoint
 from treadle.backends.adapters import Adapter
 from treadle.errors import InputError, ModelError, ResourceError
 from treadle.graph import LOGITS
@@ -78,11 +77,13 @@ class AdapterSet:
             self.find(checks.text("name", name))
             self.loaded = {other: each for other, each in self.loaded.items() if other != name}
 
-    def check_fit(self, traced: "TracedModel") -> None:
-        """Refuses new weights that lack a matrix which an adapter updates, as by untying a head."""
-        sites = set(find_sites(traced.trace).values()) if self.loaded else set()
+    def check_fit(self, old: "TracedModel", new: "TracedModel") -> None:
+        """Refuses new weights that lack a matrix which an adapter updates, as by untying a head,
+        or that have its columns in another order."""
+        sites = _input_orders(old).items() & _input_orders(new).items() if self.loaded else ()
+        kept = {site for site, _ in sites}
         for name, adapter in self.loaded.items():
-            if not sites.issuperset(adapter.weights):
+            if not kept.issuperset(adapter.weights):
                 raise InputError(f"these weights do not fit the adapter {name}: remove it first")
 
 
@@ -114,12 +115,7 @@ def _by_site(files: "AdapterFiles", traced: "TracedModel") -> dict[Site, WeightU
     from treadle.architectures.adapters import EMBEDDING, matrix_of, read_updates
 
     model, sites, found = traced.checkpoint, find_sites(traced.trace), {}
-    updates = read_updates(files, model, "gguf" if traced.files.gguf else "hf")
-    if rescaled := _rescaled(traced) & updates.keys():
-        raise ModelError(
-            f"quantize rescales this model's {min(rescaled)}, which the adapter {files.name} "
-            "updates: merge it with `treadle convert --adapter`"
-        )
+    updates = read_updates(files, model, traced.files)
     for name, update in updates.items():
         matrix = matrix_of(model, name)
         assert matrix
@@ -134,14 +130,11 @@ def _by_site(files: "AdapterFiles", traced: "TracedModel") -> dict[Site, WeightU
     return found
 
 
-def _rescaled(traced: "TracedModel") -> set[str]:
-    """The tensors that a conversion has changed, to make up for a setting that GGUF lacks."""
-    rewrite = traced.checkpoint.family.for_llama_cpp
-    if not (traced.options.quantize and rewrite):
-        return set()
-    source = open_checkpoint(traced.source)
-    _, written = rewrite(source.config, dict(source.tensors))
-    return {name for name, tensor in source.tensors.items() if written.get(name) is not tensor}
+def _input_orders(traced: "TracedModel") -> dict[Site, bytes]:
+    return {
+        site: b"" if matrix.input_order is None else matrix.input_order.tobytes()
+        for (matrix, _), site in find_sites(traced.trace).items()
+    }
 
 
 def _digest(updates: Mapping[Site, WeightUpdate]) -> str:

@@ -5,8 +5,8 @@ from typing import Any
 
 from treadle.architectures import mamba
 from treadle.architectures.blocks import embed, head, rms_norm, self_attention
-from treadle.architectures.decoder import Reader
-from treadle.architectures.families import granite, granitemoe
+from treadle.architectures.decoder import ATTENTION_BIAS, Reader
+from treadle.architectures.families import granite, granitemoe, llama
 from treadle.architectures.family import Family
 from treadle.architectures.hparams import Fixed, Key, setting
 from treadle.architectures.mamba import MambaConfig, mamba2
@@ -77,6 +77,12 @@ TENSORS = (
     *granitemoe.TENSORS,
     *mamba.tensors("mamba", Bias(hf="mamba_proj_bias")),
     *in_layers(
+        TensorRow(
+            "query", "self_attn.q_proj", "attn_q", None, llama.HYBRID_QUERY_PAIRS, ATTENTION_BIAS
+        ),
+        TensorRow(
+            "key", "self_attn.k_proj", "attn_k", None, llama.HYBRID_KEY_PAIRS, ATTENTION_BIAS
+        ),
         TensorRow("shared.gate_up", "shared_mlp.input_linear", hf_as=_GATE_UP),
         TensorRow("shared.down", "shared_mlp.output_linear", "ffn_down_shexp", _SharedOrOnly()),
     ),

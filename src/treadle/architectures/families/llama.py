@@ -21,6 +21,9 @@ class Config(DecoderConfig):
 
 _QUERY_PAIRS = RotaryPairs(lambda c: (c.num_heads, c.head_dim))
 _KEY_PAIRS = RotaryPairs(lambda c: (c.num_kv_heads, c.head_dim))
+# llama.cpp's converter pairs the rows of hybrids that have no RoPE, too. Only adapters can tell.
+HYBRID_QUERY_PAIRS = RotaryPairs(lambda c: (c.num_heads, c.head_dim), always=True)
+HYBRID_KEY_PAIRS = RotaryPairs(lambda c: (c.num_kv_heads, c.head_dim), always=True)
 
 TENSORS = decoder.TENSORS + in_layers(
     TensorRow("query", "self_attn.q_proj", "attn_q", gguf_as=_QUERY_PAIRS, bias=ATTENTION_BIAS),

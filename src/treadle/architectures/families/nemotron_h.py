@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from treadle.architectures import decoder, mamba, mixture
 from treadle.architectures.blocks import embed, head, linear, mlp, rms_norm, self_attention
 from treadle.architectures.decoder import GGUF_PREDICTORS, MLP_BIAS, Reader
+from treadle.architectures.families import llama
 from treadle.architectures.family import Family
 from treadle.architectures.hparams import Fixed, Key, setting
 from treadle.architectures.layer_kinds import layers_with, one_size
@@ -119,8 +120,8 @@ TENSORS = (
     TensorRow("final_norm", "model.norm_f", "output_norm"),
     *in_layers(
         TensorRow("attention_norm", "norm", "attn_norm"),
-        TensorRow("query", "mixer.q_proj", "attn_q"),
-        TensorRow("key", "mixer.k_proj", "attn_k"),
+        TensorRow("query", "mixer.q_proj", "attn_q", gguf_as=llama.HYBRID_QUERY_PAIRS),
+        TensorRow("key", "mixer.k_proj", "attn_k", gguf_as=llama.HYBRID_KEY_PAIRS),
         TensorRow("value", "mixer.v_proj", "attn_v"),
         TensorRow("attention_output", "mixer.o_proj", "attn_output"),
         TensorRow("router", "mixer.gate", "ffn_gate_inp", quantized=False),

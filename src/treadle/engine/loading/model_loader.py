@@ -41,7 +41,7 @@ class ModelLoader:
     def update_weights(self, engine: Engine, arrays: object) -> None:
         """Gives an engine a back end with these arrays for weights. A failure changes nothing."""
         traced, old = self.traced.updated(arrays), engine.runner.backend
-        self.adapters.check_fit(traced)
+        self.adapters.check_fit(self.traced, traced)
         with traced.reading():
             backend = self._placement.successor(old, traced, self._limits, self._mmap)
             identity = traced.identity()
