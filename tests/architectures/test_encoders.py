@@ -169,6 +169,16 @@ def test_the_files_of_sentence_transformers_are_obeyed_and_survive_conversion(fa
         assert model.embed([SENTENCE * 3]).shape == (1, 24)
 
 
+def test_what_llama_cpp_would_run_differently_is_marked_for_treadle(saved, tmp_path):
+    narrowed = tiny_encoder(tmp_path / "gemma", "gemma3_embedding", dense=[(32, "Identity")]).folder
+    unmapped = shutil.copytree(saved("xlm-roberta").folder, tmp_path / "roberta")
+    amend_json(unmapped / "tokenizer.json", normalizer=None)
+    for folder, cause in [(narrowed, "dense layers"), (unmapped, "tabs and line breaks")]:
+        with pytest.warns(UserWarning, match=cause):
+            converted = treadle.convert(folder, folder.with_suffix(".gguf"), "f32")
+        np.testing.assert_array_equal(results(converted), results(folder))
+
+
 def test_older_spellings_of_configs_and_norms_give_the_same_vectors(saved, tmp_path):
     for family in ("nomic_bert", "bert", "modernbert"):
         folder = shutil.copytree(saved(family).folder, tmp_path / family)

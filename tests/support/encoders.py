@@ -8,6 +8,8 @@ import numpy as np
 import torch
 import transformers
 from safetensors.torch import save_file
+from sentencepiece import SentencePieceNormalizer
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from tests.support import tiny
@@ -124,6 +126,10 @@ def save_tokenizer(folder, kind):
         special = {"bos": first, "pad": "<pad>", "eos": last, "unk": "<unk>"}
         pieces = [*special.values(), "▁the", "▁t", "he", "ft", "es", *"▁,.Tèé织", *letters]
         tokenizer = Tokenizer(models.Unigram([(p, -i / 8) for i, p in enumerate(pieces)], 3))
+        # The published vocabularies' character map, which also makes all whitespace a space.
+        rules = SentencePieceNormalizer(rule_name="nmt_nfkc").serialized_model_proto()
+        character_map = ModelProto.FromString(rules).normalizer_spec.precompiled_charsmap
+        tokenizer.normalizer = normalizers.Precompiled(character_map)
         steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
         tokenizer.decoder = decoders.Metaspace()

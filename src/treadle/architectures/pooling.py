@@ -113,7 +113,6 @@ class PoolingConfig(DecoderConfig):
     )
 
     pair_prompt: ClassVar[PairPrompt | None] = None  # if a pair is not joined by separators
-    llama_cpp_runs_dense: ClassVar[bool] = False
 
     @property
     def pooled_task(self) -> Literal["embed", "rerank"]:
@@ -123,12 +122,9 @@ class PoolingConfig(DecoderConfig):
         return min(self.context, self.max_length or self.context)
 
     def llama_cpp_ignores(self) -> dict[str, bool]:
-        dense = [name for name in self.head_shapes if name.startswith(DENSE_NAMES)]
-        is_linear = set(self.dense_activations.split(",")) <= {"", "identity"}
-        runs_dense = self.llama_cpp_runs_dense and is_linear and set(dense) <= set(DENSE_NAMES)
         return super().llama_cpp_ignores() | {
             "max pooling": self.pooling == "max",
-            "dense layers": bool(dense) and not runs_dense,
+            "dense layers": any(name in self.head_shapes for name in DENSE_NAMES),
         }
 
 

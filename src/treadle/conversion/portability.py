@@ -80,6 +80,12 @@ def _tokenizer_departures(keys: Mapping[str, Any]) -> list[str]:
         found["tokens that are matched after normalising"] = spellings and (
             (prepends and _SCHEME_KEY not in keys) or " " in spellings or SPACE_MARK in spellings
         )
+    elif keys[KIND_KEY] == "t5":
+        # It splits words only at spaces, and leaves other whitespace to the character map.
+        found["rule for tabs and line breaks"] = (
+            keys.get("tokenizer.ggml.remove_extra_whitespaces")
+            and "tokenizer.ggml.precompiled_charsmap" not in keys
+        )
     elif rule := PRE_TOKENIZERS.get(keys.get(PRE_KEY, "")):
         found["NFC normaliser"] = keys.get("tokenizer.ggml.normalizer.nfc", rule.nfc)
         found["rule for splitting words"] = rule.approximated

@@ -1,5 +1,6 @@
 """EmbeddingGemma: Gemma 3 with attention in both directions, and two dense layers after pooling."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from treadle.architectures import encoder, pooling
@@ -7,15 +8,38 @@ from treadle.architectures.blocks import rms_norm
 from treadle.architectures.encoder import BidirectionalConfig
 from treadle.architectures.families import gemma3
 from treadle.architectures.family import Family
-from treadle.architectures.hparams import Fixed
+from treadle.architectures.hparams import Fixed, Key, setting
+from treadle.checkpoints.sentence_modules import DENSE_NAMES
 from treadle.graph import Graph, Value
 from treadle.weights import Weights
 
 
+def _dense_keys(c: "Config") -> dict[str, int]:
+    """llama.cpp takes the sizes of the dense layers from keys, and not from their tensors."""
+    return {
+        f"{name}_feat_{side}": size
+        for name in DENSE_NAMES
+        for side, size in zip(("out", "in"), c.head_shapes.get(name, ()), strict=False)
+    }
+
+
 @dataclass(frozen=True)
 class Config(BidirectionalConfig, gemma3.Config):
-    llama_cpp_runs_dense = True
+    head_shapes: Mapping[str, tuple[int, ...]] = setting(
+        gguf=Key("dense_2_feat_in", lambda r: r.default("head_shapes"), _dense_keys)
+    )
+
     fixed = Fixed(hf={"use_bidirectional_attention": (True,)})
+
+    def llama_cpp_ignores(self) -> dict[str, bool]:
+        """It runs dense layers that are only matrices, and that end at the model's own width."""
+        widths = [self.head_shapes[name][0] for name in DENSE_NAMES if name in self.head_shapes]
+        runs_dense = (
+            widths[-1:] in ([], [self.hidden_size])
+            and set(self.dense_activations.split(",")) <= {"", "identity"}
+            and not any(f"{name}.bias" in self.head_shapes for name in DENSE_NAMES)
+        )
+        return super().llama_cpp_ignores() | {"dense layers": not runs_dense}
 
 
 def attention(g: Graph, x: Value, w: Weights, c: Config, index: int) -> Value:
