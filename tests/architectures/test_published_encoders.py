@@ -100,7 +100,8 @@ def test_the_example_answers_from_a_folder(tmp_path):
     (tmp_path / "notes").mkdir()
     (tmp_path / "notes/loom.md").write_text("# Looms\n\nOur oldest loom was built in 1874.\n")
     (tmp_path / "notes/dye.txt").write_text("Indigo dyes wool blue.\n\nMadder dyes it red.\n")
-    code = f"python '{ROOT}/examples/ask_documents.py' notes 'When was the oldest loom built?'"
+    example = ROOT / "examples" / "ask_documents.py"
+    code = f"python '{example}' notes 'When was the oldest loom built?'"
     answer, sources = Reader(tmp_path).follow([Block("sh", code, None)]).split("Sources:")
     assert "1874" in answer
     assert sources.split()[0].startswith("loom.md")

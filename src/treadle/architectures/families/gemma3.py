@@ -108,7 +108,7 @@ def attention(g: Graph, x: Value, w: Weights, c: Config, index: int) -> Value:
 
 
 def layers(g: Graph, w: Weights, c: Config, attention: Callable[..., Value]) -> Value:
-    x = embed(g, w, c) * c.hidden_size**0.5
+    x: Value = embed(g, w, c) * c.hidden_size**0.5
     for index, layer in enumerate(w.layers(c.num_layers)):
         mixed = attention(g, rms_norm(g, x, layer, "attention_norm", c), layer, c, index)
         x = x + rms_norm(g, mixed, layer, "post_attention_norm", c)

@@ -137,7 +137,7 @@ class Pooler:
         vector = _POOLINGS[self._config.pooling](rows)
         if (head := self._head(backend)) is None:
             return vector
-        return next(out[0] for out in head.slices([vector[None]]) if out is not None)
+        return next(out for out in head.slices([vector[None]]) if out is not None).ravel()
 
     def _compare_answers(self, backend: Backend, rows: Floats) -> Floats:
         yes, no = self._answers
