@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 import treadle
 from tests.adapters.make_fixtures import CASES, CONVERTED, FIXTURES, IDS, base_model, trained
 from tests.checkpoints.quantized.test_models import GPTQ, SIZES, gptq, pack
+from tests.checkpoints.test_published_settings import with_activation_scales
 from tests.support.adapters import as_gguf_adapter, write_adapter
 from tests.support.families import QUANTIZABLE, TEXT_IDS, logits_of, tiny_model
 from tests.support.qwen3_5 import tiny_qwen3_5
@@ -76,6 +77,13 @@ def test_a_base_whose_columns_are_in_activation_order(tmp_path):
         pytest.raises(treadle.InputError, match="do not fit the adapter a"),
     ):
         model.update_weights(reference.state_dict())  # whose columns are in their usual order
+
+
+def test_a_float_matrix_with_awqs_activation_scales_takes_no_adapter(tmp_path):
+    model = with_activation_scales(tmp_path / "base", "gpt_neox", 0.7)
+    write_adapter(tmp_path / "a", model.reference)
+    with pytest.raises(treadle.ModelError, match=r"dense_4h_to_h.*activation scales"):
+        adapted_logits(model.folder, tmp_path / "a")
 
 
 def test_a_pickled_adapter(bases, tmp_path):

@@ -44,6 +44,11 @@ def read_updates(
     rewrites = read_rewrites(base, model.family)
     updates = _low_rank(files, model, "gguf" if base.gguf else "hf", rewrites)
     _check_layers(files, model, updates)
+    if rescaled := sorted(model.rescaled & updates.keys()):
+        raise ModelError(
+            f"the adapter {files.name} updates {model.tensors[rescaled[0]].name}, a float matrix "
+            "that has AWQ's activation scales: use the original model as the base"
+        )
     for name, whole in _saved(files, model, model.config.tied_head or rewrites.untied).items():
         own = updates.get(name)
         updates[name] = whole._replace(down=own.applied_to(whole.down)) if own else whole

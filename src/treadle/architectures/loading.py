@@ -36,6 +36,7 @@ class Checkpoint:
     config: DecoderConfig
     tensors: Mapping[str, Tensor]  # by our names, or by their own if they have no row
     generation: Mapping[str, Any]  # the sampling options that the model itself sets
+    rescaled: frozenset[str] = frozenset()  # matrices that have taken in AWQ's activation scales
 
     def trace(self) -> Trace:
         """Records the model's ops. A missing, unused or misshapen tensor is an error."""
@@ -96,7 +97,9 @@ def open_checkpoint(
     )
     stored = contents.tensors()
     tensors = family.table.without_idle_biases(_renamed(stored, family, format), settings)
-    tensors = awq.apply_activation_scales(tensors | _renamed(files.replacements, family, format))
+    unscaled = tensors | _renamed(files.replacements, family, format)
+    tensors = awq.apply_activation_scales(unscaled)
+    rescaled = frozenset(name for name, t in tensors.items() if unscaled.get(name, t) is not t)
 
     if files.gguf and layout.is_mtp(files.gguf[0].name) and not _has_layer(tensors, "layers.0."):
         raise ModelError(
@@ -133,7 +136,7 @@ def open_checkpoint(
     if banned := [i for i in contents.suppressed_ids() if 0 <= i < config.vocab_size]:
         generation["logit_bias"] = dict.fromkeys(banned, -np.inf)
     checkpoint = Checkpoint(
-        family, config, _for_forward(tensors, family, config, format), generation
+        family, config, _for_forward(tensors, family, config, format), generation, rescaled
     )
     if predictor and (declared := _predictor_of(family)):
         try:
