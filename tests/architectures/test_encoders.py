@@ -98,6 +98,14 @@ def test_a_cross_encoder_scores_as_transformers_does(family, saved, tmp_path):
     np.testing.assert_array_equal(results(converted), scores)
 
 
+@pytest.mark.parametrize("family", ["mpnet", "modernbert"])
+def test_q8_0_adds_no_error_beyond_that_of_its_weights(family, saved, tmp_path):
+    path = treadle.convert(saved(family).folder, tmp_path / "m.gguf", "q8_0")
+    vectors = results(path, kv_type="f16")
+    assert cosines(vectors, results(path, backend="torch")).min() > 0.999998
+    np.testing.assert_array_equal(results(path, kv_type="f16", mmap=True, threads=2), vectors)
+
+
 def test_a_reranker_may_be_split_between_devices(saved):
     model = saved("bert", 1)
     scores = results(model.folder, backend="torch", gpu_layers=1)

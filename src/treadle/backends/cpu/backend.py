@@ -67,7 +67,9 @@ class CpuBackend(Backend):
         # An encoder's steps always have many rows, which is where int16 pays.
         is_encoder = not trace.is_causal
         int16 = (
-            plan_int16(trace, even_f32=True) if is_encoder and self._rounds_activations else FLOAT32
+            plan_int16(trace, is_text_encoder=True)
+            if is_encoder and self._rounds_activations
+            else FLOAT32
         )
         matrices = prepare_matrices(self._cpu, trace, mmap, progress, {*in_file, *int16.matrices})
         matrices |= pack_int16(self._cpu, int16.matrices)  # even with `mmap`: it changes no bit

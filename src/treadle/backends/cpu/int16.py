@@ -24,15 +24,19 @@ class Int16Plan(NamedTuple):
 FLOAT32 = Int16Plan()
 
 
-def plan_int16(trace: Trace, *, even_f32: bool = False) -> Int16Plan:
-    """For a fused trace. One whose matrices are all F32 keeps float32, unless `even_f32`.
+def plan_int16(trace: Trace, *, is_text_encoder: bool = False) -> Int16Plan:
+    """For a fused trace. One whose matrices are all F32 keeps float32.
 
     In any other, F32 matrices are rounded too, so that a format which widens a few of them, as an
     mmproj file does, gives the same bits as its source.
+
+    A text encoder always takes int16, even for Q8_0, whose int8 inputs would move some vectors
+    several times as far as its weights do.
     """
-    if not even_f32 and all(matrix.type.name == "F32" for matrix in trace.matrices()):
+    if not is_text_encoder and all(matrix.type.name == "F32" for matrix in trace.matrices()):
         return FLOAT32
-    matrices = {matrix for matrix in trace.matrices() if matrix.type.is_float}
+    widened = "Q8_0" if is_text_encoder else None
+    matrices = {m for m in trace.matrices() if m.type.is_float or m.type.name == widened}
     # A matrix is packed once, and an op's input is encoded once.
     while mixed := [
         matrix
@@ -45,16 +49,24 @@ def plan_int16(trace: Trace, *, even_f32: bool = False) -> Int16Plan:
 
 
 def pack_int16(cpu: _native.Cpu, tensors: Collection[Tensor]) -> dict[Tensor, _native.Matrix]:
-    """Rounds matrices of floats into memory of our own."""
-    sizes = {t: _native.packed_bytes(t.type.name, *t.shape, int16=True) for t in tensors}
+    """Rounds matrices of floats or of Q8_0 into memory of our own."""
+    names = {t: t.type.name if t.type.is_float else "F32" for t in tensors}
+    sizes = {t: _native.packed_bytes(names[t], *t.shape, int16=True) for t in tensors}
     arena, matrices = reserve((sum(sizes.values()),), np.uint8, dense=True), {}
     for tensor, size in sizes.items():
-        packed, arena, name = arena[:size], arena[size:], tensor.type.name
-        source = _native.Matrix(tensor.read(), name, *tensor.shape, packed=False, int16=True)
+        packed, arena, name = arena[:size], arena[size:], names[tensor]
+        stored = tensor if tensor.type.is_float else _widened(tensor)
+        source = _native.Matrix(stored.read(), name, *tensor.shape, packed=False, int16=True)
         cpu.pack_all([(source, packed)])
         tensor.release()
         matrices[tensor] = _native.Matrix(packed, name, *tensor.shape, packed=True, int16=True)
     return matrices
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """A Q8_0 matrix as float32, exactly. Each block is a float16 scale and 32 signed bytes."""
+    blocks = tensor.read().reshape(-1).view([("scale", "<f2", (1,)), ("values", "i1", (32,))])
+    return Tensor.of((blocks["scale"].astype(np.float32) * blocks["values"]).reshape(tensor.shape))
 
 
 def _is_plain_attention(op: ops.Op) -> bool:

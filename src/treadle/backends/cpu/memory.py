@@ -38,8 +38,12 @@ def footprint(trace: Trace, kv_types: KvTypes) -> Footprint:
     buffers = sum(value.width for value in owners)
     scratch = sum(max(map(_scratch_width, each.ops)) for each in programs(trace))
     transient = set(_transient_caches(trace).values())
+    widened = None if trace.is_causal else "Q8_0"  # a text encoder holds it as int16
     return Footprint(
-        weights=sum(packed_bytes(matrix) for matrix in set(trace.matrices())),
+        weights=sum(
+            2 * math.prod(matrix.shape) if matrix.type.name == widened else packed_bytes(matrix)
+            for matrix in set(trace.matrices())
+        ),
         per_batch_token=4 * (buffers + scratch) + sum(_token_bytes(c, kv_types) for c in transient),
         cache_groups=group_by_window((c.window, _token_bytes(c, kv_types)) for c in trace.caches),
         per_state=4 * sum(map(_state_width, trace.states)),
