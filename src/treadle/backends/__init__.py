@@ -26,7 +26,7 @@ from treadle.graph.sites import Site
 from treadle.lora import WeightUpdate
 from treadle.scheduling import Batch, CacheGroup, Limits, Row
 
-ADAPTER = "adapter"  # the input whose rows hold an `Adapter`
+ADAPTER = "treadle.adapter"  # the input whose rows hold an `Adapter`. No trace would choose it
 _ANY_MODEL = ADAPTER, EMBEDDINGS, POSITION_OFFSETS, LOOKAHEAD  # inputs that no trace need declare
 
 
