@@ -84,7 +84,9 @@ def check_shell(code):
         if words[0] == "torchrun" and "treadle" in words:
             words = words[words.index("treadle") :]
         if words[0] == "treadle" and words[1] not in ("--version", "--help"):
-            commands.commands[words[1]].make_context(words[1], words[2:])
+            # A command keeps the help flags of its first context.
+            settings = commands.context_settings
+            commands.commands[words[1]].make_context(words[1], words[2:], **settings)
 
 
 def check_python(code):

@@ -27,7 +27,7 @@ def kernel_names():
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("capability", ["80", "90"])
+@pytest.mark.parametrize("capability", ["80", pytest.param("90", marks=pytest.mark.thorough)])
 def test_every_kernel_compiles_and_fits(capability, request, tmp_path):
     pytest.importorskip("triton")
     # Whether Triton compiles or interprets is fixed when it is imported, hence another process.
