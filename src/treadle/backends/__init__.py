@@ -275,7 +275,7 @@ class Backend(Protocol):
 
     def load_adapter(self, updates: Mapping[Site, WeightUpdate]) -> Mapping[Site, object]:
         """Its own form of the updates at its sites, which any successor can use too."""
-        raise NotImplementedError
+        raise InputError("this back end does not run adapters")
 
     def warmup(self) -> None:
         """Compiles and captures what steps will need. No page and no state changes."""
