@@ -96,7 +96,7 @@ def test_misshapen_ops_and_matrices_are_refused():
 def test_only_causal_attention_may_look_ahead():
     def add(causal, lookahead):
         x, none, cache = rows(4, 8), _native.Floats(), kv_cache(1, 2, 8, "f16", "f16")
-        options = 0, 1, 0, causal, none, 0, none, none, rows(4, 8), 0, none, lookahead
+        options = 0, 1, 0, causal, none, 0, none, none, rows(4, 8), 0, none, lookahead, none
         _native.Program(CPU, 4, 16, [2]).add(_native.AttentionOp(x, x, x, cache, *options))
 
     add(causal=True, lookahead=True)
