@@ -91,6 +91,7 @@ SIZES = SimpleNamespace(
     delta_key_dim=4,
     delta_value_dim=3,
     intermediate_size=7,
+    trained_context=1000,  # so that a table of positions has no unused rows to drop
     expert_count=3,
     expert_size=7,
     shared_size=7,
@@ -232,7 +233,7 @@ def test_a_new_file_in_the_package_is_all_that_a_family_takes(tmp_path, monkeypa
 def test_each_module_is_named_for_its_family_and_no_name_is_taken_twice():
     found = list(families.all_families())
     modules = {path.stem for path in Path(families.__file__).parent.glob("[!_]*.py")}
-    assert {family.name for family in found} == modules
+    assert {family.name.replace("-", "_") for family in found} == modules
     names = [name for family in found for name in (family.name, *family.aliases)]
     assert len(set(names)) == len(names)
 

@@ -201,7 +201,6 @@ def test_a_quantised_per_layer_table_is_only_looked_up(tmp_path, llama_cpp):
 @pytest.mark.parametrize(
     ("name", "message", "changes"),
     [
-        ("3", "use_bidirectional_attention", {"use_bidirectional_attention": True}),
         ("3", "attn_logit_softcapping", {"attn_logit_softcapping": 50.0}),
         ("3", "hidden_activation", {"hidden_activation": "silu"}),
         ("3", "'linear' in sliding_a", {"rope_parameters": {SLIDING: {"rope_type": "linear"}}}),

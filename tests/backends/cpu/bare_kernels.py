@@ -46,9 +46,8 @@ program = native.Program(cpu, ROWS, 32, [1])
 program.add(native.EmbedOp(matrix("Q6_K", 256, 210), native.Lookup.token, x, None))
 program.add(native.LinearOp(x, None, projections, None, None, qkv))
 none = native.Floats()
-program.add(
-    native.AttentionOp(*qkv, cache, 0, 0.01, 0, True, none, 0, none, none, out, 0, none, False)
-)
+options = 0, 0.01, 0, True, none, 0, none, none, out, 0, none, False, none
+program.add(native.AttentionOp(*qkv, cache, *options))
 program.begin(range(ROWS), range(ROWS), [(0, ROWS, [[0]], 0, 0)], [])
 program.resume(600)
 sampling = [native.Sampling(100, 50, 0.9, 0, 1.1, 0, 0, [], 1, row) for row in range(ROWS)]
