@@ -45,7 +45,8 @@ def test_a_chat_ends_by_itself(smol):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("recipe", [pytest.param("q8_0", marks=pytest.mark.thorough), "q4_k_m"])
+@pytest.mark.thorough
+@pytest.mark.parametrize("recipe", ["q8_0", "q4_k_m"])
 def test_quantised_arithmetic_is_as_accurate_as_llama_cpps(
     llama_cpp, smol_gguf, reference, tmp_path, recipe
 ):

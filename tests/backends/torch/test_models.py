@@ -194,6 +194,7 @@ def test_each_compile_level_compiles_more_and_changes_nothing(small, monkeypatch
 
 
 @pytest.mark.extended
+@pytest.mark.thorough
 @on_every_device
 def test_inductor_gives_the_same_logits(small, device):
     torch.compiler.reset()
