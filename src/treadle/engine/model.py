@@ -351,7 +351,10 @@ class Model:
         with self._thread.exclusive() as engine:
             engine.runner.backend.warmup()
         if "generate" not in self.tasks:
-            self.embed(["a"]) if "embed" in self.tasks else self.rerank("a", ["a"])
+            if "embed" in self.tasks:
+                self.embed(["a"])
+            else:
+                self.rerank("a", ["a"])
             return
         length = min(engine.scheduler.limits.max_batch_tokens, self._inputs.max_length - 1)
         options = replace(self._inputs.options.read({"ignore_eos": True}), max_new_tokens=2)
