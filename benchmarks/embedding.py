@@ -1,8 +1,8 @@
 """Embedding speed, against sentence-transformers, ONNX Runtime and llama.cpp.
 
-    python benchmarks/embedding.py --prepare   # downloads, converts and exports, once
-    python benchmarks/embedding.py             # texts a second, and cosines to the reference
-    python benchmarks/embedding.py --memory    # resident memory over 100,000 texts
+    python -m benchmarks.embedding --prepare   # downloads, converts and exports, once
+    python -m benchmarks.embedding             # texts a second, and cosines to the reference
+    python -m benchmarks.embedding --memory    # resident memory over 100,000 texts
 
 It needs sentence-transformers, onnxruntime, onnx and llama-cpp-python. Every contender goes from
 strings of mixed lengths to vectors. The peers that pad sort them, and get their best batch size.
@@ -18,9 +18,9 @@ from statistics import median
 
 import numpy as np
 from huggingface_hub import snapshot_download
-from rounds import heading, ratios, row, spread
 
 import treadle
+from benchmarks.rounds import heading, ratios, row, spread
 from treadle.system.machine import default_threads
 
 MODELS = {  # each with the number of texts in a round
