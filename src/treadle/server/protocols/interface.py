@@ -1,6 +1,6 @@
 """The two ends of a protocol: the request that it makes, and the formatter of its replies."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Literal
@@ -33,6 +33,9 @@ class GenerationRequest:
     stream: bool = False
     generates: bool = True  # False when `ResponseFormatter.prepare` does all the work
     size: int = 0  # about its bytes, which choose the threads that work on it
+    keep_alive: float | None = None  # seconds for which its model stays loaded afterwards
+    # Gives the request to run in this one's place, for a protocol that must see the model first.
+    for_model: "Callable[[treadle.Model], GenerationRequest] | None" = None
 
     @property
     def samples(self) -> int:
@@ -92,6 +95,7 @@ class ResponseFormatter:
     stream_media_type = b"text/event-stream; charset=utf-8"
     model: str
     tokenizer: treadle.Tokenizer
+    load_seconds = 0.0  # for which the request waited for its model
 
     async def prepare(self, name: str, model: treadle.Model, request: GenerationRequest) -> None:
         """Runs before the request, with its history, is queued. It must not keep the model."""
