@@ -10,6 +10,7 @@ from typing import Any
 from treadle.checkpoints import layout
 from treadle.checkpoints.gguf_file import GgufHeader, read_header
 from treadle.checkpoints.held import Snapshot
+from treadle.checkpoints.manifest import Manifest
 from treadle.checkpoints.sentence_modules import module_paths
 from treadle.errors import ModelError
 from treadle.weights import Tensor
@@ -31,6 +32,7 @@ class ModelFiles:
     is_temporary: bool = False  # the file has no name, and lasts only as the mapping in `header`
     # A prediction layer beside a GGUF model. It changes no reply, so `paths` leaves it out.
     mtp: Path | None = None
+    manifest: Manifest | None = None  # of a model in Ollama's store
 
     @cached_property
     def header(self) -> GgufHeader:
