@@ -58,7 +58,7 @@ class JsonApi(FastAPI):
                 return await route(await offload_if_large(len(data), parse_body, data, kind, owner))
 
             async def endpoint(request: Request) -> Response:
-                data = await _read_body(request, self._settings.max_body_bytes)
+                data = await read_body(request, self._settings.max_body_bytes)
                 mark_arrival()
                 work = respond(data, self.owner_of(request))
                 is_small = len(data) <= SMALL_BYTES
@@ -125,7 +125,7 @@ async def cancel_on_disconnect(receive: Receive, work: Awaitable[_T]) -> _T:
         leaving.cancel()
 
 
-async def _read_body(request: Request, limit: int) -> bytearray:
+async def read_body(request: Request, limit: int) -> bytearray:
     too_large = ApiError(f"the body is over the limit of {limit:,} bytes (--max-body-mib)", 413)
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and (len(declared) > 18 or int(declared) > limit):

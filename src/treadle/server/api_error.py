@@ -58,8 +58,15 @@ class ApiError(treadle.TreadleError):
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": str(self)}}
 
+    def for_ollama(self) -> dict[str, Any]:
+        # Its clients know a missing model by these words.
+        return {"error": f"model not found: {self}" if self.code == "model_not_found" else str(self)}
+
     def response(self, scope: Scope) -> Response:
-        body = self.for_anthropic() if _speaks_anthropic(scope) else self.for_openai()
+        if _speaks_ollama(scope):
+            body = self.for_ollama()
+        else:
+            body = self.for_anthropic() if _speaks_anthropic(scope) else self.for_openai()
         return Response(json.dumps(body), self.status, self.headers, "application/json")
 
 
@@ -111,6 +118,11 @@ def _server_error(message: str, status: int) -> ApiError:
     if (shown := without_paths(message)) != message:
         _log.warning("%s", message)
     return ApiError(shown, status)
+
+
+def _speaks_ollama(scope: Scope) -> bool:
+    path: str = scope["path"]  # with any prefix that the app is mounted under
+    return path.removeprefix(scope.get("root_path", "")).startswith("/api/")
 
 
 def _speaks_anthropic(scope: Scope) -> bool:

@@ -20,7 +20,9 @@ from treadle.server.thread_pools import SMALL_BYTES
 _DOCKER_HOST = "host.docker.internal"
 _log = logging.getLogger("treadle.server")
 _CLIENT_LEFT = 499  # as in nginx
-_ROUTINE = ("/health", "/metrics", "/engine/view", "/page/")  # logged only when they fail
+# Polled, and so logged only when they fail.
+_ROUTINE = ("/health", "/metrics", "/engine/view", "/page/", "/markdown", "/v1/models")
+_FOR_OPERATORS = ("/admin/reload", "/admin/adapters", "/engine/view", "/api/pull")
 
 
 class AccessLogMiddleware:
@@ -112,7 +114,8 @@ class AccessControlMiddleware:
             and not self._is_from_this_machine(scope, name)
         ):
             return (
-                "reloading and the engine's view need --api-key where others can reach the server"
+                "pulling, reloading and the engine's view need --api-key "
+                "where others can reach the server"
             )
         if "*" in self._origins or origin in (*self._origins, f"http://{host}", f"https://{host}"):
             return None
@@ -167,7 +170,7 @@ def _is_open(path: str) -> bool:
 
 def _is_for_operators(path: str) -> bool:
     """Matches inside the path, since another program may mount the app under a prefix."""
-    return any(each in path for each in ("/admin/reload", "/admin/adapters", "/engine/view"))
+    return any(each in path for each in _FOR_OPERATORS)
 
 
 def _has_key(scope: Scope, key: bytes) -> bool:
