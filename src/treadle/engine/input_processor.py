@@ -30,6 +30,7 @@ from treadle.scheduling.prefix import common_length
 from treadle.text import ChatTemplate, Detokenizer, Tokenizer, gather_images
 from treadle.text.grammar.masks import Mask, mask_of
 from treadle.text.grammar.response_format import read_response_format
+from treadle.text.infill import InfillFormat
 from treadle.text.tools import ToolChoice, checked_tools, read_tool_choice
 
 if TYPE_CHECKING:
@@ -43,7 +44,9 @@ Prompt = str | TokenIds | Messages
 _RAW_REPLY_TOKENS = 128  # raw text may never reach an end token
 _PIECE = 2**14  # characters that are counted at a time
 _CUT_TOKENS = 64  # more than a cut can add to a count
+_LAST_CHARACTERS = 16  # of a text, which are enough to decode what continues it
 _TOOLS_NEED_MESSAGES = "tools go with messages, not with a raw prompt"
+_SUFFIX_NEEDS_TEXT = "a suffix goes with a text prompt, not with token ids, messages or a session"
 
 _DEFAULTS = {name: option.default for name, option in declared(GenerationOptions).items()}
 _SAMPLING = [each.name for each in fields(Sampling) if each.name in _DEFAULTS]
@@ -88,7 +91,12 @@ class InputProcessor:
         self, prompt: Any, options: RequestOptions, *, streaming: bool = False
     ) -> list[GenerateRequest]:
         """One request for each of the `n` replies to text, token ids or messages."""
-        if _is_chat(prompt):
+        if options.suffix is not None:
+            filled = self.prompt(self._infill_ids(prompt, options, bounded=True), options.images)
+            before = self.tokenizer.encode(prompt[-_LAST_CHARACTERS:], False, False)
+            options = replace(options, suffix=None)
+            requests = self.requests_for(filled, options, is_chat=False, continued=before)
+        elif _is_chat(prompt):
             requests = self.chat_requests(prompt, options)
         elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list):
             raise InputError(
@@ -106,9 +114,19 @@ class InputProcessor:
         return self.requests_for(self.chat_prompt(messages, options), options, is_chat=True)
 
     def requests_for(
-        self, prompt: TokenizedPrompt, options: RequestOptions, *, is_chat: bool
+        self,
+        prompt: TokenizedPrompt,
+        options: RequestOptions,
+        *,
+        is_chat: bool,
+        continued: Sequence[int] = (),
     ) -> list[GenerateRequest]:
-        """One request for each of the `n` replies to a prompt that is already tokenised."""
+        """One request for each of the `n` replies to a prompt that is already tokenised.
+
+        A reply's text goes on from the `continued` tokens, if those are not the prompt's last.
+        """
+        if options.suffix is not None:
+            raise InputError(_SUFFIX_NEEDS_TEXT)
         ids = prompt.token_ids
         room = self._room(len(ids), options, is_chat=is_chat)
         if options.cache_salt is not None:
@@ -118,7 +136,7 @@ class InputProcessor:
             raise InputError(_TOOLS_NEED_MESSAGES)
         capabilities = self.chat.capabilities(options.tools) if is_chat else None
         # An answer is a new text, with no leading space.
-        continued = () if is_chat and not options.continue_final_message else ids
+        continued = () if is_chat and not options.continue_final_message else continued or ids
         outputs: Sequence[RequestOutput] = ()
         has_demands = options.response_format or options.tool_choice.mode == "required"
         has_markup = capabilities and (capabilities.thinking or capabilities.reply_lead)
@@ -169,7 +187,9 @@ class InputProcessor:
         """The length of a prompt, which need not fit."""
         self.require("generate")
         images = options.images
-        if _is_chat(prompt):
+        if options.suffix is not None:
+            prompt = self._infill_ids(prompt, options, bounded=False)
+        elif _is_chat(prompt):
             messages, images = gather_images(prompt, images)
             prompt = self._chat_ids(messages, options)
         elif isinstance(prompt, str) and prompt:
@@ -275,6 +295,21 @@ class InputProcessor:
     def _listed_ids(self, given: object) -> list[int]:
         return self.token_ids("token_ids", checks.items("token_ids", given, "a list of token ids"))
 
+    def _infill_ids(self, prefix: object, options: RequestOptions, *, bounded: bool) -> list[int]:
+        self.require("generate")
+        if not isinstance(prefix, str):
+            raise InputError(_SUFFIX_NEEDS_TEXT)
+        infill, suffix = self.options.infill, options.suffix or ""
+        if infill is None:
+            raise InputError(
+                "this model cannot fill in the middle, as neither its vocabulary nor its template "
+                "has the tokens for it: leave suffix out, or use a code model"
+            )
+        if bounded:
+            self._refuse_huge(prefix + suffix)
+        ids = infill.encode(prefix, suffix, options.add_special_tokens, bool(options.parse_special))
+        return self.token_ids("the prompt", ids)
+
     def _chat_ids(
         self, messages: Any, options: RequestOptions, *, bounded: bool = False, **more: Any
     ) -> list[int]:
@@ -323,8 +358,9 @@ class OptionReader:
         config: ModelConfig,
         model_defaults: Mapping[str, Any],
         find_adapter: Callable[[object], Adapter | None],
+        infill: InfillFormat | None,
     ) -> None:
-        self._vocab_size, self._find_adapter = config.vocab_size, find_adapter
+        self._vocab_size, self._find_adapter, self.infill = config.vocab_size, find_adapter, infill
         own = {"eos_token_ids": config.eos_token_ids, "tool_choice": ToolChoice()}
         self._defaults = _DEFAULTS | own | self._checked(model_defaults)
 
@@ -369,6 +405,8 @@ class OptionReader:
         sampling = Sampling(**{name: values.pop(name) for name in _SAMPLING})
 
         ends, more_ends = values.pop("eos_token_ids"), values.pop("stop_token_ids")
+        if values["suffix"] is not None and self.infill and "eos_token_ids" not in checked:
+            ends = self.infill.end_ids.union(ends)
         if values.pop("ignore_eos"):
             ends = ()
         if "ends" not in built:

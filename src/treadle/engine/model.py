@@ -311,6 +311,11 @@ class Model:
         return self._inputs.chat.template
 
     @property
+    def can_infill(self) -> bool:
+        """Whether it takes a `suffix`: its vocabulary or template can fill in the middle."""
+        return "generate" in self.tasks and self._inputs.options.infill is not None
+
+    @property
     def runner(self) -> ModelRunner:
         """What runs its steps, for profilers."""
         return self._thread.engine.runner

@@ -45,6 +45,7 @@ class RequestOptions:
     logprobs: int | None
     n: int
     chat_template_kwargs: Mapping[str, Any]
+    suffix: str | None
     add_special_tokens: bool
     parse_special: bool | None
     skip_special_tokens: bool

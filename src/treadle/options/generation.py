@@ -128,6 +128,7 @@ class ReplyOptions(TypedDict, total=False):
         Mapping[str, Any] | None,
         _by_route("JSON arguments for the template.", default={}, read=_template_kwargs),
     ]
+    suffix: Annotated[str | None, _by_route("Fill in the text between the prompt and this.")]
     add_special_tokens: Annotated[
         bool | None, _by_route("Begin a raw prompt with BOS.", default=True)
     ]

@@ -26,6 +26,7 @@ from treadle.graph import Trace
 from treadle.options import checks
 from treadle.options.loading import LoadOptions, Source
 from treadle.text import ChatTemplate, Tokenizer, as_tokenizer, read_tokenizer
+from treadle.text.infill import infill_format
 from treadle.weights import Progress
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -116,7 +117,8 @@ def _build(
 
     config = served_config(config, options, budget.context, tokenizer)
     try:
-        reader = OptionReader(config, traced.checkpoint.generation, loader.adapters.find)
+        defaults = traced.checkpoint.generation
+        reader = OptionReader(config, defaults, loader.adapters.find, infill_format(tokenizer))
     except InputError as error:
         raise ModelError(f"in the generation config of {files.name}, {error}") from None
     vision, family, trace = None, traced.checkpoint.family, traced.trace

@@ -83,10 +83,13 @@ class Tokenizer:
         named_tokens: Mapping[str, str],
         templates: Mapping[str, str],
         end_ids: Iterable[int] = (),
+        infill_ids: Sequence[int] = (),
     ) -> None:
         self.codec = codec
         self._named_tokens = named_tokens  # spellings by role, such as {"bos_token": "<s>"}
         self.chat_templates = templates  # by name: "default", "tool_use", ...
+        self.infill_ids = infill_ids  # before a prefix, a suffix and a middle, if a file names them
+        self.infill_layout: str | None = None  # of a template that fills in the middle
         self.control_ids = frozenset(codec.controls.values())
         bos, eos = (named_tokens.get(role) for role in ("bos_token", "eos_token"))
         self._bos_id = codec.token_to_id(bos) if bos else next(iter(codec.affixes.prefix), None)

@@ -58,6 +58,7 @@ _ENCODER_IDS = {
     "bert": {"unk_token": 100, "bos_token": 101, "sep_token": 102},
     "t5": {"eos_token": 1, "unk_token": 2},
 }
+_INFILL_KEYS = ("fim_pre", "fim_suf", "fim_mid"), ("prefix", "suffix", "middle")  # new and old
 _PHI4_RULES = ("dbrx", "gpt-4o")
 
 
@@ -134,6 +135,7 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
         {role: tokens[i] for role, i in named_ids.items()} | _texts(metadata, NAMED_KEY),
         _texts(metadata, TEMPLATE_KEY),
         [i for i in end_ids if i is not None],
+        _infill_ids(keys, tokens),
     )
 
 
@@ -176,6 +178,15 @@ class _TokenizerKeys:
                 f"but has {values.size} values of type {values.dtype.name}"
             )
         return values
+
+
+def _infill_ids(keys: _TokenizerKeys, tokens: list[str]) -> list[int]:
+    """Old converters gave a code model's ids to its whole family, which may not have the tokens."""
+    for names in _INFILL_KEYS:
+        ids = [keys.get(f"{name}_token_id") for name in names]
+        if all(type(i) is int and 0 <= i < len(tokens) and "unused" not in tokens[i] for i in ids):
+            return ids
+    return []
 
 
 def _token_types(keys: _TokenizerKeys, tokens: list[str], unknown_id: int | None) -> np.ndarray:
