@@ -211,4 +211,5 @@ def _open_text(
                 f"the tokenizer has {tokenizer.vocab_size} tokens, "
                 f"and the model {config.vocab_size}"
             )
-    return tokenizer, ChatTemplate(tokenizer, options.chat_template)
+    presets = files.manifest.with_presets if files.manifest else None
+    return tokenizer, ChatTemplate(tokenizer, options.chat_template, presets)

@@ -15,6 +15,8 @@ from treadle.text.checks import checked_text, one_line, plain_data
 from treadle.text.tokenizer.base import Tokenizer
 from treadle.text.tools import checked_tools
 
+Presets = Callable[[Sequence[Mapping[str, Any]]], Sequence[Mapping[str, Any]]]
+
 TEMPLATE_NAMES = ("llama-2", "llama-3", "mistral", "chatml")
 _NAMES = ", ".join(TEMPLATE_NAMES)
 _NOT_ARGUMENTS = ("messages", "tools", "continue_final_message")
@@ -23,10 +25,15 @@ _DIGITS = 7  # of the highest code point
 
 
 class ChatTemplate:
-    """Makes prompts with a tokenizer's own chat template, or `template`: a name or Jinja text."""
+    """Makes prompts with a tokenizer's own chat template, or `template`: a name or Jinja text.
 
-    def __init__(self, tokenizer: Tokenizer, template: str | None = None) -> None:
-        self._tokenizer = tokenizer
+    `presets` adds to each conversation the messages that are stored with the model.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, template: str | None = None, presets: Presets | None = None
+    ) -> None:
+        self._tokenizer, self._presets = tokenizer, presets or list
         self._is_override = template is not None
         self._templates = tokenizer.chat_templates
         self._capabilities: dict[str, TemplateCapabilities] = {}  # by template
@@ -49,7 +56,8 @@ class ChatTemplate:
         caps = self.capabilities(tools)
         template_args["add_generation_prompt"] = add_generation_prompt
         continues = template_args.pop("continue_final_message", False)
-        return self._prompt(caps, _variables(caps, messages, tools, template_args), continues)
+        variables = _variables(caps, messages, tools, template_args, self._presets)
+        return self._prompt(caps, variables, continues)
 
     def encode(
         self,
@@ -66,7 +74,7 @@ class ChatTemplate:
         `check` can refuse the text before it is tokenised, which takes far longer than rendering.
         """
         caps = self.capabilities(tools)
-        variables = _variables(caps, messages, tools, template_args)
+        variables = _variables(caps, messages, tools, template_args, self._presets)
         codec = self._tokenizer.codec
         if parse_special:
             check(text := self._prompt(caps, variables, continues))
@@ -158,7 +166,7 @@ def _render_sample(template: str, named_tokens: Mapping[str, str], given: dict[s
 
 
 def _variables(
-    caps: TemplateCapabilities, messages: Any, tools: Any, template_args: Any
+    caps: TemplateCapabilities, messages: Any, tools: Any, template_args: Any, presets: Presets
 ) -> dict[str, Any]:
     """The checked variables that the template is rendered with."""
     from treadle.text.chat.calls import with_plain_calls
@@ -169,10 +177,11 @@ def _variables(
     for name in _NOT_ARGUMENTS:
         if name in arguments:
             raise InputError(f"{name} is not supported as a template argument")
+    whole = [*map(dict, presets(checked_messages(messages, caps.template)))]
     return {
         **_DEFAULTS,
         **arguments,
-        "messages": with_plain_calls(checked_messages(messages, caps.template), caps),
+        "messages": with_plain_calls(whole, caps),
         "tools": checked_tools(tools),
     }
 
