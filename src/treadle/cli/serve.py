@@ -35,7 +35,8 @@ def serve(
     if replicas is not None and ray is None:
         raise treadle.InputError("--replicas needs --ray")
     # Click would split the variable at spaces, which a path may have.
-    sources = sources or [os.environ.get("TREADLE_MODEL") or treadle.DEFAULT_MODEL]
+    default = None if serving.get("on_demand") else treadle.DEFAULT_MODEL
+    sources = sources or [*filter(None, [os.environ.get("TREADLE_MODEL") or default])]
     settings = server.ServerSettings(sources=tuple(sources), load_options=dict(loading), **serving)
 
     def make_app(settings: server.ServerSettings) -> Any:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.cluster.connection import check_extra, explained
 from treadle.cluster.workers import WorkerPlan, anchored, connect, reserved
+from treadle.errors import InputError
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
@@ -24,6 +25,8 @@ _ANY_NUMBER = 1 << 16  # of requests in a replica: its own queue has the limit, 
 
 def serve(settings: "ServerSettings", address: str, replicas: int | None) -> None:
     """Listens and routes in this process until a signal, and then removes the replicas."""
+    if settings.on_demand:  # each node has other models, and other memory
+        raise InputError("--on-demand does not run on Ray: give the models with -m")
     check_extra()
     from treadle import server
 

@@ -107,3 +107,4 @@ class Stats:
     device_memory_total_mib: float | None = None
     device_utilization: float | None = None  # 0 to 1, if the driver tells
     drafting_steps: int = 0  # those of `steps` that checked any drafts
+    weights_mib: float = 0.0

@@ -10,7 +10,8 @@ import treadle
 from treadle.server.admin_routes import model_card
 from treadle.server.api import JsonApi, json_response
 from treadle.server.api_error import ApiError, without_paths
-from treadle.server.registry import ModelRegistry, ServedModel
+from treadle.server.registry import ModelRegistry
+from treadle.server.served_model import ServedModel
 from treadle.server.settings import ServerSettings
 from treadle.server.validation import RequestBody
 
@@ -36,14 +37,16 @@ def add_routes(app: JsonApi, models: ModelRegistry, settings: ServerSettings) ->
             raise _unknown(f"neither --adapter-dir nor --adapter has an adapter {name!r:.100}")
         async with changing:
             owner = owner_of(name)
-            served = owner if owner and not body.model else models.find(body.model)
+            served = owner if owner and not body.model else models.pinned(body.model)
+            if served is None:  # it would lose the adapter when it is unloaded
+                raise ApiError("adapters can be added only to a model given with -m", param="model")
             if name in models.names or owner not in (None, served):
                 raise ApiError(f"the name {name!r:.100} is taken", 409, param="name")
             try:
                 await served.set_adapter(name, source)
             except treadle.TreadleError as error:
                 raise ApiError(without_paths(str(error)), 409, code="adapter_failed") from None
-        return json_response(model_card(served, name))
+        return json_response(model_card(await models.status(served.name), name))
 
     @app.post_json("/admin/adapters/remove")
     async def remove_adapter(body: AdapterRequest) -> Response:

@@ -11,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from treadle.server.api import JsonApi, json_response
 from treadle.server.api_error import ApiError, without_paths
 from treadle.server.metrics import ServerMetrics
-from treadle.server.registry import ModelRegistry, ServedModel
+from treadle.server.registry import ModelRegistry, ModelStatus
 from treadle.server.validation import RequestBody
 
 
@@ -23,31 +23,33 @@ def add_routes(app: JsonApi, models: ModelRegistry, metrics: ServerMetrics) -> N
     @app.post_json("/admin/reload")
     async def reload(body: ReloadRequest) -> Response:
         """Loads a model's source again, checks it and swaps it in. On a 409 the old one stays."""
-        served = models.find(body.model)
+        status = await models.status(body.model)
         try:
-            await served.reload()
+            await models.reload(body.model)
         except ApiError as error:  # the log has it whole
             message = str(error)
-            if served.name != served.source:  # a relative path looks like any other words
-                message = message.replace(served.source, PurePath(served.source).name)
+            if status.is_pinned and status.name != status.source:  # a relative path
+                message = message.replace(status.source, PurePath(status.source).name)
             raise ApiError(without_paths(message), error.status, code=error.code) from None
-        return json_response(model_card(served))
+        return json_response(model_card(await models.status(body.model)))
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        cards = [model_card(served) for served in models]
-        cards += (model_card(served, name) for served in models for name in served.adapters)
-        paging = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+        statuses = await models.statuses()
+        cards = [model_card(status) for status in statuses]
+        cards += (model_card(status, name) for status in statuses for name in _adapters(status))
+        ids = [card["id"] for card in cards] or [None]
+        paging = {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
         return json_response({"object": "list", "data": cards, **paging})
 
     @app.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Response:
-        return json_response(model_card(models.find(name), name))
+        return json_response(model_card(await models.status(name), name))
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health", responses={503: {"description": "A model cannot generate."}})
     async def health(deep: bool = False) -> Response:
-        """Answers at once. With `deep`, every model generates a token first."""
+        """Answers at once. With `deep`, every loaded model generates a token first."""
         if problem := (await models.probe() if deep else models.known_fault()):
             return json_response({"status": "error", "error": problem}, 503)
         return json_response({"status": "ok"})
@@ -58,22 +60,29 @@ def add_routes(app: JsonApi, models: ModelRegistry, metrics: ServerMetrics) -> N
         return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
 
-def model_card(served: ServedModel, name: str = "") -> dict[str, Any]:
+def model_card(status: ModelStatus, name: str = "") -> dict[str, Any]:
     """Describes a model, or its adapter of this name, in OpenAI's fields and then Anthropic's."""
-    name = name if name in served.adapters else served.name
-    version = served.current
-    context = version.model.config.context
+    name = name if name in _adapters(status) else status.name
+    version, local = status.served and status.served.current, status.local
+    context = version.model.config.context if version else None
+    created = version.created if version else int(local.modified if local else 0)
     return {
         "id": name,
-        **({} if name == served.name else {"parent": served.name}),
+        **({} if name == status.name else {"parent": status.name}),
         "object": "model",
-        "created": version.created,
+        "created": created,
         "owned_by": "treadle",
         "max_model_len": context,
-        "version": version.number,
+        "version": version.number if version else 0,
+        "state": status.state,
+        "tasks": version.model.tasks if version else local.tasks if local else (),
         "type": "model",
         "display_name": name,
-        "created_at": datetime.fromtimestamp(version.created, UTC).isoformat(),
+        "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
         "lifecycle": "active",
         "max_input_tokens": context,
     }
+
+
+def _adapters(status: ModelStatus) -> list[str]:
+    return list(status.served.adapters) if status.served else []

@@ -22,7 +22,8 @@ from treadle.server.api_error import ApiError, as_api_error, failed_reply
 from treadle.server.metrics import ServerMetrics
 from treadle.server.middleware import add_to_log
 from treadle.server.protocols.interface import GenerationRequest, ResponseFormatter
-from treadle.server.registry import LoadedModel, ModelRegistry, ServedModel
+from treadle.server.registry import ModelRegistry
+from treadle.server.served_model import LoadedModel
 from treadle.server.settings import ServerSettings
 from treadle.server.stores import ConversationStore, footprint
 from treadle.server.thread_pools import offload, offload_if_large
@@ -59,19 +60,19 @@ class GenerationHandler:
         self._settings = settings
         self._throttle = _WriteThrottle()
         self._tasks: set[_Finished] = set()  # the loop holds its tasks only weakly
-        self._unqueued: set[_Queued] = set()  # waiting for their conversation or the tokenizer
+        self._unqueued: set[_Queued] = set()  # waiting for a turn, a load or the tokenizer
 
     def respond(self, request: GenerationRequest, formatter: ResponseFormatter) -> Response:
         """The response to a request. Sending it runs the request, until its client leaves."""
-        served = self._models.find(request.model)
-        if request.model in served.adapters:
+        pinned = self._models.pinned(request.model)
+        if pinned and request.model in pinned.adapters:
             request = replace(request, options={**request.options, "adapter": request.model})
-        start = partial(self._start, served, request, formatter)
+        start = partial(self._start, request, formatter)
         keep_alive = self._settings.keep_alive_seconds
-        return _GenerationResponse(start, served.name, request, formatter, keep_alive)
+        return _GenerationResponse(start, request, formatter, keep_alive)
 
     def _start(
-        self, served: ServedModel, request: GenerationRequest, formatter: ResponseFormatter
+        self, request: GenerationRequest, formatter: ResponseFormatter, scope: Scope
     ) -> tuple[_Queued, _Finished]:
         most = self._settings.max_queue_size
         request.check_reply_count()
@@ -83,7 +84,7 @@ class GenerationHandler:
             raise treadle.QueueFullError(f"{most} requests are waiting, which is max_queue_size")
 
         queued: _Queued = asyncio.get_running_loop().create_future()
-        finished = asyncio.create_task(self._run(served, request, formatter, queued))
+        finished = asyncio.create_task(self._run(request, formatter, queued, scope))
         self._unqueued.add(queued)
         self._tasks.add(finished)
         queued.add_done_callback(self._unqueued.discard)
@@ -99,10 +100,10 @@ class GenerationHandler:
 
     async def _run(
         self,
-        served: ServedModel,
         request: GenerationRequest,
         formatter: ResponseFormatter,
         queued: _Queued,
+        scope: Scope,
     ) -> list[treadle.Generation]:
         """Waits for the request's turn in any conversation, generates, and records the turn."""
         arrived, name = time.time(), request.conversation
@@ -111,14 +112,16 @@ class GenerationHandler:
             if history:
                 messages = [*history.messages, *request.messages]
                 whole = replace(request, messages=messages, size=request.size + history.size)
-            with served.use() as loaded:
-                await offload_if_large(whole.size, whole.check_size, loaded.model.config.context)
-                await formatter.prepare(
-                    request.options.get("adapter", served.name), loaded.model, whole
-                )
-                if not request.generates:
+            async with self._models.use(request.model, request.keep_alive) as lease:
+                add_to_log(scope, model=lease.name)
+                model, formatter.load_seconds = lease.model, lease.load_seconds
+                await offload_if_large(whole.size, whole.check_size, model.config.context)
+                if whole.for_model:
+                    whole = await offload(whole.size, whole.for_model, model)
+                await formatter.prepare(request.options.get("adapter", lease.name), model, whole)
+                if not whole.generates:
                     return []
-                results = await self._generate(served.name, loaded, whole, queued, arrived)
+                results = await self._generate(lease.name, lease.version, whole, queued, arrived)
             if history:
                 added = request.with_reply(results[0])
                 history.extend(added, await offload_if_large(request.size, footprint, added))
@@ -164,20 +167,19 @@ class _GenerationResponse(Response):
 
     def __init__(
         self,
-        start: Callable[[], tuple[_Queued, _Finished]],
-        model: str,
+        start: Callable[[Scope], tuple[_Queued, _Finished]],
         request: GenerationRequest,
         formatter: ResponseFormatter,
         keep_alive_seconds: float,
     ) -> None:
         super().__init__()
-        self._start, self._model, self._request, self._formatter = start, model, request, formatter
+        self._start, self._request, self._formatter = start, request, formatter
         self._keep_alive_seconds = keep_alive_seconds
         self._has_begun = self._is_sending = False
         self._last_sent = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        queued, finished = self._start()
+        queued, finished = self._start(scope)
         sending = asyncio.create_task(self._send_replies(queued, finished, scope, receive, send))
         leaving = asyncio.create_task(wait_for_disconnect(receive))
         try:
@@ -203,7 +205,6 @@ class _GenerationResponse(Response):
         finally:
             for task in (sending, leaving, finished):
                 task.cancel()
-            add_to_log(scope, model=self._model)
 
     async def _send_replies(
         self, queued: _Queued, finished: _Finished, scope: Scope, receive: Receive, send: Send

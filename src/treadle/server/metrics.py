@@ -128,3 +128,11 @@ class _EngineCollector(Collector):
             loaded.add_metric([each.name], each.versions_loaded)
             failed.add_metric([each.name], each.failed_reloads)
         yield from (version, loaded, failed)
+
+        if on_demand := self._models.on_demand:
+            budget, free = self._models.budget, on_demand.budget - on_demand.reserved
+            yield GaugeMetricFamily("treadle_memory_budget_bytes", "For all models.", budget)
+            yield GaugeMetricFamily("treadle_memory_reserved_bytes", "Of that.", budget - free)
+            yield CounterMetricFamily("treadle_loads", "Loads on demand.", on_demand.loads)
+            yield CounterMetricFamily("treadle_failed_loads", "Refusals.", on_demand.failed_loads)
+            yield CounterMetricFamily("treadle_unloads", "Models freed.", on_demand.unloads)

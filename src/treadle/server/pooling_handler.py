@@ -16,7 +16,7 @@ from treadle.server.api import cancel_on_disconnect, large_json_response
 from treadle.server.api_error import ApiError, as_api_error
 from treadle.server.metrics import ServerMetrics
 from treadle.server.middleware import add_to_log
-from treadle.server.registry import ModelRegistry, ServedModel
+from treadle.server.registry import ModelRegistry
 from treadle.server.settings import ServerSettings
 from treadle.server.thread_pools import offload
 from treadle.server.validation import RequestBody
@@ -26,6 +26,13 @@ _BYTES_PER_NUMBER = 20  # in JSON
 
 class PoolingBody(RequestBody):
     """What a protocol supplies: a job for its body, and its own JSON for the result."""
+
+    _load_seconds: float = 0.0
+
+    @property
+    def load_seconds(self) -> float:
+        """For how long the request waited for its model."""
+        return self._load_seconds
 
     def job(self, model: treadle.Model) -> Any:
         raise NotImplementedError
@@ -47,10 +54,9 @@ class PoolingHandler:
 
     def respond(self, body: PoolingBody) -> Response:
         """The response to a request. Sending it runs the request."""
-        return _DeferredResponse(partial(self._answer, self._models.find(body.model), body))
+        return _DeferredResponse(partial(self._answer, body))
 
-    async def _answer(self, served: ServedModel, body: PoolingBody, scope: Scope) -> Response:
-        add_to_log(scope, model=served.name)
+    async def _answer(self, body: PoolingBody, scope: Scope) -> Response:
         if self._running >= self._most:
             raise treadle.QueueFullError(
                 f"{self._most} requests are waiting, which is max_queue_size"
@@ -58,18 +64,20 @@ class PoolingHandler:
         arrived = time.monotonic()
         self._running += 1
         try:
-            with served.use() as loaded:
-                job = await offload(body.size, body.job, loaded.model)
+            async with self._models.use(body.model, body.keep_alive) as lease:
+                add_to_log(scope, model=lease.name)
+                body._load_seconds = lease.load_seconds
+                job = await offload(body.size, body.job, lease.model)
                 try:
                     values = await job.arun()
                 except treadle.TreadleError:
-                    loaded.is_suspect = True
+                    lease.version.is_suspect = True
                     raise
         finally:
             self._running -= 1
-        self._metrics.count_pooled(served.name, job.prompt_tokens, time.monotonic() - arrived)
+        self._metrics.count_pooled(lease.name, job.prompt_tokens, time.monotonic() - arrived)
         add_to_log(scope, texts=len(values), prompt=job.prompt_tokens)
-        reply = partial(body.reply, served.name, values, job.prompt_tokens, set(job.truncated))
+        reply = partial(body.reply, lease.name, values, job.prompt_tokens, set(job.truncated))
         return await large_json_response(body.size + values.size * _BYTES_PER_NUMBER, reply)
 
 

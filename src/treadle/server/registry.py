@@ -1,256 +1,61 @@
-"""The models that are served: loading them, swapping in new versions, and checking their health.
-
-Apart from loading and closing, all of this runs on the event loop.
-"""
+"""Finds the model that a request names, among those given at the start and those on demand."""
 
 import asyncio
 import logging
 import math
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
-from typing import Any
-
-import watchfiles
+from contextlib import ExitStack, asynccontextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 import treadle
-from treadle.server import model_files
-from treadle.server.allocator import release_free_memory
 from treadle.server.api_error import ApiError, without_paths
-from treadle.server.settings import ServerSettings, local_path
+from treadle.server.on_demand import OnDemandModels
+from treadle.server.served_model import LoadedModel, ServedModel
+from treadle.server.settings import MIB, ServerSettings, local_path
 from treadle.weights import Progress
 
-_PROBE_SALT = "treadle probe"  # so that no client is told of a cache hit on a check
 _PROBE_SECONDS = 30
-_SETTLE_SECONDS = 1.0  # for which changed files must stay as they are
-_POLL_MS = 2000  # no event comes from a network drive, nor when a link is pointed elsewhere
+_BUDGET_SHARE = 0.9  # of the memory that is available at the start
+_LONGEST_NAME = 512
 _log = logging.getLogger("treadle.server")
+_Named: TypeAlias = "ServedModel | treadle.LocalModel"
 
 
-class LoadedModel:
-    """One version of a served model, which has shown that it works."""
+@dataclass(frozen=True)
+class Lease:
+    """A request's hold on a loaded model."""
 
-    def __init__(
-        self, source: str, settings: ServerSettings, number: int, **more_options: Any
-    ) -> None:
-        self.number, self.created = number, int(time.time())
-        self.users = 0  # requests that are using it
-        self.is_suspect = False  # a reply has failed, and no probe has succeeded since
-        self.fault: str | None = None  # why the last probe failed
-        given = {name: value for name, value in settings.load_options.items() if value is not None}
-        options = given | more_options
-        if settings.watch or number > 1:
-            options.setdefault("warmup", True)  # reads any vision tower, before it is overwritten
-        with ExitStack() as owned:
-            self.model = owned.enter_context(treadle.load(source, **options))
-            _check_logits(self.model)
-            self.manager = self.model.manager(max_queue_size=settings.max_queue_size)
-            if self.model.stats().device != "cpu":  # the CPU has no kernels to compile
-                self.manager.warmup()
-            self.close = owned.pop_all().close
-
-
-def _check_logits(model: treadle.Model) -> None:
-    if "generate" not in model.tasks:
-        model.warmup()  # which fails if its result is not finite
-        return
-    out = model.generate([0], max_new_tokens=1, logprobs=1, cache_salt=_PROBE_SALT)
-    [(_, best)] = (out.logprobs or [])[0].top
-    if not best > 1e-3 - math.log(model.config.vocab_size):  # written so that a NaN fails too
-        raise treadle.ModelError("its weights are damaged: its logits are not finite, or all alike")
-
-
-async def _smallest_task(model: treadle.Model) -> None:
-    if "generate" in model.tasks:
-        await model.agenerate([0], max_new_tokens=1, cache_salt=_PROBE_SALT)
-    else:
-        await (model.aembed(["a"]) if "embed" in model.tasks else model.arerank("a", ["a"]))
-
-
-class ServedModel:
-    """A name that clients use, and the current version of the model behind it."""
-
-    def __init__(
-        self,
-        name: str,
-        source: str,
-        settings: ServerSettings,
-        later_models: int,
-        progress: Progress | None,
-        adapters: dict[str, str],
-    ) -> None:
-        self.adapters = adapters  # their sources, by name. Each new version loads them again
-        self.has_had_adapters = bool(adapters)
-        self.name, self.source, self._settings = name, source, settings
-        self._tried = model_files.signature(source)  # the files at the last attempt to load
-        self._whole = self._tried  # the files when they were last one whole model
-        if settings.watch:
-            model_files.check_finished(self._tried)
-        self.current = LoadedModel(
-            source,
-            settings,
-            1,
-            later_models=later_models,
-            reloadable=settings.watch,
-            progress=progress,
-            adapters=adapters,
-        )
-        self._pool_mib = self.current.model.stats().pool_mib
-        self.failed_reloads = 0
-        self._retired: set[LoadedModel] = set()
-        self._reloading = asyncio.Lock()
-        self._tasks: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
+    served: ServedModel
+    version: LoadedModel
+    load_seconds: float  # for which the request waited
 
     @property
-    def versions_loaded(self) -> int:
-        return 1 + len(self._retired)
+    def name(self) -> str:
+        return self.served.name
 
-    @contextmanager
-    def use(self) -> Iterator[LoadedModel]:
-        """Gives the current version, and keeps it open to the end of the block."""
-        version = self.current
-        version.users += 1
-        try:
-            yield version
-        finally:
-            version.users -= 1
-            self._free_if_unused(version)
+    @property
+    def model(self) -> treadle.Model:
+        return self.version.model
 
-    async def reload(self) -> None:
-        """Loads the files again, and swaps them in if they work. A cancel stops only the wait."""
-        await asyncio.shield(self._keep(asyncio.create_task(self._reload())))
 
-    async def set_adapter(self, name: str, source: str | None) -> None:
-        """Adds or replaces an adapter, or without a source removes it. A cancel stops the wait."""
+@dataclass(frozen=True)
+class ModelStatus:
+    """A model that requests may name, and whether it is in memory."""
 
-        async def change() -> None:
-            async with self._reloading:
-                model = self.current.model
-                if source is None:
-                    model.remove_adapter(name)
-                    del self.adapters[name]
-                else:
-                    await asyncio.to_thread(model.add_adapter, name, source)
-                    self.adapters[name], self.has_had_adapters = source, True
-            _log.info(
-                "%s has %s the adapter %s", self.name, "loaded" if source else "dropped", name
-            )
-
-        await asyncio.shield(self._keep(asyncio.create_task(change())))
-
-    async def watch(self, stop: asyncio.Event) -> None:
-        """Reloads when the files change. Events only wake it: their signature says if they have."""
-        while not stop.is_set():
-            if local := local_path(self.source):
-                try:
-                    async for _ in watchfiles.awatch(
-                        model_files.folder_of(local[0]),
-                        stop_event=stop,
-                        recursive=False,
-                        rust_timeout=_POLL_MS,
-                        yield_on_timeout=True,
-                    ):
-                        await self._reload_if_changed()
-                except (OSError, RuntimeError) as error:  # no such folder, or no watches left
-                    _log.debug("cannot watch %s: %s", self.name, error)
-                    await self._reload_if_changed()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(stop.wait(), _POLL_MS / 1000)
-
-    async def probe(self) -> str | None:
-        """Generates a token, or does its like. Gives the fault, and remembers it, if that fails."""
-        with self.use() as version:
-            fault = None
-            try:
-                await _smallest_task(version.model)
-            except treadle.TreadleError as error:
-                fault = f"{self.name} cannot {version.model.tasks[0]}: {error}"
-                if not version.fault:
-                    _log.error("%s", fault)
-                fault = without_paths(fault)
-            version.fault, version.is_suspect = fault, bool(fault)
-            return fault
-
-    async def close(self) -> None:
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        for version in (self.current, *self._retired):
-            await asyncio.to_thread(version.close)
-
-    async def _reload_if_changed(self) -> None:
-        seen = model_files.signature(self.source)
-        if not seen or seen == self._tried:
-            return
-        await asyncio.sleep(_SETTLE_SECONDS)
-        if await asyncio.to_thread(model_files.writer_of, seen):
-            return  # the next look may find the same files closed
-        if model_files.signature(self.source) == seen != self._tried:
-            with suppress(ApiError):  # it has been logged, and the next change is tried anew
-                await self.reload()
-
-    async def _reload(self) -> None:
-        async with self._reloading:
-            old = self.current
-            self._tried = model_files.signature(self.source)
-            try:
-                new = await asyncio.to_thread(self._load_next, self._tried)
-            except Exception as error:  # a broken file can fail in any way
-                self.failed_reloads += 1
-                if isinstance(error, model_files.UnsettledError):
-                    self._tried = {}
-                message = f"{self.name} stays at version {old.number}: {error}"
-                _log.warning("%s", message)
-                raise ApiError(message, 409, code="reload_failed") from None
-            self.current = new
-            self._retired.add(old)
-            self._free_if_unused(old)
-            _log.info("%s is now at version %d", self.name, new.number)
-            if (context := new.model.config.context) != old.model.config.context:
-                _log.info("%s now has a context of %d", self.name, context)
-            if new.model.stats().mmap > old.model.stats().mmap:
-                _log.warning("%s is now mapped, as it did not fit beside the old one", self.name)
-
-    def _load_next(self, files: model_files.Signature) -> LoadedModel:
-        model_files.check_all_replaced(files, self._whole)
-        model_files.check_finished(files)
-        try:
-            new = LoadedModel(
-                self.source,
-                self._settings,
-                self.current.number + 1,
-                later_models=len(self._settings.sources),
-                previous_pool_mib=self._pool_mib,
-                adapters=self.adapters,
-            )
-        except treadle.TreadleError:
-            # If no shard is missing, short or changing, what comes next must replace them all.
-            is_full = model_files.weight_sizes(files) == model_files.weight_sizes(self._whole)
-            if is_full and model_files.signature(self.source) == files:
-                self._whole = files
-            raise
-        if model_files.signature(self.source) != files:  # so it may not have read the checked ones
-            new.close()
-            raise model_files.UnsettledError("its files are still being written")
-        self._whole = files
-        return new
-
-    def _free_if_unused(self, version: LoadedModel) -> None:
-        if version is not self.current and not version.users:
-            self._keep(asyncio.create_task(self._free(version)))
-
-    async def _free(self, version: LoadedModel) -> None:
-        await asyncio.to_thread(version.close)
-        await asyncio.to_thread(release_free_memory)
-        self._retired.discard(version)
-        _log.info("%s version %d is freed", self.name, version.number)
-
-    def _keep(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+    name: str
+    source: str  # for `treadle.load`, and never for a client
+    state: Literal["unloaded", "loading", "loaded"]
+    local: "treadle.LocalModel | None"
+    is_pinned: bool = False  # it was given at the start, and is never unloaded
+    served: ServedModel | None = None
+    memory_bytes: int = 0
+    expires_at: float | None = None  # in Unix time. None is never
 
 
 class ModelRegistry:
-    """All the served models, by name. Making it loads them."""
+    """All the models that requests may name. Making it loads the pinned ones."""
 
     def __init__(self, settings: ServerSettings, progress: Progress | None = None) -> None:
         for source in settings.sources if settings.watch else ():
@@ -259,60 +64,139 @@ class ModelRegistry:
                 raise treadle.InputError(message)
         self._watches = settings.watch
         self._probe: asyncio.Task[str | None] | None = None
-        self._served: dict[str, ServedModel] = {}
+        self._pinned: dict[str, ServedModel] = {}
+        self._locals: dict[str, treadle.LocalModel] = {}  # what pinned models are in the catalogue
+        self.budget = _budget(settings)  # bytes
+        left = self.budget
         with ExitStack() as on_failure:
             for number, (name, source) in enumerate(settings.models.items(), start=1):
-                more = len(settings.models) - number
-                adapters = settings.adapters if number == 1 else {}
-                self._served[name] = ServedModel(name, source, settings, more, progress, adapters)
-                version = self._served[name].current
+                options = dict(settings.load_options)
+                options["adapters"] = settings.adapters if number == 1 else {}
+                if settings.on_demand:
+                    copies = 2 if settings.watch else 1  # its next version loads beside it
+                    options["reloadable"] = settings.watch
+                    try:
+                        plan = treadle.plan_memory(source, left // copies, progress, **options)
+                    except treadle.ResourceError as error:
+                        message = f"{name} cannot be loaded: {error}. See --memory-budget-mib"
+                        raise treadle.ResourceError(message) from None
+                    options, left = plan.options, left - copies * plan.size
+                    if local_path(source) is None:
+                        with suppress(treadle.TreadleError):
+                            self._locals[name] = treadle.find_local_model(source)
+                else:
+                    options["later_models"] = len(settings.models) - number
+                self._pinned[name] = ServedModel(name, source, settings, options, progress)
+                version = self._pinned[name].current
                 on_failure.callback(version.close)
                 stats, context = version.model.stats(), version.model.config.context
                 threads = f"{stats.threads} thread{'' if stats.threads == 1 else 's'}"
                 _log.info("%s: context %d, %s, %s", name, context, threads, stats.kernels)
             on_failure.pop_all()
-        self.names = list(self._served)
+        self.names = list(self._pinned)
+        self.on_demand = OnDemandModels(settings, left) if settings.on_demand else None
+        if self.on_demand:
+            _log.info("Local models load on demand, within %d MiB", left // MIB)
 
     def __iter__(self) -> Iterator[ServedModel]:
-        return iter(self._served.values())
+        """The models that are loaded."""
+        residents = list(self.on_demand.residents.values()) if self.on_demand else []
+        return iter([*self._pinned.values(), *filter(None, (each.served for each in residents))])
 
     def find(self, name: str | None) -> ServedModel:
-        """The model that has this name or an adapter of it, or without a name the first.
-
-        A lone model has every name, unless one might be meant for an adapter.
-        """
-        first = self._served[self.names[0]]
-        if not name or (len(self.names) == 1 and not first.has_had_adapters):
-            return first
-        found = self._served.get(name) or next((s for s in self if name in s.adapters), None)
-        found = found or next((s for s in self if s.source == name), None)
+        """The loaded model that has this name or an adapter of it, or without a name the first."""
+        found = self.pinned(name) or next((s for s in self if not name or name == s.name), None)
         if found is None:
-            names = [*self.names, *(adapter for served in self for adapter in served.adapters)]
+            message = f"the model {name!r:.100} is not loaded" if name else "no model is loaded"
+            raise ApiError(message, 404, code="model_not_loaded", param="model")
+        return found
+
+    def pinned(self, name: str | None) -> ServedModel | None:
+        """The pinned model that has this name. None if it is left to those on demand.
+
+        Without those, a lone model has every name, unless one might be meant for an adapter.
+        """
+        pinned = list(self._pinned.values())
+        is_lone = len(pinned) == 1 and not (self.on_demand or pinned[0].has_had_adapters)
+        if not name or is_lone:
+            return pinned[0] if pinned else None
+        found = self._pinned.get(name) or next((s for s in pinned if name in s.adapters), None)
+        found = found or next((s for s in pinned if s.source == name), None)
+        found = found or self._pinned.get(name.removesuffix(":latest"))  # as Ollama's apps write it
+        if found is None and not self.on_demand:
+            names = [*self.names, *(adapter for served in pinned for adapter in served.adapters)]
             message = f"there is no model {name!r:.100}: the models are {', '.join(names)}"
             raise ApiError(message, 404, code="model_not_found", param="model")
         return found
 
     @asynccontextmanager
+    async def use(self, name: str | None, keep_alive: float | None = None) -> AsyncIterator[Lease]:
+        """Loads a model if need be, and keeps it to the end of the block.
+
+        Blocks must not nest: the inner might wait for room that the outer holds.
+        """
+        started, found = time.monotonic(), await self._look_up(name)
+        async with (
+            nullcontext(found)
+            if isinstance(found, ServedModel)
+            else self._on_demand.use(_runnable(found), keep_alive)
+        ) as served:
+            with served.use() as version:
+                yield Lease(served, version, time.monotonic() - started)
+
+    async def unload(self, name: str | None) -> None:
+        """Frees a model now or, if it is busy, when its requests have ended. A pinned one stays."""
+        if self.on_demand and name in self.on_demand.residents:  # its files may be gone
+            await self.on_demand.unload(name or "")
+        elif not isinstance(found := await self._look_up(name), ServedModel):
+            await self._on_demand.unload(found.name)
+
+    async def reload(self, name: str | None) -> None:
+        """Loads a model's files again. Requests that have begun end on the old version."""
+        if isinstance(found := await self._look_up(name), ServedModel):
+            await found.reload()
+        else:
+            self._on_demand.retire(found.name)
+            async with self.use(found.name):
+                pass
+
+    async def status(self, name: str | None) -> ModelStatus:
+        """The state of the model that has this name. It loads nothing."""
+        return self._status(await self._look_up(name))
+
+    async def statuses(self) -> list[ModelStatus]:
+        """The pinned models, and then all that can be loaded on demand. It loads nothing."""
+        others: dict[str, treadle.LocalModel] = {}
+        if self.on_demand:
+            listed = await asyncio.to_thread(treadle.local_models)
+            others = {local.name: local for local in listed if not local.problem}
+            others |= {name: each.local for name, each in self.on_demand.residents.items()}
+        unpinned = (local for local in others.values() if not self._pinned_copy(local))
+        return [*map(self._status, self._pinned.values()), *map(self._status, unpinned)]
+
+    @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Watches the models' files, if the settings say so, and closes the models at the end."""
-        stop = asyncio.Event()
-        watchers = [asyncio.create_task(served.watch(stop)) for served in self if self._watches]
+        stop, pinned = asyncio.Event(), self._pinned.values()
+        watchers = [asyncio.create_task(served.watch(stop)) for served in pinned if self._watches]
         try:
             yield
         finally:
             stop.set()
             await asyncio.gather(*watchers, return_exceptions=True)
-            for served in self:
+            if self.on_demand:
+                await self.on_demand.close()
+            for served in pinned:
                 await served.close()
 
     def known_fault(self) -> str | None:
-        """Says at once why a model cannot generate, or None.
+        """Says at once why a pinned model cannot generate, or None. Any other is just replaced.
 
         A failed reply may be its own fault or the engine's, so it starts a probe to tell.
         """
-        if any(served.current.is_suspect for served in self):
+        if any(served.current.is_suspect for served in self._pinned.values()):
             self._shared_probe()
-        for served in self:
+        for served in self._pinned.values():
             if not served.current.manager.is_running():
                 return f"the engine of {served.name} has stopped: reload it, or restart the server"
             if served.current.fault:
@@ -320,8 +204,54 @@ class ModelRegistry:
         return None
 
     async def probe(self) -> str | None:
-        """Has every model generate a token, and gives the first fault, or None."""
+        """Has every loaded model generate a token, and gives a pinned one's fault, or None."""
         return await asyncio.shield(self._shared_probe())
+
+    @property
+    def _on_demand(self) -> OnDemandModels:
+        assert self.on_demand, "only with it does a name lead to the catalogue"
+        return self.on_demand
+
+    async def _look_up(self, name: str | None) -> _Named:
+        """A client's name is only ever looked up in the catalogue, and never opened or fetched."""
+        if served := self.pinned(name):
+            return served
+        wanted = (name or treadle.DEFAULT_MODEL)[:_LONGEST_NAME]
+        try:
+            local = await asyncio.to_thread(treadle.find_local_model, wanted)
+        except treadle.TreadleError as error:
+            if not name:
+                message = "model is required: /v1/models lists the models"
+                raise ApiError(message, param="model") from None
+            message = without_paths(str(error))
+            raise ApiError(message, 404, code="model_not_found", param="model") from None
+        return self._pinned_copy(local) or local
+
+    def _pinned_copy(self, local: "treadle.LocalModel") -> ServedModel | None:
+        """The pinned model that has a local one's name, or was loaded from it."""
+        names = (name for name, own in self._locals.items() if own.name == local.name)
+        return self.pinned(next(names, local.name))
+
+    def _status(self, found: _Named) -> ModelStatus:
+        if isinstance(found, ServedModel):
+            stats, local = found.current.model.stats(), self._locals.get(found.name)
+            size = int((stats.weights_mib + stats.pool_mib) * MIB)
+            return ModelStatus(found.name, found.source, "loaded", local, True, found, size)
+        resident = self._on_demand.residents.get(found.name)
+        if not (resident and resident.served):
+            return ModelStatus(
+                found.name, found.source, "loading" if resident else "unloaded", found
+            )
+        left = resident.seconds_left
+        return ModelStatus(
+            found.name,
+            found.source,
+            "loaded",
+            found,
+            served=resident.served,
+            memory_bytes=resident.size,
+            expires_at=None if left == math.inf else time.time() + left,
+        )
 
     def _shared_probe(self) -> asyncio.Task[str | None]:
         """One runs at a time: `/health` needs no key, so its callers must not fill the queue."""
@@ -332,7 +262,24 @@ class ModelRegistry:
     async def _probe_all(self) -> str | None:
         try:
             async with asyncio.timeout(_PROBE_SECONDS):
-                faults = [await served.probe() for served in self]
+                faults = [await served.probe() for served in self._pinned.values()]
+                if self.on_demand:
+                    await self.on_demand.probe()
         except TimeoutError:  # a busy engine is not a broken one, so this is not remembered
             return f"no token came in {_PROBE_SECONDS} seconds"
         return next(filter(None, faults), None)
+
+
+def _budget(settings: ServerSettings) -> int:
+    if not settings.on_demand:
+        return 0
+    available = treadle.available_memory(**settings.on_demand_options)  # which also checks them
+    given = settings.memory_budget_mib
+    return int(given * MIB if given else available * _BUDGET_SHARE)
+
+
+def _runnable(local: "treadle.LocalModel") -> "treadle.LocalModel":
+    if local.problem:
+        message = f"{local.name} cannot run: {without_paths(local.problem)}"
+        raise ApiError(message, code="model_not_supported", param="model")
+    return local

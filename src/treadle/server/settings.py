@@ -8,7 +8,9 @@ from typing import Annotated, Any
 
 from treadle.errors import InputError
 from treadle.options import Option, check_fields
+from treadle.server.keep_alive import keep_alive_seconds
 
+MIB = 2**20
 MAX_JSON_DEPTH = 64
 # In one body. They have room for a `logit_bias` of every token, and a prompt of a million ids.
 MAX_JSON_CONTAINERS = 100_000  # objects and arrays
@@ -30,6 +32,20 @@ MAX_BODIES = 32  # all that are in progress may add up to this many of the large
 MAX_CONNECTIONS = 8192
 MAX_HEADER_BYTES = 2**16
 
+# The options of `treadle.load` that suit one model, and would spoil another.
+_PINNED_ONLY = (
+    *("adapters", "architecture", "chat_template", "mmproj", "quantize", "rope_scaling"),
+    "tokenizer",
+)
+
+
+def _duration(name: str, value: Any) -> Any:
+    try:
+        keep_alive_seconds(value)
+    except ValueError as error:
+        raise InputError(f"{name} is {value!r:.80}, but {error}") from None
+    return value
+
 
 _flag = partial(Option, section="Serving", env=True)
 _count = partial(_flag, low=1)
@@ -40,7 +56,7 @@ _positive = partial(_flag, low=0, above=True)
 class ServerSettings:
     """What an operator chooses. Each `Option` is also a flag of `treadle serve`."""
 
-    sources: tuple[str, ...]
+    sources: tuple[str, ...] = ()
     names: Annotated[
         tuple[str, ...], _flag("What clients call each model.", flags=("--name",))
     ] = ()
@@ -57,6 +73,15 @@ class ServerSettings:
         tuple[str, ...], _flag("A Host header to accept, or *.", flags=("--allow-host",))
     ] = ()
     watch: Annotated[bool, _flag("Swap in a model when its files change.")] = False
+    on_demand: Annotated[bool, _flag("Load any local model that a request names.")] = False
+    keep_alive: Annotated[
+        str | float,
+        _flag("How long such a model stays when idle. -1 is for ever.", read=_duration),
+    ] = "5m"
+    memory_budget_mib: Annotated[
+        float | None,
+        _positive("For all models, with --on-demand. By default, 90% of what is free.", high=2**40),
+    ] = None
     adapter_dir: Annotated[
         str | None, _flag("Adapters that /admin/adapters/add may load.", metavar="FOLDER")
     ] = None
@@ -77,8 +102,18 @@ class ServerSettings:
 
     def __post_init__(self) -> None:
         check_fields(self)
-        if not self.sources:
+        if not (self.sources or self.on_demand):
             raise InputError("a server needs at least one model")
+        if not self.on_demand and self.memory_budget_mib:
+            raise InputError("--memory-budget-mib needs --on-demand")
+        if not self.on_demand and self.keep_alive != ServerSettings.keep_alive:
+            raise InputError("--keep-alive needs --on-demand")
+        if not self.sources:
+            given = {name for name, value in self.load_options.items() if value}
+            given -= self.on_demand_options.keys()
+            given |= {name for name in ("watch", "adapter_dir") if getattr(self, name)}
+            if given:
+                raise InputError(f"{min(given)} is only for a model given with -m")
         if self.names and len(self.names) != len(self.sources):
             raise InputError(f"there are {len(self.sources)} models, but {len(self.names)} names")
         if len(self.models) != len(self.sources):
@@ -93,6 +128,19 @@ class ServerSettings:
     @property
     def max_body_bytes(self) -> int:
         return int(self.max_body_mib * 2**20)
+
+    @property
+    def default_keep_alive(self) -> float:
+        """In seconds."""
+        return keep_alive_seconds(self.keep_alive)
+
+    @property
+    def on_demand_options(self) -> dict[str, Any]:
+        """The load options that suit any model."""
+        options = {k: v for k, v in self.load_options.items() if k not in _PINNED_ONLY}
+        if options.get("speculate") not in (None, "none", "auto", "ngram"):  # a draft model
+            del options["speculate"]
+        return options
 
     @property
     def adapters(self) -> dict[str, str]:

@@ -62,6 +62,7 @@ class ModelLoader:
             **self._placement.facts(),
             **self._placement.gauges(),
             "mmap": self._mmap,
+            "weights_mib": need.weights / MIB,
             "pool_mib": pool / MIB,
             "pool_pages": limits.pages,
             "page_size": limits.page_size,

@@ -25,7 +25,11 @@ class NativeGenerateRequest(SamplingBody):
     def to_request(self) -> GenerationRequest:
         options = self.options(max_new_tokens=self.max_tokens, stop=self.stop)
         return GenerationRequest(
-            model=self.model, prompts=[self.prompt], options=options, size=self.size
+            model=self.model,
+            keep_alive=self.keep_alive,
+            prompts=[self.prompt],
+            options=options,
+            size=self.size,
         )
 
 
@@ -55,8 +59,8 @@ def add_routes(app: JsonApi, handler: GenerationHandler, models: ModelRegistry) 
         if (size := text_bytes(body.prompt)) > MAX_TOKENIZED_BYTES:
             message = f"the text has {size:,} bytes, and the limit is {MAX_TOKENIZED_BYTES:,}"
             raise ApiError(message, param="prompt")
-        model = models.find(body.model).current.model
-        encode, context = model.tokenizer.encode, model.config.context
+        async with models.use(body.model, body.keep_alive) as lease:
+            encode, context = lease.model.tokenizer.encode, lease.model.config.context
         ids = await offload(
             body.size, encode, body.prompt, body.add_special_tokens, body.parse_special
         )
@@ -66,14 +70,16 @@ def add_routes(app: JsonApi, handler: GenerationHandler, models: ModelRegistry) 
     @app.post_json("/detokenize")
     async def detokenize(body: DetokenizeRequest) -> Response:
         """Gives `{text}`, and the same as `prompt`, where evaluation harnesses look."""
-        tokenizer = models.find(body.model).current.model.tokenizer
+        async with models.use(body.model, body.keep_alive) as lease:
+            tokenizer = lease.model.tokenizer
         text = await offload(body.size, _decode, tokenizer, body)
         return await large_json_response(len(text), lambda: {"text": text, "prompt": text})
 
     @app.get("/tokenizer_info")
     async def tokenizer_info(model: str | None = None) -> Response:
         """The special tokens and the chat template, as in `tokenizer_config.json`."""
-        found = models.find(model).current.model
+        async with models.use(model) as lease:
+            found = lease.model
         return json_response(
             dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token"))
             | found.tokenizer.special_tokens
