@@ -22,6 +22,7 @@ from treadle.engine.request import (
     TokenizedPrompt,
 )
 from treadle.engine.tasks import Task, wrong_task
+from treadle.engine.truncation import latest_messages
 from treadle.errors import InputError, TreadleError
 from treadle.options import check_given, checks, declared
 from treadle.options.generation import EFFORT_BUDGETS, GenerationOptions
@@ -42,6 +43,7 @@ Messages = Sequence[Mapping[str, Any]]
 Prompt = str | TokenIds | Messages
 
 _RAW_REPLY_TOKENS = 128  # raw text may never reach an end token
+_REPLY_SHARE = 4  # a truncated history leaves up to a quarter of the context for the reply
 _PIECE = 2**14  # characters that are counted at a time
 _CUT_TOKENS = 64  # more than a cut can add to a count
 _LAST_CHARACTERS = 16  # of a text, which are enough to decode what continues it
@@ -58,6 +60,10 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "response_format": read_response_format,
     "tool_choice": read_tool_choice,
 }
+
+
+class _HugeTextError(InputError):
+    """A text is so far beyond the context that it was not tokenised to its end."""
 
 
 class InputProcessor:
@@ -190,7 +196,7 @@ class InputProcessor:
         if options.suffix is not None:
             prompt = self._infill_ids(prompt, options, bounded=False)
         elif _is_chat(prompt):
-            messages, images = gather_images(prompt, images)
+            messages, images = gather_images(self._history(prompt, options), images)
             prompt = self._chat_ids(messages, options)
         elif isinstance(prompt, str) and prompt:
             prompt = self._with_margins(self.tokenizer.encode(prompt, *_raw_settings(options)))
@@ -205,7 +211,7 @@ class InputProcessor:
     def chat_prompt(self, given: Messages, options: RequestOptions) -> TokenizedPrompt:
         """Renders and tokenises messages, with their images."""
         self.require("generate")
-        messages, images = gather_images(given, options.images)
+        messages, images = gather_images(self._history(given, options), options.images)
         for message in messages if isinstance(messages, list) else ():
             if isinstance(message, Mapping) and isinstance(content := message.get("content"), str):
                 self._refuse_huge(content)
@@ -310,6 +316,28 @@ class InputProcessor:
         ids = infill.encode(prefix, suffix, options.add_special_tokens, bool(options.parse_special))
         return self.token_ids("the prompt", ids)
 
+    def _history(self, given: Messages, options: RequestOptions) -> Messages:
+        """The messages to answer: all, or with `truncate_history` those that leave room to."""
+        if not options.truncate_history:
+            return given
+        share = self.max_length // _REPLY_SHARE
+        most = self.max_length - max(
+            min(options.max_new_tokens or share, share), options.min_tokens
+        )
+
+        def fits(some: Messages) -> bool:
+            messages, images = gather_images(some, options.images)
+            try:
+                ids = self._chat_ids(messages, options, bounded=True)
+            except _HugeTextError:
+                return False
+            if len(ids) > most:  # so its images need not be decoded
+                return False
+            multimodal = self._attach_images(ids, images, bounded=False)
+            return len(multimodal.token_ids if multimodal else ids) <= most
+
+        return latest_messages(given, fits)
+
     def _chat_ids(
         self, messages: Any, options: RequestOptions, *, bounded: bool = False, **more: Any
     ) -> list[int]:
@@ -344,7 +372,7 @@ class InputProcessor:
         for pieces, end in enumerate(range(_PIECE, len(text), _PIECE), start=1):
             count += len(self.tokenizer.encode(text[end - _PIECE : end]))
             if count - _CUT_TOKENS * pieces > self.max_length:
-                raise InputError(
+                raise _HugeTextError(
                     f"the prompt's {len(text):,} characters are too many, at about "
                     f"{count * len(text) // end} tokens: {self._limit}"
                 )

@@ -61,6 +61,7 @@ class RequestOptions:
     reasoning_effort: str | None
     thinking_budget: int | None
     continue_final_message: bool
+    truncate_history: bool
 
     def once(self, key: Hashable, build: Callable[[], _Built]) -> _Built:
         """Builds a thing from these options, for all the prompts of a call that share them.

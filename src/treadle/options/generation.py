@@ -165,6 +165,9 @@ class ReplyOptions(TypedDict, total=False):
     continue_final_message: Annotated[
         bool | None, _no_flag("Go on with the last message, and begin none.", default=False)
     ]
+    truncate_history: Annotated[
+        bool | None, _no_flag("Drop the oldest messages of a chat that is too long.", default=False)
+    ]
 
 
 class GenerationOptions(ReplyOptions, total=False):
