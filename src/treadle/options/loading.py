@@ -101,6 +101,9 @@ class LoadOptions(SchedulingOptions):
     previous_pool_mib: Annotated[
         float, _python_only("The pool of the version that it replaces, to match if it fits.", low=0)
     ] = 0
+    tokenizer_process: Annotated[
+        bool, _python_only("Keep the tokenizer in a process of its own, so that others run on.")
+    ] = False
 
     prefill_ms: Annotated[float, _reuse("What prompts may add to a step.", **_AMOUNT)] = 250
     max_queue_size: Annotated[int | None, _python_only("Requests that may wait.", low=1)] = None

@@ -17,6 +17,7 @@ from treadle.server.allocator import release_free_memory
 from treadle.server.api_error import ApiError, without_paths
 from treadle.server.served_model import ServedModel
 from treadle.server.settings import ServerSettings
+from treadle.text.tokenizer.process import ProcessCodec
 
 _log = logging.getLogger("treadle.server")
 
@@ -169,7 +170,7 @@ class OnDemandModels:
             self._close(resident)
 
     def _plan(self, local: "treadle.LocalModel") -> "treadle.MemoryPlan":
-        options = self._settings.on_demand_options
+        options = self._settings.on_demand_options | {"tokenizer_process": True}
         if options.get("context") and local.context:
             options["context"] = min(options["context"], local.context)
         try:
@@ -271,8 +272,14 @@ class OnDemandModels:
 
 
 def _is_outdated(resident: Resident, local: "treadle.LocalModel") -> bool:
-    has_stopped = resident.served and not resident.served.current.manager.is_running()
-    return bool(has_stopped) or resident.local.digest != local.digest
+    """Whether its files have changed, or a part of it has died."""
+    if resident.served:
+        version = resident.served.current
+        codec = version.model.tokenizer.codec
+        has_tokenizer = not isinstance(codec, ProcessCodec) or codec.is_running
+        if not (has_tokenizer and version.manager.is_running()):
+            return True
+    return resident.local.digest != local.digest
 
 
 def _load_failure(name: str, error: Exception) -> ApiError:

@@ -259,6 +259,12 @@ class TokenBytes(dict[int, bytes]):
     ) -> None:
         self._id_to_token, self._bytes_of = id_to_token, bytes_of
 
+    def spelled_by(self, id_to_token: Callable[[int], str | None]) -> "TokenBytes":
+        """A copy that gets the same spellings from elsewhere."""
+        copy = TokenBytes(id_to_token, self._bytes_of)
+        copy.update(self)
+        return copy
+
     def __missing__(self, token_id: int) -> bytes:
         data = self[token_id] = self._bytes_of(self._id_to_token(token_id) or "")
         return data

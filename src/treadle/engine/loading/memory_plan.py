@@ -22,6 +22,7 @@ from treadle.engine.loading.traced import TracedModel
 from treadle.engine.vision_encoder import TowerCheckpoint, checked_mmproj
 from treadle.errors import ModelError, ResourceError
 from treadle.options.loading import LoadOptions, Source
+from treadle.text.tokenizer.process import process_bytes
 from treadle.weights import Progress
 
 _MOST_CONTEXTS = 8  # in a pool of default size
@@ -58,6 +59,8 @@ def plan_memory(
     weights = 0 if checked.mmap else need.weights
     own = weights + working_bytes(need, placement.options.max_batch_tokens)
     extra, draft_token_bytes = planned_bytes(traced) + _tower_bytes(traced), 0
+    if checked.tokenizer_process:
+        extra += process_bytes(traced.checkpoint.config.vocab_size)
     if checked.draft_model:
         settings = drafting.draft_options(checked)
         files = _locate(checked.draft_model, settings, progress)
