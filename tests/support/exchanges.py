@@ -24,10 +24,20 @@ def events(response):
     return [json.loads(line) for line in lines if line != "[DONE]"]
 
 
+def lines(response):
+    """The objects of one of Ollama's streams."""
+    assert response.status_code == 200, response.text
+    assert response.headers["content-type"] == "application/x-ndjson"
+    return [json.loads(line) for line in response.text.removesuffix("\n").split("\n")]
+
+
 def refusal(response, status=400):
     """The message of an error, which must have its protocol's shape."""
     assert response.status_code == status, response.text
     body = response.json()
+    if response.url.path.startswith("/api/"):
+        assert {name: type(value) for name, value in body.items()} == {"error": str}
+        return body["error"]
     if response.url.path.startswith("/v1/messages"):
         assert (body["type"], set(body["error"])) == ("error", {"type", "message"})
     else:
