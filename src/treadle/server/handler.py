@@ -65,8 +65,8 @@ class GenerationHandler:
     def respond(self, request: GenerationRequest, formatter: ResponseFormatter) -> Response:
         """The response to a request. Sending it runs the request, until its client leaves."""
         pinned = self._models.pinned(request.model)
-        if pinned and request.model in pinned.adapters:
-            request = replace(request, options={**request.options, "adapter": request.model})
+        if adapter := pinned and pinned.adapter_named(request.model):
+            request = replace(request, options={**request.options, "adapter": adapter})
         start = partial(self._start, request, formatter)
         keep_alive = self._settings.keep_alive_seconds
         return _GenerationResponse(start, request, formatter, keep_alive)
@@ -118,6 +118,8 @@ class GenerationHandler:
                 await offload_if_large(whole.size, whole.check_size, model.config.context)
                 if whole.for_model:
                     whole = await offload(whole.size, whole.for_model, model)
+                    if adapter := request.options.get("adapter"):
+                        whole = replace(whole, options=whole.options | {"adapter": adapter})
                 await formatter.prepare(request.options.get("adapter", lease.name), model, whole)
                 if not whole.generates:
                     return []

@@ -120,7 +120,7 @@ class ModelRegistry:
         is_lone = len(pinned) == 1 and not (self.on_demand or pinned[0].has_had_adapters)
         if not name or is_lone:
             return pinned[0] if pinned else None
-        found = self._pinned.get(name) or next((s for s in pinned if name in s.adapters), None)
+        found = self._pinned.get(name) or next((s for s in pinned if s.adapter_named(name)), None)
         found = found or next((s for s in pinned if s.source == name), None)
         found = found or self._pinned.get(name.removesuffix(":latest"))  # as Ollama's apps write it
         if found is None and not self.on_demand:

@@ -97,6 +97,11 @@ class ServedModel:
     def versions_loaded(self) -> int:
         return 1 + len(self._retired)
 
+    def adapter_named(self, name: str | None) -> str | None:
+        """The adapter that a client means. Ollama's apps add a tag to a name that has none."""
+        spellings = (name, name.removesuffix(":latest")) if name else ()
+        return next((each for each in spellings if each in self.adapters), None)
+
     @contextmanager
     def use(self) -> Iterator[LoadedModel]:
         """Gives the current version, and keeps it open to the end of the block."""
