@@ -62,6 +62,7 @@ def private_cache(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("TREADLE_")]:
             patch.delenv(name)
         patch.setenv("TREADLE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama")))
         yield
 
 

@@ -11,8 +11,12 @@ _HOMES = {
     "config": ["ModelConfig"],
     "conversion": ["convert"],
     "engine.async_stream": ["AsyncStream"],
+    "engine.catalogue.local_model": ["LocalModel", "find_local_model", "local_models"],
+    "engine.catalogue.pulling": ["pull"],
+    "engine.catalogue.removal": ["remove_model"],
     "engine.loading.describe": ["Description", "describe"],
     "engine.loading.load": ["DEFAULT_MODEL", "load"],
+    "engine.loading.memory_plan": ["MemoryPlan", "available_memory", "plan_memory"],
     "engine.manager": ["Manager"],
     "engine.model": ["Model"],
     "options.generation": ["GenerationOptions"],
@@ -39,7 +43,9 @@ __all__ = [
     "GenerationOptions",
     "ImageProcessor",
     "InputError",
+    "LocalModel",
     "Manager",
+    "MemoryPlan",
     "Model",
     "ModelConfig",
     "ModelError",
@@ -55,14 +61,20 @@ __all__ = [
     "ToolCallDelta",
     "TreadleError",
     "VisionEncoder",
+    "available_memory",
     "convert",
     "describe",
+    "find_local_model",
     "load",
     "load_image_processor",
     "load_tokenizer",
     "load_vision_encoder",
+    "local_models",
     "ops",
+    "plan_memory",
+    "pull",
     "register_architecture",
+    "remove_model",
 ]
 
 if TYPE_CHECKING:
@@ -77,8 +89,12 @@ if TYPE_CHECKING:
     from treadle.config import ModelConfig
     from treadle.conversion import convert
     from treadle.engine.async_stream import AsyncStream
+    from treadle.engine.catalogue.local_model import LocalModel, find_local_model, local_models
+    from treadle.engine.catalogue.pulling import pull
+    from treadle.engine.catalogue.removal import remove_model
     from treadle.engine.loading.describe import Description, describe
     from treadle.engine.loading.load import DEFAULT_MODEL, load
+    from treadle.engine.loading.memory_plan import MemoryPlan, available_memory, plan_memory
     from treadle.engine.manager import Manager
     from treadle.engine.model import Model
     from treadle.engine.results import Delta, Generation, Stats, TextToken, Timings

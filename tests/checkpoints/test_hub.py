@@ -248,7 +248,6 @@ def test_a_tag_downloads_only_its_model(hub):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (REPO, r"3 GGUF models.*m-Q4_K_M\.gguf, m-Q4_K_S\.gguf"),
         (f"{REPO}:Q4_K", "no GGUF model for Q4_K"),
         (f"{REPO}:Q8_0", "lacks Q8_0/m-Q8_0-00002"),
         ("owner/typo", "check the spelling, and if it is private, log in"),

@@ -1,8 +1,8 @@
 """Models on the Hugging Face hub: their addresses, and their files in the hub's usual cache.
 
 A repository's listing is saved beside its files. It tells a complete model from an interrupted
-download, so a complete one opens without the network or the hub's slow imports. A cached model is
-not checked for newer versions.
+download, so a complete one opens without the network or the hub's slow imports. Only `pull` looks
+for newer versions.
 """
 
 import json
@@ -75,6 +75,13 @@ def parse_url(text: str) -> HubAddress | None:
     raise ModelError(f"{text} is not the address of a model, such as hf.co/OWNER/REPO")
 
 
+def cache_root() -> Path:
+    """Hugging Face's cache folder. It need not exist."""
+    from huggingface_hub.constants import HF_HUB_CACHE  # not needed to parse an address
+
+    return Path(HF_HUB_CACHE).absolute()
+
+
 class CachedModel:
     """A model's place in the cache, and which of its files are there.
 
@@ -83,12 +90,10 @@ class CachedModel:
 
     def __init__(self, address: HubAddress, weights: bool) -> None:
         """Without `weights`, only the model's tokenizer is wanted."""
-        from huggingface_hub.constants import HF_HUB_CACHE  # not needed to parse an address
-
         self.repo, self.tag, self.revision = address
         self.weights = weights
         self.name = f"{self.repo}:{self.tag}" if self.tag else self.repo
-        self.cache = Path(HF_HUB_CACHE).absolute() / f"models--{self.repo.replace('/', '--')}"
+        self.cache = cache_root() / f"models--{self.repo.replace('/', '--')}"
 
     def snapshot(self, commit: str) -> Path:
         """The folder in which the cache links a commit's files under their own names."""
@@ -101,7 +106,18 @@ class CachedModel:
         )
         if is_folder and not self.tag:
             return []
-        return layout.gguf_parts(layout.choose_gguf(listing, self.tag, self.repo))
+        tag = self.tag or layout.default_gguf(listing)
+        return layout.gguf_parts(layout.choose_gguf(listing, tag, self.repo))
+
+    def announce_choice(self, listing: Collection[str]) -> None:
+        """Says which GGUF model is meant, if there are several and no tag chose."""
+        is_open = self.weights and not (self.tag or layout.weight_entries(listing))
+        if is_open and (file := layout.default_gguf(listing)):
+            import logging
+
+            message = "%s has %d GGUF models: using %s, and %s:TYPE chooses another"
+            count = len(layout.gguf_models(listing))
+            logging.getLogger("treadle").warning(message, self.repo, count, file, self.repo)
 
     def small_files(self, listing: Collection[str]) -> list[str]:
         """A folder's config, tokenizer and templates, and any modules of sentence-transformers."""
@@ -147,7 +163,9 @@ class CachedModel:
         """The model, if a saved listing shows that all of it is here."""
         for record in _newest_first(self._records.glob("*.json")):
             with suppress(ModelError):
-                if files := self.files_at(record.stem, read_json(record, error=ModelError)):
+                listing = read_json(record, error=ModelError)
+                if files := self.files_at(record.stem, listing):
+                    self.announce_choice(listing)
                     return files
         return None
 
@@ -158,8 +176,22 @@ class CachedModel:
                 listing = self._offline_listing(commit)
                 is_model = self.gguf(listing) or layout.has_vocabulary(listing)
                 if is_model and (files := self.files_at(commit, listing)):
+                    self.announce_choice(listing)
                     return files
         return None
+
+    def files_here(self) -> dict[str, Path]:
+        """The files that any of the revision's commits has in the cache, by name."""
+        folders = map(self.snapshot, reversed(self._commits()))
+        paths = ((folder, path) for folder in folders for path in folder.rglob("*"))
+        return {p.relative_to(folder).as_posix(): p for folder, p in paths if not p.is_dir()}
+
+    def listed_sizes(self) -> dict[str, int | None]:
+        """The newest listing that was saved, with each file's bytes if the hub gave them."""
+        for record in _newest_first(self._records.glob("*.json")):
+            with suppress(ModelError):
+                return read_json(record, error=ModelError)
+        return {}
 
     def save_listing(self, commit: str, sizes: Mapping[str, int | None]) -> None:
         with suppress(OSError, InputError, ResourceError):  # the whole model may be here already
@@ -190,7 +222,7 @@ class CachedModel:
         for path in folder.rglob("*"):
             with suppress(OSError, ValueError):
                 refs[path.relative_to(folder).as_posix()] = path.read_text().strip()
-        commit = refs.get(self.revision, self.revision)
+        commit = refs.get(self.revision) or self.revision
         if self.revision != MAIN:
             return [commit]
         others = {*refs.values(), *(p.stem for p in self.cache.glob("treadle/revisions/*/*.json"))}

@@ -41,6 +41,10 @@ class UnreachableError(ModelError):
     """The hub gave no answer."""
 
 
+class UnknownRepoError(ModelError):
+    """The hub has no such repository, or does not admit to it."""
+
+
 def list_files(repo: str, revision: str) -> tuple[str, dict[str, int | None]]:
     """A revision's commit and files, with their sizes where the hub or its mirror gives them."""
     try:
@@ -227,9 +231,13 @@ def explained(repo: str) -> Iterator[None]:
         raise
 
 
+def reason_of(cause: BaseException) -> str:
+    """The library's own words for a failure, on one short line."""
+    return " ".join(str(cause).split())[:200] or type(cause).__name__
+
+
 def _explain(repo: str, cause: Exception) -> TreadleError:
     log_in = "log in with `hf auth login` or set HF_TOKEN"
-    reason = " ".join(str(cause).split())[:200] or type(cause).__name__
     status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else 0
     if isinstance(cause, errors.GatedRepoError):
         return ModelError(
@@ -238,7 +246,7 @@ def _explain(repo: str, cause: Exception) -> TreadleError:
     if isinstance(cause, errors.HFValidationError):
         return ModelError(f"{repo} is neither a file or folder nor a valid hub id")
     if status in (401, 403, 404):
-        return ModelError(
+        return UnknownRepoError(
             f"{repo} is neither a file or folder nor a model that the hub gives out "
             f"(HTTP {status}): check the spelling, and if it is private, {log_in}"
         )
@@ -249,6 +257,6 @@ def _explain(repo: str, cause: Exception) -> TreadleError:
     if isinstance(cause, OSError) and cause.filename:
         return ModelError(f"cannot write {cause.filename} ({cause.strerror}): set HF_HOME")
     return UnreachableError(
-        f"{repo} is not in the cache in full, and downloading it failed ({reason}): "
+        f"{repo} is not in the cache in full, and downloading it failed ({reason_of(cause)}): "
         "check the connection and try again"
     )

@@ -31,6 +31,10 @@ _ZIP_END_BYTES = 1 << 20  # holds the directory of some 10,000 tensors
 _ZIP_HEADER_BYTES = 1 << 10  # at most, before a record's data
 
 
+class _CallbackError(Exception):
+    """Carries what a progress callback raised, which must not be taken for the network's fault."""
+
+
 class Download:
     """Takes all of a model's files from one commit, so that they agree."""
 
@@ -50,6 +54,7 @@ class Download:
             self._parts, missing = model.gguf(sizes), self._missing()
             if absent := [name for name in missing if name not in sizes]:
                 raise ModelError(f"{model.repo} lacks {absent[0]}, which is a part of the model")
+            model.announce_choice(sizes)
             hub_client.remove_abandoned(model.cache)
             model.save_listing(commit, sizes)
             # An index comes first and uncounted, since the total depends on what it lists.
@@ -137,11 +142,20 @@ class Download:
         self._done, self._total = 0, sum(sizes)
 
     def _get(self, names: Iterable[str]) -> None:
-        with explained(self._model.repo):
-            for file in (self._remote[name] for name in names):
-                hub_client.download(file, self._model.cache, self._report)
-                self._done += file.size
-                self._report(0)
+        def report(received: int) -> None:
+            try:
+                self._report(received)
+            except Exception as error:
+                raise _CallbackError(error) from None
+
+        try:
+            with explained(self._model.repo):
+                for file in (self._remote[name] for name in names):
+                    hub_client.download(file, self._model.cache, report)
+                    self._done += file.size
+                    report(0)
+        except _CallbackError as stopped:
+            raise stopped.args[0] from None
 
     def _report(self, received: int) -> None:
         if self._progress:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
@@ -29,6 +30,12 @@ _PART = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _COMPANION_WORD = re.compile(r"(?<![a-z])(mtp|eagle3|dflash|dspark|imatrix)(?![a-z])")
 _TYPE_WORD = re.compile(r"(?<![a-z])([it]?q\d|b?fp?(16|32))")
 _QUANTIZED_WORD = re.compile(r"(?<![a-z])[it]?q\d_")
+_TYPE = re.compile(
+    r"(?<![a-z0-9])(?:[it]?q|mxfp|nvfp|b?fp?(?=16|32))(\d\d?)((?:_[a-z0-9]{1,3}(?![a-z0-9]))*)",
+    re.IGNORECASE,
+)
+# The endings of the types that have the same bits, from the most like Q4_K_M to the least.
+_ENDINGS = ("_K_M", "_K", "_K_L", "_K_XL", "_K_S", "_NL", "_XS", "_M", "_S", "_1", "_0", "")
 _GENERIC_WORDS = re.compile(r"mmproj|model|b?fp?(16|32)|q\d_\w+|\.gguf|[\W_]")
 
 
@@ -81,9 +88,51 @@ def gguf_models(names: Collection[str]) -> list[str]:
 
     `m-mtp-Q8_0.gguf` may be a model or only its drafter. It counts unless another name is plainer.
     """
-    doubts = {name: _doubts(name) for name in _first_parts(names) if not _is_companion(name)}
+    doubts = {name: _doubts(name) for name in gguf_variants(names)}
     fewest = min(doubts.values(), default=0)
     return [name for name, count in doubts.items() if count == fewest]
+
+
+def gguf_variants(names: Collection[str]) -> list[str]:
+    """One file for each GGUF model that some tag can choose, however doubtful its name."""
+    return [name for name in _first_parts(names) if not _is_companion(name)]
+
+
+def type_in_name(name: str) -> str:
+    """The weight type that a file's name states, in capitals. Empty if it states none."""
+    found = [each[0] for each in _TYPE.finditer(PurePosixPath(name).name)]
+    return found[-1].upper() if found else ""
+
+
+def is_same_model(first: str, second: str) -> bool:
+    """Whether two GGUF files are named alike but for their types."""
+    stems = (gguf_stem(PurePosixPath(name).name) for name in (first, second))
+    # Unsloth puts UD before the types of its own mixes.
+    return len({re.sub(r"\bud\b|[\W_]", "", _TYPE.sub("", stem).lower()) for stem in stems}) == 1
+
+
+def distance_from_default(name: str) -> tuple[float, int]:
+    """Sorts files by how far their types are from Q4_K_M. A bit more is nearer than a bit less."""
+    found = _TYPE.fullmatch(type_in_name(name))
+    if not found:
+        return float("inf"), 0
+    return abs(int(found[1]) - 4.4), (*_ENDINGS, found[2]).index(found[2])
+
+
+def default_gguf(names: Collection[str]) -> str | None:
+    """Of several GGUF models, the one in Q4_K_M or the nearest type, unless two are as near."""
+    ranked = sorted(gguf_models(names), key=distance_from_default)
+    is_clear = len({*map(distance_from_default, ranked[:2])}) == 2
+    return ranked[0] if is_clear else None
+
+
+def tag_for(names: Collection[str], file: str) -> str:
+    """A tag that chooses this GGUF file: its type, if that is enough, and else its name."""
+    kind, stem = type_in_name(file), gguf_stem(file)
+    with suppress(ModelError):
+        if kind and gguf_stem(choose_gguf(names, kind, "")) == stem:
+            return kind
+    return stem
 
 
 def choose_gguf(names: Collection[str], tag: str | None, where: str) -> str:
@@ -93,7 +142,7 @@ def choose_gguf(names: Collection[str], tag: str | None, where: str) -> str:
         return exact[0]
     chosen = models
     if tag and not (chosen := _tagged(models, tag)) and _doubts(tag):
-        chosen = _tagged([name for name in files if not _is_companion(name)], tag)
+        chosen = _tagged(gguf_variants(names), tag)
     if not chosen:
         others = [name for name in files if name not in models and not is_mmproj(name)]
         wanted = f" for {tag}" if tag else ", nor a config.json with safetensors or PyTorch weights"

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from treadle.checkpoints import layout
 from treadle.checkpoints.files import ModelFiles
+from treadle.checkpoints.local_paths import FOLDER_FILE_SUFFIXES, locate_file, locate_folder
 from treadle.errors import InputError, ModelError
 from treadle.weights import Progress
 
@@ -18,8 +18,7 @@ if TYPE_CHECKING:  # a local model imports nothing of the hub
 ConfigCheck = Callable[[Path, Collection[str]], object]
 
 _T = TypeVar("_T")
-_FOLDER_FILE_SUFFIXES = (".safetensors", ".pth", ".json", ".model")
-_FILE_SUFFIXES = (".gguf", ".bin", *_FOLDER_FILE_SUFFIXES)
+_FILE_SUFFIXES = (".gguf", ".bin", *FOLDER_FILE_SUFFIXES)
 
 
 def locate(
@@ -31,7 +30,7 @@ def locate(
     check_config: ConfigCheck | None = None,
     wants_mtp: Callable[[ModelFiles], bool] | None = None,
 ) -> ModelFiles:
-    """Finds a folder, a GGUF file, or a model on the hub by id or URL, downloading if it must.
+    """Finds a folder, a GGUF file, a stored model or one on the hub, downloading if it must.
 
     Without `weights`, only a tokenizer has to be there, and nothing more is downloaded. Before any
     weights are, `check` may refuse stand-ins for the files, in which the weights are zeros. Before
@@ -57,6 +56,20 @@ def examine(
     return _open(source, True, progress, check_config, look, lambda d: d.examine(look))
 
 
+def locate_offline(source: str | os.PathLike[str]) -> ModelFiles:
+    """Finds a model as `locate` does, but only if all of it is on this machine."""
+    found = find(source)
+    if isinstance(found, ModelFiles):
+        return found
+
+    from treadle.checkpoints.hub import CachedModel
+
+    model = CachedModel(found, weights=True)
+    if files := model.find() or model.find_offline():
+        return files
+    raise ModelError(f"{model.name} is not downloaded in full")
+
+
 def _open(
     source: object,
     weights: bool,
@@ -76,15 +89,17 @@ def _open(
     if files := model.find():
         return if_local(files)
 
-    from treadle.checkpoints.hub_client import UnreachableError
+    from treadle.checkpoints.hub_client import UnknownRepoError, UnreachableError
     from treadle.checkpoints.hub_download import Download
 
     try:
         return if_remote(Download(model, progress, check_config))
-    except UnreachableError:
-        if files := model.find_offline():
+    except (UnknownRepoError, UnreachableError) as error:
+        if isinstance(error, UnreachableError) and (files := model.find_offline()):
             return if_local(files)
-        raise
+        from treadle.checkpoints.stores import suggestion
+
+        raise type(error)(f"{error}{suggestion(model.name)}") from error.__cause__
 
 
 def find(source: object, weights: bool = True) -> "ModelFiles | HubAddress":
@@ -95,29 +110,58 @@ def find(source: object, weights: bool = True) -> "ModelFiles | HubAddress":
     base, _, tag = text.partition(":")
     try:
         path, base_path = _absolute(text), _absolute(base)
+        if isinstance(source, str) and tag.startswith("//"):
+            from treadle.checkpoints import stores
+
+            if stores.names_a_store(text):
+                return stores.require(text).open()
         if path.is_file():
-            return _locate_file(path, weights)
+            return locate_file(path, weights)
         if path.is_dir():
-            return _locate_folder(path, None, weights)
-
-        from treadle.checkpoints import hub
-
-        if isinstance(source, str) and not base_path.is_dir() and (address := hub.parse_url(text)):
-            return address
+            return locate_folder(path, None, weights)
         if base and tag and base_path.is_dir():
-            return _locate_folder(base_path, tag, weights)
+            return locate_folder(base_path, tag, weights)
         if path.exists():
             raise ModelError(f"{text} is neither a regular file nor a folder")
-        names_file = text.lower().endswith(_FILE_SUFFIXES) and not tag
-        if not isinstance(source, str) or names_file or not (address := hub.parse_id(text)):
+        if not isinstance(source, str):
             raise ModelError(f"there is no file or folder {text}")
-        if "/" in base and base_path.parent.is_dir():
-            raise ModelError(
-                f"there is no file or folder {base} (it is not taken for a hub id, "
-                f"since {base_path.parent.name} is a folder here)"
-            )
+        return _find_named(text, is_beside=("/" in base and base_path.parent.is_dir()))
     except OSError as cause:
         raise ModelError(f"cannot read {text}: {cause.strerror}") from cause
+
+
+def _find_named(name: str, is_beside: bool) -> "ModelFiles | HubAddress":
+    """Another program's model of this name, or else its address on the hub.
+
+    `is_beside` says that the name, as a path, would lie in a folder that exists.
+    """
+    from treadle.checkpoints import hub, stores
+
+    base, _, tag = name.partition(":")
+    address, url = hub.parse_id(name), hub.parse_url(name)
+    is_hub_id = bool(address and not url and "/" in base)
+    # LM Studio's qwen/qwen3-8b is quantised, and must not stand in for the hub's Qwen/Qwen3-8B.
+    stored = stores.look_up(name, any_case=not is_hub_id)
+    if stored and stored.store in stores.PROGRAMS:
+        if is_hub_id and stored.store == "lmstudio":
+            import logging
+
+            message = "using LM Studio's %s; hf.co/%s would mean the hub's model"
+            logging.getLogger("treadle").warning(message, stored.key, name)
+        return stored.open()
+    if url:
+        return url
+    if not address or (name.lower().endswith(_FILE_SUFFIXES) and not tag):
+        raise ModelError(f"there is no file or folder {name}{stores.suggestion(name)}")
+    if is_beside:
+        raise ModelError(
+            f"there is no file or folder {base} (it is not taken for a hub id, "
+            f"since {_absolute(base).parent.name} is a folder here)"
+        )
+    if tag == "latest" and (stored or is_hub_id):
+        return address._replace(tag=None)
+    if tag and not (is_hub_id or stored):  # Ollama's form, which the hub would not know
+        stores.require(name)
     return address
 
 
@@ -125,52 +169,3 @@ def _absolute(text: str) -> Path:
     # Links are not followed: in the hub's cache they lead to files that are named by their hashes.
     path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (Path's raises for ~nobody)
     return path.resolve() if path.name == ".." else path
-
-
-def _locate_folder(folder: Path, tag: str | None, weights: bool) -> ModelFiles:
-    names = layout.list_folder(folder)
-    if tag is None:
-        if layout.weight_entries(names):
-            return ModelFiles(folder.name, folder)
-        models = layout.gguf_models(names)
-        if not weights and len(models) != 1 and layout.has_vocabulary(names):
-            return ModelFiles(folder.name, folder)
-        if not weights and not models:
-            raise ModelError(f"{folder} has no tokenizer.json, tokenizer.model or GGUF file")
-    return _locate_gguf(folder / layout.choose_gguf(names, tag, str(folder)), weights)
-
-
-def _locate_file(path: Path, weights: bool) -> ModelFiles:
-    """One of a Hugging Face folder's own files stands for the folder. Any other must be GGUF."""
-    folder = path.parent
-    if path.suffix not in (".bin", *_FOLDER_FILE_SUFFIXES):
-        return _locate_gguf(path, weights)
-    names = layout.list_folder(folder)
-    if not weights and path.name in layout.VOCABULARY_FILES:
-        return ModelFiles(folder.name, folder)
-    entries = layout.weight_entries(names)
-    if entries and path.name in (
-        *layout.CONFIG_FILES,
-        *entries,
-        *layout.weight_files(folder, names),
-    ):
-        return ModelFiles(folder.name, folder)
-    if path.suffix == ".bin" and not path.name.startswith("pytorch_model"):
-        return _locate_gguf(path, weights)
-    raise ModelError(
-        f"{path} is not a whole model: give a GGUF file, or a folder with a config.json and weights"
-    )
-
-
-def _locate_gguf(path: Path, weights: bool) -> ModelFiles:
-    folder = path.parent
-    parts = tuple(folder / name for name in layout.gguf_parts(path.name))
-    for number, part in enumerate(parts if weights else parts[:1], start=1):
-        if not part.is_file():
-            raise ModelError(f"part {number} of {len(parts)} is missing: there is no {part}")
-    names = layout.list_folder(folder)
-    mmproj, mtp = (
-        folder / name if (name := choose(names, path.name)) else None
-        for choose in (layout.choose_mmproj, layout.choose_mtp)
-    )
-    return ModelFiles(layout.gguf_stem(path.name), folder, parts, mmproj, mtp=mtp)

@@ -14,6 +14,7 @@ from treadle.cli import (
     convert,
     embed,
     inspect,
+    models,
     run,
     serve,
 )
@@ -57,6 +58,9 @@ for function in (
     run.run,
     chat.chat,
     serve.serve,
+    models.list_,
+    models.pull,
+    models.rm,
     batch.batch,
     embed.embed,
     convert.convert,
@@ -64,7 +68,7 @@ for function in (
     compare.compare,
     bench.bench,
 ):
-    commands.add_command(FunctionCommand(function))
+    commands.add_command(FunctionCommand(function), function.__name__.rstrip("_"))
 
 
 def dispatch(arguments: list[str]) -> int:

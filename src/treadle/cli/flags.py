@@ -17,7 +17,7 @@ from treadle.system import gpus
 from treadle.system.textfiles import read_json
 
 LOAD_OPTIONS = declared(LoadOptions)
-SOURCE_HELP = "A Hugging Face folder, a GGUF file, a hub id, or owner/repo:Q4_K_M."
+SOURCE_HELP = "A name from `treadle list`, a folder, a GGUF file, a hub id, or owner/repo:Q4_K_M."
 model_flag = partial(Option, flags=("--model", "-m"), metavar="SOURCE")
 
 Source = Annotated[str, model_flag(SOURCE_HELP, env=True)]

@@ -125,6 +125,11 @@ def _cached(
     return _uncached(read, write)
 
 
+def conversions_of(origin: Path) -> list[Path]:
+    """The cache's folders for a Hugging Face folder, or for the first part of a GGUF model."""
+    return sorted((cache_folder() / "quantized").glob(f"*-{_digest(str(origin.resolve()))}"))
+
+
 def _uncached(read: Callable[[Path], _T], write: Callable[[Destination], None]) -> _T:
     """Writes and reads a file without a name, which lasts as long as `read` keeps it mapped."""
     try:

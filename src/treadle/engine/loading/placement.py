@@ -17,6 +17,7 @@ from treadle.checkpoints.held import HeldFile
 from treadle.engine.adapters import planned_bytes
 from treadle.engine.loading import reservations
 from treadle.engine.loading.budget import (
+    MIB,
     USEFUL_CONTEXT,
     Budget,
     plan,
@@ -248,7 +249,55 @@ def _fit(placement: Placement, traced: TracedModel, draft: TracedModel | None) -
         need = placement.for_draft().footprint(draft)
         own = need.weights + working_bytes(need, draft.options.max_batch_tokens)
         draft_memory = own + int((available - own) * _DRAFT_SHARE)
-    return Fit(placement, placement.plan(traced, available - draft_memory), draft_memory)
+    return Fit(placement, _plan(placement, traced, available - draft_memory), draft_memory)
+
+
+def check_fit(devices: Candidates, traced: TracedModel) -> None:
+    """Refuses a model that is too large for the CPU before it is downloaded, or warns of it."""
+    if type(devices.first) is Placement:
+        _fit(devices.first, traced, None)
+
+
+def warn_unless_fitting(traced: TracedModel) -> None:
+    """Says what would fit, if the model would not at its defaults."""
+    try:
+        _fit(Placement(traced.options), traced, None)
+    except ResourceError as error:
+        _warn(str(error))
+
+
+def _plan(placement: Placement, traced: TracedModel, available: int) -> Budget:
+    """Plans the memory. If the weights do not fit in it, the error or a warning says what would."""
+    weights = placement.footprint(traced).weights
+
+    def fits(options: LoadOptions, share: float) -> bool:
+        other = copy(placement)
+        other.options, other._measured = options, None
+        with suppress(InputError, ResourceError):
+            freed = 0 if options.mmap else int(weights * (1 - share))
+            budget = other.plan(traced, available + freed)
+            least = min(options.context or USEFUL_CONTEXT, traced.checkpoint.config.text_limit())
+            is_roomy = options.sizes_pool or budget.context >= least
+            return is_roomy and (options.mmap or not budget.mmap)
+        return False
+
+    def advice() -> str:
+        from treadle.engine.loading.fitting import what_would_fit
+
+        return what_would_fit(traced, placement.options, fits)
+
+    try:
+        budget = placement.plan(traced, available)
+    except ResourceError as error:
+        error.args = (f"{error}{advice()}",)
+        raise
+    if budget.mmap and placement.options.mmap is None:
+        _warn(
+            f"{traced.source.name} does not fit in the {available / MIB:,.0f} MiB that are "
+            f"available, so its {weights / MIB:,.0f} MiB of weights stay in their file, "
+            f"which is slower{advice()}"
+        )
+    return budget
 
 
 def _without_generation(placement: Placement, traced: TracedModel) -> Placement:
@@ -281,6 +330,10 @@ def _find_device(device: str, asked: str) -> str:
 
 def _log_choice(message: str) -> None:
     """Logs what `device="auto"` chose, as a warning, which Python shows by default."""
+    _warn(f"device='auto': {message}")
+
+
+def _warn(message: str) -> None:
     import logging
 
-    logging.getLogger("treadle").warning("device='auto': %s", message)
+    logging.getLogger("treadle").warning("%s", message)

@@ -1,0 +1,83 @@
+"""Works out which files of Hugging Face's cache go with a model, and deletes them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from treadle.checkpoints import layout
+from treadle.checkpoints.hub import CachedModel, HubAddress
+from treadle.errors import InputError
+
+
+@dataclass(frozen=True)
+class Removal:
+    """A repository's whole folder, or else some of its snapshots' files and their blobs."""
+
+    what: str  # for people
+    size: int  # bytes
+    origins: list[Path]  # the snapshots and GGUF files, which a load may have converted
+    folder: Path
+    files: frozenset[Path] = frozenset()
+    blobs: frozenset[Path] = frozenset()
+
+    def execute(self) -> None:
+        # The library also frees the blobs that repositories share, once none needs them.
+        from huggingface_hub import DeleteCacheStrategy
+
+        repos = frozenset([] if self.files else [self.folder])
+        DeleteCacheStrategy(
+            expected_freed_size=self.size,
+            blobs=self.blobs,
+            refs=frozenset(),
+            repos=repos,
+            snapshots=frozenset(),
+            files=self.files,
+            cache_dir=self.folder.parent,
+        ).execute()
+        if left := [path for path in (*repos, *self.blobs) if path.exists()]:  # it only logs those
+            raise InputError(f"cannot delete {left[0]}: check its permissions")
+
+
+def plan(repo: str, tag: str | None) -> Removal:
+    """What goes with a repository, or with one GGUF model of it, at every commit."""
+    model = CachedModel(HubAddress(repo, tag), weights=True)
+    if model.cache.is_symlink():
+        raise InputError(f"{model.cache} is a link out of the cache: delete its target yourself")
+    snapshots = sorted(model.cache.glob("snapshots/*"))
+    names = {
+        path: path.relative_to(snapshot).as_posix()
+        for snapshot in snapshots
+        for path in snapshot.rglob("*")
+        if not path.is_dir()
+    }
+    models = layout.gguf_variants([*names.values()])
+    ggufs = [path for path in names if path.suffix.lower() == ".gguf"]
+    has_more = len(models) > 1 or len(ggufs) < len(names) or any(model.cache.glob("*/*.incomplete"))
+    if tag and has_more:  # or else all the rest, such as an mmproj file, is there for its sake
+        parts = model.gguf({*model.files_here(), *model.listed_sizes()})
+        files = frozenset(path for path, name in names.items() if name in parts)
+        kept = _blobs(names.keys() - files, model.cache)
+        blobs = _blobs(files, model.cache) - kept
+        size = _bytes([*blobs, *(path for path in files if not path.is_symlink())])
+        return Removal(model.name, size, sorted(files), model.cache, files, blobs)
+    count = len(models) + bool(layout.weight_entries([*names.values()]))
+    what = f"all {count} models of {repo}" if count > 1 else model.name
+    return Removal(what, folder_bytes(model.cache), snapshots + ggufs, model.cache)
+
+
+def folder_bytes(folder: Path) -> int:
+    """The bytes of a folder's files, each once however many links lead to it."""
+    return _bytes(folder.rglob("*"))
+
+
+def _bytes(paths: Iterable[Path]) -> int:
+    return sum(path.stat().st_size for path in {p.resolve() for p in paths if p.is_file()})
+
+
+def _blobs(files: Iterable[Path], cache: Path) -> frozenset[Path]:
+    """The repository's own blobs that these link to. A link to anywhere else is only a link."""
+    targets = (path.parent / path.readlink() for path in files if path.is_symlink())
+    own = (cache / "blobs").resolve()
+    return frozenset(
+        cache / "blobs" / each.name for each in targets if each.parent.resolve() == own
+    )

@@ -1,0 +1,156 @@
+"""The models that are on this machine, and what can be told of each without loading it."""
+
+import hashlib
+import math
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from treadle.checkpoints import ModelFiles, stores
+from treadle.checkpoints.contents import read_contents
+from treadle.checkpoints.sources import locate_offline
+from treadle.checkpoints.stored_model import StoredModel
+from treadle.engine.catalogue.facts import HeaderFacts, header_facts
+from treadle.errors import TreadleError
+from treadle.options import checks
+
+if TYPE_CHECKING:
+    from treadle.text import Tokenizer
+
+_LONGEST_ARRAY = 512  # of those in `metadata`: one value for each layer, but not for each token
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalModel(HeaderFacts):
+    """A model on this machine. Its methods read its files, and raise ModelError if they cannot."""
+
+    name: str
+    source: str  # for `load`. That of a stored model is never taken for a path or downloaded
+    store: str  # huggingface, ollama or lmstudio, and empty for a path
+    size: int  # bytes on disk
+    modified: float  # seconds since 1970
+    digest: str  # a SHA-256 that changes when its files do, though it is not of their contents
+
+    @staticmethod
+    def of(source: str | os.PathLike[str]) -> "LocalModel":
+        """The model that `load` would open, which must be on this machine. It may be a path."""
+        files, text = locate_offline(source), os.fspath(source)
+        with suppress(TreadleError):
+            if (stored := stores.look_up(files.name)) and stored.open().paths() == files.paths():
+                return local_model(stored)
+        record = _record(StoredModel("", files.name, text, partial(locate_offline, text), ()))
+        return LocalModel(**record | {"source": text})
+
+    def metadata(self) -> dict[str, Any]:
+        """Its GGUF keys as JSON values, without long arrays. A folder gets the main ones."""
+        if stated := self._files().metadata:
+            # These are paths on the machine that quantised it.
+            hidden = ("quantize.imatrix.file", "quantize.imatrix.dataset")
+            values = {key: _as_json(value) for key, value in stated.items() if key not in hidden}
+        else:
+            settings, prefix = read_contents(self._files()).settings, self.architecture
+            values = {"general.architecture": prefix} | {
+                f"{prefix}.{key}": value
+                for key, value in {
+                    "context_length": self.context,
+                    "embedding_length": settings.get("hidden_size"),
+                    "block_count": settings.get("num_hidden_layers"),
+                    "attention.head_count": settings.get("num_attention_heads"),
+                    "attention.head_count_kv": settings.get("num_key_value_heads"),
+                    "vocab_size": settings.get("vocab_size"),
+                }.items()
+                if value
+            }
+        return {"general.parameter_count": self.parameters} | values
+
+    def capabilities(self) -> tuple[str, ...]:
+        """In Ollama's words: completion, embedding, vision, tools, thinking and insert."""
+        from treadle.text import ChatTemplate
+        from treadle.text.infill import infill_format
+
+        found = {"completion": "generate" in self.tasks, "embedding": "embed" in self.tasks}
+        found["vision"] = self.has_vision
+        if found["completion"]:
+            with suppress(TreadleError):  # it has no chat template
+                template = ChatTemplate(self._tokenizer).capabilities(tools=[])
+                found |= {"tools": template.supports_tools, "thinking": bool(template.thinking)}
+            found["insert"] = infill_format(self._tokenizer) is not None
+        return tuple(name for name, has in found.items() if has)
+
+    def defaults(self) -> dict[str, Any]:
+        """Its `template`, `system` message, `license` and sampling `options`, or empty values."""
+        files = self._files()
+        if own := files.manifest:
+            return {
+                "template": own.template or str(files.metadata.get("tokenizer.chat_template", "")),
+                "system": own.system,
+                "license": own.license,
+                "options": dict(own.parameters),
+            }
+        template, options = self._tokenizer.chat_template or "", read_contents(files).sampling()
+        return {"template": template, "system": "", "license": "", "options": options}
+
+    def _files(self) -> ModelFiles:
+        return locate_offline(self.source)
+
+    @cached_property
+    def _tokenizer(self) -> "Tokenizer":
+        from treadle.text import read_tokenizer
+
+        return read_tokenizer(self._files())
+
+
+def local_models() -> list[LocalModel]:
+    """The models in Hugging Face's cache, Ollama's store and LM Studio's folders, newest first."""
+    return sorted(map(local_model, stores.stored_models()), key=lambda model: -model.modified)
+
+
+def find_local_model(name: str) -> LocalModel:
+    """The stored model of this name, which is never taken for a path and starts no download."""
+    if not isinstance(name, str):
+        raise checks.refuse("name", "text", name)
+    return local_model(stores.require(name))
+
+
+def local_model(stored: StoredModel) -> LocalModel:
+    """Describes a stored model. One that is broken has a `problem`."""
+    return LocalModel(**_record(stored))
+
+
+def _record(stored: StoredModel) -> dict[str, Any]:
+    paths, manifest = stored.paths, None
+    try:
+        files = stored.open()
+        paths, manifest = tuple(files.paths()), files.manifest
+        facts = header_facts(stored.source, files)
+    except (TreadleError, OSError) as error:
+        facts = HeaderFacts(problem=str(error))
+    stamps = {}
+    for path in paths:
+        with suppress(OSError):
+            stamps[path.name] = (status := path.stat()).st_size, status.st_mtime
+    digest = hashlib.sha256(ascii(stamps).encode())
+    modified = max((time for _, time in stamps.values()), default=0.0)
+    if manifest:  # as Ollama gives them
+        with suppress(OSError):
+            digest = hashlib.sha256(manifest.path.read_bytes())
+            modified = manifest.path.stat().st_mtime
+    return asdict(facts) | {
+        "name": stored.name,
+        "source": stored.source,
+        "store": stored.store,
+        "size": sum(size for size, _ in stamps.values()),
+        "modified": modified,
+        "digest": digest.hexdigest(),
+    }
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, np.ndarray | list):
+        items = np.asarray(value).tolist() if len(value) <= _LONGEST_ARRAY else None
+        return items and [*map(_as_json, items)]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,143 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+import treadle
+from tests.checkpoints.mock_hub import REPO, publish
+from treadle import ModelError
+from treadle.checkpoints import layout, locate
+
+QWEN = "lmstudio-community/Qwen3-8B-GGUF"
+
+
+@pytest.fixture
+def stocked(home, ggufs, tiny):
+    for name in ("llama3.2:3b", "llama3.2:latest", "hf.co/maker/Big-GGUF:Q4_K_M"):
+        home.add_to_ollama(name, ggufs["Q4_0"])
+    for key in (f"{QWEN}/m-Q8_0.gguf", f"{QWEN}/m-Q4_0.gguf", "one/Twin/m.gguf", "two/Twin/m.gguf"):
+        home.add_to_lmstudio(key, ggufs["Q4_0"])
+    home.add_to_lmstudio("mlx-community/Phi-4bit", tiny.folder)
+    home.name_in_lmstudio("qwen/qwen3-8b", QWEN)
+
+
+@pytest.mark.usefixtures("stocked")
+def test_names_as_their_users_know_them(hub):
+    assert {model.name for model in treadle.local_models()} == {
+        *("llama3.2:3b", "llama3.2:latest", "hf.co/maker/Big-GGUF:Q4_K_M"),
+        *("qwen/qwen3-8b@q8_0", "qwen/qwen3-8b@q4_0", "one/twin", "two/twin", "phi-4bit"),
+    }
+    for name, key in {
+        "llama3.2:3b": "llama3.2:3b",
+        "Llama3.2": "llama3.2:latest",
+        "registry.ollama.ai/library/llama3.2:3b": "llama3.2:3b",
+        "hf.co/maker/big-gguf:q4_k_m": "hf.co/maker/Big-GGUF:Q4_K_M",
+        "qwen/qwen3-8b": f"{QWEN}/m-Q4_0.gguf",
+        "qwen3-8b@Q8_0": f"{QWEN}/m-Q8_0.gguf",
+        f"{QWEN}:Q8_0": f"{QWEN}/m-Q8_0.gguf",
+        f"{QWEN}/m-Q8_0.gguf": f"{QWEN}/m-Q8_0.gguf",
+        "two/twin": "two/Twin/m.gguf",
+        "phi-4bit:latest": "mlx-community/Phi-4bit",
+    }.items():
+        assert locate(name).name == treadle.find_local_model(name).source.split("://")[1] == key
+    assert hub.requests == 0
+
+
+@pytest.mark.usefixtures("stocked")
+def test_a_command_takes_a_name(command, ggufs):
+    flags = "--threads", "1", "--temperature", "0", "--max-new-tokens", "4", "--raw", "Hi"
+    expected = command("run", "-m", str(ggufs["Q4_0"]), *flags).out
+    assert command("run", "-m", "llama3.2", *flags).out == expected
+    assert command("run", "-m", "qwen3-8b", *flags).out == expected
+
+
+def test_the_order_when_a_name_could_mean_several(hub, home, ggufs, tiny, caplog):
+    publish(hub, tiny.folder)
+    studio = home.add_to_lmstudio("x/y/m.gguf", ggufs["Q4_0"])
+    home.name_in_lmstudio(REPO, "x/y")
+    assert locate(REPO).gguf == (studio,)
+    assert f"LM Studio's x/y/m.gguf; hf.co/{REPO} would mean the hub's" in caplog.text
+    home.add_to_ollama(f"registry.ollama.ai/{REPO}:latest", ggufs["Q8_0"])
+    assert locate(REPO).gguf == (studio,)  # as it is listed so
+    home.add_to_ollama("y:latest", ggufs["Q8_0"])
+    assert (locate("y").name, hub.requests) == ("y:latest", 0)
+    cached = locate(f"hf.co/{REPO}")
+    assert (locate(REPO), cached.gguf) == (cached, ())
+    stores = {REPO: "huggingface", f"{REPO}:latest": "ollama", "lmstudio://x/y/m.gguf": "lmstudio"}
+    stores["y:latest"] = "ollama"
+    assert {model.name: model.store for model in treadle.local_models()} == stores
+    assert {name: treadle.find_local_model(name).store for name in stores} == stores
+    shutil.copytree(tiny.folder, REPO)
+    assert locate(REPO).folder == Path(REPO).absolute()
+    assert locate(treadle.find_local_model(REPO).source) == cached
+
+
+def test_a_hub_id_in_another_case_means_the_hub(hub, home, ggufs, tiny):
+    publish(hub, tiny.folder)
+    home.add_to_lmstudio("x/y/m.gguf", ggufs["Q4_0"])
+    home.name_in_lmstudio(REPO.upper(), "x/y")
+    assert locate(REPO).gguf == ()
+
+
+@pytest.mark.usefixtures("stocked")
+def test_a_look_up_takes_no_path_and_downloads_nothing(gguf_repo, ggufs):
+    shutil.copy(ggufs["Q4_0"], "here.gguf")
+    path = ggufs["Q4_0"]
+    for name in (REPO, "here.gguf", str(path), f"lmstudio://{path}", f"huggingface://{REPO}", ""):
+        with pytest.raises(ModelError, match="has no model named"):
+            treadle.find_local_model(name)
+    with pytest.raises(ModelError, match="has no model named"):
+        treadle.load(f"huggingface://{REPO}")
+    assert gguf_repo.requests == 0
+
+
+@pytest.mark.usefixtures("stocked")
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("lama3.2:3b", "llama3.2:3b"),
+        ("llama3.2:1b", "llama3.2:3b"),
+        ("qwen3-8@q8_0", "qwen/qwen3-8b@q8_0"),
+        ("phi4bit", "phi-4bit"),
+        ("mlx-comunity/Phi-4bit", "phi-4bit"),
+        ("something/else", None),
+    ],
+)
+def test_a_misspelt_name_suggests_the_nearest(name, meant):
+    for find in (treadle.load, treadle.find_local_model, treadle.remove_model):
+        with pytest.raises(ModelError) as raised:
+            find(name)
+        assert str(raised.value).partition(". Did you mean ")[2] == (f"{meant}?" if meant else "")
+
+
+@pytest.mark.parametrize(
+    ("types", "chosen"),
+    [
+        ("F16 Q8_0 Q4_0 Q4_K_S Q4_K_M UD-Q4_K_XL IQ4_XS", "Q4_K_M"),
+        ("q4_0 q4_k_s q5_k_m", "q4_k_s"),
+        ("Q4_0_4_4 Q4_0 Q3_K_M", "Q4_0"),
+        ("Q3_K_M Q5_K_M Q8_0", "Q5_K_M"),
+        ("Q2_K Q6_K", "Q6_K"),
+        ("BF16 F32 Q8_0 plain", "Q8_0"),
+        ("fp16 f32", "fp16"),
+        ("F16 MXFP4", "MXFP4"),
+        ("1b-Q4_K_M 3b-Q4_K_M", None),
+    ],
+)
+def test_the_type_nearest_to_q4_k_m(types, chosen):
+    names = [f"Qwen3-8B-{kind}.gguf" for kind in types.split()]
+    assert layout.default_gguf([*names, "mmproj-Q4_K_M.gguf"]) == (
+        chosen and f"Qwen3-8B-{chosen}.gguf"
+    )
+
+
+def test_a_repository_of_several_ggufs_says_which_it_takes(gguf_repo, caplog):
+    for _ in ("from the hub", "from the cache"):
+        caplog.clear()
+        assert locate(REPO).gguf[0].name == "m-Q4_0.gguf"
+        [message] = caplog.messages
+        assert "has 3 GGUF models: using m-Q4_0.gguf" in message
+    assert gguf_repo.downloads == ["m-Q4_0.gguf"]
+    caplog.clear()
+    locate(treadle.find_local_model(REPO).source)
+    assert caplog.messages == []
