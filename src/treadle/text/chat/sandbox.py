@@ -26,6 +26,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Cycler, Namespace
 from jinja2.visitor import NodeTransformer
 
+from treadle.text.chat.go_values import GO_FUNCTIONS
+
 # Compiling is not metered, and its work can grow as the square of a template's size.
 _LONGEST_TEMPLATE = 2**18  # characters
 _MOST_TOKENS = 2**14  # as Jinja's lexer counts them
@@ -245,6 +247,7 @@ class _ChatEnvironment(ImmutableSandboxedEnvironment):
         self.tests["odd"] = lambda value: _remainder(value, 2) == 1
         del self.globals["lipsum"]
         self.globals.update(
+            GO_FUNCTIONS,
             dict=_dict,
             namespace=lambda *items, **named: _OpaqueNamespace(_dict(*items, **named)),
             raise_exception=_raise_exception,

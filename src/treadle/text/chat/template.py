@@ -107,7 +107,7 @@ class ChatTemplate:
         if template in self._templates:
             return self._templates[template]
         if template in TEMPLATE_NAMES:
-            return (Path(__file__).parent / "templates" / f"{template}.jinja").read_text("utf-8")
+            return packaged_template(template)
         if "{{" not in template and "{%" not in template:
             raise InputError(
                 f"chat_template must be a Jinja template's text or one of {_NAMES}, "
@@ -120,6 +120,12 @@ class ChatTemplate:
             return self._templates["tool_use"]
         if self.template:
             return self.template
+        if refusal := self._tokenizer.template_refusal:
+            own = ", or to gguf for the one in its file" if "gguf" in self._templates else ""
+            raise ModelError(
+                f"{refusal}: set chat_template (--chat-template) to its publisher's Jinja "
+                f"template{own}"
+            )
         if self._templates.keys() - {"default"}:
             raise ModelError(
                 "this model has no default chat template: set chat_template (--chat-template) to "
@@ -141,11 +147,16 @@ class ChatTemplate:
             messages, variables["add_generation_prompt"] = left_open(messages), False
         messages = with_wanted_parts(messages, caps)
         fault = InputError if self._is_override else ModelError
-        text = _render(caps.template, variables | {"messages": messages}, fault)
+        text = render_text(caps.template, variables | {"messages": messages}, fault)
         return finished(text, continues)
 
 
-def _render(template: str, variables: dict[str, Any], fault: type[TreadleError]) -> str:
+def packaged_template(name: str) -> str:
+    """The text of a template that comes with Treadle."""
+    return (Path(__file__).parent / "templates" / f"{name}.jinja").read_text("utf-8")
+
+
+def render_text(template: str, variables: dict[str, Any], fault: type[TreadleError]) -> str:
     """Renders in the sandbox. A template that does not compile raises `fault`."""
     from treadle.text.chat.sandbox import compile_template, render  # Jinja is slow to import
 
@@ -162,7 +173,7 @@ def _render(template: str, variables: dict[str, Any], fault: type[TreadleError])
 
 
 def _render_sample(template: str, named_tokens: Mapping[str, str], given: dict[str, Any]) -> str:
-    return _render(template, {**named_tokens, **_DEFAULTS, "tools": None, **given}, ModelError)
+    return render_text(template, {**named_tokens, **_DEFAULTS, "tools": None, **given}, ModelError)
 
 
 def _variables(

@@ -17,9 +17,14 @@ def read_tokenizer(files: ModelFiles) -> Tokenizer:
         return tokenizer_from_file(vocabulary_file(files.folder))
     metadata = files.metadata
     try:
-        return tokenizer_from_gguf(metadata)
+        tokenizer = tokenizer_from_gguf(metadata)
     except ModelError as error:
         raise ModelError(f"{files.gguf[0]}: {error}") from error
+    if files.manifest:
+        from treadle.text.chat.ollama import use_manifest
+
+        use_manifest(tokenizer, files.manifest, metadata)
+    return tokenizer
 
 
 def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:

@@ -88,6 +88,7 @@ class Tokenizer:
         self.codec = codec
         self._named_tokens = named_tokens  # spellings by role, such as {"bos_token": "<s>"}
         self.chat_templates = templates  # by name: "default", "tool_use", ...
+        self.template_refusal: str | None = None  # why there is no default, if one was stored
         self.infill_ids = infill_ids  # before a prefix, a suffix and a middle, if a file names them
         self.infill_layout: str | None = None  # of a template that fills in the middle
         self.control_ids = frozenset(codec.controls.values())

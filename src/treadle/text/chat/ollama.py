@@ -1,0 +1,78 @@
+"""Chooses the chat template of a model in Ollama's store, which may have three sources for one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from treadle.checkpoints.manifest import Manifest
+from treadle.errors import InputError
+from treadle.text.chat.go_template import GoTemplate
+from treadle.text.chat.template import packaged_template
+from treadle.text.infill import PREFIX, SUFFIX
+from treadle.text.thinking import THINK, thinking_tags_of
+from treadle.text.tokenizer.base import Tokenizer
+
+# For each of Ollama's built-in renderers that we can stand in for: our template, and its settings.
+_RENDERERS: dict[str, tuple[str, dict[str, object]]] = {
+    "qwen3.5": ("qwen3.5", {}),
+    "qwen3-coder": ("qwen3-coder", {}),
+    "qwen3-vl-instruct": ("qwen3-vl", {"thought_tags": ()}),
+    "qwen3-vl-thinking": ("qwen3-vl", {"thought_tags": (THINK.open, THINK.close)}),
+    "gemma4-small": ("gemma4", {"writes_empty_thought": False}),
+    "gemma4-large": ("gemma4", {"writes_empty_thought": True}),
+}
+# What holds an image's place in a prompt, by the token that tells the vocabulary apart.
+_IMAGES = {
+    "<|image_pad|>": "<|vision_start|><|image_pad|><|vision_end|>",
+    **{token: token for token in ("<start_of_image>", "<|image|>", "[IMG]", "<image>")},
+}
+_THINKS_BY_DEFAULT = "{%- set enable_thinking = enable_thinking | default(true) -%}\n"
+
+
+def use_manifest(tokenizer: Tokenizer, manifest: Manifest, metadata: Mapping[str, Any]) -> None:
+    """Gives a GGUF file's tokenizer the templates that its manifest asks for, or a refusal.
+
+    The file's own Jinja template stays on offer under the name "gguf".
+    """
+    if not (manifest.renderer or manifest.template):
+        return
+    own = tokenizer.chat_templates
+    templates = {"gguf": own["default"]} if "default" in own else {}
+    try:
+        if manifest.renderer:
+            templates["default"] = _for_renderer(manifest.renderer, own.get("default"), metadata)
+        else:
+            templates |= _translated(manifest.template, tokenizer)
+    except InputError as error:
+        source = f"renderer {manifest.renderer!r:.40}" if manifest.renderer else "Go template"
+        tokenizer.template_refusal = f"Treadle cannot follow this model's {source}, since {error}"
+    tokenizer.chat_templates = templates
+
+
+def _for_renderer(renderer: str, jinja: str | None, metadata: Mapping[str, Any]) -> str:
+    if jinja:  # the publisher's, which the renderer imitates
+        return _THINKS_BY_DEFAULT + jinja
+    if renderer == "gemma4":  # only its small models have embeddings for each layer
+        is_small = metadata.get("gemma4.embedding_length_per_layer_input")
+        renderer += "-small" if is_small else "-large"
+    if renderer not in _RENDERERS:
+        raise InputError("that is built into Ollama, and the file has no template of its own")
+    name, settings = _RENDERERS[renderer]
+    lines = [f"{{%- set {key} = {value!r} -%}}\n" for key, value in settings.items()]
+    return "".join([_THINKS_BY_DEFAULT, *lines, packaged_template(name)])
+
+
+def _translated(text: str, tokenizer: Tokenizer) -> dict[str, str]:
+    """Templates by name for a Go template. Sets the tokenizer's `infill_layout`, if it has one."""
+    go, own = GoTemplate(text), tokenizer.chat_templates
+    if "suffix" in go.fields:
+        tokenizer.infill_layout = go.render("", PREFIX, SUFFIX)
+    controls = tokenizer.codec.controls
+    image = next((marks for token, marks in _IMAGES.items() if token in controls), "")
+    adds_bos = bool(tokenizer.codec.affixes.prefix) and "bos_token" in tokenizer.special_tokens
+    templates = {"default": go.chat_template(image, adds_bos=adds_bos)}
+    if thinking_tags_of(own.get("default", "")) is THINK and not thinking_tags_of(text):
+        templates["default"] += f"\n{{#- The model may begin a reply with {THINK.open}. -#}}"
+    for_tools = own.get("tool_use") or own.get("default", "")
+    if "tools" not in go.fields and "tools" in for_tools:
+        templates["tool_use"] = for_tools
+    return templates
