@@ -85,6 +85,33 @@ def test_mean_squares_alone_steer_the_scales(kind):
     )
 
 
+def with_first_tokens(rows, features):
+    """Makes one row in 512 a first token, as in SmolLM2-1.7B: 350 times the usual length."""
+    first = np.zeros(WIDTH, np.float32)
+    first[: len(features)] = features
+    rows[::512] += first * (350 * np.median(np.linalg.norm(rows, axis=1)) / np.linalg.norm(first))
+    return rows
+
+
+@pytest.mark.parametrize("kind", ["Q3_K", "IQ4_XS", "Q4_K"])
+def test_a_first_tokens_huge_features_are_protected_at_little_cost(kind, factors):
+    features, unseen = np.zeros(300), inputs(512, seed=20)
+    features[[5, 140, 299]] = 2900, 350, -250
+    rows = with_first_tokens(inputs(2048, seed=10), features)
+    knowing, blind = (
+        quantize_rows(WEIGHTS, WEIGHT_TYPES[kind], f) for f in (factors_of(rows), factors)
+    )
+    assert output_error(knowing, kind, rows[:1]) < 0.02 * output_error(blind, kind, rows[:1])
+    assert output_error(knowing, kind, unseen) < 1.25 * output_error(blind, kind, unseen)
+
+
+@pytest.mark.parametrize("spread", [1, 2, WIDTH])
+def test_outliers_of_any_size_can_be_factored(spread):
+    rows = inputs(4096, seed=10)
+    rows[::3, :spread] = 1e9
+    assert np.isfinite(product(factors_of(rows))).all()
+
+
 def test_means_let_errors_cancel():
     means, kind = 2 * noise(WIDTH, seed=4), WEIGHT_TYPES["Q4_K"]
     rows = noise(512, WIDTH, seed=5) + means

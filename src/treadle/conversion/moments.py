@@ -17,7 +17,9 @@ Floats = NDArray[np.float32]
 PANEL = 128  # columns of L that are used together
 # Threads share out tiles of these fixed sizes, so their number changes no sum.
 _STRIP, _TILE = 256, 1024
-_OUTLIER = 3  # no input counts as more than this many times the usual length
+_OUTLIER = 3  # an input that is longer than this many times the usual is counted apart
+_OUTLIERS_WEIGHT = 16  # at most, beside all other inputs together
+_OUTLIERS_SHRINKAGE = 1e-4  # so that float32 can still tell their columns apart
 _SHRINKAGE = 0.15, 1.2  # of correlations: for other text, and per column for each input
 _DAMPING = 0.05  # of the mean square, added to each column's
 PRIOR_INPUTS = 8  # with fewer than this, columns count as more alike than not
@@ -53,16 +55,21 @@ def from_inputs(
 ) -> Factors:
     """The factors for the rows that `inputs` gives, some at a time. It is called twice.
 
-    Correlations that were measured on few rows are mostly chance, and are shrunk to match.
+    Correlations that were measured on few rows are mostly chance, and are shrunk to match. Those
+    of outliers are not: every sequence's first token has the same huge features, and later layers
+    subtract them again, which leaves any error in them standing alone.
     """
-    count, squares = 0, np.zeros(width)
-    for rows in _tamed(inputs()):
+    count, squares, beyond = 0, np.zeros(width), np.zeros(width)
+    for rows, excess in _split_outliers(inputs()):
         count += len(rows)
         squares += np.square(rows).sum(0, dtype=float)
+        beyond += np.square(excess, dtype=float).sum(0)
     if not squares.any():  # an expert that no token chose
         return uncorrelated(squares)
     raised = 1 + _SHRINKAGE[0] + _SHRINKAGE[1] * width / count
+    weight = 1 / max(1, beyond.sum() / (_OUTLIERS_WEIGHT * squares.sum()))
     diagonal = _damped(squares, PRIOR_INPUTS / count) * raised + (_DAMPING + damping)
+    diagonal += ((1 + _OUTLIERS_SHRINKAGE) * weight * beyond / _unit(squares)).astype(np.float32)
     order = np.argsort(diagonal, kind="stable").astype(np.int32)
     spread = np.sqrt(diagonal[order])
     scale = (1 / (spread * np.sqrt(_unit(squares)))).astype(np.float32)
@@ -72,20 +79,23 @@ def from_inputs(
         end = start + _STRIP
         correlations[start:end, :end] += rows[:, start:end].T @ rows[:, :end]
 
-    for rows in _tamed(inputs()):
-        scaled = rows.take(order, axis=1)
+    for rows, excess in _split_outliers(inputs()):
+        scaled = np.concatenate([rows, excess * np.float32(weight**0.5)]).take(order, axis=1)
         scaled *= scale
         list(pool.map(partial(add_strip, scaled), range(0, width, _STRIP)))
     return _factor(correlations, order, spread, pool)
 
 
-def _tamed(chunks: Iterable[Floats]) -> Iterator[Floats]:
-    """Shortens the longest rows. A sequence's first token can outweigh all the others together."""
+def _split_outliers(chunks: Iterable[Floats]) -> Iterator[tuple[Floats, Floats]]:
+    """The rows with the longest ones shortened, and rows for the moments that this takes away."""
     for rows in chunks:
-        lengths = np.sqrt(np.square(rows).sum(1, keepdims=True))
-        if (limit := _OUTLIER * np.median(lengths)) > 0:
-            rows *= limit / np.maximum(lengths, limit)
-        yield rows
+        lengths = np.square(rows).sum(1, keepdims=True)  # squared
+        limit = _OUTLIER**2 * np.median(lengths) or np.inf
+        is_long = lengths[:, 0] > limit
+        kept = limit / lengths[is_long]
+        excess = rows[is_long] * np.sqrt(1 - kept)
+        rows[is_long] *= np.sqrt(kept)
+        yield rows, excess
 
 
 def _unit(squares: NDArray[np.floating]) -> float:
