@@ -25,7 +25,7 @@ from benchmarks.chart import COLOURS
 from benchmarks.corpus import texts
 from benchmarks.importance import peer_importance
 from benchmarks.rounds import heading, row
-from tests.support.peer import mean_kl, peer_quantize
+from tests.support.peer import mean_kl, peer_logits, peer_quantize
 from treadle.checkpoints import locate
 from treadle.conversion import RECIPES
 from treadle.conversion.cache import cache_folder
@@ -82,7 +82,7 @@ class Contest:
 
         self.cached(f"llama.cpp-{recipe}.gguf", quantize)
 
-    def result(self, side, recipe):
+    def result(self, side, recipe, engine):
         """A file's size, and its mean KL divergence in each window of the held-out text."""
         ids = self.tokenizer.encode(self.held_out.read_text())
         windows = [ids[at : at + WINDOW] for at in range(0, len(ids) - WINDOW + 1, WINDOW)]
@@ -96,10 +96,11 @@ class Contest:
         def judge(path):
             floats = self.cached("logits.npy", lambda to: np.save(to, list(logits(self.source))))
             file = self.file(side, recipe)
-            each = list(map(mean_kl, np.load(floats, "r"), logits(file)))
+            run = logits(file) if engine == "Treadle" else map(partial(peer_logits, file), windows)
+            each = list(map(mean_kl, np.load(floats, "r"), run))
             path.write_text(json.dumps({"bytes": file.stat().st_size, "kl": each}))
 
-        return json.loads(self.cached(f"{side}-{recipe}.json", judge).read_text())
+        return json.loads(self.cached(f"{side}-{recipe}-in-{engine}.json", judge).read_text())
 
 
 def make_ours(name, threads, recipes):
@@ -170,6 +171,7 @@ def main():
     )
     parser.add_argument("--models", nargs="+", choices=TOKENS, default=list(TOKENS))
     parser.add_argument("--recipes", nargs="+", default=["q4_k_m", "q3_k_m"])
+    parser.add_argument("--judge", choices=SIDES, default="Treadle", help="what runs the files")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     arguments = parser.parse_args()
@@ -183,7 +185,7 @@ def main():
             with multiprocessing.get_context("spawn").Pool(1) as pool:  # for its own peak memory
                 pool.apply(make_ours, (name, arguments.threads, missing))
         for recipe in arguments.recipes:
-            ours, theirs = (contest.result(side, recipe) for side in SIDES)
+            ours, theirs = (contest.result(side, recipe, arguments.judge) for side in SIDES)
             for side, each in zip(SIDES, (ours, theirs), strict=True):
                 results[name][side].append((each["bytes"] / 1e6, np.mean(each["kl"])))
             (our_mb, our_kl), (their_mb, their_kl) = (results[name][side][-1] for side in SIDES)
