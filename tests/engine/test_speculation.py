@@ -117,3 +117,15 @@ def test_a_cut_head_gives_the_first_logits(tmp_path):
     backend = CpuBackend(trace, limits, threads=1, kv_types=kv_types, mmap=False)
     backend.forward(Batch((Row(0, [5, 6, 7], 0, ((1,),), 3),)), {}, lambda: False)
     np.testing.assert_array_equal(backend.logits(range(3)), expected[:, :96])
+
+
+def test_a_proposer_that_fails_changes_no_reply_and_is_logged_once(tiny, monkeypatch, caplog):
+    def fail(self, drafts):
+        raise RuntimeError("out of order")
+
+    options = {"max_new_tokens": 24, "temperature": 0, "ignore_eos": True}
+    with treadle.load(tiny.folder, threads=1, speculate="ngram") as model:
+        expected = model.generate([5, 6, 7] * 4, **options).token_ids
+        monkeypatch.setattr("treadle.engine.speculation.lookup.LookupProposer.propose", fail)
+        assert model.generate([5, 6, 7] * 4, **options).token_ids == expected
+    assert [str(record.exc_info[1]) for record in caplog.records] == ["out of order"]

@@ -301,8 +301,8 @@ class Engine:
 
     def _drop(self, batch: Batch) -> None:
         self.scheduler.fail_batch(batch)
-        for proposer in self.speculator.observers if self.speculator else ():
-            proposer.clear()  # what it saw last is out of date
+        if self.speculator:
+            self.speculator.drop_step()
 
     def _give_error(self, batch: Batch, error: BaseException) -> TreadleError:
         # A back end's own error keeps its type, so that callers can tell a lack of memory.

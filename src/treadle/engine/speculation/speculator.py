@@ -4,6 +4,7 @@ A guess stands only if all before it do, so its worth in tokens is the product o
 price is the time that it adds, in the tokens that this time would have given otherwise.
 """
 
+import logging
 import math
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
@@ -74,6 +75,7 @@ class Speculator:
         self._scopes: OrderedDict[Hashable, Acceptance] = OrderedDict()  # the latest last
         self._all_costs: dict[int, StepCosts] = {}  # by the number of sequences
         self._replies: dict[Hashable, _Reply] = {}  # by request id
+        self._failed: set[Proposer] = set()
 
         # What the last step tells of the next.
         self._decoding: list[_Reply] = []
@@ -118,8 +120,13 @@ class Speculator:
         for proposer in self.observers:
             try:
                 proposer.observe(batch, requests, target)
-            except Exception:  # drafts are only guesses, so no reply fails for want of them
-                proposer.clear()
+            except Exception:
+                self._recover(proposer)
+
+    def drop_step(self) -> None:
+        """After a step that was not completed, what the observers saw last is out of date."""
+        for proposer in self.observers:
+            proposer.clear()
 
     def record(
         self, batch: Batch, drawn: Mapping[GenerateRequest, int], *, is_timed: bool = True
@@ -170,7 +177,7 @@ class Speculator:
 
     def close(self) -> None:
         """Frees any draft model."""
-        self.proposers, self.observers = [], []
+        self.proposers, self.observers, self._failed = [], [], set()
 
     def _begin_drafts(self) -> list[_Reply]:
         if self._costs.needs_plain_step:
@@ -230,12 +237,19 @@ class Speculator:
         started = perf_counter() if proposer.runs_model else 0
         try:
             return proposer.propose([reply.draft for reply in replies])
-        except Exception:  # drafts are only guesses, so no reply fails for want of them
-            proposer.clear()
+        except Exception:
+            self._recover(proposer)
             return [None] * len(replies)
         finally:
             if proposer.runs_model:
                 self._calls.append((index, perf_counter() - started))
+
+    def _recover(self, proposer: Proposer) -> None:
+        """Drafts are only guesses, so no reply fails for want of them. The log tells of it once."""
+        if proposer not in self._failed:
+            self._failed.add(proposer)
+            logging.getLogger("treadle").warning("a source of drafts has failed", exc_info=True)
+        proposer.clear()
 
     def _extend(self, choices: _Choices, rows: int) -> list[_Reply]:
         """Adds the tokens that may be worth a row, and gives the drafts that grew."""
