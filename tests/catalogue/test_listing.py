@@ -11,6 +11,7 @@ from tests.checkpoints.helpers import write_gguf
 from tests.checkpoints.mock_hub import REPO, publish
 from tests.support.commands import json_lines
 from tests.support.stores import write_json
+from tests.support.tiny import tiny_llama
 from treadle.engine.catalogue import facts
 from treadle.system import machine
 
@@ -53,10 +54,13 @@ def test_what_other_programs_cached_is_listed(gguf_repo):
     }
 
 
-def test_a_tokenizer_alone_is_no_model(hub, tiny):
-    publish(hub, tiny.folder)
-    treadle.load_tokenizer(REPO)
+def test_a_model_that_was_only_inspected_is_not_listed(hub, tmp_path):
+    tiny_llama(tmp_path / "m", max_shard_size="150KB")
+    publish(hub, tmp_path / "m")
+    treadle.describe(REPO)
     assert listed() == {}
+    treadle.pull(REPO)
+    assert listed()[REPO].problem is None
 
 
 def test_headers_are_read_again_only_after_a_change(home, ggufs, monkeypatch):

@@ -72,6 +72,13 @@ def test_the_order_when_a_name_could_mean_several(hub, home, ggufs, tiny, caplog
     assert locate(treadle.find_local_model(REPO).source) == cached
 
 
+def test_ollamas_name_for_a_hub_model_starts_no_download(gguf_repo, home, ggufs):
+    treadle.pull(f"{REPO}:F16")
+    home.add_to_ollama(f"hf.co/{REPO}:latest", ggufs["Q4_0"])
+    gguf_repo.requests = 0
+    assert (locate(f"hf.co/{REPO}").name, gguf_repo.requests) == (f"hf.co/{REPO}:latest", 0)
+
+
 def test_a_hub_id_in_another_case_means_the_hub(hub, home, ggufs, tiny):
     publish(hub, tiny.folder)
     home.add_to_lmstudio("x/y/m.gguf", ggufs["Q4_0"])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from treadle.checkpoints import layout
-from treadle.checkpoints.hub import CachedModel, HubAddress
+from treadle.checkpoints.hub import CachedModel, HubAddress, cache_root
 from treadle.errors import InputError
 
 
@@ -16,7 +16,7 @@ class Removal:
     what: str  # for people
     size: int  # bytes
     origins: list[Path]  # the snapshots and GGUF files, which a load may have converted
-    folder: Path
+    repos: frozenset[Path] = frozenset()
     files: frozenset[Path] = frozenset()
     blobs: frozenset[Path] = frozenset()
 
@@ -24,17 +24,16 @@ class Removal:
         # The library also frees the blobs that repositories share, once none needs them.
         from huggingface_hub import DeleteCacheStrategy
 
-        repos = frozenset([] if self.files else [self.folder])
         DeleteCacheStrategy(
             expected_freed_size=self.size,
             blobs=self.blobs,
             refs=frozenset(),
-            repos=repos,
+            repos=self.repos,
             snapshots=frozenset(),
             files=self.files,
-            cache_dir=self.folder.parent,
+            cache_dir=cache_root(),
         ).execute()
-        if left := [path for path in (*repos, *self.blobs) if path.exists()]:  # it only logs those
+        if left := [p for p in self.repos | self.blobs if p.exists()]:  # it only logs a failure
             raise InputError(f"cannot delete {left[0]}: check its permissions")
 
 
@@ -59,10 +58,10 @@ def plan(repo: str, tag: str | None) -> Removal:
         kept = _blobs(names.keys() - files, model.cache)
         blobs = _blobs(files, model.cache) - kept
         size = _bytes([*blobs, *(path for path in files if not path.is_symlink())])
-        return Removal(model.name, size, sorted(files), model.cache, files, blobs)
+        return Removal(model.name, size, sorted(files), files=files, blobs=blobs)
     count = len(models) + bool(layout.weight_entries([*names.values()]))
     what = f"all {count} models of {repo}" if count > 1 else model.name
-    return Removal(what, folder_bytes(model.cache), snapshots + ggufs, model.cache)
+    return Removal(what, folder_bytes(model.cache), snapshots + ggufs, frozenset([model.cache]))
 
 
 def folder_bytes(folder: Path) -> int:

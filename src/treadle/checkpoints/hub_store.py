@@ -35,7 +35,9 @@ def _models_of(repo: str) -> Iterator[StoredModel]:
     cached = CachedModel(HubAddress(repo), weights=True)
     here = cached.files_here()
     known = {*here, *cached.listed_sizes()}
-    has_folder, ggufs = bool(layout.weight_entries(here)), layout.gguf_variants(here)
+    # An index alone is no sign of a download: looking at a model fetches that too.
+    has_folder = bool(layout.weight_entries([n for n in here if layout.INDEX_SUFFIX not in n]))
+    ggufs = layout.gguf_variants(here)
     if has_folder:
         yield _model(HubAddress(repo), list(here.values()))
     for file in ggufs:

@@ -44,7 +44,7 @@ def look_up(name: str, *, any_case: bool = True) -> StoredModel | None:
         return listed[0]
     found = _answering(models, name, _untagged)
     if any_case and not found:
-        found = _answering(models, name, lambda spelling: _untagged(spelling.lower()))
+        return _answering(models, name, lambda spelling: _untagged(spelling.lower()))
     return found
 
 
@@ -98,14 +98,12 @@ def other_versions(files: ModelFiles) -> dict[str, int]:
 def _answering(
     models: list[StoredModel], name: str, plain: Callable[[str], str]
 ) -> StoredModel | None:
-    """The first store's model of this name. Of several types, it is the nearest to Q4_K_M."""
+    """A model's own name outranks an alias. Of several types, the nearest to Q4_K_M is meant."""
     wanted = plain(name)
     found = [model for model in models if wanted in map(plain, (model.key, *model.aliases))]
-    return min(
-        (model for model in found if model.store == found[0].store),
-        key=lambda model: (plain(model.key) != wanted, layout.distance_from_default(model.key)),
-        default=None,
-    )
+    found = [model for model in found if plain(model.key) == wanted] or found
+    first = (model for model in found if model.store == found[0].store)
+    return min(first, key=lambda model: layout.distance_from_default(model.key), default=None)
 
 
 def _from_ollama(model: ollama_store.OllamaModel) -> StoredModel:

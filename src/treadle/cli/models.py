@@ -20,7 +20,7 @@ Names = Annotated[Sequence[str], Argument("NAME...")]
 
 
 def list_(as_json: JsonLines = False) -> None:
-    """Show the models that Hugging Face's cache, Ollama and LM Studio hold."""
+    """Show local models, with Ollama's and LM Studio's."""
     models = treadle.local_models()
     if as_json:
         for model in models:
@@ -50,7 +50,7 @@ def rm(
     names: Names,
     yes: Annotated[bool, Option("Do not ask first.", flags=("--yes", "-y"))] = False,
 ) -> None:
-    """Delete models from Hugging Face's cache, with their quantised copies."""
+    """Delete models from Hugging Face's cache. Their quantised copies go too."""
     for name in _required(names):
         size = treadle.remove_model(name, None if yes else _ask)
         print(f"kept {name}" if size is None else f"deleted {name} ({_size(size)})")

@@ -30,6 +30,7 @@ class HeaderFacts:
     architecture: str = ""  # as the format spells it
     weight_type: str = ""
     parameters: int = 0
+    vocab_size: int = 0
     context: int = 0  # the longest that it is meant for
     memory: int = 0  # bytes, with the weights in memory and a context of 2,048 tokens
     tasks: tuple[Task, ...] = ()
@@ -37,12 +38,12 @@ class HeaderFacts:
     problem: str | None = None  # why it cannot run
 
 
-def header_facts(source: str, files: ModelFiles) -> HeaderFacts:
+def header_facts(source: str, digest: str, files: ModelFiles) -> HeaderFacts:
     """The facts of the model that `source` names, read anew only if its files have changed."""
     if families.REGISTERED:  # they would be true of this process alone
         return _read(files)[0]
-    entry = cache_folder() / "catalogue" / f"{hashlib.sha256(ascii(source).encode()).hexdigest()}"
-    stamp = ascii((_code_stamp(), files.identity()))
+    entry = cache_folder() / "catalogue" / hashlib.sha256(ascii(source).encode()).hexdigest()
+    stamp = ascii((_code_stamp(), digest, files.identity()))
     with suppress(OSError, ValueError, LookupError, TypeError):
         kept = json.loads(entry.read_bytes())[stamp]
         return HeaderFacts(**kept | {"tasks": tuple(kept["tasks"])})
@@ -78,6 +79,7 @@ def _read(files: ModelFiles) -> tuple[HeaderFacts, bool]:
         facts,
         weight_type=facts.weight_type or next(iter(config.weight_types)),
         parameters=sum(math.prod(tensor.shape) for tensor in traced.checkpoint.tensors.values()),
+        vocab_size=config.vocab_size,
         context=config.text_limit(),
         memory=need.weights + working_bytes(need, options.max_batch_tokens) + pool,
         tasks=tasks_of(config, traced.trace),

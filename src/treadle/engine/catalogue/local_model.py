@@ -3,23 +3,24 @@
 import hashlib
 import math
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from treadle.checkpoints import ModelFiles, stores
 from treadle.checkpoints.contents import read_contents
+from treadle.checkpoints.manifest import Manifest
 from treadle.checkpoints.sources import locate_offline
 from treadle.checkpoints.stored_model import StoredModel
 from treadle.engine.catalogue.facts import HeaderFacts, header_facts
+from treadle.engine.catalogue.text_facts import TextFacts, text_facts
 from treadle.errors import TreadleError
 from treadle.options import checks
-
-if TYPE_CHECKING:
-    from treadle.text import Tokenizer
 
 _LONGEST_ARRAY = 512  # of those in `metadata`: one value for each layer, but not for each token
 
@@ -61,7 +62,7 @@ class LocalModel(HeaderFacts):
                     "block_count": settings.get("num_hidden_layers"),
                     "attention.head_count": settings.get("num_attention_heads"),
                     "attention.head_count_kv": settings.get("num_key_value_heads"),
-                    "vocab_size": settings.get("vocab_size"),
+                    "vocab_size": self.vocab_size,
                 }.items()
                 if value
             }
@@ -69,17 +70,10 @@ class LocalModel(HeaderFacts):
 
     def capabilities(self) -> tuple[str, ...]:
         """In Ollama's words: completion, embedding, vision, tools, thinking and insert."""
-        from treadle.text import ChatTemplate
-        from treadle.text.infill import infill_format
-
-        found = {"completion": "generate" in self.tasks, "embedding": "embed" in self.tasks}
-        found["vision"] = self.has_vision
-        if found["completion"]:
-            with suppress(TreadleError):  # it has no chat template
-                template = ChatTemplate(self._tokenizer).capabilities(tools=[])
-                found |= {"tools": template.supports_tools, "thinking": bool(template.thinking)}
-            found["insert"] = infill_format(self._tokenizer) is not None
-        return tuple(name for name, has in found.items() if has)
+        generates = "generate" in self.tasks
+        has = {"completion": generates, "embedding": "embed" in self.tasks}
+        own = (name for name, is_so in (has | {"vision": self.has_vision}).items() if is_so)
+        return (*own, *(self._text().capabilities if generates else ()))
 
     def defaults(self) -> dict[str, Any]:
         """Its `template`, `system` message, `license` and sampling `options`, or empty values."""
@@ -91,17 +85,14 @@ class LocalModel(HeaderFacts):
                 "license": own.license,
                 "options": dict(own.parameters),
             }
-        template, options = self._tokenizer.chat_template or "", read_contents(files).sampling()
-        return {"template": template, "system": "", "license": "", "options": options}
+        options = read_contents(files).sampling()
+        return {"template": self._text().template, "system": "", "license": "", "options": options}
 
     def _files(self) -> ModelFiles:
         return locate_offline(self.source)
 
-    @cached_property
-    def _tokenizer(self) -> "Tokenizer":
-        from treadle.text import read_tokenizer
-
-        return read_tokenizer(self._files())
+    def _text(self) -> TextFacts:
+        return text_facts(self.source, self.digest, self.vocab_size)
 
 
 def local_models() -> list[LocalModel]:
@@ -122,31 +113,26 @@ def local_model(stored: StoredModel) -> LocalModel:
 
 
 def _record(stored: StoredModel) -> dict[str, Any]:
-    paths, manifest = stored.paths, None
+    names = {"name": stored.name, "source": stored.source, "store": stored.store}
     try:
         files = stored.open()
-        paths, manifest = tuple(files.paths()), files.manifest
-        facts = header_facts(stored.source, files)
+        state = _state(files.paths(), files.manifest)
+        facts = header_facts(stored.source, state["digest"], files)
     except (TreadleError, OSError) as error:
-        facts = HeaderFacts(problem=str(error))
+        state, facts = _state(stored.paths, None), HeaderFacts(problem=str(error))
+    return names | state | asdict(facts)
+
+
+def _state(paths: Iterable[Path], manifest: Manifest | None) -> dict[str, Any]:
+    """The size, time and digest of these files. Ollama takes the last two from its manifest."""
     stamps = {}
     for path in paths:
         with suppress(OSError):
             stamps[path.name] = (status := path.stat()).st_size, status.st_mtime
-    digest = hashlib.sha256(ascii(stamps).encode())
-    modified = max((time for _, time in stamps.values()), default=0.0)
-    if manifest:  # as Ollama gives them
-        with suppress(OSError):
-            digest = hashlib.sha256(manifest.path.read_bytes())
-            modified = manifest.path.stat().st_mtime
-    return asdict(facts) | {
-        "name": stored.name,
-        "source": stored.source,
-        "store": stored.store,
-        "size": sum(size for size, _ in stamps.values()),
-        "modified": modified,
-        "digest": digest.hexdigest(),
-    }
+    digest = hashlib.sha256(manifest.path.read_bytes() if manifest else ascii(stamps).encode())
+    times = [manifest.path.stat().st_mtime] if manifest else [time for _, time in stamps.values()]
+    size = sum(size for size, _ in stamps.values())
+    return {"size": size, "modified": max(times, default=0.0), "digest": digest.hexdigest()}
 
 
 def _as_json(value: Any) -> Any:

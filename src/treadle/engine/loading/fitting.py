@@ -12,11 +12,16 @@ from treadle.options.loading import LoadOptions
 Fits = Callable[[LoadOptions, float], bool]
 
 _RECIPES = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "q3_k_m", "q2_k")  # from the most accurate
+_LEAST_CONTEXT_BITS = 10  # under 1,024 tokens, a context is not worth advising
 
 
 def what_would_fit(traced: TracedModel, options: LoadOptions, fits: Fits) -> str:
     """A sentence that lists changes, each of which is enough. Empty if there is none."""
     ways = [*_smaller_pools(options, fits), *_smaller_weights(traced, options, fits)]
+    if not ways and (options.context or 0) > USEFUL_CONTEXT:  # it may take both
+        shorter = replace(options, context=USEFUL_CONTEXT)
+        smaller = _smaller_weights(traced, shorter, fits)
+        ways = [f"{way} and context={USEFUL_CONTEXT}" for way in smaller]
     return f". It would fit with {', or with '.join(ways)}" if ways else ""
 
 
@@ -26,7 +31,7 @@ def _smaller_pools(options: LoadOptions, fits: Fits) -> Iterator[str]:
             yield "a pool of the default size"
         return
     below = ((options.context or USEFUL_CONTEXT) - 1).bit_length()
-    for context in (2**power for power in reversed(range(9, below))):
+    for context in (2**power for power in reversed(range(_LEAST_CONTEXT_BITS, below))):
         if fits(replace(options, context=context), 1):
             yield f"context={context}"
             break
