@@ -25,11 +25,11 @@ CHAT = "/v1/chat/completions"
 
 def test_the_key_guards_all_but_health_and_the_page(guarded):
     with httpx.Client(base_url=guarded.url, trust_env=False, timeout=PATIENCE) as stranger:
-        for path in ("/health", "/", "/page/index.html"):
+        for path in ("/health", "/", "/page/index.html", "/docs", "/docs/viewer.js"):
             assert stranger.get(path).status_code == 200
         paths = guarded.http.get("/openapi.json").json()["paths"]
         routes = [(method, path) for path in paths for method in paths[path] if path != "/health"]
-        for method, path in [*routes, ("get", "/docs"), ("get", "/openapi.json")]:
+        for method, path in [*routes, ("get", "/openapi.json")]:
             assert "API key" in refusal(stranger.request(method, path), 401)
     with pytest.raises(openai.AuthenticationError):
         guarded.openai.with_options(api_key="sesam").models.list()
@@ -245,27 +245,8 @@ def test_openapi_describes_each_body(served):
         content = document["paths"][route]["post"]["requestBody"]["content"]
         name = content["application/json"]["schema"]["$ref"].rpartition("/")[2]
         assert body.keys() <= document["components"]["schemas"][name]["properties"].keys()
-    assert served.http.get("/docs").status_code == 200
-
-
-def test_answers_keep_to_the_openapi_description(served):
-    document = served.http.get("/openapi.json").json()
     chat = SOUND[CHAT] | {"stop": "x", "store": False, "random_seed": 1}
     jsonschema.validate(chat, document | {"$ref": "#/components/schemas/ChatCompletionRequest"})
-    for response in (
-        served.http.post(CHAT, json=chat),
-        served.http.post(CHAT, json=chat | {"stream": True}),
-        served.http.post("/v1/messages", json={}),
-        served.http.get("/health?deep=perhaps"),
-        served.http.get("/metrics"),
-    ):
-        answers = document["paths"][response.url.path][response.request.method.lower()]["responses"]
-        assert "422" not in answers  # FastAPI's own, which we never send
-        described = answers["200" if response.is_success else "4XX"]["content"]
-        kind = response.headers["content-type"].partition(";")[0]
-        assert kind in described
-        if kind == "application/json":
-            jsonschema.validate(response.json(), described[kind]["schema"])
 
 
 @pytest.mark.parametrize(

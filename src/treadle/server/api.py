@@ -6,45 +6,27 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, get_type_hints
 
 from fastapi import FastAPI, Request, Response
-from pydantic.json_schema import models_json_schema
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from treadle.server.api_error import ApiError
 from treadle.server.json_text import to_json, to_json_in_pieces
 from treadle.server.middleware import api_keys
+from treadle.server.openapi import viewer
 from treadle.server.settings import ServerSettings
 from treadle.server.thread_pools import SMALL_BYTES, mark_arrival, offload, offload_if_large
 from treadle.server.validation import RequestBody, parse_body
 
 _T = TypeVar("_T")
 _Route = Callable[[Any], Awaitable[Response]]
-_SCHEMAS = "#/components/schemas/"
-_ERROR = {
-    "type": "object",
-    "required": ["error"],
-    "properties": {
-        "error": {
-            "type": "object",
-            "required": ["type", "message"],
-            "properties": {"type": {"type": "string"}, "message": {"type": "string"}},
-        }
-    },
-}
-_FAILURE = {
-    "description": "An error, in the shape of the route's protocol.",
-    "content": {"application/json": {"schema": _ERROR}},
-}
 
 
 class JsonApi(FastAPI):
     """FastAPI, but with `post_json`: its own parser has no limits, and runs on the event loop."""
 
     def __init__(self, settings: ServerSettings, **options: Any) -> None:
-        failures: dict[int | str, Any] = {"4XX": _FAILURE, "5XX": _FAILURE}
-        super().__init__(
-            title="Treadle", version="1", redoc_url=None, responses=failures, **options
-        )
+        super().__init__(title="Treadle", version="1", docs_url=None, redoc_url=None, **options)
+        viewer.add_routes(self)
         self._settings = settings
         self.body_types: dict[str, type[RequestBody]] = {}  # by path
 
@@ -64,15 +46,7 @@ class JsonApi(FastAPI):
                 is_small = len(data) <= SMALL_BYTES
                 return await (work if is_small else cancel_on_disconnect(request.receive, work))
 
-            content = {"application/json": {"schema": {"$ref": _SCHEMAS + kind.__name__}}}
-            events: dict[str, Any] = {"content": {"text/event-stream": {}}}
-            self.post(
-                path,
-                name=route.__name__,
-                description=route.__doc__,
-                responses={200: events if "stream" in kind.model_fields else {}},
-                openapi_extra={"requestBody": {"content": content}},
-            )(endpoint)
+            self.post(path, name=route.__name__, description=route.__doc__)(endpoint)
 
         return add
 
@@ -82,16 +56,11 @@ class JsonApi(FastAPI):
         return hashlib.sha256(key).digest()
 
     def openapi(self) -> dict[str, Any]:
-        document = super().openapi()
-        components = document.setdefault("components", {})
-        if "securitySchemes" not in components:
-            _, schemas = models_json_schema(
-                [(kind, "validation") for kind in self.body_types.values()],
-                ref_template=_SCHEMAS + "{model}",
-            )
-            components.setdefault("schemas", {}).update(schemas["$defs"])
-            components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-            document["security"] = [{"key": []}] if self._settings.api_key else []
+        from treadle.server.openapi.document import complete
+
+        document = super().openapi()  # FastAPI keeps it
+        if "security" not in document:
+            complete(document, self.body_types, needs_key=bool(self._settings.api_key))
         return document
 
 

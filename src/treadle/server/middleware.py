@@ -165,7 +165,7 @@ def _host_name(host: str) -> str:
 
 
 def _is_open(path: str) -> bool:
-    return path in ("/", "/health") or path.startswith("/page/")
+    return path in ("/", "/docs", "/health") or path.startswith(("/page/", "/docs/"))
 
 
 def _is_for_operators(path: str) -> bool:
