@@ -34,7 +34,7 @@ def test_names_as_their_users_know_them(hub):
         "hf.co/maker/big-gguf:q4_k_m": "hf.co/maker/Big-GGUF:Q4_K_M",
         "qwen/qwen3-8b": f"{QWEN}/m-Q4_0.gguf",
         "qwen3-8b@Q8_0": f"{QWEN}/m-Q8_0.gguf",
-        f"{QWEN}:Q8_0": f"{QWEN}/m-Q8_0.gguf",
+        f"{QWEN.lower()}:q8_0": f"{QWEN}/m-Q8_0.gguf",
         f"{QWEN}/m-Q8_0.gguf": f"{QWEN}/m-Q8_0.gguf",
         "two/twin": "two/Twin/m.gguf",
         "phi-4bit:latest": "mlx-community/Phi-4bit",

@@ -141,7 +141,7 @@ def _find_named(name: str, is_beside: bool) -> "ModelFiles | HubAddress":
     address, url = hub.parse_id(name), hub.parse_url(name)
     is_hub_id = bool(address and not url and "/" in base)
     # LM Studio's qwen/qwen3-8b is quantised, and must not stand in for the hub's Qwen/Qwen3-8B.
-    stored = stores.look_up(name, any_case=not is_hub_id)
+    stored = stores.look_up(name, any_case=bool(tag) or not is_hub_id)
     if stored and stored.store in stores.PROGRAMS:
         if is_hub_id and stored.store == "lmstudio":
             import logging

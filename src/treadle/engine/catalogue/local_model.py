@@ -5,8 +5,7 @@ import math
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
-from functools import partial
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +42,8 @@ class LocalModel(HeaderFacts):
         with suppress(TreadleError):
             if (stored := stores.look_up(files.name)) and stored.open().paths() == files.paths():
                 return local_model(stored)
-        record = _record(StoredModel("", files.name, text, partial(locate_offline, text), ()))
-        return LocalModel(**record | {"source": text})
+        unstored = StoredModel("", files.name, text, lambda: files, ())
+        return replace(local_model(unstored), source=text)
 
     def metadata(self) -> dict[str, Any]:
         """Its GGUF keys as JSON values, without long arrays. A folder gets the main ones."""
@@ -109,18 +108,15 @@ def find_local_model(name: str) -> LocalModel:
 
 def local_model(stored: StoredModel) -> LocalModel:
     """Describes a stored model. One that is broken has a `problem`."""
-    return LocalModel(**_record(stored))
-
-
-def _record(stored: StoredModel) -> dict[str, Any]:
-    names = {"name": stored.name, "source": stored.source, "store": stored.store}
     try:
         files = stored.open()
         state = _state(files.paths(), files.manifest)
         facts = header_facts(stored.source, state["digest"], files)
     except (TreadleError, OSError) as error:
         state, facts = _state(stored.paths, None), HeaderFacts(problem=str(error))
-    return names | state | asdict(facts)
+    return LocalModel(
+        name=stored.name, source=stored.source, store=stored.store, **state, **asdict(facts)
+    )
 
 
 def _state(paths: Iterable[Path], manifest: Manifest | None) -> dict[str, Any]:
