@@ -66,8 +66,8 @@ def _translated(text: str, tokenizer: Tokenizer) -> dict[str, str]:
     go, own = GoTemplate(text), tokenizer.chat_templates
     if "suffix" in go.fields:
         tokenizer.infill_layout = go.render("", PREFIX, SUFFIX)
-    controls = tokenizer.codec.controls
-    image = next((marks for token, marks in _IMAGES.items() if token in controls), "")
+    known = (token for token in _IMAGES if tokenizer.token_to_id(token) is not None)
+    image = _IMAGES.get(next(known, ""), "")
     adds_bos = bool(tokenizer.codec.affixes.prefix) and "bos_token" in tokenizer.special_tokens
     templates = {"default": go.chat_template(image, adds_bos=adds_bos)}
     if thinking_tags_of(own.get("default", "")) is THINK and not thinking_tags_of(text):
