@@ -60,7 +60,9 @@ class ApiError(treadle.TreadleError):
 
     def for_ollama(self) -> dict[str, Any]:
         # Its clients know a missing model by these words.
-        return {"error": f"model not found: {self}" if self.code == "model_not_found" else str(self)}
+        return {
+            "error": f"model not found: {self}" if self.code == "model_not_found" else str(self)
+        }
 
     def response(self, scope: Scope) -> Response:
         if _speaks_ollama(scope):

@@ -22,6 +22,7 @@ from treadle.server.pooling_handler import PoolingHandler
 from treadle.server.protocols import (
     anthropic,
     native,
+    ollama,
     openai_chat,
     openai_completions,
     openai_responses,
@@ -40,13 +41,15 @@ def create_app(settings: ServerSettings, progress: Progress | None = None) -> Fa
     conversations = ConversationStore(settings.max_conversations, settings.conversation_seconds)
     responses = ResponseStore(int(settings.stored_responses_mib * 2**20))
     handler = GenerationHandler(models, conversations, metrics, settings)
+    pooling = PoolingHandler(models, metrics, settings)
 
     app = JsonApi(settings, lifespan=lambda app: models.running())
     openai_chat.add_routes(app, handler)
     openai_completions.add_routes(app, handler)
     openai_responses.add_routes(app, handler, responses, conversations)
     anthropic.add_routes(app, handler)
-    retrieval.add_routes(app, PoolingHandler(models, metrics, settings))
+    retrieval.add_routes(app, pooling)
+    ollama.add_routes(app, models, handler, pooling)
     native.add_routes(app, handler, models)
     admin_routes.add_routes(app, models, metrics)
     adapter_routes.add_routes(app, models, settings)

@@ -38,6 +38,7 @@ class ChatBody(SamplingBody):
         return GenerationRequest(
             model=self.model,
             size=self.size,
+            keep_alive=self.keep_alive,
             instructions=instructions,
             messages=messages,
             conversation=named.id if isinstance(named, ConversationReference) else named,

@@ -66,7 +66,8 @@ class GenerationRequest:
 
     def check_size(self, context: int) -> None:
         """Refuses a prompt far beyond the context, which would take seconds to tokenise."""
-        texts = [[prompt] for prompt in self.prompts if isinstance(prompt, str)]
+        suffix = self.options.get("suffix")
+        texts = [[prompt, suffix] for prompt in self.prompts if isinstance(prompt, str)]
         shown = [self.options.get(name) for name in ("tools", "chat_template_kwargs")]
         chat = [self.instructions, self.messages, *shown]
         size = max(map(text_bytes, [*texts, chat]))

@@ -3,6 +3,7 @@
 import codecs
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Annotated, Any, ClassVar, NamedTuple
 
@@ -42,11 +43,9 @@ class CompletionRequest(SamplingBody):
         "n_cmpl": "n",
         "n_probs": "logprobs",
     }
-    unsupported: ClassVar = SamplingBody.unsupported | {
-        "suffix": ("put it in the prompt, in the model's own form", "")
-    }
 
     prompt: str | TokenIds | BoundedList[str] | BoundedList[TokenIds]
+    suffix: str | None = None
     max_tokens: Annotated[int, Field(ge=-1)] = _DEFAULT_TOKENS
     n: SampleCount = 1
     best_of: int | None = None
@@ -69,14 +68,17 @@ class CompletionRequest(SamplingBody):
             raise ApiError("best_of is not supported, unless it equals n", param="best_of")
         if self.max_tokens == 0 and not self.echo:
             raise ApiError("max_tokens must be at least 1, unless echo is set", param="max_tokens")
+        if self.suffix and self.echo:
+            raise ApiError("echo cannot go with a suffix", param="echo")
         given: Any = self.prompt
         is_several = given and isinstance(given, list) and not isinstance(given[0], int)
-        return GenerationRequest(
+        request = GenerationRequest(
             model=self.model,
             prompts=given if is_several else [given],
             stream=self.stream,
             generates=self.max_tokens != 0,
             size=self.size,
+            keep_alive=self.keep_alive,
             options=self.options(
                 max_new_tokens=self.max_tokens or None,
                 n=self.n,
@@ -84,8 +86,14 @@ class CompletionRequest(SamplingBody):
                 logprobs=self.logprobs,
                 response_format=self.response_format,
                 add_special_tokens=self.add_special_tokens,
+                suffix=self.suffix or None,
             ),
         )
+        if self.suffix != "" or self.echo or not isinstance(given, str):
+            return request
+        # An editor sends "" at the end of a file, and other clients send it for no suffix.
+        at_end = replace(request, options=request.options | {"suffix": ""})
+        return replace(request, for_model=lambda model: at_end if model.can_infill else request)
 
 
 def add_routes(app: JsonApi, handler: GenerationHandler) -> None:

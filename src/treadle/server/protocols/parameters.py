@@ -14,14 +14,21 @@ from treadle.server.settings import MAX_SAMPLES, MAX_STOP_LENGTH, MAX_STOP_STRIN
 from treadle.server.validation import BoundedList, ProtocolModel, RequestBody
 
 _ONLY_THE_BEST = 1e-9  # for a top_p of 0, which the protocols allow
-_BEYOND_ANY_CONTEXT = 2**31 - 1
+BEYOND_ANY_CONTEXT = 2**31 - 1
 _NO_SAMPLER = "there is no such sampler"
 _AS_IS = "the answer has only its protocol's fields"
+# Ollama's samplers that we lack: the reason for a refusal, and the value that turns each off.
+OTHER_SAMPLERS = {
+    "typical_p": (_NO_SAMPLER, 1),
+    "tfs_z": (_NO_SAMPLER, 1),
+    "mirostat": (_NO_SAMPLER, 0),
+}
 # Other servers' parameters: why we cannot honour each, and then the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("typical_p", "typ_p", "tfs_z"), (_NO_SAMPLER, 1)),
+    **OTHER_SAMPLERS,
+    "typ_p": (_NO_SAMPLER, 1),
     **dict.fromkeys(
-        ("mirostat", "mirostat_mode", "dry_multiplier", "dynatemp_range", "top_a"), (_NO_SAMPLER, 0)
+        ("mirostat_mode", "dry_multiplier", "dynatemp_range", "top_a"), (_NO_SAMPLER, 0)
     ),
     "xtc_probability": (_NO_SAMPLER, 0),
     "top_n_sigma": (_NO_SAMPLER, -1, 0),
@@ -83,7 +90,6 @@ _IGNORED = frozenset(
 OPENAI_IGNORED = _IGNORED | frozenset(
     {
         "cache_control",
-        "keep_alive",
         "metadata",
         "prediction",
         "prompt_cache_key",
@@ -141,9 +147,10 @@ LogitBias = Annotated[
 ]
 SampleCount = Annotated[int, Field(ge=1, le=MAX_SAMPLES)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+TopP = Annotated[float, AfterValidator(lambda p: p or _ONLY_THE_BEST)]
 # The options that the protocols write differently from Python. The engine checks all the ranges.
 _JSON_TYPES: dict[str, Any] = {
-    "top_p": Annotated[float, AfterValidator(lambda p: p or _ONLY_THE_BEST)],
+    "top_p": TopP,
     "top_k": Annotated[int, Field(ge=-1), AfterValidator(lambda k: max(k, 0))],
     "logit_bias": LogitBias,
 }
@@ -248,7 +255,7 @@ class SamplingBody(_OptionsBody, GuidedDecoding):
         given = {name: fields[name] for name in _OPTION_FIELDS} | more
         given["response_format"] = self.reply_format(more.get("response_format"))
         if given.get("max_new_tokens") == -1:
-            given["max_new_tokens"] = _BEYOND_ANY_CONTEXT
+            given["max_new_tokens"] = BEYOND_ANY_CONTEXT
         if given.get("thinking_budget") == -1:
             del given["thinking_budget"]
         options = {name: value for name, value in given.items() if value is not None}
