@@ -93,7 +93,31 @@ def test_replies_are_read_in_the_templates_formats(stored, model, tool_format, t
     assert (found.thinking and found.thinking.open) == (thinking and thinking.open)
 
 
-def test_a_go_template_outranks_the_files_but_lends_nothing_it_lacks(stored):
+@pytest.mark.parametrize(
+    ("call", "tool_format"),
+    [
+        ('<|start_header_id|>{"name": "NAME", "parameters": ARGUMENTS}', "llama"),
+        ('[TOOL_CALLS] [{"name": "NAME", "arguments": ARGUMENTS}]', "mistral-list"),
+        ("<|channel|>final<|message|> to=functions.NAME ARGUMENTS", "harmony"),
+    ],
+)
+def test_translation_keeps_the_marks_of_a_tool_format(stored, call, tool_format):
+    call = call.replace("NAME", "{{ .Function.Name }}")
+    call = call.replace("ARGUMENTS", "{{ .Function.Arguments }}")
+    text = "{{ .Tools }}{{ range .Messages }}{{ .Content }}{{ range .ToolCalls }}"
+    found = ChatTemplate(stored(template=text + call + "{{ end }}{{ end }}")).capabilities(TOOLS)
+    assert found.tool_format.name == tool_format
+
+
+@pytest.mark.parametrize("model", [name for name in MODELS if name != "language"])
+def test_any_schema_is_listed(stored, model):
+    odd = cases.tool("keys", "", items={"$ref": "#/$defs/a"}, type=True, keys={"type": "object"})
+    tools = [cases.ODD_TOOL, odd, {"name": "bare"}]
+    prompt = ChatTemplate(stored(**MODELS[model])).render(cases.ODD["messages"], tools=tools)
+    assert all(word in prompt for word in ("odd", "keys", "bare", "Rain"))
+
+
+def test_a_go_template_outranks_the_files_except_for_what_it_lacks(stored):
     tokenizer = stored(JINJA, template=TURNS)
     chat = ChatTemplate(tokenizer)
     assert chat.render(ASKED[1:]) == "### User\nHéllo\n\n### Bot\n"

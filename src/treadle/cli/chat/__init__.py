@@ -10,7 +10,7 @@ from click.core import ParameterSource
 
 import treadle
 from treadle.cli.chat import slash_commands
-from treadle.cli.chat.conversation import Conversation, saved_path
+from treadle.cli.chat.conversation import ChatRecord, saved_path
 from treadle.cli.chat.talk import Talk
 from treadle.cli.chat.turns import TurnReader
 from treadle.cli.flags import GenerationFlags, LoadFlags, Source, System
@@ -32,9 +32,9 @@ def chat(
     /help lists the commands, Ctrl-C cuts a reply short, and /exit leaves.
     """
     options.use_lone_adapter(loading)
-    start = Conversation(source)
+    start = ChatRecord(source)
     if resume is not None:
-        start = Conversation.read(saved_path(resume), source).without({**loading, **options})
+        start = ChatRecord.read(saved_path(resume), source).without({**loading, **options})
         if (
             click.get_current_context().get_parameter_source("source")
             is ParameterSource.COMMANDLINE

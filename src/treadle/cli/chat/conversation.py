@@ -19,7 +19,7 @@ _VERSION = 1
 
 
 @dataclass(frozen=True)
-class Conversation:
+class ChatRecord:
     """What was said, to which model, and the options that `/set` has changed."""
 
     model: str

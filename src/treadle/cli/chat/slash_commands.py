@@ -10,7 +10,7 @@ from typing import Any
 
 import treadle
 from treadle.cli import models
-from treadle.cli.chat.conversation import Conversation, saved_names, saved_path
+from treadle.cli.chat.conversation import ChatRecord, saved_names, saved_path
 from treadle.cli.chat.talk import Talk
 from treadle.cli.chat.turns import TurnReader
 from treadle.cli.flags import system_messages
@@ -87,7 +87,7 @@ def _switch(talk: Talk, source: str) -> None:
 
 def _open(talk: Talk, name: str, *, keeps_model: bool) -> None:
     path, now = saved_path(name), talk.conversation
-    saved = Conversation.read(path, now.model)
+    saved = ChatRecord.read(path, now.model)
     if keeps_model or os.path.abspath(now.model) == saved.model:  # noqa: PTH100
         saved = replace(saved, model=now.model)
     try:
@@ -110,7 +110,8 @@ def _save(talk: Talk, name: str) -> None:
 
 
 def _set(talk: Talk, reader: TurnReader, what: str, value: str) -> None:
-    now, options = talk.conversation, {}
+    now = talk.conversation
+    options: dict[str, Any] = {}
     match what, value:
         case "system", "":
             raise InputError('/set system takes the message, or "" for none')
@@ -150,8 +151,7 @@ def _shown(talk: Talk, what: str) -> str:
     now, config = talk.conversation, talk.model.config
     match what:
         case "info":
-            options = talk.options(now) | {"truncate_history": False}
-            used = talk.model.count_tokens(now.messages, **options) if now.messages else 0
+            used = talk.count_tokens(now.messages)
             return (
                 f"{now.model}: {config.architecture}, {', '.join(config.weight_types)}. "
                 f"{len(now.messages)} messages take {used} of {config.context} tokens."

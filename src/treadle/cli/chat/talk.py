@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import treadle
-from treadle.cli.chat.conversation import Conversation
+from treadle.cli.chat.conversation import ChatRecord
 from treadle.cli.flags import GenerationFlags, LoadFlags
 from treadle.cli.replies import ReplyPrinter
 from treadle.cli.terminal import complain, say
@@ -24,7 +24,7 @@ _MORE_ROOM = "/set parameter num_ctx N changes the context, and /clear starts af
 class Talk:
     """Answers messages. A change that fails leaves the model and the conversation as they were."""
 
-    def __init__(self, start: Conversation, loading: LoadFlags, flags: GenerationFlags) -> None:
+    def __init__(self, start: ChatRecord, loading: LoadFlags, flags: GenerationFlags) -> None:
         self._first_model, self._loading, self._flags = start.model, loading, flags
         self._model: treadle.Model | None = self._load(start)
         self._was_truncated = False
@@ -39,12 +39,12 @@ class Talk:
         self._model = self._model or self._load(self.conversation)
         return self._model
 
-    def options(self, conversation: Conversation) -> dict[str, Any]:
+    def options(self, conversation: ChatRecord) -> dict[str, Any]:
         """The options of a reply."""
         options = {"truncate_history": True} | self._for(conversation, self._flags)
         return options | conversation.without(["context"]).options
 
-    def change(self, new: Conversation) -> None:
+    def change(self, new: ChatRecord) -> None:
         """Goes on with another conversation, which may have another model or other options."""
         old = self.conversation
         if (new.model, new.options.get("context")) == (old.model, old.options.get("context")):
@@ -88,7 +88,13 @@ class Talk:
         self.conversation = replace(self.conversation, messages=[*asked, reply])
         print(flush=True)
         if result:
-            self._report(result, model.count_tokens(asked, **options | {"truncate_history": False}))
+            self._report(result, self.count_tokens(asked))
+
+    def count_tokens(self, messages: list[dict[str, Any]]) -> int:
+        """The length of a prompt with all these messages, which need not fit."""
+        options = self.options(self.conversation)
+        options["truncate_history"] = False
+        return self.model.count_tokens(messages, **options) if messages else 0
 
     def close(self) -> None:
         if self._model:
@@ -117,11 +123,11 @@ class Talk:
                 f"then {count} at {timings.tokens_per_second:.1f} tokens/s"
             )
 
-    def _for(self, conversation: Conversation, flags: dict[str, Any]) -> dict[str, Any]:
+    def _for(self, conversation: ChatRecord, flags: dict[str, Any]) -> dict[str, Any]:
         is_first = conversation.model == self._first_model
         return {k: v for k, v in flags.items() if is_first or k not in _OF_ONE_MODEL}
 
-    def _load(self, conversation: Conversation) -> treadle.Model:
+    def _load(self, conversation: ChatRecord) -> treadle.Model:
         loading = LoadFlags(self._for(conversation, self._loading))
         if "context" in conversation.options:
             loading["context"] = conversation.options["context"]
@@ -133,7 +139,7 @@ class Talk:
             raise
         return model
 
-    def _check(self, model: treadle.Model, conversation: Conversation) -> None:
+    def _check(self, model: treadle.Model, conversation: ChatRecord) -> None:
         """Shows a missing template or a bad option now, and not after the user has typed."""
         options = self.options(conversation)
         check_given(treadle.GenerationOptions, dict.fromkeys(options), "load()")  # just the names

@@ -72,7 +72,8 @@ def _merged(messages: list[dict[str, Any]], image: str) -> list[GoStruct]:
     """Messages as structs. Neighbours in one role become one, except for tools' results."""
     if len(image) > _MOST:
         raise ValueError("an image's placeholder is too long")
-    merged, called = [], {}
+    merged = []
+    called: dict[str, str] = {}  # the functions' names, by their calls' ids
     for role, group in groupby(messages, lambda message: message["role"]):
         same = list(group)
         for run in [[each] for each in same] if role == "tool" else [same]:

@@ -64,8 +64,8 @@ def _for_renderer(renderer: str, jinja: str | None, metadata: Mapping[str, Any])
 def _translated(text: str, tokenizer: Tokenizer) -> dict[str, str]:
     """Templates by name for a Go template. Sets the tokenizer's `infill_layout`, if it has one."""
     go, own = GoTemplate(text), tokenizer.chat_templates
-    if "suffix" in go.fields:
-        tokenizer.infill_layout = go.render("", PREFIX, SUFFIX)
+    if "suffix" in go.fields and SUFFIX in (layout := go.render("", PREFIX, SUFFIX)):
+        tokenizer.infill_layout = layout
     known = (token for token in _IMAGES if tokenizer.token_to_id(token) is not None)
     image = _IMAGES.get(next(known, ""), "")
     adds_bos = bool(tokenizer.codec.affixes.prefix) and "bos_token" in tokenizer.special_tokens
