@@ -20,15 +20,19 @@ def weight_types() -> str:
 
 
 def codebook(name: str) -> str:
-    """An entry is a word. Its byte b numbers the level of weight b, and above it that of 4 + b."""
+    """An entry is a word. Its byte b numbers the level of weight b, and above it that of 4 + b.
+
+    Where entries have four weights, the high nibbles hold the entry 256 places on, if there is one.
+    """
     book = getattr(quants, name)
     book.init_grid()
     numbers = np.searchsorted(book.grid_map, book.grid.reshape(book.grid_shape))
+    if numbers.shape[1] == 4:
+        numbers = np.hstack(numbers.reshape(-1, 256, 4))
     shifts = np.array([0, 8, 16, 24, 4, 12, 20, 28])[: numbers.shape[1]]
     entries = (numbers << shifts).sum(axis=1)
     return (
         f"struct {name} {{\n"
-        f"  static constexpr int kWidth = {len(shifts)};\n"
         f"  static constexpr int kLevels[8] = {{{', '.join(map(str, book.grid_map))}}};\n"
         f"  static constexpr uint32_t kEntries[] = {{{', '.join(map(hex, entries))}}};\n"
         "};\n"

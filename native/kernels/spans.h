@@ -110,8 +110,7 @@ template <class F>
 TREADLE_TILE void unpack(const uint8_t* packed, int groups, UnpackedStorage& to) {
   const PackedSpan<F> span{packed};
   to.offset = span.offset();
-#pragma GCC unroll 1
-  for (int p = 0; p < kPanels; ++p) {
+  for (int p = 0; p < kPanels; p = opaque(p + 1)) {
     if constexpr (F::kEncoding == Encoding::kFloat) {
       for (int g = 0; g < groups; ++g) {
 #pragma GCC unroll 2
@@ -130,10 +129,12 @@ TREADLE_TILE void unpack(const uint8_t* packed, int groups, UnpackedStorage& to)
       to.scales[0][p] = span.scale(p, 0);
       if constexpr (F::kHasMin) to.mins[0][p] = span.min(p, 0);
       const auto unpack_pair = [&](unsigned pair) {
+        // Both are read before a store, so that a scale which they share is worked out once.
+        const I32 factors[] = {span.factor(p, 2 * pair), span.factor(p, 2 * pair + 1)};
         TREADLE_EACH (half, 2) {
           const int g = int(2 * pair) | half;
           if constexpr (!kExpands) unpack_quads(span, p, g, to);
-          to.factors[g][p] = span.factor(p, g);
+          to.factors[g][p] = factors[half];
         }
         if constexpr (F::kHasMin || (kDotOffset<F> && !kOffsetFirst<F>)) {
           to.sum_factors[pair][p] = span.sum_factors(p, 2 * pair);

@@ -34,8 +34,7 @@ TREADLE_TILE void repeat_tile(Span span, int groups, const Encoded<A.encoding>* 
   Prefetcher ahead = shared;
   do {
     for (int panel = 0; panel < kPanels; panel += kTilePanels) {
-      // GCC would compile the tile once for each panel, whatever a pragma says.
-      if constexpr (kTilePanels < kPanels) asm("" : "+r"(panel));
+      if constexpr (kTilePanels < kPanels) panel = opaque(panel);
       if constexpr (Prefetcher::steps_per_tile(A.encoding, Span::kPacked) == 1) {
         constexpr int kShare = kRows * kTilePanels / kPanels;
         if (many_rows) prefetch_rows<A, kShare>(encoded + kRows + panel * kShare);

@@ -37,6 +37,12 @@ inline void with_constant(int count, const Body& body) {
   if constexpr (kMost > 1) with_constant<kMost - 1>(count, body);
 }
 
+// Hides a loop's counter. GCC compiles a loop of two turns twice, whatever a pragma says.
+inline int opaque(int counter) {
+  asm("" : "+r"(counter));
+  return counter;
+}
+
 // Prefetches into the second-level cache, which can wait for more lines at once than the first.
 inline void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }
 // Prefetches into the first-level cache.

@@ -7,6 +7,10 @@ namespace treadle::TREADLE_ISA {
 
 constexpr int kWordStride = kStrip * 4;  // bytes from one word of a packed block to the next
 
+inline I32 moved(I32 bits, int from, int to) {
+  return from >= to ? bits >> (from - to) : bits << (to - from);
+}
+
 // 16 rows of a packed block, one to a lane.
 struct Panel {
   const uint8_t* block;
@@ -15,13 +19,12 @@ struct Panel {
   const uint8_t* at(int word) const { return block + word * kWordStride + index * kLanes * 4; }
   I32 word(int word) const { return load_words(at(word)); }
   // `width` bits, starting `shift` bits into the block's byte `byte`, counted from its first word.
-  I32 bits(int byte, int shift, int width) const {
+  I32 bits(unsigned byte, int shift, int width) const {
     return word(byte / 4) >> (byte % 4 * 8 + shift) & ((1u << width) - 1);
   }
   // The same bits of each of a word's four bytes, moved from bit `from` to bit `to`.
   I32 fields(int index, int from, int width, int to = 0) const {
-    const I32 moved = from >= to ? word(index) >> (from - to) : word(index) << (to - from);
-    return moved & 0x01010101u * ((1u << width) - 1) << to;
+    return moved(word(index), from, to) & 0x01010101u * ((1u << width) - 1) << to;
   }
   // One half of a word that `split_halves` has rearranged.
   const uint16_t* half(int word, int which) const {

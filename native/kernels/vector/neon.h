@@ -115,16 +115,26 @@ inline I32 operator<<(I32 a, int bits) { TREADLE_PARTS(a.part[i] << bits); }
 inline I32 operator>>(I32 a, int bits) {
   TREADLE_PARTS(vreinterpretq_s32_u32(vreinterpretq_u32_s32(a.part[i]) >> bits));
 }
+inline I32 operator>>(I32 a, I32 bits) {
+  TREADLE_PARTS(vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(a.part[i]), -bits.part[i])));
+}
 inline I32 shift_signed(I32 a, int bits) { TREADLE_PARTS(a.part[i] >> bits); }
 
 inline I32 look_up(const int8_t (&table)[16], I32 a) {
   TREADLE_PARTS(vreinterpretq_s32_s8(vqtbl1q_s8(vld1q_s8(table), vreinterpretq_u8_s32(a.part[i]))));
 }
 
-inline I32 gather(const uint32_t* table, const uint32_t* indices) {
-  uint32_t words[kLanes];
-  for (int i = 0; i < kLanes; ++i) words[i] = table[indices[i]];
-  return load_words(words);
+template <class Index, int N>
+inline void gather(const uint32_t* table, const uint8_t* words, I32 (&to)[N]) {
+  uint32_t entries[N][kLanes];
+  for (int i = 0; i < kLanes; ++i) {
+    uint32_t word;
+    __builtin_memcpy(&word, words + 4 * i, sizeof word);
+#pragma GCC unroll 4
+    for (int k = 0; k < N; ++k) entries[k][i] = table[Index(word >> 8 * sizeof(Index) * k)];
+  }
+#pragma GCC unroll 4
+  for (int k = 0; k < N; ++k) to[k] = load_words(entries[k]);
 }
 
 inline void transpose(const uint8_t* rows, size_t stride, I32 (&words)[4]) {

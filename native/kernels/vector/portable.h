@@ -129,6 +129,7 @@ inline I32 operator|(I32 a, I32 b) { TREADLE_LANES(a.lane[i] | b.lane[i]); }
 inline I32 operator^(I32 a, I32 b) { TREADLE_LANES(a.lane[i] ^ b.lane[i]); }
 inline I32 operator<<(I32 v, int bits) { TREADLE_LANES(uint32_t(v.lane[i]) << bits); }
 inline I32 operator>>(I32 v, int bits) { TREADLE_LANES(uint32_t(v.lane[i]) >> bits); }
+inline I32 operator>>(I32 v, I32 bits) { TREADLE_LANES(uint32_t(v.lane[i]) >> bits.lane[i]); }
 inline I32 shift_signed(I32 v, int bits) { TREADLE_LANES(v.lane[i] >> bits); }
 
 // Replaces each byte, which is under 16, by its entry in the table.
@@ -138,8 +139,12 @@ inline I32 look_up(const int8_t (&table)[16], I32 v) {
   return load_words(bytes);
 }
 
-inline I32 gather(const uint32_t* table, const uint32_t* indices) {
-  TREADLE_LANES(table[indices[i]]);
+// Each of 16 words is N indices. Lane i of to[k] becomes the entry for index k of word i.
+template <class Index, int N>
+inline void gather(const uint32_t* table, const uint8_t* words, I32 (&to)[N]) {
+  for (int i = 0; i < kLanes; ++i) {
+    for (int k = 0; k < N; ++k) to[k].lane[i] = table[read<Index>(words, N * i + k)];
+  }
 }
 
 // Lane i of words[w] becomes word w of row i, for 16 rows `stride` bytes apart.

@@ -32,12 +32,34 @@ inline __m256i e4m3_as_halves(const int8_t* from) {
   return _mm256_slli_epi16(_mm256_cvtepi8_epi16(load128(from)), 7) & _mm256_set1_epi16(-0x4080);
 }
 
-// Broadcasts and blends, as the gather instruction is slow on Zen and on patched Intel processors.
-inline __m256i gather_eight(const uint32_t* table, const uint32_t* indices) {
-  const auto at = [&](int i) { return _mm256_set1_epi32(int32_t(table[indices[i]])); };
-  const auto two = [&](int i) { return _mm256_blend_epi32(at(i), at(i + 1), 0xAA); };
-  const auto four = [&](int i) { return _mm256_blend_epi32(two(i), two(i + 2), 0xCC); };
-  return _mm256_blend_epi32(four(0), four(4), 0xF0);
+// Half of `gather`. The instruction of that name is slow on Zen and on patched Intel processors.
+// Loads bound this, so indices are read in pairs and parted in a register.
+template <class Index, int N>
+inline void gather_eight(const uint32_t* table, const uint8_t* words, __m256i (&to)[N]) {
+  __m128i fours[2][N];
+#pragma GCC unroll 8
+  for (int i = 0; i < 8; ++i) {
+    size_t indices[N];
+#pragma GCC unroll 2
+    for (int k = 0; k < N; k += 2) {
+      std::conditional_t<N == 4, uint16_t, uint32_t> stored;
+      std::memcpy(&stored, words + 4 * i + k * sizeof(Index), sizeof stored);
+      size_t pair = stored;
+      asm("" : "+r"(pair));  // or GCC would load each index
+      indices[k] = Index(pair), indices[k + 1] = pair >> 8 * sizeof(Index);
+    }
+#pragma GCC unroll 4
+    for (int k = 0; k < N; ++k) {
+      const int entry = int(table[indices[k]]);
+      __m128i& four = fours[i / 4][k];
+      four = i % 4 == 0   ? _mm_cvtsi32_si128(entry)
+             : i % 4 == 1 ? _mm_insert_epi32(four, entry, 1)
+             : i % 4 == 2 ? _mm_insert_epi32(four, entry, 2)
+                          : _mm_insert_epi32(four, entry, 3);
+    }
+  }
+#pragma GCC unroll 4
+  for (int k = 0; k < N; ++k) to[k] = _mm256_setr_m128i(fours[0][k], fours[1][k]);
 }
 
 inline float sum_of_eight(__m256 v) {

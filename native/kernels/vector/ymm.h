@@ -106,6 +106,7 @@ inline I32 operator<<(I32 a, int bits) {
 inline I32 operator>>(I32 a, int bits) {
   return {_mm256_srli_epi32(a.lo, bits), _mm256_srli_epi32(a.hi, bits)};
 }
+inline I32 operator>>(I32 a, I32 bits) { TREADLE_BOTH(_mm256_srlv_epi32, a, bits); }
 inline I32 shift_signed(I32 a, int bits) {
   return {_mm256_srai_epi32(a.lo, bits), _mm256_srai_epi32(a.hi, bits)};
 }
@@ -115,8 +116,12 @@ inline I32 look_up(const int8_t (&table)[16], I32 a) {
   return {_mm256_shuffle_epi8(twice, a.lo), _mm256_shuffle_epi8(twice, a.hi)};
 }
 
-inline I32 gather(const uint32_t* table, const uint32_t* indices) {
-  return {gather_eight(table, indices), gather_eight(table, indices + 8)};
+template <class Index, int N>
+inline void gather(const uint32_t* table, const uint8_t* words, I32 (&to)[N]) {
+  __m256i low[N], high[N];
+  gather_eight<Index>(table, words, low), gather_eight<Index>(table, words + 32, high);
+#pragma GCC unroll 4
+  for (int k = 0; k < N; ++k) to[k] = {low[k], high[k]};
 }
 
 inline void transpose(const uint8_t* rows, size_t stride, I32 (&words)[4]) {

@@ -59,15 +59,20 @@ inline I32 operator|(I32 a, I32 b) { return {a.v | b.v}; }
 inline I32 operator^(I32 a, I32 b) { return {a.v ^ b.v}; }
 inline I32 operator<<(I32 a, int bits) { return {_mm512_slli_epi32(a.v, bits)}; }
 inline I32 operator>>(I32 a, int bits) { return {_mm512_srli_epi32(a.v, bits)}; }
+inline I32 operator>>(I32 a, I32 bits) { return {_mm512_srlv_epi32(a.v, bits.v)}; }
 inline I32 shift_signed(I32 a, int bits) { return {_mm512_srai_epi32(a.v, bits)}; }
 
 inline I32 look_up(const int8_t (&table)[16], I32 a) {
   return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load128(table)), a.v)};
 }
 
-inline I32 gather(const uint32_t* table, const uint32_t* indices) {
-  const __m512i low = _mm512_castsi256_si512(gather_eight(table, indices));
-  return {_mm512_inserti64x4(low, gather_eight(table, indices + 8), 1)};
+template <class Index, int N>
+inline void gather(const uint32_t* table, const uint8_t* words, I32 (&to)[N]) {
+  __m256i low[N], high[N];
+  gather_eight<Index>(table, words, low), gather_eight<Index>(table, words + 32, high);
+#pragma GCC unroll 4
+  for (int k = 0; k < N; ++k)
+    to[k] = {_mm512_inserti64x4(_mm512_castsi256_si512(low[k]), high[k], 1)};
 }
 
 inline void transpose(const uint8_t* rows, size_t stride, I32 (&words)[4]) {
