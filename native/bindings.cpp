@@ -237,7 +237,7 @@ void bind_cpu(nb::module_& m) {
   m.attr("NO_TOKEN") = kNoToken;
   m.def("instruction_sets", instruction_sets);
   bind_struct<Sampling, float, int, float, float, float, float, float,
-              std::vector<std::pair<int, float>>, uint64_t, int>(m, "Sampling");
+              std::vector<std::pair<int, float>>, uint64_t, int, int>(m, "Sampling");
   nb::class_<Logprobs>(m, "Logprobs")
       .def_ro("chosen", &Logprobs::chosen)
       .def_ro("top", &Logprobs::top);

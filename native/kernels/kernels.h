@@ -34,7 +34,8 @@ struct Sampling {
   float top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
   std::vector<std::pair<int, float>> logit_bias;
   uint64_t seed;
-  int sample;  // which of a request's `n` replies
+  int sample;               // which of a request's `n` replies
+  int penalty_window = -1;  // penalties see this many of the latest tokens, or with -1 all
 
   bool penalizes() const {
     return repetition_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0;

@@ -73,11 +73,13 @@ inline void penalize(std::vector<float>& logits, const Draw& draw) {
   const Sampling& s = *draw.sampling;
   static thread_local std::vector<int> seen;  // 1 + occurrences in the reply; zero between calls
   seen.resize(logits.size());
-  for (size_t i = 0; i < draw.history.size(); ++i) {
+  const size_t size = draw.history.size();
+  const size_t first = s.penalty_window < 0 ? 0 : size - std::min(size, size_t(s.penalty_window));
+  for (size_t i = first; i < size; ++i) {
     int& count = seen[draw.history[i]];
     count = std::max(count, 1) + (i >= size_t(draw.prompt_length));
   }
-  for (const int id : draw.history) {
+  for (const int id : draw.history.subspan(first)) {
     const int replies = std::exchange(seen[id], 0) - 1;
     if (replies < 0) continue;
     float& logit = logits[id];

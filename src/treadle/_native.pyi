@@ -314,6 +314,7 @@ class Sampling:
         logit_bias: Sequence[tuple[int, float]],
         seed: int,
         sample: int,
+        penalty_window: int,
         /,
     ) -> None: ...
 

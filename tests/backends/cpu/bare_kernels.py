@@ -50,7 +50,7 @@ options = 0, 0.01, 0, True, none, 0, none, none, out, 0, none, False, none
 program.add(native.AttentionOp(*qkv, cache, *options))
 program.begin(range(ROWS), range(ROWS), [(0, ROWS, [[0]], 0, 0)], [])
 program.resume(600)
-sampling = [native.Sampling(100, 50, 0.9, 0, 1.1, 0, 0, [], 1, row) for row in range(ROWS)]
+sampling = [native.Sampling(100, 50, 0.9, 0, 1.1, 0, 0, [], 1, row, -1) for row in range(ROWS)]
 tokens = cpu.sample(
     arrays[-1], [(row, sampling[row], array("i", [3]), 1, None) for row in range(ROWS)]
 )
