@@ -81,7 +81,9 @@ inline F32 plus_bias(F32 sum, const Projection& projection, int column, int left
 }
 
 // Calls body(row of the block, panel, column, columns left) for each vector of a strip's results.
-inline void for_results(const Matrix& matrix, int strip, Block block, const auto& body) {
+// Unless it is inlined, those calls take several hundredths of a prefill.
+[[gnu::flatten]] inline void for_results(const Matrix& matrix, int strip, Block block,
+                                         const auto& body) {
   for (int row = 0; row < block.rows; ++row) {
     for (int p = 0; p < kPanels; ++p) {
       const int column = strip * kStrip + p * kLanes;
