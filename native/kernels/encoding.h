@@ -35,15 +35,15 @@ struct Encoded<Encoding::kFloat> {
 };
 
 template <>
-struct Encoded<Encoding::kInt8By32> {
+struct alignas(64) Encoded<Encoding::kInt8By32> {
   int8_t quants[kSpan];
   float scales[8];
+  float totals_of_64[4], totals_of_128[2];  // sum * scale, which a weight's min multiplies
+  Outliers outliers;
+  float totals[8];
   int32_t negated_sums[8];  // of the quants, to take a weight's offset back out
   // The partial sums that weights of -16 would give. See kOffsetFirst in spans.h.
-  int32_t starts_of_16[16], starts_of_32[8];
-  float totals[8];  // sum * scale, which a weight's min multiplies
-  float totals_of_64[4];
-  Outliers outliers;
+  int32_t starts_of_32[8], starts_of_16[16];
 
   void set(const float* span) {
     float spare[kSpan];
@@ -57,6 +57,7 @@ struct Encoded<Encoding::kInt8By32> {
       totals[g] = float(sums[0] + sums[1]) * scales[g];
     }
     for (int i = 0; i < 4; ++i) totals_of_64[i] = totals[2 * i] + totals[2 * i + 1];
+    for (int i = 0; i < 2; ++i) totals_of_128[i] = totals_of_64[2 * i] + totals_of_64[2 * i + 1];
     if constexpr (!kWidePartials) {
       I32 quads[4], start = splat_int(0);
       transpose(reinterpret_cast<const uint8_t*>(quants), 16, quads);

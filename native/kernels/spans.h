@@ -8,11 +8,6 @@
 
 namespace treadle::TREADLE_ISA {
 
-// Shifted by a zero point, nibbles would fill a 16-bit partial sum twice as fast. So there they
-// stay as stored, and the zero point is taken out of each group's sum.
-template <class F>
-constexpr bool kZeroApart = F::kHasZero && !kWidePartials;
-
 // A 16-bit partial sum takes its weights unsigned, so their signs must move to the activations.
 // Flipping an activation's bits is cheaper than negating it, and gives one less. So an unpacked
 // span keeps sizes and sign masks apart, and each group's correction: the sum of its negative
@@ -23,14 +18,11 @@ constexpr bool kSignsApart = F::kSigned && !kWidePartials;
 // A 16-bit partial sum that starts with a large offset already taken out may wrap round on its way,
 // but ends in range after twice as many quads. `Encoded` holds those starting values.
 template <class F>
-constexpr bool kOffsetFirst =
-    !kWidePartials && !F::kHasZero && F::kOffset >= (F::kSize == kSpan ? 32 : 16);
+constexpr bool kOffsetFirst = !kWidePartials && F::kOffset >= (F::kSize == kSpan ? 32 : 16);
 
 // What must be subtracted from a quad, as the vector layer's `dot` sees it.
 template <class F>
-constexpr int kDotOffset = F::kSigned      ? kSignedBias
-                           : kZeroApart<F> ? 0
-                                           : F::kOffset;
+constexpr int kDotOffset = F::kSigned ? kSignedBias : F::kOffset;
 
 template <class F>
 struct PackedSpan {
@@ -45,14 +37,14 @@ struct PackedSpan {
   F32 weight(int p, int g, int k) const { return F::weight(panel(p, g), k); }
   F32 scale(int p, unsigned g) const { return F::scale(panel(p, g), g % kGroups); }
   F32 min(int p, int g) const { return F::min(panel(p, g)); }
-  I32 zero(int p, int g) const { return F::zero(panel(p, g)); }
   int offset() const { return kDotOffset<F>; }
   I32 quad(int p, unsigned g, int j) const {
-    if constexpr (kZeroApart<F>) return F::stored_quad(panel(p, g), g % kGroups, j);
     const I32 quad = F::quad(panel(p, g), g % kGroups, j);
     return F::kSigned && kSignedBias ? quad ^ splat_int(int32_t(0x80808080)) : quad;
   }
   I32 factor(int p, int g) const { return as_factor(F::group_scale(panel(p, 0), g)); }
+  I32 group_scale(int p, int g) const { return F::group_scale(panel(p, 0), g); }
+  I32 group_min(int p, int g) const { return F::group_min(panel(p, 0), g); }
   // What multiplies the activations' sums over groups g and g + 1, as two int16.
   I32 sum_factors(int p, int g) const {
     const auto of = [&](int group) {
@@ -74,12 +66,15 @@ struct UnpackedSpan {
   F32 weight(int p, int g, int k) const { return data->weights[p][g * kGroup + k]; }
   F32 scale(int p, int g) const { return data->scales[g][p]; }
   F32 min(int p, int g) const { return data->mins[g][p]; }
-  I32 zero(int p, int g) const { return data->zeros[g][p]; }
   int offset() const { return data->offset; }
   I32 quad(int p, int g, int j) const { return data->quads[g * (kGroup / 4) + j][p]; }
   I32 signs(int p, int g, int j) const { return data->signs[g * (kGroup / 4) + j][p]; }
   I32 correction(int p, int g) const { return data->corrections[g][p]; }
   I32 factor(int p, int g) const { return data->factors[g][p]; }
+  I32 group_scale(int p, int g) const { return shift_signed(factor(p, g) << 16, 16); }
+  I32 group_min(int p, int g) const {
+    return shift_signed(sum_factors(p, g) << (16 - g % 2 * 16), 16);
+  }
   I32 sum_factors(int p, int g) const { return data->sum_factors[g / 2][p]; }
 };
 
@@ -121,7 +116,6 @@ TREADLE_TILE void unpack(const uint8_t* packed, int groups, UnpackedStorage& to)
         unpack_quads(span, p, g, to);
         to.scales[g][p] = span.scale(p, g);
         if constexpr (F::kHasMin) to.mins[g][p] = span.min(p, g);
-        if constexpr (kZeroApart<F>) to.zeros[g][p] = span.zero(p, g);
       }
     } else {
       constexpr bool kExpands = requires { F::expand; };

@@ -176,12 +176,11 @@ void decode_group(const Routines& type, const UnpackedStorage& span, int row, in
     scale *= element<int16_t>(span.factors[g][p], 2 * lane);
     if (a.has_min) min *= element<int16_t>(span.sum_factors[g / 2][p], 2 * lane + g % 2);
   }
-  const int offset = a.zero_apart ? element<int32_t>(span.zeros[g][p], lane) : span.offset;
   for (int k = 0; k < count; ++k) {
     const int quad = (first + k) / 4, byte = 4 * lane + k % 4;
     const int q = element<uint8_t>(span.quads[quad][p], byte);
     const bool negated = a.signs_apart && element<int8_t>(span.signs[quad][p], byte);
-    to[k] = scale * float(int8_t(negated ? -q : q - offset)) + min;
+    to[k] = scale * float(int8_t(negated ? -q : q - span.offset)) + min;
   }
 }
 

@@ -13,7 +13,6 @@ struct UnpackedStorage {
   F32 weights[kPanels][kSpan];  // a panel lies together, so that it uses every set of the cache
   I32 quads[kSpan / 4][kPanels], factors[16][kPanels], sum_factors[8][kPanels];
   F32 scales[16][kPanels], mins[8][kPanels];
-  I32 zeros[8][kPanels];
   I32 signs[kSpan / 4][kPanels], corrections[8][kPanels];  // see kSignsApart
   int offset;                                              // see kDotOffset
 #if defined(TREADLE_ROW_PAIRS)

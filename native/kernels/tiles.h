@@ -50,28 +50,35 @@ struct Arithmetic {
   int size, group;  // weights that share a float scale, and an integer one
   int run;          // quads that one partial sum takes
   int offset;       // to take out of each weight
-  bool has_min, signs_apart, zero_apart, offset_first;
+  bool has_min, signs_apart, offset_first;
 };
 
 template <class F>
 constexpr Arithmetic kArithmetic = [] {
-  const int quads = kOffsetFirst<F> ? 128 / std::max(F::kOffset, 1)
-                                    : quads_per_partial(kZeroApart<F> ? 15 : F::kLargest);
+  const int quads =
+      kOffsetFirst<F> ? 128 / std::max(F::kOffset, 1) : quads_per_partial(F::kLargest);
   // In blocks of 256 the offset is part of `sum_factors`, so its size does not matter here.
   const int offset = kOffsetFirst<F> ? 0 : F::kSize == kSpan ? kDotOffset<F> != 0 : kDotOffset<F>;
   return Arithmetic{F::kEncoding,   F::kScaledOnce ? F::kSize : F::kGroup,
                     F::kGroup,      int(std::bit_floor(unsigned(std::min(F::kGroup / 4, quads)))),
                     offset,         F::kHasMin,
-                    kSignsApart<F>, kZeroApart<F>,
-                    kOffsetFirst<F>};
+                    kSignsApart<F>, kOffsetFirst<F>};
 }();
 
 // Asks for what a tile will read of T input rows.
 template <Arithmetic A, int T>
 inline void prefetch_rows(const Encoded<A.encoding>* rows) {
-  constexpr bool kShort = A.encoding == Encoding::kInt8By256 && !A.offset_first;
-  constexpr int kLines =
-      ceil_div(kShort ? offsetof(Encoded<A.encoding>, outliers) : sizeof *rows, 64);
+  using Row = Encoded<A.encoding>;
+  constexpr size_t kBytes = [] {
+    if constexpr (A.encoding == Encoding::kInt8By32) {
+      if (A.offset_first || (A.offset && A.group == 16)) return sizeof(Row);
+      return A.offset || (A.has_min && A.size == 32) ? offsetof(Row, starts_of_32)
+                                                     : offsetof(Row, outliers) + 1;
+    } else {
+      return A.offset_first ? sizeof(Row) : offsetof(Row, outliers) + 1;
+    }
+  }();
+  constexpr int kLines = ceil_div(kBytes, 64);
   TREADLE_EACH (t, T)
     TREADLE_EACH (line, kLines) prefetch_near(reinterpret_cast<const char*>(rows + t) + line * 64);
 }
@@ -221,13 +228,6 @@ inline void sum_group(const TileArgs<A, Span>& a, int g, I32 (&totals)[T][P]) {
   } else {
     add_scaled_group(a, g, totals, [](int) { return as_factor(splat_int(1)); });
   }
-  if constexpr (A.zero_apart) {
-    TREADLE_EACH (p, P) {
-      const I32 zero = a.span.zero(a.first_panel + p, g);  // it and the sums fit the low int16
-      TREADLE_EACH (t, T)
-        totals[t][p] = dot_pairs(totals[t][p], zero, splat_int(a.rows[t].negated_sums[g]));
-    }
-  }
 }
 
 // Where several groups share a scale, it is applied once to their sum.
@@ -249,14 +249,15 @@ inline void tile(const TileArgs<A, Span>& a, Prefetcher& ahead) {
     }
     TREADLE_EACH (p, P) {
       const F32 scale = a.span.scale(a.first_panel + p, first);
+      [[maybe_unused]] F32 min;
+      if constexpr (A.has_min) min = a.span.min(a.first_panel + p, first);
       TREADLE_EACH (t, T) {
-        F32& sum = a.sums[t][a.first_panel + p];
-        sum = fma(sums[t][p], scale, sum);
+        F32 sum = fma(sums[t][p], scale, a.sums[t][a.first_panel + p]);
         if constexpr (A.has_min) {
-          static_assert(A.size == 64);
-          const F32 total = splat(a.rows[t].totals_of_64[first / 2]);
-          sum = fma(a.span.min(a.first_panel + p, first), total, sum);
+          const float* totals = A.size == 64 ? a.rows[t].totals_of_64 : a.rows[t].totals_of_128;
+          sum = fma(min, splat(totals[unsigned(first) * A.group / A.size]), sum);
         }
+        a.sums[t][a.first_panel + p] = sum;
       }
     }
   }
@@ -360,17 +361,14 @@ inline F32 weights_at(Span span, int p, unsigned column) {
     const I32 sign = shift_signed(span.signs(p, g, j) << to_top, 31) << 24;
     top = (top ^ sign) + (sign >> 31 << 24);
   }
-  if constexpr (A.zero_apart) {
-    top = top + span.zero(p, g) * splat_int(-(1 << 24));
-  } else if constexpr (A.offset || A.offset_first) {
+  if constexpr (A.offset || A.offset_first) {
     top = top + splat_int(-span.offset() << 24);
   }
   const F32 integers = to_float(shift_signed(top, 24));
   if constexpr (A.encoding == Encoding::kInt8By256) {
-    const F32 scale = span.scale(p, 0) * to_float(shift_signed(span.factor(p, g) << 16, 16));
+    const F32 scale = span.scale(p, 0) * to_float(span.group_scale(p, g));
     if constexpr (A.has_min) {
-      const I32 factor = shift_signed(span.sum_factors(p, g & ~1) << (16 - g % 2 * 16), 16);
-      return fma(integers, scale, span.min(p, 0) * to_float(factor));
+      return fma(integers, scale, span.min(p, 0) * to_float(span.group_min(p, g)));
     }
     return integers * scale;
   } else if constexpr (A.has_min) {

@@ -74,6 +74,8 @@ WEIGHT_TYPES = {
         WeightType("AWQ64", 64, 36),
         WeightType("AWQ128", 128, 68),
         WeightType("INT8", 32, 36),  # the same, with unsigned bytes and any zero point
+        # Two groups of 16: their F16 scales, nibbles, and a byte for each zero point of 0 to 15.
+        WeightType("AWQ16", 32, 22),
         # An F16 scale, an F16 min, the low bits of every q, and then the high: q * scale + min.
         WeightType("AFFINE2_32", 32, 12),  # pairs
         WeightType("AFFINE2", 64, 20),

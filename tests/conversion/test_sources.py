@@ -10,7 +10,7 @@ from tests.support.prediction import predicting_model
 
 
 @pytest.mark.filterwarnings("ignore:.*expanded to float32")
-@pytest.mark.parametrize("group_size", [32, 16])  # groups of 16 are held as floats
+@pytest.mark.parametrize("group_size", [32, 8])  # groups of 8 are held as floats
 def test_awq_is_refused_however_it_is_held(source, output, tmp_path, group_size):
     pack_awq(source, folder := tmp_path / "awq", group_size)
     with pytest.raises(treadle.ModelError, match=r"already quantised .* is AWQ"):

@@ -7,7 +7,7 @@ from treadle.weights import NF4_VALUES, WEIGHT_TYPES
 
 # Where a block keeps its f16 numbers, if not in its first two bytes alone.
 _HALVES = {
-    **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2)),
+    **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K", "AWQ16"), (0, 2)),
     **dict.fromkeys((name for name in WEIGHT_TYPES if name.startswith("AFFINE")), (0, 2)),
     **dict.fromkeys(("MXFP4", "NVFP4", "IQ1_M"), ()),
     "Q2_K": (80, 82),
@@ -36,7 +36,9 @@ def random_blocks(name, count, fill=None, scale=0.01):
     else:
         for at in _HALVES.get(name, (0,)):
             put(at, scales(), "<f2")
-    if name.startswith(("AWQ", "INT8")):
+    if name == "AWQ16":
+        blocks[:, 20:] = random.integers(0, 16, (count, 2))
+    elif name.startswith(("AWQ", "INT8")):
         put(2, random.integers(0, 256 if name == "INT8" else 17, count), "<f2")
     elif name == "MXFP4":  # a power of two
         put(0, random.integers(117, 124, count), "u1")
@@ -57,6 +59,9 @@ def block_values(name, blocks):
         return _number(blocks, 0, "<f4") * NF4_VALUES[_fields(blocks[:, 4:], 4, 16)]
     if name == "FP8":
         return _number(blocks, 0, "<f4") * e4m3(blocks[:, 4:])
+    if name == "AWQ16":
+        halves = _fields(blocks[:, 4:20], 4, 16).reshape(-1, 2, 16) - blocks[:, 20:, None]
+        return np.hstack([_number(blocks, 2 * i, "<f2") * halves[:, i] for i in range(2)])
     scale = _number(blocks, 0, "<f2")
     if name == "Q1_0":
         return scale * (2 * _fields(blocks[:, 2:], 1, 1) - 1)

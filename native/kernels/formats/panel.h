@@ -34,10 +34,11 @@ struct Panel {
   const int8_t* byte(int word, int which) const {
     return reinterpret_cast<const int8_t*>(at(word)) + which * kLanes;
   }
-  // The f16 that follows a block's whole words.
-  F32 last_half(int words) const {
-    return load(reinterpret_cast<const uint16_t*>(block + words * kWordStride) + index * kLanes);
+  // The two bytes that follow a block's whole words, and their value as an f16.
+  const uint16_t* rest(int words) const {
+    return reinterpret_cast<const uint16_t*>(block + words * kWordStride) + index * kLanes;
   }
+  F32 last_half(int words) const { return load(rest(words)); }
   // The lone byte that follows them. A lane's bytes for the two panels lie side by side.
   I32 last_byte(int words) const {
     return load_shorts(block + words * kWordStride) >> 8 * index & 0xFF;

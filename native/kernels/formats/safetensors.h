@@ -5,31 +5,6 @@
 
 namespace treadle::TREADLE_ISA::formats {
 
-// Each block has a zero point. Adding 16 less that to its bytes gives them all one offset.
-template <WeightType kType>
-struct Awq : Paired<kType> {
-  static constexpr int kLargest = 31, kOffset = 16;
-  static constexpr bool kHasMin = false, kHasZero = true, kScaledOnce = true;
-  static constexpr int kPackedRows = 4;
-  static void arrange(uint8_t* words) {
-    split_halves(words);
-    const auto zeros = load(reinterpret_cast<const uint16_t*>(words) + kLanes);
-    const I32 shifts = to_int(splat(16) - min(max(zeros, splat(0)), splat(16)));
-    store_shorts(words + 2 * kLanes, shifts | shifts << 8);
-  }
-  static I32 quad(Panel p, int g, int j) {
-    const I32 shifts = load_shorts(p.half(0, 1));
-    return stored_quad(p, g, j) + (shifts | shifts << 16);
-  }
-  static I32 stored_quad(Panel p, int g, int j) { return nibbles(p, 1 + 4 * g, j); }
-  static I32 zero(Panel p) {
-    return splat_int(16) + (load_shorts(p.half(0, 1)) & 0xFF) * splat_int(-1);
-  }
-};
-using AWQ32 = Awq<WeightType::AWQ32>;
-using AWQ64 = Awq<WeightType::AWQ64>;
-using AWQ128 = Awq<WeightType::AWQ128>;
-
 // The low bits of all of a block's weights come first, and then any high ones.
 template <WeightType kType, int kBits>
 struct Affine : Paired<kType> {
@@ -57,6 +32,28 @@ using AFFINE3_32 = Affine<WeightType::AFFINE3_32, 3>;
 using AFFINE3 = Affine<WeightType::AFFINE3, 3>;
 using AFFINE4 = Affine<WeightType::AFFINE4, 4>;
 using AFFINE6 = Affine<WeightType::AFFINE6, 6>;
+
+// A zero point, times the scale, is exactly a min.
+template <WeightType kType>
+struct Awq : Affine<kType, 4> {
+  static constexpr int kPackedRows = 4;
+  static auto min(Panel p) { return splat(0) - Awq::scale(p, 0) * Awq::second(p); }
+};
+using AWQ32 = Awq<WeightType::AWQ32>;
+using AWQ64 = Awq<WeightType::AWQ64>;
+using AWQ128 = Awq<WeightType::AWQ128>;
+
+// Adding 16 less its zero point to a group gives all one offset, and so NVFP4's tiles.
+struct AWQ16 : Format<WeightType::AWQ16> {
+  static constexpr int kGroup = 16, kLargest = 31, kOffset = 16;
+  static void arrange(uint8_t* words) { split_halves(words); }
+  static auto scale(Panel p, int g) { return load(p.half(0, g)); }
+  static I32 quad(Panel p, int g, int j) {
+    const I32 zero = load_shorts(p.rest(kWords)) >> 8 * g & 15;
+    const I32 shift = zero * splat_int(-0x01010101) + splat_int(0x10101010);
+    return p.fields(1 + j, 4 * g, 4) + shift;
+  }
+};
 
 // Unsigned bytes would overflow a partial sum, so 128 moves from each of them into the min.
 template <WeightType kType>

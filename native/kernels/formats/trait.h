@@ -20,7 +20,7 @@ struct Format {
   static constexpr int kWords = kBytes / 4;
   static constexpr bool kRestFirst = false;  // the bytes beyond whole words lead in the file
   static constexpr int kGroup = 32, kLargest = 15, kOffset = 0;
-  static constexpr bool kSigned = false, kHasMin = false, kHasZero = false;
+  static constexpr bool kSigned = false, kHasMin = false;
   // Whether a block's groups are summed before its scale is applied, which saves a multiplication.
   static constexpr bool kScaledOnce = kSize == kSpan;
   // Up to this many input rows read the packed bits, and more share an unpacked copy. Each count is

@@ -41,7 +41,8 @@ def test_nibble_order_on_a_written_out_word(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("group_size", "block"), [(32, 32), (64, 64), (96, 32), (128, 128), (192, 64), (-1, 128)]
+    ("group_size", "block"),
+    [(16, 16), (48, 16), (32, 32), (64, 64), (96, 32), (128, 128), (192, 64), (-1, 128)],
 )
 def test_a_model_decodes_exactly(tmp_path, group_size, block):
     sizes = {"hidden_size": 384, "intermediate_size": 768, "num_hidden_layers": 1}
@@ -66,7 +67,7 @@ def test_real_weights_decode_exactly(smol, tmp_path):
 
 
 def test_odd_groups_are_expanded_with_a_warning(folder, tmp_path):
-    expected = pack_awq(folder, tmp_path / "awq", 16)
+    expected = pack_awq(folder, tmp_path / "awq", 8)
     with pytest.warns(UserWarning, match="14 matrices, .* expanded to float32"):
         assert_same_weights(open_model(tmp_path / "awq").tensors, expected)
 

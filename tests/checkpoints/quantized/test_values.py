@@ -60,6 +60,15 @@ def test_a_matrix_has_the_values_that_its_library_reads(case):
     np.testing.assert_allclose(on_the_cpu(matrix), values, 0, bound)
 
 
+@pytest.mark.parametrize(
+    ("case", "file_bits"), [("int4-channel", 4), ("int4-16", 5), ("int4-16-zeros", 5.25)]
+)
+def test_the_narrowest_blocks_stay_near_their_size_in_the_file(case, file_bits):
+    matrix = merged(case)["m.weight"]
+    uploaded = upload([matrix], torch.device("cpu"), torch.float32)
+    assert max(matrix.nbytes, uploaded.nbytes) <= 1.15 * np.prod(matrix.shape) * file_bits / 8
+
+
 @pytest.mark.parametrize("name", WEIGHT_TYPES)
 def test_every_type_can_be_decoded(name):
     data, values = random_weights(name, 3, 512)

@@ -80,14 +80,26 @@ def with_zero_points(codes: Codes, scales: ByGroup, zeros: ByGroup | None = None
         centred = numbers.astype(np.float32) - _repeated(codes, zero_points(), 1)
         return np.asarray(centred * _repeated(codes, scales(), 1), np.float32)
 
-    four_bits = "AWQ128", "AWQ64", "AWQ32"
-    kind = codes.largest_block(*four_bits if codes.bits == 4 else ["INT8" if zeros else "Q8_0"])
+    if codes.bits == 4:
+        kind = codes.largest_block("AWQ128", "AWQ64", "AWQ32" if zeros else "Q4_0")
+        if kind is None and codes.group % 16 == 0 and codes.shape[-1] % 32 == 0:
+            return _groups_of_16(codes, scales, zero_points)
+    else:
+        kind = codes.largest_block("INT8" if zeros else "Q8_0")
     if kind is None:
         return _expanded(codes, values)
     if kind == "Q8_0":
         return _blocks(codes, kind, _heads(codes, kind, "<f2", scales), lambda s: [s ^ 0x80])
-    heads = _heads(codes, kind, "<f2", scales, zero_points)
+    heads = _heads(codes, kind, "<f2", scales, *([] if kind == "Q4_0" else [zero_points]))
     return _blocks(codes, kind, heads, lambda streams: _planes(streams, codes.bits))
+
+
+def _groups_of_16(codes: Codes, scales: ByGroup, zeros: ByGroup) -> Tensor:
+    def tails() -> Bytes:
+        return np.ascontiguousarray(_repeated(codes, zeros(), 16), np.uint8)
+
+    heads = _heads(codes, "AWQ16", "<f2", scales, each=16)
+    return _blocks(codes, "AWQ16", heads, lambda streams: _planes(streams, 4), tails)
 
 
 def with_minimums(codes: Codes, scales: ByGroup, minimums: ByGroup) -> Tensor:
@@ -180,35 +192,42 @@ def _repeated(codes: Codes, by_group: NDArray[Any], block: int) -> NDArray[Any]:
     return groups[:, np.arange(0, columns, block) // codes.group]
 
 
-def _heads(codes: Codes, kind: str, dtype: str, *fields: ByGroup) -> Callable[[], Bytes]:
-    """Makes the floats that begin each block."""
+def _heads(
+    codes: Codes, kind: str, dtype: str, *fields: ByGroup, each: int | None = None
+) -> Callable[[], Bytes]:
+    """Makes the floats that begin each block: one of every field, or one for `each` columns."""
 
     def read() -> Bytes:
         with np.errstate(over="ignore", invalid="ignore"):
             floats = [field().astype(dtype) for field in fields]
-        if not all(np.isfinite(each).all() for each in floats):
+        if not all(np.isfinite(field).all() for field in floats):
             raise ModelError(
                 f"{codes.stored.name} has a scale that is not finite in {np.dtype(dtype).name}"
             )
-        size = WEIGHT_TYPES[kind].block_size
-        heads = np.stack([_repeated(codes, each, size) for each in floats], -1)
+        size = each or WEIGHT_TYPES[kind].block_size
+        heads = np.stack([_repeated(codes, field, size) for field in floats], -1)
         return heads.reshape(-1).view(np.uint8)
 
     return read
 
 
 def _blocks(
-    codes: Codes, kind: str, heads: Callable[[], Bytes], planes: Callable[[Bytes], list[Bytes]]
+    codes: Codes,
+    kind: str,
+    heads: Callable[[], Bytes],
+    planes: Callable[[Bytes], list[Bytes]],
+    tails: Callable[[], Bytes] | None = None,
 ) -> Tensor:
-    """Each block has its share of the heads, and then of each plane."""
+    """Each block has its share of the heads, then of each plane, and then of any tails."""
     size, nbytes = WEIGHT_TYPES[kind].block_size, WEIGHT_TYPES[kind].block_bytes
 
     def read() -> Bytes:
         blocks = np.empty((codes.rows, codes.shape[-1] // size, nbytes), np.uint8)
         all_heads = heads().reshape(codes.rows, -1)
+        all_tails = [tails()] if tails else []
         for rows, streams in codes.strips():
             strip, start = blocks[rows], 0
-            for part in (all_heads[rows], *planes(streams)):
+            for part in (all_heads[rows], *planes(streams), *(each[rows] for each in all_tails)):
                 width = part.shape[1] // strip.shape[1]
                 whole = f"V{width}"  # as one item, which NumPy copies several times faster
                 strip[..., start : start + width].view(whole)[..., 0] = part.view(whole)

@@ -51,6 +51,9 @@ def _decode_blocks(blocks: Bytes, kind: str) -> _Floats:
         values = head.view("<f4") * e4m3_values()[body]
     elif kind == "NF4":
         values = head.view("<f4") * NF4_VALUES[from_plane(body, 4, 16)]
+    elif kind == "AWQ16":
+        centred = from_plane(body[:, :16], 4, 16) - body[:, 16:].astype(np.float32).repeat(16, 1)
+        values = head.view("<f2").repeat(16, 1) * centred
     elif kind == "NVFP4_SCALED":
         values = head.view("<f4") * _decode_blocks(body.copy(), "NVFP4")
     else:

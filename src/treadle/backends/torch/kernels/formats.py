@@ -81,6 +81,11 @@ def _awq(b: Tensor) -> Fields:
     return Fields(spread(b[:, 4:], 4, 16), floats_at(b, 0), floats_at(b, 2))
 
 
+def _awq16(b: Tensor) -> Fields:
+    scales = torch.cat([floats_at(b, 0), floats_at(b, 2)], 1)
+    return Fields(spread(b[:, 4:20], 4, 16), scales, b[:, 20:])
+
+
 def _in_order(bits: int) -> Callable[[Tensor], Fields]:
     """A scale, and then each code above the last."""
     return lambda b: Fields(spread(b[:, 2:], bits), floats_at(b, 0))
@@ -166,6 +171,7 @@ TYPES: dict[str, tuple[Format, Callable[[Tensor], Fields]]] = {
     "NF4": (Format(4, 0, 64, 64, codes="codebook", scales="float32"), _nf4),
     "FP8": (Format(8, 0, 32, 32, codes="e4m3", scales="float32"), _fp8),
     "INT8": (Format(8, 0, 32, 32, has_minimum=True, zero_point=True), _int8),
+    "AWQ16": (Format(4, 0, 16, 16, has_minimum=True, zero_point=True), _awq16),
     "AWQ32": (Format(4, 0, 32, 32, has_minimum=True, zero_point=True), _awq),
     "AWQ64": (Format(4, 0, 64, 64, has_minimum=True, zero_point=True), _awq),
     "AWQ128": (Format(4, 0, 128, 128, has_minimum=True, zero_point=True), _awq),
