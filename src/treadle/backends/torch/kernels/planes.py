@@ -28,7 +28,7 @@ class Format(NamedTuple):
     offset: float = 0
     step: float = 1
     has_minimum: bool = False
-    zero_point: bool = False  # the minimum is a byte, in units of the scale
+    zero_point: bool = False  # the minimum is in units of the scale
     # A code is a number, an index into LEVELS, FP4_LEVELS or a codebook, or an 8-bit float.
     codes: Literal["integer", "levels", "fp4", "codebook", "e4m3"] = "integer"
     scales: Literal["float16", "bfloat16", "float32"] = "float16"
@@ -96,11 +96,13 @@ def empty_planes(form: Format, rows: int, columns: int, device: torch.device) ->
 
     codes, blocks, groups = columns // form.run, columns // form.block, columns // form.group
     factor_type = torch.int8 if form.factors == "int8" else torch.uint8
+    # A wider zero point for every 16 weights would take a fifth more than their file.
+    minimum_type = torch.uint8 if form.zero_point and form.block == 16 else torch.float16
     return Planes(
         torch.empty(rows, codes * form.low_bits // 8, dtype=torch.uint8, device=device),
         plane(form.high_bits, codes * form.high_bits // 8),
         plane(True, blocks, getattr(torch, form.scales)),
-        plane(form.has_minimum, blocks, torch.uint8 if form.zero_point else torch.float16),
+        plane(form.has_minimum, blocks, minimum_type),
         plane(form.factors != "none", groups // (1 + (form.factors == "odd")), factor_type),
         plane(form.factors != "none" and form.has_minimum, groups, factor_type),
         plane(form.signed_run, columns // max(form.signed_run, 1) // 8),
