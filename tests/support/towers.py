@@ -168,11 +168,12 @@ def qwen3_vl(folder, model_type="qwen3_vl", sections=(6, 3, 3), **text):
     images = _image_processor(folder, "qwen2_vl", "Qwen2VL", patch_size=4, size=size, **STATISTICS)
     rope = {"rope_type": "default", "rope_theta": 900.0, "mrope_section": sections}
     tower = {"depth": 4, "num_heads": 3, "num_position_embeddings": 49, "out_hidden_size": 72}
+    tower |= {"deepstack_visual_indexes": [1, 2] if "vl" in model_type else []}
     model = _model(
         folder,
         model_type,
         text_config=TEXT | {"rope_parameters": rope | {"mrope_interleaved": True}} | text,
-        vision_config=VISION | tower | {"deepstack_visual_indexes": [1, 2]},
+        vision_config=VISION | tower,
         image_token_id=3,
         video_token_id=4,
         vision_start_token_id=5,
@@ -198,7 +199,7 @@ _WINDOWS = {  # narrower than an image
 }
 
 
-def gemma3(folder):
+def gemma3(folder, **text):
     names = {
         "image_token": "<image_soft_token>",
         "boi_token": "<start_of_image>",
@@ -210,7 +211,7 @@ def gemma3(folder):
     model = _model(
         folder,
         "gemma3",
-        text_config=TEXT | _WINDOWS | {"query_pre_attn_scalar": 24},
+        text_config=TEXT | _WINDOWS | {"query_pre_attn_scalar": 24} | text,
         vision_config=VISION | LAYERS | {"image_size": 24},
         mm_tokens_per_image=9,
         image_token_index=3,
@@ -226,7 +227,7 @@ def gemma3(folder):
 _GEMMA4_SPECIALS = ["<|image|>", "<|video|>", "<|audio|>", "<|image>", "<image|>"]
 
 
-def gemma4(folder, *, large=False):
+def gemma4(folder, *, large=False, **more):
     """The small models clamp and have per-layer embeddings. The large ones look ahead."""
     tokenizer = _tokenizer(folder, _GEMMA4_SPECIALS, "<|image|>")
     images = _image_processor(folder, "gemma4", "Gemma4", patch_size=4, max_soft_tokens=70)
@@ -235,6 +236,7 @@ def gemma4(folder, *, large=False):
         "hidden_size_per_layer_input": 0 if large else 12,
         "vocab_size_per_layer_input": TEXT["vocab_size"],
         "use_bidirectional_attention": "vision" if large else None,
+        **more,
     }
     tower = {"num_key_value_heads": 3, "head_dim": 16, "position_embedding_size": 220}
     tower |= {"use_clipped_linears": not large, "standardize": large}

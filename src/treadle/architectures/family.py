@@ -51,6 +51,9 @@ class Family:
     claims: Callable[[Settings], bool] = lambda _: True
     # From a model's keys: the family that runs it in this one's place, such as one that embeds.
     variant: Callable[[Settings], str | None] = lambda _: None
+    ollama: str | None = None  # `general.architecture`, if Ollama's converter has its own
+    # From the keys of a GGUF file that is not ours: changes for what that converter gets otherwise.
+    from_ollama: Callable[[Settings], Mapping[str, Any]] = lambda _: {}
     # Other beginnings of Hugging Face's tensor names, each with the one that the rows have.
     hf_prefixes: Mapping[str, str] = field(default_factory=dict)
     # A regular expression for stored names to pass over: buffers, and parts that are not run.
@@ -66,7 +69,7 @@ class Family:
 
     @property
     def gguf_names(self) -> tuple[str, ...]:
-        return (self.gguf, *self.gguf_variants)
+        return (self.gguf, *self.gguf_variants, *filter(None, [self.ollama]))
 
     def gguf_name(self, config: DecoderConfig) -> str:
         """The architecture to write for this model."""

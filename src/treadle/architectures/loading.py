@@ -171,8 +171,10 @@ def revision(files: ModelFiles) -> str:
 
 
 def _supported(contents: FolderContents | GgufContents, expected: str | None = None) -> Family:
-    """The family of a model whose settings it implements."""
+    """The family of a model whose settings it implements. Ollama's are corrected in place."""
     family = families.find(contents, expected)
+    if contents.format == "gguf" and not contents.model_type:
+        contents.settings = contents.settings.updated(family.from_ollama(contents.settings))
     own_keys = family.registration.settings if family.registration else ()
     reader = ConfigReader(family.config, contents.settings, contents.format)
     reader.refuse_unsupported(own_keys if contents.format == "hf" else ())

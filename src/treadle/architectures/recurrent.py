@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from treadle.architectures.blocks import linear, rms_norm
 from treadle.architectures.decoder import DecoderConfig, Reader
 from treadle.architectures.hparams import REQUIRED, Key, setting
+from treadle.architectures.layer_kinds import KV_HEADS_KEY
 from treadle.architectures.tensor_rows import (
     LOG_OF_NEGATIVE,
     Fused,
@@ -18,6 +19,7 @@ from treadle.architectures.tensor_rows import (
     depthwise,
     in_layers,
 )
+from treadle.checkpoints.settings import Settings
 from treadle.config import DeltaHeads, Hybrid
 from treadle.errors import ModelError
 from treadle.graph import Graph, Value
@@ -59,6 +61,15 @@ def _gguf_recurrent(r: Reader) -> tuple[bool, ...]:
     return tuple(
         map(bool, r.settings.per_layer(_RECURRENT_KEY, blocks, (True, False))[: r.num_layers])
     )
+
+
+def from_ollama(keys: Settings) -> dict[str, object]:
+    """Its converter lists the KV heads by layer, with zero for a recurrent one."""
+    if not isinstance(heads := keys.get(KV_HEADS_KEY), list):
+        return {}
+    predictors = min(keys.integer("block_count") - len(heads), 1)
+    layers = [not count for count in heads] + [False] * predictors
+    return {KV_HEADS_KEY: max(heads, default=0), _RECURRENT_KEY: layers}
 
 
 def _recurrent_keys(c: "HybridConfig") -> dict[str, Any]:
@@ -165,7 +176,7 @@ TENSORS = in_layers(
     TensorRow(
         "delta.decay_bias",
         Parameter("linear_attn.dt_bias"),
-        Parameter("ssm_dt.bias"),
+        (Parameter("ssm_dt.bias"), Parameter("ssm_dt")),  # the second is Ollama's
         gguf_as=_HEADS,
     ),
     TensorRow("delta.norm", "linear_attn.norm", "ssm_norm"),

@@ -22,6 +22,7 @@ from treadle.architectures.hparams import ConfigReader, gguf_keys
 from treadle.architectures.tensor_rows import Tensors, TensorTable
 from treadle.checkpoints import ModelFiles, gguf_file, layout
 from treadle.checkpoints.contents import FolderContents, Format
+from treadle.checkpoints.ollama_gguf import TOWER_TENSORS
 from treadle.checkpoints.settings import Settings
 from treadle.checkpoints.transforms import concatenated
 from treadle.errors import ModelError
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 CHANNELS = 3
+_CLIP = "clip."  # begins the keys of an mmproj file
 DEFAULT_IMAGE_TOKENS = 1024
 CLIP_STATISTICS = MappingProxyType(
     {
@@ -61,6 +63,10 @@ class VisionTower(ABC):
     projector: ClassVar[str]  # an mmproj file's `clip.projector_type`
     # The GGUF architectures of text families that take this tower from an mmproj file.
     plugs_into: ClassVar[tuple[str, ...]] = ()
+    # Those whose files from Ollama's converter hold this tower beside the language model, and the
+    # parts of its tensors' names there, each with what an mmproj file has in its place.
+    ollama: ClassVar[tuple[str, ...]] = ()
+    ollama_names: ClassVar[Mapping[str, str]] = {}
     tensors: ClassVar[TensorTable]
     # Regular expressions: for what comes before the names of `tensors` in a folder, and for the
     # start of stored names to pass over, after that prefix or in an mmproj file.
@@ -193,6 +199,14 @@ class VisionTower(ABC):
         """The tensors that the trace takes, from a file's under their rows' names."""
         return self.tensors.read(renamed, self, format)
 
+    @classmethod
+    def from_ollama(cls, keys: Settings, tensors: Tensors) -> tuple[Settings, Tensors]:
+        """An mmproj file's keys and tensors, from those of a model that holds its own tower.
+
+        The keys that begin with "vision." are mostly the same. `ollama_names` have been applied.
+        """
+        return keys.updated({"vision.projection_dim": keys.get("embedding_length")}), tensors
+
     def to_gguf(self, tensors: Tensors) -> Tensors:
         """The opposite of `from_stored`, under the names of an mmproj file."""
         written = sorted(self.tensors.write(tensors, self, "gguf").items())
@@ -220,9 +234,7 @@ class VisionTower(ABC):
             reader = ConfigReader(cls, config.section("vision_config"), "hf")
             given = cls.read_folder(config, processor)
         else:
-            clip = _clip_settings(path)
-            _by_projector(clip, [cls])
-            stored = gguf_file.read_tensors([path], gguf_file.read_header(path))
+            clip, stored = cls._read_gguf(path)
             reader = ConfigReader(cls, clip, "gguf", cls.tensors.rename(stored, "gguf"))
             given = _statistics(clip, "vision.")
         reader.refuse_unsupported()
@@ -237,13 +249,31 @@ class VisionTower(ABC):
             found = contents.tensors().items() if contents else ()
             stored = {name[m.end() :]: t for name, t in found if (m := re.match(self.prefix, name))}
         else:
-            stored = gguf_file.read_tensors([path], gguf_file.read_header(path))
+            stored = self._read_gguf(path)[1]
         kept = {
             name: tensor
             for name, tensor in stored.items()
             if name not in self.token_rows and not (self.ignored and re.match(self.ignored, name))
         }
         return self.from_stored(self.tensors.rename(kept, format), format)
+
+    @classmethod
+    def _read_gguf(cls, path: Path) -> tuple[Settings, Tensors]:
+        header = gguf_file.read_header(path)
+        keys = _tower_settings(header.metadata, path)
+        _by_projector(keys, [cls])
+        stored = gguf_file.read_tensors([path], header)
+        if keys.prefix == _CLIP:
+            return keys, stored
+        own = {}
+        for name in filter(TOWER_TENSORS.match, stored):
+            usual = name
+            for theirs, ours in cls.ollama_names.items():
+                usual = usual.replace(theirs, ours)
+            own[usual] = stored[name]
+        processor = {**cls.assumed_processor, **cls.default_processor}
+        assumed = {f"vision.{key}": processor[key] for key in ("image_mean", "image_std")}
+        return cls.from_ollama(keys.updated({k: keys.get(k) or v for k, v in assumed.items()}), own)
 
 
 def text_size(config: Settings, default: int) -> int:
@@ -255,7 +285,9 @@ def find_tower(files: ModelFiles) -> Path | None:
     """The mmproj file or the folder that holds a model's tower, if its files have one."""
     if files.gguf:
         is_mmproj = files.metadata.get("general.architecture") == "clip"
-        return files.gguf[0] if is_mmproj else files.mmproj
+        if files.mmproj and not is_mmproj:
+            return files.mmproj
+        return files.gguf[0] if _holds_tower(files.metadata) else None
     config = files.folder / "config.json"
     return files.folder if config.is_file() and "vision_config" in Settings.read(config) else None
 
@@ -269,10 +301,15 @@ def tower_files(path: Path) -> list[Path]:
 
 def tower_of_mmproj(path: Path, known: Sequence[type[VisionTower]]) -> type[VisionTower]:
     """The one of the `known` towers that an mmproj file holds."""
-    return _by_projector(_clip_settings(path), known)
+    return _by_projector(_tower_settings(gguf_file.read_metadata(path), path), known)
 
 
 def _by_projector(clip: Settings, known: Sequence[type[VisionTower]]) -> type[VisionTower]:
+    if clip.prefix != _CLIP:
+        architecture = clip.prefix.removesuffix(".")
+        if found := next((tower for tower in known if architecture in tower.ollama), None):
+            return found
+        raise ModelError(f"the {architecture} vision tower in {clip.origin} is not supported here")
     # A file that has an audio projector too names each under a key of its own.
     key = "vision.projector_type" if "vision.projector_type" in clip else "projector_type"
     towers = {tower.projector: tower for tower in reversed(known)}  # the first has a shared name
@@ -281,12 +318,18 @@ def _by_projector(clip: Settings, known: Sequence[type[VisionTower]]) -> type[Vi
     return towers[clip.text(key)]
 
 
-def _clip_settings(path: Path) -> Settings:
-    metadata = gguf_file.read_metadata(path)
-    if metadata.get("general.architecture") != "clip":
+def _holds_tower(metadata: Mapping[str, Any]) -> bool:
+    """Whether these are the keys of an mmproj file, or of a model of Ollama's with a tower."""
+    architecture = str(metadata.get("general.architecture"))
+    return architecture == "clip" or f"{architecture}.vision.block_count" in metadata
+
+
+def _tower_settings(metadata: Mapping[str, Any], path: Path) -> Settings:
+    if not _holds_tower(metadata):
         raise ModelError(f"{path} is not an mmproj file: its architecture is not 'clip'")
-    values = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in metadata.items()}
-    return Settings(values, str(path), "clip.")
+    keys = {key: value for key, value in metadata.items() if not key.startswith("tokenizer.")}
+    values = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in keys.items()}
+    return Settings(values, str(path), f"{metadata['general.architecture']}.")
 
 
 def _processor_settings(folder: Path) -> Settings | None:

@@ -11,6 +11,7 @@ from treadle.checkpoints import gguf_file, layout, quantized, safetensors_file
 from treadle.checkpoints.files import ModelFiles
 from treadle.checkpoints.mapped import by_name
 from treadle.checkpoints.mlx_layout import from_mlx
+from treadle.checkpoints.ollama_gguf import TOWER_TENSORS
 from treadle.checkpoints.sentence_modules import MODULES, SentenceModules
 from treadle.checkpoints.settings import Settings
 from treadle.errors import ModelError
@@ -20,7 +21,7 @@ Format = Literal["hf", "gguf"]
 
 FAMILY_KEY = "treadle.family"  # in the GGUF files that we write
 END_KEYS = [f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom")]
-ALL_ENDS_KEY = "tokenizer.ggml.eos_token_ids"  # ours, for a model with more than three
+ALL_ENDS_KEY = "tokenizer.ggml.eos_token_ids"  # ours and Ollama's, for a model with more than three
 SUPPRESSED_KEY = "tokenizer.ggml.suppress_tokens"
 SAMPLING_KEYS = {
     "temperature": "general.sampling.temp",
@@ -106,7 +107,9 @@ class GgufContents:
         self.settings = replace(general, prefix=f"{self.architecture}.")
 
     def tensors(self) -> dict[str, Tensor]:
-        return gguf_file.read_tensors(self._files.gguf, self._files.header)
+        """The language model's, without those of any tower in the same file."""
+        stored = gguf_file.read_tensors(self._files.gguf, self._files.header)
+        return {name: tensor for name, tensor in stored.items() if not TOWER_TENSORS.match(name)}
 
     def end_ids(self) -> list[int]:
         return [i for key in (*END_KEYS, ALL_ENDS_KEY) for i in _token_ids(self._general, key)]

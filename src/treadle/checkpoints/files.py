@@ -11,6 +11,7 @@ from treadle.checkpoints import layout
 from treadle.checkpoints.gguf_file import GgufHeader, read_header
 from treadle.checkpoints.held import Snapshot
 from treadle.checkpoints.manifest import Manifest
+from treadle.checkpoints.ollama_gguf import usual_keys
 from treadle.checkpoints.sentence_modules import module_paths
 from treadle.errors import ModelError
 from treadle.weights import Tensor
@@ -45,10 +46,13 @@ class ModelFiles:
         # Through a copy, since a cycle would keep the files open after their model has gone.
         return Snapshot(self.name, replace(self)._own_paths)
 
-    @property
+    @cached_property
     def metadata(self) -> Mapping[str, Any]:
-        """The GGUF keys; none for a Hugging Face folder."""
-        return self.header.metadata if self.gguf else {}
+        """The GGUF keys, in llama.cpp's spelling; none for a Hugging Face folder."""
+        if not self.gguf:
+            return {}
+        shapes = {each.name: each.shape for each in self.header.descriptors}
+        return usual_keys(self.header.metadata, shapes)
 
     def weight_paths(self) -> list[Path]:
         """The files that hold the language model's weights."""
@@ -60,7 +64,8 @@ class ModelFiles:
     def paths(self) -> list[Path]:
         """Every file that may hold a part of the model: its weights, settings and tokenizer."""
         if self.gguf:
-            return [*self.gguf, *([self.mmproj] if self.mmproj else [])]
+            more = (self.manifest.path, self.manifest.adapter) if self.manifest else ()
+            return [*self.gguf, *filter(None, (self.mmproj, *more))]
         listing = layout.list_folder(self.folder)
         names = sorted(name for name in listing if name.endswith((".json", ".jinja", ".model")))
         templates = sorted(self.folder.glob("additional_chat_templates/*.jinja"))

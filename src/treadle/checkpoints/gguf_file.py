@@ -14,6 +14,7 @@ import numpy as np
 
 from treadle.checkpoints.gguf_scales import F8_E4M3, fold_scales
 from treadle.checkpoints.mapped import MappedFile, TensorInfo, by_name
+from treadle.checkpoints.ollama_gguf import SEQUENTIAL_MXFP4, usual_mxfp4
 from treadle.errors import ModelError
 from treadle.weights import WEIGHT_TYPES, Tensor
 
@@ -25,11 +26,13 @@ MAX_STRINGS = 1_500_000  # in all arrays together; the largest vocabularies need
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 
 _TENSOR_TYPES = {
-    kind.gguf_id: kind for kind in (*WEIGHT_TYPES.values(), F8_E4M3) if kind.gguf_id is not None
+    kind.gguf_id: kind
+    for kind in (*WEIGHT_TYPES.values(), F8_E4M3, SEQUENTIAL_MXFP4)
+    if kind.gguf_id is not None
 }
 # Unknown to the gguf package.
 _RETIRED_TYPES = {
-    4: "Q4_2", 5: "Q4_3", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8",
+    5: "Q4_3", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8",
     36: "IQ4_NL_4_4", 37: "IQ4_NL_4_8", 38: "IQ4_NL_8_8",
 }  # fmt: skip
 _NUMBER_FORMATS = {
@@ -99,6 +102,7 @@ def read_tensors(parts: Sequence[Path], first: GgufHeader) -> dict[str, Tensor]:
             f"{parts[0]} says that the model has {expected} tensors, "
             f"but its parts hold {len(tensors)}"
         )
+    tensors = [usual_mxfp4(each) if each.type is SEQUENTIAL_MXFP4 else each for each in tensors]
     return fold_scales(by_name(tensors, parts[0]))
 
 
@@ -118,6 +122,8 @@ def tensor_infos(header: GgufHeader) -> Iterator[TensorInfo]:
     for name, shape, type_id, offset in header.descriptors:
         if (kind := _TENSOR_TYPES.get(type_id)) is None:
             raise _unsupported(f"tensor {name} in {file.path}", type_id)
+        if shape == (0,) and name in ROPE_TENSORS:  # Ollama's way of saying that there is none
+            continue
         if 0 in shape:
             raise file.corrupt(f"tensor {name} has the empty shape {list(shape)}")
         if shape[-1] % kind.block_size:
@@ -134,9 +140,10 @@ def _unsupported(tensor: str, type_id: int) -> ModelError:
     from gguf import GGMLQuantizationType
 
     names = {kind.value: kind.name for kind in GGMLQuantizationType} | _RETIRED_TYPES
+    supported = dict.fromkeys(kind.name for kind in _TENSOR_TYPES.values())
     return ModelError(
         f"{tensor} has type {names.get(type_id, f'number {type_id}')}, which is not supported "
-        f"(supported: {', '.join(kind.name for kind in _TENSOR_TYPES.values())})"
+        f"(supported: {', '.join(supported)})"
     )
 
 

@@ -32,6 +32,7 @@ from treadle.text.tokenizer.gguf import (
     pre_tokenizer_name,
 )
 from treadle.text.tokenizer.gguf_export import gguf_vocabulary
+from treadle.text.tokenizer.ollama_vocabulary import usual_vocabulary
 
 _BLOCK_LAYOUT_VERSION = 2
 _TOKENS_KEY = "tokenizer.ggml.tokens"
@@ -43,13 +44,14 @@ def vocabulary_keys(files: ModelFiles, vocab_size: int) -> dict[str, Any]:
     if not files.gguf:
         # Unless told not to, llama.cpp's decoding may drop the space before a punctuation mark.
         return gguf_vocabulary(files, vocab_size) | {"tokenizer.ggml.clean_spaces": False}
-    keys = {key: value for key, value in files.metadata.items() if key.startswith("tokenizer.")}
+    metadata = usual_vocabulary(files.metadata)
+    keys = {key: value for key, value in metadata.items() if key.startswith("tokenizer.")}
     if KIND_KEY in keys:
         keys[KIND_KEY] = str(keys[KIND_KEY]).removesuffix(TREADLE_ONLY)
     # The copy states what a reader had to recognise in the source.
     if keys.get(KIND_KEY) == "gpt2":
-        keys[PRE_KEY] = pre_tokenizer_name(files.metadata)
-    for flag, ids in flagged_ids(files.metadata).items() if _TOKENS_KEY in keys else ():
+        keys[PRE_KEY] = pre_tokenizer_name(metadata)
+    for flag, ids in flagged_ids(metadata).items() if _TOKENS_KEY in keys else ():
         keys[FLAG_KEYS[flag]] = np.array(sorted(ids), np.int32)
     return keys
 
@@ -62,7 +64,13 @@ def gguf_metadata(
     architecture, model_keys = family.gguf_name(config), gguf_keys(config)
     if family.registration:
         model_keys[EXTRA_KEY] = json.dumps(dict(config.extra))
-    outdated = ("split.", "tokenizer.", "general.alignment", "treadle.", f"{architecture}.")
+    # The source may have another name for its architecture, as Ollama's files do.
+    own = (
+        "general.architecture",
+        f"{architecture}.",
+        f"{files.metadata.get('general.architecture')}.",
+    )
+    outdated = ("split.", "tokenizer.", "general.alignment", "treadle.", *own)
     keys = {"general.architecture": architecture, "general.name": files.name}
     keys |= {key: value for key, value in files.metadata.items() if not key.startswith(outdated)}
     keys["general.name"] = _fitting_name(str(keys["general.name"]), vocabulary)

@@ -6,6 +6,8 @@ from treadle.architectures import mixture
 from treadle.architectures.families import deepseek_v2
 from treadle.architectures.family import Family
 from treadle.architectures.hparams import Fixed, setting
+from treadle.checkpoints.ollama_gguf import is_converted
+from treadle.checkpoints.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,13 @@ class Config(deepseek_v2.Config):
     )
 
 
+def _from_ollama(keys: Settings) -> dict[str, object]:
+    """Its converter drops the experts' groups. Every published model with 256 has DeepSeek's."""
+    is_dropped = is_converted(keys.values) and "expert_group_count" not in keys
+    groups: dict[str, object] = {"expert_group_count": 8, "expert_group_used_count": 4}
+    return groups if is_dropped and keys.get("expert_count") == 256 else {}
+
+
 FAMILY = Family(
     "deepseek_v3",
     gguf="deepseek2",
@@ -33,5 +42,6 @@ FAMILY = Family(
     tensors=deepseek_v2.TENSORS,
     forward=deepseek_v2.logits,
     predictor=deepseek_v2.FAMILY.predictor,
+    from_ollama=_from_ollama,
     claims=lambda keys: keys.get("expert_gating_func") == mixture.SIGMOID,
 )

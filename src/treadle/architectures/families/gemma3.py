@@ -16,6 +16,8 @@ from treadle.config import Block, ModelConfig, Rope
 from treadle.graph import Graph, Value
 from treadle.weights import Weights
 
+_SMALL_DEPTHS, _SCALED_DEPTHS = (18, 26), (34, 48, 62)  # 270M and 1B; 4B, 12B and 27B
+
 
 def full_rope(config: Settings, head_dim: int, trained_context: int) -> Rope:
     """The RoPE of the layers without a window, from config.json."""
@@ -137,6 +139,26 @@ def with_scalar(c: Config, tensors: Tensors, scalar: int, name: str) -> tuple[Co
     return replace(c, query_scalar=scalar), tensors | scaled
 
 
+def from_ollama(keys: Settings) -> dict[str, object]:
+    """Its converter leaves defaults unsaid, and its engine mends the published sizes by depth."""
+    if "vision.block_count" not in keys and "rope.local.freq_base" not in keys:
+        return {}
+    assumed: dict[str, object] = {"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6}
+    layers = keys.integer("block_count")
+    is_windowed = keys.integer("attention.sliding_window", least=0) < keys.integer("context_length")
+    if is_windowed and layers in _SCALED_DEPTHS:
+        assumed |= {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
+    changes = {key: keys.get(key, value) for key, value in assumed.items()}
+    is_published = is_windowed and layers in (*_SMALL_DEPTHS, *_SCALED_DEPTHS)
+    return changes | ({"final_logit_softcapping": None} if is_published else {})  # none has a cap
+
+
+def _variant(keys: Settings) -> str | None:
+    """Ollama files EmbeddingGemma under this architecture, with a pooling type."""
+    embeds = keys.get("use_bidirectional_attention") or (keys.prefix and "pooling_type" in keys)
+    return "gemma3_embedding" if embeds else None
+
+
 FAMILY = Family(
     "gemma3",
     aliases=("gemma3_text",),
@@ -145,7 +167,8 @@ FAMILY = Family(
     tensors=TENSORS,
     forward=logits,
     vision=Gemma3Tower,
-    variant=lambda s: "gemma3_embedding" if s.get("use_bidirectional_attention") else None,
+    variant=_variant,
+    from_ollama=from_ollama,
     hf_prefixes={"model.language_model.": "model.", "language_model.": ""},
     for_llama_cpp=lambda c, tensors: with_scalar(c, tensors, implied_scalar(c), "query_norm"),
 )

@@ -9,7 +9,9 @@ from treadle.architectures.encoder import BidirectionalConfig
 from treadle.architectures.families import gemma3
 from treadle.architectures.family import Family
 from treadle.architectures.hparams import Fixed, Key, setting
+from treadle.architectures.tensor_rows import LESS_ONE, TensorRow
 from treadle.checkpoints.sentence_modules import DENSE_NAMES
+from treadle.checkpoints.settings import Settings
 from treadle.graph import Graph, Value
 from treadle.weights import Weights
 
@@ -52,13 +54,28 @@ def states(g: Graph, w: Weights, c: Config) -> dict[str, Value]:
     return pooling.outputs(rms_norm(g, x, w, "final_norm", c), w, c)
 
 
+def _from_ollama(keys: Settings) -> dict[str, object]:
+    """Under Gemma 3's architecture it has Gemma 3's defaults, and no say in its causality."""
+    if keys.prefix != f"{gemma3.FAMILY.gguf}.":
+        return {}
+    base = keys.get("rope.freq_base", 1e6)
+    return gemma3.from_ollama(keys) | {"attention.causal": None, "rope.freq_base": base}
+
+
+TENSORS = (
+    *gemma3.TENSORS,
+    TensorRow("final_norm", "model.norm", ("output_norm", "norm"), hf_as=LESS_ONE),
+    *(row._replace(gguf=(row.name, f"dense.{i}")) for i, row in enumerate(pooling.DENSE_ROWS)),
+)
+
 FAMILY = Family(
     "gemma3_embedding",
     gguf="gemma-embedding",
     config=Config,
-    tensors=(*gemma3.TENSORS, *pooling.DENSE_ROWS),
+    tensors=TENSORS,
     forward=states,
     hf_prefixes=pooling.BARE_DECODER,
+    from_ollama=_from_ollama,
     ignored=pooling.DECODER_HEAD,
     for_llama_cpp=gemma3.FAMILY.for_llama_cpp,
 )

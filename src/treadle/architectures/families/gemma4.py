@@ -201,7 +201,9 @@ TENSORS = (
         TensorRow("router_norm", Parameter("router.scale"), Parameter("ffn_gate_inp.scale")),
         TensorRow("router", "router.proj", "ffn_gate_inp", quantized=False),
         TensorRow(
-            "expert_scales", Parameter("router.per_expert_scale"), Parameter("ffn_down_exps.scale")
+            "expert_scales",
+            Parameter("router.per_expert_scale"),
+            (Parameter("ffn_down_exps.scale"), Parameter("ffn_gate_inp.per_expert_scale")),
         ),
         TensorRow(
             "experts.down", Parameter("experts.down_proj"), "ffn_down_exps", STACKED, STACKED

@@ -5,6 +5,9 @@ from dataclasses import dataclass, replace
 from treadle.architectures.decoder import Reader
 from treadle.architectures.families import deepseek_v3, glm4_moe
 from treadle.architectures.hparams import Key, setting
+from treadle.checkpoints.settings import Settings
+
+_OLLAMA = "glm4moelite"
 
 
 def _dense_layers(r: Reader) -> tuple[int, ...]:
@@ -26,4 +29,16 @@ class Config(deepseek_v3.Config):
     expert_groups: int = setting(hf="n_group")
 
 
-FAMILY = replace(deepseek_v3.FAMILY, name="glm4_moe_lite", config=Config)
+def _from_ollama(keys: Settings) -> dict[str, object]:
+    """Its "_mla" keys have the cached vector's sizes, and the plain ones a head's."""
+    sizes = ("attention.key_length_mla", "attention.value_length_mla")
+    return dict.fromkeys(sizes) if keys.prefix == f"{_OLLAMA}." else {}
+
+
+FAMILY = replace(
+    deepseek_v3.FAMILY,
+    name="glm4_moe_lite",
+    config=Config,
+    ollama=_OLLAMA,
+    from_ollama=_from_ollama,
+)

@@ -19,6 +19,7 @@ from treadle.architectures.tensor_rows import (
     in_layers,
 )
 from treadle.checkpoints import rope
+from treadle.checkpoints.settings import Settings
 from treadle.config import Rope
 from treadle.graph import ClampedSwiglu, Graph, Value
 from treadle.weights import Weights
@@ -74,6 +75,7 @@ _GATE_UP = Chained(STACKED, Chained(Transposed(), _ALTERNATING))
 _DOWN = Chained(STACKED, Transposed())
 
 # Float experts are stacked, as [inputs, outputs]. MXFP4's arrive one by one, as [outputs, inputs].
+# GGUF's second spellings, and its fused matrices, are Ollama's.
 TENSORS = (
     *(
         row._replace(bias=_BIASED) if row.bias == decoder.ATTENTION_BIAS else row
@@ -81,11 +83,22 @@ TENSORS = (
     ),
     *mixture.TENSORS,
     *in_layers(
-        TensorRow("sinks", Parameter("self_attn.sinks"), "attn_sinks"),
-        TensorRow("mlp_norm", "post_attention_layernorm", "post_attention_norm"),
+        TensorRow("sinks", Parameter("self_attn.sinks"), ("attn_sinks", Parameter("attn_sinks"))),
+        TensorRow("mlp_norm", "post_attention_layernorm", ("post_attention_norm", "ffn_norm")),
+        TensorRow(
+            "attention_output", "self_attn.o_proj", ("attn_output", "attn_out"), bias=_BIASED
+        ),
+        TensorRow("qkv", gguf="attn_qkv", gguf_as=Fused(decoder.qkv_rows), written=False),
         TensorRow("router", "mlp.router", "ffn_gate_inp", bias=ALWAYS, quantized=False),
         TensorRow("experts.{}.gate_up", "mlp.experts.{}.gate_up_proj", hf_as=_ALTERNATING),
-        TensorRow("experts.gate_up", Parameter("mlp.experts.gate_up_proj"), hf_as=_GATE_UP),
+        TensorRow(
+            "experts.gate_up",
+            Parameter("mlp.experts.gate_up_proj"),
+            "ffn_gate_up_exps",
+            hf_as=_GATE_UP,
+            gguf_as=Chained(STACKED, _ALTERNATING),
+            written=False,
+        ),
         TensorRow("experts.gate_up.bias", Parameter("mlp.experts.gate_up_proj_bias")),
         TensorRow(
             "experts.down", Parameter("mlp.experts.down_proj"), "ffn_down_exps", _DOWN, STACKED
@@ -108,11 +121,20 @@ def logits(g: Graph, w: Weights, c: Config) -> Value:
     return head(g, rms_norm(g, x, w, "final_norm", c), w, c)
 
 
+def _from_ollama(keys: Settings) -> dict[str, object]:
+    """Its files give YaRN's factor, and may not say that it is YaRN's."""
+    assumed = {"rope.scaling.type": "yarn", "rope.scaling.original_context_length": 4096}
+    is_scaled = keys.get("rope.scaling.factor")
+    return {key: keys.get(key, value) for key, value in assumed.items()} if is_scaled else {}
+
+
 FAMILY = Family(
     "gpt_oss",
     gguf="gpt-oss",
     config=Config,
     tensors=TENSORS,
     forward=logits,
+    ollama="gptoss",
+    from_ollama=_from_ollama,
     for_llama_cpp=decoder.with_own_head,
 )

@@ -10,6 +10,7 @@ from treadle.architectures.hparams import REQUIRED, Fixed, Key, setting
 from treadle.architectures.layer_kinds import PartlyAttendingConfig
 from treadle.architectures.mixture import mlp_or_experts
 from treadle.architectures.tensor_rows import Bias, Fused, TensorRow, depthwise, in_layers
+from treadle.checkpoints.ollama_gguf import is_converted
 from treadle.config import Rope
 from treadle.graph import Graph, Value
 from treadle.weights import Weights
@@ -60,7 +61,7 @@ _DEPTHWISE, _BIAS = depthwise(lambda c: c.hidden_size), Bias(hf="conv_bias")
 
 TENSORS = (
     *decoder.TENSORS,
-    TensorRow("final_norm", "model.embedding_norm", "token_embd_norm"),
+    TensorRow("final_norm", "model.embedding_norm", ("token_embd_norm", "output_norm")),
     *in_layers(
         TensorRow("attention_norm", "operator_norm", "attn_norm"),
         TensorRow("query_norm", "self_attn.q_layernorm", "attn_q_norm"),
@@ -97,4 +98,12 @@ def logits(g: Graph, w: Weights, c: Config, mlp: Layer = mlp_or_experts) -> Valu
     return head(g, rms_norm(g, x, w, "final_norm", c), w, c)
 
 
-FAMILY = Family("lfm2", gguf="lfm2", config=Config, tensors=TENSORS, forward=logits)
+FAMILY = Family(
+    "lfm2",
+    gguf="lfm2",
+    config=Config,
+    tensors=TENSORS,
+    forward=logits,
+    # Some of its files have the MLP's width from before `_mlp_width`. The tensors have it right.
+    from_ollama=lambda keys: {"feed_forward_length": None} if is_converted(keys.values) else {},
+)

@@ -10,6 +10,7 @@ from treadle.architectures.hparams import Fixed, Key, setting
 from treadle.architectures.tensor_rows import RotaryPairs, TensorRow, in_layers
 from treadle.checkpoints import rope
 from treadle.checkpoints.gguf_file import ROPE_TENSORS
+from treadle.checkpoints.settings import Settings
 from treadle.config import ModelConfig, Rope
 from treadle.graph import Graph, Value
 from treadle.weights import Weights
@@ -106,6 +107,13 @@ _META_TENSORS = (
     ),
 )
 
+
+def _from_ollama(keys: Settings) -> dict[str, object]:
+    """Its converter takes RoPE's width from the hidden size, even beside a stated head size."""
+    size = keys.get("attention.head_dim")
+    return {"rope.dimension_count": size} if size else {}
+
+
 _HF = Family(
     "llama",
     gguf="llama",
@@ -113,6 +121,7 @@ _HF = Family(
     tensors=TENSORS,
     forward=logits,
     claims=lambda keys: not keys.get("expert_count"),
+    from_ollama=_from_ollama,
 )
 FAMILY = replace(
     _HF, meta=replace(_HF, config=MetaConfig, tensors=_META_TENSORS, ignored=r"rope\.freqs$")

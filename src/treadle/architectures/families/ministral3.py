@@ -30,6 +30,7 @@ def _hf_rope(r: Reader) -> Rope:
 
 def _gguf_rope(r: Reader) -> Rope:
     """llama.cpp's multiplier is `mscale_all_dim`, and it takes `mscale` to be 1."""
+    r.settings.require("rope.scaling.mscale", (1,))  # which only Ollama's files state
     multiplier = r.settings.number(_MULTIPLIER_KEY, 0, zero=True)
     yarn = {"mscale": 1.0, "mscale_all_dim": multiplier} if multiplier else {}
     return rope.read_gguf(r.settings, r.tensors, r.head_dim, r.trained_context, **yarn)

@@ -58,6 +58,11 @@ def _expert_count(r: Reader) -> int:
     return r.settings.integer("n_routed_experts") if "E" in r.pattern else 0
 
 
+def _stored_latent_size(r: Reader) -> int:
+    """Ollama's files have no key for it, and their own names for the two matrices."""
+    return next((t.shape[0] for name, t in r.tensors.items() if name.endswith(".to_latent")), 0)
+
+
 @dataclass(frozen=True)
 class Config(MambaConfig, OptionalMixtureConfig):
     pattern: str = setting(
@@ -91,7 +96,13 @@ class Config(MambaConfig, OptionalMixtureConfig):
     convolution_bias: bool = setting(hf=("mamba_conv_bias", "use_conv_bias"))
     expert_count: int = setting(hf=Key("n_routed_experts", _expert_count))
     shared_size: int = setting(hf="moe_shared_expert_intermediate_size")
-    latent_size: int = setting(hf="moe_latent_size", gguf="moe_latent_size", default=0, least=0)
+    latent_size: int = setting(
+        hf="moe_latent_size",
+        gguf="moe_latent_size",
+        default=0,
+        gguf_default=_stored_latent_size,
+        least=0,
+    )
     sigmoid_router: bool = setting(default=True)
     normalize_routes: bool = setting(hf="norm_topk_prob", gguf_default=False)
     route_scale: float = setting(hf="routed_scaling_factor")
@@ -130,8 +141,18 @@ TENSORS = (
             Parameter("mixer.gate.e_score_correction_bias"),
             Parameter("exp_probs_b.bias"),
         ),
-        TensorRow("to_latent", "mixer.fc1_latent_proj", "ffn_latent_down", bias=MLP_BIAS),
-        TensorRow("from_latent", "mixer.fc2_latent_proj", "ffn_latent_up", bias=MLP_BIAS),
+        TensorRow(
+            "to_latent",
+            "mixer.fc1_latent_proj",
+            ("ffn_latent_down", "ffn_latent_in"),
+            bias=MLP_BIAS,
+        ),
+        TensorRow(
+            "from_latent",
+            "mixer.fc2_latent_proj",
+            ("ffn_latent_up", "ffn_latent_out"),
+            bias=MLP_BIAS,
+        ),
         *_mlp_rows("up"),
         *_mlp_rows("down"),
     ),

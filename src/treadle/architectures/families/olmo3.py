@@ -6,8 +6,10 @@ from treadle.architectures.decoder import Reader, patterned_windows
 from treadle.architectures.families import olmo2
 from treadle.architectures.hparams import Key, setting
 from treadle.checkpoints import rope
+from treadle.checkpoints.settings import Settings
 from treadle.config import Rope
 
+_OLLAMA = "olmo3"
 _THETA = 500_000.0
 _WINDOW_THETA_KEY = "rope.freq_base_swa"
 
@@ -44,9 +46,19 @@ class Config(olmo2.Config):
         return super().llama_cpp_ignores() | {"RoPE base in layers with a window": differs}
 
 
+def _from_ollama(keys: Settings) -> dict[str, object]:
+    """Its `attn_factor` is YaRN's whole magnitude, where llama.cpp's is a multiplier."""
+    if keys.prefix != f"{_OLLAMA}.":
+        return {}
+    magnitude = keys.get("rope.scaling.attn_factor")
+    return {"rope.scaling.attn_factor": None, "rope.scaling.yarn_attn_factor": magnitude}
+
+
 FAMILY = replace(
     olmo2.FAMILY,
     name="olmo3",
     config=Config,
+    ollama=_OLLAMA,
+    from_ollama=_from_ollama,
     claims=lambda keys: bool(keys.get("attention.sliding_window")),
 )

@@ -82,6 +82,7 @@ FAMILY = Family(
     forward=logits,
     vision=QwenTower,
     predictor=Predictor(_layer, hf_prefix=r"(model\.)?mtp\.(layers\.0\.|(?!layers\.))"),
+    from_ollama=recurrent.from_ollama,
     hf_prefixes={"model.language_model.": "model."},
     ignored=r"rotary_emb\.inv_freq$|^(model\.)?mtp\.",
 )

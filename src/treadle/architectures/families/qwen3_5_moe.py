@@ -6,6 +6,8 @@ from treadle.architectures import mixture
 from treadle.architectures.families import qwen3_5
 from treadle.architectures.hparams import REQUIRED, Fixed, setting
 from treadle.architectures.mixture import MixtureConfig
+from treadle.checkpoints.ollama_gguf import is_converted
+from treadle.checkpoints.settings import Settings
 from treadle.graph import Graph, Value
 from treadle.weights import Weights
 
@@ -27,6 +29,12 @@ def logits(g: Graph, w: Weights, c: Config) -> Value:
     return qwen3_5.logits(g, w, c)
 
 
+def _variant(keys: Settings) -> str | None:
+    """Ollama may file Qwen3-Next here, without M-RoPE and with its value heads in their order."""
+    is_own = "ssm.v_head_reordered" in keys or "rope.dimension_sections" in keys
+    return "qwen3_next" if is_converted(keys.values) and not is_own else None
+
+
 FAMILY = replace(
     qwen3_5.FAMILY,
     name="qwen3_5_moe",
@@ -35,4 +43,5 @@ FAMILY = replace(
     config=Config,
     tensors=qwen3_5.TENSORS + mixture.TENSORS,
     forward=logits,
+    variant=_variant,
 )

@@ -72,5 +72,6 @@ FAMILY = Family(
     tensors=TENSORS,
     forward=qwen3_5_moe.logits,
     predictor=qwen3_5.FAMILY.predictor,
+    from_ollama=recurrent.from_ollama,
     ignored=qwen3_5.FAMILY.ignored,
 )

@@ -10,6 +10,7 @@ from treadle.architectures.hparams import Key, setting
 from treadle.architectures.mixture import mlp_or_experts
 from treadle.architectures.mrope import mrope_keys
 from treadle.architectures.towers.qwen3_vl import QwenTower, deepstack_input, hf_taps
+from treadle.checkpoints.settings import Settings
 from treadle.config import Rope
 from treadle.graph import Graph, Value
 from treadle.weights import Weights
@@ -40,6 +41,13 @@ def logits(g: Graph, w: Weights, c: Config) -> Value:
     return head(g, rms_norm(g, x, w, "final_norm", c), w, c)
 
 
+def _from_ollama(keys: Settings) -> dict[str, object]:
+    """It lists the tower's taps. Experts' weights are normalised, even if a config is silent."""
+    taps = keys.get("vision.deepstack_visual_indexes")
+    usual = {"expert_weights_norm": True}
+    return {**usual, "n_deepstack_layers": len(taps)} if isinstance(taps, list) else {}
+
+
 FAMILY = Family(
     "qwen3_vl",
     aliases=("qwen3_vl_text",),
@@ -48,5 +56,6 @@ FAMILY = Family(
     tensors=qwen3.TENSORS,
     forward=logits,
     vision=QwenTower,
+    from_ollama=_from_ollama,
     hf_prefixes={"model.language_model.": "model."},
 )

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from treadle.architectures.tensor_rows import (
     LESS_ONE,
     Parameter,
     TensorRow,
+    Tensors,
     TensorTable,
     Transposed,
 )
@@ -27,6 +29,18 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class Gemma3Tower(siglip.SiglipTower):
     projector = "gemma3"
+    ollama = ("gemma3",)
+    ollama_names = MappingProxyType(
+        {
+            "_embedding.": "_embd.",
+            ".post_layernorm.": ".post_ln.",
+            ".layer_norm": ".ln",
+            ".attn_output.": ".attn_out.",
+            ".mlp.fc1.": ".ffn_up.",
+            ".mlp.fc2.": ".ffn_down.",
+            "mm.mm_": "mm.",
+        }
+    )
     image_token = "<image_soft_token>"
     placeholder = "<start_of_image>"
     margin = "\n\n"
@@ -68,6 +82,12 @@ class Gemma3Tower(siglip.SiglipTower):
         x = self.pooled(g, self.encoded(g, w))
         x = g.rms_norm(x, w.take("pooled_norm", x.width), self.norm_eps)
         return g.linear(x, Projection(w.take("projection", self.output_size, x.width)))
+
+    @classmethod
+    def from_ollama(cls, keys: Settings, tensors: Tensors) -> tuple[Settings, Tensors]:
+        side = keys.integer("vision.image_size") // keys.integer("vision.patch_size")
+        merge = side // math.isqrt(keys.integer("mm.tokens_per_image", 256))
+        return super().from_ollama(keys.updated({"vision.projector.scale_factor": merge}), tensors)
 
     @classmethod
     def read_folder(cls, config: Settings, processor: Settings) -> dict[str, Any]:

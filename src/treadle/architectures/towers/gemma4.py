@@ -98,6 +98,7 @@ _TENSORS = (
 @dataclass(frozen=True, kw_only=True)
 class Gemma4Tower(VisionTransformer):
     projector = "gemma4v"
+    ollama = ("gemma4",)
     image_token = "<|image|>"
     video_token = "<|video|>"
     audio_token = "<|audio|>"
@@ -213,6 +214,13 @@ class Gemma4Tower(VisionTransformer):
         stated.require("num_key_value_heads", (heads,))
         stated.require("head_dim", (tower.integer("hidden_size", 768) // heads,))
         transformer.require_rope(tower, _ROPE_THETA)
+
+    @classmethod
+    def from_ollama(cls, keys: Settings, tensors: Tensors) -> tuple[Settings, Tensors]:
+        """The bounds may be there a second time, packed into one tensor."""
+        if "v.blk.0.attn_q.input_min" in tensors:
+            tensors = {name: tensor for name, tensor in tensors.items() if name != "v.clamp_data"}
+        return super().from_ollama(keys, tensors)
 
     @classmethod
     def read_folder(cls, config: Settings, processor: Settings) -> dict[str, Any]:

@@ -8,11 +8,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle.architectures.hparams import ConfigReader, Key, setting
-from treadle.architectures.tensor_rows import RotaryPairs, TensorRow, TensorTable, in_layers
+from treadle.architectures.tensor_rows import (
+    RotaryPairs,
+    TensorRow,
+    Tensors,
+    TensorTable,
+    in_layers,
+)
 from treadle.architectures.towers import transformer
 from treadle.architectures.towers.transformer import PatchKernel, VisionTransformer
 from treadle.architectures.vision import CLIP_STATISTICS, Pixels, text_size
 from treadle.checkpoints.settings import Settings
+from treadle.checkpoints.transforms import check_rows, gather_rows
 from treadle.config import Rope
 from treadle.graph import Graph, Projection, Value
 from treadle.graph.ops import ActivationName
@@ -58,6 +65,19 @@ def _gguf_activation(r: ConfigReader[Any]) -> str:
 class PixtralTower(VisionTransformer):
     projector = "pixtral"
     plugs_into = ("llama", "mistral3")
+    ollama = ("mistral3",)
+    ollama_names = MappingProxyType(
+        {
+            ".patch_conv.": ".patch_embd.",
+            ".encoder_norm.": ".pre_ln.",
+            ".attn_norm.": ".ln1.",
+            ".ffn_norm.": ".ln2.",
+            ".attn_output.": ".attn_out.",
+            "mm.norm.": "mm.input_norm.",
+            ".merging_layer.": ".",
+            "mm.linear_": "mm.",
+        }
+    )
     image_token = "[IMG]"
     prefix = r"(model\.)?(vision_tower|multi_modal_projector)\."
     tensors = TensorTable(_TENSORS)
@@ -131,6 +151,26 @@ class PixtralTower(VisionTransformer):
         return g.linear(x, Projection(w.take(name, self.output_size, x.width), bias))
 
     # The files.
+
+    @classmethod
+    def from_ollama(cls, keys: Settings, tensors: Tensors) -> tuple[Settings, Tensors]:
+        """Its queries and keys have a folder's order of rows, and not GGUF's pairs."""
+        keys.require("vision.rope.freq_base", (0, _ROPE_THETA))
+        keys.require("mm.projector_hidden_act", ("gelu",))
+        width = keys.integer("vision.embedding_length")
+        heads = keys.integer("vision.attention.head_count")
+        tensors = dict(tensors)
+        for name in tensors if width % (2 * heads) == 0 else ():
+            if name.endswith((".attn_q.weight", ".attn_k.weight")):
+                check_rows(tensors[name], width)
+                pairs = np.arange(width, dtype=np.intp).reshape(heads, 2, -1).mT.ravel()
+                tensors[name] = gather_rows(tensors[name], pairs)
+        usual = {
+            "use_silu": True,
+            "vision.spatial_merge_size": keys.get("spatial_merge_size"),
+            "treadle.merger_epsilon": keys.get("attention.layer_norm_rms_epsilon"),
+        }
+        return super().from_ollama(keys.updated(usual), tensors)
 
     @classmethod
     def read_folder(cls, config: Settings, processor: Settings) -> dict[str, Any]:

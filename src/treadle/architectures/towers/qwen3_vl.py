@@ -38,6 +38,9 @@ _TENSORS = (
     *in_layers(
         TensorRow("attention_norm", "norm1", "ln1"),
         TensorRow("qkv", "attn.qkv", "attn_qkv", _QKV, _QKV),
+        TensorRow("query", gguf="attn_q"),  # Ollama stores the three apart
+        TensorRow("key", gguf="attn_k"),
+        TensorRow("value", gguf="attn_v"),
         TensorRow("attention_output", "attn.proj", "attn_out"),
         TensorRow("mlp_norm", "norm2", "ln2"),
         TensorRow("up", "mlp.linear_fc1", "ffn_up"),
@@ -81,6 +84,21 @@ def _gguf_taps(r: ConfigReader[Any]) -> tuple[int, ...]:
 @dataclass(frozen=True, kw_only=True)
 class QwenTower(VisionTransformer):
     projector = "qwen3vl_merger"
+    ollama = ("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe")
+    ollama_names = MappingProxyType(
+        {
+            ".patch_embed.": ".patch_embd.",
+            ".pos_embed.": ".position_embd.",
+            ".norm1.": ".ln1.",
+            ".norm2.": ".ln2.",
+            ".mlp.linear_fc1.": ".ffn_up.",
+            ".mlp.linear_fc2.": ".ffn_down.",
+            "v.merger.norm.": "v.post_ln.",
+            "v.merger.linear_fc1.": "mm.0.",
+            "v.merger.linear_fc2.": "mm.2.",
+            ".linear_fc": ".fc",
+        }
+    )
     image_token = "<|image_pad|>"
     video_token = "<|video_pad|>"
     prefix = r"(model\.)?visual\."
@@ -225,6 +243,34 @@ class QwenTower(VisionTransformer):
             "min_pixels": area("min_pixels", "shortest_edge"),
             "max_pixels": area("max_pixels", "longest_edge"),
         }
+
+    @classmethod
+    def from_ollama(cls, keys: Settings, tensors: Tensors) -> tuple[Settings, Tensors]:
+        """It counts taps from 0, keeps the convolution whole, and has no keys for two sizes."""
+        keys.require("vision.rope.freq_base", (_ROPE_THETA,))
+        keys.require("vision.temporal_patch_size", (len(_FRAMES),))
+        layers, side = keys.integer("vision.block_count"), keys.integer("vision.patch_size")
+        taps = hf_taps(
+            Settings({_TAPS_KEY: keys.get(f"vision.{_TAPS_KEY}", []), "depth": layers}, keys.origin)
+        )
+        for index, layer in enumerate(taps):
+            theirs, usual = f"v.deepstack_merger.{index}.", f"v.deepstack.{layer}."
+            tensors = {name.replace(theirs, usual): tensor for name, tensor in tensors.items()}
+        width, frames = keys.integer("vision.embedding_length"), len(_FRAMES)
+        whole = Weights(tensors).take(_FRAMES[0], width * CHANNELS, frames, side, side).floats()
+        kernel = whole.reshape(width, CHANNELS, frames, side, side)
+        tensors = tensors | {
+            name: Tensor.of(kernel[:, :, i], name) for i, name in enumerate(_FRAMES)
+        }
+        rows = {name: tensor.shape[0] for name, tensor in tensors.items()}
+        sizes = {
+            "vision.feed_forward_length": rows.get("v.blk.0.ffn_up.weight"),
+            "vision.image_size": math.isqrt(rows.get("v.position_embd.weight", 0)) * side,
+            "vision.image_min_pixels": keys.get("vision.shortest_edge") or None,
+            "vision.image_max_pixels": keys.get("vision.longest_edge") or None,
+            _GGUF_TAPS_KEY: [layer in taps for layer in range(min(layers, len(tensors)))],
+        }
+        return super().from_ollama(keys.updated(sizes), tensors)
 
     def from_stored(self, renamed: Tensors, format: Format) -> Tensors:
         """Makes a matrix of the patch convolution, and numbers the taps by their layers."""

@@ -35,7 +35,7 @@ TENSORS = (
 class SiglipTower(VisionTransformer):
     """A subclass says how a picture becomes tiles, and how encoded patches become tokens."""
 
-    ignored = r"head\."  # pools a whole tile into one vector, for SigLIP's own training
+    ignored = r"(v\.)?head\."  # pools a whole tile into one vector, for SigLIP's own training
     assumed_processor = MappingProxyType({"image_mean": 0.5, "image_std": 0.5})
     fixed_keys = MappingProxyType({"use_gelu": True})
     fixed = Fixed(

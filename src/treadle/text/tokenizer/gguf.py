@@ -19,6 +19,7 @@ from treadle.text.tokenizer.encoder_vocabularies import (
 )
 from treadle.text.tokenizer.folder import parse_tokenizer_json
 from treadle.text.tokenizer.library import LibraryCodec
+from treadle.text.tokenizer.ollama_vocabulary import usual_vocabulary
 from treadle.text.tokenizer.pre_tokenizers import PRE_TOKENIZERS, PreTokenizerRule
 from treadle.text.tokenizer.vocabulary import (
     TOKEN_FLAGS,
@@ -85,6 +86,7 @@ _MATCHED_WHOLE = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 
 def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     """Builds the tokenizer that a file's `tokenizer.*` keys describe."""
+    metadata = usual_vocabulary(metadata)
     keys = _TokenizerKeys(metadata)
     kind = keys.scalar("model", "").removesuffix(TREADLE_ONLY)
     if kind not in ("gpt2", "gemma4", "whitespace", "llama", *_ENCODER_IDS):
