@@ -153,6 +153,7 @@ class Sampling:
     frequency_penalty: float
     logit_bias: Sequence[tuple[int, float]]
     seed: int  # of 64 bits
+    penalty_window: int = -1  # the last tokens that penalties see; -1 is all
     sample: int = 0  # which of a prompt's `n` replies
 
 

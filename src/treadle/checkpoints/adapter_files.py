@@ -217,6 +217,15 @@ def _open_gguf(path: Path) -> AdapterFiles:
         down, up = _factors(pair, path, is_down_transposed=is_table)
         factors[name] = StoredFactors(down, up, alpha / up.shape[1] if alpha else 1, is_table)
     architecture = settings.text("general.architecture")
+    # Ollama's converter states the heads where it reorders rows by them, and does so to lora_a.
+    is_reordered = (
+        "general.name" not in settings and f"{architecture}.attention.head_count" in settings
+    )
+    if is_reordered and any(name.endswith(("_q.weight", "_k.weight")) for name in factors):
+        raise ModelError(
+            f"{path} is an adapter whose queries and keys Ollama's converter has scrambled: "
+            "load the base model, and give the original PEFT folder as its adapter"
+        )
     return AdapterFiles(path.name, "gguf", header.file.held, factors, saved, (), architecture)
 
 

@@ -75,7 +75,9 @@ class OllamaModel:
         weights, projectors = self._blobs("model"), self._blobs("projector")
         if len(weights) != 1:
             raise ModelError(f"{self.name} has {len(weights)} files of weights, and must have one")
-        parameters = self._blobs("params")
+        parameters, adapters = self._blobs("params"), self._blobs("adapter")
+        if len(adapters) > 1:
+            raise ModelError(f"{self.name} has {len(adapters)} adapters, and only one is supported")
         manifest = Manifest(
             path=self.path,
             template=self._text("template") or self._text("prompt"),
@@ -85,7 +87,7 @@ class OllamaModel:
             messages=self._messages(),
             parameters=self._object(parameters[-1]).values if parameters else {},
             license=self._text("license"),
-            adapters=tuple(self._blobs("adapter")),
+            adapter=adapters[0] if adapters else None,
         )
         mmproj = projectors[0] if projectors else None
         return ModelFiles(self.name, weights[0].parent, (weights[0],), mmproj, manifest=manifest)

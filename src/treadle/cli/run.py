@@ -78,7 +78,8 @@ def run(
     with loading.load(source) as model:
         if as_json:
             _print_load(model, source, time.perf_counter() - started)
-        limit = _DEFAULT_TOKENS if json_schema is None else model.config.context
+        usual = _DEFAULT_TOKENS if json_schema is None else model.config.context
+        limit = model.reply_limit or usual
         options.setdefault("max_new_tokens", limit)
         inputs = [prompting.prompt(text) for text in texts]
         replies: list[treadle.Generation] = []

@@ -100,6 +100,10 @@ def convert(
         check_config=check_config,
         wants_mtp=lacks_predictor,
     )
+    if files.manifest and files.manifest.adapter:
+        if adapter_files:
+            raise InputError(f"{files.name} has an adapter of its own, and takes no other")
+        adapter_files = _open_adapter(files.manifest.adapter, path)
     if adapter_files:
         from treadle.conversion.merging import AdaptedFiles
 

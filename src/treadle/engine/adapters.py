@@ -28,22 +28,30 @@ class AdapterSet:
     def __init__(self, reservation: "Reservation", working_bytes: int) -> None:
         """`working_bytes` are for the activations of steps with adapters, from the first one on."""
         self.loaded: Mapping[str, Adapter] = {}  # replaced, and never changed
+        self._own: Adapter | None = None  # part of the model, by its Ollama manifest
         self._reservation, self._working_bytes = reservation, working_bytes
         self._lock = threading.Lock()
 
     def find(self, name: object) -> Adapter | None:
-        """The adapter of this name. No name means none."""
+        """The adapter of this name. No name means the model's own, or none."""
         loaded = self.loaded
         if name is not None and checks.text("adapter", name) not in loaded:
             known = f"the adapters are {', '.join(loaded)}" if loaded else "the model has none"
             raise InputError(f"there is no adapter {name!r:.80}: {known}")
-        return None if name is None else loaded[str(name)]
+        return self._own if name is None else loaded[str(name)]
 
-    def add(self, name: str, source: Source, traced: "TracedModel", thread: "EngineThread") -> None:
-        """Reads an adapter while steps go on. It takes the place of any of the same name."""
+    def add(
+        self, name: str | None, source: Source, traced: "TracedModel", thread: "EngineThread"
+    ) -> None:
+        """Reads an adapter while steps go on. It takes the place of any of the same name.
+
+        Without a name it is the model's own, which every request has.
+        """
         from treadle.engine.loading import reservations
 
         thread.check_open()
+        if self._own:
+            raise InputError(f"{traced.source.name} has an adapter of its own, and takes no other")
         files = _open(source, traced)
         # While it is packed, its weights are in memory as float32 too.
         need = 4 * files.size + _loaded_bytes(files, traced) + self._working_bytes
@@ -66,7 +74,10 @@ class AdapterSet:
                 weights = backend.load_adapter(updates)
             adapter = Adapter(_digest(updates), weights)
             with self._lock:
-                self.loaded = {**self.loaded, name: adapter}
+                if name is None:
+                    self._own = adapter
+                else:
+                    self.loaded = {**self.loaded, name: adapter}
                 need, self._working_bytes = need - self._working_bytes, 0  # these stay reserved
         finally:
             with reservations.planning():
@@ -80,16 +91,18 @@ class AdapterSet:
     def check_fit(self, old: "TracedModel", new: "TracedModel") -> None:
         """Refuses new weights that lack a matrix which an adapter updates, as by untying a head,
         or that have its columns in another order."""
-        sites = _input_orders(old).items() & _input_orders(new).items() if self.loaded else ()
+        adapters = {"of its manifest": self._own} if self._own else self.loaded
+        sites = _input_orders(old).items() & _input_orders(new).items() if adapters else ()
         kept = {site for site, _ in sites}
-        for name, adapter in self.loaded.items():
+        for name, adapter in adapters.items():
             if not kept.issuperset(adapter.weights):
                 raise InputError(f"these weights do not fit the adapter {name}: remove it first")
 
 
 def planned_bytes(traced: "TracedModel") -> int:
     """The memory of the adapters that `load` was given, which the KV pool must leave them."""
-    sources = (traced.options.adapters or {}).values()
+    own = traced.source.manifest and traced.source.manifest.adapter
+    sources = [*(traced.options.adapters or {}).values(), *([own] if own else [])]
     return sum(_loaded_bytes(_open(source, traced), traced) for source in sources)
 
 

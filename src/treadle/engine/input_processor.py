@@ -398,6 +398,10 @@ class OptionReader:
         """The options of one prompt."""
         return self._options(self._checked({**given, **(overrides or {})}), {})
 
+    def use_adapter(self, adapter: Adapter | None) -> None:
+        """Makes an adapter that of every request which names none."""
+        self._defaults["adapter"] = adapter
+
     def share(self, given: Mapping[str, Any]) -> Callable[[object], RequestOptions]:
         """Checks the options of many prompts. The result gives one prompt's, from its overrides."""
         shared = self._checked(given)
@@ -425,6 +429,8 @@ class OptionReader:
 
     def _options(self, checked: Mapping[str, Any], built: dict[Hashable, Any]) -> RequestOptions:
         values: dict[str, Any] = {**self._defaults, **checked}
+        if values["penalty_window"] == 0:
+            values |= {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
         if values["seed"] is None:
             values["seed"] = int.from_bytes(os.urandom(8))
         if values["reasoning_effort"] and values["thinking_budget"] is None:

@@ -104,6 +104,10 @@ class ReplyOptions(TypedDict, total=False):
     ]
     presence_penalty: Annotated[float | None, _penalty("0 is none.")]
     frequency_penalty: Annotated[float | None, _penalty("0 is none.")]
+    penalty_window: Annotated[
+        int | None,
+        _option("The last tokens that penalties see; -1 is all.", default=-1, low=-1, high=2**30),
+    ]
     logit_bias: Annotated[
         Mapping[int, float] | None,
         _option('JSON, such as {"42": -5}.', default=(), read_tokens=_logit_bias),

@@ -206,8 +206,10 @@ def _penalize(logits: torch.Tensor, draws: Sequence[Draw]) -> None:
     for row, draw in enumerate(draws):
         if not _penalizes(s := draw.sampling):
             continue
-        ids, which = np.unique(np.asarray(draw.history), return_inverse=True)
-        replies = np.bincount(which[draw.prompt_length :], minlength=len(ids)).astype(np.float32)
+        start = max(len(draw.history) - s.penalty_window, 0) if s.penalty_window > 0 else 0
+        ids, which = np.unique(np.asarray(draw.history)[start:], return_inverse=True)
+        reply = which[max(draw.prompt_length - start, 0) :]
+        replies = np.bincount(reply, minlength=len(ids)).astype(np.float32)
         cost = np.where(replies, s.presence_penalty + s.frequency_penalty * replies, 0)
         places.append(row * logits.shape[1] + ids.astype(np.int64))
         amounts.append(np.stack([np.full(len(ids), s.repetition_penalty), cost]))

@@ -54,13 +54,16 @@ class TracedModel:
             files = cached_conversion(
                 source, options.quantize, threads=options.threads, progress=progress
             )
+        preset = source.manifest.context if source.manifest and not options.context else None
         checkpoint = open_checkpoint(
             files,
             architecture=options.architecture,
             rope_scaling=options.rope_scaling,
-            context=options.context,
+            context=options.context or preset,
             predictor=options.speculate == "auto" and options.tensor_parallel == 1,
         )
+        if preset and preset < checkpoint.config.context:  # a ceiling: less may fit in memory
+            checkpoint = replace(checkpoint, config=replace(checkpoint.config, context=preset))
         if 0 < (options.gpu_layers or 0) < checkpoint.config.num_layers:
             checkpoint = checkpoint.with_predictor({})  # its embedding and head would be apart
         _check_context(options.context, checkpoint.config)
