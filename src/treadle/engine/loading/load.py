@@ -1,6 +1,7 @@
 """From a source to a running model."""
 
 import os
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,14 +10,14 @@ from typing import Any
 
 from treadle.architectures.loading import check_config, lacks_predictor
 from treadle.backends import Function
-from treadle.checkpoints import ModelFiles, locate
+from treadle.checkpoints import ModelFiles, locate, manifest
 from treadle.config import ModelConfig
 from treadle.engine.engine import Engine, EngineThread
 from treadle.engine.input_processor import InputProcessor, OptionReader
 from treadle.engine.loading import drafting, reservations
 from treadle.engine.loading.budget import MIB, scheduler_limits
 from treadle.engine.loading.model_loader import ModelLoader
-from treadle.engine.loading.placement import Candidates, candidates
+from treadle.engine.loading.placement import Candidates, candidates, check_fit
 from treadle.engine.loading.traced import TracedModel
 from treadle.engine.model import Model
 from treadle.engine.runner import ModelRunner
@@ -50,7 +51,7 @@ def load(
     progress: Progress | None = None,
     **options: Any,
 ) -> Model:
-    """Opens a Hugging Face folder, a GGUF file, a hub id or `owner/repo:Q4_K_M`.
+    """Opens a name from `local_models`, a folder, a GGUF file, a hub id or `owner/repo:Q4_K_M`.
 
     docs/python.md describes these options and the others.
     """
@@ -65,7 +66,7 @@ def load(
         paths = {name: open_adapter(each).file.path for name, each in checked.adapters.items()}
         checked = replace(checked, adapters=paths)
 
-    traced = TracedModel.open(_locate(source, checked, progress), checked, progress)
+    traced = TracedModel.open(locate_checked(source, checked, progress, devices), checked, progress)
     with ExitStack() as on_failure:
         with traced.reading():
             model = _build(traced, devices, progress, on_failure)
@@ -81,7 +82,7 @@ def _build(
     text = cache(partial(_open_text, files, options, config))
     draft = draft_limits = None
     if options.draft_model:
-        draft_files = _locate(options.draft_model, drafting.draft_options(options), progress)
+        draft_files = locate_checked(options.draft_model, drafting.draft_options(options), progress)
         draft = drafting.open_draft(draft_files, options, text()[0], progress)
 
     # Choose the device, and divide its memory.
@@ -117,7 +118,7 @@ def _build(
 
     config = served_config(config, options, budget.context, tokenizer)
     try:
-        defaults = traced.checkpoint.generation
+        defaults = _defaults(traced, config, tokenizer)
         reader = OptionReader(config, defaults, loader.adapters.find, infill_format(tokenizer))
     except InputError as error:
         raise ModelError(f"in the generation config of {files.name}, {error}") from None
@@ -166,11 +167,31 @@ def _build(
 
     model = Model(inputs, thread, loader)
     on_failure.callback(model.close)
+    if files.manifest and files.manifest.adapter:
+        loader.adapters.add(None, files.manifest.adapter, traced, thread)
+        reader.use_adapter(loader.adapters.find(None))
     for name, adapter in (options.adapters or {}).items():
         model.add_adapter(name, adapter)
     if options.warmup and vision:
         vision.warmup()
     return model
+
+
+def _defaults(traced: TracedModel, config: ModelConfig, tokenizer: Tokenizer) -> Mapping[str, Any]:
+    """The generation options that the model's files set."""
+    stated, own = traced.checkpoint.generation, traced.source.manifest
+    if own is None:
+        return stated
+    if lacking := own.unhonoured():
+        import logging
+
+        message = "%s sets %s, which Treadle does not have and leaves off"
+        logging.getLogger("treadle").warning(message, traced.source.name, " and ".join(lacking))
+    options = {**manifest.DEFAULTS, **stated, **own.generation_options()}
+    # A reply's text hides control tokens, so a stop string that spells one must end it by its id.
+    controls = tokenizer.codec.controls
+    ends = [controls[text] for text in options.get("stop", ()) if text in controls]
+    return options | {"eos_token_ids": [*config.eos_token_ids, *ends]}
 
 
 def served_config(
@@ -181,18 +202,25 @@ def served_config(
     return replace(config, context=context, kv_type=str(options.kv_type), eos_token_ids=ends)
 
 
-def _locate(source: Source, options: LoadOptions, progress: Progress | None) -> ModelFiles:
+def locate_checked(
+    source: Source,
+    options: LoadOptions,
+    progress: Progress | None,
+    devices: Candidates | None = None,
+) -> ModelFiles:
     """Finds a model's files. One that would not load is refused before its weights download."""
 
     def check(files: ModelFiles) -> None:  # reads no weights, so the files may be stand-ins
-        config = TracedModel.open(files, replace(options, quantize=None)).checkpoint.config
+        traced = TracedModel.open(files, replace(options, quantize=None))
         if options.quantize is not None:
             from treadle.conversion.converter import open_floats
             from treadle.conversion.recipes import find_recipe
 
             find_recipe(options.quantize)
             open_floats(files)
-        _open_text(files, options, config)
+        _open_text(files, options, traced.checkpoint.config)
+        if devices and options.quantize is None:
+            check_fit(devices, traced)
 
     return locate(
         source, progress=progress, check=check, check_config=check_config, wants_mtp=lacks_predictor
@@ -202,7 +230,11 @@ def _locate(source: Source, options: LoadOptions, progress: Progress | None) -> 
 def _open_text(
     files: ModelFiles, options: LoadOptions, config: ModelConfig
 ) -> tuple[Tokenizer, ChatTemplate]:
-    if options.tokenizer is None:
+    if options.tokenizer is None and options.tokenizer_process:
+        from treadle.text.tokenizer.process import read_tokenizer_apart
+
+        tokenizer = read_tokenizer_apart(files, config.vocab_size)
+    elif options.tokenizer is None:
         tokenizer = read_tokenizer(files)
     else:
         tokenizer = as_tokenizer(options.tokenizer, config.vocab_size)

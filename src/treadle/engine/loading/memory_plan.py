@@ -16,7 +16,7 @@ from treadle.engine.loading.budget import (
     scheduler_limits,
     working_bytes,
 )
-from treadle.engine.loading.load import _locate
+from treadle.engine.loading.load import locate_checked
 from treadle.engine.loading.placement import Placement, candidates
 from treadle.engine.loading.traced import TracedModel
 from treadle.engine.vision_encoder import TowerCheckpoint, checked_mmproj
@@ -49,7 +49,7 @@ def plan_memory(
     By default the pool gets a quarter of what the model leaves of the budget.
     """
     checked = LoadOptions.read(options)
-    traced = TracedModel.open(_locate(source, checked, progress), checked, progress)
+    traced = TracedModel.open(locate_checked(source, checked, progress), checked, progress)
     context = checked.context or traced.checkpoint.config.text_limit()
     shaped = replace(checked, later_models=1, max_active=min(checked.max_active, _MOST_CONTEXTS))
     if not traced.trace.is_causal:  # a step holds a whole text
@@ -63,7 +63,7 @@ def plan_memory(
         extra += process_bytes(traced.checkpoint.config.vocab_size)
     if checked.draft_model:
         settings = drafting.draft_options(checked)
-        files = _locate(checked.draft_model, settings, progress)
+        files = locate_checked(checked.draft_model, settings, progress)
         draft = placement.for_draft().footprint(TracedModel.open(files, settings))
         extra += draft.weights + working_bytes(draft, settings.max_batch_tokens)
         draft_token_bytes = draft.per_cached_token
