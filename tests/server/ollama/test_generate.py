@@ -1,6 +1,8 @@
 """`/api/generate`."""
 
 import base64
+import json
+import shutil
 
 import pytest
 
@@ -8,6 +10,8 @@ import treadle
 from tests.support.commands import user
 from tests.support.exchanges import lines, refusal
 from tests.support.pictures import encoded, noise
+from tests.support.server import Server
+from tests.support.stores import Home
 
 SAME = {"seed": 3, "max_new_tokens": 12}
 SYSTEM = {"role": "system", "content": "Be kind."}
@@ -95,3 +99,17 @@ def test_images_and_thinking(served, thinker):
     out = thinker.chat([user("Hello")], images=[image], reasoning_effort="high", **SAME)
     assert is_same(reply, out)
     assert reply["thinking"] == out.reasoning
+
+
+def test_only_a_model_without_any_template_gets_plain_text(tiny, llama, tmp_path):
+    folder, home = shutil.copytree(tiny.folder, tmp_path / "source"), Home(tmp_path)
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": None}))
+    gguf = treadle.convert(folder, tmp_path / "m.gguf", "f32")
+    home.add_to_ollama("odd:latest", gguf, template="{{ unknown .Prompt }}")
+    env = {"HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path), "OLLAMA_MODELS": str(home.ollama)}
+    flags = "-m", folder, "--name", "base", "--on-demand", "--kv-type", "f32", "--kv-cache-mib", 8
+    with Server(*flags, env=env) as server:
+        reply = generate(server, model="base", system="Be kind.")
+        assert is_same(reply, llama.generate("Be kind.\n\nHello", **SAME))
+        assert "Go template" in refusal(post(server, model="odd"))

@@ -47,7 +47,7 @@ class OllamaGenerateRequest(OllamaGenerationBody):
             return self._plain(context.text(text))
         if self.suffix:
             return self._plain(context.text(self.prompt), suffix=self.suffix)
-        if model.chat_template is None:  # a base model
+        if _is_base_model(model):
             lead = f"{self.system}\n\n" if self.system and not self.context else ""
             return self._plain(context.text(lead + self.prompt))
         earlier, question = context.chat(self.system, self.prompt)
@@ -94,3 +94,9 @@ class OllamaGenerateFormatter(OllamaFormatter):
     def ending(self, out: treadle.Generation) -> dict[str, Any]:
         context = {} if self._body.raw else {"context": self._context.after(out.text)}
         return super().ending(out) | context
+
+
+def _is_base_model(model: treadle.Model) -> bool:
+    """Whether it has no chat template at all. One that cannot be used must give its error."""
+    tokenizer = model.tokenizer
+    return not (model.chat_template or tokenizer.chat_templates or tokenizer.template_refusal)
