@@ -125,7 +125,7 @@ def test_a_sampler_that_we_lack_is_named(home, tiny_gguf, caplog):
     assert caplog.messages == ["m:latest sets mirostat, which Treadle does not have and leaves off"]
 
 
-@pytest.mark.parametrize("backend", ["torch"])
+@pytest.mark.parametrize("backend", ["native", "torch"])
 @pytest.mark.parametrize("window", [0, 4, 12])
 def test_penalties_see_only_their_window(tiny, backend, window):
     ids, prompt = IDS[:20], 20

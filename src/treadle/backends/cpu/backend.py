@@ -229,4 +229,4 @@ class CpuPredictor(CpuBackend):
 def _sampling(s: Sampling) -> _native.Sampling:
     filters = s.temperature, s.top_k, s.top_p, s.min_p
     penalties = s.repetition_penalty, s.presence_penalty, s.frequency_penalty
-    return _native.Sampling(*filters, *penalties, s.logit_bias, s.seed, s.sample, -1)
+    return _native.Sampling(*filters, *penalties, s.logit_bias, s.seed, s.sample, s.penalty_window)
