@@ -170,7 +170,8 @@ class OnDemandModels:
             self._close(resident)
 
     def _plan(self, local: "treadle.LocalModel") -> "treadle.MemoryPlan":
-        options = self._settings.on_demand_options | {"tokenizer_process": True}
+        options = self._settings.on_demand_options
+        options["tokenizer_process"] = True
         if options.get("context") and local.context:
             options["context"] = min(options["context"], local.context)
         try:

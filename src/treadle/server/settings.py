@@ -56,7 +56,7 @@ _positive = partial(_flag, low=0, above=True)
 class ServerSettings:
     """What an operator chooses. Each `Option` is also a flag of `treadle serve`."""
 
-    sources: tuple[str, ...] = ()
+    sources: tuple[str, ...]  # it may be empty with `on_demand`
     names: Annotated[
         tuple[str, ...], _flag("What clients call each model.", flags=("--name",))
     ] = ()

@@ -41,8 +41,9 @@ def read_tokenizer_apart(files: ModelFiles, vocab_size: int) -> Tokenizer:
     if vocab_size < _LEAST_VOCABULARY:
         return read_tokenizer(files)
     codec = ProcessCodec()
-    tokenizer: Tokenizer
-    tokenizer, facts = codec.ask("read", replace(files))  # a copy has no open files
+    # A copy of the files has none of them open.
+    answer: tuple[Tokenizer, dict[str, Any]] = codec.ask("read", replace(files))
+    tokenizer, facts = answer
     vars(codec).update(facts)
     tokenizer.codec = codec
     return tokenizer
@@ -78,7 +79,7 @@ class ProcessCodec:
             try:
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-c", _PROGRAM, *sys.path],
-                    stdin=theirs,
+                    stdin=theirs.fileno(),
                     env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
                 )
             except OSError as error:
