@@ -34,7 +34,7 @@ def plan_mmproj(files: ModelFiles, output: Path, threads: int) -> Callable[[], N
         return None
     path = output.with_name(layout.own_mmproj(output.name))
     destination = partial(files.snapshot.derived_file, path)
-    if files.gguf:
+    if files.gguf and source != files.gguf[0]:  # a tower inside the model's file is written anew
         if path.is_file() and filecmp.cmp(source, path, shallow=False):
             return None
         _check_replaceable(path, output)
