@@ -20,6 +20,7 @@ OFFLINE = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 TIMEOUT_MS = 60_000
+STARTED = "#toggle-engine[aria-pressed]"  # the last part to start
 # Playwright's own interception can only answer all at once.
 SCRIPTED_FETCH = """() => {
   const realFetch = window.fetch;
@@ -27,6 +28,7 @@ SCRIPTED_FETCH = """() => {
   window.fetch = async (path, options) => {
     if (!path.endsWith("completions")) return realFetch(path, options);
     asked.push(JSON.parse(options.body));
+    window.signal = options.signal;
     return new Response(new ReadableStream({ start(stream) {
       window.stream = stream;
       options.signal.addEventListener("abort", () => stream.error(options.signal.reason));
@@ -46,33 +48,58 @@ def chromium():
 
 
 @contextmanager
-def tab(browser, url, key=None, **options):
+def tab(browser, url, key=None, starts=True, **options):
     """Fails if the page throws, breaks its security policy, or asks another host for anything."""
     faults = []
     with browser.new_context(**options) as context:
         context.set_default_timeout(TIMEOUT_MS)
         if key:
-            context.add_init_script(f"sessionStorage['treadle.key'] = JSON.stringify({key!r})")
+            store = f"sessionStorage['treadle.key'] = JSON.stringify({key!r})"
+            context.add_init_script(f"if (location.host) {store}")  # a blank tab has no storage
+        context.on("weberror", lambda fault: faults.append(fault.error))
+        context.on("console", lambda line: "Security Policy" in line.text and faults.append(line))
+        context.on("request", lambda r: r.url.startswith((url, "data:")) or faults.append(r))
         page = context.new_page()
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda line: "Security Policy" in line.text and faults.append(line))
-        page.on("request", lambda r: r.url.startswith((url, "data:")) or faults.append(r))
-        _visit(page, url)
+        if starts:
+            _visit(page, url)
         yield page
-    assert not faults
+    assert not faults, faults
+
+
+@contextmanager
+def second_tab(page):
+    with page.context.new_page() as other:
+        _visit(other, page.url)
+        yield other
 
 
 def start_afresh(page, url):
     """As on a first visit."""
     page.unroute_all(behavior="ignoreErrors")
-    page.goto(f"{url}/health")  # the page saves its chat as it is left
-    page.evaluate("() => { localStorage.clear(); sessionStorage.clear(); }")
+    page.goto(f"{url}/health")
+    page.evaluate(
+        """() => new Promise((resolve) => {
+          localStorage.clear();
+          sessionStorage.clear();
+          indexedDB.deleteDatabase("treadle").onsuccess = resolve;
+        }).then(() => {})"""
+    )
     _visit(page, url)
 
 
 def _visit(page, url):
     page.goto(url)
-    page.wait_for_selector("#toggle-engine[aria-pressed]")  # the last part to start
+    page.wait_for_selector(STARTED)
+
+
+def wait_until_saved(page):
+    page.evaluate("async () => (await import('./page/library.js')).inTurn(() => {})")
+
+
+def reload(page):
+    wait_until_saved(page)
+    page.reload()
+    page.wait_for_selector(STARTED)
 
 
 def say(page, text):
@@ -83,7 +110,7 @@ def say(page, text):
 def configure(page, **fields):
     page.click("#open-settings")
     for name, value in fields.items():
-        choose = page.select_option if name in ("model", "theme") else page.fill
+        choose = page.select_option if name == "theme" else page.fill
         choose(f"#settings [name={name}]", str(value))
     with page.expect_response("**/v1/models"):
         page.click("#settings button")

@@ -1,10 +1,12 @@
-"""The page's files, and the view of the engine that it draws."""
+"""The page's files, and the Markdown and the view of the engine that it draws."""
 
 import json
 from pathlib import Path
 
-from fastapi import FastAPI, HTTPException, Response
+from fastapi import FastAPI, HTTPException, Request, Response
 
+from treadle.server.api import read_body
+from treadle.server.markdown_worker import MAX_TEXT_BYTES, MarkdownWorker
 from treadle.server.registry import ModelRegistry
 
 _FOLDER = Path(__file__).with_name("page")
@@ -35,9 +37,10 @@ _HEADERS = {
 
 
 def add_routes(app: FastAPI, models: ModelRegistry) -> None:
-    """`/` and `/page/*` are the same for everyone. `/engine/view` is for holders of the API key."""
+    """`/` and `/page/*` are the same for everyone. The other routes need the API key."""
     # A client's name is only ever a key of this, never a path.
     files = {path.name: path for path in _FOLDER.iterdir() if path.suffix in _MEDIA_TYPES}
+    worker = MarkdownWorker()
 
     @app.api_route("/page/{name}", methods=["GET", "HEAD"], include_in_schema=False)
     def page_file(name: str) -> Response:
@@ -49,6 +52,11 @@ def add_routes(app: FastAPI, models: ModelRegistry) -> None:
     @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
     def page() -> Response:
         return page_file("index.html")
+
+    @app.post("/markdown", include_in_schema=False)
+    async def markdown(request: Request) -> Response:
+        text = (await read_body(request, MAX_TEXT_BYTES)).decode(errors="replace")
+        return Response(await worker.parse(text), media_type="application/json")
 
     @app.get("/engine/view")
     def engine_view(model: str | None = None) -> Response:

@@ -7,11 +7,13 @@ from tests.support.tiny import tiny_llama
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    """Wants a key, and serves `llama`, which has room to go on and on, and `vision`."""
+    """Wants a key, and serves `llama`, which has room to go on and on, `vision` and `short`."""
     llama, vision = tmp_path_factory.mktemp("llama"), tmp_path_factory.mktemp("vision")
     tiny_llama(llama, max_position_embeddings=2**17)
     tiny_qwen3_5(vision, vision=True)
     flags = ["-m", llama, "--name", "llama", "-m", vision, "--name", "vision"]
+    tiny_llama(short := tmp_path_factory.mktemp("short"), max_position_embeddings=256)
+    flags += ["-m", short, "--name", "short"]
     with Server(*flags, key="sesame") as server:
         yield server
 

@@ -1,8 +1,6 @@
 import re
 
-import pytest
-
-from tests.support.browser import Script, configure, event, expect, say, tab
+from tests.support.browser import Script, configure, event, expect, reload, say, tab
 from tests.support.commands import user
 from tests.support.pictures import data_url, encoded, noise
 
@@ -10,6 +8,9 @@ COMPLETIONS = "**/v1/chat/completions"
 PICTURE = noise(64, 64)
 PNG = {"name": "noise.png", "mimeType": "image/png", "buffer": encoded(PICTURE)}
 CLIPBOARD = ["clipboard-read", "clipboard-write"]
+SMALL_TARGETS = """() => [...document.querySelectorAll("button, input, select, textarea, nav a")]
+  .filter((node) => node.checkVisibility() && Math.min(node.offsetWidth, node.offsetHeight) < 44)
+  .map((node) => node.outerHTML)"""
 
 
 def sent(page, text):
@@ -46,9 +47,9 @@ def test_a_chat_with_the_real_server_follows_the_settings(page, server):
     expect(page.locator(".facts")).to_have_text(re.compile("^Reached the token limit.* 12 tokens"))
 
     page.fill("#draft", "Half a thought")
-    page.reload()  # keeps the conversation, the draft and the settings
+    reload(page)  # keeps the conversation, the draft and the settings
     expect(page.locator("#draft")).to_have_value("Half a thought")
-    expect(page.locator("#model-name")).to_have_text("llama")
+    expect(page.locator("#model")).to_have_value("llama")
     history = [*messages, {"role": "assistant", "content": reply["content"]}, user("Again")]
     assert sent(page, "Again") == request | {"messages": history}
     expect(page.locator(".facts").last).to_contain_text("prompt tokens cached")
@@ -86,7 +87,7 @@ def test_a_refused_image_returns_to_the_composer_and_reaches_a_model_that_sees(p
     expect(page.locator("#attachments img")).to_have_count(1)
     expect(page.locator("article")).to_have_count(0)
 
-    configure(page, model="vision")
+    page.select_option("#model", "vision")
     request = sent(page, "What is this?")
     image = {"type": "image_url", "image_url": {"url": data_url(PICTURE)}}
     assert request["messages"] == [user([image, {"type": "text", "text": "What is this?"}])]
@@ -95,7 +96,7 @@ def test_a_refused_image_returns_to_the_composer_and_reaches_a_model_that_sees(p
     expect(page.locator("#notice")).to_be_hidden()
 
 
-def test_pasted_and_dropped_images_that_overflow_the_storage_leave_the_text(page):
+def test_pasted_and_dropped_images_of_megabytes_are_kept(page):
     page.locator("#draft").evaluate(
         """(draft, bytes) => {
           const transfer = new DataTransfer();
@@ -108,9 +109,10 @@ def test_pasted_and_dropped_images_that_overflow_the_storage_leave_the_text(page
     )
     expect(page.locator("#attachments img")).to_have_count(2)
     Script(page).exchange("Look", "Seen")
-    page.reload()
+    reload(page)
     expect(page.locator(".message, .reply")).to_have_text(["Look", "Seen"])
-    expect(page.locator(".message img")).to_have_count(0)
+    expect(page.locator(".message img")).to_have_count(2)
+    assert page.locator(".message img").last.evaluate("(img) => img.src.length") > 2.5e6 * 4 / 3
 
 
 def test_the_api_key_is_asked_for_and_not_kept_for_good(browser, server):
@@ -120,7 +122,7 @@ def test_the_api_key_is_asked_for_and_not_kept_for_good(browser, server):
         configure(page, key="wrong")
         expect(page.locator("#notice")).to_contain_text("refused the API key")
         configure(page, key=server.key)
-        expect(page.locator("#model-name")).to_have_text("llama")
+        expect(page.locator("#model")).to_have_value("llama")
         expect(page.locator("#notice")).to_be_hidden()
         assert server.key not in page.evaluate("JSON.stringify(localStorage)")
 
@@ -144,11 +146,12 @@ def test_a_stream_in_single_bytes_with_folded_reasoning_and_its_speed(page):
 
     page.evaluate("clock = 2250")
     script.write(event(choices=[{"delta": {"content": "naïve 🧵"}}]), piece=1)
-    expect(page.locator(".reply")).to_have_text("naïve 🧵")
+    expect(page.locator(".reply p:not(.plain)")).to_have_text("naïve 🧵")
     select = "({ firstChild: text }) => getSelection().setBaseAndExtent(text, 0, text, 5)"
     page.locator(".reply p").evaluate(select)
     script.delta(content=" yarn")
     script.finish(completion_tokens=51)
+    expect(page.locator(".reply")).to_have_text("naïve 🧵 yarn")
     assert page.evaluate("getSelection().toString()") == "naïve"
     expect(page.locator(".reasoning em")).to_be_visible()
     expect(page.locator(".facts")).to_have_text("25.0 tokens/s · 51 tokens · first in 0.25 s")
@@ -198,7 +201,7 @@ def test_markup_stays_text_and_code_is_copied_as_it_is(page):
     page.context.grant_permissions(CLIPBOARD)
     Script(page).exchange(markup, f"{markup}\n```python\n{code}\n```")
     expect(page.locator(".message")).to_have_text(markup)
-    expect(page.locator(".reply > p")).to_have_text(markup)
+    expect(page.locator(".reply > p")).to_have_text(markup.replace("&amp;", "&"))
     expect(page.locator("article :is(img, b)")).to_have_count(0)
     expect(page.locator(".code .keyword")).to_have_text(["if", "return"])
     assert copied(page, "Copy code") == code
@@ -207,30 +210,162 @@ def test_markup_stays_text_and_code_is_copied_as_it_is(page):
     assert copied(page, "Copy reply").startswith(markup)
 
 
-@pytest.mark.parametrize("scrolls_up", [False, True])
-def test_the_view_follows_a_reply_unless_one_scrolls_up(page, scrolls_up):
-    script = Script(page)
-    say(page, "Count")
-    script.delta(content="line\n\n" * 60)
-    expect(page.locator(".reply p")).to_have_count(60)
-    expect(page.locator(".facts")).to_be_in_viewport()
-    if scrolls_up:
-        page.evaluate("scroller.scrollTop = 0")
-    script.delta(content="line\n\n" * 60)
+def test_a_reply_is_drawn_as_commonmark_and_copied_exactly(page):
+    line = r"Call __init__ with w*h*d from C:\Users\me\.ssh now"
+    code = "if a:\n    b  =  1\n\nc"
+    text = f"{line}\n\n    if a:\n        b  =  1\n\n    c\n"
+    page.context.grant_permissions(CLIPBOARD)
+    Script(page).exchange("Show me", text)
+    expect(page.locator(".reply :is(strong, em)")).to_have_text(["init", "h"])
+    marks = page.locator(".mark").evaluate_all("(marks) => marks.map((m) => m.offsetWidth)")
+    assert marks == [0] * 5
+    assert copied(page, "Copy reply") == text
+    assert copied(page, "Copy code") == code
+    page.locator(".reply p").evaluate("(p) => getSelection().selectAllChildren(p)")
+    page.keyboard.press("Control+C")
+    assert page.evaluate("navigator.clipboard.readText()").strip() == line
+
+
+def test_regenerating_and_editing_keep_the_earlier_versions(page):
+    script, shown = Script(page), page.locator(".message, .reply")
+    script.exchange("One", "First")
+    script.exchange("Two", "Second")
+    page.locator(".again").last.click()
+    script.delta(content="Other")
+    expect(shown).to_have_text(["One", "First", "Two", "Other"])
+    page.click("#stop")
+    expect(page.locator("footer .versions").last).to_have_text("2 / 2")
+    page.get_by_label("Previous reply").last.click()
+    expect(shown).to_have_text(["One", "First", "Two", "Second"])
+
+    page.get_by_label("Edit message").first.click()
+    page.keyboard.type(" more")
+    page.keyboard.press("Enter")
+    script.write(event(error={"message": "refused"}))  # the edit is not lost
+    expect(page.get_by_label("Edited message")).to_have_value("One more")
+    page.click(".editor .primary")
+    script.delta(content="Third")
     script.finish()
-    expect(page.locator(".message" if scrolls_up else ".facts")).to_be_in_viewport()
+    expect(shown).to_have_text(["One more", "Third"])
+    assert script.requests[-1]["messages"] == [user("One more")]
+
+    reload(page)
+    expect(shown).to_have_text(["One more", "Third"])
+    page.get_by_label("Previous message").press("Enter")
+    expect(shown).to_have_text(["One", "First", "Two", "Other"])
+    expect(page.get_by_label("Previous message").first).to_be_focused()
+    page.get_by_label("Previous reply").last.click()
+    Script(page).exchange("Three", "Last")
+    history = [message["content"] for message in page.evaluate("asked")[0]["messages"]]
+    assert history == ["One", "First", "Two", "Second", "Three"]
 
 
-def test_a_narrow_dark_screen(browser, server):
+def test_a_full_context_is_explained_and_the_chat_can_go_on(page, server):
+    def text_of(tokens):
+        ids = server.http.post("/tokenize", json={"model": "short", "prompt": "a b " * 400}).json()
+        body = {"model": "short", "tokens": ids["tokens"][1 : tokens + 1]}
+        return server.http.post("/detokenize", json=body).json()["text"]
+
+    notice, long = page.locator("#notice"), text_of(140)
+    page.select_option("#model", "short")
+    configure(page, max_tokens=2, seed=1)
+    sent(page, text_of(300))
+    expect(notice).to_contain_text("This message does not fit in the model's context of 256 tokens")
+    expect(notice.locator(".actions button")).to_have_count(0)
+
+    sent(page, long)
+    sent(page, f"More {long}")
+    expect(notice).to_contain_text("The conversation does not fit")
+    expect(page.locator("#draft")).to_have_value(f"More {long}")
+    with page.expect_request(COMPLETIONS) as request:
+        page.click("text=Go on without them")
+    assert request.value.post_data_json["messages"] == [user(f"More {long}")]
+    expect(page.locator("article[aria-busy=false]")).to_have_count(2)
+    expect(page.locator("article:last-child .cut")).to_be_visible()
+    expect(notice).to_be_hidden()
+
+    endless = {"ignore_eos": True}
+    page.route(COMPLETIONS, lambda r: r.continue_(post_data=r.request.post_data_json | endless))
+    configure(page, max_tokens="")
+    reload(page)
+    assert len(sent(page, "And?")["messages"]) == 3  # the first turn stays out
+    expect(notice).to_contain_text("The reply stopped because it filled the model's context")
+    page.click("#notice >> text=New chat")
+    expect(page.locator("#welcome")).to_be_visible()
+
+
+def test_focus_returns_to_the_message_box_and_a_double_click_sends_once(page):
+    script, draft = Script(page), page.locator("#draft")
+    draft.fill("Once")
+    page.dblclick("#send", delay=20)
+    expect(draft).to_be_focused()
+    assert len(script.requests) == 1
+    assert not page.evaluate("signal.aborted")
+    script.delta(content="Going")
+    page.press("#stop", "Enter")
+    expect(page.locator(".facts")).to_contain_text("Stopped")
+    expect(draft).to_be_focused()
+
+    page.press(".again", "Enter")
+    expect(draft).to_be_focused()
+    page.focus("#stop")
+    script.finish()  # and the button goes from under the focus
+    expect(draft).to_be_focused()
+    page.press("#new-chat", "Space")
+    expect(page.locator("#welcome")).to_be_visible()
+    expect(draft).to_be_focused()
+
+
+def test_the_view_follows_a_reply_until_one_scrolls_up(page):
+    def grow():
+        lines = page.locator(".reply p:not(.plain)")
+        before = lines.count()
+        script.delta(content="line\n\n" * 40)
+        expect(lines).to_have_count(before + 40)
+
+    script, end = Script(page), page.locator(".facts")
+    say(page, "Count")
+    grow()
+    expect(end).to_be_in_viewport()
+    page.fill("#draft", "The composer\ngrows\nover\nthe\nreply")
+    page.press("#draft", "x")
+    grow()
+    expect(end).to_be_in_viewport()
+
+    top = page.evaluate("scroller.scrollTop -= 10")
+    grow()
+    expect(page.locator("#to-end")).to_be_visible()
+    assert page.evaluate("scroller.scrollTop") == top
+    page.click("#to-end")
+    grow()
+    expect(end).to_be_in_viewport()
+
+
+def test_a_dark_phone(browser, server):
     def lightness():
         colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
         return int(re.findall(r"\d+", colour)[0])
 
     phone = {"viewport": {"width": 340, "height": 640}, "color_scheme": "dark"}
+    phone |= {"has_touch": True, "is_mobile": True}
     with tab(browser, server.url, server.key, **phone) as page:
         wide = "w" * 200
         Script(page).exchange(wide, f"{wide}\n```\n{wide}\n```\n|a|b|\n|-|-|\n|{wide}|c|")
+        expect(page.locator(".table")).to_be_visible()
         assert page.evaluate("[document.body.scrollWidth, scroller.scrollWidth]") == [340, 340]
+        page.set_input_files("#files", [PNG])
+        page.tap(".again")
+        page.evaluate("stream.enqueue(new TextEncoder().encode('data: [DONE]\\n'))")
+        expect(page.locator("footer .versions")).to_be_visible()
+        for button in ("#toggle-sidebar", "#conversations button", "#manage .primary"):
+            assert page.evaluate(SMALL_TARGETS) == []
+            page.tap(button)
+        page.tap("#conversations a")
+        expect(page.locator("#sidebar")).to_be_hidden()
+        page.tap("#open-settings")
+        assert page.evaluate(SMALL_TARGETS) == []
+        page.tap("#settings button")
+
         expect(page.locator("#engine")).to_be_hidden()
         page.click("#toggle-engine")
         expect(page.locator("#pool i").first).to_be_in_viewport()

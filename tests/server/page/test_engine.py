@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from tests.support.browser import configure, expect
+from tests.support.browser import expect
 from treadle.engine import view
 from treadle.engine.view import CACHED, FREE, SHARED
 
@@ -60,7 +60,7 @@ def test_a_request_has_one_colour_and_shared_and_cached_pages_are_marked(page):
     )
 
     with page.expect_request("**/engine/view?model=vision"):
-        configure(page, model="vision")
+        page.select_option("#model", "vision")
 
 
 def test_throughput_across_missed_steps_and_a_model_swap(page):

@@ -1,5 +1,6 @@
 """The routes of page_routes.py, without a browser."""
 
+import asyncio
 import re
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import httpx
 
 from tests.support.server import wait_for
 from treadle.server import page_routes
+from treadle.server.markdown_worker import MAX_WAITING, MarkdownWorker
 
 FILES = sorted(Path(page_routes.__file__).with_name("page").iterdir())
 TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg"}
@@ -50,3 +52,13 @@ def test_the_view_is_of_the_model_that_is_named(server):
     assert computed == usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
     assert last_step() == last_step(model="llama") == before
     assert server.http.get("/engine/view?model=other").status_code == 404
+
+
+def test_too_many_waiting_texts_are_refused():
+    async def flood(worker):
+        texts = map(worker.parse, map(str, range(MAX_WAITING + 1)))
+        return await asyncio.gather(*texts, return_exceptions=True)
+
+    *trees, refusal = asyncio.run(flood(MarkdownWorker()))
+    assert all(f'"{index}"'.encode() in tree for index, tree in enumerate(trees))
+    assert refusal.status == 429

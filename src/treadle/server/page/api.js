@@ -1,15 +1,27 @@
-// Talks to the server. A failure is an Error whose message can be shown as it is.
+// Talks to the server. A failure is an Error whose message can be shown as it is, and which has
+// the server's `status` and `code` if it answered.
 
 import { settings } from "./settings.js";
 
+const patiently = () => AbortSignal.timeout(20_000);
+
 export async function listModels() {
-  const { data } = await (await call("v1/models")).json();
-  return data.map((model) => model.id);
+  return (await (await call("v1/models", { signal: patiently() })).json()).data;
 }
 
-export async function engineView() {
-  const query = settings.model ? `?${new URLSearchParams({ model: settings.model })}` : "";
-  return (await call(`engine/view${query}`, { signal: AbortSignal.timeout(10_000) })).json();
+/** Ends once the model is loaded: this is the least that can be asked of one. */
+export async function loadModel(model) {
+  await call("tokenize", { method: "POST", body: JSON.stringify({ model, prompt: "" }) });
+}
+
+export async function engineView(model) {
+  const query = model ? `?${new URLSearchParams({ model })}` : "";
+  return (await call(`engine/view${query}`, { signal: patiently() })).json();
+}
+
+export async function parseMarkdown(text) {
+  const options = { method: "POST", body: text, signal: patiently() };
+  return (await call("markdown", options, "text/markdown")).json();
 }
 
 /** Yields the chunks of a chat completion. */
@@ -25,7 +37,7 @@ export async function* streamChat(request, signal) {
     const data = line.slice("data:".length).trim();
     if (data === "[DONE]") return;
     const chunk = JSON.parse(data);
-    if (chunk.error) throw new Error(chunk.error.message);
+    if (chunk.error) throw failure(chunk.error);
     yield chunk;
   }
   throw new Error("The connection was lost before the reply ended.");
@@ -44,8 +56,8 @@ async function* linesOf(response) {
   }
 }
 
-async function call(path, options = {}) {
-  const headers = { "Content-Type": "application/json" };
+async function call(path, options = {}, type = "application/json") {
+  const headers = { "Content-Type": type };
   const key = settings.key;
   if (/[^ -~]/.test(key)) throw new Error("The API key in Settings must be plain ASCII.");
   if (key) headers.Authorization = `Bearer ${key}`;
@@ -58,5 +70,8 @@ async function call(path, options = {}) {
     throw new Error(`${problem}. Enter it in Settings.`);
   }
   const body = await response.json().catch(() => null); // a proxy's error may be a page
-  throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
+  const { status } = response;
+  throw failure({ message: `The server answered with status ${status}.`, ...body?.error, status });
 }
+
+const failure = ({ message, code, status }) => Object.assign(new Error(message), { code, status });

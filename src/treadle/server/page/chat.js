@@ -1,85 +1,213 @@
-// The conversation: what is sent, and what becomes of a reply that ends early.
+// The conversation on show: what is sent, and what becomes of a reply that ends early.
 
 import { streamChat } from "./api.js";
-import { addToDraft, setBusy, startComposer } from "./composer.js";
-import { byId } from "./dom.js";
+import { addToDraft, focusDraft, setBusy, startComposer, takeDraft } from "./composer.js";
+import { Conversation } from "./conversation.js";
+import { byId, number } from "./dom.js";
+import { followEnd } from "./follow.js";
+import * as library from "./library.js";
+import { chosenModel, expectLoad, findModels, preferModel } from "./models.js";
 import { clearNotice, showNotice } from "./notice.js";
 import { Reply } from "./reply.js";
 import { settings } from "./settings.js";
-import { perTab } from "./storage.js";
-import { showTurns, startTranscript } from "./transcript.js";
+import { markCurrent, startSidebar } from "./sidebar.js";
+import { closeEditor, showConversation, showProgress, startTranscript } from "./transcript.js";
 
-let turns = perTab.read("turns", []); // each is {message: {text, images}, reply}
-let running = null; // the AbortController of the reply in progress
+const SAVE_INTERVAL_MS = 1000; // while a reply streams
+const CONTEXT_FULL = "context_length_exceeded";
 
-export function startChat() {
+let current = new Conversation();
+let running = null; // {controller, reply, ended, isBehind} while a reply streams
+let visits = 0; // so that of two slow openings the later wins
+
+export async function startChat() {
   startComposer({ onSend: send, onStop: stop });
-  startTranscript({ onRegenerate: regenerate });
-  byId("new-chat").addEventListener("click", () => {
-    stop();
-    turns = [];
-    clearNotice();
-    changed();
-  });
-  window.addEventListener("pagehide", save);
-  showTurns(turns);
+  startTranscript({ onRegenerate: regenerate, onEdit: edit, onVersion: showVersion });
+  startSidebar({ onOpen: open, beforeDelete: (id) => id === current.id && open() });
+  byId("new-chat").addEventListener("click", newChat);
+  window.addEventListener("hashchange", () => open(location.hash.slice(1)));
+  document.addEventListener("visibilitychange", () => running && library.save(current));
+  library.onChange((id, kind) => id === current.id && kind === "edited" && catchUp());
+  const adopted = await library.adoptTabsConversation();
+  await open(adopted?.id ?? location.hash.slice(1));
+}
+
+/** Takes in what another tab, or the list, has done to this conversation. */
+async function catchUp() {
+  const conversation = current;
+  if (running) running.isBehind = true;
+  if (running || !conversation.messages.size) return;
+  const exists = await library.refresh(conversation).catch(() => true);
+  if (conversation !== current || running) return;
+  if (exists) draw();
+  else open();
+}
+
+function newChat() {
+  focusDraft();
+  return open();
+}
+
+/** Shows the conversation with this id, or a new one. */
+async function open(id) {
+  const visit = ++visits;
+  if (id === current.id) return;
+  await stop();
+  const found = id && (await library.open(id).catch(() => null));
+  if (visit !== visits || running) return;
+  current = found || new Conversation();
+  clearNotice();
+  if (id && !found) showNotice("That conversation is not in this browser.");
+  if (found) preferModel(found.turns().at(-1)?.reply.model);
+  draw();
+  followEnd();
+}
+
+function draw() {
+  const hasBegun = current.messages.size > 0;
+  history.replaceState(null, "", hasBegun ? `#${current.id}` : location.pathname + location.search);
+  document.title = hasBegun ? `${current.title} · Treadle` : "Treadle";
+  markCurrent(current.id);
+  showConversation(current, running?.reply);
 }
 
 function stop() {
-  running?.abort();
+  running?.controller.abort();
+  return running?.ended;
 }
 
-async function send(message) {
-  const turn = { message };
-  turns.push(turn);
-  // Kept in the conversation, a message that the server refuses would fail every later one too.
-  if (!(await answer(turn)) && turns.includes(turn)) {
-    turns.pop();
-    addToDraft(message);
-  }
-  changed();
-}
-
-async function regenerate() {
-  if (running) return;
-  const turn = turns.at(-1);
-  const previous = turn.reply;
-  if (!(await answer(turn))) turn.reply = previous;
-  changed();
-}
-
-/** Streams a reply into the last turn. Returns whether there is one to keep. */
-async function answer(turn) {
-  const request = { model: settings.model, messages: messages(), ...settings.sampling };
-  const reply = (turn.reply = new Reply());
-  running = new AbortController();
+function showVersion(message) {
+  current.showBranch(message.id);
   clearNotice();
+  draw();
+  library.save(current);
+}
+
+// Each of the three ways to ask can be tried again with `shortens`, if the context is full.
+
+async function send(content, shortens = false) {
+  const again = () => {
+    const draft = takeDraft();
+    if (draft) send(draft, true);
+  };
+  if (!(await answer({ parent: current.leaf, content, shortens, again }))) addToDraft(content);
+}
+
+async function edit(original, readText, shortens = false) {
+  const content = { text: readText(), images: original.images };
+  if (running || !(content.text.trim() || content.images.length)) return;
+  const again = () => edit(original, readText, true);
+  if (await answer({ parent: original.parent, content, shortens, again })) closeEditor(original);
+}
+
+function regenerate(message, shortens = false) {
+  if (!running) answer({ message, shortens, again: () => regenerate(message, true) });
+}
+
+/** Streams a reply to `message`, or to a new one with `content`. Returns whether it is kept. */
+async function answer({ message, parent, content, shortens, again }) {
+  const [conversation, leaf] = [current, current.leaf];
+  message ??= current.add(parent, { ...content, role: "user", imageCount: content.images.length });
+  // What has been left out stays out, so later prompts start alike and hit the cache.
+  const before = [current.messages.get(message.parent), ...current.childrenOf(message.id)];
+  const skipped = Math.max(...before.map((reply) => reply?.skipped ?? 0));
+  const model = chosenModel()?.id;
+  const reply = current.add(message.id, { ...new Reply(), role: "assistant", model, skipped });
+  const { promise: ended, resolve } = Promise.withResolvers();
+  running = { controller: new AbortController(), reply, ended };
+  clearNotice();
+  focusDraft();
   setBusy(true);
-  showTurns(turns, { scrollToEnd: true });
+  draw();
+  followEnd();
+  expectLoad();
+  library.save(conversation);
+
+  const error = await stream(conversation, reply, shortens, running.controller);
+  const isKept = Boolean(reply.text || reply.reasoning || (!error && reply.ending !== "cancelled"));
+  const canShorten = reply.skipped < conversation.turns().length - 1;
+  // Kept in the conversation, a message that the server refuses would fail every later one too.
+  if (!isKept) {
+    conversation.remove(reply);
+    if (content) conversation.remove(message);
+    conversation.leaf = leaf;
+  }
+  if (error?.code === CONTEXT_FULL) {
+    const subject = canShorten ? "The conversation" : "This message";
+    explainFullContext(`${subject} does not fit in the model's context`, canShorten && again);
+  } else if (error) {
+    showNotice(error.message);
+  } else if (reply.ending === "context") {
+    const retry = canShorten && (() => regenerate(message, true));
+    explainFullContext("The reply stopped because it filled the model's context", retry);
+  }
+  const { isBehind } = running;
+  running = null;
+  setBusy(false);
+  draw();
+  library.save(conversation);
+  if (isBehind) catchUp();
+  findModels().catch(() => {}); // the request may have loaded one, and unloaded others
+  resolve();
+  return isKept;
+}
+
+/** Fills in the last reply of a conversation. Gives the error that ended it, if one did. */
+async function stream(conversation, reply, shortens, controller) {
+  const turns = conversation.turns();
+  const earlier = turns.length - 1;
+  const arriving = new Reply();
+  const update = () => {
+    Object.assign(reply, arriving);
+    conversation.changed.add(reply.id);
+    showProgress();
+  };
+  const saveChanges = () => conversation.changed.size && library.save(conversation);
+  const saving = setInterval(saveChanges, SAVE_INTERVAL_MS);
   try {
-    for await (const chunk of streamChat(request, running.signal)) {
-      reply.add(chunk);
-      showTurns(turns);
+    while (true) {
+      if (shortens) reply.skipped += Math.ceil((earlier - reply.skipped) / 2);
+      const messages = messagesOf(turns.slice(reply.skipped));
+      const request = { model: reply.model, messages, ...settings.sampling };
+      try {
+        for await (const chunk of streamChat(request, controller.signal)) {
+          arriving.add(chunk);
+          update();
+        }
+        arriving.finish(chosenModel()?.max_model_len);
+        return null;
+      } catch (error) {
+        if (shortens && error.code === CONTEXT_FULL && reply.skipped < earlier) continue;
+        arriving.ending = controller.signal.aborted ? "cancelled" : "error";
+        return controller.signal.aborted ? null : error;
+      }
     }
-    reply.end();
-    return true;
-  } catch (error) {
-    if (!running.signal.aborted) showNotice(error.message);
-    reply.end(running.signal.aborted ? "cancelled" : "error");
-    return Boolean(reply.text || reply.reasoning);
   } finally {
-    running.abort(); // whatever went wrong, the server should not go on
-    running = null;
-    setBusy(false);
+    controller.abort(); // whatever went wrong, the server should not go on
+    clearInterval(saving);
+    update();
   }
 }
 
-/** The conversation as the API takes it, up to the last turn's message. */
-function messages() {
+function explainFullContext(problem, shorten) {
+  const context = chosenModel()?.max_model_len;
+  const what = context ? `${problem} of ${number(context)} tokens.` : `${problem}.`;
+  if (!shorten) {
+    showNotice(`${what} Shorten the message, or serve the model with a larger --context.`);
+    return;
+  }
+  showNotice(`${what} The model can go on without the oldest messages, which stay on this page.`, {
+    "Go on without them": shorten,
+    "New chat": newChat,
+  });
+}
+
+/** The turns as the API takes them, up to the last one's message. */
+function messagesOf(turns) {
   const system = settings.system ? [{ role: "system", content: settings.system }] : [];
   const history = turns.flatMap(({ message, reply }) => [
     { role: "user", content: contentOf(message) },
-    { role: "assistant", content: reply?.text },
+    { role: "assistant", content: reply.text },
   ]);
   return [...system, ...history.slice(0, -1)];
 }
@@ -88,19 +216,4 @@ function contentOf({ text, images }) {
   if (!images.length) return text;
   const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
   return text ? [...parts, { type: "text", text }] : parts;
-}
-
-function changed() {
-  showTurns(turns);
-  save();
-}
-
-function save() {
-  const whole = turns.map(({ message, reply }) => ({
-    message,
-    reply: { ...reply, ending: reply.ending ?? "cancelled" }, // leaving the page stops a reply
-  }));
-  if (perTab.write("turns", whole)) return;
-  const withoutImages = (turn) => ({ ...turn, message: { ...turn.message, images: [] } });
-  perTab.write("turns", whole.map(withoutImages));
 }

@@ -23,11 +23,13 @@ async function write(text) {
     return true;
   } catch {
     // Over plain HTTP, only a page on localhost has `navigator.clipboard`.
+    const focused = document.activeElement;
     const field = element("textarea", { class: "offscreen", readonly: "" }, text);
     document.body.append(field);
     field.select();
     const copied = document.execCommand("copy");
     field.remove();
+    focused.focus();
     return copied;
   }
 }

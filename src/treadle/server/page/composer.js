@@ -1,8 +1,10 @@
 // Where a message is written: its text, its images, and the send and stop buttons.
 
-import { byId, element, icon } from "./dom.js";
+import { byId, element, iconButton, submitOnEnter } from "./dom.js";
 import { showNotice } from "./notice.js";
 import { perTab } from "./storage.js";
+
+const DOUBLE_CLICK_MS = 400;
 
 const form = byId("composer");
 const draft = byId("draft");
@@ -12,30 +14,57 @@ let isBusy = false;
 export function startComposer({ onSend, onStop }) {
   draft.value = perTab.read("draft", "");
   draft.addEventListener("input", textChanged);
-  draft.addEventListener("keydown", (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    form.requestSubmit();
-  });
+  submitOnEnter(draft);
   form.addEventListener("submit", (event) => {
     event.preventDefault();
-    if (isBusy || isEmpty()) return;
-    const message = { text: draft.value, images };
-    fill("", []);
-    onSend(message);
+    const message = !isBusy && takeDraft();
+    if (message) onSend(message);
   });
-  byId("stop").addEventListener("click", onStop);
+  ignoreSecondClicks(byId("send"), byId("stop"));
+  byId("stop").addEventListener("click", (event) => {
+    focusDraft();
+    if (!event.defaultPrevented) onStop();
+  });
   document.addEventListener("keydown", (event) => {
-    if (event.key === "Escape" && !byId("settings").open) onStop();
+    const isTaken = event.defaultPrevented || document.querySelector("dialog[open]");
+    if (event.key === "Escape" && !event.isComposing && !isTaken) onStop();
+  });
+  window.addEventListener("beforeunload", (event) => {
+    if (images.length) event.preventDefault(); // only the draft's text would come back
   });
   acceptFiles();
   textChanged();
 }
 
+/** Send and Stop take each other's place, so a double click on one would land on the other. */
+function ignoreSecondClicks(...buttons) {
+  let last = -Infinity;
+  for (const button of buttons) {
+    button.addEventListener("click", (event) => {
+      if (!event.detail) return; // from the keyboard
+      // A double tap is not counted in `detail` everywhere.
+      const isSoon = event.pointerType !== "mouse" && event.timeStamp - last < DOUBLE_CLICK_MS;
+      if (event.detail > 1 || isSoon) event.preventDefault();
+      else last = event.timeStamp;
+    });
+  }
+}
+
 export function setBusy(busy) {
   isBusy = busy;
+  if (document.activeElement === byId(busy ? "send" : "stop")) focusDraft();
   byId("send").hidden = busy;
   byId("stop").hidden = !busy;
+}
+
+export const focusDraft = () => draft.focus();
+
+/** Empties the composer, and gives its message if it had one. */
+export function takeDraft() {
+  if (isEmpty()) return null;
+  const message = { text: draft.value, images };
+  fill("", []);
+  return message;
 }
 
 /** Puts a message in the composer, before whatever is there already. */
@@ -54,8 +83,11 @@ function fill(text, pictures) {
 
 function textChanged() {
   perTab.write("draft", draft.value);
+  // If the composer shrank while it is measured, the conversation would scroll.
+  form.style.minHeight = `${form.offsetHeight}px`;
   draft.style.height = "";
   if (draft.value && draft.scrollHeight) draft.style.height = `${draft.scrollHeight}px`;
+  form.style.minHeight = "";
   byId("send").disabled = isEmpty();
 }
 
@@ -66,8 +98,8 @@ function setImages(pictures) {
 }
 
 function thumbnail(url, index) {
-  const remove = element("button", { type: "button", "aria-label": "Remove image" }, icon("cross"));
-  remove.addEventListener("click", () => setImages(images.toSpliced(index, 1)));
+  const remove = iconButton("cross", "Remove image");
+  remove.addEventListener("click", () => fill(draft.value, images.toSpliced(index, 1)));
   return element("figure", {}, element("img", { src: url, alt: "Attached image" }), remove);
 }
 

@@ -22,10 +22,10 @@ export function icon(name) {
   return svg;
 }
 
-/** Like `replaceChildren`, but keeps what it can, so selections and scrolling survive a stream. */
-export function patch(parent, wanted) {
+/** Replaces the children from `start` on, but keeps what it can, so selections survive a stream. */
+export function patch(parent, wanted, start = 0) {
   wanted.forEach((node, index) => {
-    const old = parent.childNodes[index];
+    const old = parent.childNodes[start + index];
     if (!old) parent.append(node);
     else if (old.isEqualNode(node)) return;
     else if (old instanceof Text && node instanceof Text && node.data.startsWith(old.data)) {
@@ -33,8 +33,22 @@ export function patch(parent, wanted) {
     } else if (old.cloneNode().isEqualNode(node.cloneNode())) patch(old, [...node.childNodes]);
     else old.replaceWith(node);
   });
-  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+  while (parent.childNodes.length > start + wanted.length) parent.lastChild.remove();
 }
+
+export const iconButton = (name, label, more = {}) =>
+  element("button", { type: "button", "aria-label": label, title: label, ...more }, icon(name));
+
+/** Enter sends, unless it is with Shift or ends the composition of a character. */
+export function submitOnEnter(field) {
+  field.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    field.form.requestSubmit();
+  });
+}
+
+export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 export const number = (value) => Math.round(value).toLocaleString("en");
 

@@ -2,8 +2,8 @@
 
 import { engineView } from "./api.js";
 import { drawPool, drawRate, drawRequests, drawSteps } from "./charts.js";
-import { byId } from "./dom.js";
-import { settings } from "./settings.js";
+import { byId, sleep } from "./dom.js";
+import { chosenModel } from "./models.js";
 import { lasting } from "./storage.js";
 import { Throughput } from "./throughput.js";
 
@@ -38,15 +38,19 @@ async function watch() {
   const problem = byId("engine-problem");
   let model, throughput;
   while (!panel.hidden && !document.hidden) {
-    if (model !== settings.model) [model, throughput] = [settings.model, new Throughput()];
+    const { id, state = "loaded" } = chosenModel() ?? {};
+    if (!throughput || model !== id) [model, throughput] = [id, new Throughput()];
+    let failure = null;
     try {
-      draw(await engineView(), throughput);
-      problem.hidden = true;
+      if (state === "loaded") draw(await engineView(id), throughput);
     } catch (error) {
-      problem.textContent = error.message;
-      problem.hidden = false;
+      failure = error;
     }
-    await new Promise((resolve) => setTimeout(resolve, problem.hidden ? INTERVAL_MS : RETRY_MS));
+    const isUnloaded = state !== "loaded" || failure?.code === "model_not_loaded";
+    problem.textContent = isUnloaded ? "This fills once the model is loaded." : failure?.message;
+    problem.classList.toggle("calm", isUnloaded);
+    problem.hidden = !isUnloaded && !failure;
+    await sleep(failure ? RETRY_MS : INTERVAL_MS);
   }
   isWatching = false;
 }

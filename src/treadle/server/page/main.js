@@ -1,16 +1,18 @@
 // Starts the parts of the page.
 
-import { listModels } from "./api.js";
 import { startChat } from "./chat.js";
 import { addToDraft } from "./composer.js";
 import { byId } from "./dom.js";
 import { startEngine } from "./engine.js";
+import { findModels, startPicker } from "./models.js";
 import { clearNotice, showNotice } from "./notice.js";
-import { offerModels, startSettings } from "./settings.js";
+import { startSettings } from "./settings.js";
+import { startWarning } from "./unsaved.js";
 
-async function findModels() {
+async function offerModels() {
   try {
-    offerModels(await listModels());
+    if ((await findModels()).length) return;
+    showNotice("The server has no model to chat with. Get one with treadle pull.");
   } catch (error) {
     showNotice(error.message);
   }
@@ -18,13 +20,15 @@ async function findModels() {
 
 startSettings(() => {
   clearNotice();
-  findModels(); // a new key may open the list
+  offerModels(); // a new key may open the list
 });
-startChat();
+startPicker();
+startWarning();
 for (const suggestion of byId("suggestions").children) {
   suggestion.addEventListener("click", () =>
     addToDraft({ text: suggestion.textContent, images: [] }),
   );
 }
-await findModels();
+await startChat();
+await offerModels();
 startEngine();

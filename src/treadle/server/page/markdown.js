@@ -1,132 +1,92 @@
-// The Markdown that models write, as nodes. Any prefix of a text is drawn sensibly, and HTML is text.
+// Draws Markdown from the tree that the server makes of it. Until there is one, the text is plain.
 
+import { parseMarkdown } from "./api.js";
 import { copyButton } from "./clipboard.js";
-import { element } from "./dom.js";
-import { highlight } from "./highlight.js";
-import { inline } from "./inline.js";
+import { element, patch, sleep } from "./dom.js";
 
-const FENCE = /^( *)(`{3,}(?=[^`]*$)|~{3,})\s*(\S*)/;
-const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
-const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)])(?: {1,4}|$)/;
-const DIVIDER_CELL = /^:?-+:?$/;
-const MAX_DEPTH = 12; // a model that is stuck in a loop can nest without end
+const INTERVAL_MS = 80; // between two trees of a growing text
+const REST_PER_WORK = 5; // so that a long block takes a sixth of a core from the model at most
+const RETRY_MS = 3000;
+const LINE_END = /\r\n?|\n/g;
+const DEFINITION = "]:"; // of a link, which may change any block before or after it
 
-// Each takes the lines and a position, and returns [node, next position] if it begins there.
-const BLOCKS = [codeBlock, heading, rule, quote, list, table, paragraph];
+const waiting = []; // views. The last, which is lowest on the page, is served first
+let isWorking = false;
+let isServerAway = false;
 
-export function markdown(text) {
-  return blocks(text.split(/\r?\n/), 0);
-}
+/** Keeps an element in step with a text that can only grow. */
+export class MarkdownView {
+  #text = "";
+  #isWhole = false;
+  #settledBlocks = 0; // which are not parsed again
+  #settledLength = 0; // of their text
+  #hasTree = false;
 
-function blocks(lines, depth) {
-  if (depth > MAX_DEPTH) return [element("p", {}, lines.join("\n"))];
-  const nodes = [];
-  for (let at = 0; at < lines.length;) {
-    if (isBlank(lines[at])) {
-      at += 1;
-      continue;
+  constructor(root) {
+    this.root = root;
+  }
+
+  show(text, isWhole) {
+    if (text === this.#text && (isWhole === this.#isWhole || !text)) return;
+    [this.#text, this.#isWhole] = [text, isWhole];
+    if (!this.#hasTree || isServerAway) this.#drawPlain();
+    if (!waiting.includes(this)) waiting.push(this);
+    queueMicrotask(work);
+  }
+
+  /** Returns how long to wait before asking the server again, in milliseconds. */
+  async update() {
+    const isAfresh = this.#isWhole && this.#text.includes(DEFINITION);
+    const [kept, start] = isAfresh ? [0, 0] : [this.#settledBlocks, this.#settledLength];
+    const text = this.#text.slice(start);
+    try {
+      const { blocks, settled, lines, seconds } = await parseMarkdown(text);
+      patch(this.root, blocks.map(nodeOf), kept);
+      const lastEnd = [...text.matchAll(LINE_END)][lines - 1];
+      this.#settledBlocks = kept + settled;
+      this.#settledLength = start + (lastEnd ? lastEnd.index + lastEnd[0].length : 0);
+      [this.#hasTree, isServerAway] = [true, false];
+      return this.#isWhole ? 0 : Math.max(INTERVAL_MS, REST_PER_WORK * 1000 * seconds);
+    } catch (error) {
+      this.#drawPlain();
+      if (error.status === 413) return this.#isWhole ? 0 : RETRY_MS;
+      if (!waiting.includes(this)) waiting.unshift(this);
+      isServerAway = true;
+      return RETRY_MS;
     }
-    let found;
-    for (const block of BLOCKS) found ||= block(lines, at, depth);
-    nodes.push(found[0]);
-    at = found[1];
   }
-  return nodes;
-}
 
-const isBlank = (line) => !line.trim();
-const indentOf = (line) => line.match(/^ */)[0].length;
-const unindent = (line, width) => line.slice(Math.min(width, indentOf(line)));
-const beginsBlock = (line) => [FENCE, HEADING, RULE, QUOTE, ITEM].some((start) => start.test(line));
-
-/** The first position from `at` whose line fails the test. */
-function skip(lines, at, test) {
-  while (at < lines.length && test(lines[at], at)) at += 1;
-  return at;
-}
-
-function codeBlock(lines, at) {
-  const [, indent, fence, language] = lines[at].match(FENCE) ?? [];
-  if (!fence) return null;
-  const closing = new RegExp(`^ {0,${indent.length + 3}}${fence[0]}{${fence.length},}\\s*$`);
-  const end = skip(lines, at + 1, (line) => !closing.test(line));
-  const code = lines.slice(at + 1, end).map((line) => unindent(line, indent.length));
-  const bar = element("header", {}, element("span", {}, language), copyButton("Copy code"));
-  const body = element("pre", {}, element("code", {}, highlight(code.join("\n"), language)));
-  return [element("div", { class: "code", dir: "ltr" }, bar, body), end + 1];
-}
-
-function heading(lines, at) {
-  const [, marks, text] = lines[at].match(HEADING) ?? [];
-  return marks && [element(`h${marks.length}`, {}, inline(text)), at + 1];
-}
-
-function rule(lines, at) {
-  return RULE.test(lines[at]) && [element("hr"), at + 1];
-}
-
-function quote(lines, at, depth) {
-  const end = skip(lines, at, (line) => QUOTE.test(line));
-  const inside = lines.slice(at, end).map((line) => line.replace(QUOTE, ""));
-  return end > at && [element("blockquote", {}, blocks(inside, depth + 1)), end];
-}
-
-function list(lines, at, depth) {
-  const first = lines[at].match(ITEM);
-  if (!first) return null;
-  const start = first[2];
-  const node = element(start ? "ol" : "ul", { start });
-  for (
-    let item = first;
-    item && Boolean(item[2]) === Boolean(start);
-    item = lines[at]?.match(ITEM)
-  ) {
-    if (RULE.test(lines[at])) break;
-    // Models indent loosely, so two spaces are enough to put a line inside an item.
-    const [{ length: width }, { length: indent }] = item;
-    const end = skip(lines, at + 1, (line) => isBlank(line) || indentOf(line) >= indent + 2);
-    const rest = lines.slice(at + 1, end).map((line) => unindent(line, width));
-    node.append(element("li", {}, blocks([lines[at].slice(width), ...rest], depth + 1)));
-    at = end;
+  #drawPlain() {
+    const rest = element("p", { class: "plain" }, this.#text.slice(this.#settledLength));
+    patch(this.root, [rest], this.#settledBlocks);
+    this.#hasTree = false;
   }
-  return [node, at];
 }
 
-function cellsOf(line) {
-  const inner = line.trim().replace(/^\||(?<!\\)\|$/g, "");
-  return inner.split(/(?<!\\)\|/).map((cell) => cell.trim().replaceAll("\\|", "|"));
+async function work() {
+  if (isWorking) return;
+  isWorking = true;
+  while (waiting.length) {
+    const view = waiting.pop();
+    const pause = view.root.isConnected && (await view.update());
+    if (pause) await sleep(pause);
+  }
+  isWorking = false;
 }
 
-function beginsTable(lines, at) {
-  const [head, divider] = [lines[at], lines[at + 1] ?? ""];
-  if (!head.includes("|") || !divider.includes("|")) return false;
-  return cellsOf(divider).every((cell) => DIVIDER_CELL.test(cell));
-}
-
-function table(lines, at) {
-  if (!beginsTable(lines, at)) return null;
-  const alignments = cellsOf(lines[at + 1]).map((cell) =>
-    cell.endsWith(":") ? (cell.startsWith(":") ? "center" : "right") : undefined,
-  );
-  const row = (line, tag) => {
-    const cell = (text, column) => element(tag, { class: alignments[column] }, inline(text));
-    return element("tr", {}, cellsOf(line).map(cell));
-  };
-  const end = skip(lines, at + 2, (line) => line.includes("|"));
-  const head = element("thead", {}, row(lines[at], "th"));
-  const body = element(
-    "tbody",
-    {},
-    lines.slice(at + 2, end).map((line) => row(line, "td")),
-  );
-  return [element("div", { class: "table" }, element("table", {}, head, body)), end];
-}
-
-function paragraph(lines, at) {
-  const continues = (line, index) =>
-    !(isBlank(line) || beginsBlock(line) || beginsTable(lines, index));
-  const end = skip(lines, at + 1, continues);
-  return [element("p", {}, inline(lines.slice(at, end).join("\n").trim())), end];
+function nodeOf(tree) {
+  if (typeof tree === "string") return tree;
+  const [tag, attributes, ...children] = tree;
+  const node = element(tag, attributes, children.map(nodeOf));
+  node.normalize(); // one text node for each run, which `patch` can then extend
+  if (tag === "a") {
+    Object.assign(node, { title: node.href, target: "_blank", rel: "noopener noreferrer" });
+  } else if (tag === "table") {
+    return element("div", { class: "table" }, node);
+  } else if (tag === "pre") {
+    const language = element("span", {}, node.dataset.language);
+    const bar = element("header", {}, language, copyButton("Copy code"));
+    return element("div", { class: "code", dir: "ltr" }, bar, node);
+  }
+  return node;
 }

@@ -1,15 +1,23 @@
 // The error message above the composer.
 
-import { byId } from "./dom.js";
+import { byId, element } from "./dom.js";
 
 const notice = byId("notice");
-notice.querySelector("button").addEventListener("click", clearNotice);
+notice.querySelector(":scope > button").addEventListener("click", clearNotice);
 
-export function showNotice(message) {
+/** `actions` maps the label of a button to what it does. */
+export function showNotice(message, actions = {}) {
+  const buttons = Object.entries(actions).map(([label, act]) => {
+    const button = element("button", {}, label);
+    button.addEventListener("click", () => act());
+    return button;
+  });
   notice.querySelector("p").textContent = message;
+  notice.querySelector(".actions").replaceChildren(...buttons);
   notice.hidden = false;
 }
 
 export function clearNotice() {
+  if (notice.contains(document.activeElement)) byId("draft").focus();
   notice.hidden = true;
 }

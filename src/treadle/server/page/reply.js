@@ -5,7 +5,7 @@ const SHORTEST_TIMING_MS = 50; // a reply that arrives in one burst is timed fro
 export class Reply {
   text = "";
   reasoning = "";
-  ending = null; // a finish reason, once it has ended
+  ending = null; // a finish reason, "context", "cancelled" or "error", once it has ended
   tokens = 0; // a count of the chunks, until the server gives its own
   cachedTokens = 0;
   tokensPerSecond = null; // after the first
@@ -14,6 +14,7 @@ export class Reply {
   #asked = performance.now();
   #first = null;
   #reason = "stop";
+  #length = 0; // of the prompt and the reply, in tokens
 
   add({ choices, usage }) {
     const { delta, finish_reason: reason } = choices?.[0] ?? {};
@@ -26,6 +27,7 @@ export class Reply {
     }
     if (usage) {
       this.tokens = usage.completion_tokens;
+      this.#length = usage.total_tokens;
       this.cachedTokens = usage.prompt_tokens_details?.cached_tokens ?? 0;
     }
     this.#reason = reason ?? this.#reason;
@@ -34,7 +36,9 @@ export class Reply {
     else if (usage) this.tokensPerSecond = (1000 * this.tokens) / (performance.now() - this.#asked);
   }
 
-  end(reason = this.#reason) {
-    this.ending = reason;
+  /** The API gives one reason for both limits on a reply's length, but their cures differ. */
+  finish(context) {
+    const isFull = this.#reason === "length" && context && this.#length >= context;
+    this.ending = isFull ? "context" : this.#reason;
   }
 }

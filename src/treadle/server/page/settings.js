@@ -1,58 +1,73 @@
-// The settings dialog. Its form is the one copy of the values.
+// The settings dialog. A value counts once it is valid and entered, and is then stored by itself.
 
-import { byId, element } from "./dom.js";
+import { byId } from "./dom.js";
+import { showNotice } from "./notice.js";
 import { lasting, perTab } from "./storage.js";
 
 const dialog = byId("settings");
 const form = dialog.querySelector("form");
-const fields = form.elements;
+const fields = [...form.querySelectorAll("[name]")];
+const values = {}; // the last valid text of each field
+let isStored = true; // the last change
 
 export const settings = {
-  get model() {
-    return fields.model.value;
-  },
   get system() {
-    return fields.system.value.trim();
+    return values.system.trim();
   },
   get key() {
-    return fields.key.value.trim();
+    return values.key.trim();
   },
   /** The fields are named as the API's parameters. Empty ones are left out. */
   get sampling() {
-    const filled = [...fields.sampling.elements].filter((field) => field.value !== "");
-    return Object.fromEntries(
-      filled.map((field) => [
-        field.name,
-        field.type === "number" ? field.valueAsNumber : field.value,
-      ]),
-    );
+    const filled = [...byId("sampling").elements].filter(({ name }) => values[name] !== "");
+    const valueOf = ({ name, type }) => (type === "number" ? Number(values[name]) : values[name]);
+    return Object.fromEntries(filled.map((field) => [field.name, valueOf(field)]));
   },
 };
 
+export const remembered = (name) => lasting.read("settings", {})[name];
+
+/** Leaves the other settings as they are stored, since another tab may have changed them. */
+export function remember(name, value) {
+  return lasting.write("settings", { ...lasting.read("settings", {}), [name]: value });
+}
+
 export function startSettings(onClose) {
-  const saved = { ...lasting.read("settings", {}), key: perTab.read("key", "") };
-  for (const [name, value] of Object.entries(saved)) {
-    if (fields[name]) fields[name].value = value;
-  }
-  show();
-  form.addEventListener("input", () => {
-    const { key, ...rest } = Object.fromEntries(new FormData(form));
-    perTab.write("key", key); // a secret should not outlive the tab
-    lasting.write("settings", { ...lasting.read("settings", {}), ...rest });
-    show();
+  fields.forEach(restore);
+  // A number passes through others as it is typed: "1.5" is invalid for top-p, but "1" is not.
+  form.addEventListener("input", ({ target }) => target.type !== "number" && accept(target));
+  form.addEventListener("change", ({ target }) => accept(target));
+  window.addEventListener("storage", () => {
+    const isChanged = ({ name }) => name !== "key" && (remembered(name) ?? "") !== values[name];
+    fields.filter(isChanged).forEach(restore);
   });
   byId("open-settings").addEventListener("click", () => dialog.showModal());
-  dialog.addEventListener("close", onClose);
+  dialog.addEventListener("close", () => {
+    for (const field of fields) {
+      accept(field);
+      field.value = values[field.name];
+    }
+    onClose();
+    if (!isStored) showNotice("The browser refuses to store settings, so they end with this page.");
+    isStored = true;
+  });
 }
 
-export function offerModels(names) {
-  const chosen = settings.model || lasting.read("settings", {}).model;
-  fields.model.replaceChildren(...names.map((name) => element("option", { value: name }, name)));
-  if (names.includes(chosen)) fields.model.value = chosen;
-  show();
+function restore(field) {
+  field.value = (field.name === "key" ? perTab.read("key") : remembered(field.name)) ?? "";
+  if (!field.validity.valid) field.value = "";
+  use(field);
 }
 
-function show() {
-  document.documentElement.dataset.theme = fields.theme.value;
-  byId("model-name").textContent = settings.model;
+function accept(field) {
+  const { name, value, validity } = field;
+  if (!validity.valid || value === values[name]) return;
+  use(field);
+  // A secret should not outlive the tab.
+  isStored = name === "key" ? perTab.write("key", value) : remember(name, value);
+}
+
+function use({ name, value }) {
+  values[name] = value;
+  if (name === "theme") document.documentElement.dataset.theme = value;
 }

@@ -18,6 +18,9 @@ function store(area) {
         return false;
       }
     },
+    remove(name) {
+      window[area].removeItem(`treadle.${name}`);
+    },
   };
 }
 

@@ -1,0 +1,39 @@
+// Conversations as files to download.
+
+import { element } from "./dom.js";
+import * as library from "./library.js";
+
+const RELEASE_MS = 60_000; // by when the browser has read the file
+
+/** The branch on show, for people to read. */
+export async function exportMarkdown(id) {
+  const conversation = await library.open(id);
+  const turns = conversation.turns().flatMap(({ message, reply }) => [
+    "## You",
+    ...message.images.map((url) => `![Attached image](${url})`),
+    message.text,
+    `## ${reply.model ?? "Model"}`,
+    reply.text,
+  ]);
+  const parts = [`# ${conversation.title}`, ...turns].filter(Boolean);
+  download(`${conversation.title}.md`, [parts.join("\n\n"), "\n"]);
+}
+
+/** Everything: all branches, reasoning and images. */
+export async function exportJson(ids) {
+  const parts = []; // a Blob each, since all of them may be too long for one string
+  let name = "Treadle conversations";
+  for (const each of ids) {
+    const { id, title, updated, leaf, messages } = await library.open(each);
+    const record = { id, title, updated, leaf, messages: [...messages.values()] };
+    parts.push(new Blob([parts.length ? ",\n" : "", JSON.stringify(record, null, 2)]));
+    if (ids.length === 1) name = title;
+  }
+  download(`${name}.json`, ['{"version": 1, "conversations": [\n', ...parts, "\n]}\n"]);
+}
+
+function download(name, parts) {
+  const href = URL.createObjectURL(new Blob(parts, { type: "application/octet-stream" }));
+  element("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), RELEASE_MS);
+}
