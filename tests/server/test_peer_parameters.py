@@ -81,7 +81,13 @@ def test_neutral_settings_change_nothing_and_others_are_named(served, route):
     assert "typical_p is not supported unless it is 1" in refusal(
         post(served, route, typical_p=0.5)
     )
-    assert "repeat_last_n" in refusal(post(served, route, repeat_last_n=64, repeat_penalty=1.1))
+
+
+@pytest.mark.parametrize("route", PROMPTS)
+def test_penalties_see_the_last_n_tokens(served, thinker, route):
+    penalised = favouring(thinker, "x", "y", "z") | {"presence_penalty": 1000}
+    assert text(served, route, **penalised, repeat_last_n=1) == "xyxyxy"
+    assert text(served, route, **penalised, repeat_last_n=2) == "xyzxyz"
 
 
 @pytest.mark.parametrize("route", PROMPTS)

@@ -144,8 +144,8 @@ def test_lists(pair):
         for name, entry in mine.items():
             sizes = entry.pop("size"), others[name].pop("size")
             assert entry == others[name]
-            # On disk, Ollama also counts the template and the other small layers.
-            assert route == "ps" or 0 <= sizes[1] - sizes[0] < 1000
+            # On disk, Ollama counts the small layers beside the weights, and we the manifest.
+            assert route == "ps" or abs(sizes[1] - sizes[0]) < 1000
     theirs, ours = answers(pair, "version")
     assert shape(ours) == shape(theirs)
     [theirs], [ours] = answers(pair, "generate", keep_alive=0)

@@ -56,6 +56,16 @@ def test_a_reply_is_the_engines_own(served, thinker):
     assert 10_000 < parts <= reply["total_duration"] <= waited
 
 
+@pytest.mark.parametrize("window", [64, 4, -1, 0])
+def test_a_penalty_has_a_window(served, thinker, window):
+    long = [user("The quick brown fox jumps over the lazy dog, 0123456789 TIMES! " + "a" * 70)]
+    options = {"repeat_penalty": 50, "repeat_last_n": window, "num_predict": 40, "temperature": 0}
+    same = {"repetition_penalty": 50, "max_new_tokens": 40, "temperature": 0}
+    outs = {size: direct(thinker, long, **same, penalty_window=size) for size in (64, 4, -1, 0)}
+    reply = chat(served, long, options)
+    assert [size for size, out in outs.items() if is_same(reply, out)] == [window]
+
+
 def test_it_streams_by_default_and_the_parts_add_up(served, thinker):
     asked = {"logprobs": True, "top_logprobs": 2}
     whole, out = chat(served, **asked), direct(thinker, logprobs=2)

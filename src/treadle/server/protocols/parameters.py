@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, cre
 
 from treadle.options import declared
 from treadle.options.generation import GenerationOptions
-from treadle.server.api_error import ApiError, unsupported
+from treadle.server.api_error import ApiError
 from treadle.server.json_text import parse_json
 from treadle.server.settings import MAX_SAMPLES, MAX_STOP_LENGTH, MAX_STOP_STRINGS, MAX_TOP_LOGPROBS
 from treadle.server.validation import BoundedList, ProtocolModel, RequestBody
@@ -238,10 +238,9 @@ class SamplingBody(_OptionsBody, GuidedDecoding):
         "max_new_tokens": "max_tokens",  # in many tasks of lm-evaluation-harness
         "n_predict": "max_tokens",
         "random_seed": "seed",
+        "repeat_last_n": "penalty_window",
         "repeat_penalty": "repetition_penalty",
     }
-
-    repeat_last_n: Annotated[int, Field(ge=-1)] = -1
 
     @classmethod
     def normalize(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -258,8 +257,7 @@ class SamplingBody(_OptionsBody, GuidedDecoding):
             given["max_new_tokens"] = BEYOND_ANY_CONTEXT
         if given.get("thinking_budget") == -1:
             del given["thinking_budget"]
-        options = {name: value for name, value in given.items() if value is not None}
-        return options | _penalties(self.repeat_last_n, options)
+        return {name: value for name, value in given.items() if value is not None}
 
 
 def schema_format(schema: object) -> dict[str, Any]:
@@ -280,11 +278,3 @@ def _choice(given: Any) -> dict[str, Any]:
 
 def _grammar(given: Any) -> dict[str, Any]:
     return {"type": "grammar", "grammar": given}
-
-
-def _penalties(last_n: int, options: dict[str, Any]) -> dict[str, Any]:
-    """The options that `repeat_last_n` changes. Our penalties see all tokens, which is its -1."""
-    neutral = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
-    if last_n > 0 and any(options.get(name, off) != off for name, off in neutral.items()):
-        raise unsupported("repeat_last_n", "penalties look at all the tokens, as with -1")
-    return neutral if last_n == 0 else {}
