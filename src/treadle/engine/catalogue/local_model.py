@@ -14,6 +14,7 @@ import numpy as np
 from treadle.checkpoints import ModelFiles, stores
 from treadle.checkpoints.contents import read_contents
 from treadle.checkpoints.manifest import Manifest
+from treadle.checkpoints.ollama_store import OllamaModel
 from treadle.checkpoints.sources import locate_offline
 from treadle.checkpoints.stored_model import StoredModel
 from treadle.engine.catalogue.facts import HeaderFacts, header_facts
@@ -120,14 +121,14 @@ def local_model(stored: StoredModel) -> LocalModel:
 
 
 def _state(paths: Iterable[Path], manifest: Manifest | None) -> dict[str, Any]:
-    """The size, time and digest of these files. Ollama takes the last two from its manifest."""
+    """The size, time and digest of these files. For Ollama they are its manifest's."""
     stamps = {}
     for path in paths:
         with suppress(OSError):
             stamps[path.name] = (status := path.stat()).st_size, status.st_mtime
     digest = hashlib.sha256(manifest.path.read_bytes() if manifest else ascii(stamps).encode())
     times = [manifest.path.stat().st_mtime] if manifest else [time for _, time in stamps.values()]
-    size = sum(size for size, _ in stamps.values())
+    size = OllamaModel(manifest.path).size if manifest else sum(n for n, _ in stamps.values())
     return {"size": size, "modified": max(times, default=0.0), "digest": digest.hexdigest()}
 
 
