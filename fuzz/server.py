@@ -33,8 +33,9 @@ CHECKS = [
     not_a_server_error,
     checks.status_code_conformance,
     checks.content_type_conformance,
-    checks.response_schema_conformance,
 ]
+# A stream's schema is that of each event's data, which schemathesis does not read that way.
+JSON_CHECKS = [*CHECKS, checks.response_schema_conformance]
 # A wholly random body is nearly always refused, so most are a few random fields on one of these.
 SOUND = {
     "/v1/chat/completions": {
@@ -116,6 +117,7 @@ def cases(draw, operation, known):
 def fuzz(server, url, minutes):
     """Gives the counts of each route's statuses, and an example of each finding."""
     schema = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
+    schema = schema.exclude(path="/api/pull")  # the one route that is meant to fetch
     operations, known = [each.ok() for each in schema.get_all_operations()], meanings(url)
     statuses, findings = {each.label: Counter() for each in operations}, {}
 
@@ -127,7 +129,8 @@ def fuzz(server, url, minutes):
         response = case.call(timeout=PATIENCE)  # a hang is raised
         statuses[case.operation.label][response.status_code] += 1
         try:
-            case.validate_response(response, checks=CHECKS)
+            is_json = "application/json" in response.headers["content-type"][0]
+            case.validate_response(response, checks=JSON_CHECKS if is_json else CHECKS)
             assert not any(word in response.text for word in STREAM_FAILURES)
         except (FailureGroup, AssertionError):
             findings[case.operation.label, response.status_code, response.text[-200:]] = case.body

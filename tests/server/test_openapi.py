@@ -1,14 +1,16 @@
 """The OpenAPI document says what every route really answers, and /docs shows it offline."""
 
 import json
+import threading
 from collections import defaultdict
 
 import pytest
 from jsonschema import Draft202012Validator
 
+from tests.checkpoints.mock_hub import REPO, MockHub, publish
 from tests.support.adapters import write_adapter
 from tests.support.encoders import tiny_encoder
-from tests.support.exchanges import HELLO, WEATHER, WEATHER_FUNCTION, WEATHER_TOOL, events
+from tests.support.exchanges import HELLO, WEATHER, WEATHER_FUNCTION, WEATHER_TOOL, events, lines
 from tests.support.server import Server
 from tests.support.storyteller import storyteller
 from treadle.server.openapi.document import REPLIES
@@ -48,7 +50,7 @@ class Checker:
         values = {
             JSON: lambda: [response.json()],
             EVENTS: lambda: events(response),
-            LINES: lambda: [*map(json.loads, response.iter_lines())],
+            LINES: lambda: lines(response),
             "text/plain": lambda: [response.text],
         }[kind]()
         validator = Draft202012Validator(schema | {"components": self.document["components"]})
@@ -65,7 +67,17 @@ class Checker:
 
 
 @pytest.fixture(scope="module")
-def server(thinker_folder, tiny, tmp_path_factory, private_cache):
+def hub(tiny):
+    with MockHub() as hub:
+        publish(hub, tiny.folder)
+        del hub.files["m-Q8_0.gguf"]
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        yield hub
+        hub.shutdown()
+
+
+@pytest.fixture(scope="module")
+def server(thinker_folder, tiny, hub, tmp_path_factory, private_cache):
     root = tmp_path_factory.mktemp("described")
     write_adapter(root / "adapters" / "tuned", tiny.reference)
     models = {
@@ -77,7 +89,9 @@ def server(thinker_folder, tiny, tmp_path_factory, private_cache):
     }
     flags = [each for name, folder in models.items() for each in ("-m", folder, "--name", name)]
     flags += "--adapter-dir", root / "adapters", "--kv-cache-mib", 16
-    with Server(*flags, key="sesame", env={"HF_HUB_OFFLINE": "1"}) as running:
+    env = {"HOME": str(root), "HF_HOME": str(root), "HF_HUB_CACHE": str(root / "hub")}
+    env |= {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    with Server(*flags, key="sesame", env=env) as running:
         yield running
 
 
@@ -120,6 +134,22 @@ def use_anthropics_routes(ask):
     ask("POST /v1/messages/count_tokens", chat)
 
 
+def use_ollamas_routes(ask):
+    short = {"options": {"num_predict": 4}, "logprobs": True, "top_logprobs": 1}
+    calling = {"model": "story", "tools": [WEATHER_TOOL]}
+    for more in (short, calling):
+        reply = ask.both_ways("POST /api/chat", {"messages": HELLO} | more)
+    assert reply["message"]["tool_calls"]
+    ask.both_ways("POST /api/generate", {"prompt": "Hi"} | short)
+    for route in ("chat", "generate", "show"):
+        ask(f"POST /api/{route}", {"model": "story"})
+    ask("POST /api/embed", {"model": "encoder", "input": ["a", "b"]})
+    ask("POST /api/embeddings", {"model": "encoder", "prompt": "a"})
+    ask.both_ways("POST /api/pull", {"model": REPO})
+    for route in ("version", "tags", "ps"):
+        ask(f"GET /api/{route}")
+
+
 def use_our_own_routes(ask):
     ask("POST /generate", {"prompt": "Hi", "max_tokens": 2})
     ask("POST /tokenize", {"prompt": "Hi"})
@@ -134,7 +164,7 @@ def use_our_own_routes(ask):
 
 def test_every_kind_of_successful_reply_is_as_described(server):
     ask = Checker(server)
-    for use in (use_openais_routes, use_anthropics_routes, use_our_own_routes):
+    for use in (use_openais_routes, use_anthropics_routes, use_ollamas_routes, use_our_own_routes):
         use(ask)
     assert ask.seen == {
         f"{method.upper()} {path}": set(operation["responses"]["200"]["content"])
@@ -145,7 +175,7 @@ def test_every_kind_of_successful_reply_is_as_described(server):
 
 def test_errors_are_as_described(server):
     ask = Checker(server)
-    for route in ("POST /v1/chat/completions", "POST /v1/messages"):
+    for route in ("POST /v1/chat/completions", "POST /v1/messages", "POST /api/chat"):
         ask(route, {"messages": 1}, status=400)
     ask("GET /health", query={"deep": "perhaps"}, status=400)
     assert '"422"' not in json.dumps(ask.document)  # FastAPI's own, which we never send
@@ -156,7 +186,7 @@ def test_every_schema_is_sound_and_none_hides_another(server):
     Draft202012Validator.check_schema({"$defs": schemas})
     for route, reply in REPLIES.items():
         schema_of((reply.whole, reply.event, reply.line), own := {})
-        assert all(schemas.get(name, schema) == schema for name, schema in own.items()), route
+        assert {name: schemas[name] for name in own} == own, route
 
 
 @pytest.mark.extended

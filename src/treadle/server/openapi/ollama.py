@@ -36,8 +36,33 @@ _PROGRESS = Named(
     {"status": str, "digest?": str, "total?": int, "completed?": int},
     "The counts are in bytes. The last status is `success`.",
 )
+_DETAILS = Named(
+    "OllamaDetails",
+    {
+        "parent_model": str,
+        "format": str,
+        "family": str,
+        "families": [str],
+        "parameter_size": str,
+        "quantization_level": str,
+    },
+)
+_ENTRY = {"name": str, "model": str, "size": int, "digest": str, "details": _DETAILS}
+_LOADED = _ENTRY | {"size_vram": int, "expires_at": str, "context_length": int}
+_SHOWN = {
+    "modelfile": str,
+    **dict.fromkeys(("parameters?", "template?", "system?", "license?"), str),
+    "details": _DETAILS,
+    "model_info": AnyObject,
+    "capabilities": [str],
+    "modified_at": str,
+}
 
 REPLIES = {
+    "GET /api/version": ReplyShape({"version": str}),
+    "GET /api/tags": ReplyShape({"models": [_ENTRY | {"modified_at": str}]}),
+    "GET /api/ps": ReplyShape({"models": [_LOADED]}),
+    "POST /api/show": ReplyShape(_SHOWN),
     "POST /api/chat": _generation("OllamaChatReply", {"message": _MESSAGE}),
     "POST /api/generate": _generation(
         "OllamaGenerateReply", {"response": str, "thinking?": str, "context?": [int]}
