@@ -22,9 +22,18 @@ def folders(tmp_path_factory, tiny):
 
 
 @pytest.fixture(scope="session")
-def server(folders, private_cache):
+def ollama_home(tmp_path_factory):
+    return tmp_path_factory.mktemp("ollama")
+
+
+@pytest.fixture(scope="session")
+def server(folders, ollama_home, private_cache):
+    """It has the three folders, and whatever comes to be in Ollama's store."""
+    env = {"HOME": str(ollama_home), "OLLAMA_MODELS": str(ollama_home / "models")}
+    env |= {"HF_HUB_CACHE": str(ollama_home / "hub"), "HF_HUB_OFFLINE": "1"}
     models = [each for name, folder in folders.items() for each in ("-m", folder, "--name", name)]
-    with Server(*models, "--kv-type", "f32", "--kv-cache-mib", 16) as running:
+    flags = "--on-demand", "--kv-type", "f32", "--kv-cache-mib", 16
+    with Server(*models, *flags, env=env) as running:
         yield running
 
 

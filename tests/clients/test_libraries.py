@@ -29,8 +29,17 @@ def check(got, expected, names=(*CHATS, "embeddings")):
     assert {name: got[name] for name in names} == {name: expected[name] for name in names}
 
 
+@needs("ollama")
+def test_ollamas_package(sandbox, expected):
+    got = sandbox.python("use_ollama.py")
+    check(got, expected)
+    assert got["generate"] == expected["chat"]
+    assert {"story:latest", "encoder:latest"} <= {*got["listed"]} & {*got["loaded"]}
+    assert (got["capabilities"], got["missing"]) == (["completion", "tools"], 404)
+
+
 @needs("langchain_openai")
-@pytest.mark.parametrize("protocol", ["openai"])
+@pytest.mark.parametrize("protocol", ["openai", "ollama"])
 def test_langchain(protocol, sandbox, expected):
     check(sandbox.python("use_langchain.py", protocol), expected)
 
@@ -38,7 +47,7 @@ def test_langchain(protocol, sandbox, expected):
 @needs("litellm")
 def test_litellm(sandbox, expected):
     got = sandbox.python("use_litellm.py")
-    for provider in ("openai", "vllm"):
+    for provider in ("openai", "vllm", "ollama"):
         check(got[provider], expected)
 
 

@@ -35,4 +35,5 @@ def use(chat_provider, embedding_provider, **server):
 report(
     openai=use("openai", "openai", api_base=f"{URL}/v1", api_key="none"),
     vllm=use("hosted_vllm", "hosted_vllm", api_base=f"{URL}/v1"),
+    ollama=use("ollama_chat", "ollama", api_base=URL),
 )
