@@ -46,7 +46,7 @@ TABLES = {
         Hint("-n --predict --n-predict", "max_new_tokens"),
         Hint("--temp", "temperature"),
         Hint("--repeat-penalty", "repetition_penalty"),
-        Hint("--repeat-last-n", "repetition_penalty", "It counts the whole prompt and reply"),
+        Hint("--repeat-last-n", "penalty_window"),
         Hint("-s", "seed"),
         Hint("-l", "logit_bias"),
         Hint("-r --reverse-prompt", "stop"),
@@ -67,7 +67,7 @@ TABLES = {
             "--typical --typical-p --mirostat --xtc-probability --dry-multiplier", "", _NO_SAMPLER
         ),
         Hint("--lora lora_path", "--adapter", "In Python, it is adapters"),
-        Hint("--sleep-idle-seconds", "", "A model stays loaded until it is closed"),
+        Hint("--sleep-idle-seconds", "--keep-alive", "It is for treadle serve --on-demand"),
         Hint("--metrics", "", "The server always has /metrics"),
     ],
     "vLLM": [
@@ -117,7 +117,7 @@ TABLES = {
         Hint("think", "reasoning_effort chat_template_kwargs"),
         Hint("--verbose", "--stats"),
         Hint("options", "", "Give each option as a keyword"),
-        Hint("keep_alive --keepalive", "", "A model stays loaded until it is closed"),
+        Hint("keep_alive --keepalive", "--keep-alive", "It is for treadle serve --on-demand"),
     ],
     "Transformers": [
         Hint("torch_dtype", "dtype"),
