@@ -25,18 +25,21 @@ def stocked(home, ggufs, tiny):
 def test_names_as_their_users_know_them(hub):
     assert {model.name for model in treadle.local_models()} == {
         *("llama3.2:3b", "llama3.2:latest", "hf.co/maker/Big-GGUF:Q4_K_M"),
-        *("qwen/qwen3-8b@q8_0", "qwen/qwen3-8b@q4_0", "one/twin", "two/twin", "phi-4bit"),
+        *("qwen/qwen3-8b@q8_0", "qwen/qwen3-8b@q4_0", "phi-4bit"),
+        *("one/Twin/m.gguf", "two/Twin/m.gguf"),
     }
     for name, key in {
         "llama3.2:3b": "llama3.2:3b",
         "Llama3.2": "llama3.2:latest",
         "registry.ollama.ai/library/llama3.2:3b": "llama3.2:3b",
         "hf.co/maker/big-gguf:q4_k_m": "hf.co/maker/Big-GGUF:Q4_K_M",
-        "qwen/qwen3-8b": f"{QWEN}/m-Q4_0.gguf",
+        "qwen3-8b": f"{QWEN}/m-Q4_0.gguf",
+        QWEN: f"{QWEN}/m-Q4_0.gguf",
         "qwen3-8b@Q8_0": f"{QWEN}/m-Q8_0.gguf",
         f"{QWEN.lower()}:q8_0": f"{QWEN}/m-Q8_0.gguf",
         f"{QWEN}/m-Q8_0.gguf": f"{QWEN}/m-Q8_0.gguf",
-        "two/twin": "two/Twin/m.gguf",
+        "two/Twin/m.gguf": "two/Twin/m.gguf",
+        "mlx-community/Phi-4bit": "mlx-community/Phi-4bit",
         "phi-4bit:latest": "mlx-community/Phi-4bit",
     }.items():
         assert locate(name).name == treadle.find_local_model(name).source.split("://")[1] == key
@@ -51,25 +54,70 @@ def test_a_command_takes_a_name(command, ggufs):
     assert command("run", "-m", "qwen3-8b", *flags).out == expected
 
 
-def test_the_order_when_a_name_could_mean_several(hub, home, ggufs, tiny, caplog):
+def test_the_order_when_a_name_could_mean_several(hub, home, ggufs, tiny):
     publish(hub, tiny.folder)
-    studio = home.add_to_lmstudio("x/y/m.gguf", ggufs["Q4_0"])
+    home.add_to_lmstudio("x/y/m.gguf", ggufs["Q4_0"])
     home.name_in_lmstudio(REPO, "x/y")
-    assert locate(REPO).gguf == (studio,)
-    assert f"LM Studio's x/y/m.gguf; hf.co/{REPO} would mean the hub's" in caplog.text
     home.add_to_ollama(f"registry.ollama.ai/{REPO}:latest", ggufs["Q8_0"])
-    assert locate(REPO).gguf == (studio,)  # as it is listed so
     home.add_to_ollama("y:latest", ggufs["Q8_0"])
-    assert (locate("y").name, hub.requests) == ("y:latest", 0)
+    assert (locate("y").name, locate("Y").name, hub.requests) == ("x/y/m.gguf", "y:latest", 0)
     cached = locate(f"hf.co/{REPO}")
     assert (locate(REPO), cached.gguf) == (cached, ())
-    stores = {REPO: "huggingface", f"{REPO}:latest": "ollama", "lmstudio://x/y/m.gguf": "lmstudio"}
+    stores = {REPO: "huggingface", f"{REPO}:latest": "ollama", "y": "lmstudio"}
     stores["y:latest"] = "ollama"
     assert {model.name: model.store for model in treadle.local_models()} == stores
     assert {name: treadle.find_local_model(name).store for name in stores} == stores
     shutil.copytree(tiny.folder, REPO)
     assert locate(REPO).folder == Path(REPO).absolute()
     assert locate(treadle.find_local_model(REPO).source) == cached
+
+
+@pytest.fixture(params=["Ollama's", "in LM Studio's catalogue", "its short name", "its folder"])
+def add_namesake(request, home, ggufs):
+    """Gives another program a quantised model that answers to a hub id."""
+
+    def add(name):
+        if request.param == "Ollama's":
+            home.add_to_ollama(f"registry.ollama.ai/{name}:latest", ggufs["Q4_0"])
+            return
+        repo = {"its short name": f"{name}-GGUF", "its folder": name}.get(request.param, "x/y")
+        home.add_to_lmstudio(f"{repo}/m-Q4_0.gguf", ggufs["Q4_0"])
+        if repo == "x/y":
+            home.name_in_lmstudio(name, repo)
+
+    return add
+
+
+def test_a_hub_id_keeps_meaning_the_hubs_weights(hub, tiny, add_namesake, caplog):
+    publish(hub, tiny.folder)
+    add_namesake(REPO)
+    [namesake] = treadle.local_models()
+    assert (len(locate(namesake.name).gguf), hub.requests, caplog.messages) == (1, 0, [])
+    assert locate(REPO).gguf == ()
+    assert f"is {namesake.name!r}, and is here" in caplog.text
+    hub.down = True
+    assert (locate(REPO).gguf, treadle.LocalModel.of(REPO).store) == ((), "huggingface")
+
+
+@pytest.mark.parametrize(("name", "is_down"), [("owner/other", False), (REPO, True)])
+def test_a_namesake_serves_if_the_hub_has_none(hub, add_namesake, caplog, name, is_down):
+    hub.down = is_down
+    add_namesake(name)
+    [namesake] = treadle.local_models()
+    assert locate(name).gguf == locate(namesake.source).gguf
+    assert f"{namesake.name!r}; hf.co/{name} would mean the hub's" in caplog.text
+    assert treadle.LocalModel.of(name) == treadle.find_local_model(name) == namesake
+
+
+def test_a_listed_name_is_not_downloaded_again(gguf_repo, ggufs):
+    gguf_repo.files["模型.gguf"] = ggufs["F16"].read_bytes()
+    treadle.pull(f"{REPO}:Q8_0")
+    treadle.pull(f"https://huggingface.co/{REPO}/blob/main/模型.gguf")
+    gguf_repo.requests = 0
+    for model in treadle.local_models():
+        for name in (model.name, model.name.upper(), f"hf.co/{REPO.title()}:q8_0"):
+            assert locate(name).gguf[0].is_file()
+    assert gguf_repo.requests == 0
 
 
 def test_ollamas_name_for_a_hub_model_starts_no_download(gguf_repo, home, ggufs):

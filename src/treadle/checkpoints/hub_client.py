@@ -61,6 +61,13 @@ def list_files(repo: str, revision: str) -> tuple[str, dict[str, int | None]]:
     return str(info.sha), {file.rfilename: file.size for file in info.siblings or ()}
 
 
+def has_repo(repo: str) -> bool:
+    """Whether the hub answers that it has a model of this id, in this very case."""
+    with suppress(TreadleError), explained(repo):
+        return HfApi().model_info(repo, timeout=constants.HF_HUB_ETAG_TIMEOUT).id == repo
+    return False
+
+
 class RemoteFile:
     """One file of one commit. Any range of it can be read."""
 

@@ -21,7 +21,7 @@ from treadle.system.textfiles import read_json, read_text
 
 
 def list_models() -> list[StoredModel]:
-    """Every model, under the shortest of its names that no other has."""
+    """Every model, under the first of its names that means neither another nor the hub's."""
     homes = _homes()
     catalogue, found = _catalogue_names(homes), {}
     for root in (root for home in homes for root in _model_folders(home)):
@@ -30,8 +30,12 @@ def list_models() -> list[StoredModel]:
                 for model in _models_in(folder, catalogue):
                     found.setdefault(model.key, model)
     uses = Counter(alias for model in found.values() for alias in {*map(str.lower, model.aliases)})
+
+    def is_clear(alias: str) -> bool:
+        return uses[alias.lower()] == 1 and ("/" not in alias or "@" in alias)
+
     return [
-        replace(model, name=next((a for a in model.aliases if uses[a.lower()] == 1), model.key))
+        replace(model, name=next(filter(is_clear, model.aliases), model.key))
         for model in found.values()
     ]
 

@@ -13,6 +13,7 @@ from treadle.weights import Progress
 if TYPE_CHECKING:  # a local model imports nothing of the hub
     from treadle.checkpoints.hub import HubAddress
     from treadle.checkpoints.hub_download import Download
+    from treadle.checkpoints.stored_model import StoredModel
 
 # Called with a folder and the names of its files, of which only the small ones are there yet.
 ConfigCheck = Callable[[Path, Collection[str]], object]
@@ -62,11 +63,13 @@ def locate_offline(source: str | os.PathLike[str]) -> ModelFiles:
     if isinstance(found, ModelFiles):
         return found
 
-    from treadle.checkpoints.hub import CachedModel
+    from treadle.checkpoints import hub, stores
 
-    model = CachedModel(found, weights=True)
+    model = hub.CachedModel(found, weights=True)
     if files := model.find() or model.find_offline():
         return files
+    if namesake := stores.namesake(os.fspath(source)):
+        return namesake.open()
     raise ModelError(f"{model.name} is not downloaded in full")
 
 
@@ -89,17 +92,21 @@ def _open(
     if files := model.find():
         return if_local(files)
 
-    from treadle.checkpoints.hub_client import UnknownRepoError, UnreachableError
+    from treadle.checkpoints import stores
+    from treadle.checkpoints.hub_client import UnknownRepoError, UnreachableError, has_repo
     from treadle.checkpoints.hub_download import Download
 
+    if namesake := stores.namesake(str(source)):
+        if not has_repo(model.repo):
+            return if_local(model.find_offline() or _open_instead(namesake, model.repo))
+        program = stores.PROGRAMS[namesake.store]
+        _warn(f"{model.repo} is the hub's model; {program}'s is {namesake.name!r}, and is here")
     try:
         return if_remote(Download(model, progress, check_config))
     except (UnknownRepoError, UnreachableError) as error:
         if isinstance(error, UnreachableError) and (files := model.find_offline()):
             return if_local(files)
-        from treadle.checkpoints.stores import suggestion
-
-        raise type(error)(f"{error}{suggestion(model.name)}") from error.__cause__
+        raise type(error)(f"{error}{stores.suggestion(model.name)}") from error.__cause__
 
 
 def find(source: object, weights: bool = True) -> "ModelFiles | HubAddress":
@@ -140,15 +147,18 @@ def _find_named(name: str, is_beside: bool) -> "ModelFiles | HubAddress":
     base, _, tag = name.partition(":")
     address, url = hub.parse_id(name), hub.parse_url(name)
     is_hub_id = bool(address and not url and "/" in base)
+    is_plain_id = is_hub_id and not tag
     # LM Studio's qwen/qwen3-8b is quantised, and must not stand in for the hub's Qwen/Qwen3-8B.
-    stored = stores.look_up(name, any_case=bool(tag) or not is_hub_id)
+    stored = stores.look_up(name, any_case=not is_plain_id)
     if stored and stored.store in stores.PROGRAMS:
-        if is_hub_id and stored.store == "lmstudio":
-            import logging
-
-            message = "using LM Studio's %s; hf.co/%s would mean the hub's model"
-            logging.getLogger("treadle").warning(message, stored.key, name)
-        return stored.open()
+        if address and not is_beside and stores.namesake(name):
+            return address  # the hub has the first claim
+        return _open_instead(stored, name) if is_plain_id else stored.open()
+    if stored:  # the hub ignores case, and would fill a second folder
+        repo = stored.key.partition(":")[0]
+        address, url = (each and each._replace(repo=repo) for each in (address, url))
+        if not (address or url):  # its tag is a file's name that no address can spell
+            return stored.open()
     if url:
         return url
     if not address or (name.lower().endswith(_FILE_SUFFIXES) and not tag):
@@ -163,6 +173,22 @@ def _find_named(name: str, is_beside: bool) -> "ModelFiles | HubAddress":
     if tag and not (is_hub_id or stored):  # Ollama's form, which the hub would not know
         stores.require(name)
     return address
+
+
+def _open_instead(stored: "StoredModel", hub_id: str) -> ModelFiles:
+    """Opens another program's model that was named as the hub's are, and says so."""
+    from treadle.checkpoints.stores import PROGRAMS
+
+    if stored.name != hub_id:
+        program = PROGRAMS[stored.store]
+        _warn(f"using {program}'s {stored.name!r}; hf.co/{hub_id} would mean the hub's model")
+    return stored.open()
+
+
+def _warn(message: str) -> None:
+    import logging
+
+    logging.getLogger("treadle").warning("%s", message)
 
 
 def _absolute(text: str) -> Path:

@@ -48,6 +48,22 @@ def look_up(name: str, *, any_case: bool = True) -> StoredModel | None:
     return found
 
 
+def namesake(name: str) -> StoredModel | None:
+    """Another program's model that answers to a plain `owner/repo`, and may have other weights.
+
+    LM Studio's `microsoft/phi-4` is a quantised file from elsewhere, and Ollama's owners are not
+    the hub's. LM Studio's copy of that very repository is no namesake.
+    """
+    if "/" not in name or hub.parse_id(name) != hub.HubAddress(name):
+        return None
+    model = look_up(name, any_case=False)
+    if model is None or model.store not in PROGRAMS:
+        return None
+    # Unless it is named for GGUF, a repository may have float weights too, which come first.
+    is_copy = model.key == name or (model.key.startswith(f"{name}/") and "gguf" in name.lower())
+    return None if is_copy else model
+
+
 def require(name: str) -> StoredModel:
     """The model of this name. If there is none, the error suggests the nearest."""
     if model := look_up(name):
