@@ -151,6 +151,25 @@ def test_a_source_that_is_not_here_is_not_fetched(gguf_repo):
     assert gguf_repo.requests == 0
 
 
+def test_odd_names_are_shown_as_escapes(command, home, ggufs):
+    home.add_to_lmstudio("a/x\x1b[2J\ny/m.gguf", ggufs["Q4_0"]).write_bytes(b"")
+    home.add_to_lmstudio("a/模型\u202e/m.gguf", ggufs["Q4_0"])
+    rows = command("list").out.splitlines()
+    assert {row.split()[0] for row in rows} == {"NAME", r"x\x1b[2j\ny", r"模型\u202e"}
+    error = command("rm", "模型", status=1).err.rstrip()
+    assert r"Did you mean 模型\u202e?" in error
+    assert all(map(str.isprintable, [*rows, error]))
+
+
+def test_a_template_that_would_be_refused_is_told(command, home, ggufs):
+    home.add_to_ollama("good:latest", ggufs["Q4_0"], template="{{ .Prompt }}")
+    home.add_to_ollama("odd:latest", ggufs["Q4_0"], template="{{ if .Prompt }}")
+    good, odd = listed()["good:latest"], listed()["odd:latest"]
+    assert (good.chat_problem, odd.problem) == (None, None)
+    assert odd.chat_problem == treadle.load_tokenizer(odd.source).template_refusal
+    assert "not to chat: Treadle cannot follow this model's Go template" in command("list").out
+
+
 def test_the_command(command, home, ggufs, tiny, monkeypatch):
     assert "treadle pull" in command("list").err
     home.add_to_ollama("tiny:1b", ggufs["F16"])

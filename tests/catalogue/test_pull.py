@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+from huggingface_hub import hf_hub_download, scan_cache_dir
 
 import treadle
 from tests.checkpoints.mock_hub import REPO, publish
@@ -90,6 +91,21 @@ def test_what_cannot_run_is_not_downloaded(hub, tiny):
     with pytest.raises(ModelError, match="'odd' is not supported"):
         treadle.pull(REPO)
     assert "model.safetensors" not in hub.downloads
+
+
+def test_what_another_program_downloaded_is_kept_and_checked(gguf_repo, command):
+    gguf_repo.files["m-Q2_K.gguf"] = b"GGUF"
+    for name in ("m-Q8_0.gguf", "m-Q2_K.gguf"):
+        hf_hub_download(REPO, name)
+    gguf_repo.downloads = []
+    assert "cannot run" not in command("pull", NAME).out
+    assert "is up to date (0.0 MiB), but cannot run: " in command("pull", f"{REPO}:Q2_K").out
+    assert (gguf_repo.downloads, scan_cache_dir("cache").warnings) == ([], [])
+
+
+def test_a_file_whose_name_would_drive_a_terminal_is_passed_over(gguf_repo):
+    gguf_repo.files["\x1b[2J-Q4_K_M.gguf"] = gguf_repo.files["m-Q4_0.gguf"]
+    assert treadle.pull(REPO).name == f"{REPO}:Q4_0"
 
 
 @pytest.mark.usefixtures("gguf_repo")

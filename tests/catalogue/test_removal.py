@@ -1,12 +1,13 @@
 import io
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
-from huggingface_hub import scan_cache_dir
+from huggingface_hub import hf_hub_download, scan_cache_dir
 
 import treadle
-from tests.checkpoints.mock_hub import REPO, publish
+from tests.checkpoints.mock_hub import COMMIT, REPO, publish
 from treadle.checkpoints import locate
 from treadle.conversion import cached_conversion
 
@@ -60,15 +61,48 @@ def test_links_out_of_the_cache_are_not_followed(gguf_repo, ggufs, tmp_path):
         link.resolve().rename(outside)
         link.unlink()
         link.symlink_to(outside)
-    treadle.remove_model(f"{REPO}:F16")
-    CACHED.rename("moved")
-    CACHED.symlink_to(tmp_path / "moved")
-    with pytest.raises(treadle.InputError, match="is a link out of the cache"):
-        treadle.remove_model(REPO)
-    CACHED.unlink()
-    Path("moved").rename(CACHED)
-    treadle.remove_model(REPO)
+    assert treadle.remove_model(f"{REPO}:F16") == 0
+    assert treadle.remove_model(REPO) < 1000  # the listing
     assert (names(), len([*tmp_path.glob("*.gguf")])) == ([], 3)
+
+
+@pytest.mark.usefixtures("gguf_repo")
+@pytest.mark.parametrize("folder", ["", "blobs", "snapshots", f"snapshots/{COMMIT}"])
+def test_a_folder_that_is_a_link_is_not_emptied(folder, tmp_path):
+    for tag in ("F16", "Q8_0"):
+        treadle.pull(f"{REPO}:{tag}")
+    mine = shutil.copytree(CACHED / folder, tmp_path / "mine")
+    shutil.rmtree(CACHED / folder)
+    (CACHED / folder).symlink_to(mine)
+    before = sorted(mine.rglob("*"))
+    for name in (f"{REPO}:F16", REPO):
+        with pytest.raises(treadle.InputError, match="is a link"):
+            treadle.remove_model(name)
+    assert sorted(mine.rglob("*")) == before
+
+
+def test_an_mmproj_goes_with_the_last_model_and_other_files_stay(gguf_repo):
+    gguf_repo.files |= {"mmproj-F16.gguf": b"tower", "README.md": b"words"}
+    [snapshot] = {Path(hf_hub_download(REPO, name)).parent for name in gguf_repo.files}
+    for tag in ("F16", "Q8_0", "Q4_0"):
+        assert (snapshot / "mmproj-F16.gguf").exists()
+        treadle.remove_model(f"{REPO}:{tag}")
+    assert [path.read_bytes() for path in CACHED.glob("blobs/*")] == [b"words"]
+    assert scan_cache_dir("cache").warnings == []
+
+
+@pytest.mark.usefixtures("gguf_repo")
+def test_repositories_that_differ_only_in_case_are_not_confused():
+    treadle.pull(f"{REPO}:F16")
+    if (twin := Path("cache/models--Owner--Repo")).exists():
+        pytest.skip("this file system ignores case")
+    shutil.copytree(CACHED, twin, symlinks=True)
+    treadle.pull(f"{REPO}:Q8_0")
+    for name in (REPO.upper(), f"{REPO.upper()}:F16", "Owner/Repo:Q8_0"):
+        with pytest.raises(treadle.InputError, match=REPO):
+            treadle.remove_model(name)
+    treadle.remove_model(f"hf.co/{REPO}")
+    assert names() == ["Owner/Repo:F16"]
 
 
 def test_other_programs_models_are_refused(command, home, ggufs):

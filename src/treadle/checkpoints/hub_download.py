@@ -48,7 +48,7 @@ class Download:
         self._done = self._total = 0
         with explained(model.repo):
             commit, sizes = hub_client.list_files(model.repo, model.revision)
-            sizes = {name: size for name, size in sizes.items() if _stays_inside(name)}
+            sizes = {name: size for name, size in sizes.items() if _is_safe(name)}
             self._commit, self._folder = commit, model.snapshot(commit)
             self._remote = {n: RemoteFile(model.repo, commit, n, size) for n, size in sizes.items()}
             self._parts, missing = model.gguf(sizes), self._missing()
@@ -166,9 +166,11 @@ class Download:
             return list(pool.map(ask, files))
 
 
-def _stays_inside(name: str) -> bool:
+def _is_safe(name: str) -> bool:
+    """Whether a file of this name stays inside its snapshot, and can be named on a terminal."""
     path = PurePosixPath(name)
-    return not path.is_absolute() and not any(part.startswith(".") for part in path.parts)
+    is_inside = not path.is_absolute() and not any(part.startswith(".") for part in path.parts)
+    return is_inside and name.isprintable()
 
 
 class _Outline(NamedTuple):

@@ -40,9 +40,10 @@ class Removal:
 def plan(repo: str, tag: str | None) -> Removal:
     """What goes with a repository, or with one GGUF model of it, at every commit."""
     model = CachedModel(HubAddress(repo, tag), weights=True)
-    if model.cache.is_symlink():
-        raise InputError(f"{model.cache} is a link out of the cache: delete its target yourself")
     snapshots = sorted(model.cache.glob("snapshots/*"))
+    for folder in (model.cache, model.cache / "blobs", model.cache / "snapshots", *snapshots):
+        if folder.is_symlink():
+            raise InputError(f"{folder} is a link, which is not followed: delete it yourself")
     names = {
         path: path.relative_to(snapshot).as_posix()
         for snapshot in snapshots
@@ -51,13 +52,14 @@ def plan(repo: str, tag: str | None) -> Removal:
     }
     models = layout.gguf_variants([*names.values()])
     ggufs = [path for path in names if path.suffix.lower() == ".gguf"]
-    has_more = len(models) > 1 or len(ggufs) < len(names) or any(model.cache.glob("*/*.incomplete"))
-    if tag and has_more:  # or else all the rest, such as an mmproj file, is there for its sake
+    # Any other GGUF file, such as an mmproj, is then there for this model's sake.
+    is_last = len(models) == 1 and not any(model.cache.glob("blobs/*.incomplete"))
+    if tag and not (is_last and len(ggufs) == len(names)):
         parts = model.gguf({*model.files_here(), *model.listed_sizes()})
-        files = frozenset(path for path, name in names.items() if name in parts)
+        files = frozenset(path for path in ggufs if is_last or names[path] in parts)
         kept = _blobs(names.keys() - files, model.cache)
         blobs = _blobs(files, model.cache) - kept
-        size = _bytes([*blobs, *(path for path in files if not path.is_symlink())])
+        size = _bytes([*blobs, *(path for path in files if not path.is_symlink())], cache_root())
         return Removal(model.name, size, sorted(files), files=files, blobs=blobs)
     count = len(models) + bool(layout.weight_entries([*names.values()]))
     what = f"all {count} models of {repo}" if count > 1 else model.name
@@ -65,12 +67,14 @@ def plan(repo: str, tag: str | None) -> Removal:
 
 
 def folder_bytes(folder: Path) -> int:
-    """The bytes of a folder's files, each once however many links lead to it."""
-    return _bytes(folder.rglob("*"))
+    """The bytes of the files in one of a cache's folders."""
+    return _bytes(folder.rglob("*"), folder.parent)
 
 
-def _bytes(paths: Iterable[Path]) -> int:
-    return sum(path.stat().st_size for path in {p.resolve() for p in paths if p.is_file()})
+def _bytes(paths: Iterable[Path], cache: Path) -> int:
+    """Counts a file once however many links lead to it, and not at all outside the cache."""
+    files = {path.resolve() for path in paths if path.is_file()}
+    return sum(file.stat().st_size for file in files if file.is_relative_to(cache.resolve()))
 
 
 def _blobs(files: Iterable[Path], cache: Path) -> frozenset[Path]:

@@ -31,6 +31,13 @@ def repositories(names: Collection[str] | None = None) -> list[str]:
     return [repo for repo in repos if repo.lower() in wanted]
 
 
+def repository(name: str) -> str | None:
+    """The cached repository that a name means. Case matters only if two differ in nothing else."""
+    repos = repositories([name])
+    exact = [repo for repo in repos if repo == name.removeprefix("hf.co/").partition(":")[0]]
+    return (exact or repos)[0] if exact or len(repos) == 1 else None
+
+
 def _models_of(repo: str) -> Iterator[StoredModel]:
     cached = CachedModel(HubAddress(repo), weights=True)
     here = cached.files_here()

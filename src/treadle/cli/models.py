@@ -11,7 +11,7 @@ import click
 import treadle
 from treadle.cli.command import Argument
 from treadle.cli.flags import JsonLines
-from treadle.cli.terminal import json_line, progress_bars, say
+from treadle.cli.terminal import json_line, printable, progress_bars, say
 from treadle.errors import InputError
 from treadle.options import Option
 from treadle.system import machine
@@ -29,10 +29,11 @@ def list_(as_json: JsonLines = False) -> None:
         say(f"There are no models yet. Try: treadle pull {treadle.DEFAULT_MODEL}")
     else:
         available = machine.available_memory()
-        rows = [("NAME", "STORE", "TYPE", "SIZE", "RUNS")] + [
+        cells = [("NAME", "STORE", "TYPE", "SIZE", "RUNS")] + [
             (m.name, m.store, m.weight_type or "-", _size(m.size), _verdict(m, available))
             for m in models
         ]
+        rows = [[*map(printable, row)] for row in cells]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
             print("  ".join(map(str.ljust, row, widths)).rstrip())
@@ -43,7 +44,9 @@ def pull(names: Names) -> None:
     for name in _required(names):
         with progress_bars() as progress:
             model = treadle.pull(name, progress)
-        print(f"{model.name} is up to date ({_size(model.size)})")
+        # What another program downloaded was never checked.
+        problem = f", but cannot run: {model.problem}" if model.problem else ""
+        print(printable(f"{model.name} is up to date ({_size(model.size)}){problem}"))
 
 
 def rm(
@@ -57,7 +60,7 @@ def rm(
 
 
 def _ask(what: str, size: int) -> bool:
-    question = f"Delete {what} ({_size(size)})?"
+    question = f"Delete {printable(what)} ({_size(size)})?"
     if not (sys.stdin and sys.stdin.isatty()):
         raise InputError(f"{question} There is no terminal to answer from: add --yes")
     return click.confirm(question, err=True)
@@ -73,6 +76,8 @@ def _verdict(model: "treadle.LocalModel", available: int) -> str:
     if model.problem:
         # An error may go on to list all that is supported, which would fill the screen.
         return "no: " + re.sub(r" \(supported: .*", "", " ".join(model.problem.split()))
+    if model.chat_problem and "generate" in model.tasks:
+        return f"not to chat: {model.chat_problem}"
     if model.memory > available:
         return f"slowly: it needs {_size(model.memory)}, and {_size(available)} are available"
     return "yes" if "generate" in model.tasks else f"yes, to {' and '.join(model.tasks)}"

@@ -29,7 +29,12 @@ def say(message: str) -> None:
 
 def complain(message: str) -> None:
     """Prints an error or a warning on standard error, as one line."""
-    say(f"treadle: {' '.join(message.splitlines())}")
+    say(f"treadle: {printable(' '.join(message.splitlines()))}")
+
+
+def printable(text: str) -> str:
+    """Escapes what a terminal would obey or cannot show, as a file's name or header may hold."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def print_event(kind: str, **fields: Any) -> None:

@@ -36,6 +36,7 @@ class HeaderFacts:
     tasks: tuple[Task, ...] = ()
     has_vision: bool = False
     problem: str | None = None  # why it cannot run
+    chat_problem: str | None = None  # why the template in its manifest cannot be followed
 
 
 def header_facts(source: str, digest: str, files: ModelFiles) -> HeaderFacts:
@@ -84,7 +85,16 @@ def _read(files: ModelFiles) -> tuple[HeaderFacts, bool]:
         memory=need.weights + working_bytes(need, options.max_batch_tokens) + pool,
         tasks=tasks_of(config, traced.trace),
         has_vision=has_vision,
+        chat_problem=_chat_problem(files),
     ), True
+
+
+def _chat_problem(files: ModelFiles) -> str | None:
+    if files.manifest is None:
+        return None
+    from treadle.text.chat.ollama import template_refusal
+
+    return template_refusal(files.manifest, files.metadata)
 
 
 def _format(files: ModelFiles) -> str:

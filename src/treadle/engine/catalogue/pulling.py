@@ -48,8 +48,7 @@ def _address(name: str) -> hub.HubAddress:
     if address and ("/" in address.repo or not (address.tag or _is_others(name))):
         address = address._replace(tag=None) if address.tag == "latest" else address  # Ollama's
         # The hub ignores case, and would fill a second folder.
-        cached = hub_store.repositories([address.repo])
-        return address._replace(repo=cached[0]) if len(cached) == 1 else address
+        return address._replace(repo=hub_store.repository(address.repo) or address.repo)
     raise InputError(
         f"{name!r:.200} is not a model on Hugging Face's hub, such as OWNER/REPO:Q4_K_M. "
         "Ollama and LM Studio download their own models, which then run here too"

@@ -30,10 +30,12 @@ def remove_model(name: str, confirm: Callable[[str, int], bool] | None = None) -
 
 def _repo_and_tag(name: str) -> tuple[str, str | None]:
     plain = name.removeprefix("huggingface://").removesuffix(":latest")
-    repos, stored = hub_store.repositories([plain]), stores.look_up(name)
+    whole, stored = hub_store.repository(plain), stores.look_up(name)
     is_others = stored is not None and stored.store in stores.PROGRAMS
-    if repos and ":" not in plain and not is_others:  # it need not hold a whole model
-        return plain if plain in repos else repos[0], None
+    if not (whole or is_others) and (repos := hub_store.repositories([plain])):
+        raise InputError(f"{name} could mean {' or '.join(repos)}: spell it as one of them")
+    if whole and ":" not in plain and not is_others:  # it need not hold a whole model
+        return whole, None
     stored = stored or stores.require(name)
     if stored.store == "ollama":
         raise InputError(
@@ -46,4 +48,6 @@ def _repo_and_tag(name: str) -> tuple[str, str | None]:
             f"delete it in LM Studio, or remove {stored.paths[0]}"
         )
     repo, _, tag = stored.key.partition(":")
+    if repo != whole:  # only a repository that is spelt in another case has this tag
+        raise InputError(f"{whole} has no model {tag}. Did you mean {stored.name}?")
     return repo, tag or None

@@ -10,6 +10,7 @@ from treadle.text.chat.template import packaged_template
 from treadle.text.infill import PREFIX, SUFFIX
 from treadle.text.thinking import THINK, thinking_tags_of
 from treadle.text.tokenizer.base import Tokenizer
+from treadle.text.tokenizer.gguf import TEMPLATE_KEY
 
 # For each of Ollama's built-in renderers that we can stand in for: our template, and its settings.
 _RENDERERS: dict[str, tuple[str, dict[str, object]]] = {
@@ -43,9 +44,25 @@ def use_manifest(tokenizer: Tokenizer, manifest: Manifest, metadata: Mapping[str
         else:
             templates |= _translated(manifest.template, tokenizer)
     except InputError as error:
-        source = f"renderer {manifest.renderer!r:.40}" if manifest.renderer else "Go template"
-        tokenizer.template_refusal = f"Treadle cannot follow this model's {source}, since {error}"
+        tokenizer.template_refusal = _refusal(manifest, error)
     tokenizer.chat_templates = templates
+
+
+def template_refusal(manifest: Manifest, metadata: Mapping[str, Any]) -> str | None:
+    """Why a manifest's template cannot be followed, if so. It needs no tokenizer."""
+    try:
+        if manifest.renderer:
+            _for_renderer(manifest.renderer, str(metadata.get(TEMPLATE_KEY, "")), metadata)
+        elif manifest.template:
+            GoTemplate(manifest.template)
+    except InputError as error:
+        return _refusal(manifest, error)
+    return None
+
+
+def _refusal(manifest: Manifest, error: InputError) -> str:
+    source = f"renderer {manifest.renderer!r:.40}" if manifest.renderer else "Go template"
+    return f"Treadle cannot follow this model's {source}, since {error}"
 
 
 def _for_renderer(renderer: str, jinja: str | None, metadata: Mapping[str, Any]) -> str:
