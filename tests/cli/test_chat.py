@@ -214,6 +214,27 @@ def test_saving_replaces_another_file_only_when_asked_twice(talk, tmp_path):
     assert json.loads(path.read_text())["messages"][0] == user("one")
 
 
+@pytest.mark.parametrize("between", ["one", "/clear"])
+def test_a_declined_save_is_no_consent_to_a_later_one(talk, tmp_path, between):
+    (path := tmp_path / "notes.json").write_text("mine")
+    assert talk(f"/save {path}", between, f"/save {path}").err.count("exists already") == 2
+    assert path.read_text() == "mine"
+
+
+def test_saving_keeps_what_another_chat_saved_meanwhile(tiny, tmp_path):
+    path, theirs = tmp_path / "saved.json", json.dumps({"messages": [user("theirs")]})
+    with chat_on_terminal(tiny) as terminal:
+        terminal.type(f"/save {path}\r".encode())
+        terminal.until(b"Saved as")
+        path.write_text(theirs)
+        terminal.type(b"/save\r")
+        terminal.until(b"changed from elsewhere")
+        assert path.read_text() == theirs
+        terminal.type(b"/save\r")
+        terminal.until(b"Saved as")
+    assert json.loads(path.read_text())["messages"] == []
+
+
 @pytest.mark.parametrize(
     ("saved", "cause"),
     [
@@ -297,3 +318,11 @@ def test_what_was_typed_comes_back_in_the_next_run(tiny, data):
     with chat_on_terminal(tiny, "--chat-template", SHOW_MESSAGE) as terminal:
         terminal.type(b"\x1b[A\x1b[A\r")
         terminal.until(b'got "one\\ntwo"')
+
+
+def test_ollamas_wish_for_no_history_holds(tiny, data, monkeypatch):
+    monkeypatch.setenv("OLLAMA_NOHISTORY", "1")
+    with chat_on_terminal(tiny) as terminal:
+        terminal.type(b"/set system secret\r")
+        terminal.until(b"Set the system message")
+    assert not (data / "history.json").exists()

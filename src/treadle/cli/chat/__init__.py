@@ -1,5 +1,6 @@
 """`treadle chat`: a conversation in the terminal."""
 
+import os
 import sys
 from contextlib import closing
 from dataclasses import replace
@@ -47,6 +48,8 @@ def chat(
             talk.recall(saved_path(resume))
         if sys.stdin.isatty():
             say("/help lists the commands, Ctrl-C cuts a reply short, and /exit or Ctrl-D leaves.")
+        # Whoever told Ollama to keep no history does not expect one here.
+        no_history |= os.environ.get("OLLAMA_NOHISTORY", "").lower() not in ("", "0", "f", "false")
         reader = TurnReader(slash_commands.NAMES, keeps_history=not no_history)
         for text, is_command in reader:
             try:

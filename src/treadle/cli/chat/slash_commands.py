@@ -38,8 +38,10 @@ NAMES = (*_ALIASES, *_ALIASES.values(), "/save", "/open", "/list", "/set", "/sys
 def run(line: str, talk: Talk, reader: TurnReader) -> bool:
     """Does what a line says. Gives whether the chat goes on."""
     name, rest = _first_word(line)
-    now = talk.conversation
-    match _ALIASES.get(name.lower(), name.lower()), rest:
+    command, now = _ALIASES.get(name.lower(), name.lower()), talk.conversation
+    if command != "/save":
+        talk.contested = None
+    match command, rest:
         case "/exit", _:
             return False
         case "/help", _:
@@ -56,7 +58,7 @@ def run(line: str, talk: Talk, reader: TurnReader) -> bool:
             raise InputError(f"{name} takes a name: see /help")
         case "/load", _ if not (rest.lower().endswith(".json") or rest in saved_names()):
             _switch(talk, rest)
-        case "/load" | "/open" as command, _:
+        case "/load" | "/open", _:
             _open(talk, rest, keeps_model=command == "/open")
         case "/save", _:
             _save(talk, rest)
@@ -101,11 +103,7 @@ def _open(talk: Talk, name: str, *, keeps_model: bool) -> None:
 def _save(talk: Talk, name: str) -> None:
     if not (path := saved_path(name) if name else talk.file):
         raise InputError("/save takes a name: see /help")
-    if path not in (talk.file, talk.contested) and os.path.lexists(path):
-        talk.contested = path
-        raise InputError(f"{path} exists already. The same command again replaces it")
-    talk.conversation.write(path)
-    talk.file, talk.contested = path, None
+    talk.save(path)
     say(f"Saved as {path}")
 
 

@@ -1,5 +1,6 @@
 """A conversation together with its loaded model."""
 
+import os
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -31,7 +32,8 @@ class Talk:
         self.conversation = start
         self.shows_speed = False
         self.file: Path | None = None  # which it was last read from or saved to
-        self.contested: Path | None = None  # another file, which /save has declined to replace
+        self.contested: Path | None = None  # the file that the last turn declined to replace
+        self._filed: bytes | None = None  # what `file` held then
 
     @property
     def model(self) -> treadle.Model:
@@ -63,14 +65,26 @@ class Talk:
 
     def recall(self, path: Path) -> None:
         """Shows where a conversation that was read from this file left off."""
-        self.file = path
+        self.file, self._filed = path, _contents(path)
         messages = self.conversation.messages
         say(f"Opened {path}, with {len(messages)} messages.")
         for message in messages[-2:]:
             say(f"\n[{message['role']}] {message.get('content', '')}")
 
+    def save(self, path: Path) -> None:
+        """Replaces a file that holds anything but this conversation only if asked twice running."""
+        contested, self.contested = self.contested, None
+        is_ours = path == self.file and _contents(path) == self._filed
+        if os.path.lexists(path) and not (is_ours or path == contested):
+            self.contested = path
+            why = "has been changed from elsewhere" if path == self.file else "exists already"
+            raise treadle.InputError(f"{path} {why}. The same command again replaces it")
+        self.conversation.write(path)
+        self.file, self._filed = path, _contents(path)
+
     def answer(self, text: str) -> None:
         """Shows the reply, and adds both to the conversation unless the message was refused."""
+        self.contested = None
         model, options = self.model, self.options(self.conversation)
         asked = [*self.conversation.messages, {"role": "user", "content": text}]
         pieces, result, printer = [], None, ReplyPrinter()
@@ -146,3 +160,10 @@ class Talk:
         if options.get("n") not in (None, 1):
             raise treadle.InputError("a conversation takes one reply at a time: leave --n out")
         model.stream([{"role": "user", "content": "Hello"}], **options).close()
+
+
+def _contents(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return None
