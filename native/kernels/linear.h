@@ -13,6 +13,9 @@ inline void compute_strip(const LinearOp& op, int output, int strip, Block block
   }
   for_results(
       op.projections[output].matrix, strip, block, [&](int row, int p, int column, int left) {
+        // Rows lie far apart, and would each miss the cache when this thread's next strip ends.
+        prefetch(op.outputs[output].row(block.first + row) + column + kStrip);
+        if (op.residual) prefetch(op.residual->row(block.first + row) + column + kStrip);
         const auto result = [&](int part) {
           return plus_bias(scratch.sums[part][row][p], op.projections[output + part], column, left);
         };

@@ -23,7 +23,7 @@ constexpr int fewer_rows(int rows, bool packed) {
 
 // Adds the products of one span to the sums. `ahead` goes on from each tile to the next.
 using Tiles = void(const void* span, int groups, const void* input, int rows, StripSums* sums,
-                   Prefetcher ahead);
+                   Prefetcher& ahead);
 
 // Runs tiles of one shape over `rows`, a multiple of kRows. A call for each would cost a twentieth.
 template <Arithmetic A, int kRows, class Span>
@@ -31,7 +31,7 @@ TREADLE_TILE void repeat_tile(Span span, int groups, const Encoded<A.encoding>* 
                               StripSums* sums, Prefetcher& shared) {
   constexpr int kTilePanels = Tiling<A.encoding>::panels(kRows);
   [[maybe_unused]] const bool many_rows = rows > 32;  // fewer stay in a near cache by themselves
-  Prefetcher ahead = shared;
+  Prefetcher ahead{shared.next, shared.lines, shared.slide_bytes, shared.near};
   do {
     for (int panel = 0; panel < kPanels; panel += kTilePanels) {
       if constexpr (kTilePanels < kPanels) panel = opaque(panel);
@@ -53,7 +53,7 @@ TREADLE_TILE void repeat_tile(Span span, int groups, const Encoded<A.encoding>* 
 
 template <Arithmetic A, int kRows, class Span>
 void run_tiles(const void* span, int groups, const void* input, int rows, StripSums* sums,
-               Prefetcher ahead) {
+               Prefetcher& ahead) {
   const Span typed{static_cast<decltype(Span::data)>(span)};
   const auto* encoded = static_cast<const Encoded<A.encoding>*>(input);
   const int left = unsigned(rows) % kRows, done = rows - left;
