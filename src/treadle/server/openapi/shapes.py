@@ -31,7 +31,7 @@ class ReplyShape:
     line: object = None
 
 
-def schema_of(shape: object, components: dict[str, Any]) -> dict[str, Any]:
+def schema_of(shape: Any, components: dict[str, Any]) -> dict[str, Any]:
     """Translates a shape, and adds to `components` those that it refers to."""
     match shape:
         case Named(name, inner, description):
