@@ -17,6 +17,7 @@ from treadle.text.chat.template import render_text
 
 _LONGEST = 2**18  # characters
 _DEEPEST = 64  # blocks, where each `else if` is one more
+_MOST_STEPS = 999  # tokens and fields in one action, whose translation takes quadratic time
 _SPACES = " \t\r\n"
 _OPENING = re.compile(r"\{\{(-[ \t\r\n])?(/\*.*?(?:\*/|\Z))?", re.DOTALL)
 _TOKEN = re.compile(
@@ -102,6 +103,8 @@ class GoTemplate:
         if isinstance(item, str):
             self._write(repr(item))
             return
+        if len(item) + sum(each.count(".") for each in item if each[0] in "$).") > _MOST_STEPS:
+            raise InputError(f"an action has more than {_MOST_STEPS} names, values and signs")
         self._tokens = deque(item)
         if item[0] in ("if", "with", "range"):
             self._begin(is_chained=False)

@@ -51,9 +51,7 @@ def turn_roots(
     turns = [dict(empty)]
     for message in _merged(messages, image):
         role, turn = message["Role"], turns[-1]
-        if (role == "system" and turn["Prompt"]) or (
-            role in ("system", "user") and turn["Response"]
-        ):
+        if role in ("system", "user") and (turn["Prompt"] or turn["Response"]):
             turns.append(dict(empty))
         if role in fields:
             turns[-1][fields[role]] = message["Content"]
@@ -121,11 +119,11 @@ def _properties(schema: dict[str, Any], kind: Callable[[dict[str, Any]], Any]) -
 
 def _property(given: object) -> GoStruct:
     schema = given if isinstance(given, dict) else {}
-    kind = schema.get("type", [])
+    kind = schema.get("type")
     return _tagged(
         {
-            "AnyOf": [*map(_property, schema.get("anyOf", ()))],
-            "Type": GoTypeNames([kind] if isinstance(kind, str) else kind),
+            "AnyOf": [*map(_property, _list_of(schema.get("anyOf")))],
+            "Type": GoTypeNames([kind] if isinstance(kind, str) else _list_of(kind)),
             "Items": schema.get("items"),
             "Description": schema.get("description", ""),
             "Enum": schema.get("enum", []),
@@ -133,6 +131,10 @@ def _property(given: object) -> GoStruct:
             "Required": schema.get("required", []),
         }
     )
+
+
+def _list_of(value: object) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else []
 
 
 def _tagged(fields: dict[str, Any], always: Iterable[str] = ()) -> GoStruct:
@@ -199,6 +201,8 @@ def _slice(value: Any, start: int = 0, end: int | None = None) -> Any:
 
 def _pairs(value: Any) -> list[tuple[Any, Any]]:
     """What `range` goes through."""
+    if not isinstance(value, dict | list | tuple) and value:
+        raise ValueError("range takes a list or a map")
     return sorted(value.items()) if isinstance(value, dict) else list(enumerate(value or ()))
 
 
