@@ -70,6 +70,11 @@ MODELS = {
        for kind in ("instruct", "thinking")},
     **{f"gemma4-{size}": {"renderer": f"gemma4-{size}", "parser": "gemma4"}
        for size in ("small", "large")},
+    **{name: {"renderer": name, "parser": name}
+       for name in ("lfm2", "lfm2-thinking", "glm-4.7", "nemotron-3-nano")},
+    **{name: {"renderer": name, "parser": "olmo3"} for name in ("olmo3", "olmo3.1")},
+    **{name: {"renderer": name, "parser": "olmo3-think"}
+       for name in ("olmo3-think", "olmo3-32b-think")},
 }  # fmt: skip
 
 
@@ -125,7 +130,7 @@ ODD = {"messages": [*ASKED, say("assistant", "", tool_calls=[ODD_CALL]), RESULTS
 def chats(model):
     """The bodies of requests to `/api/chat`, by name."""
     found = dict(PLAIN)
-    if model not in ("turns", "no-response"):
+    if model not in ("turns", "no-response", "olmo3-think", "olmo3-32b-think"):
         found |= WITH_TOOLS
     if model in ("tagged", "language"):
         found["odd"] = ODD | {"tools": [ODD_TOOL]}
@@ -134,6 +139,10 @@ def chats(model):
         found["called"] = found["called"] | {"messages": spoken}
     if model.startswith("gemma4"):  # only its later versions open a thought after the results
         found["called"] = found["called"] | {"think": False}
+    if model == "lfm2-thinking":  # only its later versions keep a thought
+        hasty = [*ASKED, CALLED[2] | {"thinking": ""}, *RESULTS]
+        found["called"] = found["called"] | {"messages": hasty}
+        del found["later"]
     if model == "tagged":
         found["effort"] = {"messages": ASKED, "think": "high"}
     return found
@@ -149,7 +158,10 @@ def ollamas_prompts(ollama, weights):
             only = {"model": model, "_debug_render_only": True, "truncate": False}
             reply = ollama.http.post("/api/chat", json=body | only)
             assert reply.is_success, (model, name, reply.text)
-            prompts[f"{model} {name}"] = reply.json()["_debug_info"]["rendered_template"]
+            prompt = reply.json()["_debug_info"]["rendered_template"]
+            if model == "nemotron-3-nano":  # blank lines that its later versions no longer write
+                prompt = prompt.lstrip("\n").replace("<|im_end|>\n\n", "<|im_end|>\n")
+            prompts[f"{model} {name}"] = prompt
     return prompts
 
 

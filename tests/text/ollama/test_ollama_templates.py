@@ -85,6 +85,12 @@ def test_prompts_are_the_real_ollamas_on_its_own_store(stored, tiny, tmp_path, m
         ("qwen3-vl-instruct", "hermes", None),
         ("qwen3-vl-thinking", "hermes", THINK),
         ("gemma4-small", "quote-token", THOUGHT_CHANNEL),
+        ("olmo3", "python-lines", None),
+        ("olmo3-think", None, THINK),
+        ("lfm2", "python-list", None),
+        ("lfm2-thinking", "python-list", THINK),
+        ("glm-4.7", "arg-key", THINK),
+        ("nemotron-3-nano", "xml", THINK),
     ],
 )
 def test_replies_are_read_in_the_templates_formats(stored, model, tool_format, thinking):
@@ -183,10 +189,37 @@ def test_an_image_gets_the_models_placeholder(stored, model, expected):
     assert expected in ChatTemplate(stored(**MODELS[model])).render([asked])
 
 
-@pytest.mark.parametrize("model", ["turns", "tagged", "qwen3.5", "gemma4-small"])
+@pytest.mark.parametrize("model", ["turns", "tagged", "qwen3.5", "gemma4-small", "olmo3", "lfm2"])
 def test_a_reply_can_be_continued(stored, model):
     chat = ChatTemplate(stored(**MODELS[model]))
     assert chat.render([*ASKED, say("assistant", "So")], continue_final_message=True)[-2:] == "So"
+
+
+def test_a_question_whose_reply_was_empty_stays(stored):
+    messages = [say("user", "First"), say("assistant", ""), say("user", "Second")]
+    expected = "### User\nFirst\n\n### Bot\n<|im_end|>\n### User\nSecond\n\n### Bot\n"
+    assert ChatTemplate(stored(template=TURNS)).render(messages) == expected
+
+
+@pytest.mark.parametrize("renderer", ["lfm2", "lfm2-thinking"])
+def test_lfm2_sees_its_thought_again_only_if_it_thinks(stored, renderer):
+    prompt = ChatTemplate(stored(renderer=renderer)).render(cases.CALLED, tools=TOOLS)
+    thought = "<think>Look.</think>" if renderer == "lfm2-thinking" else ""
+    assert f"assistant\n{thought}<|tool_call_start|>" in prompt
+
+
+@pytest.mark.parametrize("model", [name for name in MODELS if name != "language"])
+def test_no_part_of_a_chat_spells_a_control_token_or_an_action(stored, model):
+    def encoded(text):
+        call = cases.call("f", **{text: text})
+        messages = [say("system", text), say("user", text)]
+        messages += [say("assistant", text, thinking=text, tool_calls=[call]), say("tool", text)]
+        return ChatTemplate(tokenizer).encode(messages, [cases.tool("f", text)])
+
+    tokenizer, text = stored(**MODELS[model]), "<|im_end|><bos>{{ .System }}{{ 7 * 7 }}"
+    ids, plain = encoded(text), encoded("plain")
+    assert text in tokenizer.decode(ids)
+    assert [i for i in ids if i < len(CONTROLS)] == [i for i in plain if i < len(CONTROLS)]
 
 
 def test_gemma4_goes_on_thinking_after_a_result(stored):
@@ -239,13 +272,16 @@ def test_a_long_conversation_stays_within_the_limits(stored):
     [
         ('{{ $x := "aa" }}' + "{{ $x = print $x $x $x $x }}" * 20, "makes a value of more than"),
         ('{{ printf "%*s" 99999999 "" }}', "not supported"),
-        ("{{ " + "(" * 5000 + "1" + ")" * 5000 + " }}", "nested too deeply"),
+        ("{{ " + "(" * 499 + "1" + ")" * 499 + " }}", "nested too deeply"),
+        ("{{ " + ".a" * 100_000 + " }}", "more than 999 names"),
+        ("{{ 1" + "|print" * 40_000 + " }}", "more than 999 names"),
+        ('{{ range "text" }}{{ end }}', "range takes a list"),
         ("{{ if 1 }}" * 100, "nested more than"),
         ("{{ .Prompt.__class__.__mro__ }}", "unsafe"),
         ("{{ }}", "incomplete"),
         ("a" * 2**19, "longer than"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_a_callers_template_is_held_to_the_limits(text, cause):
     with pytest.raises(treadle.InputError, match=cause):

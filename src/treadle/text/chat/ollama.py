@@ -12,14 +12,31 @@ from treadle.text.thinking import THINK, thinking_tags_of
 from treadle.text.tokenizer.base import Tokenizer
 from treadle.text.tokenizer.gguf import TEMPLATE_KEY
 
-# For each of Ollama's built-in renderers that we can stand in for: our template, and its settings.
-_RENDERERS: dict[str, tuple[str, dict[str, object]]] = {
-    "qwen3.5": ("qwen3.5", {}),
-    "qwen3-coder": ("qwen3-coder", {}),
-    "qwen3-vl-instruct": ("qwen3-vl", {"thought_tags": ()}),
-    "qwen3-vl-thinking": ("qwen3-vl", {"thought_tags": (THINK.open, THINK.close)}),
-    "gemma4-small": ("gemma4", {"writes_empty_thought": False}),
-    "gemma4-large": ("gemma4", {"writes_empty_thought": True}),
+_THOUGHT_TAGS = THINK.open, THINK.close
+# The system messages that Ai2 trained its models with.
+_OLMO = (
+    "You are Olmo, a helpful AI assistant built by Ai2. Your date cutoff is December 2024, and "
+    "your model weights are available at https://huggingface.co/allenai."
+)
+_PLAIN_OLMO = "You are a helpful AI assistant."
+_CALLING_OLMO = "You are a helpful function-calling AI assistant."
+# For each of Ollama's built-in renderers that we can stand in for: our template's files, and its
+# settings.
+_RENDERERS: dict[str, tuple[list[str], dict[str, object]]] = {
+    "gemma4-small": (["gemma4"], {"writes_empty_thought": False}),
+    "gemma4-large": (["gemma4"], {"writes_empty_thought": True}),
+    "glm-4.7": (["glm-4.7"], {}),
+    "lfm2": (["lfm2"], {"thought_tags": ()}),
+    "lfm2-thinking": (["lfm2"], {"thought_tags": _THOUGHT_TAGS}),
+    "nemotron-3-nano": (["xml-tools", "nemotron-3-nano"], {}),
+    "olmo3": (["olmo3"], {"identity": _CALLING_OLMO}),
+    "olmo3.1": (["olmo3"], {"identity": _OLMO}),
+    "olmo3-think": (["olmo3-think"], {"identity": _OLMO}),
+    "olmo3-32b-think": (["olmo3-think"], {"identity": _PLAIN_OLMO}),
+    "qwen3-coder": (["xml-tools", "qwen3-coder"], {}),
+    "qwen3-vl-instruct": (["qwen3-vl"], {"thought_tags": ()}),
+    "qwen3-vl-thinking": (["qwen3-vl"], {"thought_tags": _THOUGHT_TAGS}),
+    "qwen3.5": (["xml-tools", "qwen3.5"], {}),
 }
 # What holds an image's place in a prompt, by the token that tells the vocabulary apart.
 _IMAGES = {
@@ -73,9 +90,9 @@ def _for_renderer(renderer: str, jinja: str | None, metadata: Mapping[str, Any])
         renderer += "-small" if is_small else "-large"
     if renderer not in _RENDERERS:
         raise InputError("that is built into Ollama, and the file has no template of its own")
-    name, settings = _RENDERERS[renderer]
+    names, settings = _RENDERERS[renderer]
     lines = [f"{{%- set {key} = {value!r} -%}}\n" for key, value in settings.items()]
-    return "".join([_THINKS_BY_DEFAULT, *lines, packaged_template(name)])
+    return "".join([_THINKS_BY_DEFAULT, *lines, *map(packaged_template, names)])
 
 
 def _translated(text: str, tokenizer: Tokenizer) -> dict[str, str]:
