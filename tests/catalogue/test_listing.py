@@ -82,6 +82,7 @@ def test_headers_are_read_again_only_after_a_change(home, ggufs, monkeypatch):
 def test_broken_entries_say_why_and_hide_no_other(home, ggufs, tiny, tmp_path):
     good = ggufs["Q8_0"]
     home.add_to_ollama("good:latest", good)
+    home.add_to_ollama("adapted:latest", good, adapter="GGUF")
     home.add_to_ollama("garbled:latest", good).write_text("{")
     home.add_to_lmstudio("a/cut/m.gguf", good).write_bytes(good.read_bytes()[:-100])
     home.add_to_lmstudio("a/empty/m.gguf", good).write_bytes(b"")
@@ -100,6 +101,7 @@ def test_broken_entries_say_why_and_hide_no_other(home, ggufs, tiny, tmp_path):
     reasons = {
         "good:latest": "None",
         "garbled:latest": "not valid JSON",
+        "adapted:latest": "cut off",
         "cut": "cut off",
         "empty": "is empty",
         "part": "part 2 of 2 is missing",
@@ -149,6 +151,16 @@ def test_a_source_that_is_not_here_is_not_fetched(gguf_repo):
     with pytest.raises(treadle.ModelError, match="not downloaded"):
         treadle.LocalModel.of(REPO)
     assert gguf_repo.requests == 0
+
+
+@pytest.mark.parametrize("key", ["tokenizer.ggml.model", "tokenizer.ggml.pre"])
+def test_a_tokenizer_that_would_be_refused_is_told(home, ggufs, key):
+    data = bytearray(ggufs["Q4_0"].read_bytes())
+    data[data.index(key.encode()) + len(key) + 12] = ord("?")  # after the value's type and length
+    home.add_to_lmstudio("a/odd/m.gguf", ggufs["Q4_0"]).write_bytes(data)
+    with pytest.raises(treadle.ModelError, match=r"'\?") as raised:
+        treadle.load("odd", threads=1)
+    assert listed()["odd"].problem in str(raised.value)
 
 
 def test_odd_names_are_shown_as_escapes(command, home, ggufs):

@@ -64,8 +64,7 @@ def _read(files: ModelFiles) -> tuple[HeaderFacts, bool]:
         facts = replace(facts, format=_format(files))
         facts = replace(facts, weight_type=_stated_type(files), architecture=_architecture(files))
         traced = TracedModel.open(files, options)
-        if not (files.gguf or layout.has_vocabulary(layout.list_folder(files.folder))):
-            raise ModelError(f"{files.name} has no {' or '.join(layout.VOCABULARY_FILES)}")
+        _check_other_parts(files)
         has_vision = find_tower(files) is not None
     except TreadleError as error:
         is_lasting = not isinstance(error.__cause__, OSError | ImportError)
@@ -87,6 +86,19 @@ def _read(files: ModelFiles) -> tuple[HeaderFacts, bool]:
         has_vision=has_vision,
         chat_problem=_chat_problem(files),
     ), True
+
+
+def _check_other_parts(files: ModelFiles) -> None:
+    """Refuses a tokenizer or a manifest's adapter, as far as headers can tell."""
+    from treadle.checkpoints.adapter_files import open_adapter
+    from treadle.text.tokenizer.gguf import check_supported
+
+    if files.gguf:
+        check_supported(files.metadata)
+    elif not layout.has_vocabulary(layout.list_folder(files.folder)):
+        raise ModelError(f"{files.name} has no {' or '.join(layout.VOCABULARY_FILES)}")
+    if files.manifest and files.manifest.adapter:
+        open_adapter(files.manifest.adapter)
 
 
 def _chat_problem(files: ModelFiles) -> str | None:

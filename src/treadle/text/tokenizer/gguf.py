@@ -88,14 +88,7 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     """Builds the tokenizer that a file's `tokenizer.*` keys describe."""
     metadata = usual_vocabulary(metadata)
     keys = _TokenizerKeys(metadata)
-    kind = keys.scalar("model", "").removesuffix(TREADLE_ONLY)
-    if kind not in ("gpt2", "gemma4", "whitespace", "llama", *_ENCODER_IDS):
-        found = f"has a tokenizer of the kind {kind!r:.80}" if kind else "holds no tokenizer"
-        raise ModelError(
-            f"the file {found}; Treadle reads 'gpt2', 'gemma4' and 'whitespace' (BPE), "
-            "'llama' (SentencePiece), 'bert' (WordPiece) and 't5' (Unigram), "
-            "or takes another through tokenizer="
-        )
+    kind, rule = _kind_and_rule(metadata)
     tokens = keys.strings("tokens")
     named_ids = {"unk_token": 0, "bos_token": 1, "eos_token": 2} if kind == "llama" else {}
     named_ids |= _ENCODER_IDS.get(kind, {})
@@ -107,8 +100,6 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     kinds = _token_types(keys, tokens, named_ids.get("unk_token"))
     types: list[int] = kinds.tolist()
 
-    has_rule = kind != "llama" and kind not in _ENCODER_IDS
-    rule = _pre_tokenizer_rule(keys, pre_tokenizer_name(metadata)) if has_rule else None
     if kind == "bert":
         tokens = wordpiece_tokens(tokens, types)
     if JSON_KEY in metadata:
@@ -139,6 +130,25 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
         [i for i in end_ids if i is not None],
         _infill_ids(keys, tokens),
     )
+
+
+def check_supported(metadata: Mapping[str, Any]) -> None:
+    """Refuses a kind of tokenizer or a splitting rule that is not supported. Nothing is built."""
+    _kind_and_rule(usual_vocabulary(metadata))
+
+
+def _kind_and_rule(metadata: Mapping[str, Any]) -> tuple[str, PreTokenizerRule | None]:
+    keys = _TokenizerKeys(metadata)
+    kind = keys.scalar("model", "").removesuffix(TREADLE_ONLY)
+    if kind not in ("gpt2", "gemma4", "whitespace", "llama", *_ENCODER_IDS):
+        found = f"has a tokenizer of the kind {kind!r:.80}" if kind else "holds no tokenizer"
+        raise ModelError(
+            f"the file {found}; Treadle reads 'gpt2', 'gemma4' and 'whitespace' (BPE), "
+            "'llama' (SentencePiece), 'bert' (WordPiece) and 't5' (Unigram), "
+            "or takes another through tokenizer="
+        )
+    has_rule = kind != "llama" and kind not in _ENCODER_IDS
+    return kind, _pre_tokenizer_rule(keys, pre_tokenizer_name(metadata)) if has_rule else None
 
 
 class _TokenizerKeys:
