@@ -20,7 +20,7 @@ from tests.support.ollama_program import Ollama
 from tests.support.pictures import features, noise
 from tests.support.references import reference_greedy, reference_logits, relative_error
 from tests.support.vocabularies import corpus
-from treadle.checkpoints import ollama_store
+from treadle.checkpoints import locate, ollama_store
 from treadle.checkpoints.gguf_file import read_metadata
 
 pytestmark = pytest.mark.extended
@@ -34,6 +34,13 @@ TEKKEN_SPLIT = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+O200K_SPLIT = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 YARN = {"rope_type": "yarn", "factor": 16.0, ORIGINAL: 32, "rope_theta": 5000.0}
 PLAIN = {"rope_type": "default", "rope_theta": 5000.0}
@@ -265,7 +272,9 @@ def test_gpt_oss(ollama, tmp_path):
     edit_tensors(model.folder, packed)
     edit_config(model.folder, quantization_config={"quant_method": "mxfp4"})
     name, options = create(ollama, model), {"tokenizer": model.folder}
-    assert typical_error(logits_of(name, **options), model.logits) < 0.02  # int8 activations
+    assert relative_error(logits_of(name, backend="torch", **options), model.logits) < 1e-4
+    # The native kernels multiply MXFP4 weights by activations in int8.
+    assert typical_error(logits_of(name, **options), model.logits) < 0.02
 
 
 def test_a_mixtral_whose_matrices_ollama_mixed_up_is_refused(ollama, tmp_path):
@@ -313,20 +322,34 @@ def test_gemma_4s_vocabulary_merges(ollama, tmp_path):
         assert ours.decode(ours.encode(text, False)) == text
 
 
-def test_tekken_is_known_by_its_control_tokens(ollama, tmp_path):
-    model = text_model(tmp_path, "ministral3", vocab_size=420)
-    reference = split_as(model.folder, TEKKEN_SPLIT)
-    specials = ["[INST]", "[/INST]", "[AVAILABLE_TOOLS]"]
+@pytest.mark.parametrize(
+    ("split", "specials"),
+    [
+        (TEKKEN_SPLIT, ["[INST]", "[/INST]", "[AVAILABLE_TOOLS]"]),
+        (O200K_SPLIT, ["<|return|>", "<|constrain|>", "<|channel|>"]),
+        # The brackets keep Ollama from knowing the rule, as in its published files.
+        (f"({LLAMA_3_SPLIT})", ["|||PHONE_NUMBER|||", "<|endofprompt|>"]),
+        (f"({LLAMA_3_SPLIT})", ["<|startoftext|>", "<|tool_list_start|>", "<|tool_call_start|>"]),
+    ],
+    ids=["tekken", "gpt-oss", "olmo3", "lfm2"],
+)
+def test_a_splitting_rule_is_known_by_its_control_tokens(ollama, tmp_path, split, specials):
+    model = text_model(tmp_path, "ministral3", vocab_size=520)
+    reference = split_as(model.folder, split)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
-        vocab_size=400, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
+        vocab_size=500, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
     )
+    telling = "iPhone doesn't 20245;\n/"  # each rule splits it otherwise
     trained = Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    trained.train_from_iterator([*corpus(200), *[telling] * 500], trainer)  # merges across words
     trained.pre_tokenizer = reference.pre_tokenizer
-    trained.train_from_iterator(corpus(200), trainer)
     trained.save(str(model.folder / "tokenizer.json"))
-    ours = treadle.load_tokenizer(create(ollama, model, None))
-    for text in ["[INST]iPhone 2024[/INST]", *corpus(40, 1)]:
+    name = create(ollama, model, None)
+    assert locate(name).metadata["tokenizer.ggml.pre"] == "default"
+    ours = treadle.load_tokenizer(name)
+    for text in [telling.join(specials), *corpus(40, 1)]:
         assert ours.encode(text, False) == trained.encode(text).ids, text
 
 
@@ -368,10 +391,6 @@ PARAMETER repeat_last_n -1
     )
     assert reply.token_ids == reference_greedy(tiny.reference, prompt, 12, repetition_penalty=1.5)
     [listed] = [m for m in ollama.http.get("/api/tags").json()["models"] if "Tiny" in m["name"]]
-    stored = ollama_store.find(listed["name"])
-    assert (stored.name, stored.digest, stored.size) == (
-        listed["name"],
-        listed["digest"],
-        listed["size"],
-    )
+    [stored] = [m for m in ollama_store.models() if m.name == listed["name"]]
+    assert (stored.digest, stored.size) == (listed["digest"], listed["size"])
     assert contents(ollama.store) == before

@@ -2,6 +2,7 @@
 
 import json
 
+import gguf
 import pytest
 from transformers import AutoTokenizer
 
@@ -23,8 +24,8 @@ def system(text):
     return {"role": "system", "content": text}
 
 
-def stored(home, gguf, parameters=GREEDY, **texts):
-    home.add_to_ollama("m:latest", gguf, params=json.dumps(parameters), **texts)
+def stored(home, file, parameters=GREEDY, **texts):
+    home.add_to_ollama("m:latest", file, params=json.dumps(parameters), **texts)
     return "m"
 
 
@@ -92,6 +93,8 @@ def test_the_commands_and_every_protocol_honour_it(home, tiny, tiny_gguf):
             {"repeat_penalty": 3, "repeat_last_n": 5, "presence_penalty": 2, "num_gpu": 99},
             {"repetition_penalty": 3, "penalty_window": 5, "presence_penalty": 2},
         ),
+        ({"repeat_penalty": 0, "top_p": 1.5}, {"top_p": 1}),
+        ({"top_p": 0}, {"top_k": 1}),
     ],
 )
 def test_parameters_are_defaults_over_ollamas_own(home, tiny_gguf, parameters, options):
@@ -144,6 +147,46 @@ def test_penalties_see_only_their_window(tiny, backend, window):
             IDS[:20], max_new_tokens=16, temperature=0, ignore_eos=True, **penalties
         )
     assert out.token_ids == ids[prompt:]
+
+
+@pytest.mark.parametrize(
+    "setup", [{}, {"backend": "torch", "device_sampling": True}], ids=["native", "torch"]
+)
+def test_drafts_and_preemption_keep_the_penalty_window(tiny, setup):
+    options = {"repetition_penalty": 3, "frequency_penalty": -1.5, "penalty_window": 5}
+    options |= {"max_new_tokens": 30, "temperature": 0, "ignore_eos": True}
+    prompts, setup = [IDS[:20], IDS[5:22], IDS[9:30]], setup | {"threads": 1, "kv_type": "f32"}
+    with treadle.load(tiny.folder, speculate=None, **setup) as model:
+        expected = [model.generate(ids, **options).token_ids for ids in prompts]
+        assert model.session().generate(prompts[0], **options).token_ids == expected[0]
+    crowded = {"speculate": tiny.folder, "kv_cache_pages": 24, "page_size": 4}
+    with treadle.load(tiny.folder, **crowded, **setup) as model:
+        assert [each.token_ids for each in model.generate_batch(prompts, **options)] == expected
+        assert model.stats().preemptions
+        assert model.stats().accepted_tokens
+
+
+def test_a_projector_that_we_lack_leaves_text_alone(home, tiny, tiny_gguf, tmp_path):
+    name, writer = stored(home, tiny_gguf), gguf.GGUFWriter(tmp_path / "llava", "clip")
+    writer.add_bool("clip.has_llava_projector", True)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    add_layer(home, "projector", tmp_path / "llava")
+    with treadle.load(name, threads=1, kv_type="f32") as model:
+        assert model.generate(IDS).token_ids == reference_greedy(tiny.reference, IDS, 12)
+        with pytest.raises(treadle.TreadleError, match="images"):
+            model.generate(IDS, images=[noise(9, 9)])
+
+
+def test_conversions_and_sessions_write_nothing_to_the_store(home, tiny_gguf, tmp_path):
+    name = stored(home, tiny_gguf)
+    before = home.state()
+    with treadle.load(name, threads=1, quantize="f16", mmap=True) as model:
+        session = model.session()
+        session.generate(IDS)
+        session.save(tmp_path / "session")
+    assert home.state() == before
 
 
 def test_its_adapter_is_part_of_the_model(home, tiny, tiny_gguf, tmp_path):

@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 
 import treadle
-from tests.support import encoders, gemma
+from tests.support import encoders, gemma, towers
 from tests.support.families import logits_of, tiny_model
+from tests.support.pictures import noise
 from tests.support.references import relative_error
+from treadle.checkpoints import locate
+from treadle.checkpoints.contents import FAMILY_KEY, read_contents
 from treadle.checkpoints.gguf_file import read_header, read_tensors
 from treadle.text.tokenizer.ollama_vocabulary import usual_vocabulary
 
@@ -150,3 +153,65 @@ def test_embeddinggemma_is_filed_as_gemma_3(tmp_path):
 def test_a_character_map_in_base64():
     keys = {"tokenizer.ggml.tokens": ["a"], "tokenizer.ggml.precompiled_charsmap": list("AAH/")}
     assert usual_vocabulary(keys)["tokenizer.ggml.precompiled_charsmap"].tolist() == [0, 1, 255]
+
+
+def test_a_gemma_3_that_pools_its_last_token_stays_causal(tmp_path):
+    settings = gemma.GEMMA3 | {"query_pre_attn_scalar": 24}
+    model = tiny_model(tmp_path / "m", "gemma3_text", **settings)
+    path = respelled(model.gguf(), "gemma3", {"pooling_type": 3})
+    assert relative_error(logits_of(path), model.logits) < 1e-4
+
+
+def test_gemma_3s_vocabulary_may_outnumber_its_embedding(tmp_path):
+    model, images = towers.gemma3(tmp_path / "m"), [noise(45, 70)]
+    source = model.gguf()
+    tokens = read_header(source).metadata["tokenizer.ggml.tokens"]
+    keys = {"tokenizer.ggml.tokens": [*tokens, "<image_soft_token>"], "vocab_size": None}
+    keys["tokenizer.ggml.tokens"][tokens.index("<image_soft_token>")] = "<spare>"
+    types = read_header(source).metadata["tokenizer.ggml.token_type"].tolist()
+    path = respelled(source, "gemma3", keys | {"tokenizer.ggml.token_type": [*types, 4]})
+    _, expected = model.expected("See @", images)
+    mmproj = source.with_name(f"mmproj-{source.name}")
+    with treadle.load(path, threads=1, kv_type="f32", mmproj=mmproj) as loaded:
+        assert loaded.tokenizer.vocab_size == loaded.config.vocab_size + 1
+        ids = loaded._inputs.token_ids("text", f"See {model.mark}", add_special=False)
+        assert relative_error(loaded.logits(ids, images=images), expected) < 1e-4
+        answer = {"type": "json_schema", "json_schema": {"schema": {"type": "boolean"}}}
+        assert loaded.generate("Is it?", response_format=answer).text in ("true", "false")
+        with pytest.raises(treadle.InputError, match=str(len(tokens))):
+            loaded.generate("<image_soft_token>")
+
+
+def test_ministral_3_has_yarn_even_if_its_file_omits_it(tmp_path):
+    rope = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32}
+    rope |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4, "rope_theta": 5e3}
+    sizes = {"head_dim": 22, "num_key_value_heads": 2, "max_position_embeddings": 512}
+    model = tiny_model(tmp_path / "m", "ministral3", rope_parameters=rope, **sizes)
+    keys = {"rope.scaling.original_context_length": 32, "rope.scaling_beta": 0.4}
+
+    def without_divisors(tensors):
+        return {name: data for name, data in tensors.items() if not name.startswith("rope_")}
+
+    unsaid = ("rope.scaling", "temperature_scale")
+    path = respelled(model.gguf(), "mistral3", keys, without_divisors, unsaid)
+    assert relative_error(logits_of(path), model.logits) < 1e-4
+
+
+@pytest.mark.parametrize(("end_of_text", "rule"), [(151_643, "qwen2"), (248_044, "qwen35")])
+def test_qwen3_next_does_not_split_as_qwen_3_5_does(end_of_text, rule):
+    keys = {"model": "gpt2", "pre": "qwen35", "tokens": ["a"] * end_of_text + ["<|endoftext|>"]}
+    keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    keys["general.quantization_version"] = 2
+    assert usual_vocabulary(keys)["tokenizer.ggml.pre"] == rule
+    assert usual_vocabulary(keys | {"general.name": "m"})["tokenizer.ggml.pre"] == "qwen35"
+
+
+def test_our_own_files_keep_tensors_that_are_named_like_a_towers(tmp_path):
+    writer = gguf.GGUFWriter(path := tmp_path / "m.gguf", "llama")
+    writer.add_string(FAMILY_KEY, "registered")
+    writer.add_tensor("a.weight", np.ones(4, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    assert list(read_contents(locate(path)).tensors()) == ["a.weight"]

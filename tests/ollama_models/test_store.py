@@ -5,7 +5,7 @@ import json
 import pytest
 
 import treadle
-from treadle.checkpoints import ollama_store
+from treadle.checkpoints import ollama_store, stores
 
 HELD = ("llama3.2:3b", "llama3.2:latest", "registry.ollama.ai/Me/Mine:v1", "hf.co/o/R-GGUF:Q4_K_M")
 
@@ -16,7 +16,7 @@ HELD = ("llama3.2:3b", "llama3.2:latest", "registry.ollama.ai/Me/Mine:v1", "hf.c
         ("llama3.2", "llama3.2:latest"),
         ("LLaMA3.2:3B", "llama3.2:3b"),
         ("library/llama3.2:3b", "llama3.2:3b"),
-        ("https://registry.ollama.ai/library/llama3.2", "llama3.2:latest"),
+        ("registry.ollama.ai/library/llama3.2", "llama3.2:latest"),
         ("me/mine:v1", "Me/Mine:v1"),
         ("hf.co/o/r-gguf:q4_k_m", "hf.co/o/R-GGUF:Q4_K_M"),
         *((name, None) for name in ("me/mine", "mine:v1", "o/R-GGUF:Q4_K_M", "llama3.2:", "")),
@@ -26,7 +26,7 @@ HELD = ("llama3.2:3b", "llama3.2:latest", "registry.ollama.ai/Me/Mine:v1", "hf.c
 def test_names_are_read_as_ollama_reads_them(home, tiny_gguf, typed, found):
     for name in HELD:
         home.add_to_ollama(name, tiny_gguf)
-    model = ollama_store.find(typed)
+    model = stores.look_up(f"ollama://{typed}")
     assert (model and model.name) == found
 
 

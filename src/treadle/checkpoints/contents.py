@@ -109,6 +109,8 @@ class GgufContents:
     def tensors(self) -> dict[str, Tensor]:
         """The language model's, without those of any tower in the same file."""
         stored = gguf_file.read_tensors(self._files.gguf, self._files.header)
+        if self.model_type:  # ours hold no tower, and a registered family's names may be any
+            return stored
         return {name: tensor for name, tensor in stored.items() if not TOWER_TENSORS.match(name)}
 
     def end_ids(self) -> list[int]:

@@ -9,9 +9,8 @@ from treadle.checkpoints.settings import Settings
 
 # Ollama's parameters that are our options of generation as they stand.
 _SAME = {
-    **{name: name for name in ("temperature", "top_p", "min_p", "seed")},
+    **{name: name for name in ("temperature", "min_p", "seed")},
     **{name: name for name in ("presence_penalty", "frequency_penalty")},
-    "repeat_penalty": "repetition_penalty",
     "repeat_last_n": "penalty_window",
 }
 # What Ollama samples with where a manifest is silent, and so what its author tried it with.
@@ -50,6 +49,11 @@ class Manifest:
         options["stop"] = [text for text in stops if text]
         if "top_k" in settings:
             options["top_k"] = max(settings.integer("top_k", least=-1), 0)
+        if "top_p" in settings:  # at zero, only the best token is left
+            share = settings.number("top_p", zero=True)
+            options |= {"top_p": min(share, 1)} if share else {"top_k": 1}
+        if "repeat_penalty" in settings:
+            options["repetition_penalty"] = settings.number("repeat_penalty", zero=True) or 1
         if (most := settings.integer("num_predict", -1, least=-2)) > 0:  # below, there is no limit
             options["max_new_tokens"] = most
         return options

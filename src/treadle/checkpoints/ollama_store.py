@@ -22,13 +22,10 @@ SERVICE_STORES = (
     Path("/var/lib/ollama/.ollama/models"),
     Path("/var/lib/ollama"),
 )
-_HOST, _NAMESPACE, _TAG = "registry.ollama.ai", "library", "latest"
+_HOST, _NAMESPACE = "registry.ollama.ai", "library"
 _PART = r"\w[\w.-]{0,79}"
-_NAME = re.compile(
-    rf"(?:(?:(?:\w+://)?(?P<host>\w[\w.:-]{{0,349}})/)?(?P<namespace>\w[\w-]{{0,79}})/)?"
-    rf"(?P<model>{_PART})(?::(?P<tag>{_PART}))?",
-    re.ASCII,
-)
+# [[HOST/]NAMESPACE/]MODEL:TAG. Any other file among the manifests is none.
+_NAME = re.compile(rf"((\w[\w.:-]{{0,349}}/)?\w[\w-]{{0,79}}/)?{_PART}:{_PART}", re.ASCII)
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
 _MEDIA_TYPE = "application/vnd.ollama.image."
 
@@ -158,17 +155,6 @@ def models() -> list[OllamaModel]:
     for model in _all_models():
         found.setdefault(model.name.lower(), model)
     return list(found.values())
-
-
-def find(name: str) -> OllamaModel | None:
-    """The model that Ollama would run for a name, whose letter case does not matter."""
-    if not (parts := _NAME.fullmatch(name)):
-        return None
-    host, namespace, model, tag = parts.groups()
-    wanted = [part.lower() for part in (host or _HOST, namespace or _NAMESPACE, model, tag or _TAG)]
-    return next(
-        (m for m in _all_models() if [part.lower() for part in m.path.parts[-4:]] == wanted), None
-    )
 
 
 def _all_models() -> Iterator[OllamaModel]:

@@ -17,6 +17,7 @@ from treadle.graph import Graph, Value
 from treadle.weights import Weights
 
 _SMALL_DEPTHS, _SCALED_DEPTHS = (18, 26), (34, 48, 62)  # 270M and 1B; 4B, 12B and 27B
+_MEAN_POOLING = 1  # as GGUF numbers it
 
 
 def full_rope(config: Settings, head_dim: int, trained_context: int) -> Rope:
@@ -154,8 +155,12 @@ def from_ollama(keys: Settings) -> dict[str, object]:
 
 
 def _variant(keys: Settings) -> str | None:
-    """Ollama files EmbeddingGemma under this architecture, with a pooling type."""
-    embeds = keys.get("use_bidirectional_attention") or (keys.prefix and "pooling_type" in keys)
+    """Ollama files EmbeddingGemma under this architecture, with mean pooling.
+
+    A model that pools its last token is causal, and so stays here.
+    """
+    is_mean = keys.prefix and keys.get("pooling_type") == _MEAN_POOLING
+    embeds = keys.get("use_bidirectional_attention") or is_mean
     return "gemma3_embedding" if embeds else None
 
 

@@ -9,6 +9,7 @@ from treadle.architectures.family import Family
 from treadle.architectures.hparams import Key, setting
 from treadle.checkpoints import rope
 from treadle.checkpoints.rope import ORIGINAL_CONTEXT
+from treadle.checkpoints.settings import Settings
 from treadle.config import Rope
 from treadle.graph import Graph, Value
 from treadle.weights import Weights
@@ -76,4 +77,19 @@ def logits(g: Graph, w: Weights, c: Config) -> Value:
     return head(g, rms_norm(g, x, w, "final_norm", c), w, c)
 
 
-FAMILY = Family("ministral3", gguf="mistral3", config=Config, tensors=llama.TENSORS, forward=logits)
+def _from_ollama(keys: Settings) -> dict[str, object]:
+    """Its first converter kept the queries' growth, and dropped the YaRN that goes with it."""
+    if "rope.scaling_beta" not in keys or "rope.scaling.factor" in keys:
+        return {}
+    factor = keys.integer("context_length") / keys.integer("rope.scaling.original_context_length")
+    return {"rope.scaling.type": "yarn", "rope.scaling.factor": factor, _MULTIPLIER_KEY: 1.0}
+
+
+FAMILY = Family(
+    "ministral3",
+    gguf="mistral3",
+    config=Config,
+    tensors=llama.TENSORS,
+    forward=logits,
+    from_ollama=_from_ollama,
+)

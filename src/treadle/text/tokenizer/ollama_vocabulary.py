@@ -20,7 +20,9 @@ _RULES = {
     "gpt-4o": ("<|constrain|>", "<|channel|>", "<|return|>"),
     "tekken": ("[INST]", "[/INST]", "[AVAILABLE_TOOLS]"),
     "dbrx": ("|||PHONE_NUMBER|||", "<|endofprompt|>"),
+    "lfm2": ("<|startoftext|>", "<|tool_list_start|>", "<|tool_call_start|>"),
 }
+_QWEN2_END = 151_643  # the id of <|endoftext|>, which Qwen3.5's own vocabulary has elsewhere
 
 
 def usual_vocabulary(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -28,7 +30,7 @@ def usual_vocabulary(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
     keys = {key.removeprefix(_PREFIX): metadata[key] for key in metadata if key.startswith(_PREFIX)}
     if FAMILY_KEY in metadata or not isinstance(tokens := keys.get("tokens"), list):
         return metadata
-    changes = _unsaid(keys, tokens)
+    changes = _corrections(keys, tokens, is_converted(metadata))
     if isinstance(characters := keys.get("precompiled_charsmap"), list):
         with suppress(ValueError):  # a list is refused later
             decoded = base64.b64decode("".join(characters))
@@ -41,11 +43,15 @@ def usual_vocabulary(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**metadata, **{_PREFIX + key: value for key, value in changes.items()}}
 
 
-def _unsaid(keys: Mapping[str, Any], tokens: list[str]) -> dict[str, Any]:
+def _corrections(keys: Mapping[str, Any], tokens: list[str], converted: bool) -> dict[str, Any]:
+    """The keys that the converter leaves out or gets wrong, for this kind of vocabulary."""
     kind, rule = str(keys.get("model")), str(keys.get("pre", "default"))
     if (kind, rule) == ("gpt2", "default"):
         present = set(tokens)
         return {"pre": next((n for n, own in _RULES.items() if present.issuperset(own)), rule)}
+    has_qwen2_tokens = tokens[_QWEN2_END : _QWEN2_END + 1] == ["<|endoftext|>"]
+    if converted and rule == "qwen35" and has_qwen2_tokens:
+        return {"pre": "qwen2"}  # the converter gives Qwen3-Next its successor's rule
     if (kind, rule) == ("llama", "gemma4"):  # it has merges, and its scores are only ids
         return {"model": rule, "add_bos_token": True}
     if kind == "llama" and "add_space_prefix" not in keys and "<start_of_turn>" in tokens[:256]:
