@@ -10,6 +10,7 @@ import treadle
 from tests.checkpoints.helpers import write_gguf
 from tests.checkpoints.mock_hub import REPO, publish
 from tests.support.commands import json_lines
+from tests.support.encoders import tiny_encoder
 from tests.support.stores import write_json
 from tests.support.tiny import tiny_llama
 from treadle.engine.catalogue import facts
@@ -52,6 +53,21 @@ def test_what_other_programs_cached_is_listed(gguf_repo):
         f"{REPO}:F16": None,
         f"{REPO}:Q8_0": None,
     }
+
+
+def test_an_embedding_model_that_was_cached_without_its_pooling_must_be_pulled(hub, tmp_path):
+    folder = tmp_path / "m"
+    tiny_encoder(folder, pooling="cls")
+    paths = [path for path in folder.rglob("*") if path.is_file()]
+    hub.files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        hf_hub_download(REPO, name)  # as Transformers would
+    assert "how it pools: `treadle pull`" in listed()[REPO].problem
+    with pytest.raises(treadle.ModelError, match="how it pools"):
+        treadle.load(listed()[REPO].source)
+    treadle.pull(REPO)
+    with treadle.load(listed()[REPO].source) as pulled, treadle.load(folder) as whole:
+        assert pulled.embed(["a loom"]).tolist() == whole.embed(["a loom"]).tolist()
 
 
 def test_a_model_that_was_only_inspected_is_not_listed(hub, tmp_path):

@@ -14,6 +14,7 @@ from treadle.architectures import families, prediction
 from treadle.architectures.decoder import GGUF_PREDICTORS, DecoderConfig, Reader
 from treadle.architectures.family import EXTRA_KEY, Family
 from treadle.architectures.hparams import ConfigReader
+from treadle.architectures.pooling import PoolingConfig
 from treadle.architectures.tensor_rows import RotaryPairs, Tensors
 from treadle.checkpoints import layout, rope
 from treadle.checkpoints.contents import FolderContents, Format, GgufContents, read_contents
@@ -132,6 +133,11 @@ def open_checkpoint(
         weight_types=_bytes_by_type(tensors),
         extra=_extra(reader, family),
     )
+    if files.may_lack_modules and isinstance(config, PoolingConfig) and not config.reranks:
+        raise ModelError(
+            f"{files.name} was downloaded without the files that say how it pools: "
+            "`treadle pull` fetches them"
+        )
     generation = contents.sampling()
     if banned := [i for i in contents.suppressed_ids() if 0 <= i < config.vocab_size]:
         generation["logit_bias"] = dict.fromkeys(banned, -np.inf)

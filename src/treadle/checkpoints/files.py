@@ -34,6 +34,8 @@ class ModelFiles:
     # A prediction layer beside a GGUF model. It changes no reply, so `paths` leaves it out.
     mtp: Path | None = None
     manifest: Manifest | None = None  # of a model in Ollama's store
+    # Another program downloaded it from the hub, and never asked for a `modules.json`.
+    may_lack_modules: bool = False
 
     @cached_property
     def header(self) -> GgufHeader:

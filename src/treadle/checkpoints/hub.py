@@ -16,7 +16,7 @@ from urllib.parse import quote, unquote
 
 from treadle.checkpoints import layout, quantized
 from treadle.checkpoints.files import ModelFiles
-from treadle.checkpoints.sentence_modules import module_files
+from treadle.checkpoints.sentence_modules import MODULES, module_files
 from treadle.errors import InputError, ModelError, ResourceError
 from treadle.system.atomic import atomic_file
 from treadle.system.textfiles import read_json
@@ -177,7 +177,13 @@ class CachedModel:
                 is_model = self.gguf(listing) or layout.has_vocabulary(listing)
                 if is_model and (files := self.files_at(commit, listing)):
                     self.announce_choice(listing)
-                    return files
+                    signs = (
+                        self._records / f"{commit}.json",
+                        self.snapshot(commit) / MODULES,
+                        self.cache / ".no_exist" / commit / MODULES,  # the hub's note of a 404
+                    )
+                    is_known = files.gguf or any(path.exists() for path in signs)
+                    return replace(files, may_lack_modules=not is_known)
         return None
 
     def files_here(self) -> dict[str, Path]:
