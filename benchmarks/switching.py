@@ -57,6 +57,8 @@ def expected_replies(files):
                 said = [{"role": "user", "content": text}]
                 replies[name, text, False] = model.generate(text, **options).text
                 replies[name, text, True] = model.generate(said, thinking_budget=0, **options).text
+    if len(set(replies.values())) < len(replies) / 2 or not all(replies.values()):
+        raise SystemExit(f"these replies could not tell a wrong one from a right one: {replies}")
     return replies
 
 
@@ -134,6 +136,10 @@ def family_footprint(pid):
     return total
 
 
+def models_loaded(server):
+    return len(server.http.get("/api/ps").json()["models"])
+
+
 def unload_all(server):
     for name in MODELS:
         server.http.post("/api/generate", json={"model": name, "keep_alive": 0}).raise_for_status()
@@ -149,6 +155,8 @@ def soak(server, replies, minutes, rest):
             requests = [clients.submit(request, server, replies, next(seeds)) for _ in range(ROUND)]
             while wait(requests, 0.2).not_done:
                 peak = max(peak, family_footprint(pid)["MiB"])
+                if models_loaded(server) == len(MODELS):
+                    raise SystemExit("All three models are loaded, in a budget for two.")
             endings.update(each.result() for each in requests)
             wait_for(lambda: unload_all(server))
             time.sleep(rest)

@@ -18,7 +18,7 @@ def long(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("options", "pool_mib"), [({}, 25), ({"kv_cache_mib": 3}, 3), ({"kv_cache_share": 0.5}, 50)]
+    ("options", "pool_mib"), [({}, 12.5), ({"kv_cache_mib": 3}, 3), ({"kv_cache_share": 0.5}, 50)]
 )
 def test_the_pool_gets_its_share_of_the_budget(long, options, pool_mib):
     plan = treadle.plan_memory(long, 165 * MIB, **SMALL, **options)  # the model takes about 65
@@ -26,6 +26,21 @@ def test_the_pool_gets_its_share_of_the_budget(long, options, pool_mib):
         stats = model.stats()
     assert stats.pool_mib == pytest.approx(pool_mib, rel=0.02)
     assert 64 < plan.size / MIB - stats.pool_mib - stats.weights_mib < 65
+
+
+def test_three_models_of_a_seventh_of_the_budget_fit_together(long):
+    own = treadle.plan_memory(long, 2**30, kv_cache_pages=1, **SMALL).size
+    assert 3 * treadle.plan_memory(long, 7 * own, **SMALL).size <= 7 * own
+
+
+@pytest.mark.parametrize(("pools_left", "context"), [(4, 8192), (1, 4096)])
+def test_a_short_context_gets_up_to_half_of_what_is_left(long, pools_left, context):
+    def size(pages):
+        return treadle.plan_memory(long, 2**30, kv_cache_pages=pages, page_size=16, **SMALL).size
+
+    budget = size(1) + pools_left * (size(513) - size(1))  # 512 pages hold 8,192 tokens
+    with treadle.load(long, **treadle.plan_memory(long, budget, **SMALL).options) as model:
+        assert context <= model.config.context <= context + 64
 
 
 def test_a_pool_holds_at_most_eight_contexts(tiny):

@@ -6,6 +6,7 @@ import shutil
 import threading
 import weakref
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from functools import wraps
 
 import pytest
@@ -212,6 +213,48 @@ async def test_a_load_waits_for_requests_in_flight_but_not_for_later_ones(replie
         assert server.on_demand.loads == 3
 
 
+@pytest.fixture
+def sizes(monkeypatch, tmp_path, folders):
+    """Sets what the models a to d are planned to take, in MiB."""
+    Home(tmp_path).add_to_lmstudio("team/d", folders["a"])
+    mib, plan = {}, treadle.plan_memory
+
+    def sized(source, budget, **options):
+        return replace(plan(source, ONE * 2**20, **options), size=mib[source[-1]] * 2**20)
+
+    monkeypatch.setattr(treadle, "plan_memory", sized)
+    return mib
+
+
+@pytest.mark.parametrize("idle", ["", "d"])
+@in_loop
+async def test_a_load_that_fits_passes_one_that_waits_for_a_busy_model(sizes, replies, idle):
+    sizes.update(a=70, b=70, c=30, d=30)
+    async with serving(100) as server:
+        for name in idle:
+            await server.say(name)
+        async with await server.hold("a"):
+            waiting = await server.waits_for_room("b")
+            assert await server.say("c") == replies["c"]
+            assert await server.having() == {"a", "c"}
+        assert await waiting == replies["b"]
+        assert await server.having() == {"b", "c"}
+
+
+@in_loop
+async def test_a_load_does_not_take_the_room_that_an_earlier_one_counts_on(sizes, replies):
+    sizes.update(a=70, b=90, c=30)
+    async with serving(100) as server:
+        async with await server.hold("a"):
+            waiting = await server.waits_for_room("b")
+            later = asyncio.create_task(server.hold("c"))  # which would keep b out for ever
+            await server.until(lambda: server.on_demand.residents.get("c"))
+            await server.until(lambda: server.on_demand.residents["c"].size)
+            assert server.on_demand.reserved == 70 * 2**20
+        assert await waiting == replies["b"]
+        await (await later).aclose()
+
+
 @in_loop
 async def test_a_client_that_stops_waiting_for_room_costs_no_model_its_place():
     async with serving(ONE) as server, await server.hold("a"):
@@ -366,6 +409,27 @@ async def test_a_large_tokenizer_is_built_elsewhere_and_all_is_freed(
             assert process.returncode is not None
         finally:
             gc.enable()
+
+
+@pytest.mark.parametrize("on_demand", [False, True])
+@in_loop
+async def test_a_pinned_model_reloads_its_tokenizer_elsewhere_and_ignores_keep_alive(
+    folders, monkeypatch, replies, on_demand
+):
+    options, sources = OPTIONS | {"kv_cache_mib": 1}, (str(folders["wordy"]),)
+    app = create_app(ServerSettings(sources=sources, on_demand=on_demand, load_options=options))
+    monkeypatch.setattr(tokenizers, "Tokenizer", None)  # building one here would hold the GIL
+    async with app.state.models.running(), client_of(app) as http:
+        assert (await http.post("/admin/reload")).is_success
+        for value in ("1d", "", [], {"for": 1}, True):
+            response = await http.post("/v1/completions", json=PROMPT | {"keep_alive": value})
+            assert response.json()["choices"][0]["text"] == replies["wordy"]
+        process = app.state.models.find(None).current.model.tokenizer.codec._process
+        process.kill()
+        process.wait()
+        for path in ("/health", "/health?deep=true"):
+            response = await http.get(path)
+            assert (response.status_code, "tokenizer" in response.text) == (503, True)
 
 
 def test_ray_refuses_it():

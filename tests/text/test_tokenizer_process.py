@@ -55,6 +55,12 @@ def test_it_behaves_alike_and_its_process_ends_with_it(tmp_path, save):
     assert process.returncode is not None
 
 
+def test_it_is_built_here_if_no_process_can_start(tmp_path, monkeypatch):
+    save_tokenizer(tmp_path, LARGE)
+    monkeypatch.setattr("sys.executable", str(tmp_path / "absent"))
+    assert apart(tmp_path).encode(TEXTS[1]) == treadle.load_tokenizer(tmp_path).encode(TEXTS[1])
+
+
 def test_a_broken_file_raises_its_own_error(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{}")
     with pytest.raises(treadle.ModelError, match="is not a valid tokenizer"):
@@ -65,6 +71,7 @@ def test_it_outlives_a_signal_to_drain_and_its_death_is_an_error(tmp_path):
     save_tokenizer(tmp_path, LARGE)
     tokenizer = apart(tmp_path)
     process, ids = tokenizer.codec._process, tokenizer.encode("the")
+    assert os.getpgid(process.pid) != os.getpgrp()  # so Ctrl-C never reaches it
     os.kill(process.pid, signal.SIGTERM)
     assert tokenizer.encode("the") == ids
     process.kill()

@@ -3,6 +3,7 @@
 import math
 import re
 
+DURATION_RULE = "it must be seconds, a duration such as 5m or 1h30m, or -1 for ever"
 _UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3}
 _UNIT_SECONDS |= {"s": 1, "m": 60, "h": 3600}
 _NUMBER = r"[0-9]+(?:\.[0-9]*)?|\.[0-9]+"
@@ -21,5 +22,15 @@ def keep_alive_seconds(given: object) -> float:
         seconds = sum(float(number) * _UNIT_SECONDS[unit] for number, unit in parts)
         seconds = -seconds if given.startswith("-") else seconds
     else:
-        raise ValueError("it must be seconds, a duration such as 5m or 1h30m, or -1 for ever")
+        raise ValueError(DURATION_RULE)
     return float(seconds) if 0 <= seconds < _FOR_EVER else math.inf
+
+
+def requested_keep_alive(given: object) -> float | None:
+    """A request's value. NaN if it is unreadable, which matters only to a model on demand."""
+    if isinstance(given, bool):  # it speaks of the connection
+        return None
+    try:
+        return keep_alive_seconds(given)
+    except ValueError:
+        return math.nan

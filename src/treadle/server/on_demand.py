@@ -7,7 +7,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Coroutine, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,9 +15,9 @@ from typing import Any
 import treadle
 from treadle.server.allocator import release_free_memory
 from treadle.server.api_error import ApiError, without_paths
+from treadle.server.keep_alive import DURATION_RULE
 from treadle.server.served_model import ServedModel
 from treadle.server.settings import ServerSettings
-from treadle.text.tokenizer.process import ProcessCodec
 
 _log = logging.getLogger("treadle.server")
 
@@ -48,7 +48,7 @@ class OnDemandModels:
     """The models that come and go. They load one at a time, in the order that they were asked for.
 
     A load that needs the memory of a busy model holds that model's new requests back, so it waits
-    only for those that had begun.
+    only for those that had begun. Meanwhile later loads pass it, if they leave it its room.
     """
 
     def __init__(self, settings: ServerSettings, budget: int) -> None:
@@ -56,8 +56,9 @@ class OnDemandModels:
         self.residents: dict[str, Resident] = {}  # by name: those that take requests
         self.loads = self.failed_loads = self.unloads = 0
         self._in_memory: set[Resident] = set()  # from the start of a load to the end of a close
-        self._giving_way: list[Resident] = []  # to the load that is next
-        self._turn = asyncio.Lock()  # first come, first served
+        self._waiting: list[Resident] = []  # to be loaded, in order of arrival
+        self._giving_way: list[Resident] = []  # to the first of those
+        self._is_loading = False
         self._change = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
 
@@ -71,6 +72,8 @@ class OnDemandModels:
         self, local: "treadle.LocalModel", keep_alive: float | None
     ) -> AsyncIterator[ServedModel]:
         """Gives a model, after loading it if need be, and keeps it to the end of the block."""
+        if keep_alive is not None and math.isnan(keep_alive):
+            raise ApiError(f"keep_alive: {DURATION_RULE}", param="keep_alive")
         while (resident := self.residents.get(local.name)) in self._giving_way:
             await self._change.wait()
         if resident is None or _is_outdated(resident, local):
@@ -152,8 +155,8 @@ class OnDemandModels:
         try:
             plan = await asyncio.to_thread(self._plan, resident.local)
             resident.size = plan.size
-            async with self._turn:
-                await self._make_room(plan)
+            async with self._turn(resident):
+                await self._relieve_system(plan.size)
                 self._in_memory.add(resident)
                 started = time.monotonic()
                 resident.served = await asyncio.to_thread(self._open, resident.local, plan)
@@ -184,29 +187,54 @@ class OnDemandModels:
         settings = replace(self._settings, watch=False)
         return ServedModel(local.name, local.source, settings, plan.options)
 
-    async def _make_room(self, plan: "treadle.MemoryPlan") -> None:
+    @asynccontextmanager
+    async def _turn(self, resident: Resident) -> AsyncIterator[None]:
+        """Waits until the budget has room for a model, and keeps other loads out of the block."""
+        self._waiting.append(resident)
         try:
-            while (excess := self.reserved + plan.size - self.budget) > 0:
-                self._giving_way = self._choose_to_unload(excess)
-                self._announce()
-                if not any(resident.users for resident in self._giving_way):
-                    for resident in self._giving_way:
-                        self._close(resident)
+            while self._is_loading or not self._make_room(resident):
                 await self._change.wait()
         finally:
-            self._giving_way = []
+            if resident is self._waiting[0]:
+                self._giving_way = []
+            self._waiting.remove(resident)
             self._announce()
-        # Other programs may have taken memory since the budget was set.
-        while self._in_memory and plan.size > await asyncio.to_thread(self._available):
+        self._is_loading = True
+        try:
+            yield
+        finally:
+            self._is_loading = False
+            self._announce()
+
+    def _make_room(self, resident: Resident) -> bool:
+        """Whether a model may load now. If not, this begins to unload what can go for it."""
+        excess, first = self.reserved + resident.size - self.budget, self._waiting[0]
+        if resident is first:
+            chosen = self._giving_way = self._choose_to_unload(excess, self._in_memory)
+            self._announce()
+        elif any(each.users for each in self._giving_way):
+            promised = self._in_memory.intersection(self._giving_way)
+            excess += max(first.size - sum(each.size for each in promised), 0)
+            chosen = self._choose_to_unload(excess, self._in_memory - promised)
+        else:  # the first is about to load
+            return False
+        if sum(each.size for each in chosen) >= excess and not any(each.users for each in chosen):
+            for each in chosen:
+                self._close(each)
+        return excess <= 0
+
+    async def _relieve_system(self, size: int) -> None:
+        """Unloads idle models if other programs have taken memory since the budget was set."""
+        while self._in_memory and size > await asyncio.to_thread(self._available):
             idlest = min(self._in_memory, key=self._urgency, default=None)
             if idlest is None or idlest.users:
                 break
             await asyncio.shield(self._close(idlest))
 
-    def _choose_to_unload(self, excess: int) -> list[Resident]:
+    def _choose_to_unload(self, excess: int, among: Iterable[Resident]) -> list[Resident]:
         """The first models in order of urgency that free `excess` bytes, less any not needed."""
         chosen: list[Resident] = []
-        for resident in sorted(self._in_memory, key=self._urgency):
+        for resident in sorted(among, key=self._urgency):
             if excess > 0:
                 chosen.append(resident)
                 excess -= resident.size
@@ -274,12 +302,8 @@ class OnDemandModels:
 
 def _is_outdated(resident: Resident, local: "treadle.LocalModel") -> bool:
     """Whether its files have changed, or a part of it has died."""
-    if resident.served:
-        version = resident.served.current
-        codec = version.model.tokenizer.codec
-        has_tokenizer = not isinstance(codec, ProcessCodec) or codec.is_running
-        if not (has_tokenizer and version.manager.is_running()):
-            return True
+    if resident.served and resident.served.current.stopped_part():
+        return True
     return resident.local.digest != local.digest
 
 

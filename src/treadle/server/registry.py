@@ -74,7 +74,7 @@ class ModelRegistry:
                 options["adapters"] = settings.adapters if number == 1 else {}
                 if settings.on_demand:
                     copies = 2 if settings.watch else 1  # its next version loads beside it
-                    options["reloadable"] = settings.watch
+                    options |= {"reloadable": settings.watch, "tokenizer_process": True}
                     try:
                         plan = treadle.plan_memory(source, left // copies, progress, **options)
                     except treadle.ResourceError as error:
@@ -197,8 +197,8 @@ class ModelRegistry:
         if any(served.current.is_suspect for served in self._pinned.values()):
             self._shared_probe()
         for served in self._pinned.values():
-            if not served.current.manager.is_running():
-                return f"the engine of {served.name} has stopped: reload it, or restart the server"
+            if part := served.current.stopped_part():
+                return f"the {part} of {served.name} has stopped: reload it, or restart the server"
             if served.current.fault:
                 return served.current.fault
         return None

@@ -18,6 +18,7 @@ from treadle.server import model_files
 from treadle.server.allocator import release_free_memory
 from treadle.server.api_error import ApiError, without_paths
 from treadle.server.settings import ServerSettings, local_path
+from treadle.text.tokenizer.process import ProcessCodec
 from treadle.weights import Progress
 
 _PROBE_SALT = "treadle probe"  # so that no client is told of a cache hit on a check
@@ -43,6 +44,13 @@ class LoadedModel:
             if self.model.stats().device != "cpu":  # the CPU has no kernels to compile
                 self.manager.warmup()
             self.close = owned.pop_all().close
+
+    def stopped_part(self) -> str | None:
+        """The part that has died, and that only a new version brings back."""
+        codec = self.model.tokenizer.codec
+        if isinstance(codec, ProcessCodec) and not codec.is_running:
+            return "tokenizer"
+        return None if self.manager.is_running() else "engine"
 
 
 def _check_logits(model: treadle.Model) -> None:
@@ -159,6 +167,8 @@ class ServedModel:
         with self.use() as version:
             fault = None
             try:
+                if part := version.stopped_part():
+                    raise treadle.ResourceError(f"its {part} has stopped")
                 await _smallest_task(version.model)
             except treadle.TreadleError as error:
                 fault = f"{self.name} cannot {version.model.tasks[0]}: {error}"
@@ -218,6 +228,7 @@ class ServedModel:
                 self.current.number + 1,
                 later_models=len(self._settings.sources),
                 previous_pool_mib=self._pool_mib,
+                tokenizer_process=True,  # or building it would pause every stream
             )
         except treadle.TreadleError:
             # If no shard is missing, short or changing, what comes next must replace them all.

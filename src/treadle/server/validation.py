@@ -6,7 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from treadle.server.api_error import ApiError, unsupported
 from treadle.server.json_text import parse_json, to_json
-from treadle.server.keep_alive import keep_alive_seconds
+from treadle.server.keep_alive import requested_keep_alive
 from treadle.server.settings import MAX_FIELDS
 from treadle.text.chat.messages import media_refusal
 from treadle.text.limits import MOST_MESSAGES, MOST_TOOLS
@@ -29,12 +29,9 @@ def at_most(most: int) -> BeforeValidator:
 BoundedList = Annotated[list[_T], Field(fail_fast=True), at_most(MOST_MESSAGES)]
 ToolList = Annotated[list[_T], Field(fail_fast=True), at_most(MOST_TOOLS)]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
-# A boolean speaks of the connection, and not of the model.
 KeepAlive = Annotated[
     float | None,
-    BeforeValidator(
-        lambda given: None if isinstance(given, bool) else keep_alive_seconds(given), float | str
-    ),
+    BeforeValidator(requested_keep_alive, float | str),
     Field(description="How long a model that is loaded on demand stays: seconds, 5m, or -1."),
 ]
 

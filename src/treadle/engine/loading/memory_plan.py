@@ -25,7 +25,10 @@ from treadle.options.loading import LoadOptions, Source
 from treadle.text.tokenizer.process import process_bytes
 from treadle.weights import Progress
 
-_MOST_CONTEXTS = 8  # in a pool of default size
+# A pool of default size:
+_MOST_CONTEXTS = 8
+_NEIGHBOURS = 3  # other models that it leaves a like share for
+_CHAT_CONTEXT = 8192  # tokens, for which it may take more than its share
 
 
 @dataclass(frozen=True)
@@ -46,12 +49,15 @@ def plan_memory(
 ) -> MemoryPlan:
     """Fixes the KV pool's size from a model's headers. One that exceeds `budget` bytes is refused.
 
-    By default the pool gets a quarter of what the model leaves of the budget.
+    By default the pool gets an eighth of what the model leaves of the budget, or up to half if it
+    needs that for 8,192 tokens.
     """
     checked = LoadOptions.read(options)
-    traced = TracedModel.open(locate_checked(source, checked, progress), checked, progress)
+    files = locate_checked(source, replace(checked, tokenizer_process=False), progress)
+    traced = TracedModel.open(files, checked, progress)
     context = checked.context or traced.checkpoint.config.text_limit()
-    shaped = replace(checked, later_models=1, max_active=min(checked.max_active, _MOST_CONTEXTS))
+    most_active = min(checked.max_active, _MOST_CONTEXTS)
+    shaped = replace(checked, later_models=_NEIGHBOURS, max_active=most_active)
     if not traced.trace.is_causal:  # a step holds a whole text
         shaped = replace(shaped, max_batch_tokens=max(shaped.max_batch_tokens, context))
     placement = _placement(shaped, options).for_model(traced)
@@ -79,6 +85,10 @@ def plan_memory(
         check(own + extra + checked.kv_cache_mib * MIB)
     elif not checked.sizes_pool:
         check(own + extra + context_bytes(need, checked.context or min(context, USEFUL_CONTEXT)))
+        # A page more, as a context is a little shorter than its pool.
+        wanted = context_bytes(need, min(context, _CHAT_CONTEXT) + checked.page_size)
+        least = min(wanted, (budget - own - extra) / 2)
+        placement.options = replace(placement.options, previous_pool_mib=least / MIB)
     limits = scheduler_limits(placement.options, need, placement.plan(traced, budget - extra))
     pools = limits.pages * pool_page_bytes(need, limits) + limits.state_slots * need.per_state
     swap = limits.swap_pages * limits.page_size * need.per_cached_token

@@ -40,7 +40,10 @@ def read_tokenizer_apart(files: ModelFiles, vocab_size: int) -> Tokenizer:
     """A model's tokenizer, whose process lasts as long as it does."""
     if vocab_size < _LEAST_VOCABULARY:
         return read_tokenizer(files)
-    codec = ProcessCodec()
+    try:
+        codec = ProcessCodec()
+    except OSError:  # a machine may allow no more processes, and a pause is better than no model
+        return read_tokenizer(files)
     # A copy of the files has none of them open.
     answer: tuple[Tokenizer, dict[str, Any]] = codec.ask("read", replace(files))
     tokenizer, facts = answer
@@ -81,10 +84,11 @@ class ProcessCodec:
                     [sys.executable, "-P", "-c", _PROGRAM, *sys.path],
                     stdin=theirs.fileno(),
                     env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                    start_new_session=True,  # Ctrl-C would end it while it starts
                 )
-            except OSError as error:
+            except OSError:
                 self._control.close()
-                raise ResourceError(f"cannot start the tokenizer's process: {error}") from error
+                raise
         weakref.finalize(self, _end, self._control, self._process)
 
     @property
