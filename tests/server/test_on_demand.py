@@ -417,6 +417,7 @@ async def test_a_pinned_model_reloads_its_tokenizer_elsewhere_and_ignores_keep_a
     folders, monkeypatch, replies, on_demand
 ):
     options, sources = OPTIONS | {"kv_cache_mib": 1}, (str(folders["wordy"]),)
+    options["speculate"] = sources[0]  # a draft model's tokenizer is read too
     app = create_app(ServerSettings(sources=sources, on_demand=on_demand, load_options=options))
     monkeypatch.setattr(tokenizers, "Tokenizer", None)  # building one here would hold the GIL
     async with app.state.models.running(), client_of(app) as http:

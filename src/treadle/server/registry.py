@@ -81,14 +81,14 @@ class ModelRegistry:
                         message = f"{name} cannot be loaded: {error}. See --memory-budget-mib"
                         raise treadle.ResourceError(message) from None
                     options, left = plan.options, left - copies * plan.size
-                    if local_path(source) is None:
-                        with suppress(treadle.TreadleError):
-                            self._locals[name] = treadle.find_local_model(source)
                 else:
                     options["later_models"] = len(settings.models) - number
                 self._pinned[name] = ServedModel(name, source, settings, options, progress)
                 version = self._pinned[name].current
                 on_failure.callback(version.close)
+                if settings.on_demand and local_path(source) is None:  # it is downloaded by now
+                    with suppress(treadle.TreadleError):
+                        self._locals[name] = treadle.LocalModel.of(source)
                 stats, context = version.model.stats(), version.model.config.context
                 threads = f"{stats.threads} thread{'' if stats.threads == 1 else 's'}"
                 _log.info("%s: context %d, %s, %s", name, context, threads, stats.kernels)

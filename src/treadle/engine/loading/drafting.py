@@ -51,7 +51,12 @@ def open_draft(
     On a CPU its time goes on reading weights, so floats are quantised and the head is cut.
     """
     with files.snapshot.reading():
-        own = read_tokenizer(files)
+        if target.tokenizer_process:
+            from treadle.text.tokenizer.process import read_tokenizer_apart
+
+            own = read_tokenizer_apart(files, tokenizer.vocab_size)
+        else:
+            own = read_tokenizer(files)
     # Vocabularies of one family often differ in their last few, special, tokens.
     common = min(own.vocab_size, tokenizer.vocab_size)
     sample = range(0, common, max(1, common // 200))
