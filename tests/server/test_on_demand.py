@@ -148,6 +148,9 @@ async def test_every_route_loads_its_model_and_honours_keep_alive():
             response = await server.http.post(route, json=body | {"model": "a", "keep_alive": "0s"})
             assert response.is_success or "llama model cannot embed" in response.text, route
             assert (server.on_demand.loads, await server.having()) == (count, set()), route
+        for route, body in (ROUTES | {"/api/chat": SAID, "/api/generate": {}}).items():
+            refused = await server.http.post(route, json=body | {"model": "a", "keep_alive": "1d"})
+            assert (refused.status_code, "such as 5m" in refused.text) == (400, True), route
         refused = await server.post("a", keep_alive="soon")
         assert (refused.status_code, refused.json()["error"]["param"]) == (400, "keep_alive")
 
