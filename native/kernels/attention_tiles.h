@@ -169,6 +169,7 @@ inline void attend_chunk(const AttentionOp& op, const Chunk& chunk, int queries,
     }
   };
   for_tiles([&](int q, int count, int, int) {
+    chunk.prefetch_coming(q, q + count, queries);
     with_constant<kQueryTile>(count, [&](auto R) {
       (chunk.half_keys ? score_tile<R, uint16_t> : score_tile<R, float>)(s.queries + q * dim, dim,
                                                                          chunk, s.scores + q);

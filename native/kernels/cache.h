@@ -105,6 +105,16 @@ struct Chunk {
   // From each tile to the next chunk's, in f16s. Every load prefetches its counterpart there, so
   // that memory is evenly busy.
   ptrdiff_t to_next[kChunkTiles];
+  // A staged chunk has the next one's tiles instead, which are asked for a part at a time.
+  const uint8_t* coming[kChunkTiles] = {};
+  int coming_lines = 0;  // in each
+
+  void prefetch_coming(int first, int end, int parts) const {
+    for (const uint8_t* tile : coming) {
+      for (int i = coming_lines * first / parts; i < coming_lines * end / parts; ++i)
+        prefetch(tile + 64 * i);
+    }
+  }
 };
 
 // One tile in float32. Keys are padded, since a latent's values are read from them by whole
@@ -161,7 +171,9 @@ struct History {
       }
       chunk.keys[c] = to.keys;
       chunk.values[c] = to.values;
+      chunk.coming[c] = tile(start + kChunk + c * kLanes);
     }
+    chunk.coming_lines = ceil_div(kLanes * cache.slot_bytes(), 64);
     return chunk;
   }
 
