@@ -24,6 +24,11 @@ inline float quantize(const float* values, int8_t* quants, int (&sums)[kVectors]
   return largest / 127 + sum_lanes(poison);
 }
 
+// Where a column lies once two groups of 16 are interleaved. See kInterleaved in spans.h.
+constexpr unsigned interleaved_place(unsigned column) {
+  return column / 32 * 32 + column % 16 / 2 * 4 + column % 32 / 16 * 2 + column % 2;
+}
+
 template <Encoding>
 struct Encoded;
 
@@ -44,6 +49,9 @@ struct alignas(64) Encoded<Encoding::kInt8By32> {
   int32_t negated_sums[8];  // of the quants, to take a weight's offset back out
   // The partial sums that weights of -16 would give. See kOffsetFirst in spans.h.
   int32_t starts_of_32[8], starts_of_16[16];
+  // The same for interleaved groups, and their quants. Wide partial sums need neither.
+  int32_t starts_of_halves[8];
+  int8_t interleaved[kWidePartials ? 4 : kSpan];
 
   void set(const float* span) {
     float spare[kSpan];
@@ -54,6 +62,7 @@ struct alignas(64) Encoded<Encoding::kInt8By32> {
       negated_sums[g] = -(sums[0] + sums[1]);
       if (kWidePartials)
         starts_of_16[2 * g] = -16 * sums[0], starts_of_16[2 * g + 1] = -16 * sums[1];
+      starts_of_halves[g] = int32_t(uint16_t(-16 * sums[0]) | uint32_t(-16 * sums[1]) << 16);
       totals[g] = float(sums[0] + sums[1]) * scales[g];
     }
     for (int i = 0; i < 4; ++i) totals_of_64[i] = totals[2 * i] + totals[2 * i + 1];
@@ -63,6 +72,10 @@ struct alignas(64) Encoded<Encoding::kInt8By32> {
       transpose(reinterpret_cast<const uint8_t*>(quants), 16, quads);
       TREADLE_EACH (j, 4) start = dot<true>(start, splat_int(int32_t(0xF0F0F0F0)), quads[j]);
       store_words(starts_of_16, start);
+      for (int first = 0; first < kSpan; first += 32) {
+        TREADLE_EACH (i, 16)
+          std::memcpy(interleaved + first + interleaved_place(2 * i), quants + first + 2 * i, 2);
+      }
       for (int g = 0; g < 8; ++g) {  // each half is added on its own
         const uint32_t a = starts_of_16[2 * g], b = starts_of_16[2 * g + 1];
         starts_of_32[g] = int32_t(((a + b) & 0xFFFF) | ((a >> 16) + (b >> 16)) << 16);

@@ -20,6 +20,15 @@ constexpr bool kSignsApart = F::kSigned && !kWidePartials;
 template <class F>
 constexpr bool kOffsetFirst = !kWidePartials && F::kOffset >= (F::kSize == kSpan ? 32 : 16);
 
+template <class F>
+constexpr bool kHasMultiples = F::kScaledOnce && F::kGroup == 16 && F::kSize < kSpan;
+
+// The halves of a 16-bit partial sum can each take a group of 16, and one product then applies both
+// groups' multiples. So an unpacked span interleaves two groups, two weights at a time. That gives
+// the bits of the float arithmetic, but is usable only if the span's multiples are whole numbers.
+template <class F>
+constexpr bool kInterleaved = kHasMultiples<F> && !kWidePartials;
+
 // What must be subtracted from a quad, as the vector layer's `dot` sees it.
 template <class F>
 constexpr int kDotOffset = F::kSigned ? kSignedBias : F::kOffset;
@@ -37,6 +46,9 @@ struct PackedSpan {
   F32 weight(int p, int g, int k) const { return F::weight(panel(p, g), k); }
   F32 scale(int p, unsigned g) const { return F::scale(panel(p, g), g % kGroups); }
   F32 min(int p, int g) const { return F::min(panel(p, g)); }
+  F32 scale_and_multiples(int p, int g, F32 (&multiples)[4]) const {
+    return F::scale_and_multiples(panel(p, g), multiples);
+  }
   int offset() const { return kDotOffset<F>; }
   I32 quad(int p, unsigned g, int j) const {
     const I32 quad = F::quad(panel(p, g), g % kGroups, j);
@@ -66,6 +78,10 @@ struct UnpackedSpan {
   F32 weight(int p, int g, int k) const { return data->weights[p][g * kGroup + k]; }
   F32 scale(int p, int g) const { return data->scales[g][p]; }
   F32 min(int p, int g) const { return data->mins[g][p]; }
+  F32 scale_and_multiples(int p, int g, F32 (&multiples)[4]) const {
+    TREADLE_EACH (i, 4) multiples[i] = data->multiples[(g & ~3) + i][p];
+    return scale(p, g);
+  }
   int offset() const { return data->offset; }
   I32 quad(int p, int g, int j) const { return data->quads[g * (kGroup / 4) + j][p]; }
   I32 signs(int p, int g, int j) const { return data->signs[g * (kGroup / 4) + j][p]; }
@@ -101,16 +117,43 @@ inline void unpack_quads(PackedSpan<F> span, int p, int g, UnpackedStorage& to) 
   }
 }
 
+// Unpacks the block of four groups that begins with group `first`.
+template <class F>
+inline void unpack_with_multiples(PackedSpan<F> span, int p, int first, UnpackedStorage& to) {
+  F32 multiples[4], fractions = splat(0);
+  const F32 scale = span.scale_and_multiples(p, first, multiples);
+  TREADLE_EACH (i, 4) {
+    to.scales[first + i][p] = scale, to.multiples[first + i][p] = multiples[i];
+    fractions = fractions + abs(multiples[i] - to_float(to_int(multiples[i])));
+  }
+  if constexpr (kInterleaved<F>) to.usable &= !greater_lanes(fractions, splat(0));
+  const PackedSpan<F> block{span.panel(p, first).block};
+  TREADLE_EACH (pair, 2) {
+    I32 quads[2][4];
+    TREADLE_EACH (j, 8) quads[j / 4][j % 4] = block.quad(p, 2 * pair + j / 4, j % 4);
+    const int g = first + 2 * pair;
+    TREADLE_EACH (j, 8) {
+      const I32 a = quads[0][j / 2], b = quads[1][j / 2];
+      const I32 mixed = j % 2 ? a >> 16 | (b & 0xFFFF0000) : (a & 0xFFFF) | b << 16;
+      to.quads[4 * g + j][p] = kInterleaved<F> ? mixed : quads[j / 4][j % 4];
+    }
+    if constexpr (kInterleaved<F>)
+      to.factors[g][p] = to_int(multiples[2 * pair]) | to_int(multiples[2 * pair + 1]) << 16;
+  }
+}
+
 template <class F>
 TREADLE_TILE void unpack(const uint8_t* packed, int groups, UnpackedStorage& to) {
   const PackedSpan<F> span{packed};
-  to.offset = span.offset();
+  to.offset = span.offset(), to.usable = true;
   for (int p = 0; p < kPanels; p = opaque(p + 1)) {
     if constexpr (F::kEncoding == Encoding::kFloat) {
       for (int g = 0; g < groups; ++g) {
 #pragma GCC unroll 2
         for (int k = 0; k < F::kGroup; ++k) to.weights[p][g * F::kGroup + k] = span.weight(p, g, k);
       }
+    } else if constexpr (kHasMultiples<F>) {
+      for (int first = 0; first < groups; first += 4) unpack_with_multiples(span, p, first, to);
     } else if constexpr (F::kEncoding == Encoding::kInt8By32) {
       for (int g = 0; g < groups; ++g) {
         unpack_quads(span, p, g, to);

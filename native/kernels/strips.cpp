@@ -96,7 +96,11 @@ constexpr Routines routines_of() {
   if constexpr (kPackedRows > 0) packed_tiles = run_tiles<A, kPackedRows, PackedSpan<F>>;
   // Setting the signs apart pays only over more rows, so until then packed tiles take turns.
   // Whole bytes, which need no other unpacking, do so for longest.
-  const int turns = !A.signs_apart || kPackedRows < 4 ? 1 : F::kBytes > F::kSize ? 6 : 3;
+  // Interleaving pays sooner.
+  const int turns = A.interleaved()                     ? 2
+                    : !A.signs_apart || kPackedRows < 4 ? 1
+                    : F::kBytes > F::kSize              ? 6
+                                                        : 3;
   return {pack_columns<F>,
           unpack<F>,
           packed_tiles,
@@ -172,12 +176,14 @@ void decode_group(const Routines& type, const UnpackedStorage& span, int row, in
   const bool grouped = a.encoding == Encoding::kInt8By256;
   float scale = element<float>(span.scales[grouped ? 0 : g][p], lane);
   float min = a.has_min ? element<float>(span.mins[grouped ? 0 : g][p], lane) : 0;
+  if (a.has_multiples()) scale *= element<float>(span.multiples[g][p], lane);
   if (grouped) {
     scale *= element<int16_t>(span.factors[g][p], 2 * lane);
     if (a.has_min) min *= element<int16_t>(span.sum_factors[g / 2][p], 2 * lane + g % 2);
   }
   for (int k = 0; k < count; ++k) {
-    const int quad = (first + k) / 4, byte = 4 * lane + k % 4;
+    const int place = a.interleaved() ? interleaved_place(first + k) : first + k;
+    const int quad = place / 4, byte = 4 * lane + place % 4;
     const int q = element<uint8_t>(span.quads[quad][p], byte);
     const bool negated = a.signs_apart && element<int8_t>(span.signs[quad][p], byte);
     to[k] = scale * float(int8_t(negated ? -q : q - span.offset)) + min;
@@ -209,10 +215,10 @@ void multiply_strip(const Matrix& matrix, int strip, const void* input, int rows
                                 : packed_span(matrix, strip, span, scratch, rows <= kFewRows);
     const void* inputs = static_cast<const uint8_t*>(input) + span * rows * type.input_bytes;
     ahead.next = first_ahead + offset;
-    if (direct) {
+    if (!direct) type.unpack(packed, groups, scratch.unpacked);
+    if (direct || !scratch.unpacked.usable) {
       type.packed_tiles(packed, groups, inputs, rows, sums, ahead);
     } else {
-      type.unpack(packed, groups, scratch.unpacked);
 #if defined(TREADLE_ROW_PAIRS)
       if (type.arithmetic.encoding != Encoding::kFloat)
         pair_quads(groups << group_shift, scratch.unpacked);

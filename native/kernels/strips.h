@@ -12,9 +12,10 @@ using StripSums = F32[kPanels];  // one input row's results
 struct UnpackedStorage {
   F32 weights[kPanels][kSpan];  // a panel lies together, so that it uses every set of the cache
   I32 quads[kSpan / 4][kPanels], factors[16][kPanels], sum_factors[8][kPanels];
-  F32 scales[16][kPanels], mins[8][kPanels];
+  F32 scales[16][kPanels], mins[8][kPanels], multiples[16][kPanels];
   I32 signs[kSpan / 4][kPanels], corrections[8][kPanels];  // see kSignsApart
   int offset;                                              // see kDotOffset
+  bool usable;                                             // by tiles: see kInterleaved
 #if defined(TREADLE_ROW_PAIRS)
   Octets octets[kSpan / 8][kPanels];  // the quads again, two by two
 #endif

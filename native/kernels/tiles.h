@@ -51,6 +51,9 @@ struct Arithmetic {
   int run;          // quads that one partial sum takes
   int offset;       // to take out of each weight
   bool has_min, signs_apart, offset_first;
+
+  constexpr bool has_multiples() const { return group == 16 && size == 64; }
+  constexpr bool interleaved() const { return has_multiples() && !kWidePartials; }
 };
 
 template <class F>
@@ -65,22 +68,28 @@ constexpr Arithmetic kArithmetic = [] {
                     kSignsApart<F>, kOffsetFirst<F>};
 }();
 
+// How much of an input row a tile reads.
+template <Arithmetic A>
+constexpr int bytes_read() {
+  using Row = Encoded<A.encoding>;
+  if constexpr (A.encoding == Encoding::kInt8By32) {
+    if (A.interleaved()) return sizeof(Row);
+    if (A.offset_first || (A.offset && A.group == 16)) return offsetof(Row, starts_of_halves);
+    if (A.offset || (A.has_min && A.size == 32)) return offsetof(Row, starts_of_32);
+  }
+  return A.offset_first ? sizeof(Row) : offsetof(Row, outliers) + 1;
+}
+
 // Asks for what a tile will read of T input rows.
 template <Arithmetic A, int T>
 inline void prefetch_rows(const Encoded<A.encoding>* rows) {
-  using Row = Encoded<A.encoding>;
-  constexpr size_t kBytes = [] {
-    if constexpr (A.encoding == Encoding::kInt8By32) {
-      if (A.offset_first || (A.offset && A.group == 16)) return sizeof(Row);
-      return A.offset || (A.has_min && A.size == 32) ? offsetof(Row, starts_of_32)
-                                                     : offsetof(Row, outliers) + 1;
-    } else {
-      return A.offset_first ? sizeof(Row) : offsetof(Row, outliers) + 1;
-    }
-  }();
-  constexpr int kLines = ceil_div(kBytes, 64);
-  TREADLE_EACH (t, T)
-    TREADLE_EACH (line, kLines) prefetch_near(reinterpret_cast<const char*>(rows + t) + line * 64);
+  constexpr int kFirst = A.interleaved() ? kSpan / 64 : 0;
+  constexpr int kLines = ceil_div(bytes_read<A>(), 64);
+  TREADLE_EACH (t, T) {
+    TREADLE_UNROLL
+    for (int line = kFirst; line < kLines; ++line)
+      prefetch_near(reinterpret_cast<const char*>(rows + t) + line * 64);
+  }
 }
 
 template <Arithmetic A, class Span>
@@ -230,6 +239,43 @@ inline void sum_group(const TileArgs<A, Span>& a, int g, I32 (&totals)[T][P]) {
   }
 }
 
+// The products of 32 weights from group g on, times any multiples.
+template <Arithmetic A, int P, int T, class Span>
+inline void sum_32(const TileArgs<A, Span>& a, int g, const F32 (&multiples)[P][4],
+                   F32 (&sums)[T][P]) {
+  I32 totals[T][P];
+  if constexpr (A.interleaved() && !Span::kPacked) {
+    TREADLE_EACH (t, T)
+      TREADLE_EACH (p, P) totals[t][p] = splat_int(a.rows[t].starts_of_halves[g / 2]);
+    TREADLE_EACH (j, 8) {
+      I32 weights[P];
+      TREADLE_EACH (p, P) weights[p] = a.span.quad(a.first_panel + p, g, j);
+      TREADLE_EACH (t, T) {
+        const I32 input = splat_word(a.rows[t].interleaved + g * A.group + 4 * j);
+        TREADLE_EACH (p, P) totals[t][p] = dot<false>(totals[t][p], weights[p], input);
+      }
+    }
+    TREADLE_EACH (p, P) {
+      const I32 pair = a.span.factor(a.first_panel + p, g);
+      TREADLE_EACH (t, T) sums[t][p] = to_float(dot_pairs(splat_int(0), totals[t][p], pair));
+    }
+  } else if constexpr (A.has_multiples()) {
+    // A multiple has four bits, so only the sum of the two products is rounded.
+    TREADLE_EACH (half, 2) {
+      sum_group(a, g + half, totals);
+      TREADLE_EACH (p, P) {
+        const F32 multiple = multiples[p][g % 4 + half];
+        TREADLE_EACH (t, T)
+          sums[t][p] = fma(to_float(totals[t][p]), multiple, half ? sums[t][p] : splat(0));
+      }
+    }
+  } else {
+    sum_group(a, g, totals);
+    TREADLE_EACH (t, T)
+      TREADLE_EACH (p, P) sums[t][p] = to_float(totals[t][p]);
+  }
+}
+
 // Where several groups share a scale, it is applied once to their sum.
 template <Arithmetic A, int P, int T, class Span>
   requires(A.encoding == Encoding::kInt8By32 && A.size > A.group)
@@ -238,21 +284,28 @@ inline void tile(const TileArgs<A, Span>& a, Prefetcher& ahead) {
     F32 sums[T][P];
     TREADLE_EACH (t, T)
       TREADLE_EACH (p, P) sums[t][p] = splat(0);
+    F32 scales[P], multiples[P][4];
+    if constexpr (A.has_multiples()) {
+      TREADLE_EACH (p, P)
+        scales[p] = a.span.scale_and_multiples(a.first_panel + p, first, multiples[p]);
+    }
 #pragma GCC unroll 1
-    for (int g = first; g < first + A.size / A.group; ++g) {
+    for (int i = 0; i < A.size / 32; ++i) {
       if constexpr (Span::kPacked) ahead.step();
-      I32 totals[T][P];
-      sum_group(a, g, totals);
-      TREADLE_EACH (t, T)
-        TREADLE_EACH (p, P)
-          sums[t][p] = fma(to_float(totals[t][p]), splat(a.rows[t].scales[g]), sums[t][p]);
+      const unsigned g = first + i * 32 / A.group;
+      F32 products[T][P];
+      sum_32(a, g, multiples, products);
+      TREADLE_EACH (t, T) {
+        const F32 input_scale = splat(a.rows[t].scales[g * A.group / 32]);
+        TREADLE_EACH (p, P) sums[t][p] = fma(products[t][p], input_scale, sums[t][p]);
+      }
     }
     TREADLE_EACH (p, P) {
-      const F32 scale = a.span.scale(a.first_panel + p, first);
+      if constexpr (!A.has_multiples()) scales[p] = a.span.scale(a.first_panel + p, first);
       [[maybe_unused]] F32 min;
       if constexpr (A.has_min) min = a.span.min(a.first_panel + p, first);
       TREADLE_EACH (t, T) {
-        F32 sum = fma(sums[t][p], scale, a.sums[t][a.first_panel + p]);
+        F32 sum = fma(sums[t][p], scales[p], a.sums[t][a.first_panel + p]);
         if constexpr (A.has_min) {
           const float* totals = A.size == 64 ? a.rows[t].totals_of_64 : a.rows[t].totals_of_128;
           sum = fma(min, splat(totals[unsigned(first) * A.group / A.size]), sum);
@@ -355,8 +408,9 @@ inline void tile(const TileArgs<A, Span>& a, Prefetcher& ahead) {
 // One column of a panel's weights. The integers, and so the bits, are the same from either span.
 template <Arithmetic A, class Span>
 inline F32 weights_at(Span span, int p, unsigned column) {
-  const int g = column / A.group, j = column % A.group / 4, to_top = 24 - column % 4 * 8;
-  I32 top = span.quad(p, g, j) << to_top;  // the weight is in the top byte
+  const unsigned place = A.interleaved() && !Span::kPacked ? interleaved_place(column) : column;
+  const int g = column / A.group, j = place % A.group / 4, to_top = 24 - place % 4 * 8;
+  I32 top = span.quad(p, place / A.group, j) << to_top;  // the weight is in the top byte
   if constexpr (A.signs_apart && !Span::kPacked) {
     const I32 sign = shift_signed(span.signs(p, g, j) << to_top, 31) << 24;
     top = (top ^ sign) + (sign >> 31 << 24);
@@ -373,6 +427,10 @@ inline F32 weights_at(Span span, int p, unsigned column) {
     return integers * scale;
   } else if constexpr (A.has_min) {
     return fma(integers, span.scale(p, g), span.min(p, g));
+  } else if constexpr (A.has_multiples()) {
+    F32 multiples[4];
+    const F32 scale = span.scale_and_multiples(p, g, multiples);
+    return integers * multiples[g % 4] * scale;
   } else {
     return integers * span.scale(p, g);
   }

@@ -8,7 +8,7 @@ namespace treadle::TREADLE_ISA::formats {
 // The low bits of all of a block's weights come first, and then any high ones.
 template <WeightType kType, int kBits>
 struct Affine : Paired<kType> {
-  static constexpr int kLargest = (1 << kBits) - 1, kPackedRows = kBits == 4 ? 2 : 0;
+  static constexpr int kLargest = (1 << kBits) - 1, kPackedRows = kBits == 4 ? 4 : 0;
   static constexpr bool kScaledOnce = true;
   static constexpr int kGroups = Affine::kSize / 32, kHigh = 1 + kGroups * (kBits < 4 ? 2 : 4);
   static void arrange(uint8_t* words) {
@@ -36,14 +36,13 @@ using AFFINE6 = Affine<WeightType::AFFINE6, 6>;
 // A zero point, times the scale, is exactly a min.
 template <WeightType kType>
 struct Awq : Affine<kType, 4> {
-  static constexpr int kPackedRows = 4;
   static auto min(Panel p) { return splat(0) - Awq::scale(p, 0) * Awq::second(p); }
 };
 using AWQ32 = Awq<WeightType::AWQ32>;
 using AWQ64 = Awq<WeightType::AWQ64>;
 using AWQ128 = Awq<WeightType::AWQ128>;
 
-// Adding 16 less its zero point to a group gives all one offset, and so NVFP4's tiles.
+// Adding 16 less its zero point to a group gives all the groups one offset.
 struct AWQ16 : Format<WeightType::AWQ16> {
   static constexpr int kGroup = 16, kLargest = 31, kOffset = 16;
   static void arrange(uint8_t* words) { split_halves(words); }

@@ -4,6 +4,7 @@
 // small integers q per lane, and a weight is
 //   blocks of up to 128:  scale * (q - kOffset) + min
 //   blocks of 256:        scale * group_scale * (q - kOffset) + min * group_min
+// Where groups of 16 are scaled once, a trait gives `scale_and_multiples` in place of `scale`.
 // In place of `quad`, a trait may have `expand`, which writes all the quads of a block of 256.
 #pragma once
 

@@ -127,6 +127,31 @@ def test_an_outlier_in_any_column_costs_its_neighbours_no_precision(name):
 
 
 @every_isa
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("name", ["Q4_K", "Q8_0", "NVFP4"])
+def test_a_value_that_is_not_finite_spoils_its_own_row_alone(name, bad, isa):
+    data, _ = random_weights(name, 32, 512)
+    x = inputs(9, 512)
+    expected = product(name, data, 32, x, isa)
+    x[-1, 3], expected[-1] = bad, np.nan  # among outliers
+    for count in (1, 9):
+        np.testing.assert_array_equal(product(name, data, 32, x[-count:], isa), expected[-count:])
+
+
+@every_isa
+def test_nvfp4_is_exact_however_far_apart_its_scales_are(isa):
+    """Many rows take integer scales where a span's allow it, and one row always takes floats."""
+    blocks = random_blocks("NVFP4", 126 * 32 * 4).reshape(126, 32, 4, -1)
+    blocks[..., 0], blocks[..., 1:4] = 0x7E, np.arange(1, 127).reshape(-1, 1, 1, 1)
+    data, x = blocks.ravel(), inputs(6, 256)
+    x[:, np.arange(256) % 64 < 16] = 0  # which leaves the smaller scales
+    together = product("NVFP4", data, 126 * 32, x, isa)
+    weights = block_values("NVFP4", data.reshape(-1, 36)).reshape(-1, 256)
+    assert_is_product(together, x, weights, "NVFP4")
+    np.testing.assert_array_equal(product("NVFP4", data, 126 * 32, x[:1], isa), together[:1])
+
+
+@every_isa
 @pytest.mark.parametrize("name", INTEGER_TYPES)
 def test_extreme_weights_and_activations_do_not_overflow(name, isa):
     for fill in (0x00, 0x77, 0x7F, 0x80, 0xFF, None):
