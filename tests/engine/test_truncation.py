@@ -20,12 +20,28 @@ ROLES = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
         ("suauattatat", 7, "03789A"),
         ("suauattatat", 0, "039A"),
         ("s", 0, "0"),
+        ("suatutau", 5, "07"),
+        ("suauaut", 0, "03456"),
     ],
 )
 def test_whole_turns_go_and_then_the_steps_of_the_last(roles, most, kept):
     messages = [{"role": ROLES[role], "content": f"{i:X}"} for i, role in enumerate(roles)]
     found = latest_messages(messages, lambda some: len(some) <= most)
     assert "".join(message["content"] for message in found) == kept
+
+
+@pytest.mark.parametrize("turns", [1, 2, 255, 256, 257, 1024, 9999, 10_000])
+def test_the_work_follows_what_is_kept(turns):
+    messages = [{"role": ROLES[role]} for role in "s" + "ua" * 9999 + "u"]
+    measured = []
+
+    def fits(some):
+        measured.append(len(some))
+        return len(some) <= 2 * turns
+
+    found = latest_messages(messages, fits)
+    assert found == [messages[0], *messages[1 - 2 * turns :]]
+    assert sum(measured) < 2000 + 20 * len(found)
 
 
 def test_room_is_left_for_the_reply(tiny):

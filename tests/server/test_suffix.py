@@ -6,8 +6,8 @@ import pytest
 from tokenizers import Tokenizer
 
 import treadle
+from tests.support.asgi import serving
 from tests.support.exchanges import lines, refusal
-from tests.support.server import Server
 
 PREFIX, SUFFIX, MIDDLE = TOKENS = "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"
 OPENAI = {"prompt": "def f(", "seed": 1, "max_tokens": 6}
@@ -27,7 +27,7 @@ def folder(tiny, tmp_path_factory):
 
 
 def test_the_reply_lies_between_the_prompt_and_the_suffix(folder):
-    with Server("-m", folder) as server, treadle.load(folder, threads=1) as model:
+    with serving(folder) as http, treadle.load(folder, threads=1) as model:
 
         def spelled(suffix):
             out = model.generate(
@@ -36,12 +36,14 @@ def test_the_reply_lies_between_the_prompt_and_the_suffix(folder):
             return out.text, out.prompt_tokens
 
         for suffix in ("): pass", ""):
-            reply = server.http.post("/v1/completions", json=OPENAI | {"suffix": suffix}).json()
+            reply = http.post("/v1/completions", json=OPENAI | {"suffix": suffix}).json()
             assert (reply["choices"][0]["text"], reply["usage"]["prompt_tokens"]) == spelled(suffix)
-        parts = lines(server.http.post("/api/generate", json=OLLAMA | {"suffix": "): pass"}))
+        parts = lines(http.post("/api/generate", json=OLLAMA | {"suffix": "): pass"}))
         text = "".join(part["response"] for part in parts)
         assert (text, parts[-1]["prompt_eval_count"]) == spelled("): pass")
-        assert "insert" in server.http.post("/api/show", json={}).json()["capabilities"]
+        shown = http.post("/api/show", json={}).json()
+        assert "insert" in shown["capabilities"]
+        assert ".Suffix" in shown["template"].removeprefix(model.chat_template)
 
 
 def test_a_model_that_cannot_refuses_all_but_an_empty_suffix(guarded):

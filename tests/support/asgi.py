@@ -4,6 +4,16 @@ import asyncio
 import json
 
 import httpx
+from starlette.testclient import TestClient
+
+from treadle.server import ServerSettings, create_app
+
+
+def serving(source, load_options=(), **settings):
+    """`with serving(folder) as http:` gives a client, and saves starting a process."""
+    options = {"threads": 1, "kv_cache_mib": 8, **dict(load_options)}
+    app = create_app(ServerSettings(sources=(str(source),), load_options=options, **settings))
+    return TestClient(app, base_url="http://localhost")
 
 
 def client_of(app):

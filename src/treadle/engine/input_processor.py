@@ -318,7 +318,7 @@ class InputProcessor:
 
     def _history(self, given: Messages, options: RequestOptions) -> Messages:
         """The messages to answer: all, or with `truncate_history` those that leave room to."""
-        if not options.truncate_history:
+        if not (options.truncate_history and isinstance(given, list | tuple)):
             return given
         share = self.max_length // _REPLY_SHARE
         most = self.max_length - max(
@@ -390,6 +390,7 @@ class OptionReader:
     ) -> None:
         self._vocab_size, self._find_adapter, self.infill = config.vocab_size, find_adapter, infill
         own = {"eos_token_ids": config.eos_token_ids, "tool_choice": ToolChoice()}
+        self.model_defaults = model_defaults
         self._defaults = _DEFAULTS | own | self._checked(model_defaults)
 
     def read(

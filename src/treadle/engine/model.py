@@ -291,6 +291,11 @@ class Model:
             self._loader.update_weights(engine, weights)
 
     @property
+    def default_options(self) -> dict[str, Any]:
+        """The generation options that the model's own files set."""
+        return dict(self._inputs.options.model_defaults)
+
+    @property
     def reply_limit(self) -> int | None:
         """The `max_new_tokens` that the model's own files set, if they set one."""
         return self._inputs.options.read({}).max_new_tokens

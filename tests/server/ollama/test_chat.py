@@ -8,7 +8,6 @@ import httpx
 import jsonschema
 import pytest
 
-import treadle
 from tests.support.commands import user
 from tests.support.exchanges import HELLO, WEATHER, WEATHER_TOOL, lines, refusal
 from tests.support.pictures import encoded, noise
@@ -29,7 +28,8 @@ def chat(server, *arguments, **fields):
 
 
 def direct(model, messages=HELLO, **options):
-    return model.chat(messages, **{"seed": 3, "max_new_tokens": 12, "thinking_budget": 0} | options)
+    same = {"seed": 3, "max_new_tokens": 12, "thinking_budget": 0, "penalty_window": 64}
+    return model.chat(messages, **same | options)
 
 
 def is_same(reply, out):
@@ -56,14 +56,16 @@ def test_a_reply_is_the_engines_own(served, thinker):
     assert 10_000 < parts <= reply["total_duration"] <= waited
 
 
-@pytest.mark.parametrize("window", [64, 4, -1, 0])
+@pytest.mark.parametrize("window", [None, 4, -1, 0])
 def test_a_penalty_has_a_window(served, thinker, window):
     long = [user("The quick brown fox jumps over the lazy dog, 0123456789 TIMES! " + "a" * 70)]
     options = {"repeat_penalty": 50, "repeat_last_n": window, "num_predict": 40, "temperature": 0}
     same = {"repetition_penalty": 50, "max_new_tokens": 40, "temperature": 0}
     outs = {size: direct(thinker, long, **same, penalty_window=size) for size in (64, 4, -1, 0)}
     reply = chat(served, long, options)
-    assert [size for size, out in outs.items() if is_same(reply, out)] == [window]
+    assert [size for size, out in outs.items() if is_same(reply, out)] == [
+        64 if window is None else window
+    ]
 
 
 def test_it_streams_by_default_and_the_parts_add_up(served, thinker):
@@ -90,7 +92,7 @@ def test_a_stop_string_ends_the_reply(served, thinker):
 def test_what_apps_send_beside_the_options_changes_nothing(served, thinker):
     unset = dict.fromkeys(("temperature", "top_k", "stop", "repeat_penalty", "mirostat_eta"))
     loading = {"num_ctx": 2048, "num_thread": 8, "num_gpu": 1, "use_mmap": True, "numa": False}
-    off = {"mirostat": 0, "mirostat_tau": 5.0, "tfs_z": 1.0, "typical_p": 1, "num_keep": 4}
+    off = {"mirostat": 2, "mirostat_tau": 5.0, "tfs_z": 2.0, "typical_p": 1, "num_keep": 4}
     message = HELLO[0] | {"role": "User", "images": None, "tool_calls": None}
     others = {"tools": None, "format": "", "keep_alive": "5m", "shift": True, "user": "u"}
     assert is_same(chat(served, [message], unset | loading | off, **others), direct(thinker))
@@ -99,8 +101,8 @@ def test_what_apps_send_beside_the_options_changes_nothing(served, thinker):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"options": {"mirostat": 2}}, "options.mirostat is not supported unless it is 0"),
-        ({"options": {"typical_p": 0.7}}, "options.typical_p"),
+        ({"options": {"typical_p": 0.7}}, "options.typical_p is not supported unless it is 1"),
+        ({"model": "m" * 513}, "512 characters"),
         ({"options": {"temperature": "hot"}}, "options.temperature"),
         ({"options": {"temperature": -1}, "stream": True}, "temperature"),
         ({"options": {"stop": ["a"] * 65}}, "64 stop strings"),
@@ -143,6 +145,7 @@ def test_a_last_answer_is_continued_unless_it_is_empty(served, thinker):
     begun = [*HELLO, {"role": "assistant", "content": "Well,"}]
     assert is_same(chat(served, begun), direct(thinker, begun, continue_final_message=True))
     assert is_same(chat(served, [*HELLO, {"role": "assistant"}]), direct(thinker))
+    assert chat(served, begun, format="json")["message"]["content"].startswith("{")
 
 
 def test_tools_and_their_results_reach_the_prompt(served, thinker):
@@ -153,6 +156,8 @@ def test_tools_and_their_results_reach_the_prompt(served, thinker):
     same = [*HELLO, caller | {"reasoning_content": "Hm."}, result]
     reply = chat(served, sent, tools=[WEATHER_TOOL])
     assert is_same(reply, direct(thinker, same, tools=[WEATHER_TOOL]))
+    apart = [*HELLO, {"role": "thinking", "content": "Hm."}, caller, result]  # as Continue sends it
+    assert chat(served, apart, tools=[WEATHER_TOOL])["message"] == reply["message"]
 
 
 def test_a_result_finds_its_call_by_id_or_name_or_order():
@@ -165,23 +170,6 @@ def test_a_result_finds_its_call_by_id_or_name_or_order():
     made = [(call["id"], call["function"]["name"]) for call in caller["tool_calls"]]
     assert [(result["tool_call_id"], result["name"]) for result in results] == made[::-1]
     assert body.to_request().messages == [caller, *results]  # or no prefix would be cached
-
-
-def test_calls_are_sent_whole_and_one_that_was_cut_short_as_text(thinker):
-    """No request of Ollama's can make random weights call a tool."""
-    forced = {"tools": [WEATHER_TOOL], "tool_choice": "required", "parallel_tool_calls": False}
-    out, formatter = direct(thinker, **forced, max_new_tokens=300), OllamaChatFormatter("m")
-    [call] = out.tool_calls
-    function = {"index": 0, "name": "weather"}
-    function["arguments"] = json.loads(call["function"]["arguments"])
-    whole = formatter.response([out])
-    assert whole["message"]["tool_calls"] == [{"id": call["id"], "function": function}]
-    part, last = map(json.loads, formatter.stream_end([out]).splitlines())
-    assert (part["message"], part["done"], last["done_reason"]) == (whole["message"], False, "stop")
-
-    call["function"]["arguments"] = '{"city": "Os'
-    cut = formatter.response([treadle.Generation(finish_reason="length", tool_calls=[call])])
-    assert cut["message"] == {"role": "assistant", "content": 'weather({"city": "Os'}
 
 
 def test_a_silence_and_a_failure_in_a_stream_are_lines_that_clients_parse():

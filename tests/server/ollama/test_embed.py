@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import treadle
+from tests.support.asgi import serving
 from tests.support.encoders import SENTENCE, TEXTS, tiny_encoder
 from tests.support.exchanges import HELLO, refusal
-from tests.support.server import Server
 
 
 @pytest.fixture(scope="module")
@@ -22,8 +22,8 @@ def model(folder):
 
 @pytest.fixture(scope="module")
 def post(folder):
-    with Server("-m", folder) as server:
-        yield lambda route, **body: server.http.post(f"/api/{route}", json={"model": "m", **body})
+    with serving(folder) as http:
+        yield lambda route, **body: http.post(f"/api/{route}", json={"model": "m", **body})
 
 
 def test_vectors_have_unit_length(post, model):

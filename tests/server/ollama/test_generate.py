@@ -90,7 +90,20 @@ def test_a_template_takes_the_place_of_the_models(guarded, llama):
     assert is_same(first, llama.generate(text, **SAME))
     second = generate(guarded, "More", template=template, context=first["context"])
     assert is_same(second, llama.generate(f"{text}{first['response']}Q: More A: ", **SAME))
-    assert "template" in refusal(post(guarded, template="{{ if }"))
+
+
+@pytest.mark.parametrize(
+    ("template", "named"),
+    [
+        ("{{ if }", "template cannot be used"),
+        ("a" * (2**18 + 1), "longer than"),
+        ("{{ .Prompt.__class__.__mro__ }}", "unsafe"),
+        ('{{ $x := "a" }}' + "{{ $x = print $x $x }}" * 64, "more than"),
+    ],
+    ids=["broken", "long", "unsafe", "growing"],
+)
+def test_a_template_runs_in_the_sandbox(guarded, template, named):
+    assert named in refusal(post(guarded, template=template))
 
 
 def test_images_and_thinking(served, thinker):
@@ -101,15 +114,39 @@ def test_images_and_thinking(served, thinker):
     assert reply["thinking"] == out.reasoning
 
 
-def test_only_a_model_without_any_template_gets_plain_text(tiny, llama, tmp_path):
+@pytest.fixture(scope="module")
+def untemplated(tiny, tmp_path_factory):
+    """Serves a model without a chat template, as a folder and under two manifests."""
+    tmp_path = tmp_path_factory.mktemp("untemplated")
     folder, home = shutil.copytree(tiny.folder, tmp_path / "source"), Home(tmp_path)
     config = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": None}))
     gguf = treadle.convert(folder, tmp_path / "m.gguf", "f32")
     home.add_to_ollama("odd:latest", gguf, template="{{ unknown .Prompt }}")
+    parameters = {"repeat_last_n": -1, "num_predict": 30}
+    home.add_to_ollama("set:latest", gguf, params=json.dumps(parameters))
     env = {"HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path), "OLLAMA_MODELS": str(home.ollama)}
     flags = "-m", folder, "--name", "base", "--on-demand", "--kv-type", "f32", "--kv-cache-mib", 8
     with Server(*flags, env=env) as server:
-        reply = generate(server, model="base", system="Be kind.")
-        assert is_same(reply, llama.generate("Be kind.\n\nHello", **SAME))
-        assert "Go template" in refusal(post(server, model="odd"))
+        yield server
+
+
+def test_only_a_model_without_any_template_gets_plain_text(untemplated, llama):
+    reply = generate(untemplated, model="base", system="Be kind.")
+    assert is_same(reply, llama.generate("Be kind.\n\nHello", **SAME))
+    assert "Go template" in refusal(post(untemplated, model="odd"))
+
+
+def test_a_manifest_sets_the_penalty_window_and_the_length(untemplated, llama):
+    text = "".join(map(chr, range(33, 127))) + "a" * 70
+    same = {"repetition_penalty": 50, "temperature": 0, "max_new_tokens": 30}
+    outs = {size: llama.generate(text, **same, penalty_window=size) for size in (64, -1)}
+    assert outs[64].text != outs[-1].text
+    options = {"repeat_penalty": 50, "temperature": 0}
+    for model, more, size in (
+        ("base", {"num_predict": 30}, 64),
+        ("set", {}, -1),
+        ("set", {"repeat_last_n": 64}, 64),
+    ):
+        reply = generate(untemplated, text, model=model, raw=True, options=options | more)
+        assert is_same(reply, outs[size])

@@ -7,13 +7,13 @@ import pytest
 
 import treadle
 from tests.support.adapters import write_adapter
+from tests.support.asgi import serving
 from tests.support.commands import user
 from tests.support.exchanges import refusal
-from tests.support.server import Server
 
 
-def show(server, **body):
-    response = server.http.post("/api/show", json=body)
+def show(http, **body):
+    response = http.post("/api/show", json=body)
     assert response.status_code == 200, response.text
     return response.json()
 
@@ -39,7 +39,7 @@ def test_the_models_are_listed_under_names_that_work(guarded, tiny):
     assert (loaded[0]["context_length"], loaded[0]["size_vram"]) == (512, 0)
     assert loaded[0]["size"] > 32 * 2**20
     assert datetime.fromisoformat(loaded[0]["expires_at"]).year > datetime.now(UTC).year + 100
-    capabilities = [set(show(guarded, model="", name=name)["capabilities"]) for name in names]
+    capabilities = [set(show(guarded.http, model="", name=name)["capabilities"]) for name in names]
     assert capabilities == [{"completion"}, {"completion", "vision", "tools", "thinking"}]
 
 
@@ -54,11 +54,11 @@ def test_show_has_the_served_context_and_no_path(tiny, tmp_path):
     folder = shutil.copytree(tiny.folder, tmp_path / "source")
     (folder / "generation_config.json").write_text('{"repetition_penalty": 1.25}')
     path = treadle.convert(folder, tmp_path / "m.gguf", "f16")
-    with Server("-m", path, "--context", 256, "--kv-cache-mib", 8) as server:
-        shown = show(server, model="m")
-        texts = [str(shown), *(server.http.get(f"/api/{r}").text for r in ("tags", "ps"))]
+    with serving(path, {"context": 256}) as http:
+        shown = show(http, model="m")
+        texts = [str(shown), *(http.get(f"/api/{r}").text for r in ("tags", "ps"))]
         path.unlink()
-        assert [m["name"] for m in server.http.get("/api/tags").json()["models"]] == ["m:latest"]
+        assert [m["name"] for m in http.get("/api/tags").json()["models"]] == ["m:latest"]
     assert not any(tmp_path.name in text for text in texts)
     info = shown["model_info"]
     assert (info["llama.context_length"], info["llama.embedding_length"]) == (256, 64)
@@ -70,9 +70,9 @@ def test_show_has_the_served_context_and_no_path(tiny, tmp_path):
 def test_an_adapter_is_listed_as_a_model_and_answers(tiny, tmp_path):
     write_adapter(tmp_path, tiny.reference)
     body = {"prompt": "Hello", "stream": False, "options": {"seed": 1, "num_predict": 12}}
-    with Server("-m", tiny.folder, "--name", "base", "--adapter", f"tuned={tmp_path}") as server:
-        models = server.http.get("/api/tags").json()["models"]
-        replies = [server.http.post("/api/generate", json=body | m).json() for m in models]
+    with serving(tiny.folder, {"adapters": {"tuned": str(tmp_path)}}, names=("base",)) as http:
+        models = http.get("/api/tags").json()["models"]
+        replies = [http.post("/api/generate", json=body | m).json() for m in models]
     assert [m["details"]["parent_model"] for m in models] == ["", "base:latest"]
     with treadle.load(tiny.folder, threads=1, adapters={"tuned": tmp_path}) as model:
         same = {"seed": 1, "max_new_tokens": 12}

@@ -17,16 +17,10 @@ _ONLY_THE_BEST = 1e-9  # for a top_p of 0, which the protocols allow
 BEYOND_ANY_CONTEXT = 2**31 - 1
 _NO_SAMPLER = "there is no such sampler"
 _AS_IS = "the answer has only its protocol's fields"
-# Ollama's samplers that we lack: the reason for a refusal, and the value that turns each off.
-OTHER_SAMPLERS = {
-    "typical_p": (_NO_SAMPLER, 1),
-    "tfs_z": (_NO_SAMPLER, 1),
-    "mirostat": (_NO_SAMPLER, 0),
-}
 # Other servers' parameters: why we cannot honour each, and then the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **OTHER_SAMPLERS,
-    "typ_p": (_NO_SAMPLER, 1),
+    **dict.fromkeys(("typical_p", "typ_p", "tfs_z"), (_NO_SAMPLER, 1)),
+    "mirostat": (_NO_SAMPLER, 0),
     **dict.fromkeys(
         ("mirostat_mode", "dry_multiplier", "dynatemp_range", "top_a"), (_NO_SAMPLER, 0)
     ),

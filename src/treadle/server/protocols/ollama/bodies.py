@@ -1,15 +1,16 @@
 """What Ollama's request bodies share: `options`, `format`, `think`, images, and being empty."""
 
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+import treadle
 from treadle.server.api_error import unsupported
 from treadle.server.protocols import common
 from treadle.server.protocols.interface import GenerationRequest
 from treadle.server.protocols.parameters import (
     BEYOND_ANY_CONTEXT,
-    OTHER_SAMPLERS,
     StopStrings,
     TopLogprobs,
     TopP,
@@ -19,6 +20,9 @@ from treadle.server.registry import ModelRegistry
 from treadle.server.settings import MAX_IMAGES
 from treadle.server.validation import ProtocolModel, RequestBody, at_most
 
+_LONGEST_NAME = 512  # characters. Every line of a stream repeats it
+_PENALTY_WINDOW = 64  # tokens, as in Ollama
+ModelName = Annotated[str, Field(max_length=_LONGEST_NAME)]
 # Sliders send 40.0 for 40.
 _Integer = Annotated[int, BeforeValidator(lambda v: int(v) if isinstance(v, float) else v)]
 Images = Annotated[list[str], Field(fail_fast=True), at_most(MAX_IMAGES)]
@@ -26,6 +30,8 @@ Images = Annotated[list[str], Field(fail_fast=True), at_most(MAX_IMAGES)]
 
 class OllamaBody(RequestBody, extra="ignore"):
     """Ollama drops the fields that it does not know, so its apps send many that mean nothing."""
+
+    model: ModelName | None = None
 
     async def load_or_unload(self, models: ModelRegistry) -> Literal["load", "unload"]:
         """Does what a request with no input asks for, and says which that was."""
@@ -64,9 +70,9 @@ class OllamaOptions(ProtocolModel):
     @classmethod
     def normalize(cls, given: dict[str, Any]) -> dict[str, Any]:
         given = super().normalize(given)
-        for name, (reason, off) in OTHER_SAMPLERS.items():
-            if given.get(name, off) != off:
-                raise unsupported(f"options.{name}", reason, f" unless it is {off}")
+        # Apps also send `mirostat` and `tfs_z`, which Ollama no longer has and so drops.
+        if given.get("typical_p", 1) != 1:
+            raise unsupported("options.typical_p", "there is no such sampler", " unless it is 1")
         return given
 
     def convert(self) -> dict[str, Any]:
@@ -115,6 +121,12 @@ class OllamaGenerationBody(OllamaBody):
             options=options | shared,
             **prompt,
         )
+
+
+def with_penalty_window(request: GenerationRequest, model: treadle.Model) -> GenerationRequest:
+    """Gives a request Ollama's usual window, unless it or the model's manifest sets one."""
+    window = model.default_options.get("penalty_window", _PENALTY_WINDOW)
+    return replace(request, options={"penalty_window": window} | request.options)
 
 
 def image_parts(images: list[str]) -> list[dict[str, Any]]:

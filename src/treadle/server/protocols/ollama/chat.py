@@ -1,8 +1,10 @@
 """Ollama's `/api/chat`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 from itertools import islice
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from fastapi import Response
 from pydantic import AfterValidator, Field
@@ -14,7 +16,12 @@ from treadle.server.handler import GenerationHandler
 from treadle.server.json_text import parse_json
 from treadle.server.protocols import common
 from treadle.server.protocols.interface import GenerationRequest, Message
-from treadle.server.protocols.ollama.bodies import Images, OllamaGenerationBody, content_of
+from treadle.server.protocols.ollama.bodies import (
+    Images,
+    OllamaGenerationBody,
+    content_of,
+    with_penalty_window,
+)
 from treadle.server.protocols.ollama.replies import OllamaFormatter, line, without_empty
 from treadle.server.protocols.openai_chat import ChatToolCall, FunctionDefinition
 from treadle.server.registry import ModelRegistry
@@ -35,7 +42,6 @@ class OllamaMessage(ProtocolModel):
 
 
 class OllamaTool(ProtocolModel):
-    type: Literal["function", ""] = "function"
     function: FunctionDefinition
 
     def convert(self) -> dict[str, Any]:
@@ -50,15 +56,16 @@ class OllamaChatRequest(OllamaGenerationBody):
     tools: ToolList[OllamaTool] = Field(default_factory=list)
 
     def to_request(self) -> GenerationRequest:
-        messages = [*_convert(self.messages)]
+        messages = [*_convert(_with_thoughts_joined(self.messages))]
         options = common.tool_options([tool.convert() for tool in self.tools], None, None)
         last = self.messages[-1]
         if last.role == "assistant" and not last.tool_calls:
-            if last.content:
-                options["continue_final_message"] = True
-            else:  # the place that an app has made for the reply
+            if not last.content:  # the place that an app has made for the reply
                 messages.pop()
-        return self.request(options, messages=messages)
+            elif not self.format:  # which needs a reply of its own
+                options["continue_final_message"] = True
+        request = self.request(options, messages=messages)
+        return replace(request, for_model=partial(with_penalty_window, request))
 
 
 def add_routes(app: JsonApi, models: ModelRegistry, handler: GenerationHandler) -> None:
@@ -83,13 +90,27 @@ class OllamaChatFormatter(OllamaFormatter):
         return super().response(results) | content
 
     def stream_end(self, results: list[treadle.Generation]) -> str:
-        """Calls are sent whole, since their arguments are objects."""
+        """Each call is sent whole, in a line of its own: Zed reads only a line's first call."""
         calls, unfinished = _calls(results[0])
-        part = line(self.part(self.content(unfinished, tool_calls=calls)))
-        return (part if results[0].tool_calls else "") + super().stream_end(results)
+        contents = [self.content(tool_calls=[call]) for call in calls]
+        contents += [self.content(unfinished)] if unfinished else []
+        return "".join(line(self.part(each)) for each in contents) + super().stream_end(results)
 
 
-def _convert(messages: list[OllamaMessage]) -> Iterator[Message]:
+def _with_thoughts_joined(messages: list[OllamaMessage]) -> Iterator[OllamaMessage]:
+    """Continue sends a reply's thinking before it, as a message with the role `thinking`."""
+    thoughts: list[str] = []
+    for message in messages:
+        if message.role == "thinking":
+            thoughts.append(message.content)
+            continue
+        if thoughts and message.role == "assistant" and not message.thinking:
+            message = message.model_copy(update={"thinking": "".join(thoughts)})
+        thoughts = []
+        yield message
+
+
+def _convert(messages: Iterable[OllamaMessage]) -> Iterator[Message]:
     """Gives calls the ids that some templates need, the same ones each time for the cache's sake.
 
     A result without an id answers the first open call of its tool, or else the first open call.

@@ -16,6 +16,7 @@ from treadle.server.protocols.ollama.bodies import (
     OllamaGenerationBody,
     content_of,
     image_parts,
+    with_penalty_window,
 )
 from treadle.server.protocols.ollama.context import GenerateContext
 from treadle.server.protocols.ollama.replies import OllamaFormatter, without_empty
@@ -37,26 +38,26 @@ class OllamaGenerateRequest(OllamaGenerationBody):
 
     def to_request(self, model: treadle.Model, context: GenerateContext) -> GenerationRequest:
         if self.raw:
-            return self._plain(self.prompt)
+            return self._plain(model, self.prompt)
         if self.template:
             from treadle.text.chat.go_template import render_go_template  # Jinja is slow to import
 
             values = self.model_dump(include={"system", "prompt", "suffix"})
             think = self.think if "think" in self.model_fields_set else None
             text = render_go_template(self.template, **values, think=think)
-            return self._plain(context.text(text))
+            return self._plain(model, context.text(text))
         if self.suffix:
-            return self._plain(context.text(self.prompt), suffix=self.suffix)
+            return self._plain(model, context.text(self.prompt), suffix=self.suffix)
         if _is_base_model(model):
             lead = f"{self.system}\n\n" if self.system and not self.context else ""
-            return self._plain(context.text(lead + self.prompt))
+            return self._plain(model, context.text(lead + self.prompt))
         earlier, question = context.chat(self.system, self.prompt)
         asked = {"role": "user", "content": content_of(question, self.images)}
         return self.request({}, messages=[*earlier, asked])
 
-    def _plain(self, text: str, **options: Any) -> GenerationRequest:
+    def _plain(self, model: treadle.Model, text: str, **options: Any) -> GenerationRequest:
         images = [part["image"] for part in image_parts(self.images)]
-        options |= {"max_new_tokens": BEYOND_ANY_CONTEXT, "images": images}
+        options |= {"max_new_tokens": model.reply_limit or BEYOND_ANY_CONTEXT, "images": images}
         return self.request(options, prompts=[text])
 
 
@@ -82,7 +83,7 @@ class OllamaGenerateFormatter(OllamaFormatter):
 
     def request_for(self, model: treadle.Model) -> GenerationRequest:
         self._context = GenerateContext(self._body.context, model)
-        return self._body.to_request(model, self._context)
+        return with_penalty_window(self._body.to_request(model, self._context), model)
 
     def content(self, text: str = "", thinking: str = "") -> dict[str, Any]:
         return {"response": text, **without_empty(thinking=thinking)}

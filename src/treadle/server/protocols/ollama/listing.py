@@ -20,6 +20,8 @@ API_VERSION = "0.24.0"  # of the Ollama whose API this follows. Apps choose thei
 _NEVER = 2**63 / 1e9  # seconds: Go's longest duration, by which Ollama says "for ever"
 _UNITS = ((10**9, "B", 1), (10**6, "M", 2), (10**3, "K", 0))  # with their decimals
 _OPTION_NAMES = {"repetition_penalty": "repeat_penalty"}
+# Continue sends a suffix only to a model whose template has Go's name for it.
+_SUFFIX_COMMENT = "{# This model also takes a .Suffix #}"
 
 
 class OllamaShowRequest(NamingBody):
@@ -138,7 +140,15 @@ def _contents(source: str, digest: str) -> tuple[list[str], dict[str, Any], dict
     # The name may be the folder that the model was converted from.
     hidden = ("general.name", "tokenizer.chat_template")
     model_info = {key: value for key, value in local.metadata().items() if key not in hidden}
-    return [*local.capabilities()], model_info, local.defaults()
+    capabilities, defaults = [*local.capabilities()], local.defaults()
+    if "insert" in capabilities and _is_jinja(template := defaults["template"]):
+        defaults["template"] = template + _SUFFIX_COMMENT
+    return capabilities, model_info, defaults
+
+
+def _is_jinja(template: str) -> bool:
+    """Rather than Go. An empty template is either."""
+    return "{%" in template or not template
 
 
 def _details(local: "treadle.LocalModel") -> dict[str, Any]:

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 import treadle
 from treadle.server.api import JsonApi, cancel_on_disconnect, json_response
 from treadle.server.api_error import ApiError, as_api_error
-from treadle.server.protocols.ollama.bodies import NamingBody
+from treadle.server.protocols.ollama.bodies import ModelName, NamingBody
 from treadle.server.protocols.ollama.replies import NDJSON, line
 
 MAX_PULLS = 4  # at once
@@ -29,7 +29,7 @@ _NOT_OFFERED = {
 
 
 class OllamaPullRequest(NamingBody):
-    model: str
+    model: ModelName
     stream: bool = True
 
 
