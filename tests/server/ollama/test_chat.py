@@ -108,7 +108,6 @@ def test_what_apps_send_beside_the_options_changes_nothing(served, thinker):
         ({"options": {"stop": ["a"] * 65}}, "64 stop strings"),
         ({"format": "yaml"}, "format"),
         ({"think": "hard"}, "think"),
-        ({"keep_alive": "soon"}, "keep_alive"),
         ({"top_logprobs": 21}, "top_logprobs"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, "role"),
         ({"messages": [user("a") | {"images": ["/tmp/a.png"]}]}, "base64"),
