@@ -59,6 +59,7 @@ def test_show_has_the_served_context_and_no_path(tiny, tmp_path):
         texts = [str(shown), *(http.get(f"/api/{r}").text for r in ("tags", "ps"))]
         path.unlink()
         assert [m["name"] for m in http.get("/api/tags").json()["models"]] == ["m:latest"]
+        assert show(http, model="m")["capabilities"] == []
     assert not any(tmp_path.name in text for text in texts)
     info = shown["model_info"]
     assert (info["llama.context_length"], info["llama.embedding_length"]) == (256, 64)

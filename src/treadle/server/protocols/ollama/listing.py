@@ -67,18 +67,23 @@ def add_routes(app: JsonApi, models: ModelRegistry) -> None:
 
 
 def _local(status: ModelStatus) -> "treadle.LocalModel":
-    return status.local or treadle.LocalModel.of(status.source)
+    try:
+        return status.local or treadle.LocalModel.of(status.source)
+    except treadle.TreadleError:  # it answers from memory, while its files are gone or changing
+        digest = hashlib.sha256(status.name.encode()).hexdigest()
+        return treadle.LocalModel(
+            name=status.name,
+            source=status.source,
+            store="",
+            size=0,
+            modified=time.time(),
+            digest=digest,
+        )
 
 
 def _entry(status: ModelStatus, name: str) -> dict[str, Any]:
     """A line of a list, for a model or for its adapter of this name."""
-    try:
-        local = _local(status)
-    except treadle.TreadleError:  # it answers from memory, while its files are gone or changing
-        digest = hashlib.sha256(name.encode()).hexdigest()
-        local = treadle.LocalModel(
-            name=name, source="", store="", size=0, modified=time.time(), digest=digest
-        )
+    local = _local(status)
     parent = "" if name == status.name else _tagged(status.name)
     return {
         "name": _tagged(name),
@@ -107,16 +112,19 @@ def _memory(status: ModelStatus) -> dict[str, Any]:
 
 def _show(status: ModelStatus) -> dict[str, Any]:
     local = _local(status)
-    capabilities, model_info, defaults = _contents(local.source, local.digest)
+    try:
+        capabilities, model_info, defaults = _contents(local.source, local.digest)
+    except treadle.TreadleError:  # Copilot lists no model if it cannot be shown every one
+        capabilities, model_info, defaults = [], {}, {}
     if status.is_pinned and status.served:  # apps size their prompts by it
         context = status.served.current.model.config.context
         model_info = model_info | {f"{local.architecture}.context_length": context}
     parameters = [
         (_OPTION_NAMES.get(name, name), json.dumps(value, ensure_ascii=False))
-        for name, given in defaults["options"].items()
+        for name, given in defaults.get("options", {}).items()
         for value in (given if isinstance(given, list | tuple) else [given])
     ]
-    texts = without_empty(**{name: defaults[name] for name in ("template", "system", "license")})
+    texts = without_empty(**{key: defaults.get(key) for key in ("template", "system", "license")})
     modelfile = [
         f"FROM {_tagged(status.name)}",
         *(f'{name.upper()} """{text}"""' for name, text in texts.items()),
