@@ -69,8 +69,8 @@ inline F32 activate(Activation function, F32 x) {
   return x;
 }
 
-// `activate` is too large to inline, and a call for each vector slows a gated product by 5% or
-// more. So the usual gate stays in its caller's loop.
+// A gated product activates every vector of its results, so the usual gate takes neither a call
+// nor a jump through `activate`'s table.
 [[gnu::always_inline]] inline F32 activate_gate(Activation function, F32 x) {
   return function == Activation::kSilu ? silu(x) : activate(function, x);
 }
