@@ -10,7 +10,7 @@ import argparse
 import json
 import math
 import multiprocessing
-import resource
+import re
 import time
 from dataclasses import replace
 from functools import partial
@@ -117,7 +117,10 @@ def make_ours(name, threads, recipes):
         for recipe, size in zip(recipes, sizes, strict=True):
             plan, path = found.fitted(replace(tuning, size=size)), contest.file("Treadle", recipe)
             write_gguf(partial(atomic_file, path), plan.metadata, plan.exports, threads, None)
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+            # `ru_maxrss` would start from the parent's.
+            peak = (
+                int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+            )
             print(f"{path.name}: {time.process_time():.0f} CPU s so far, peak {peak:,.0f} MiB")
 
 
