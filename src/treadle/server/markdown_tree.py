@@ -71,7 +71,8 @@ def parse(text: str, seconds: float = _CPU_SECONDS) -> dict[str, Any]:
     A text that takes too long loses its colours, and then its formatting, but never a character.
     """
     for has_colours in (True, False):
-        with suppress(_TooComplexError, RecursionError), _cpu_limit(seconds):
+        # A fault in one of some 600 lexers, too, should cost no more than the colours.
+        with suppress(_TooComplexError, Exception), _cpu_limit(seconds):
             tokens = _PARSER.parse(text)
             starts = [token.map[0] for token in tokens if token.level == 0 and token.map]
             settled = max(len(starts) - _OPEN_BLOCKS, 0)

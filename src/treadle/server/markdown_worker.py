@@ -9,6 +9,7 @@ import json
 import subprocess
 import sys
 import weakref
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +25,7 @@ class MarkdownWorker:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "treadle-markdown")  # only waits on the pipes
         self._process: subprocess.Popen[bytes] | None = None
+        self._end_process: Callable[[], object] = lambda: None
         self._waiting = 0
 
     async def parse(self, text: str) -> bytes:
@@ -37,21 +39,34 @@ class MarkdownWorker:
             self._waiting -= 1
 
     def _exchange(self, text: str) -> bytes:
-        if self._process is None or self._process.poll() is not None:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", _PROGRAM],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                start_new_session=True,  # out of Ctrl-C's reach: it ends when its input does
-            )
-            weakref.finalize(self, self._process.kill)
-        assert self._process.stdin
-        assert self._process.stdout
+        process = self._running_process()
+        assert process.stdin
+        assert process.stdout
         with suppress(BrokenPipeError):
-            self._process.stdin.write(json.dumps(text).encode() + b"\n")
-            self._process.stdin.flush()
-        tree = self._process.stdout.readline()
+            process.stdin.write(json.dumps(text).encode() + b"\n")
+            process.stdin.flush()
+        tree = process.stdout.readline()
         if not tree.endswith(b"\n"):
-            self._process.wait()
+            self._end_process()
             raise ApiError("the Markdown parser has ended, and will be started again", 503)
         return tree
+
+    def _running_process(self) -> subprocess.Popen[bytes]:
+        if self._process is None or self._process.poll() is not None:
+            self._end_process()
+            try:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", _PROGRAM],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    start_new_session=True,  # out of Ctrl-C's reach: it ends when its input does
+                )
+            except OSError as error:
+                raise ApiError(f"the Markdown parser cannot start: {error}", 501) from None
+            self._end_process = weakref.finalize(self, _end, self._process)
+        return self._process
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    with suppress(BrokenPipeError), process:  # which closes the pipes, and waits
+        process.kill()

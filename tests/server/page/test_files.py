@@ -2,12 +2,16 @@
 
 import asyncio
 import re
+import sys
 from pathlib import Path
 
 import httpx
+import psutil
+import pytest
 
 from tests.support.server import wait_for
 from treadle.server import page_routes
+from treadle.server.api_error import ApiError
 from treadle.server.markdown_worker import MAX_WAITING, MarkdownWorker
 
 FILES = sorted(Path(page_routes.__file__).with_name("page").iterdir())
@@ -62,3 +66,16 @@ def test_too_many_waiting_texts_are_refused():
     *trees, refusal = asyncio.run(flood(MarkdownWorker()))
     assert all(f'"{index}"'.encode() in tree for index, tree in enumerate(trees))
     assert refusal.status == 429
+
+
+def test_a_parser_that_cannot_start_is_refused_and_one_that_ends_leaks_nothing(monkeypatch):
+    def status(program):
+        monkeypatch.setattr(sys, "executable", program)
+        with pytest.raises(ApiError, match="Markdown parser") as caught:
+            asyncio.run(worker.parse("a"))
+        return caught.value.status
+
+    worker, before = MarkdownWorker(), psutil.Process().num_fds()
+    assert status(__file__) == 501  # which may not be run
+    assert [status("true") for _ in range(10)] == [503] * 10
+    assert psutil.Process().num_fds() <= before

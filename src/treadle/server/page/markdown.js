@@ -7,6 +7,7 @@ import { element, patch, sleep } from "./dom.js";
 const INTERVAL_MS = 80; // between two trees of a growing text
 const REST_PER_WORK = 5; // so that a long block takes a sixth of a core from the model at most
 const RETRY_MS = 3000;
+const REFUSALS = [413, 501]; // too long, or no parser: asking again would not help
 const LINE_END = /\r\n?|\n/g;
 const DEFINITION = "]:"; // of a link, which may change any block before or after it
 
@@ -49,7 +50,7 @@ export class MarkdownView {
       return this.#isWhole ? 0 : Math.max(INTERVAL_MS, REST_PER_WORK * 1000 * seconds);
     } catch (error) {
       this.#drawPlain();
-      if (error.status === 413) return this.#isWhole ? 0 : RETRY_MS;
+      if (REFUSALS.includes(error.status)) return this.#isWhole ? 0 : RETRY_MS;
       if (!waiting.includes(this)) waiting.unshift(this);
       isServerAway = true;
       return RETRY_MS;
