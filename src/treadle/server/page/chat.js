@@ -1,20 +1,16 @@
 // The conversation on show: what is sent, and what becomes of a reply that ends early.
 
-import { streamChat } from "./api.js";
 import { addToDraft, focusDraft, setBusy, startComposer, takeDraft } from "./composer.js";
 import { Conversation } from "./conversation.js";
 import { byId, number } from "./dom.js";
 import { followEnd } from "./follow.js";
 import * as library from "./library.js";
-import { chosenModel, expectLoad, findModels, preferModel } from "./models.js";
+import { chosenModel, contextOf, expectLoad, findModels, preferModel } from "./models.js";
 import { clearNotice, showNotice } from "./notice.js";
 import { Reply } from "./reply.js";
-import { settings } from "./settings.js";
+import { CONTEXT_FULL, streamReply } from "./request.js";
 import { markCurrent, startSidebar } from "./sidebar.js";
-import { closeEditor, showConversation, showProgress, startTranscript } from "./transcript.js";
-
-const SAVE_INTERVAL_MS = 1000; // while a reply streams
-const CONTEXT_FULL = "context_length_exceeded";
+import { closeEditor, showConversation, startTranscript } from "./transcript.js";
 
 let current = new Conversation();
 let running = null; // {controller, reply, ended, isBehind} while a reply streams
@@ -26,7 +22,10 @@ export async function startChat() {
   startSidebar({ onOpen: open, beforeDelete: (id) => id === current.id && open() });
   byId("new-chat").addEventListener("click", newChat);
   window.addEventListener("hashchange", () => open(location.hash.slice(1)));
-  document.addEventListener("visibilitychange", () => running && library.save(current));
+  document.addEventListener("visibilitychange", () => {
+    if (running) library.save(current);
+    else if (!document.hidden) catchUp(); // a tab that closes may save, yet not get to say so
+  });
   library.onChange((id, kind) => id === current.id && kind === "edited" && catchUp());
   const adopted = await library.adoptTabsConversation();
   await open(adopted?.id ?? location.hash.slice(1));
@@ -53,11 +52,13 @@ async function open(id) {
   const visit = ++visits;
   if (id === current.id) return;
   await stop();
-  const found = id && (await library.open(id).catch(() => null));
+  let problem = "That conversation is not in this browser.";
+  const failed = (error) => void (problem = `The conversation could not be read: ${error.message}`);
+  const found = id && (await library.open(id).catch(failed));
   if (visit !== visits || running) return;
   current = found || new Conversation();
   clearNotice();
-  if (id && !found) showNotice("That conversation is not in this browser.");
+  if (id && !found) showNotice(problem);
   if (found) preferModel(found.turns().at(-1)?.reply.model);
   draw();
   followEnd();
@@ -81,6 +82,7 @@ function showVersion(message) {
   clearNotice();
   draw();
   library.save(current);
+  catchUp();
 }
 
 // Each of the three ways to ask can be tried again with `shortens`, if the context is full.
@@ -123,7 +125,7 @@ async function answer({ message, parent, content, shortens, again }) {
   expectLoad();
   library.save(conversation);
 
-  const error = await stream(conversation, reply, shortens, running.controller);
+  const error = await streamReply(conversation, reply, shortens, running.controller);
   const isKept = Boolean(reply.text || reply.reasoning || (!error && reply.ending !== "cancelled"));
   const canShorten = reply.skipped < conversation.turns().length - 1;
   // Kept in the conversation, a message that the server refuses would fail every later one too.
@@ -134,12 +136,13 @@ async function answer({ message, parent, content, shortens, again }) {
   }
   if (error?.code === CONTEXT_FULL) {
     const subject = canShorten ? "The conversation" : "This message";
-    explainFullContext(`${subject} does not fit in the model's context`, canShorten && again);
+    const problem = `${subject} does not fit in the model's context`;
+    explainFullContext(problem, model, canShorten && again);
   } else if (error) {
     showNotice(error.message);
   } else if (reply.ending === "context") {
     const retry = canShorten && (() => regenerate(message, true));
-    explainFullContext("The reply stopped because it filled the model's context", retry);
+    explainFullContext("The reply stopped because it filled the model's context", model, retry);
   }
   const { isBehind } = running;
   running = null;
@@ -152,45 +155,8 @@ async function answer({ message, parent, content, shortens, again }) {
   return isKept;
 }
 
-/** Fills in the last reply of a conversation. Gives the error that ended it, if one did. */
-async function stream(conversation, reply, shortens, controller) {
-  const turns = conversation.turns();
-  const earlier = turns.length - 1;
-  const arriving = new Reply();
-  const update = () => {
-    Object.assign(reply, arriving);
-    conversation.changed.add(reply.id);
-    showProgress();
-  };
-  const saveChanges = () => conversation.changed.size && library.save(conversation);
-  const saving = setInterval(saveChanges, SAVE_INTERVAL_MS);
-  try {
-    while (true) {
-      if (shortens) reply.skipped += Math.ceil((earlier - reply.skipped) / 2);
-      const messages = messagesOf(turns.slice(reply.skipped));
-      const request = { model: reply.model, messages, ...settings.sampling };
-      try {
-        for await (const chunk of streamChat(request, controller.signal)) {
-          arriving.add(chunk);
-          update();
-        }
-        arriving.finish(chosenModel()?.max_model_len);
-        return null;
-      } catch (error) {
-        if (shortens && error.code === CONTEXT_FULL && reply.skipped < earlier) continue;
-        arriving.ending = controller.signal.aborted ? "cancelled" : "error";
-        return controller.signal.aborted ? null : error;
-      }
-    }
-  } finally {
-    controller.abort(); // whatever went wrong, the server should not go on
-    clearInterval(saving);
-    update();
-  }
-}
-
-function explainFullContext(problem, shorten) {
-  const context = chosenModel()?.max_model_len;
+function explainFullContext(problem, model, shorten) {
+  const context = contextOf(model);
   const what = context ? `${problem} of ${number(context)} tokens.` : `${problem}.`;
   if (!shorten) {
     showNotice(`${what} Shorten the message, or serve the model with a larger --context.`);
@@ -200,20 +166,4 @@ function explainFullContext(problem, shorten) {
     "Go on without them": shorten,
     "New chat": newChat,
   });
-}
-
-/** The turns as the API takes them, up to the last one's message. */
-function messagesOf(turns) {
-  const system = settings.system ? [{ role: "system", content: settings.system }] : [];
-  const history = turns.flatMap(({ message, reply }) => [
-    { role: "user", content: contentOf(message) },
-    { role: "assistant", content: reply.text },
-  ]);
-  return [...system, ...history.slice(0, -1)];
-}
-
-function contentOf({ text, images }) {
-  if (!images.length) return text;
-  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
-  return text ? [...parts, { type: "text", text }] : parts;
 }

@@ -2,21 +2,14 @@
 
 import { element } from "./dom.js";
 import * as library from "./library.js";
+import { markdownOf } from "./markdown_export.js";
 
 const RELEASE_MS = 60_000; // by when the browser has read the file
 
 /** The branch on show, for people to read. */
 export async function exportMarkdown(id) {
   const conversation = await library.open(id);
-  const turns = conversation.turns().flatMap(({ message, reply }) => [
-    "## You",
-    ...message.images.map((url) => `![Attached image](${url})`),
-    message.text,
-    `## ${reply.model ?? "Model"}`,
-    reply.text,
-  ]);
-  const parts = [`# ${conversation.title}`, ...turns].filter(Boolean);
-  download(`${conversation.title}.md`, [parts.join("\n\n"), "\n"]);
+  download(`${conversation.title}.md`, [await markdownOf(conversation)]);
 }
 
 /** Everything: all branches, reasoning and images. */

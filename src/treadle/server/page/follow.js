@@ -1,5 +1,6 @@
 // Keeps the end of the conversation in view, until the reader scrolls up.
 
+import { focusDraft } from "./composer.js";
 import { byId } from "./dom.js";
 
 const AT_END_PX = 2; // positions are rounded
@@ -39,4 +40,7 @@ const resizes = new ResizeObserver(() => {
 resizes.observe(scroller);
 resizes.observe(byId("transcript"));
 scroller.addEventListener("scroll", adjust);
-button.addEventListener("click", followEnd);
+button.addEventListener("click", (event) => {
+  followEnd();
+  if (!event.detail) focusDraft(); // from the keyboard, whose focus would go with the button
+});

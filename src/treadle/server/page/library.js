@@ -43,7 +43,8 @@ export function save(conversation) {
     try {
       await database.writeText(conversation, changed);
       part = "images";
-      await database.writeImages(conversation);
+      const hasImages = [...conversation.messages.values()].some(({ images }) => images?.length);
+      if (hasImages) await database.writeImages(conversation);
       unsaved.delete(id);
       persisting ??= navigator.storage?.persist(); // or a browser short of space may evict it all
     } catch (error) {
@@ -68,12 +69,22 @@ export function refresh(conversation) {
   return inTurn(() => unsaved.has(conversation.id) || database.read(conversation));
 }
 
+/** Every conversation's id, newest first. Unlike `list`, it fails if storage cannot be read. */
+export async function allIds() {
+  return withHeld(await database.readSummaries()).map(({ id }) => id);
+}
+
+const held = () => [...unsaved.values()].map(({ conversation }) => conversation);
+
+function withHeld(summaries) {
+  const stored = summaries.filter(({ id }) => !unsaved.has(id));
+  return [...stored, ...held()].sort((a, b) => b.updated - a.updated);
+}
+
 /** The summaries, newest first. With a query, only those that hold it, with an `excerpt`. */
 export async function list(query = "") {
   const orNone = (reading) => reading.catch(() => []); // the first save reports blocked storage
-  const held = [...unsaved.values()].map(({ conversation }) => conversation);
-  const stored = (await orNone(database.readSummaries())).filter(({ id }) => !unsaved.has(id));
-  const summaries = [...stored, ...held].sort((a, b) => b.updated - a.updated);
+  const summaries = withHeld(await orNone(database.readSummaries()));
   if (!query) return summaries;
 
   const pattern = new RegExp(query.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "iu");
@@ -84,7 +95,7 @@ export async function list(query = "") {
     if (at >= 0) excerpts.set(id, (start ? "…" : "") + text.slice(start, start + EXCERPT_LENGTH));
   };
   for (const record of await orNone(database.readMessages())) search(record.conversation, record);
-  for (const { id, messages } of held) messages.forEach((message) => search(id, message));
+  for (const { id, messages } of held()) messages.forEach((message) => search(id, message));
   return summaries
     .filter(({ id, title }) => excerpts.has(id) || pattern.test(title))
     .map(({ id, title, updated }) => ({ id, title, updated, excerpt: excerpts.get(id) }));

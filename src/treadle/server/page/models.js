@@ -21,6 +21,8 @@ export const onModelsChange = (listener) => listeners.push(listener);
 
 export const chosenModel = () => cards.find(({ id }) => id === picker.value);
 
+export const contextOf = (name) => cards.find(({ id }) => id === name)?.max_model_len;
+
 export const isLoading = (name) =>
   requested.has(name) || cards.some(({ id, state }) => id === name && state === "loading");
 

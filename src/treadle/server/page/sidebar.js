@@ -39,8 +39,11 @@ export function startSidebar({ onOpen, beforeDelete }) {
     onOpen(id);
   });
   search.addEventListener("input", refresh);
-  byId("export-all").addEventListener("click", async () => {
-    report(exportJson((await library.list()).map(({ id }) => id)), "exported");
+  search.addEventListener("keydown", (event) => {
+    if (event.key === "Escape" && search.value) event.stopPropagation(); // it clears, and no more
+  });
+  byId("export-all").addEventListener("click", () => {
+    report(library.allIds().then(exportJson), "exported");
   });
   library.onChange(refresh);
   refresh();
@@ -141,5 +144,7 @@ function rowOf({ id, title, excerpt }) {
     element("span", { dir: "auto" }, title),
     excerpt && element("small", { dir: "auto" }, excerpt),
   );
-  return element("li", { "data-id": id }, link, iconButton("dots", "Rename, export or delete"));
+  const label = "Rename, export or delete";
+  const dots = iconButton("dots", label, { "aria-label": `${label} ${title}` });
+  return element("li", { "data-id": id }, link, dots);
 }

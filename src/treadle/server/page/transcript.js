@@ -25,6 +25,10 @@ let frame = null;
 export function startTranscript(handlers) {
   actions = handlers;
   onModelsChange(showProgress);
+  window.addEventListener("beforeunload", (event) => {
+    const edits = [...transcript.querySelectorAll(".editor textarea")];
+    if (edits.some(({ value, defaultValue }) => value !== defaultValue)) event.preventDefault();
+  });
 }
 
 export function showConversation(shown, arriving) {
@@ -75,7 +79,7 @@ class Article {
       element("p", { class: "cut" }, "The model no longer sees the messages above"),
       element(
         "div",
-        { class: "message" },
+        { class: "message", role: "group", "aria-label": "You" },
         pictures,
         missing > 0 && element("small", {}, `${count(missing, "image")} could not be saved`),
         text && element("p", { dir: "auto" }, text),
@@ -108,6 +112,7 @@ class Article {
     if (reply !== this.reply) {
       this.reply = reply;
       this.#text = this.#newView(".reply", "reply markdown");
+      Object.assign(this.#text.root, { role: "group", ariaLabel: reply.model ?? "Model" });
       this.#reasoning = this.#newView(".reasoning > div", "markdown");
     }
     this.#part(".cut").hidden = !followsCut;
@@ -157,7 +162,7 @@ class Article {
 
   #openEditor() {
     const field = element("textarea", { "aria-label": "Edited message", dir: "auto" });
-    field.value = this.message.text;
+    field.defaultValue = this.message.text;
     field.rows = Math.min(field.value.split("\n").length + 1, 12);
     const cancel = element("button", { type: "button" }, "Cancel");
     const send = element("button", { class: "primary" }, "Send");
@@ -179,6 +184,7 @@ class Article {
     stopFollowing();
     this.#part(".message").after(form);
     field.focus();
+    field.selectionStart = field.value.length;
   }
 
   closeEditor() {
