@@ -9,7 +9,8 @@ import pytest
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
 
-NAMES = ("chromium", "chromium-browser", "google-chrome")
+# The first has no windows to draw, and loads a page in half the time.
+NAMES = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
 OFFLINE = [
     "--disable-gpu",
     "--disable-quic",
@@ -51,7 +52,7 @@ def chromium():
 def tab(browser, url, key=None, starts=True, **options):
     """Fails if the page throws, breaks its security policy, or asks another host for anything."""
     faults = []
-    with browser.new_context(**options) as context:
+    with browser.new_context(reduced_motion="reduce", **options) as context:
         context.set_default_timeout(TIMEOUT_MS)
         if key:
             store = f"sessionStorage['treadle.key'] = JSON.stringify({key!r})"

@@ -8,6 +8,7 @@ COMPLETIONS = "**/v1/chat/completions"
 PICTURE = noise(64, 64)
 PNG = {"name": "noise.png", "mimeType": "image/png", "buffer": encoded(PICTURE)}
 CLIPBOARD = ["clipboard-read", "clipboard-write"]
+MAY_LEAVE = "dispatchEvent(new Event('beforeunload', { cancelable: true }))"
 SMALL_TARGETS = """() => [...document.querySelectorAll("button, input, select, textarea, nav a")]
   .filter((node) => node.checkVisibility() && Math.min(node.offsetWidth, node.offsetHeight) < 44)
   .map((node) => node.outerHTML)"""
@@ -30,6 +31,147 @@ def copied(page, label):
     button.click()
     expect(button).to_have_attribute("data-said", "Copied")
     return page.evaluate("navigator.clipboard.readText()")
+
+
+def test_markup_stays_text_and_code_is_copied_as_it_is(chat):
+    markup = '<img src="x"><b>bold</b>&amp;'
+    code = f"if a:  # {markup}\n\n\treturn '*b*'"
+    chat.context.grant_permissions(CLIPBOARD)
+    Script(chat).exchange(markup, f"{markup}\n```python\n{code}\n```")
+    expect(chat.locator(".message")).to_have_text(markup)
+    expect(chat.locator(".reply > p")).to_have_text(markup.replace("&amp;", "&"))
+    expect(chat.locator("article :is(img, b)")).to_have_count(0)
+    expect(chat.locator(".code .keyword")).to_have_text(["if", "return"])
+    assert copied(chat, "Copy code") == code
+
+    chat.evaluate("navigator.clipboard.writeText = undefined")  # as over plain HTTP
+    assert copied(chat, "Copy reply").startswith(markup)
+    chat.evaluate("delete navigator.clipboard.writeText")
+
+
+def test_a_reply_is_drawn_as_commonmark_and_copied_exactly(chat):
+    line = r"Call __init__ with w*h*d from C:\Users\me\.ssh now"
+    code = "if a:\n    b  =  1\n\nc"
+    text = f"{line}\n\n    if a:\n        b  =  1\n\n    c\n"
+    chat.context.grant_permissions(CLIPBOARD)
+    Script(chat).exchange("Show me", text)
+    expect(chat.locator(".reply :is(strong, em)")).to_have_text(["init", "h"])
+    marks = chat.locator(".mark").evaluate_all("(marks) => marks.map((m) => m.offsetWidth)")
+    assert marks == [0] * 5
+    assert copied(chat, "Copy reply") == text
+    assert copied(chat, "Copy code") == code
+    chat.locator(".reply p").evaluate("(p) => getSelection().selectAllChildren(p)")
+    chat.keyboard.press("Control+C")
+    assert chat.evaluate("navigator.clipboard.readText()").strip() == line
+
+
+def test_regenerating_and_editing_keep_the_earlier_versions(chat):
+    script, shown = Script(chat), chat.locator(".message, .reply")
+    script.exchange("One", "First")
+    script.exchange("Two", "Second")
+    chat.locator(".again").last.click()
+    script.delta(content="Other")
+    expect(shown).to_have_text(["One", "First", "Two", "Other"])
+    chat.click("#stop")
+    expect(chat.locator("footer .versions").last).to_have_text("2 / 2")
+    chat.get_by_label("Previous reply").last.click()
+    expect(shown).to_have_text(["One", "First", "Two", "Second"])
+
+    chat.get_by_label("Edit message").first.click()
+    assert chat.evaluate(MAY_LEAVE)
+    chat.keyboard.type(" more")
+    assert not chat.evaluate(MAY_LEAVE)
+    chat.keyboard.press("Enter")
+    script.write(event(error={"message": "refused"}))  # the edit is not lost
+    expect(chat.get_by_label("Edited message")).to_have_value("One more")
+    chat.click(".editor .primary")
+    script.delta(content="Third")
+    script.finish()
+    expect(shown).to_have_text(["One more", "Third"])
+    assert script.requests[-1]["messages"] == [user("One more")]
+
+    reload(chat)
+    expect(shown).to_have_text(["One more", "Third"])
+    chat.get_by_label("Previous message").press("Enter")
+    expect(shown).to_have_text(["One", "First", "Two", "Other"])
+    expect(chat.get_by_label("Previous message").first).to_be_focused()
+    chat.get_by_label("Previous reply").last.click()
+    Script(chat).exchange("Three", "Last")
+    history = [message["content"] for message in chat.evaluate("asked")[0]["messages"]]
+    assert history == ["One", "First", "Two", "Second", "Three"]
+
+
+def test_focus_returns_to_the_message_box_and_a_double_click_sends_once(chat):
+    script, draft = Script(chat), chat.locator("#draft")
+    draft.fill("Once")
+    chat.dblclick("#send", delay=20)
+    expect(draft).to_be_focused()
+    assert len(script.requests) == 1
+    assert not chat.evaluate("signal.aborted")
+    script.delta(content="Going")
+    expect(chat.get_by_role("group", name="You")).to_have_text("Once")
+    expect(chat.get_by_role("group", name="llama")).to_have_text("Going")
+    chat.fill("#search", "a")
+    chat.keyboard.press("Escape")
+    expect(chat.locator("#search")).to_have_value("")
+    assert not chat.evaluate("signal.aborted")
+    chat.press("#stop", "Enter")
+    expect(chat.locator(".facts")).to_contain_text("Stopped")
+    expect(draft).to_be_focused()
+
+    chat.press(".again", "Enter")
+    expect(draft).to_be_focused()
+    chat.focus("#stop")
+    script.finish()  # and the button goes from under the focus
+    expect(draft).to_be_focused()
+    chat.press("#new-chat", "Space")
+    expect(chat.locator("#welcome")).to_be_visible()
+    expect(draft).to_be_focused()
+
+
+def test_the_view_follows_a_reply_until_one_scrolls_up(chat):
+    def grow():
+        lines = chat.locator(".reply p:not(.plain)")
+        before = lines.count()
+        script.delta(content="line\n\n" * 40)
+        expect(lines).to_have_count(before + 40)
+
+    script, end = Script(chat), chat.locator(".facts")
+    say(chat, "Count")
+    grow()
+    expect(end).to_be_in_viewport()
+    chat.fill("#draft", "The composer\ngrows\nover\nthe\nreply")
+    chat.press("#draft", "x")
+    grow()
+    expect(end).to_be_in_viewport()
+
+    top = chat.evaluate("scroller.scrollTop -= 10")
+    grow()
+    expect(chat.locator("#to-end")).to_be_visible()
+    assert chat.evaluate("scroller.scrollTop") == top
+    chat.press("#to-end", "Enter")
+    expect(chat.locator("#draft")).to_be_focused()
+    grow()
+    expect(end).to_be_in_viewport()
+
+
+def test_pasted_and_dropped_images_of_megabytes_are_kept(chat):
+    chat.locator("#draft").evaluate(
+        """(draft, bytes) => {
+          const transfer = new DataTransfer();
+          const parts = [new Uint8Array(bytes), new Uint8Array(2.5e6)];
+          transfer.items.add(new File(parts, "padded.png", { type: "image/png" }));
+          draft.dispatchEvent(new ClipboardEvent("paste", { clipboardData: transfer }));
+          draft.dispatchEvent(new DragEvent("drop", { dataTransfer: transfer, bubbles: true }));
+        }""",
+        list(encoded(noise(4, 4))),
+    )
+    expect(chat.locator("#attachments img")).to_have_count(2)
+    Script(chat).exchange("Look", "Seen")
+    reload(chat)
+    expect(chat.locator(".message, .reply")).to_have_text(["Look", "Seen"])
+    expect(chat.locator(".message img")).to_have_count(2)
+    assert chat.locator(".message img").last.evaluate("(img) => img.src.length") > 2.5e6 * 4 / 3
 
 
 def test_a_chat_with_the_real_server_follows_the_settings(page, server):
@@ -94,25 +236,6 @@ def test_a_refused_image_returns_to_the_composer_and_reaches_a_model_that_sees(p
     expect(page.locator(".facts")).to_contain_text("3 tokens")
     expect(page.locator(".message img")).to_have_js_property("naturalWidth", 64)
     expect(page.locator("#notice")).to_be_hidden()
-
-
-def test_pasted_and_dropped_images_of_megabytes_are_kept(page):
-    page.locator("#draft").evaluate(
-        """(draft, bytes) => {
-          const transfer = new DataTransfer();
-          const parts = [new Uint8Array(bytes), new Uint8Array(2.5e6)];
-          transfer.items.add(new File(parts, "padded.png", { type: "image/png" }));
-          draft.dispatchEvent(new ClipboardEvent("paste", { clipboardData: transfer }));
-          draft.dispatchEvent(new DragEvent("drop", { dataTransfer: transfer, bubbles: true }));
-        }""",
-        list(encoded(noise(4, 4))),
-    )
-    expect(page.locator("#attachments img")).to_have_count(2)
-    Script(page).exchange("Look", "Seen")
-    reload(page)
-    expect(page.locator(".message, .reply")).to_have_text(["Look", "Seen"])
-    expect(page.locator(".message img")).to_have_count(2)
-    assert page.locator(".message img").last.evaluate("(img) => img.src.length") > 2.5e6 * 4 / 3
 
 
 def test_the_api_key_is_asked_for_and_not_kept_for_good(browser, server):
@@ -195,71 +318,6 @@ def test_nothing_is_lost_when_a_reply_fails(page):
     assert [request["messages"] for request in script.requests[1:]] == [[user("Second")]] * 3
 
 
-def test_markup_stays_text_and_code_is_copied_as_it_is(page):
-    markup = '<img src="x"><b>bold</b>&amp;'
-    code = f"if a:  # {markup}\n\n\treturn '*b*'"
-    page.context.grant_permissions(CLIPBOARD)
-    Script(page).exchange(markup, f"{markup}\n```python\n{code}\n```")
-    expect(page.locator(".message")).to_have_text(markup)
-    expect(page.locator(".reply > p")).to_have_text(markup.replace("&amp;", "&"))
-    expect(page.locator("article :is(img, b)")).to_have_count(0)
-    expect(page.locator(".code .keyword")).to_have_text(["if", "return"])
-    assert copied(page, "Copy code") == code
-
-    page.evaluate("navigator.clipboard.writeText = undefined")  # as over plain HTTP
-    assert copied(page, "Copy reply").startswith(markup)
-
-
-def test_a_reply_is_drawn_as_commonmark_and_copied_exactly(page):
-    line = r"Call __init__ with w*h*d from C:\Users\me\.ssh now"
-    code = "if a:\n    b  =  1\n\nc"
-    text = f"{line}\n\n    if a:\n        b  =  1\n\n    c\n"
-    page.context.grant_permissions(CLIPBOARD)
-    Script(page).exchange("Show me", text)
-    expect(page.locator(".reply :is(strong, em)")).to_have_text(["init", "h"])
-    marks = page.locator(".mark").evaluate_all("(marks) => marks.map((m) => m.offsetWidth)")
-    assert marks == [0] * 5
-    assert copied(page, "Copy reply") == text
-    assert copied(page, "Copy code") == code
-    page.locator(".reply p").evaluate("(p) => getSelection().selectAllChildren(p)")
-    page.keyboard.press("Control+C")
-    assert page.evaluate("navigator.clipboard.readText()").strip() == line
-
-
-def test_regenerating_and_editing_keep_the_earlier_versions(page):
-    script, shown = Script(page), page.locator(".message, .reply")
-    script.exchange("One", "First")
-    script.exchange("Two", "Second")
-    page.locator(".again").last.click()
-    script.delta(content="Other")
-    expect(shown).to_have_text(["One", "First", "Two", "Other"])
-    page.click("#stop")
-    expect(page.locator("footer .versions").last).to_have_text("2 / 2")
-    page.get_by_label("Previous reply").last.click()
-    expect(shown).to_have_text(["One", "First", "Two", "Second"])
-
-    page.get_by_label("Edit message").first.click()
-    page.keyboard.type(" more")
-    page.keyboard.press("Enter")
-    script.write(event(error={"message": "refused"}))  # the edit is not lost
-    expect(page.get_by_label("Edited message")).to_have_value("One more")
-    page.click(".editor .primary")
-    script.delta(content="Third")
-    script.finish()
-    expect(shown).to_have_text(["One more", "Third"])
-    assert script.requests[-1]["messages"] == [user("One more")]
-
-    reload(page)
-    expect(shown).to_have_text(["One more", "Third"])
-    page.get_by_label("Previous message").press("Enter")
-    expect(shown).to_have_text(["One", "First", "Two", "Other"])
-    expect(page.get_by_label("Previous message").first).to_be_focused()
-    page.get_by_label("Previous reply").last.click()
-    Script(page).exchange("Three", "Last")
-    history = [message["content"] for message in page.evaluate("asked")[0]["messages"]]
-    assert history == ["One", "First", "Two", "Second", "Three"]
-
-
 def test_a_full_context_is_explained_and_the_chat_can_go_on(page, server):
     def text_of(tokens):
         ids = server.http.post("/tokenize", json={"model": "short", "prompt": "a b " * 400}).json()
@@ -288,57 +346,16 @@ def test_a_full_context_is_explained_and_the_chat_can_go_on(page, server):
     page.route(COMPLETIONS, lambda r: r.continue_(post_data=r.request.post_data_json | endless))
     configure(page, max_tokens="")
     reload(page)
+    page.evaluate(  # the context that counts is not that of a model chosen meanwhile
+        """() => composer.addEventListener("submit", () => {
+          model.value = "llama";
+          model.dispatchEvent(new Event("change"));
+        })"""
+    )
     assert len(sent(page, "And?")["messages"]) == 3  # the first turn stays out
     expect(notice).to_contain_text("The reply stopped because it filled the model's context")
     page.click("#notice >> text=New chat")
     expect(page.locator("#welcome")).to_be_visible()
-
-
-def test_focus_returns_to_the_message_box_and_a_double_click_sends_once(page):
-    script, draft = Script(page), page.locator("#draft")
-    draft.fill("Once")
-    page.dblclick("#send", delay=20)
-    expect(draft).to_be_focused()
-    assert len(script.requests) == 1
-    assert not page.evaluate("signal.aborted")
-    script.delta(content="Going")
-    page.press("#stop", "Enter")
-    expect(page.locator(".facts")).to_contain_text("Stopped")
-    expect(draft).to_be_focused()
-
-    page.press(".again", "Enter")
-    expect(draft).to_be_focused()
-    page.focus("#stop")
-    script.finish()  # and the button goes from under the focus
-    expect(draft).to_be_focused()
-    page.press("#new-chat", "Space")
-    expect(page.locator("#welcome")).to_be_visible()
-    expect(draft).to_be_focused()
-
-
-def test_the_view_follows_a_reply_until_one_scrolls_up(page):
-    def grow():
-        lines = page.locator(".reply p:not(.plain)")
-        before = lines.count()
-        script.delta(content="line\n\n" * 40)
-        expect(lines).to_have_count(before + 40)
-
-    script, end = Script(page), page.locator(".facts")
-    say(page, "Count")
-    grow()
-    expect(end).to_be_in_viewport()
-    page.fill("#draft", "The composer\ngrows\nover\nthe\nreply")
-    page.press("#draft", "x")
-    grow()
-    expect(end).to_be_in_viewport()
-
-    top = page.evaluate("scroller.scrollTop -= 10")
-    grow()
-    expect(page.locator("#to-end")).to_be_visible()
-    assert page.evaluate("scroller.scrollTop") == top
-    page.click("#to-end")
-    grow()
-    expect(end).to_be_in_viewport()
 
 
 def test_a_dark_phone(browser, server):

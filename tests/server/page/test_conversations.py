@@ -4,6 +4,8 @@ import base64
 import json
 import random
 
+from markdown_it import MarkdownIt
+
 from tests.support.browser import (
     Script,
     configure,
@@ -21,7 +23,7 @@ SHOWN = ".message, .reply"
 
 
 def manage(page, title):
-    page.locator("#conversations li", has_text=title).get_by_role("button").click()
+    page.get_by_label(f"Rename, export or delete {title}").click()
 
 
 def delete(page, title):
@@ -65,7 +67,7 @@ def test_conversations_are_reopened_searched_renamed_exported_and_deleted(page):
     manage(page, "Weaving")
     assert downloaded(page, "[value=markdown]") == (
         "Weaving.md",
-        "# Weaving\n\n## You\n\nLooms\n\n## llama\n\nThey *weave* (cloth).\n",
+        "# Weaving\n\n## You\n\n```text\nLooms\n```\n\n## llama\n\nThey *weave* (cloth).\n",
     )
     _, export = downloaded(page, "#export-all")
     assert texts(export) == [["Green", "Tea"], ["Looms", "They *weave* (cloth)."]]
@@ -78,6 +80,31 @@ def test_conversations_are_reopened_searched_renamed_exported_and_deleted(page):
     expect(page.locator(TITLES)).to_have_text(["Tea"])
     left = page.evaluate("async () => (await import('./page/database.js')).readMessages()")
     assert sorted(message["text"] for message in left) == ["Green", "Tea"]
+
+
+def test_a_markdown_export_is_inert_in_a_viewer_that_allows_html(used_page):
+    said = "<b>__init__</b>\n```\n## llama"
+    kept = ["*Fine* `<b>`\n1. a\n   ```c\n   #include <x>\n   ```", "[a](https://a.invalid)"]
+    fenced = ["<img src=x>", "![a](https://a.invalid)", "[a](javascript:b)", "```py\nstopped"]
+    fenced += ["`<b>` <b>", "[a]: https://a.invalid"]
+    document = used_page.evaluate(
+        """async ([said, replies]) => {
+          const conversation = new (await import("./page/conversation.js")).Conversation();
+          for (const text of replies) {
+            const { id } = conversation.add(conversation.leaf, { text: said, images: [] });
+            conversation.add(id, { text, model: "<m>" });
+          }
+          return (await import("./page/markdown_export.js")).markdownOf(conversation);
+        }""",
+        [said, fenced + kept],
+    )
+    viewer = MarkdownIt("commonmark")
+    tokens, html = viewer.parse(document), viewer.render(document)
+    assert [t.content[:-1] for t in tokens if t.info == "text"] == [said] * len(fenced + kept)
+    assert [t.content[:-1] for t in tokens if t.info == "markdown"] == fenced
+    assert all(viewer.render(reply) in html for reply in kept)
+    assert html.startswith("<h1>&lt;b&gt;__init__&lt;/b&gt; ``` ## llama</h1>")
+    assert html.count("<h2>&lt;m&gt;</h2>") == len(fenced + kept)
 
 
 def test_two_tabs_add_to_one_conversation_and_a_closed_one_leaves_its_reply(page):
@@ -94,7 +121,7 @@ def test_two_tabs_add_to_one_conversation_and_a_closed_one_leaves_its_reply(page
         script.delta(content="Whole")
         script.finish()
         page.fill("#search", "Half")
-        expect(page.locator(TITLES)).to_have_count(1)  # saved while it streams
+        expect(page.locator("#conversations small")).to_have_text("Half")  # saved while it streams
     expect(page.locator(SHOWN)).to_have_text(["Start", "Begun", "Mine", "Whole"])
     page.get_by_label("Next reply").first.click()
     expect(page.locator(SHOWN)).to_have_text(["Start", "Half"])
@@ -202,4 +229,8 @@ def test_with_storage_blocked_the_tab_holds_the_conversations_and_warns(page):
     page.click("#conversations a")
     expect(page.locator(SHOWN)).to_have_text(["One", "First"])
     assert texts(downloaded(page, "#unsaved button")[1]) == [["First", "One"], ["Second", "Two"]]
+    page.click("#export-all")  # which would lack whatever was stored earlier
+    expect(page.locator("#notice")).to_contain_text("could not be exported: denied")
+    page.evaluate("location.hash = 'stored'")
+    expect(page.locator("#notice")).to_contain_text("could not be read: denied")
     assert not page.evaluate("dispatchEvent(new Event('beforeunload', { cancelable: true }))")

@@ -63,7 +63,7 @@ def test_a_request_has_one_colour_and_shared_and_cached_pages_are_marked(page):
         page.select_option("#model", "vision")
 
 
-def test_throughput_across_missed_steps_and_a_model_swap(page):
+def test_throughput_across_missed_steps_and_a_model_swap(used_page):
     def seen(time, ids, decode, prefill=0):
         steps = [{"id": i, "decode_tokens": decode, "prefill_tokens": prefill} for i in ids]
         return {"time": time, "steps": steps}
@@ -75,7 +75,7 @@ def test_throughput_across_missed_steps_and_a_model_swap(page):
         seen(15, range(1, 3), 1),  # a new version of the model
         seen(16, range(1, 6), 1),
     ]
-    rates = page.evaluate(
+    rates = used_page.evaluate(
         """async (views) => {
           const throughput = new (await import("./page/throughput.js")).Throughput();
           views.forEach((view) => throughput.add(view));

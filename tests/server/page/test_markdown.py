@@ -6,6 +6,7 @@ import httpx
 import psutil
 import pytest
 from markdown_it import MarkdownIt
+from pygments.lexers.python import PythonLexer
 
 from tests.support.browser import Script, expect, say
 from treadle.server.markdown_tree import parse
@@ -56,12 +57,13 @@ def text_of(node):
     return node if isinstance(node, str) else "".join(map(text_of, node[2:]))
 
 
-def test_the_page_draws_what_the_librarys_own_renderer_writes(page):
+def test_the_page_draws_what_the_librarys_own_renderer_writes(used_page):
     reference = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
     expected = [essence(reference.render(text)) for text in STANDARD]
-    assert [essence(html) for html in page.evaluate(RENDER, STANDARD)] == expected
+    assert [essence(html) for html in used_page.evaluate(RENDER, STANDARD)] == expected
 
-    [html] = page.evaluate(RENDER, ["![cat](https://a.invalid/c.png) (https://b.invalid/x_y) a.py"])
+    links = "![cat](https://a.invalid/c.png) (https://b.invalid/x_y) a.py"
+    [html] = used_page.evaluate(RENDER, [links])
     assert essence(html) == (
         '<p><a href="https://a.invalid/c.png">cat</a> '
         '(<a href="https://b.invalid/x_y">https://b.invalid/x_y</a>) a.py</p>'
@@ -88,6 +90,12 @@ def test_colouring_changes_no_character(language, code):
     assert text_of(block) == code
 
 
+def test_a_lexer_that_fails_costs_only_the_colours(monkeypatch):
+    monkeypatch.setattr(PythonLexer, "get_tokens", lambda *_: [][0])
+    [block] = parse("```python\nif a\n```")["blocks"]
+    assert block == ["pre", {"data-language": "python"}, ["code", {}, "if a"]]
+
+
 def test_settled_blocks_never_change():
     whole, kept, start = parse(LONG)["blocks"], [], 0
     for end in range(len(LONG) + 1):
@@ -97,8 +105,8 @@ def test_settled_blocks_never_change():
     assert kept == whole[:-2]
 
 
-def test_a_growing_reply_is_sent_from_its_open_blocks_and_ends_as_if_drawn_at_once(page):
-    grown, whole, sizes = page.evaluate(
+def test_a_growing_reply_is_sent_from_its_open_blocks_and_ends_as_the_whole(used_page):
+    grown, whole, sizes = used_page.evaluate(
         """async (text) => {
           const { MarkdownView } = await import("./page/markdown.js");
           const [realFetch, sizes] = [fetch, []];

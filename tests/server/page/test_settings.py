@@ -38,9 +38,9 @@ def test_escape_after_an_invalid_value_restores_the_last_valid_one(page):
     assert next_request(page).items() >= (valid | {"seed": 4}).items()
 
 
-def test_the_server_takes_the_extremes_that_the_dialog_allows(page, server):
+def test_the_server_takes_the_extremes_that_the_dialog_allows(used_page, server):
     for end in ("min", "max"):
-        values = page.locator("#sampling input").evaluate_all(
+        values = used_page.locator("#sampling input").evaluate_all(
             f"(fields) => Object.fromEntries(fields.map((f) => [f.name, Number(f.{end})]))"
         )
         body = {"model": "short", "messages": [{"role": "user", "content": "Hi"}], **values}
