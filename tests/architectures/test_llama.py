@@ -74,7 +74,7 @@ def test_a_file_of_mixed_types_runs_its_own_weights(tmp_path, recipe):
     np.testing.assert_array_equal(treadle.load(tmp_path / "model", recipe).logits(IDS), logits)
 
 
-@pytest.mark.parametrize("group_size", [32, 64, 128, -1])
+@pytest.mark.parametrize("group_size", [16, 32, 64, 128, -1])
 def test_awq_runs_at_four_bits_mapped_or_not(tmp_path, group_size):
     reference = tiny_llama(tmp_path / "float", hidden_size=256, intermediate_size=384)
     weights = pack_awq(
@@ -87,7 +87,8 @@ def test_awq_runs_at_four_bits_mapped_or_not(tmp_path, group_size):
 
     floats = 4 * 256 * (2 * 288 + 128)  # the embedding, the head and the skipped matrix
     found = treadle.describe(tmp_path / "awq")
-    assert 8 * (found.weight_bytes - floats) / (found.parameters - floats / 4) <= 5
+    bits = 8 * (found.weight_bytes - floats) / (found.parameters - floats / 4)
+    assert bits <= (5.6 if group_size == 16 else 5)
 
 
 @pytest.mark.parametrize(

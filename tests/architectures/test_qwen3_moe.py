@@ -79,8 +79,9 @@ def test_results_are_exact(tmp_path):
     families.check_exactness(qwen(tmp_path).folder)
 
 
-def test_awq(tmp_path):
-    check_awq(qwen(tmp_path, **QUANTIZABLE), tmp_path / "awq")
+@pytest.mark.parametrize("group_size", [16, 32])
+def test_awq(tmp_path, group_size):
+    check_awq(qwen(tmp_path, **QUANTIZABLE), tmp_path / "awq", group_size)
 
 
 def test_the_published_spelling_of_the_config(tmp_path):

@@ -84,13 +84,13 @@ def test_delta_heads_divide_in_the_order_of_either_format(tmp_path, moe):
     check(treadle.convert(tmp_path / "model", tmp_path / "f32.gguf", "f32"), expected, most=0.9)
 
 
-@pytest.mark.parametrize("kind", ["q4_k_m", "q8_0", "awq"])
+@pytest.mark.parametrize("kind", ["q4_k_m", "q8_0", "awq128", "awq16"])
 def test_quantised_weights_divide_between_their_blocks(tmp_path, kind):
     """The MLP has three K blocks, so the ranks' shares differ."""
     tiny_llama(tmp_path / "model", hidden_size=256, intermediate_size=768, num_hidden_layers=1)
     source = tmp_path / kind
-    if kind == "awq":
-        pack_awq(tmp_path / "model", source, 128)
+    if kind.startswith("awq"):
+        pack_awq(tmp_path / "model", source, int(kind.removeprefix("awq")))
     else:
         source = treadle.convert(tmp_path / "model", tmp_path / f"{kind}.gguf", kind)
     whole, shards = shards_of(source, 2)

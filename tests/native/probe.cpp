@@ -64,7 +64,12 @@ struct Probe {
     if (type == NF4 || type == NVFP4_SCALED || type == FP8) {  // a float32 scale
       for (size_t at = 3; at < data.size(); at += size) data[at] = 0x39;
     }
-    if (std::string(info(type).name).starts_with("AWQ")) {  // a zero point is a whole number
+    for (size_t i = 0; i < data.size(); ++i) {
+      if (type == AWQ16 && i % size >= size - 2) data[i] = uint8_t(chance() % 16);  // zero points
+      // Scales this close are interleaved. NVFP4_SCALED's stay too far apart for that.
+      if (type == NVFP4 && i % size < 4) data[i] &= 0x3F;
+    }
+    if (type == AWQ32 || type == AWQ64 || type == AWQ128) {  // a zero point is a whole number
       for (size_t at = 2; at < data.size(); at += size) {
         const uint32_t bits = std::bit_cast<uint32_t>(float(chance() % 16));
         const uint16_t half = bits ? (bits >> 13) - (112 << 10) : 0;

@@ -54,9 +54,9 @@ def check_as_near_as_peer(path, expected):
     assert typical_error(logits_of(path), expected) < 1.5 * theirs < 0.2
 
 
-def check_awq(model, folder):
+def check_awq(model, folder, group_size=32):
     """Near Transformers with the same weights, as int8 activations allow; the same when mapped."""
-    values = pack_awq(model.folder, folder, 32)
+    values = pack_awq(model.folder, folder, group_size)
     edit_tensors(model.folder, lambda _: {name: v.contiguous() for name, v in values.items()})
     reference = type(model.reference).from_pretrained(model.folder, dtype=torch.float32)
     logits, expected = logits_of(folder), reference_logits(reference, IDS)

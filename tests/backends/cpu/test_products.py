@@ -139,16 +139,23 @@ def test_a_value_that_is_not_finite_spoils_its_own_row_alone(name, bad, isa):
 
 
 @every_isa
-def test_nvfp4_is_exact_however_far_apart_its_scales_are(isa):
-    """Many rows take integer scales where a span's allow it, and one row always takes floats."""
-    blocks = random_blocks("NVFP4", 126 * 32 * 4).reshape(126, 32, 4, -1)
-    blocks[..., 0], blocks[..., 1:4] = 0x7E, np.arange(1, 127).reshape(-1, 1, 1, 1)
-    data, x = blocks.ravel(), inputs(6, 256)
-    x[:, np.arange(256) % 64 < 16] = 0  # which leaves the smaller scales
-    together = product("NVFP4", data, 126 * 32, x, isa)
-    weights = block_values("NVFP4", data.reshape(-1, 36)).reshape(-1, 256)
-    assert_is_product(together, x, weights, "NVFP4")
-    np.testing.assert_array_equal(product("NVFP4", data, 126 * 32, x[:1], isa), together[:1])
+@pytest.mark.parametrize("name", ["NVFP4", "NVFP4_SCALED"])
+@pytest.mark.parametrize("first", [0x00, 0x01, 0x7E, 0xFF])
+def test_nvfp4_is_exact_however_far_apart_its_scales_are(name, first, isa):
+    """Many rows take integer scales where a span's allow it, and one row always takes floats.
+
+    Each strip has one code, of all 256, beside a scale that is zero, least, greatest or NaN.
+    """
+    blocks = random_blocks(name, 256 * 32)
+    scales = blocks[:, -36:-32]
+    scales[:, 0], scales[:, 1:] = first, np.arange(256).repeat(32)[:, None]
+    data, x = blocks.ravel(), inputs(6, 256)[:, :64].copy()
+    x[::2, :16] = 0  # which leaves the other scales
+    together = product(name, data, len(blocks), x, isa, 1)
+    assert_is_product(together, x, block_values(name, blocks), name)
+    for row in (0, 5):
+        alone = product(name, data, len(blocks), x[row : row + 1], isa, 1)
+        np.testing.assert_array_equal(alone[0], together[row])
 
 
 @every_isa
