@@ -162,7 +162,8 @@ def _sizes(rows: Floats) -> Floats:
 def _kl(reference: Floats, logits: Floats) -> float:
     """The mean over positions. With d the change in the logits, KL is log E[exp d] - E[d].
 
-    The first is left out: it is by far the most fragile, and no prompt of two tokens uses it.
+    The first position is left out: it is by far the most fragile, and only a prompt of one token
+    is continued from it.
     """
     total = 0.0
     for before, after in zip(reference[1:], logits[1:], strict=True):
@@ -170,4 +171,4 @@ def _kl(reference: Floats, logits: Floats) -> float:
         chances /= chances.sum()
         change -= change.max()
         total += np.log(chances @ np.exp(change)) - chances @ change
-    return total / len(reference)
+    return total / max(len(reference) - 1, 1)
