@@ -28,6 +28,12 @@ def test_the_pool_gets_its_share_of_the_budget(long, options, pool_mib):
     assert 64 < plan.size / MIB - stats.pool_mib - stats.weights_mib < 65
 
 
+def test_a_plan_does_not_depend_on_what_else_is_loaded(long):
+    alone = treadle.plan_memory(long, 165 * MIB, **SMALL)
+    with treadle.load(long, threads=1):
+        assert treadle.plan_memory(long, 165 * MIB, **SMALL) == alone
+
+
 def test_three_models_of_a_seventh_of_the_budget_fit_together(long):
     own = treadle.plan_memory(long, 2**30, kv_cache_pages=1, **SMALL).size
     assert 3 * treadle.plan_memory(long, 7 * own, **SMALL).size <= 7 * own

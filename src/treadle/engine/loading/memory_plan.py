@@ -61,6 +61,7 @@ def plan_memory(
     if not traced.trace.is_causal:  # a step holds a whole text
         shaped = replace(shaped, max_batch_tokens=max(shaped.max_batch_tokens, context))
     placement = _placement(shaped, options).for_model(traced)
+    placement.borrows = False  # the budget is the caller's own
     need = placement.footprint(traced)
     weights = 0 if checked.mmap else need.weights
     own = weights + working_bytes(need, placement.options.max_batch_tokens)

@@ -39,6 +39,7 @@ class Placement:
     """Runs a model on the native kernels. Subclasses run it on torch devices."""
 
     has_lazy_pool = True  # its pages take memory only once they are used
+    borrows = True  # the bytes that it plans for include what other models' pools could give back
 
     def __init__(self, options: LoadOptions, beside: CpuBackend | None = None) -> None:
         """`beside` is a back end whose threads to share."""
@@ -71,7 +72,7 @@ class Placement:
     def plan(self, traced: TracedModel, available: int) -> Budget:
         """Divides `available` bytes between the weights and the pools."""
         context = traced.checkpoint.config.text_limit()
-        borrowed = reservations.spare_memory()
+        borrowed = reservations.spare_memory() if self.borrows else 0
         return with_best_groups(
             self.footprint(traced),
             lambda need: plan(need, self.options, context, available, borrowed=borrowed),
