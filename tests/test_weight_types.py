@@ -24,7 +24,7 @@ def test_every_quantised_row_has_a_layout_for_the_gpu_kernels():
 
     assert {name: form.block for name, form in FORMATS.items()} == {
         name: WEIGHT_TYPES[name].block_size for name in QUANTIZED
-    }
+    } | {"AWQ16": 16}  # a block there has one scale, and a stored one has two
 
 
 def test_the_rows_have_the_numbers_and_sizes_of_the_gguf_package():
