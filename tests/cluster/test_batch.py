@@ -82,6 +82,7 @@ def test_a_job_that_loses_one_of_two_workers_gives_the_local_file(tiny, cluster,
     assert len(errors.splitlines()) == 6  # that line, the bar, three causes and the totals
 
 
+@pytest.mark.thorough
 def test_a_chunk_that_kills_every_worker_ends_the_job(tiny, cluster, tmp_path):
     (tmp_path / "in.txt").write_text("Name a fabric.")
     job = ["batch", "-m", tiny.folder, tmp_path / "in.txt", "-o", tmp_path / "out.jsonl"]
@@ -100,6 +101,7 @@ def test_a_chunk_that_kills_every_worker_ends_the_job(tiny, cluster, tmp_path):
         (["--workers", 3], r"treadle: the cluster has no room for 3 workers with 1 CPU each \(2 "),
     ],
 )
+@pytest.mark.thorough
 def test_what_cannot_work_is_one_line_and_makes_no_file(tiny, cluster, tmp_path, flags, cause):
     job = ["batch", "-m", tiny.folder, write_job(tmp_path, 1), "-o", tmp_path / "out.jsonl", *flags]
     env = cluster.env | ({"TREADLE_RAY_WAIT": "1"} if "--workers" in flags else {})

@@ -172,6 +172,7 @@ def test_sigterm_lets_streams_finish_and_takes_the_replicas_away(server, cluster
     assert all(re.match(r"\d{4}-\d\d-\d\dT", line) for line in server.log)  # none is Ray's
 
 
+@pytest.mark.thorough
 def test_a_model_that_a_replica_cannot_open_is_one_line():
     pytest.importorskip("ray")
     done = treadle_command("serve", "-m", "./absent", "--port", 0, "--ray", "local", status=1)

@@ -25,6 +25,7 @@ SETS += [
     tuple(name for name in FEATURES if name not in left_out)
     for left_out in itertools.product(["reserve", "swap"], ["n-grams", "draft model"])
 ]
+THOROUGH = pytest.mark.extended, pytest.mark.thorough
 SHARED = ids(37)
 PROMPTS = [SHARED + ids(3, 1), ids(3, 2) * 3, SHARED + ids(2, 3), ids(2, 4)]
 # Two favoured tokens make replies repeat themselves, so that drafts are made, and some stand.
@@ -74,7 +75,7 @@ def smol_draft(smol, tmp_path_factory):
 
 @pytest.mark.parametrize(
     "names",
-    [pytest.param(each, marks=pytest.mark.extended) if len(each) == 2 else each for each in SETS],
+    [pytest.param(each, marks=THOROUGH) if len(each) == 2 else each for each in SETS],
     ids="+".join,
 )
 def test_on_smollm2(smol, smol_draft, names, tmp_path):

@@ -102,6 +102,7 @@ def test_graphs_replay_with_each_steps_inputs_and_tables(monkeypatch):
 
 @pytest.mark.extended
 @pytest.mark.parametrize(("kv_types", "bound"), [(F32, 1e-4), (Q8, 2e-2)], ids=["f32", "q8_0"])
+@pytest.mark.thorough
 def test_triton_kernels(kv_types, bound):
     need_the_interpreter()
     check(run(on_torch(kernels="fused", kv_types=kv_types), 11), bound)

@@ -74,6 +74,7 @@ def test_features_together_on_a_split(small, kind, device, tmp_path):
 
 @pytest.mark.extended
 @pytest.mark.parametrize(("names", "kind"), [*zip(SETS, itertools.cycle(BUILDERS))], ids=str)
+@pytest.mark.thorough
 def test_every_pair_of_features(small, names, kind, tmp_path):
     check(small(kind), "cpu", names, tmp_path, **PADDED)
 

@@ -64,6 +64,7 @@ def test_a_longer_context_gets_a_graph_of_its_own_on_plain_kernels(small, monkey
 
 @pytest.mark.extended
 @pytest.mark.parametrize("kind", ["llama", "hybrid"])
+@pytest.mark.thorough
 def test_triton_kernels_replay_prefill_too(small, monkeypatch, kind):
     need_the_interpreter()
     tapes = use_tapes(monkeypatch)

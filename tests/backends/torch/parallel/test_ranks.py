@@ -150,6 +150,7 @@ def test_weights_are_updated_on_every_rank_or_on_none(tiny, tmp_path, monkeypatc
 
 
 @extended
+@pytest.mark.thorough
 def test_a_pause_may_outlast_the_timeout_but_a_stuck_rank_may_not(tiny):
     with treadle.load(tiny.folder, rank_timeout=4, **TWO) as model:
         manager, [follower] = model.manager(), followers()
@@ -166,6 +167,7 @@ def test_a_pause_may_outlast_the_timeout_but_a_stuck_rank_may_not(tiny):
 
 
 @extended
+@pytest.mark.thorough
 def test_a_timeout_is_named_even_if_gloo_notices_it_first(tiny, monkeypatch):
     monkeypatch.setattr(backend.Ranks, "_watch", lambda ranks: None)
     with treadle.load(tiny.folder, rank_timeout=4, **TWO) as model:
