@@ -5,6 +5,7 @@ python -m benchmarks.breadth [types | models | families | awq | depth | transfor
 
 import argparse
 import time
+from functools import partial
 from statistics import median
 
 import treadle
@@ -40,19 +41,19 @@ class ShortPrefill(Workload):
         return {"Prefill": self.prompt_tokens / prefill_seconds}
 
 
-def types(rounds):
-    """There are many, so this has a shorter prompt and at most three rounds."""
+def types(rounds, names):
+    """There are many, so this has a shorter prompt and, unless some are named, three rounds."""
     works = ShortPrefill(1, 256, 0), Workload(1, 16, 24)
     settings = {work: best_setting(model_file("slice-q4_k"), work) for work in works}
     print(row("By type, with prefills of 256", "", "", "", ""))
     for name, kind in WEIGHT_TYPES.items():
-        if kind.gguf_id is None:
+        if kind.gguf_id is None or (names and name not in names):
             continue
         path = model_file(f"slice-{name.lower()}")
         ours, theirs, cells = Treadle(path, THREADS), LlamaCpp(path, THREADS), []
         for work in works:
             theirs.settings = (settings[work],)
-            cells += compared(ours, theirs, work, min(rounds, 3))
+            cells += compared(ours, theirs, work, rounds if names else min(rounds, 3))
         print(row(name, *cells), flush=True)
 
 
@@ -109,7 +110,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=parts)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--types", nargs="+", choices=WEIGHT_TYPES, metavar="TYPE")
     args = parser.parse_args()
+    parts["types"] = partial(types, names=args.types)
     print(hardware(THREADS))
     print(heading("Tokens per second", "Prefill, 512", "Ratio", "Decode, 1 stream", "Ratio"))
     for name in args.parts:
