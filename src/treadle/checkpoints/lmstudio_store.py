@@ -23,7 +23,8 @@ from treadle.system.textfiles import read_json, read_text
 def list_models() -> list[StoredModel]:
     """Every model, under the first of its names that means neither another nor the hub's."""
     homes = _homes()
-    catalogue, found = _catalogue_names(homes), {}
+    catalogue = _catalogue_names(homes)
+    found: dict[str, StoredModel] = {}
     for root in (root for home in homes for root in _model_folders(home)):
         for folder in (each for publisher in _folders(root) for each in _folders(publisher)):
             with suppress(ModelError):
