@@ -79,7 +79,7 @@ def run(
         if as_json:
             _print_load(model, source, time.perf_counter() - started)
         usual = _DEFAULT_TOKENS if json_schema is None else model.config.context
-        limit = model.reply_limit or usual
+        limit = model.default_options.get("max_new_tokens", usual)
         options.setdefault("max_new_tokens", limit)
         inputs = [prompting.prompt(text) for text in texts]
         replies: list[treadle.Generation] = []

@@ -296,11 +296,6 @@ class Model:
         return dict(self._inputs.options.model_defaults)
 
     @property
-    def reply_limit(self) -> int | None:
-        """The `max_new_tokens` that the model's own files set, if they set one."""
-        return self._inputs.options.read({}).max_new_tokens
-
-    @property
     def adapters(self) -> tuple[str, ...]:
         """The names that `adapter` takes."""
         return tuple(self._adapters.loaded)

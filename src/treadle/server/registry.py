@@ -13,12 +13,11 @@ import treadle
 from treadle.server.api_error import ApiError, without_paths
 from treadle.server.on_demand import OnDemandModels
 from treadle.server.served_model import LoadedModel, ServedModel
-from treadle.server.settings import MIB, ServerSettings, local_path
+from treadle.server.settings import MAX_NAME_LENGTH, MIB, ServerSettings, local_path
 from treadle.weights import Progress
 
 _PROBE_SECONDS = 30
 _BUDGET_SHARE = 0.9  # of the memory that is available at the start
-_LONGEST_NAME = 512
 _log = logging.getLogger("treadle.server")
 _Named: TypeAlias = "ServedModel | treadle.LocalModel"
 
@@ -216,7 +215,7 @@ class ModelRegistry:
         """A client's name is only ever looked up in the catalogue, and never opened or fetched."""
         if served := self.pinned(name):
             return served
-        wanted = (name or treadle.DEFAULT_MODEL)[:_LONGEST_NAME]
+        wanted = (name or treadle.DEFAULT_MODEL)[:MAX_NAME_LENGTH]
         try:
             local = await asyncio.to_thread(treadle.find_local_model, wanted)
         except treadle.TreadleError as error:

@@ -24,6 +24,7 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 256  # characters
 MAX_TOP_LOGPROBS = 20
 MAX_IMAGES = 32
+MAX_NAME_LENGTH = 512  # characters, of a model. Every line of Ollama's streams repeats it
 MAX_TOKENIZED_BYTES = 2**22  # where the context does not bound a text. Each takes 120 to tokenise
 MAX_DETOKENIZED_BYTES = 2**24
 MAX_ECHOED = 2**21  # of one request: its prompts' tokens, times `n`, times one more than `logprobs`

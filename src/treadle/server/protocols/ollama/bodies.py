@@ -17,12 +17,11 @@ from treadle.server.protocols.parameters import (
     schema_format,
 )
 from treadle.server.registry import ModelRegistry
-from treadle.server.settings import MAX_IMAGES
+from treadle.server.settings import MAX_IMAGES, MAX_NAME_LENGTH
 from treadle.server.validation import ProtocolModel, RequestBody, at_most
 
-_LONGEST_NAME = 512  # characters. Every line of a stream repeats it
 _PENALTY_WINDOW = 64  # tokens, as in Ollama
-ModelName = Annotated[str, Field(max_length=_LONGEST_NAME)]
+ModelName = Annotated[str, Field(max_length=MAX_NAME_LENGTH)]
 # Sliders send 40.0 for 40.
 _Integer = Annotated[int, BeforeValidator(lambda v: int(v) if isinstance(v, float) else v)]
 Images = Annotated[list[str], Field(fail_fast=True), at_most(MAX_IMAGES)]

@@ -57,8 +57,8 @@ class OllamaGenerateRequest(OllamaGenerationBody):
 
     def _plain(self, model: treadle.Model, text: str, **options: Any) -> GenerationRequest:
         images = [part["image"] for part in image_parts(self.images)]
-        options |= {"max_new_tokens": model.reply_limit or BEYOND_ANY_CONTEXT, "images": images}
-        return self.request(options, prompts=[text])
+        limit = model.default_options.get("max_new_tokens", BEYOND_ANY_CONTEXT)
+        return self.request(options | {"max_new_tokens": limit, "images": images}, prompts=[text])
 
 
 def add_routes(app: JsonApi, models: ModelRegistry, handler: GenerationHandler) -> None:
