@@ -28,7 +28,7 @@ from benchmarks.speculation_prompts import EDITS, EXTRACTIONS, PROSE
 from treadle.cli.bench import Workload
 
 SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
-STREAMS, STREAM_ROUNDS, PROSE_TOKENS = 16, 2, 48
+STREAMS, STREAM_ROUNDS, PROSE_TOKENS = 16, 7, 48
 PEER_STEPS = 16  # without drafts its steps are alike, so a few give its speed
 PEER_DRAFT, PEER_SURE = 3, 0.5  # the most tokens that its draft model gives, and their least chance
 
